@@ -1,0 +1,206 @@
+// Causal attention over a paged cache, for prefill and decode alike.
+//
+// New keys and values are written first and read back after rounding. The softmax is taken over
+// fixed segments of a sequence, merged in order, so a query's result does not depend on how the
+// sequence was chunked or on the queries beside it.
+#include "kernels.h"
+
+namespace {
+
+constexpr int SEGMENT = 256;
+constexpr int QUERY_BLOCK = 32;  // positions to a task; divides SEGMENT, so all end in the same segment
+constexpr int MOST_QUERIES = 96;
+constexpr int TILE_ROWS = 6;
+constexpr int PAGE_VECTORS = PAGE / LANES;
+
+struct Query {
+  float rotated[MOST_HEAD_DIM];
+  float mixed[MOST_HEAD_DIM];  // values weighted by exp(score - peak)
+  float peak, total;
+  int64_t visible;  // how many slots it attends to
+  float* output;
+};
+
+// Fewer rows leave registers for more columns.
+constexpr int columns_for(int rows) { return std::min(4, ACCUMULATORS / rows / 2 * 2); }
+
+INLINE Vec lane_numbers() {
+  Vec numbers;
+  UNROLLED for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+  return numbers;
+}
+
+template <class Stored>
+class PagedAttention {
+ public:
+  explicit PagedAttention(const Attention& call)
+      : call_(call), dim_(call.head_dim), padded_(ceil_div(dim_, PAGE) * PAGE), group_(call.heads / call.kv_heads) {}
+
+  void run(Worker& worker) const {
+    const int64_t rows = call_.rows;
+    worker.for_each(call_.kv_heads * rows, [&](int64_t task) { write(task % rows, task / rows); });
+    worker.for_each(call_.kv_heads * rows, [&](int64_t task) {
+      const int64_t first = task % rows;
+      if (!starts_block(first)) return;
+      int64_t end = first + 1;
+      while (end < rows && !starts_block(end)) end++;
+      for (int64_t query = first * group_; query < end * group_; query += MOST_QUERIES)
+        attend(query, std::min<int64_t>(MOST_QUERIES, end * group_ - query), task / rows);
+    });
+  }
+
+ private:
+  bool starts_block(int64_t row) const {
+    return row == 0 || call_.tables[row] != call_.tables[row - 1] || call_.indices[row] % QUERY_BLOCK == 0;
+  }
+
+  const float* head_of(int64_t row, int64_t head) const {
+    return call_.qkv + (row * (call_.heads + 2 * call_.kv_heads) + head) * dim_;
+  }
+
+  Stored* page_of(int64_t row, int64_t index, int64_t kv_head) const {
+    const int64_t page = call_.pages[call_.tables[row] + index / PAGE];
+    return static_cast<Stored*>(call_.cache) + page * call_.page_stride + kv_head * 2 * PAGE * padded_;
+  }
+
+  // Turns dimension d against d + dim / 2.
+  void rotate(int64_t row, int64_t head, float scale, float* to) const {
+    const int64_t half = dim_ / 2;
+    const float *from = head_of(row, head), *angles = call_.angles + row * dim_;
+    for (int64_t d = 0; d < half; d += LANES) {
+      const Vec low = load_some(from + d, half - d), high = load_some(from + half + d, half - d);
+      const Vec cosine = load_some(angles + d, half - d), sine = load_some(angles + half + d, half - d);
+      store_some(to + d, (low * cosine - high * sine) * scale, half - d);
+      store_some(to + half + d, (high * cosine + low * sine) * scale, half - d);
+    }
+  }
+
+  void write(int64_t row, int64_t kv_head) const {
+    const int64_t slot = call_.indices[row] % PAGE;
+    Stored* page = page_of(row, call_.indices[row], kv_head);
+    float key[MOST_HEAD_DIM];
+    Stored rounded[MOST_HEAD_DIM];
+    rotate(row, call_.heads + kv_head, 1, key);
+    const float* value = head_of(row, call_.heads + call_.kv_heads + kv_head);
+    for (int64_t d = 0; d < padded_; d += LANES) {
+      store(rounded + d, load_some(key + d, dim_ - d));
+      store(page + (PAGE + slot) * padded_ + d, load_some(value + d, dim_ - d));
+    }
+    for (int64_t d = 0; d < dim_; d++) page[d * PAGE + slot] = rounded[d];
+  }
+
+  // Serves `count` queries of one sequence and KV head, numbered row * group + head in the group.
+  void attend(int64_t first, int64_t count, int64_t kv_head) const {
+    Query queries[MOST_QUERIES];
+    for (int64_t at = 0; at < count; at++) {
+      const int64_t row = (first + at) / group_, head = kv_head * group_ + (first + at) % group_;
+      Query& query = queries[at];
+      rotate(row, head, call_.scale, query.rotated);
+      std::fill_n(query.mixed, padded_, 0.0f);
+      query.peak = -INFINITY;
+      query.total = 0;
+      query.visible = call_.indices[row] + 1;
+      query.output = call_.output + (row * call_.heads + head) * dim_;
+    }
+    const int64_t visible = queries[count - 1].visible;
+    for (int64_t start = 0; start < visible; start += SEGMENT) {
+      const Stored* pages[SEGMENT / PAGE];
+      for (int64_t slot = 0; slot < SEGMENT && start + slot < visible; slot += PAGE)
+        pages[slot / PAGE] = page_of(first / group_, start + slot, kv_head);
+      for (int64_t at = 0; at < count; at += TILE_ROWS)
+        with_constant<TILE_ROWS>(count - at, [&](auto rows) { add_segment<rows>(queries + at, pages, start); });
+    }
+    for (int64_t at = 0; at < count; at++)
+      for (int64_t d = 0; d < dim_; d += LANES)
+        store_some(queries[at].output + d, load(queries[at].mixed + d) / queries[at].total, dim_ - d);
+  }
+
+  template <int ROWS>
+  void add_segment(Query* queries, const Stored* const* pages, int64_t start) const {
+    constexpr int COLUMNS = columns_for(ROWS);
+    const int64_t slots = std::min<int64_t>(SEGMENT, queries[ROWS - 1].visible - start);
+    alignas(64) float scores[ROWS][SEGMENT];
+    for (int64_t vector = 0, vectors = ceil_div(slots, LANES); vector < vectors; vector += COLUMNS)
+      with_constant<COLUMNS>(vectors - vector, [&](auto n) { match_keys<ROWS, n>(queries, pages, vector, scores); });
+
+    float kept[ROWS], added[ROWS];
+    for (int r = 0; r < ROWS; r++) softmax(queries[r], scores[r], start, slots, kept[r], added[r]);
+
+    for (int64_t vector = 0, vectors = padded_ / LANES; vector < vectors; vector += COLUMNS)
+      with_constant<COLUMNS>(vectors - vector, [&](auto n) {
+        mix_values<ROWS, n>(queries, pages, slots, vector * LANES, scores, kept, added);
+      });
+  }
+
+  template <int ROWS, int COLUMNS>
+  void match_keys(const Query* queries, const Stored* const* pages, int64_t first, float (*scores)[SEGMENT]) const {
+    const Stored* keys[COLUMNS];
+    UNROLLED for (int c = 0; c < COLUMNS; c++)
+      keys[c] = pages[(first + c) / PAGE_VECTORS] + (first + c) % PAGE_VECTORS * LANES;
+    Vec sums[ROWS][COLUMNS] = {};
+    _Pragma("GCC unroll 2") for (int64_t d = 0; d < dim_; d++) {
+      Vec column[COLUMNS];
+      UNROLLED for (int c = 0; c < COLUMNS; c++) column[c] = load(keys[c] + d * PAGE);
+      UNROLLED for (int r = 0; r < ROWS; r++) {
+        const Vec value = broadcast(queries[r].rotated[d]);
+        UNROLLED for (int c = 0; c < COLUMNS; c++) sums[r][c] = multiply_add(value, column[c], sums[r][c]);
+      }
+    }
+    UNROLLED for (int r = 0; r < ROWS; r++)
+      UNROLLED for (int c = 0; c < COLUMNS; c++) store(scores[r] + (first + c) * LANES, sums[r][c]);
+  }
+
+  // Turns scores into weights, and gives the factors that merge this segment with those before it.
+  static INLINE void softmax(Query& query, float* scores, int64_t start, int64_t slots, float& kept, float& added) {
+    // Slots past the query may hold stale data, even NaN, so their scores are replaced.
+    const int64_t visible = std::min<int64_t>(slots, query.visible - start);
+    for (int64_t at = visible / LANES * LANES; at < slots; at += LANES)
+      store(scores + at, lane_numbers() < float(visible - at) ? load(scores + at) : broadcast(-INFINITY));
+    Vec peaks = broadcast(-INFINITY), totals{};
+    for (int64_t at = 0; at < slots; at += LANES) peaks = max(peaks, load(scores + at));
+    const float peak = max_of(peaks);
+    for (int64_t at = 0; at < slots; at += LANES) {
+      const Vec weights = exp(load(scores + at) - peak);
+      store(scores + at, weights);
+      totals += weights;
+    }
+    const float lesser = exp(broadcast(-std::abs(peak - query.peak)))[0];
+    kept = peak > query.peak ? lesser : 1;
+    added = peak > query.peak ? 1 : lesser;
+    query.peak = std::max(query.peak, peak);
+    query.total = query.total * kept + sum_of(totals) * added;
+  }
+
+  template <int ROWS, int COLUMNS>
+  void mix_values(Query* queries, const Stored* const* pages, int64_t slots, int64_t d,
+                  const float (*weights)[SEGMENT], const float* kept, const float* added) const {
+    const int64_t padded = padded_;
+    Vec sums[ROWS][COLUMNS] = {};
+    for (int64_t first = 0; first < slots; first += PAGE) {
+      const Stored* values = pages[first / PAGE] + PAGE * padded + d;
+      const int64_t end = std::min(first + PAGE, slots);
+      for (int64_t slot = first; slot < end; slot++, values += padded) {
+        Vec column[COLUMNS];
+        UNROLLED for (int c = 0; c < COLUMNS; c++) column[c] = load(values + c * LANES);
+        UNROLLED for (int r = 0; r < ROWS; r++) {
+          const Vec weight = broadcast(weights[r][slot]);
+          UNROLLED for (int c = 0; c < COLUMNS; c++) sums[r][c] = multiply_add(weight, column[c], sums[r][c]);
+        }
+      }
+    }
+    UNROLLED for (int r = 0; r < ROWS; r++)
+      UNROLLED for (int c = 0; c < COLUMNS; c++) {
+        float* mixed = queries[r].mixed + d + c * LANES;
+        store(mixed, load(mixed) * kept[r] + sums[r][c] * added[r]);
+      }
+  }
+
+  const Attention call_;
+  const int64_t dim_, padded_, group_;
+};
+
+}  // namespace
+
+void run(const Attention& call, Worker& worker) {
+  with_dtype(call.dtype, [&](auto stored) { PagedAttention<decltype(stored)>(call).run(worker); });
+}

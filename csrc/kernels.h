@@ -1,0 +1,106 @@
+// The kernels and their arguments. Every field is 8 bytes wide, `rows` comes first, and
+// kernels/cpu/backend.py passes them in this order. Activations are contiguous float32 rows.
+#pragma once
+
+#include "team.h"
+
+constexpr int PANEL = 2 * LANES;  // output columns that are stored together
+constexpr int CHUNK = 16;         // a matrix's depth is padded to a multiple of this
+constexpr int PAGE = 16;          // cache slots that are stored together
+constexpr int MOST_HEAD_DIM = 256;
+
+struct Linear {
+  int64_t rows;
+  const float* input;
+  int64_t depth;
+  const void* weights;  // an even number of panels: see kernels/cpu/packing.py
+  Dtype dtype;
+  int64_t panels;
+  const float* bias;      // in panel order, or null
+  const float* residual;  // added to the output, or null
+  int64_t gated;          // a panel holds gate then up columns, and gives silu(gate) * up
+  int64_t may_round;      // activations may be rounded to bfloat16
+  float* staging;         // room for the input, its depth padded
+  float* output;
+  int64_t width;
+};
+
+struct RmsNorm {
+  int64_t rows;
+  const float* input;
+  int64_t width;
+  const float* weight;
+  double epsilon;
+  float* output;
+};
+
+struct RotaryAngles {
+  int64_t rows;
+  const int32_t* positions;
+  const float* frequencies;
+  int64_t count;
+  float* output;  // a row is `count` cosines, then `count` sines
+};
+
+struct Attention {
+  int64_t rows;
+  const float* qkv;  // a row is the query heads, then the key heads, then the value heads
+  const float* angles;
+  int64_t heads, kv_heads, head_dim;
+  double scale;
+  // For each page and KV head: keys [padded head_dim][PAGE], then values [PAGE][padded head_dim].
+  void* cache;
+  Dtype dtype;
+  int64_t page_stride;
+  const int32_t* indices;  // each row's index in its sequence
+  const int32_t* tables;   // where each row's sequence starts in `pages`
+  const int32_t* pages;
+  float* output;
+};
+
+struct Draw {
+  double temperature, top_k, top_p, min_p, uniform;
+};
+
+struct Sample {
+  int64_t rows;
+  float* logits;  // left divided by the temperature, and -inf where filtered out
+  int64_t vocabulary;
+  const Draw* draws;
+  float* weights;   // room for one row a thread
+  int64_t* tokens;  // -1 where a row has NaN or nothing above -inf
+};
+
+struct Score {
+  int64_t rows;
+  const float* logits;
+  int64_t vocabulary;
+  int64_t given, top;
+  int64_t normalise;
+  int64_t* ids;  // [rows][given + top]: the first are passed in, the likeliest are filled in
+  float* values;
+  int64_t* ranks;
+};
+
+// Hardware ceilings, for benchmarks. `rows` tasks each leave one float in `output`.
+struct ReadMemory {
+  int64_t rows;
+  const float* input;
+  int64_t width;
+  float* output;
+};
+
+struct MultiplyAdds {
+  int64_t rows;
+  int64_t count;  // of scalar multiply-adds in each task
+  float* output;
+};
+
+void run(const Linear&, Worker&);
+void run(const RmsNorm&, Worker&);
+void run(const RotaryAngles&, Worker&);
+void run(const Attention&, Worker&);
+void run(const Sample&, Worker&);
+void run(const Score&, Worker&);
+void run(const ReadMemory&, Worker&);
+void run(const MultiplyAdds&, Worker&);

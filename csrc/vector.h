@@ -1,0 +1,119 @@
+// The vector type that every kernel is written over. isa/ holds the little that differs by CPU.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#if defined(SPANWISE_AVX512)
+#include "isa/avx512.h"
+#elif defined(SPANWISE_AVX2)
+#include "isa/avx2.h"
+#else
+#include "isa/neon.h"
+#endif
+
+// Register tiles stay in registers only if their loops are unrolled and their helpers inlined.
+#define INLINE inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 32")
+
+using Bits = uint32_t __attribute__((vector_size(sizeof(Vec))));
+using Shorts = uint16_t __attribute__((vector_size(sizeof(Vec) / 2)));
+
+struct Half { uint16_t bits; };
+struct BFloat { uint16_t bits; };
+
+// The order of DTYPE_CODES in kernels/cpu/program.py.
+enum Dtype : int64_t { FLOAT32, FLOAT16, BFLOAT16 };
+
+template <class Body>
+INLINE void with_dtype(Dtype dtype, Body body) {
+  if (dtype == FLOAT32) body(float{});
+  else if (dtype == FLOAT16) body(Half{});
+  else body(BFloat{});
+}
+
+// Calls body with a count in [1, MOST] as a compile-time constant.
+template <int MOST, class Body>
+INLINE void with_constant(int64_t count, Body body) {
+  if (count >= MOST) body(std::integral_constant<int, MOST>{});
+  else if constexpr (MOST > 1) with_constant<MOST - 1>(count, body);
+}
+
+constexpr int64_t ceil_div(int64_t count, int64_t size) { return (count + size - 1) / size; }
+
+INLINE Vec broadcast(float value) { return value - Vec{}; }
+INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+
+INLINE Vec load(const float* from) {
+  Vec value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+INLINE Vec load(const Half* from) { return load_half(from); }
+
+INLINE Vec load(const BFloat* from) {
+  Shorts bits;
+  std::memcpy(&bits, from, sizeof bits);
+  return (Vec)(__builtin_convertvector(bits, Bits) << 16);
+}
+
+INLINE void store(float* to, Vec value) { std::memcpy(to, &value, sizeof value); }
+
+// Saturates, since one infinite key would turn a whole softmax into NaN.
+INLINE void store(Half* to, Vec value) {
+  const Vec limit = broadcast(65504.0f);
+  store_half(to, value > limit ? limit : (value < -limit ? -limit : value));
+}
+
+// Rounds to nearest, ties to even.
+INLINE void store(BFloat* to, Vec value) {
+  Bits bits = (Bits)value;
+  bits = value == value ? (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 : Bits{} + 0x7FC0;
+  Shorts narrow = __builtin_convertvector(bits, Shorts);
+  std::memcpy(to, &narrow, sizeof narrow);
+}
+
+// Loads up to `count` values, so that a row's tail takes the same arithmetic as its body.
+INLINE Vec load_some(const float* from, int64_t count, float fill = 0) {
+  if (__builtin_expect(count >= LANES, 1)) return load(from);
+  float lanes[LANES];
+  for (int lane = 0; lane < LANES; lane++) lanes[lane] = lane < count ? from[lane] : fill;
+  return load(lanes);
+}
+
+INLINE void store_some(float* to, Vec value, int64_t count) {
+  if (__builtin_expect(count >= LANES, 1)) return store(to, value);
+  float lanes[LANES];
+  store(lanes, value);
+  for (int lane = 0; lane < count; lane++) to[lane] = lanes[lane];
+}
+
+template <class Combine>
+INLINE float reduce(Vec value, Combine combine) {
+  float lanes[LANES];
+  store(lanes, value);
+  UNROLLED for (int width = LANES / 2; width; width /= 2)
+    UNROLLED for (int lane = 0; lane < width; lane++) lanes[lane] = combine(lanes[lane], lanes[lane + width]);
+  return lanes[0];
+}
+
+INLINE float sum_of(Vec value) { return reduce(value, [](float a, float b) { return a + b; }); }
+INLINE float max_of(Vec value) { return reduce(value, [](float a, float b) { return a > b ? a : b; }); }
+
+// exp(x) for x up to 88, as 2^n * exp(r) with |r| <= ln(2) / 2. Exactly 0 below -87 and 1 at 0.
+INLINE Vec exp(Vec x) {
+  const Vec rounder = broadcast(12582912.0f);  // 1.5 * 2^23 pushes the fraction out of a float
+  Vec shifted = multiply_add(x, broadcast(1.44269504f), rounder);
+  Vec n = shifted - rounder;
+  Vec r = multiply_add(n, broadcast(-0.693359375f), x);  // ln(2) in two parts keeps r exact
+  r = multiply_add(n, broadcast(2.12194440e-4f), r);
+  Vec series = broadcast(1.0f / 720);
+  UNROLLED for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
+    series = multiply_add(series, r, broadcast(term));
+  Vec power = (Vec)(((Bits)shifted + 127) << 23);
+  return x < broadcast(-87.0f) ? Vec{} : series * power;
+}
