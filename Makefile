@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/isa/*.h)
+
+.PHONY: install demo test lint bench
+
+install: .venv/installed
+
+demo: install
+	$(BIN)/python examples/demo.py
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: install
+	$(BIN)/spanwise bench HuggingFaceTB/SmolLM2-135M-Instruct
+
+# An editable install: Python edits apply at once, and a change under csrc/ rebuilds the kernels.
+.venv/installed: pyproject.toml constraints.txt $(NATIVE)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@

@@ -1,0 +1,5 @@
+"""`python -m spanwise`."""
+
+from spanwise.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""The standard workloads, and the hardware ceilings that they are judged against."""

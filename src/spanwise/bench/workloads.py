@@ -1,0 +1,74 @@
+"""Five workloads of random token ids, each decoded greedily with end-of-sequence ignored."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompts: list[list[int]]
+    counts: list[int]
+    """Tokens to generate for each prompt."""
+    scored: bool = False
+    """Whether every prompt token's logprob is wanted."""
+
+
+DESCRIPTIONS = {
+    "single": "one 32-token prompt, 128 tokens out",
+    "prefill": "one 1,024-token prompt, one token out",
+    "batch": "32 requests of 16 to 128 tokens in and out",
+    "prefix": "16 requests that share 512 of their 528 tokens, 16 tokens out",
+    "score": "4 contexts of 256 tokens with 4 endings of 8 each, every token scored",
+}
+LONGEST_CONTEXT = 2048
+
+
+def make_workload(name: str, vocab_size: int, round_number: int) -> Workload:
+    """Every round has the same lengths and other ids, so it finds nothing cached."""
+    tokens, lengths = random.Random(f"{name} {round_number}"), random.Random(0)
+
+    def draw(count: int) -> list[int]:
+        return tokens.choices(range(3, vocab_size), k=count)
+
+    if name == "single":
+        return Workload([draw(32)], [128])
+    if name == "prefill":
+        return Workload([draw(1024)], [1])
+    if name == "batch":
+        sizes = [lengths.randint(16, 128) for _ in range(64)]
+        return Workload([draw(size) for size in sizes[::2]], sizes[1::2])
+    if name == "prefix":
+        opening = draw(512)
+        return Workload([opening + draw(16) for _ in range(16)], [16] * 16)
+    contexts = [draw(256) for _ in range(4)]
+    return Workload([context + draw(8) for context in contexts for _ in range(4)], [1] * 16, scored=True)
+
+
+def median_seconds(run: Callable[[Workload], object], name: str, vocab_size: int, rounds: int) -> float:
+    """Times a workload after a short warm-up."""
+    sample = make_workload(name, vocab_size, -1)
+    run(Workload([prompt[-40:] for prompt in sample.prompts[:4]], [4] * len(sample.prompts[:4]), sample.scored))
+    times = []
+    for round_number in range(rounds):
+        workload = make_workload(name, vocab_size, round_number)
+        began = time.perf_counter()
+        run(workload)
+        times.append(time.perf_counter() - began)
+    return statistics.median(times)
+
+
+def run_offline(llm: Any, sampling_params: Callable[..., object], workload: Workload) -> None:
+    """Runs a workload on any engine with vLLM's interface."""
+    scores = 1 if workload.scored else None
+    params = [
+        sampling_params(temperature=0, max_tokens=count, ignore_eos=True, prompt_logprobs=scores)
+        for count in workload.counts
+    ]
+    prompts = [{"prompt_token_ids": ids} for ids in workload.prompts]
+    results = llm.generate(prompts, params, use_tqdm=False)
+    if [len(result.outputs[0].token_ids) for result in results] != workload.counts:
+        raise RuntimeError("The engine generated other lengths than were asked for, so its time means nothing.")

@@ -1,0 +1,70 @@
+"""Chat with a model in the terminal."""
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from spanwise.cli.options import SAMPLING_FLAGS, add_engine_flags, add_fields, engine_options, sampling_options
+from spanwise.core.engine_args import EngineArgs
+from spanwise.core.errors import InvalidInputError
+from spanwise.core.sampling_params import RequestOutputKind, SamplingParams
+
+if TYPE_CHECKING:
+    from spanwise.engine.engine import Engine
+
+USAGE = "MODEL [options]"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--system", "--system-prompt", metavar="TEXT", help="the system message")
+    parser.add_argument("-q", "--quick", metavar="TEXT", help="answer this one message and exit")
+    add_fields(parser, "sampling", SamplingParams, SAMPLING_FLAGS)
+    add_engine_flags(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    sampling = sampling_options(options, max_tokens=None, output_kind=RequestOutputKind.DELTA)
+
+    from spanwise.engine.engine import Engine
+
+    engine = Engine(EngineArgs(**engine_options(options)))
+    params = SamplingParams(**engine.intake.defaults | sampling)
+    opening = [{"role": "system", "content": options.system}] if options.system else []
+    messages, interactive = opening, options.quick is None and sys.stdin.isatty()
+    for line in _lines(interactive) if options.quick is None else [options.quick]:
+        if line == "/clear":
+            messages = opening
+            continue
+        asked = [*messages, {"role": "user", "content": line}]
+        try:
+            messages = [*asked, {"role": "assistant", "content": _answer(engine, asked, params, interactive)}]
+        except InvalidInputError as error:
+            if not interactive:
+                raise
+            print(f"{error} (/clear starts a new conversation.)", file=sys.stderr)
+
+
+def _lines(interactive: bool) -> Iterator[str]:
+    if interactive:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  (gives `input` line editing)
+        print("Ctrl-C stops an answer, /clear starts over, Ctrl-D exits.", file=sys.stderr)
+    with contextlib.suppress(EOFError):
+        while True:
+            if line := input("> " if interactive else "").strip():
+                yield line
+
+
+def _answer(engine: "Engine", messages: list[dict[str, str]], params: SamplingParams, interactive: bool) -> str:
+    from spanwise.prompts.chat import Conversation
+
+    request, answer = engine.intake.request("chat", Conversation(messages), params), ""
+    stoppable = contextlib.suppress(KeyboardInterrupt) if interactive else contextlib.nullcontext()
+    with stoppable, contextlib.closing(engine.run([request])) as outputs:
+        for output in outputs:
+            answer += output.outputs[0].text
+            print(output.outputs[0].text, end="", flush=True)
+    print()
+    return answer

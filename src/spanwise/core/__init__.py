@@ -1,0 +1,1 @@
+"""Spans, readouts, sequences and steps; parameters, outputs, configuration and errors."""

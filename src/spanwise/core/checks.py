@@ -1,0 +1,79 @@
+"""Checks on values from callers. Each returns the value as a plain Python type."""
+
+import math
+import reprlib
+from collections.abc import Collection, Iterable, Mapping
+from numbers import Integral, Real
+from typing import Any, TypeVar
+
+from spanwise.core.errors import InvalidInputError
+
+T = TypeVar("T")
+
+
+def invalid(field: str, expected: str, value: Any) -> InvalidInputError:
+    shown = "a huge integer" if isinstance(value, int) and value.bit_length() > 256 else reprlib.repr(value)
+    return InvalidInputError(f"{field} must be {expected}, not {shown}.", field)
+
+
+def integer(field: str, value: Any, low: int, high: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        raise invalid(field, f"an integer from {low}" + ("" if high == math.inf else f" to {high}"), value)
+    return int(value)
+
+
+def optional_integer(field: str, value: Any, low: int, high: float = math.inf) -> int | None:
+    return None if value is None else integer(field, value, low, high)
+
+
+def number(field: str, value: Any, low: float, high: float, *, above_low: bool = False) -> float:
+    is_real = isinstance(value, Real) and not isinstance(value, bool)
+    if not is_real or not low <= value <= high or (above_low and value == low):
+        raise invalid(field, f"a number in {'(' if above_low else '['}{low:g}, {high:g}]", value)
+    return float(value)
+
+
+def choice(field: str, value: T, options: Collection[Any]) -> T:
+    if not any(value == option for option in options):
+        raise invalid(field, "one of " + ", ".join(map(repr, options)), value)
+    return value
+
+
+def items(field: str, value: Any, expected: str) -> list[Any]:
+    """The items of a list, tuple, set, array or tensor."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+        raise invalid(field, f"a list of {expected}", value)
+    return list(value)
+
+
+def text(field: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise invalid(field, "a string", value)
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        message = f"{field} holds a lone surrogate at character {error.start}: pass valid Unicode."
+        raise InvalidInputError(message, field) from None
+    return value
+
+
+def strings(field: str, value: Any) -> list[str]:
+    """One non-empty string or a list of them."""
+    values = [text(field, item) for item in ([value] if isinstance(value, str) else items(field, value, "strings"))]
+    if "" in values:
+        raise InvalidInputError(f"{field} holds an empty string: remove it.", field)
+    return values
+
+
+def token_ids(field: str, value: Any, vocab_size: int | None = None) -> list[int]:
+    ids = items(field, value, "token ids")
+    for index, token in enumerate(ids):
+        if type(token) is not int:
+            if isinstance(token, bool) or not isinstance(token, Integral):
+                raise invalid(field, "a list of integer token ids", token)
+            ids[index] = token = int(token)
+        if token < 0 or (vocab_size is not None and token >= vocab_size):
+            last = "" if vocab_size is None else f" to {vocab_size - 1}"
+            raise invalid(field, f"token ids in the vocabulary, from 0{last}", token)
+    return ids

@@ -1,0 +1,133 @@
+"""The options of an engine, under vLLM's names."""
+
+import os
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from spanwise.core import checks
+from spanwise.core.errors import unsupported
+
+LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits")
+
+_CHOICES: dict[str, tuple[str | None, ...]] = {
+    "dtype": ("auto", "bfloat16", "float16", "half", "float32", "float"),
+    "kv_cache_dtype": ("auto", "float16", "bfloat16", "float32"),
+    "load_format": ("auto", "safetensors", "pt", "hf", "dummy"),
+    "tokenizer_mode": ("auto", "hf", "slow"),
+    "logprobs_mode": LOGPROBS_MODES,
+    "device": ("auto", "cpu"),
+    "model_impl": ("auto", "vllm", "spanwise"),
+    "scheduling_policy": ("fcfs", "priority"),
+    "task": (None, "auto", "generate", "embed", "embedding", "classify", "score", "reward"),
+    "runner": ("auto", "generate", "pooling"),
+    "convert": ("auto", "none", "embed", "classify"),
+}
+_POSITIVE = ("max_num_seqs", "max_num_batched_tokens", "block_size", "kv_cache_memory_bytes", "num_gpu_blocks_override")
+_REFUSED = {
+    "quantization": "load a checkpoint with 16-bit or 32-bit weights, without it",
+    "speculative_config": "leave it out, which changes no token",
+    "enable_lora": "merge the adapter into the checkpoint",
+    "pooler_config": "ask for SamplingParams(hidden_states=...) and pool them",
+    "io_processor_plugin": "leave it out",
+    "distributed_executor_backend": "leave it out to run in this process",
+    "logits_processors": "pass callables with each request, as SamplingParams(logits_processors=[...])",
+}
+
+
+@dataclass(frozen=True)
+class EngineArgs:
+    """The keywords of `LLM`. See docs/models.md."""
+
+    model: str
+    _: KW_ONLY
+
+    tokenizer: str | None = None
+    revision: str | None = None
+    tokenizer_revision: str | None = None
+    download_dir: str | None = None
+    hf_token: str | bool | None = None
+    hf_overrides: dict[str, Any] | Callable[[Any], Any] | None = None
+    load_format: str = "auto"
+    skip_tokenizer_init: bool = False
+    chat_template: str | None = None
+    dtype: str = "auto"
+    kv_cache_dtype: str = "auto"
+    seed: int | None = 0
+
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    kv_cache_memory_bytes: int | None = None
+    num_gpu_blocks_override: int | None = None
+    block_size: int | None = None
+    enable_prefix_caching: bool | None = True
+    enforce_eager: bool = False
+
+    generation_config: str = "auto"
+    override_generation_config: dict[str, Any] | None = None
+    max_logprobs: int = 20
+    logprobs_mode: str = "raw_logprobs"
+    enable_prompt_embeds: bool = True
+
+    # Accepted so that vLLM's scripts run. None of them can change a result here.
+    device: str = "auto"
+    task: str | None = None
+    runner: str = "auto"
+    convert: str = "auto"
+    model_impl: str = "auto"
+    tokenizer_mode: str = "auto"
+    trust_remote_code: bool = False
+    scheduling_policy: str = "fcfs"
+    enable_chunked_prefill: bool | None = None
+    gpu_memory_utilization: float = 0.92
+    swap_space: float = 0
+    cpu_offload_gb: float = 0
+    compilation_config: Any = None
+    max_seq_len_to_capture: int | None = None
+    disable_custom_all_reduce: bool = False
+    disable_log_stats: bool = False
+    enable_mm_embeds: bool = True
+    limit_mm_per_prompt: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+    allowed_local_media_path: str = ""
+    max_loras: int = 1
+    max_lora_rank: int = 16
+
+    # Refused by name unless left at their defaults.
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    distributed_executor_backend: str | None = None
+    quantization: str | None = None
+    speculative_config: dict[str, Any] | None = None
+    enable_lora: bool = False
+    pooler_config: Any = None
+    io_processor_plugin: str | None = None
+    logits_processors: Any = None
+
+    @property
+    def exact(self) -> bool:
+        """Whether all arithmetic is in float32."""
+        return self.dtype in ("float32", "float")
+
+    def __post_init__(self) -> None:
+        for name in ("model", "tokenizer", "download_dir", "chat_template", "generation_config"):
+            if isinstance(value := getattr(self, name), os.PathLike):
+                object.__setattr__(self, name, os.fspath(value))
+        object.__setattr__(self, "dtype", str(self.dtype).removeprefix("torch."))
+        checks.text("model", self.model)
+        for name, options in _CHOICES.items():
+            checks.choice(name, getattr(self, name), options)
+        for name in _POSITIVE:
+            checks.optional_integer(name, getattr(self, name), 1)
+        if self.max_model_len != -1:
+            checks.optional_integer("max_model_len", self.max_model_len, 1)
+        checks.optional_integer("seed", self.seed, -(2**63), 2**64 - 1)
+        checks.integer("max_logprobs", self.max_logprobs, -1)
+        checks.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above_low=True)
+        for name, remedy in _REFUSED.items():
+            if getattr(self, name):
+                raise unsupported(name, remedy)
+        for name in ("tensor_parallel_size", "pipeline_parallel_size"):
+            if getattr(self, name) != 1:
+                raise unsupported(name, "use 1, which runs on every core")

@@ -1,0 +1,17 @@
+"""The errors that a caller can cause."""
+
+
+class InvalidInputError(ValueError):
+    """A prompt, parameter or option that cannot be used. `field` names it."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class CheckpointError(ValueError):
+    """A model that cannot be found, read or run."""
+
+
+def unsupported(field: str, remedy: str = "leave it out") -> InvalidInputError:
+    return InvalidInputError(f"{field} is not supported: {remedy}.", field)

@@ -1,0 +1,82 @@
+"""The unit of scheduling."""
+
+import hashlib
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, TypeVar
+
+from spanwise.core.spans import Prompt, Span, Tokens
+
+if TYPE_CHECKING:
+    from spanwise.core.readout import Readout
+
+R = TypeVar("R", bound="Readout")
+
+
+@dataclass(eq=False)
+class Sequence:
+    """Known positions, of which the first `computed` are in the cache. It has no phase or modality."""
+
+    prompt: Prompt
+    readouts: list["Readout"]
+    request_id: str = ""
+    index: int = 0
+    """Its place among its request's sequences."""
+    priority: int = 0
+    arrival: int = 0
+    reads_cache: bool = True
+    output_ids: list[int] = field(default_factory=list)
+
+    computed: int = 0
+    blocks: list[int] = field(default_factory=list)
+    digests: list[bytes] = field(default_factory=list)
+    cached: int | None = None
+    """How many positions the cache supplied when it first ran."""
+
+    forks: list["Sequence"] = field(default_factory=list)
+    """Made by a readout in this step, and not yet handed to the scheduler."""
+    finish_reason: str | None = None
+    stop_reason: int | str | None = None
+
+    def __len__(self) -> int:
+        return len(self.prompt) + len(self.output_ids)
+
+    @property
+    def rank(self) -> tuple[int, int, int]:
+        """Lower runs first, and is preempted last."""
+        return self.priority, self.arrival, self.index
+
+    def cut(self, start: int, stop: int) -> list[Span]:
+        generated = self.output_ids[max(start - len(self.prompt), 0) : max(stop - len(self.prompt), 0)]
+        return self.prompt.cut(start, stop) + ([Tokens(tuple(generated))] if generated else [])
+
+    def digest(self, block: int, block_size: int) -> bytes:
+        """Names a full block by everything up to its end."""
+        while (done := len(self.digests)) <= block:
+            chain = hashlib.sha256(self.digests[-1] if done else self._root())
+            for span in self.cut(done * block_size, (done + 1) * block_size):
+                chain.update(span.identity())
+            self.digests.append(chain.digest())
+        return self.digests[block]
+
+    def _root(self) -> bytes:
+        # Another hash than the blocks', so that no salt can spell out someone else's first block.
+        return hashlib.blake2s(repr(self.prompt.cache_salt).encode()).digest()
+
+    def readout(self, kind: type[R]) -> R | None:
+        return next((readout for readout in self.readouts if isinstance(readout, kind)), None)
+
+    def fork(self, index: int) -> None:
+        """Starts a sequence that shares this one's blocks and has a copy of its state."""
+        child = replace(
+            self,
+            index=index,
+            readouts=[readout.fork() for readout in self.readouts],
+            output_ids=list(self.output_ids),
+            blocks=list(self.blocks),
+            digests=list(self.digests),
+            forks=[],
+        )
+        self.forks.append(child)
+
+    def finish(self, reason: str, cause: int | str | None = None) -> None:
+        self.finish_reason, self.stop_reason = reason, cause

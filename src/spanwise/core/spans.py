@@ -1,0 +1,96 @@
+"""A prompt is a list of spans, whatever it was made from."""
+
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Span(ABC):
+    """A stretch of positions that the runner can turn into embedding rows."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def cut(self, start: int, stop: int) -> "Span": ...
+
+    @abstractmethod
+    def identity(self) -> bytes:
+        """Bytes that determine the rows, for the prefix cache.
+
+        Each position is written by itself and opens with a signed 64-bit tag, so the bytes do not
+        depend on where spans were cut, and no kind of span can pass for another.
+        """
+
+    @property
+    def token_ids(self) -> Sequence[int | None]:
+        return [None] * len(self)
+
+
+@dataclass(frozen=True)
+class Tokens(Span):
+    ids: tuple[int, ...]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def cut(self, start: int, stop: int) -> "Tokens":
+        return Tokens(self.ids[start:stop])
+
+    def identity(self) -> bytes:
+        return np.array(self.ids, np.int64).tobytes()
+
+    @property
+    def token_ids(self) -> Sequence[int]:
+        return self.ids
+
+
+@dataclass(frozen=True, eq=False)
+class Vectors(Span):
+    """Embedding rows, `[length, hidden size]`."""
+
+    rows: NDArray[np.float32]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def cut(self, start: int, stop: int) -> "Vectors":
+        return Vectors(self.rows[start:stop])
+
+    def identity(self) -> bytes:
+        tag = np.int64(-1).tobytes()
+        return b"".join(tag + row.tobytes() for row in self.rows)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    spans: tuple[Span, ...]
+    text: str | None = None
+    cache_salt: str | None = None
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    @cached_property
+    def token_ids(self) -> list[int | None]:
+        return [token for span in self.spans for token in span.token_ids]
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return list(accumulate(map(len, self.spans), initial=0))
+
+    def cut(self, start: int, stop: int) -> list[Span]:
+        """The parts of the spans that lie in positions [start, stop)."""
+        parts = []
+        for index in range(bisect_right(self._starts, start) - 1, len(self.spans)):
+            offset = self._starts[index]
+            if offset >= stop:
+                break
+            parts.append(self.spans[index].cut(max(start - offset, 0), stop - offset))
+        return parts

@@ -1,0 +1,109 @@
+"""The step loop: schedule, execute, read out, report."""
+
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import Generator
+
+import torch
+
+from spanwise.core.engine_args import EngineArgs
+from spanwise.core.errors import InvalidInputError
+from spanwise.core.logs import logger
+from spanwise.core.outputs import RequestOutput
+from spanwise.core.readout import run_readouts
+from spanwise.core.sequence import Sequence
+from spanwise.engine.intake import Intake
+from spanwise.engine.request import Request
+from spanwise.runner.cache import Cache, cache_dtype, plan_capacity
+from spanwise.runner.loading import load_model
+from spanwise.runner.runner import Runner
+from spanwise.scheduling.scheduler import Scheduler
+
+
+class Engine:
+    """One thread at a time may drive it. If a call is interrupted or raises, `reset` it."""
+
+    @torch.inference_mode(False)  # or the cache could never be written outside that mode
+    def __init__(self, args: EngineArgs) -> None:
+        model = load_model(args)
+        self.capacity = capacity = plan_capacity(args, model.shape)
+        cache = Cache(model.shape, cache_dtype(args), capacity)
+        self.runner = Runner(model, cache, capacity, args.enforce_eager)
+        self.intake = Intake(args, model, capacity)
+        self.scheduler = Scheduler(capacity)
+        self.requests: dict[str, Request] = {}
+        self._arrivals = itertools.count()
+        logger.info(
+            "%s on %s kernels, %d threads, with a cache of %.2f GiB (%d tokens)",
+            *(args.model, model.kernels.name, model.kernels.threads),
+            *(cache.bytes / 2**30, capacity.blocks * capacity.block_size),
+        )
+
+    def add(self, request: Request) -> None:
+        if request.id in self.requests:
+            raise InvalidInputError(f"request_id {request.id!r} is in use: choose another.", "request_id")
+        self.requests[request.id] = request
+        request.first.arrival = next(self._arrivals)
+        self.scheduler.add(request.first)
+
+    def abort(self, request_id: str) -> RequestOutput | None:
+        """Ends a request, if it is open, and gives its last output."""
+        request = self.requests.get(request_id)
+        return None if request is None else self._report(request, request.end("abort"))
+
+    def step(self) -> list[RequestOutput]:
+        step, sequences = self.scheduler.schedule()
+        started = time.time()
+        self.runner.execute(step)
+        run_readouts(sequences, self.runner)
+
+        stepped = defaultdict(list)
+        for sequence in sequences:
+            request = self.requests[sequence.request_id]
+            request.metrics.first_scheduled_time = request.metrics.first_scheduled_time or started
+            stepped[request].append(sequence)
+            for fork in sequence.forks:
+                self.scheduler.add(fork)
+                request.add_fork(fork)
+            sequence.forks.clear()
+        return [output for request, own in stepped.items() if (output := self._report(request, own))]
+
+    def run(self, requests: list[Request]) -> Generator[RequestOutput, None, None]:
+        """Steps an idle engine until these requests finish. If it is cut short, it holds nothing after."""
+        if self.requests:  # a second interrupt cut the last reset short
+            self.reset()
+        try:
+            for request in requests:
+                self.add(request)
+            while self.requests:
+                yield from self.step()
+        except BaseException:
+            self.reset()
+            raise
+
+    def forget_prefixes(self) -> None:
+        self.scheduler.pool.forget()
+        if self.intake.score_cache is not None:
+            self.intake.score_cache.clear()
+
+    def reset(self) -> None:
+        """Drops every request and all that is cached.
+
+        An interrupt can land anywhere, even between publishing a block and computing it, so
+        nothing is repaired: the bookkeeping is made anew.
+        """
+        self.scheduler = Scheduler(self.capacity)
+        self.forget_prefixes()
+        self.requests = {}
+
+    def _report(self, request: Request, sequences: list[Sequence]) -> RequestOutput | None:
+        if failed := next((sequence for sequence in sequences if sequence.finish_reason == "error"), None):
+            sequences = request.end("error", failed.stop_reason)
+        output = request.update(sequences)
+        for sequence in sequences:
+            if sequence.finish_reason is not None:
+                self.scheduler.remove(sequence)
+        if not request.open:
+            del self.requests[request.id]
+        return output

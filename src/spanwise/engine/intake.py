@@ -1,0 +1,110 @@
+"""Checks a prompt and its parameters against the model, and builds the request with its readouts."""
+
+import random
+from typing import Any
+
+from spanwise.core import checks
+from spanwise.core.config import Capacity
+from spanwise.core.engine_args import EngineArgs
+from spanwise.core.errors import InvalidInputError
+from spanwise.core.readout import Readout
+from spanwise.core.sampling_params import SamplingParams, checked_truncation
+from spanwise.core.sequence import Sequence
+from spanwise.core.spans import Prompt
+from spanwise.engine.detokenizer import Detokenizer
+from spanwise.engine.request import Request
+from spanwise.prompts.parser import PromptParser, Reading
+from spanwise.readouts.adjustments import Adjustments, Bans
+from spanwise.readouts.hidden_states import HiddenStates
+from spanwise.readouts.prompt_scores import PromptScorer, ScoreCache
+from spanwise.readouts.sampling import Sampler, SamplingPlan
+from spanwise.runner.loading import LoadedModel
+
+
+class Intake:
+    """It queues nothing and touches no block, so it may run on any thread, and refusing harms nothing."""
+
+    def __init__(self, args: EngineArgs, model: LoadedModel, capacity: Capacity) -> None:
+        shape, tokenizer = model.shape, model.tokenizer
+        self.parser = PromptParser(
+            args.model,
+            tokenizer,
+            shape.vocab_size,
+            shape.hidden_size,
+            capacity.max_model_len,
+            args.enable_prompt_embeds,
+        )
+        self.detokenizer = None if tokenizer is None else Detokenizer(tokenizer)
+        self.score_cache = ScoreCache(capacity.block_size) if capacity.prefix_caching else None
+        self.defaults = model.generation.defaults
+        self._args, self._shape = args, shape
+        self._eos_id = None if tokenizer is None else tokenizer.eos_token_id
+        ending = (self._eos_id, *model.generation.eos_ids)
+        self._eos_ids = {token for token in ending if token is not None and 0 <= token < shape.vocab_size}
+        self._seeds = random.Random(args.seed)
+
+    def request(
+        self, request_id: str, prompt: Any, params: Any, priority: int = 0, tokenization: dict[str, Any] | None = None
+    ) -> Request:
+        if not isinstance(params, SamplingParams):
+            raise checks.invalid("sampling_params", "a SamplingParams", params)
+        params = params.clone()  # the caller may have edited it since it was checked, and may again
+        parsed = self.parser.parse(prompt, _reading(params, tokenization or {}), params.max_tokens)
+        reads_cache = not params.skip_reading_prefix_cache
+        readouts: list[Readout] = [self._sampler(params, parsed)]
+        if params.prompt_logprobs is not None:
+            top = self._top_count("prompt_logprobs", params.prompt_logprobs)
+            readouts.append(PromptScorer(top, self.score_cache if reads_cache else None))
+        if params.hidden_states is not None:
+            count = self._shape.layers + 1
+            layers = (checks.integer("hidden_layers", layer, -count, count - 1) for layer in params.hidden_layers or ())
+            readouts.append(HiddenStates(params.hidden_states == "all", tuple(layer % count for layer in layers)))
+        priority = checks.integer("priority", priority, -(2**63), 2**63 - 1)
+        sequence = Sequence(parsed, readouts, request_id, priority=priority, reads_cache=reads_cache)
+        return Request(sequence, params, self.detokenizer if params.detokenize else None)
+
+    def _sampler(self, params: SamplingParams, prompt: Prompt) -> Sampler:
+        vocab_size = self._shape.vocab_size
+        for field in ("stop_token_ids", "allowed_token_ids", "logprob_token_ids", "logit_bias"):
+            checks.token_ids(field, list(getattr(params, field) or ()), vocab_size)
+        if params.stop:
+            self.parser.require_tokenizer("stop", "use stop_token_ids")
+        stop_ids = set(params.stop_token_ids or ())
+        bans = Bans(params, vocab_size, stop_ids | self._eos_ids, self._bad_word_ids(params))
+        top = None if params.logprobs is None else self._top_count("logprobs", params.logprobs)
+        room = self.parser.max_model_len - len(prompt)
+        plan = SamplingPlan(
+            params=params,
+            seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
+            max_tokens=room if params.max_tokens is None else min(params.max_tokens, room),
+            eos_id=None if params.ignore_eos else self._eos_id,
+            stop_ids=frozenset(stop_ids if params.ignore_eos else stop_ids | self._eos_ids),
+            top_logprobs=0 if params.logprob_token_ids else top,
+            logprobs_mode=self._args.logprobs_mode,
+        )
+        return Sampler(plan, Adjustments(params, prompt, bans))
+
+    def _bad_word_ids(self, params: SamplingParams) -> list[list[int]]:
+        if not params.bad_words:
+            return []
+        tokenizer = self.parser.require_tokenizer("bad_words", "use logit_bias")
+        forms = {form for word in params.bad_words for form in (word.lstrip(), " " + word.lstrip(), word) if form}
+        words = [tokenizer.encode(form, add_special_tokens=False) for form in sorted(forms)]
+        return [checks.token_ids("bad_words", ids, self._shape.vocab_size) for ids in words if ids]
+
+    def _top_count(self, field: str, asked: int) -> int:
+        vocab_size, cap = self._shape.vocab_size, self._args.max_logprobs
+        count = vocab_size if asked == -1 else asked
+        if cap != -1 and count > cap:
+            raise InvalidInputError(f"{field} asks for {count} tokens: ask for {cap} or raise max_logprobs.", field)
+        return min(count, vocab_size)
+
+
+def _reading(params: SamplingParams, options: dict[str, Any]) -> Reading:
+    for name in options:
+        checks.choice("tokenization_kwargs", name, ("add_special_tokens", "truncate_prompt_tokens", "truncation_side"))
+    return Reading(
+        checks.choice("add_special_tokens", options.get("add_special_tokens"), (None, True, False)),
+        checked_truncation(options.get("truncate_prompt_tokens")) or params.truncate_prompt_tokens,
+        checks.choice("truncation_side", options.get("truncation_side") or "left", ("left", "right")),
+    )

@@ -1,0 +1,172 @@
+"""The offline interface."""
+
+import itertools
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from types import TracebackType
+from typing import Any, Self
+
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from spanwise.core import checks
+from spanwise.core.adapters import LoRARequest
+from spanwise.core.engine_args import EngineArgs
+from spanwise.core.errors import InvalidInputError, unsupported
+from spanwise.core.outputs import RequestOutput
+from spanwise.core.sampling_params import RequestOutputKind, SamplingParams
+from spanwise.engine.engine import Engine
+from spanwise.engine.request import Request
+from spanwise.prompts.chat import Conversation
+from spanwise.prompts.chat_template import template_source
+from spanwise.prompts.forms import PromptType
+from spanwise.prompts.parser import split_prompts
+from spanwise.prompts.tokenizer import Tokenizer
+
+
+class LLM:
+    """A loaded model. `model` is a Hub name or a folder, and the keywords are those of `EngineArgs`."""
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self._loaded: Engine | None = Engine(EngineArgs(model, **options))  # type: ignore[arg-type]
+        self._ids = itertools.count()
+        self._turn = threading.Lock()
+        self._driver: int | None = None
+
+    def generate(
+        self,
+        prompts: PromptType | Sequence[PromptType] | None = None,
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        prompt_embeds: Tensor | Sequence[Tensor] | None = None,
+        prompt_token_ids: list[int] | list[list[int]] | None = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+        priority: int | Sequence[int] | None = None,
+        tokenization_kwargs: dict[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Completes the prompts as one batch, and gives their results in order.
+
+        Parameters and priorities are one for all or one for each; a lower priority runs first.
+        If any prompt is invalid, this raises `ValueError` and runs none.
+        """
+        batch = _gather(prompts, prompt_embeds=prompt_embeds, prompt_token_ids=prompt_token_ids)
+        if any(adapter is not None for adapter in _for_each("lora_request", lora_request, len(batch))):
+            raise unsupported("lora_request", "merge the adapter into the checkpoint")
+        params = _for_each("sampling_params", sampling_params, len(batch))
+        priorities = _for_each("priority", priority, len(batch))
+        requests = []
+        for index, prompt in enumerate(batch):
+            try:
+                requests.append(self._request(prompt, params[index], priorities[index], tokenization_kwargs))
+            except InvalidInputError as error:
+                raise InvalidInputError(f"Prompt {index}: {error}", error.field) if len(batch) > 1 else error from None
+
+        results, tokens = {}, 0
+        progress = use_tqdm if callable(use_tqdm) else tqdm
+        bar = progress(total=len(requests), desc="Generating", unit="prompt", disable=not use_tqdm)
+        with bar, self._take_turn(), closing(self._engine.run(requests)) as outputs:
+            for output in outputs:
+                results[output.request_id] = output
+                tokens += sum(len(choice.token_ids) for choice in output.outputs)
+                if use_tqdm and (seconds := bar.format_dict["elapsed"]):
+                    bar.set_postfix_str(f"{tokens / seconds:.0f} tokens/s", refresh=False)
+                bar.update()
+        return [results[request.id] for request in requests]
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]] | Sequence[Sequence[Mapping[str, Any]]],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+        chat_template_content_format: str = "auto",
+        **options: Any,
+    ) -> list[RequestOutput]:
+        """Answers one conversation or a list of them. Other keywords are those of `generate`."""
+        checks.choice("chat_template_content_format", chat_template_content_format, ("auto", "string"))
+        items = checks.items("messages", messages, "messages, or of conversations")
+        template, variables = template_source(chat_template), chat_template_kwargs or {}
+        conversations: list[Any] = [
+            Conversation(conversation, template, add_generation_prompt, continue_final_message, tools, variables)
+            for conversation in (items if items and isinstance(items[0], list | tuple) else [items])
+        ]
+        return self.generate(conversations, sampling_params, **options)
+
+    def embed_tokens(self, text_or_ids: str | Sequence[int] | Tensor, *, add_special_tokens: bool = True) -> Tensor:
+        """The model's input embeddings, as float32 `[tokens, hidden size]`.
+
+        As a prompt, they give exactly the text's result. For the middle of one, turn special tokens off.
+        """
+        form = {"prompt" if isinstance(text_or_ids, str) else "prompt_token_ids": text_or_ids}
+        if not len(prompt := self._engine.intake.parser.read(form, add_special_tokens)):
+            raise InvalidInputError("There is nothing to embed: pass at least one token.", "text_or_ids")
+        return self._engine.runner.embed(prompt.spans)
+
+    def get_tokenizer(self) -> Tokenizer:
+        return self._engine.intake.parser.require_tokenizer("get_tokenizer")
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What `generate` uses when given none: the checkpoint's generation_config.json."""
+        return SamplingParams(**self._engine.intake.defaults)
+
+    def reset_prefix_cache(self) -> bool:
+        with self._take_turn():
+            self._engine.forget_prefixes()
+        return True
+
+    def close(self) -> None:
+        """Frees the weights and the cache."""
+        with self._take_turn():
+            self._loaded = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.close()
+
+    @property
+    def _engine(self) -> Engine:
+        if self._loaded is None:
+            raise RuntimeError("This LLM is closed: make a new one.")
+        return self._loaded
+
+    def _request(self, prompt: Any, params: Any, priority: Any, tokenization: dict[str, Any] | None) -> Request:
+        params = self.get_default_sampling_params() if params is None else params
+        request = self._engine.intake.request(str(next(self._ids)), prompt, params, priority or 0, tokenization)
+        request.params.output_kind = RequestOutputKind.FINAL_ONLY
+        return request
+
+    @contextmanager
+    def _take_turn(self) -> Iterator[None]:
+        if self._turn.locked() and self._driver == threading.get_ident():
+            raise RuntimeError("A logits processor cannot call the LLM that it runs in: load a second one.")
+        with self._turn:
+            try:
+                self._driver = threading.get_ident()
+                yield
+            finally:
+                self._driver = None
+
+
+def _gather(prompts: Any, **keywords: Any) -> list[Any]:
+    given = {name: value for name, value in {"prompts": prompts, **keywords}.items() if value is not None}
+    if len(given) != 1:
+        raise InvalidInputError("Pass exactly one of prompts, prompt_embeds and prompt_token_ids.", "prompts")
+    ((name, value),) = given.items()
+    return [prompt if name == "prompts" else {name: prompt} for prompt in split_prompts(value)]
+
+
+def _for_each(field: str, value: Any, count: int) -> list[Any]:
+    if not isinstance(value, list | tuple):
+        return [value] * count
+    if len(value) != count:
+        raise InvalidInputError(f"{field} has {len(value)} items for {count} prompts: pass one, or one each.", field)
+    return list(value)

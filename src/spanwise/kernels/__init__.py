@@ -1,0 +1,1 @@
+"""The arithmetic that models are built from, behind one interface."""

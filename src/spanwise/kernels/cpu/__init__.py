@@ -1,0 +1,1 @@
+"""Binds the C++ kernels in csrc/."""

@@ -1,0 +1,42 @@
+"""Finds and loads the compiled kernel sets."""
+
+import ctypes
+import functools
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch  # noqa: F401  (loaded first, so that the kernels share its OpenMP runtime and threads)
+
+if TYPE_CHECKING:
+    from spanwise.kernels.cpu.program import Program
+
+FASTEST_FIRST = ("avx512_bf16", "avx512", "avx2", "neon")
+
+
+class Library:
+    def __init__(self, name: str, path: Path) -> None:
+        self.name = name
+        self._native = ctypes.CDLL(str(path))  # calls through it release the GIL
+        self._native.spanwise_run.argtypes = (ctypes.c_void_p, ctypes.c_int, ctypes.c_int)
+        self._native.spanwise_run.restype = None
+
+    @property
+    def supported(self) -> bool:
+        return bool(self._native.spanwise_supported())
+
+    @property
+    def lanes(self) -> int:
+        return int(self._native.spanwise_lanes())
+
+    def run(self, program: "Program", threads: int) -> None:
+        self._native.spanwise_run(program.words.buffer_info()[0], len(program), threads)
+
+
+@functools.cache
+def runnable_libraries() -> dict[str, Library]:
+    """The sets that were built and that this CPU can run, fastest first."""
+    folders = import_module("spanwise.kernels.cpu").__path__  # an editable install has two
+    paths = {name: path for name in FASTEST_FIRST for top in folders if (path := Path(top, f"lib{name}.so")).exists()}
+    libraries = (Library(name, path) for name, path in paths.items())
+    return {library.name: library for library in libraries if library.supported}

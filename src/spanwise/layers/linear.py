@@ -1,0 +1,45 @@
+"""Matrix products and embedding tables."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from spanwise.kernels.interface import Stored
+from spanwise.layers.weights import Weights
+
+
+class Linear:
+    """One or more of a checkpoint's projections of the same input, fused into one product.
+
+    `outputs` gives each projection's name and width. With `gated`, they are a gate and an up
+    projection, and the result is `silu(gate) * up`.
+    """
+
+    def __init__(
+        self, weights: Weights, inputs: int, outputs: dict[str, int], bias: bool = False, gated: bool = False
+    ) -> None:
+        parts = [weights.get(f"{name}.weight", width, inputs) for name, width in outputs.items()]
+        dtype = functools.reduce(torch.promote_types, (part.dtype for part in parts))
+        biases = [weights.get(f"{name}.bias", width).read().float() for name, width in outputs.items() if bias]
+        self._kernels = weights.kernels
+        self._matrix = self._kernels.pack(
+            [_widened(part, dtype) for part in parts], torch.cat(biases) if bias else None, gated
+        )
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        return self._kernels.linear(x, self._matrix, residual, out)
+
+
+class Embedding(Linear):
+    """A table of rows. Called as a `Linear`, it is the tied output layer."""
+
+    def __init__(self, weights: Weights, name: str, count: int, width: int) -> None:
+        super().__init__(weights, width, {name: count})
+
+    def lookup(self, ids: list[int]) -> Tensor:
+        return self._kernels.lookup(self._matrix, torch.tensor(ids, dtype=torch.int64))
+
+
+def _widened(part: Stored, dtype: torch.dtype) -> Stored:
+    return Stored(part.shape, dtype, lambda: part.read().to(dtype))

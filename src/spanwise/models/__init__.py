@@ -1,0 +1,1 @@
+"""One file a model family: embeddings in, hidden states out."""

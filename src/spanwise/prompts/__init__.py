@@ -1,0 +1,1 @@
+"""The only prompt parser: every kind of input becomes spans here."""

@@ -1,0 +1,172 @@
+"""Reads every form of prompt into spans, and enforces the limits on it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import groupby
+from numbers import Number
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from spanwise.core import checks
+from spanwise.core.errors import InvalidInputError, unsupported
+from spanwise.core.spans import Prompt, Span, Tokens
+from spanwise.prompts import embeddings, forms
+from spanwise.prompts.chat import Conversation
+from spanwise.prompts.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read a prompt."""
+
+    add_special_tokens: bool | None = None
+    """By default, True for text and False for a conversation, whose template adds its own."""
+    truncate_prompt_tokens: int | None = None
+    truncation_side: str = "left"
+
+
+def split_prompts(prompts: Any) -> list[Any]:
+    """One prompt or many, as a list of prompts."""
+    if isinstance(prompts, str | Mapping | Tensor | np.ndarray):
+        return [prompts]
+    items = checks.items("prompts", prompts, "prompts, or one prompt")
+    return [items] if items and isinstance(items[0], Number) else items
+
+
+@dataclass(frozen=True)
+class PromptParser:
+    model: str
+    tokenizer: Tokenizer | None
+    vocab_size: int
+    hidden_size: int
+    max_model_len: int
+    takes_embeddings: bool = True
+
+    def require_tokenizer(self, field: str, remedy: str = "send token ids or embeddings") -> Tokenizer:
+        if self.tokenizer is None:
+            raise InvalidInputError(
+                f"{field} needs a tokenizer, and {self.model} was loaded with skip_tokenizer_init "
+                f"(--skip-tokenizer-init): {remedy}, or load it without.",
+                field,
+            )
+        return self.tokenizer
+
+    def parse(self, prompt: Any, reading: Reading, max_tokens: int | None) -> Prompt:
+        """A prompt that fits the context, with room for a token unless `max_tokens` is 0."""
+        whole = self.read(prompt, reading.add_special_tokens)
+        if not len(whole):
+            raise InvalidInputError("The prompt is empty: send at least one token or embedding.", "prompt")
+        keep = reading.truncate_prompt_tokens or len(whole)
+        if keep == -1:
+            keep = max(1, self.max_model_len - (1 if max_tokens is None else max_tokens))
+        elif reading.truncate_prompt_tokens is not None:
+            checks.integer("truncate_prompt_tokens", keep, 1, self.max_model_len)
+        if keep < len(whole):
+            start = len(whole) - keep if reading.truncation_side == "left" else 0
+            whole = Prompt(tuple(whole.cut(start, start + keep)), whole.text, whole.cache_salt)
+
+        most = self.max_model_len - (max_tokens != 0)
+        if len(whole) > most:
+            raise self._too_long(len(whole), most)
+        return whole
+
+    def read(self, prompt: Any, add_special_tokens: bool | None = None) -> Prompt:
+        """A prompt of any length."""
+        if not isinstance(prompt, Mapping):
+            key = "prompt" if isinstance(prompt, str | Conversation) else "prompt_token_ids"
+            prompt = {"prompt_embeds" if embeddings.holds_floats(prompt) else key: prompt}
+        form = {key: value for key, value in prompt.items() if value is not None}
+        if unknown := [key for key in form if key not in forms.KEYS]:
+            raise checks.invalid("prompt", f"a dictionary with keys among {sorted(forms.KEYS)}", unknown[0])
+        if form.get("multi_modal_data"):
+            raise unsupported("multi_modal_data", f"{self.model} takes text, token ids and embeddings only")
+
+        text = form.get("prompt")
+        content = form.keys() & {"parts", "prompt_embeds", "prompt_token_ids", "prompt_is_token_ids"}
+        if isinstance(text, Conversation):
+            parts = text.render(self.require_tokenizer("messages"))
+            spans, text = self._parts(parts, bool(add_special_tokens)), "".join(p for p in parts if isinstance(p, str))
+        elif not content and text is not None:
+            spans = [self._text(text, add_special_tokens is not False and text != "")]
+        elif content == {"prompt_token_ids"}:
+            spans = [self._tokens("prompt_token_ids", form["prompt_token_ids"])]
+        elif content == {"prompt_embeds"}:
+            spans = [embeddings.vectors("prompt_embeds", self._rows("prompt_embeds", form["prompt_embeds"]))]
+        elif content == {"prompt_embeds", "prompt_token_ids", "prompt_is_token_ids"}:
+            spans = self._mixed(form["prompt_embeds"], form["prompt_token_ids"], form["prompt_is_token_ids"])
+        elif content == {"parts"} and text is None:
+            parts = checks.items("parts", form["parts"], "strings, token id lists and tensors")
+            spans = self._parts(parts, add_special_tokens is not False)
+        else:
+            raise InvalidInputError(
+                f"A prompt with the keys {sorted(form)} cannot be read: send one of prompt, prompt_token_ids, "
+                "prompt_embeds and parts, or prompt_embeds with both prompt_token_ids and prompt_is_token_ids.",
+                "prompt",
+            )
+        salt = form.get("cache_salt")
+        return Prompt(
+            tuple(span for span in spans if len(span)),
+            None if text is None else checks.text("prompt", text),
+            None if salt is None else checks.text("cache_salt", salt),
+        )
+
+    def _too_long(self, length: int, most: int) -> InvalidInputError:
+        return InvalidInputError(
+            f"The prompt is too long: it has {length} tokens, and max_model_len is {self.max_model_len}, "
+            f"which leaves room for {most}. Shorten it, set truncate_prompt_tokens, or raise max_model_len.",
+            "prompt",
+        )
+
+    def _text(self, text: Any, add_special_tokens: bool) -> Tokens:
+        return self._tokens("prompt", self.require_tokenizer("prompt").encode(text, add_special_tokens))
+
+    def _tokens(self, field: str, ids: Any) -> Tokens:
+        return Tokens(tuple(checks.token_ids(field, ids, self.vocab_size)))
+
+    def _rows(self, field: str, value: Any) -> Tensor:
+        if not self.takes_embeddings:
+            raise InvalidInputError(f"{field} is turned off on this engine: set enable_prompt_embeds.", field)
+        rows = embeddings.shaped_rows(field, value, self.hidden_size)
+        if len(rows) > self.max_model_len and rows.nbytes > rows.untyped_storage().nbytes():
+            raise self._too_long(len(rows), self.max_model_len)  # a broadcast view, of any size: never copy it
+        return rows
+
+    def _parts(self, parts: list[Any], add_special_tokens: bool) -> list[Span]:
+        spans: list[Span] = []
+        for part in parts:
+            if isinstance(part, str):
+                spans.append(self._text(part, add_special_tokens=False))
+            elif embeddings.holds_floats(part):
+                spans.append(embeddings.vectors("parts", self._rows("parts", part)))
+            else:
+                spans.append(self._tokens("parts", part))
+        if add_special_tokens and self.tokenizer is not None and any(map(len, spans)):
+            # Ids and embeddings are used as given, so only an end that is text gets special tokens.
+            opening, closing = self.tokenizer.frame
+            spans.insert(0, self._tokens("parts", opening if isinstance(parts[0], str) else []))
+            spans.append(self._tokens("parts", closing if isinstance(parts[-1], str) else []))
+        return spans
+
+    def _mixed(self, tensor: Any, ids: Any, mask: Any) -> list[Span]:
+        rows = self._rows("prompt_embeds", tensor)
+        ids, mask = (
+            checks.items("prompt_token_ids", ids, "token ids"),
+            checks.items("prompt_is_token_ids", mask, "bools"),
+        )
+        if not len(rows) == len(ids) == len(mask) or any(flag not in (True, False) for flag in mask):
+            raise InvalidInputError(
+                "prompt_is_token_ids must hold one bool for each of prompt_embeds' rows and prompt_token_ids: "
+                f"their lengths are {len(mask)}, {len(rows)} and {len(ids)}.",
+                "prompt_is_token_ids",
+            )
+        spans: list[Span] = []
+        stop = 0
+        for from_ids, group in groupby(mask):
+            start, stop = stop, stop + len(list(group))
+            if from_ids:
+                spans.append(self._tokens("prompt_token_ids", ids[start:stop]))
+            else:
+                spans.append(embeddings.vectors("prompt_embeds", rows[start:stop]))
+        return spans

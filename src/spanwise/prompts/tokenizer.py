@@ -1,0 +1,161 @@
+"""A checkpoint's tokenizer, with the methods of Transformers' that scripts use."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import torch
+
+from spanwise.core import checks
+from spanwise.core.errors import CheckpointError
+from spanwise.core.files import read_json, read_text
+from spanwise.prompts.chat_template import ChatTemplate, saved_templates
+
+SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+LONG_TEXT = 2048
+
+
+class Encoding(dict[str, Any]):
+    """`input_ids` and `attention_mask`, by key or by attribute."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+class Tokenizer:
+    """It has no settings that a call changes, so threads may share it."""
+
+    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
+        self.name_or_path = str(folder)
+        self._backend = _load_backend(folder / "tokenizer.json")
+        config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+        self.special_tokens_map: dict[str, str] = {
+            name: token["content"] if isinstance(token, dict) else token
+            for name in SPECIAL_TOKENS
+            if (token := config.get(name))
+        }
+        self.bos_token, self.bos_token_id = self._special("bos_token")
+        self.eos_token, self.eos_token_id = self._special("eos_token")
+        self.unk_token, self.unk_token_id = self._special("unk_token")
+        self.pad_token, self.pad_token_id = self._special("pad_token")
+        self.all_special_ids = [id for id, token in self._backend.get_added_tokens_decoder().items() if token.special]
+        self.chat_template = chat_template or saved_templates(folder, config)
+
+    def __len__(self) -> int:
+        return int(self._backend.get_vocab_size(with_added_tokens=True))
+
+    @property
+    def vocab_size(self) -> int:
+        return int(self._backend.get_vocab_size(with_added_tokens=False))
+
+    @property
+    def all_special_tokens(self) -> list[str]:
+        return [self._backend.id_to_token(id) for id in self.all_special_ids]
+
+    @cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that `encode` puts before and after a text."""
+        encoding = self._backend.encode("a")
+        own = [index for index, added in enumerate(encoding.special_tokens_mask) if not added] or [len(encoding.ids)]
+        return encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]
+
+    def get_vocab(self) -> dict[str, int]:
+        return dict(self._backend.get_vocab())
+
+    def encode(self, text: str, add_special_tokens: bool = True, return_tensors: str | None = None) -> Any:
+        if len(checks.text("prompt", text)) < LONG_TEXT:
+            ids = self._backend.encode(text, add_special_tokens=add_special_tokens).ids
+        else:  # only the batch form lets other threads run meanwhile
+            ids = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return ids if return_tensors is None else _as_tensor([ids], return_tensors)
+
+    def __call__(
+        self, text: str | list[str], add_special_tokens: bool = True, return_tensors: str | None = None
+    ) -> Encoding:
+        rows = [self.encode(item, add_special_tokens) for item in ([text] if isinstance(text, str) else text)]
+        fields = {"input_ids": rows, "attention_mask": [[1] * len(ids) for ids in rows]}
+        if return_tensors is not None:
+            return Encoding({name: _as_tensor(value, return_tensors) for name, value in fields.items()})
+        return Encoding({name: value[0] if isinstance(text, str) else value for name, value in fields.items()})
+
+    def decode(self, token_ids: Any, skip_special_tokens: bool = False) -> str:
+        """Ids that the tokenizer lacks, and the None of an embedding's position, give no text."""
+        ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
+        known = [ids] if isinstance(ids, int) else [id for id in ids if id is not None]
+        return str(self._backend.decode(known, skip_special_tokens=skip_special_tokens))
+
+    def batch_decode(self, sequences: Iterable[Any], skip_special_tokens: bool = False) -> list[str]:
+        return [self.decode(ids, skip_special_tokens) for ids in sequences]
+
+    def tokenize(self, text: str, add_special_tokens: bool = False) -> list[str]:
+        return list(self._backend.encode(text, add_special_tokens=add_special_tokens).tokens)
+
+    def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
+        if not isinstance(tokens, str):
+            return [self.convert_tokens_to_ids(token) for token in tokens]
+        found = self._backend.token_to_id(tokens)
+        return self.unk_token_id if found is None else found
+
+    def convert_ids_to_tokens(self, ids: int | Iterable[int]) -> Any:
+        if isinstance(ids, int):
+            return self._backend.id_to_token(ids)
+        return [self._backend.id_to_token(int(id)) for id in ids]
+
+    def convert_tokens_to_string(self, tokens: list[str]) -> str:
+        return self.decode(self.convert_tokens_to_ids(tokens))
+
+    def apply_chat_template(
+        self,
+        conversation: list[Any],
+        tools: list[dict[str, Any]] | None = None,
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = False,
+        continue_final_message: bool = False,
+        tokenize: bool = True,
+        return_dict: bool = False,
+        return_tensors: str | None = None,
+        **variables: Any,
+    ) -> Any:
+        """One conversation or a list of them, as text or as token ids."""
+        template = ChatTemplate.choose(self.chat_template, chat_template, bool(tools))
+        many = bool(conversation) and isinstance(conversation[0], list)
+        variables = {**self.special_tokens_map, "documents": None, **variables, "tools": tools}
+        texts = [
+            template.render(messages, add_generation_prompt, continue_final_message, variables)
+            for messages in (conversation if many else [conversation])
+        ]
+        rendered = texts if many else texts[0]
+        if not tokenize:
+            return rendered
+        encoding = self(rendered, add_special_tokens=False, return_tensors=return_tensors)
+        return encoding if return_dict else encoding.input_ids
+
+    def _special(self, name: str) -> tuple[str | None, int | None]:
+        token = self.special_tokens_map.get(name)
+        return token, None if token is None else self._backend.token_to_id(token)
+
+
+def _load_backend(path: Path) -> Any:
+    if not path.exists():
+        raise CheckpointError(
+            f"{path.parent} has no tokenizer.json: name a tokenizer with tokenizer=..., "
+            "or pass skip_tokenizer_init=True and send token ids or embeddings."
+        )
+    content = read_text(path)
+    try:
+        backend = tokenizers.Tokenizer.from_str(content)
+    except Exception as error:  # the library has no error class of its own
+        raise CheckpointError(f"{path} is cut off or damaged ({error}): download it again.") from error
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
+def _as_tensor(rows: list[list[int]], kind: str) -> Any:
+    tensor = torch.tensor(rows, dtype=torch.int64)
+    return tensor if checks.choice("return_tensors", kind, ("pt", "np")) == "pt" else tensor.numpy()

@@ -1,0 +1,1 @@
+"""What requests make of hidden states."""

@@ -1,0 +1,90 @@
+"""The edits that a request makes to a row of logits before a token is drawn."""
+
+import copy
+import math
+from collections import Counter
+
+import torch
+from torch import Tensor
+
+from spanwise.core.errors import InvalidInputError
+from spanwise.core.sampling_params import SamplingParams
+from spanwise.core.sequence import Sequence
+from spanwise.core.spans import Prompt
+from spanwise.readouts.processors import Processor
+
+
+class Bans:
+    """The tokens that may not come next. It has no state, so forks share it."""
+
+    def __init__(
+        self, params: SamplingParams, vocab_size: int, ending_ids: set[int], bad_words: list[list[int]]
+    ) -> None:
+        self._min_tokens, self._ending_ids, self._bad_words = params.min_tokens, list(ending_ids), bad_words
+        self._biased_out = [token for token, bias in (params.logit_bias or {}).items() if bias == -math.inf]
+        self._allowed = None if params.allowed_token_ids is None else torch.tensor(params.allowed_token_ids)
+
+        banned = set(self._banned_after([]))
+        if all(token in banned for token in params.allowed_token_ids or range(vocab_size)):
+            raise InvalidInputError(
+                "allowed_token_ids, bad_words, logit_bias and min_tokens together ban every token: relax one.",
+                "allowed_token_ids",
+            )
+
+    def apply(self, output_ids: list[int], logits: Tensor) -> None:
+        if self._allowed is not None:
+            kept = logits[self._allowed]
+            logits.fill_(-math.inf)[self._allowed] = kept
+        if banned := self._banned_after(output_ids):
+            logits[banned] = -math.inf
+
+    def _banned_after(self, output_ids: list[int]) -> list[int]:
+        completing = [
+            word[-1] for word in self._bad_words if len(word) == 1 or output_ids[1 - len(word) :] == word[:-1]
+        ]
+        return completing + self._biased_out + (self._ending_ids if len(output_ids) < self._min_tokens else [])
+
+
+class Adjustments:
+    """One sequence's bias, bans, processors and penalties, applied in that order."""
+
+    def __init__(self, params: SamplingParams, prompt: Prompt, bans: Bans) -> None:
+        self._params, self._bans = params, bans
+        self._processors = [Processor.bind(function, params.extra_args) for function in params.logits_processors or ()]
+        self._bias = None
+        if bias := params.logit_bias:
+            self._bias = torch.tensor(list(bias)), torch.tensor(list(bias.values()), dtype=torch.float32)
+        penalised = set(prompt.token_ids) - {None} if params.repetition_penalty != 1 else ()
+        self._prompt_ids = torch.tensor(list(penalised), dtype=torch.int64)
+        self._counts: Counter[int] = Counter()
+
+    def clone(self) -> "Adjustments":
+        other = copy.copy(self)
+        other._processors = [processor.clone() for processor in self._processors]
+        other._counts = self._counts.copy()
+        return other
+
+    def record(self, token: int) -> None:
+        self._counts[token] += 1
+
+    def apply(self, sequence: Sequence, logits: Tensor) -> None:
+        if self._bias is not None:
+            logits[self._bias[0]] += self._bias[1]
+        self._bans.apply(sequence.output_ids, logits)
+        if self._processors:
+            for processor in self._processors:
+                processor.apply(sequence, logits)
+            self._bans.apply(sequence.output_ids, logits)  # a processor may have lifted one
+        self._penalise(logits)
+
+    def _penalise(self, logits: Tensor) -> None:
+        params = self._params
+        if params.repetition_penalty == 1 and not params.frequency_penalty and not params.presence_penalty:
+            return
+        generated = torch.tensor(list(self._counts), dtype=torch.int64)
+        if (penalty := params.repetition_penalty) != 1:
+            seen = torch.cat([self._prompt_ids, generated])
+            values = logits[seen]
+            logits[seen] = torch.where(values > 0, values / penalty, values * penalty)
+        counts = torch.tensor(list(self._counts.values()), dtype=torch.float32)
+        logits[generated] -= counts * params.frequency_penalty + params.presence_penalty

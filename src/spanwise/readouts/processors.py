@@ -1,0 +1,49 @@
+"""Calls users' logits processors."""
+
+import inspect
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spanwise.core import checks
+from spanwise.core.sampling_params import LogitsProcessor
+from spanwise.core.sequence import Sequence
+
+
+@dataclass(frozen=True)
+class Processor:
+    function: LogitsProcessor
+    takes_prompt: bool
+    keywords: dict[str, Any]
+
+    @classmethod
+    def bind(cls, function: LogitsProcessor, extra_args: dict[str, Any] | None) -> "Processor":
+        """Tells `f(output_ids, logits)` from `f(prompt_ids, output_ids, logits)` by what it requires."""
+        try:
+            signature = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
+        except ValueError:  # compiled code may have none
+            return cls(function, False, {})
+        keywords = {"extra_args": extra_args or {}} if "extra_args" in signature.parameters else {}
+        for count in (2, 3):
+            try:
+                signature.bind(*[None] * count, **keywords)
+            except TypeError:
+                continue
+            return cls(function, count == 3, keywords)
+        expected = "callables of the form f(output_ids, logits) or f(prompt_ids, output_ids, logits)"
+        raise checks.invalid("logits_processors", expected, function)
+
+    def clone(self) -> "Processor":
+        clone = getattr(self.function, "clone", None)
+        return replace(self, function=clone()) if callable(clone) else self
+
+    def apply(self, sequence: Sequence, logits: Tensor) -> None:
+        # It gets copies, so it may edit or keep anything that it is given.
+        prompt = [list(sequence.prompt.token_ids)] if self.takes_prompt else []
+        result = self.function(*prompt, list(sequence.output_ids), logits.clone(), **self.keywords)
+        if not isinstance(result, Tensor) or result.shape != logits.shape:
+            returned = f"shape {list(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
+            raise TypeError(f"a logits processor must return a tensor of shape {list(logits.shape)}, not {returned}")
+        logits.copy_(result.detach())

@@ -1,0 +1,109 @@
+"""Scores a prompt's own tokens, from cached hidden states."""
+
+from collections.abc import Hashable
+from typing import NamedTuple, Self
+
+from cachetools import LRUCache
+
+from spanwise.core.readout import Head, Readout, Scores
+from spanwise.core.sequence import Sequence
+
+MOST_POSITIONS_A_STEP = 512  # a long cached prompt would otherwise stall every stream
+MOST_KEPT_ENTRIES = 400_000  # about 40 MB
+ENTRY_OVERHEAD = 4
+
+
+class ScoreCache:
+    """Scores already computed, found by the digest of the block that holds the scored token.
+
+    The block before would not do: its digest does not cover that token.
+    """
+
+    def __init__(self, block_size: int) -> None:
+        self._block_size = block_size
+        self.clear()
+
+    def clear(self) -> None:
+        self._entries: LRUCache[Hashable, Scores] = LRUCache(
+            MOST_KEPT_ENTRIES, getsizeof=lambda scores: len(scores.ids) + ENTRY_OVERHEAD
+        )
+
+    def key(self, sequence: Sequence, position: int) -> Hashable | None:
+        block, offset = divmod(position, self._block_size)
+        if block >= len(sequence.prompt) // self._block_size:
+            return None
+        return sequence.digest(block, self._block_size), offset
+
+    def find(self, key: Hashable, top: int) -> Scores | None:
+        scores = self._entries.get(key)
+        return scores if scores is not None and len(scores.ids) > top else None
+
+    def keep(self, key: Hashable, scores: Scores) -> None:
+        if len(scores.ids) < MOST_KEPT_ENTRIES // 100:
+            self._entries[key] = scores
+
+
+class _Missing(NamedTuple):
+    """A score to compute once, for all who wait on it."""
+
+    sequence: Sequence
+    position: int
+    token: int
+    key: Hashable | None
+    waiting: list["PromptScorer"]
+
+
+class PromptScorer(Readout):
+    stage = 1
+
+    def __init__(self, top: int, cache: ScoreCache | None) -> None:
+        self.scores: list[Scores | None] = [None]
+        """One a position so far. The first, and any with no token id, have none."""
+        self._top, self._cache = top, cache
+
+    def due(self, sequence: Sequence) -> range:
+        start = len(self.scores) - 1  # a token is scored from the position before it
+        return range(start, min(sequence.computed, len(sequence.prompt) - 1, start + MOST_POSITIONS_A_STEP))
+
+    def fork(self) -> Self:
+        return self  # forks come after the prompt, and share its scores
+
+    @classmethod
+    def run(cls, reads: list[tuple[Self, Sequence, range]], head: Head) -> None:
+        needed: dict[Hashable, _Missing] = {}
+        for scorer, sequence, positions in reads:
+            for position in positions:
+                scorer._look_up(sequence, position + 1, needed)
+        pending = list(needed.values())
+        for start in range(0, len(pending), MOST_POSITIONS_A_STEP):
+            cls._compute(pending[start : start + MOST_POSITIONS_A_STEP], head)
+
+    @staticmethod
+    def _compute(missing: list[_Missing], head: Head) -> None:
+        states = head.states([(item.sequence, range(item.position - 1, item.position)) for item in missing])
+        for rows, logits in head.logits(states):
+            items = missing[rows]
+            tops = [max(scorer._top for scorer in item.waiting) for item in items]
+            for item, scores in zip(items, head.score(logits, [[item.token] for item in items], tops), strict=True):
+                for scorer in item.waiting:
+                    scorer.scores[item.position] = scorer._trimmed(scores)
+                if item.key is not None and (cache := item.waiting[0]._cache) is not None:
+                    cache.keep(item.key, scores)
+
+    def _look_up(self, sequence: Sequence, position: int, needed: dict[Hashable, _Missing]) -> None:
+        self.scores.append(None)
+        if (token := sequence.prompt.token_ids[position]) is None:
+            return
+        key = None if self._cache is None else self._cache.key(sequence, position)
+        if self._cache is not None and (found := self._cache.find(key, self._top)):
+            self.scores[position] = self._trimmed(found)
+        else:
+            needed.setdefault(key or (self, position), _Missing(sequence, position, token, key, [])).waiting.append(
+                self
+            )
+
+    def _trimmed(self, scores: Scores) -> Scores:
+        size = 1 + self._top
+        return (
+            scores if len(scores.ids) == size else Scores(scores.ids[:size], scores.values[:size], scores.ranks[:size])
+        )

@@ -1,0 +1,1 @@
+"""Loads a checkpoint, owns the caches and executes steps."""

@@ -1,0 +1,108 @@
+"""Reads a checkpoint's tensors one at a time, as data only."""
+
+import pickle
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from spanwise.core.errors import CheckpointError
+from spanwise.core.files import read_json
+from spanwise.kernels.interface import Stored
+from spanwise.runner.hub import ModelFiles
+
+SAFETENSORS, PICKLED = ("model", "safetensors"), ("pytorch_model", "bin")
+FORMATS = {"safetensors": [SAFETENSORS], "pt": [PICKLED]}
+SAFETENSORS_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in SAFETENSORS_DTYPES.values()}
+
+
+class Checkpoint:
+    def __init__(self, files: ModelFiles, load_format: str) -> None:
+        self._name = files.name
+        self._tensors: dict[str, tuple[tuple[int, ...], Any, Any]] = {}
+        for path in _shards(files, load_format):
+            entries = _open_safetensors(path) if path.suffix == ".safetensors" else _open_pickled(path)
+            self._tensors.update({name: (shape, dtype, read) for name, shape, dtype, read in entries})
+
+    def find(self, name: str, shape: tuple[int, ...]) -> Stored:
+        if name not in self._tensors:
+            raise CheckpointError(f"{self._name} lacks the tensor {name}: check that config.json fits the weights.")
+        found, dtype, read = self._tensors[name]
+        if found != shape:
+            raise CheckpointError(
+                f"{name} in {self._name} has the shape {list(found)}, and config.json implies {list(shape)}: "
+                "check that they belong together."
+            )
+        if dtype not in DTYPES.values():
+            raise CheckpointError(f"{name} in {self._name} is {dtype}: use bfloat16, float16 or float32 weights.")
+        return Stored(shape, dtype, read)
+
+
+class DummyCheckpoint:
+    """Random weights, the same on every load, for measuring a model that is not at hand."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        self._dtype = DTYPES.get(config.get("dtype") or config.get("torch_dtype") or "", torch.float32)
+
+    def find(self, name: str, shape: tuple[int, ...]) -> Stored:
+        def read() -> Tensor:
+            generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+            centre = 1.0 if len(shape) == 1 and name.endswith("weight") else 0.0  # a norm's scales
+            return torch.empty(shape, dtype=self._dtype).uniform_(centre - 0.03, centre + 0.03, generator=generator)
+
+        return Stored(shape, self._dtype, read)
+
+
+def _shards(files: ModelFiles, load_format: str) -> list[Path]:
+    for stem, suffix in FORMATS.get(load_format, [SAFETENSORS, PICKLED]):
+        single, index = f"{stem}.{suffix}", f"{stem}.{suffix}.index.json"
+        folder = files.fetch([single, index, f"{stem}[-.]*.{suffix}"])
+        if (folder / single).exists():
+            return [folder / single]
+        if names := sorted(set(read_json(folder / index).get("weight_map", {}).values())):
+            if absent := [name for name in names if not (folder / name).exists()]:
+                raise CheckpointError(f"{folder} lacks the shard {absent[0]}, which {index} names: download it again.")
+            return [folder / name for name in names]
+        if paths := sorted(folder.glob("*.safetensors" if suffix == "safetensors" else f"{stem}*.{suffix}")):
+            return paths
+    raise CheckpointError(
+        f"{files.name} has no weights for load_format={load_format!r}: add model.safetensors or pytorch_model.bin, "
+        'or pass load_format="dummy" for random ones.'
+    )
+
+
+def _open_safetensors(path: Path) -> Iterator[tuple[str, tuple[int, ...], Any, Any]]:
+    try:
+        # Not mapped: mapped pages would count against the process beside their repacked copies.
+        file = safe_open(path, framework="pt", backend="pread")
+    except (SafetensorError, OSError) as error:
+        raise _damaged(path, error) from error
+    for name in file.keys():  # noqa: SIM118  (it is not a mapping)
+        header = file.get_slice(name)
+        dtype = SAFETENSORS_DTYPES.get(header.get_dtype(), header.get_dtype())
+        yield name, tuple(header.get_shape()), dtype, lambda name=name: file.get_tensor(name)
+
+
+def _open_pickled(path: Path) -> Iterator[tuple[str, tuple[int, ...], Any, Any]]:
+    try:
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError as error:
+        message = f"{path} is damaged or holds more than tensors, and was not loaded: use safetensors weights."
+        raise CheckpointError(message) from error
+    except Exception as error:  # a cut-off pickle can fail in any way
+        raise _damaged(path, error) from error
+    if not isinstance(tensors, dict):
+        raise CheckpointError(f"{path} holds no named tensors: save the model's state_dict.")
+    for name, tensor in tensors.items():
+        if isinstance(tensor, Tensor) and tensor.layout == torch.strided:
+            yield name, tuple(tensor.shape), tensor.dtype, tensor.detach
+
+
+def _damaged(path: Path, error: Exception) -> CheckpointError:
+    return CheckpointError(f"The checkpoint file {path} is cut off or damaged ({error}): download it again.")

@@ -1,0 +1,54 @@
+"""Finds a model's files, in a folder or on the Hugging Face Hub."""
+
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from spanwise.core.errors import CheckpointError
+
+TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.*"]
+
+
+class _DownloadBar(tqdm):  # type: ignore[type-arg]
+    """Shows only if a download takes a while, so that a cached model loads quietly."""
+
+    def __init__(self, *args: Any, name: str | None = None, **options: Any) -> None:
+        super().__init__(*args, **{**options, "delay": 1.0})
+
+    def refresh(self, *args: Any, **options: Any) -> None:
+        if not self.disable and self.format_dict["elapsed"] >= self.delay:
+            super().refresh(*args, **options)
+
+
+class ModelFiles:
+    def __init__(self, name: str, revision: str | None, download_dir: str | None, token: str | bool | None) -> None:
+        self.name = name
+        self._revision, self._download_dir, self._token = revision, download_dir, token
+
+    def fetch(self, patterns: list[str]) -> Path:
+        """The folder that holds whichever of these files the model has."""
+        path = Path(self.name).expanduser()
+        if self.name and path.is_dir():
+            return path
+        if path.exists() or self.name.startswith((".", "/", "~")):
+            raise CheckpointError(f"The model {self.name!r} is not a folder: name the one that holds config.json.")
+
+        from huggingface_hub import snapshot_download  # slow to import, and a folder does not need it
+
+        try:
+            folder = snapshot_download(
+                self.name,
+                revision=self._revision,
+                cache_dir=self._download_dir,
+                token=self._token,
+                allow_patterns=patterns,
+                tqdm_class=_DownloadBar,
+            )
+        except (OSError, ValueError) as error:
+            raise CheckpointError(
+                f"The model {self.name!r} is not a folder, and cannot be fetched from the Hugging Face Hub. Check the "
+                f"name and the connection, and set HF_TOKEN if it is gated. ({str(error).strip().splitlines()[0]})"
+            ) from error
+        self._revision = Path(folder).name  # later files come from the same commit, with no look-up
+        return Path(folder)

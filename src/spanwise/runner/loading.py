@@ -1,0 +1,92 @@
+"""From a model's name to its weights on the kernels, its tokenizer and its defaults."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from spanwise.core.config import ModelShape
+from spanwise.core.engine_args import EngineArgs
+from spanwise.core.errors import CheckpointError, InvalidInputError
+from spanwise.core.files import read_json
+from spanwise.kernels.interface import Kernels
+from spanwise.kernels.selection import select_kernels
+from spanwise.layers.weights import Weights
+from spanwise.models.decoder import Decoder
+from spanwise.models.registry import family_of
+from spanwise.prompts.chat_template import template_source
+from spanwise.prompts.tokenizer import Tokenizer
+from spanwise.runner.cache import context_length
+from spanwise.runner.checkpoint import Checkpoint, DummyCheckpoint
+from spanwise.runner.hub import TOKENIZER_FILES, ModelFiles
+
+SAMPLING_DEFAULTS = (
+    *("temperature", "top_p", "top_k", "min_p", "skip_special_tokens"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
+
+
+@dataclass(frozen=True)
+class GenerationConfig:
+    eos_ids: tuple[int, ...]
+    defaults: dict[str, Any]
+    """Keywords of `SamplingParams`."""
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    decoder: Decoder
+    shape: ModelShape
+    kernels: Kernels[Any]
+    tokenizer: Tokenizer | None
+    generation: GenerationConfig
+
+
+def load_model(args: EngineArgs) -> LoadedModel:
+    """Everything that can be refused cheaply is checked before the weights are fetched."""
+    kernels = select_kernels(may_round=not args.exact)
+    files = ModelFiles(args.model, args.revision, args.download_dir, args.hf_token)
+    folder = files.fetch(["config.json", "generation_config.json"])
+    config = _read_config(folder, args)
+    family = family_of(config)
+    try:
+        shape = family.shape(config)
+    except InvalidInputError as error:
+        raise CheckpointError(f"{args.model} cannot be run. In its config.json, {error}") from error
+    context_length(args, shape)
+    generation = _read_generation_config(folder, config, args)
+    tokenizer = None if args.skip_tokenizer_init else _load_tokenizer(files, args)
+    checkpoint = DummyCheckpoint(config) if args.load_format == "dummy" else Checkpoint(files, args.load_format)
+    return LoadedModel(family(config, Weights(kernels, checkpoint.find)), shape, kernels, tokenizer, generation)
+
+
+def _read_config(folder: Path, args: EngineArgs) -> dict[str, Any]:
+    if not (config := read_json(folder / "config.json")):
+        raise CheckpointError(f"{args.model} has no config.json: name a checkpoint in Transformers' format.")
+    if not callable(args.hf_overrides):
+        return config | (args.hf_overrides or {})
+    editable = SimpleNamespace(**config)
+    return vars(args.hf_overrides(editable) or editable)
+
+
+def _load_tokenizer(model_files: ModelFiles, args: EngineArgs) -> Tokenizer:
+    files = model_files
+    if args.tokenizer not in (None, args.model) or args.tokenizer_revision:
+        files = ModelFiles(args.tokenizer or args.model, args.tokenizer_revision, args.download_dir, args.hf_token)
+    return Tokenizer(files.fetch(TOKENIZER_FILES), template_source(args.chat_template))
+
+
+def _read_generation_config(folder: Path, config: dict[str, Any], args: EngineArgs) -> GenerationConfig:
+    if args.generation_config not in ("auto", "vllm"):
+        folder = Path(args.generation_config)
+        if not (folder / "generation_config.json").exists():
+            message = f'generation_config must be "auto", "vllm" or a folder with generation_config.json, not {folder}.'
+            raise InvalidInputError(message, "generation_config")
+    saved, overrides = read_json(folder / "generation_config.json"), args.override_generation_config or {}
+    eos = ({"eos_token_id": config.get("eos_token_id")} | saved | overrides)["eos_token_id"]
+    settings = ({} if args.generation_config == "vllm" else saved) | overrides
+    defaults = {name: settings.get(name) for name in SAMPLING_DEFAULTS} | {"max_tokens": settings.get("max_new_tokens")}
+    return GenerationConfig(
+        eos_ids=(eos,) if isinstance(eos, int) else tuple(eos or ()),
+        defaults={name: value for name, value in defaults.items() if value is not None},
+    )

@@ -1,0 +1,70 @@
+"""Who holds which cache block, and which blocks can be found again by their content."""
+
+from collections import OrderedDict
+
+
+class BlockPool:
+    """A block is held, free but still findable by its digest, or blank."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._holders: dict[int, int] = {}
+        self._block_of: dict[bytes, int] = {}
+        self._digest_of: dict[int, bytes] = {}
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently released first
+        self._blank: list[int] = []
+        self._untouched = 0  # blocks from here on were never used, so they have no memory behind them
+
+    @property
+    def held(self) -> int:
+        return len(self._holders)
+
+    @property
+    def free(self) -> int:
+        return self.size - self.held
+
+    def holders(self, block: int) -> int:
+        return self._holders.get(block, 0)
+
+    def allocate(self) -> int:
+        if self._blank:
+            block = self._blank.pop()
+        elif self._untouched < self.size:
+            block = self._untouched
+            self._untouched += 1
+        else:
+            block, _ = self._evictable.popitem(last=False)
+            del self._block_of[self._digest_of.pop(block)]
+        self._holders[block] = 1
+        return block
+
+    def retain(self, blocks: list[int]) -> None:
+        for block in blocks:
+            self._evictable.pop(block, None)
+            self._holders[block] = self.holders(block) + 1
+
+    def release(self, blocks: list[int]) -> None:
+        for block in reversed(blocks):  # a tail is useless without its head, so it is evicted first
+            self._holders[block] -= 1
+            if self._holders[block] == 0:
+                del self._holders[block]
+                if block in self._digest_of:
+                    self._evictable[block] = None
+                else:
+                    self._blank.append(block)
+
+    def find(self, digest: bytes) -> int | None:
+        return self._block_of.get(digest)
+
+    def publish(self, block: int, digest: bytes) -> None:
+        """Makes a full block findable, unless one with the same content already is."""
+        if digest not in self._block_of:
+            self._block_of[digest] = block
+            self._digest_of[block] = digest
+
+    def forget(self) -> None:
+        """Makes every block unfindable. Holders keep theirs."""
+        self._blank.extend(self._evictable)
+        self._evictable.clear()
+        self._block_of.clear()
+        self._digest_of.clear()

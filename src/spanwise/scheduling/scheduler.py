@@ -1,0 +1,116 @@
+"""Decides what each step computes."""
+
+from bisect import bisect_left, insort
+from operator import attrgetter
+
+from spanwise.core.config import Capacity
+from spanwise.core.sequence import Sequence
+from spanwise.core.step import Run, Step
+from spanwise.scheduling.block_pool import BlockPool
+
+_RANK = attrgetter("rank")
+
+
+class Scheduler:
+    """Each step narrows the gap between known and computed positions, best rank first, under one budget.
+
+    Chunked prefill, decode, cache hits and resuming are all that one rule. A sequence takes blocks
+    only from those that rank below it, and the pool holds a whole context, so the best always advances.
+    """
+
+    def __init__(self, capacity: Capacity) -> None:
+        self.capacity = capacity
+        self.pool = BlockPool(capacity.blocks)
+        self.queue: list[Sequence] = []
+        """Every unfinished sequence, by rank."""
+        self.running: set[Sequence] = set()
+        """Those that hold blocks."""
+        self.preemptions = 0
+
+    def add(self, sequence: Sequence) -> None:
+        """Queues a new sequence, or a fork with its parent's blocks."""
+        insort(self.queue, sequence, key=_RANK)
+        if sequence.blocks:
+            self.pool.retain(sequence.blocks)
+            self.running.add(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Drops a sequence, if it is queued, and releases its blocks."""
+        place = bisect_left(self.queue, sequence.rank, key=_RANK)
+        if self.queue[place : place + 1] == [sequence]:
+            del self.queue[place]
+            self._release(sequence)
+
+    def schedule(self) -> tuple[Step, list[Sequence]]:
+        """The next step and the sequences in it, whose positions count as computed from now on.
+
+        Their blocks are findable at once: a layer writes all its keys and values before it reads
+        any, so requests that arrive together compute a shared prefix once, even within one step.
+        """
+        budget = self.capacity.token_budget
+        runs, scheduled = [], []
+        copies: list[tuple[int, int]] = []
+        for sequence in self.queue[: self.capacity.max_sequences]:
+            if budget == 0 or not self._reserve(sequence, copies):
+                break
+            scheduled.append(sequence)
+            if length := min(budget, len(sequence) - sequence.computed):
+                runs.append(self._advance(sequence, length))
+                budget -= length
+        layers = {layer for sequence in scheduled for readout in sequence.readouts for layer in readout.layers}
+        return Step(tuple(runs), tuple(copies), tuple(sorted(layers))), scheduled
+
+    def _reserve(self, sequence: Sequence, copies: list[tuple[int, int]]) -> bool:
+        """Gives it blocks for all its known positions, if it can."""
+        starting = sequence not in self.running
+        if starting:
+            self._take_cached_prefix(sequence)
+        missing = -(-len(sequence) // self.capacity.block_size) - len(sequence.blocks)
+        while self.pool.free < missing + (self._shared_write(sequence) is not None):
+            victim = max(self.running, key=_RANK)
+            if victim is sequence:
+                if starting:
+                    self._release(sequence)
+                return False
+            self._release(victim)
+            self.preemptions += 1
+
+        if (index := self._shared_write(sequence)) is not None:
+            shared, sequence.blocks[index] = sequence.blocks[index], self.pool.allocate()
+            copies.append((shared, sequence.blocks[index]))
+            self.pool.release([shared])
+        sequence.blocks.extend(self.pool.allocate() for _ in range(missing))
+        if sequence.cached is None:
+            sequence.cached = sequence.computed
+        return True
+
+    def _take_cached_prefix(self, sequence: Sequence) -> None:
+        size = self.capacity.block_size
+        if self.capacity.prefix_caching and sequence.reads_cache:
+            reusable = min([len(sequence), *(readout.reusable(sequence) for readout in sequence.readouts)])
+            for index in range(reusable // size):
+                if (block := self.pool.find(sequence.digest(index, size))) is None:
+                    break
+                sequence.blocks.append(block)
+        self.pool.retain(sequence.blocks)
+        sequence.computed = len(sequence.blocks) * size
+        self.running.add(sequence)
+
+    def _shared_write(self, sequence: Sequence) -> int | None:
+        """The place in its table of a block that it is about to write and that a fork also holds."""
+        index, written = divmod(sequence.computed, self.capacity.block_size)
+        writes = written and sequence.computed < len(sequence)
+        return index if writes and self.pool.holders(sequence.blocks[index]) > 1 else None
+
+    def _advance(self, sequence: Sequence, length: int) -> Run:
+        start, stop, size = sequence.computed, sequence.computed + length, self.capacity.block_size
+        sequence.computed = stop
+        if self.capacity.prefix_caching:
+            for index in range(start // size, stop // size):
+                self.pool.publish(sequence.blocks[index], sequence.digest(index, size))
+        return Run(tuple(sequence.cut(start, stop)), start, length, tuple(sequence.blocks))
+
+    def _release(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.blocks)
+        self.running.discard(sequence)
+        sequence.blocks, sequence.computed = [], 0

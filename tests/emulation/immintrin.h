@@ -1,0 +1,42 @@
+// Stands in for the compiler's header: the few AVX-512 instructions that csrc/isa/avx512.h names,
+// lane by lane as Intel's manual defines them. With it, the 16-lane kernels run on any CPU.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+using __m512 = float __attribute__((vector_size(64)));
+using __m512bh = uint16_t __attribute__((vector_size(64)));
+#ifdef __aarch64__
+using __m256i = __fp16 __attribute__((vector_size(32)));
+#else
+using __m256i = _Float16 __attribute__((vector_size(32)));
+#endif
+constexpr int _MM_FROUND_TO_NEAREST_INT = 0;
+
+#define OUT_OF_LINE inline __attribute__((noinline))  // unrolled tiles of these take minutes to compile
+
+OUT_OF_LINE __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {
+  for (int lane = 0; lane < 16; lane++) c[lane] = std::fma(a[lane], b[lane], c[lane]);
+  return c;
+}
+
+OUT_OF_LINE __m512 _mm512_dpbf16_ps(__m512 sum, __m512bh a, __m512bh b) {
+  auto widen = [](uint16_t bits) { return __builtin_bit_cast(float, uint32_t(bits) << 16); };
+  for (int lane = 0; lane < 16; lane++)
+    for (int at : {2 * lane + 1, 2 * lane}) sum[lane] = std::fma(widen(a[at]), widen(b[at]), sum[lane]);
+  return sum;
+}
+
+OUT_OF_LINE __m512 _mm512_cvtph_ps(__m256i halves) { return __builtin_convertvector(halves, __m512); }
+OUT_OF_LINE __m256i _mm512_cvtps_ph(__m512 floats, int) { return __builtin_convertvector(floats, __m256i); }
+
+inline __m256i _mm256_loadu_si256(const void* from) {
+  __m256i value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+inline void _mm256_storeu_si256(void* to, __m256i value) { std::memcpy(to, &value, sizeof value); }
+inline void _mm_pause() {}

@@ -1,0 +1,35 @@
+// Runs programs sent over a pipe, so that Python can call kernels built for another architecture.
+// A request is: threads; the words; the buffers; and (word, buffer, offset) for each address.
+// The reply is the buffers as the program left them.
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <vector>
+
+extern "C" void spanwise_run(const void* calls, int count, int threads);
+
+static int64_t read_word() {
+  int64_t word;
+  if (std::fread(&word, sizeof word, 1, stdin) != 1) std::exit(0);
+  return word;
+}
+
+int main() {
+  while (true) {
+    const int64_t threads = read_word(), calls = read_word();
+    std::vector<int64_t> words(read_word());
+    for (int64_t& word : words) word = read_word();
+    std::vector<std::vector<char>> buffers(read_word());
+    for (auto& buffer : buffers) {
+      buffer.resize(read_word());
+      if (std::fread(buffer.data(), 1, buffer.size(), stdin) != buffer.size()) return 1;
+    }
+    for (int64_t addresses = read_word(); addresses; addresses--) {
+      const int64_t word = read_word(), buffer = read_word();
+      words[word] = reinterpret_cast<int64_t>(buffers[buffer].data() + read_word());
+    }
+    spanwise_run(words.data(), calls, threads);
+    for (auto& buffer : buffers) std::fwrite(buffer.data(), 1, buffer.size(), stdout);
+    std::fflush(stdout);
+  }
+}

@@ -1,0 +1,60 @@
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+import tiny
+from tiny import greedy, run
+
+from spanwise.cli.main import COMMANDS, main
+
+GREEDY = ["--temperature", "0", "--max_tokens=6", "--ignore-eos", "--dtype", "float32"]
+
+
+@pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)], ids=str)
+def test_help_does_not_import_torch(command):
+    arguments = [sys.executable, "-X", "importtime", "-m", "spanwise", *command, "--help"]
+    finished = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    assert finished.stdout.startswith("usage: spanwise")
+    assert "spanwise.cli" in finished.stderr
+    assert "torch" not in finished.stderr
+
+
+def test_generate(llm, folder, capsys, monkeypatch):
+    expected = [run(llm, prompt, greedy(6)).outputs[0].text for prompt in ("The keeper", "A book")]
+    assert main(["generate", str(folder), "The keeper", *GREEDY, "A book", "--json"]) == 0
+    assert [json.loads(line)["text"] for line in capsys.readouterr().out.split("\n")[:-1]] == expected
+    monkeypatch.setattr(sys, "stdin", io.StringIO("A book"))
+    assert main(["generate", f"--model={folder}", *GREEDY]) == 0
+    assert capsys.readouterr().out == f"A book{expected[1]}\n"
+
+
+def test_chat_keeps_the_conversation_until_cleared(llm, folder, capsys, monkeypatch):
+    hello = {"role": "user", "content": "Hello"}
+    first = llm.chat([hello], greedy(6))[0].outputs[0].text
+    second = llm.chat([hello, {"role": "assistant", "content": first}, hello], greedy(6))[0].outputs[0].text
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\nHello\n/clear\nHello\n"))
+    assert main(["chat", str(folder), *GREEDY]) == 0
+    assert capsys.readouterr().out == f"{first}\n{second}\n{first}\n"
+
+
+def test_bench(tmp_path, capsys):
+    tiny.save_model(tmp_path, max_position_embeddings=2048)
+    assert main(["bench", str(tmp_path), "--skip-tokenizer-init", "--rounds", "1", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out).keys() >= {"single", "prefill", "batch", "prefix", "score"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["generate", "/no/such/model", "a"], "not a folder"),
+        (["generate", "/no/such/model", "a", "--top-p", "3"], "top_p"),
+        (["chat"], "Name one model"),
+        (["bench", "model", "--only", "sideways"], "sideways"),
+    ],
+)
+def test_mistakes_get_one_line_and_no_traceback(arguments, named, capsys):
+    assert main(arguments) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert named in line

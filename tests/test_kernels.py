@@ -1,0 +1,170 @@
+"""Every native kernel set against the portable one, and against itself under other batches and threads."""
+
+import math
+
+import pytest
+import torch
+from emulation import RemoteLibrary, emulated_library
+from torch.testing import assert_close
+
+from spanwise.core.readout import Draw
+from spanwise.kernels import memory
+from spanwise.kernels.cpu.backend import CpuKernels
+from spanwise.kernels.cpu.library import FASTEST_FIRST, runnable_libraries
+from spanwise.kernels.interface import PAGE, Batch, Heads, Stored, page_shape
+from spanwise.kernels.portable import PortableKernels
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+ORACLE = PortableKernels(1)
+
+
+@pytest.fixture(scope="module", params=FASTEST_FIRST)
+def library(request):
+    found = runnable_libraries().get(request.param) or emulated_library(request.param)
+    yield found
+    if isinstance(found, RemoteLibrary):
+        found.process.communicate()
+
+
+@pytest.fixture
+def kernels(library, monkeypatch):
+    monkeypatch.setattr(memory, "SLAB_BYTES", 0)  # an emulator is sent whole buffers
+    torch.manual_seed(0)
+    return CpuKernels(library, threads=2, may_round=False)
+
+
+def stored(*tensors):
+    return [Stored(tuple(tensor.shape), tensor.dtype, tensor.clone) for tensor in tensors]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(("depth", "width"), [(64, 32), (37, 45), (1, 1)])
+def test_linear(kernels, dtype, gated, depth, width):
+    parts = stored(*torch.randn(2, width, depth).to(dtype))
+    bias, x = torch.randn(2 * width), torch.randn(29, depth)
+    residual = torch.randn(29, width if gated else 2 * width)
+    matrix = kernels.pack(parts, bias, gated)
+    whole = kernels.linear(x, matrix, residual)
+    assert_close(whole, ORACLE.linear(x, ORACLE.pack(parts, bias, gated), residual), atol=1e-4, rtol=1e-4)
+    for rows in range(1, 14):
+        kernels.threads = 1 + rows % 3
+        assert torch.equal(kernels.linear(x[-rows:], matrix, residual[-rows:]), whole[-rows:])
+
+
+def test_linear_over_several_row_blocks(kernels):
+    parts, x = stored(torch.randn(20, 2100).bfloat16()), torch.randn(130, 2100)
+    assert_close(kernels.linear(x, kernels.pack(parts)), ORACLE.linear(x, ORACLE.pack(parts)), atol=1e-3, rtol=1e-4)
+
+
+def test_the_gate_survives_extreme_inputs(kernels):
+    parts, x = stored(torch.ones(1, 1), torch.ones(1, 1)), torch.tensor([[-1e4], [-90.0], [0.0], [90.0], [1e4]])
+    assert_close(kernels.linear(x, kernels.pack(parts, gated=True)), ORACLE.linear(x, ORACLE.pack(parts, gated=True)))
+
+
+def test_only_the_bfloat16_dot_product_rounds_activations_and_for_every_row_count(kernels, library):
+    kernels = CpuKernels(library, threads=2, may_round=True)
+    parts, x = stored(torch.randn(70, 50).bfloat16()), torch.randn(27, 50)
+    matrix = kernels.pack(parts)
+    whole = kernels.linear(x, matrix)
+    seen = x.bfloat16().float() if library.name == "avx512_bf16" else x
+    assert_close(whole, ORACLE.linear(seen, ORACLE.pack(parts)), atol=1e-4, rtol=1e-4)
+    for rows in (1, 5, 7):
+        assert torch.equal(kernels.linear(x[:rows], matrix), whole[:rows])
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_packed_weights_keep_their_precision_and_values(kernels, dtype):
+    table, ids = torch.randn(128, 48).to(dtype), torch.tensor([127, 0, 33, 33])
+    matrix = kernels.pack(stored(table))
+    assert matrix.panels.nbytes == table.nbytes
+    assert torch.equal(kernels.lookup(matrix, ids), table[ids].float())
+
+
+@pytest.mark.parametrize("width", [3, 64, 77])
+def test_rms_norm(kernels, width):
+    x, weight = torch.randn(5, width) * 30, torch.randn(width)
+    assert_close(kernels.rms_norm(x, weight, 1e-2), ORACLE.rms_norm(x, weight, 1e-2))
+
+
+def test_rotary_angles(kernels):
+    positions, frequencies = torch.tensor([0, 1, 77, 131071], dtype=torch.int32), torch.rand(9)
+    assert_close(kernels.rotary_angles(positions, frequencies), ORACLE.rotary_angles(positions, frequencies))
+
+
+def attend(kernels, heads, dtype, sequences, steps):
+    """Feeds each step's (sequence, start, stop) runs to a cache full of NaN. Gives each sequence's rows."""
+    counts = [math.ceil(len(qkv) / PAGE) for qkv in sequences]
+    pages = torch.randperm(sum(counts)).int()
+    cache = torch.full((len(pages), 2, *page_shape(heads.keys, heads.dim)), math.nan, dtype=dtype)[:, 1]
+    outputs = [torch.zeros(len(qkv), heads.queries * heads.dim) for qkv in sequences]
+    for runs in steps:
+        indices = torch.cat([torch.arange(start, stop) for _, start, stop in runs]).int()
+        tables = torch.tensor([sum(counts[:which]) for which, start, stop in runs for _ in range(start, stop)]).int()
+        qkv = torch.cat([sequences[which][start:stop] for which, start, stop in runs])
+        angles = kernels.rotary_angles(indices, torch.linspace(0.01, 1, heads.dim // 2))
+        mixed = kernels.attention(qkv, angles, heads, cache, Batch(indices, indices, tables, pages))
+        for (which, start, stop), rows in zip(runs, mixed.split([run[2] - run[1] for run in runs]), strict=True):
+            outputs[which][start:stop] = rows
+    return outputs
+
+
+@pytest.mark.parametrize(
+    ("heads", "dtype", "length"),
+    [
+        (Heads(3, 1, 16, 0.25), torch.float32, 530),
+        (Heads(4, 2, 64, 0.125), torch.float16, 270),
+        (Heads(2, 2, 80, 0.1), torch.bfloat16, 60),
+        (Heads(5, 1, 112, 0.1), torch.float32, 60),
+        (Heads(2, 1, 6, 0.4), torch.float16, 60),
+        (Heads(1, 1, 256, 0.06), torch.float32, 60),
+    ],
+    ids=str,
+)
+def test_attention(kernels, heads, dtype, length):
+    sequences = [torch.randn(count, (heads.queries + 2 * heads.keys) * heads.dim) for count in (length, 19)]
+    at_once = [[(0, 0, length), (1, 0, 19)]]
+    whole = attend(kernels, heads, dtype, sequences, at_once)
+    # The two may round a key to neighbouring 16-bit values.
+    tolerance = max(2e-5, torch.finfo(dtype).eps)
+    assert_close(whole, attend(ORACLE, heads, dtype, sequences, at_once), atol=tolerance, rtol=tolerance)
+
+    kernels.threads = 3
+    cuts = [0, 1, 2, 17, length - 20, length - 2, length - 1, length]
+    chunked = [[(1, step, step + 1), (0, cuts[step], cuts[step + 1])] for step in range(7)] + [[(1, 7, 19)]]
+    assert_close(attend(kernels, heads, dtype, sequences, chunked), whole, atol=0, rtol=0)
+
+
+def test_a_float16_cache_saturates(kernels):
+    (mixed,) = attend(kernels, Heads(1, 1, 16, 1), torch.float16, [torch.full((2, 48), 1e6)], [[(0, 0, 2)]])
+    assert mixed.unique().tolist() == [65504]
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p", "min_p"),
+    [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 9, 1, 0), (1.5, 0, 0.6, 0), (1, 0, 1, 0.1), (2, 50, 0.8, 0.05), (1, 0, 1e-9, 0)],
+)
+def test_sample(kernels, temperature, top_k, top_p, min_p):
+    logits = torch.randn(24, 1003) * 3
+    logits[:, ::7] = -math.inf
+    draws = [Draw(temperature, top_k, top_p, min_p, uniform) for uniform in [0.0, *torch.rand(23).tolist()]]
+    expected = logits.clone()
+    assert kernels.sample(logits, draws) == ORACLE.sample(expected, draws)
+    assert_close(logits, expected)
+
+
+@pytest.mark.parametrize("temperature", [0, 0.5])
+def test_sample_on_degenerate_rows(kernels, temperature):
+    logits = torch.zeros(4, 21)
+    logits[0], logits[1, 20], logits[2, 5], logits[3, 6] = -math.inf, math.nan, math.inf, torch.finfo().max
+    for implementation in (kernels, ORACLE):
+        assert implementation.sample(logits.clone(), [Draw(temperature, 0, 0.9, 0, 1 - 2**-53)] * 4) == [-1, -1, 5, 6]
+
+
+@pytest.mark.parametrize("top", [0, 5, 1003])
+@pytest.mark.parametrize("normalise", [True, False])
+def test_score(kernels, top, normalise):
+    logits = (torch.randn(6, 1003) * 30).round() / 8  # with ties
+    logits[1, ::2], logits[2, 9] = -math.inf, math.inf
+    ids = torch.randint(1003, (6, 2))
+    assert_close(kernels.score(logits, ids, top, normalise), ORACLE.score(logits, ids, top, normalise))

@@ -1,0 +1,228 @@
+"""The scheduler and block pool, on a stand-in for the model that checks every read of the cache."""
+
+import pickle
+import random
+from itertools import count
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from spanwise.core.config import Capacity
+from spanwise.core.sequence import Sequence
+from spanwise.core.spans import Prompt, Tokens, Vectors
+from spanwise.scheduling.block_pool import BlockPool
+from spanwise.scheduling.scheduler import Scheduler
+
+CONTEXT = 24
+
+
+def make_sequence(ids, arrival=0, priority=0, salt=None):
+    return Sequence(Prompt((Tokens(tuple(ids)),), cache_salt=salt), [], priority=priority, arrival=arrival)
+
+
+def next_token(history, index):
+    return random.Random(repr((history, index))).randrange(2)
+
+
+class Simulation:
+    """A slot holds the whole history that led to it, so a wrong or stale block cannot go unseen."""
+
+    def __init__(self, blocks, block_size, budget=100, seats=100, caching=True):
+        self.scheduler = Scheduler(Capacity(CONTEXT, blocks, block_size, budget, seats, caching))
+        self.memory, self.size, self.computed = {}, block_size, 0
+        self.goals, self.samples, self.finished, self.arrivals = {}, {}, [], count()
+
+    def add(self, ids, tokens, samples=1, priority=0, salt=None):
+        sequence = make_sequence(ids, next(self.arrivals), priority, salt)
+        self.goals[sequence.arrival], self.samples[sequence] = tokens, samples
+        self.scheduler.add(sequence)
+        return sequence
+
+    def slot(self, blocks, position):
+        return blocks[position // self.size], position % self.size
+
+    def step(self):
+        best, capacity = self.scheduler.queue[0], self.scheduler.capacity
+        step, sequences = self.scheduler.schedule()
+        assert sequences[0] is best, "the best sequence starved"
+        assert sum(run.length for run in step.runs) <= capacity.token_budget
+        assert len(sequences) <= capacity.max_sequences
+        for source, destination in step.copies:
+            self.memory.update({(destination, at): self.memory.get((source, at)) for at in range(self.size)})
+        for run in pickle.loads(pickle.dumps(step)).runs:
+            history = self.memory[self.slot(run.blocks, run.start - 1)] if run.start else ()
+            for position, token in enumerate((token for span in run.spans for token in span.ids), run.start):
+                self.memory[self.slot(run.blocks, position)] = history = (*history, token)
+            self.computed += run.length
+        for sequence in sequences:
+            self.read_out(sequence)
+        self.check_holders()
+
+    def read_out(self, sequence):
+        known = (*sequence.prompt.token_ids, *sequence.output_ids)
+        for position in range(sequence.computed):
+            assert self.memory[self.slot(sequence.blocks, position)] == known[: position + 1]
+        if sequence.computed < len(sequence):
+            return
+        for index in range(1, self.samples.pop(sequence, 1)):
+            sequence.fork(index)
+            self.scheduler.add(sequence.forks.pop())
+        history = self.memory[self.slot(sequence.blocks, len(known) - 1)]
+        sequence.output_ids.append(next_token(history, sequence.index))
+        if len(sequence.output_ids) == self.goals[sequence.arrival]:
+            self.scheduler.remove(sequence)
+            self.finished.append(sequence)
+
+    def check_holders(self):
+        held = [block for sequence in self.scheduler.queue for block in sequence.blocks]
+        assert self.scheduler.pool.held == len(set(held))
+        assert all(self.scheduler.pool.holders(block) == held.count(block) for block in held)
+
+    def drain(self):
+        for _ in range(20_000):
+            if not self.scheduler.queue:
+                return
+            self.step()
+        raise AssertionError("the scheduler makes no progress")
+
+
+requests = st.tuples(
+    st.lists(st.integers(0, 1), min_size=1, max_size=16),  # two tokens, so that prefixes are often shared
+    st.integers(1, 8),
+    st.integers(1, 3),
+    st.integers(-1, 1),
+)
+
+
+@settings(max_examples=400)
+@given(
+    events=st.lists(requests | st.sampled_from(["step", "step", "step", "abort", "forget"]), min_size=8, max_size=40),
+    block_size=st.sampled_from([1, 2, 4, 8]),
+    spare=st.integers(0, 6),
+    budget=st.integers(1, 30),
+    seats=st.integers(1, 6),
+    caching=st.booleans(),
+)
+def test_no_leak_no_starvation_and_the_same_tokens_under_any_budget(events, block_size, spare, budget, seats, caching):
+    simulation = Simulation(CONTEXT // block_size + spare, block_size, budget, seats, caching)
+    scheduler, expected = simulation.scheduler, 0
+    for event in events:
+        if isinstance(event, tuple):
+            simulation.add(*event)
+            expected += event[2]
+        elif event == "forget":
+            scheduler.pool.forget()
+        elif event == "step" and scheduler.queue:
+            simulation.step()
+        elif scheduler.queue:
+            victim = scheduler.queue[len(scheduler.queue) // 2]
+            scheduler.remove(victim)
+            expected -= simulation.samples.pop(victim, 1)
+    simulation.drain()
+
+    assert scheduler.pool.held == 0
+    assert not scheduler.running
+    assert len(simulation.finished) == expected
+    for sequence in simulation.finished:
+        history = tuple(sequence.prompt.token_ids)
+        for token in sequence.output_ids:
+            assert token == next_token(history, sequence.index)
+            history = (*history, token)
+
+
+@given(st.lists(st.tuples(st.sampled_from(["allocate", "publish", "share", "release", "forget"]), st.integers(0, 5))))
+def test_the_pool_never_hands_out_a_held_block_or_finds_a_stale_one(operations):
+    pool, held, content = BlockPool(4), [], {}
+    for name, number in operations:
+        digest = bytes([number])
+        if name == "allocate" and pool.free:
+            block = pool.allocate()
+            assert block in set(range(4)) - set(held)
+            held.append(block)
+            content.pop(block, None)
+        elif name == "publish" and held and held[-1] not in content:
+            content[held[-1]] = digest
+            pool.publish(held[-1], digest)
+            assert pool.find(digest) is not None
+        elif name == "share" and (block := pool.find(digest)) is not None:
+            assert content[block] == digest
+            pool.retain([block])
+            held.append(block)
+        elif name == "release" and held:
+            pool.release([held.pop(number % len(held))])
+        elif name == "forget":
+            pool.forget()
+        assert pool.free == 4 - len(set(held))
+
+
+def test_the_least_recently_used_tail_is_evicted_first():
+    pool = BlockPool(3)
+    blocks = [pool.allocate() for _ in range(3)]
+    for block in blocks:
+        pool.publish(block, bytes([block]))
+    pool.release(blocks[:2])
+    pool.release(blocks[2:])
+    assert [pool.allocate() for _ in range(3)] == [1, 0, 2]
+
+
+@given(budget=st.integers(1, 60))
+def test_requests_that_arrive_together_compute_a_shared_prefix_once(budget):
+    simulation = Simulation(blocks=30, block_size=4, budget=budget)
+    for ending in range(4):
+        simulation.add([7] * 16 + [ending], tokens=1)
+    simulation.drain()
+    assert simulation.computed == 16 + 4
+
+
+def test_forks_compute_the_prompt_once():
+    simulation = Simulation(blocks=30, block_size=4)
+    simulation.add([7] * 10, tokens=3, samples=4)
+    simulation.drain()
+    assert simulation.computed == 10 + 4 * 2
+
+
+def test_a_wholly_cached_prompt_needs_no_forward_rows_unless_salted():
+    simulation = Simulation(blocks=30, block_size=4)
+    for salt, computed in ((None, 8), (None, 8), ("other tenant", 16), ("other tenant", 16)):
+        simulation.add([7] * 8, tokens=1, salt=salt)
+        simulation.drain()
+        assert simulation.computed == computed
+
+
+def test_a_long_prompt_does_not_stall_a_running_stream():
+    simulation = Simulation(blocks=30, block_size=4, budget=4)
+    stream = simulation.add([1], tokens=8)
+    simulation.step()
+    simulation.add([0] * 20, tokens=1)
+    for made in range(2, 7):
+        simulation.step()
+        assert len(stream.output_ids) == made
+
+
+def test_an_urgent_request_preempts_and_finishes_first():
+    simulation = Simulation(blocks=6, block_size=4)
+    patient = simulation.add([0] * 16, tokens=8)
+    simulation.step()
+    urgent = simulation.add([1] * 16, tokens=8, priority=-1)
+    simulation.drain()
+    assert simulation.finished == [urgent, patient]
+    assert simulation.scheduler.preemptions == 1
+
+
+def test_digests_follow_content_and_not_how_it_was_cut():
+    rows = np.arange(8, dtype=np.float32).reshape(4, 2)
+
+    def digest(*spans, generated=()):
+        return Sequence(Prompt(spans), [], output_ids=list(generated)).digest(0, 4)
+
+    assert digest(Tokens((1, 2, 3, 4))) == digest(Tokens((1,)), Tokens((2, 3)), generated=[4])
+    assert digest(Vectors(rows)) == digest(Vectors(rows[:1]), Vectors(rows[1:]))
+    different = [
+        digest(Tokens((0, 0, 0, 0))),
+        digest(Vectors(rows * 0)),
+        digest(Vectors(rows)),
+        digest(Tokens((0, 0)), Vectors(rows[:2] * 0)),
+        digest(Vectors(rows[:2] * 0), Tokens((0, 0))),
+    ]
+    assert len(set(different)) == len(different)
