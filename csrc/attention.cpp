@@ -12,6 +12,7 @@ constexpr int QUERY_BLOCK = 32;  // positions to a task; divides SEGMENT, so all
 constexpr int MOST_QUERIES = 96;
 constexpr int TILE_ROWS = 6;
 constexpr int PAGE_VECTORS = PAGE / LANES;
+constexpr int PAGES_AHEAD = 4;  // the most that one tile spans
 
 struct Query {
   float rotated[MOST_HEAD_DIM];
@@ -104,11 +105,11 @@ class PagedAttention {
     }
     const int64_t visible = queries[count - 1].visible;
     for (int64_t start = 0; start < visible; start += SEGMENT) {
-      const Stored* pages[SEGMENT / PAGE];
-      for (int64_t slot = 0; slot < SEGMENT && start + slot < visible; slot += PAGE)
-        pages[slot / PAGE] = page_of(first / group_, start + slot, kv_head);
+      const Stored* pages[SEGMENT / PAGE + PAGES_AHEAD];
+      for (int64_t page = 0; page < SEGMENT / PAGE + PAGES_AHEAD; page++)
+        pages[page] = page_of(first / group_, std::min(start + page * PAGE, visible - 1), kv_head);
       for (int64_t at = 0; at < count; at += TILE_ROWS)
-        with_constant<TILE_ROWS>(count - at, [&](auto rows) { add_segment<rows>(queries + at, pages, start); });
+        with_constant<TILE_ROWS>(count - at, [&](auto rows) { add_segment<rows>(queries + at, pages, start, at == 0); });
     }
     for (int64_t at = 0; at < count; at++)
       for (int64_t d = 0; d < dim_; d += LANES)
@@ -116,12 +117,14 @@ class PagedAttention {
   }
 
   template <int ROWS>
-  void add_segment(Query* queries, const Stored* const* pages, int64_t start) const {
+  void add_segment(Query* queries, const Stored* const* pages, int64_t start, bool cold) const {
     constexpr int COLUMNS = columns_for(ROWS);
     const int64_t slots = std::min<int64_t>(SEGMENT, queries[ROWS - 1].visible - start);
     alignas(64) float scores[ROWS][SEGMENT];
     for (int64_t vector = 0, vectors = ceil_div(slots, LANES); vector < vectors; vector += COLUMNS)
-      with_constant<COLUMNS>(vectors - vector, [&](auto n) { match_keys<ROWS, n>(queries, pages, vector, scores); });
+      with_constant<COLUMNS>(vectors - vector, [&](auto n) {
+        match_keys<ROWS, n>(queries, pages, vector, scores, cold);
+      });
 
     float kept[ROWS], added[ROWS];
     for (int r = 0; r < ROWS; r++) softmax(queries[r], scores[r], start, slots, kept[r], added[r]);
@@ -133,12 +136,17 @@ class PagedAttention {
   }
 
   template <int ROWS, int COLUMNS>
-  void match_keys(const Query* queries, const Stored* const* pages, int64_t first, float (*scores)[SEGMENT]) const {
+  void match_keys(const Query* queries, const Stored* const* pages, int64_t first, float (*scores)[SEGMENT],
+                  bool cold) const {
+    constexpr int PAGES = ceil_div(COLUMNS, PAGE_VECTORS);
+    const Stored* const* next = pages + first / PAGE_VECTORS + PAGES;
     const Stored* keys[COLUMNS];
     UNROLLED for (int c = 0; c < COLUMNS; c++)
       keys[c] = pages[(first + c) / PAGE_VECTORS] + (first + c) % PAGE_VECTORS * LANES;
     Vec sums[ROWS][COLUMNS] = {};
     _Pragma("GCC unroll 2") for (int64_t d = 0; d < dim_; d++) {
+      // Pages are scattered, so the CPU cannot guess the next ones. This fetches their keys and values.
+      if (cold) UNROLLED for (int p = 0; p < PAGES; p++) __builtin_prefetch(next[p] + d * 2 * PAGE, 0, 2);
       Vec column[COLUMNS];
       UNROLLED for (int c = 0; c < COLUMNS; c++) column[c] = load(keys[c] + d * PAGE);
       UNROLLED for (int r = 0; r < ROWS; r++) {

@@ -25,6 +25,15 @@ struct Linear {
   int64_t width;
 };
 
+struct Lookup {
+  int64_t rows;
+  const int64_t* ids;
+  const void* weights;  // as in Linear
+  Dtype dtype;
+  int64_t depth;
+  float* output;
+};
+
 struct RmsNorm {
   int64_t rows;
   const float* input;
@@ -97,6 +106,7 @@ struct MultiplyAdds {
 };
 
 void run(const Linear&, Worker&);
+void run(const Lookup&, Worker&);
 void run(const RmsNorm&, Worker&);
 void run(const RotaryAngles&, Worker&);
 void run(const Attention&, Worker&);

@@ -7,6 +7,7 @@ namespace {
 constexpr int TILE_ROWS = ACCUMULATORS / 2;
 constexpr int64_t ROW_BLOCK_BYTES = 256 << 10;  // of staged input, to stay in L2 while weights stream past
 constexpr int64_t LINE = 64;
+constexpr int64_t STREAM_LEAD = 1024;  // bytes that a prefetch runs ahead of a stream
 
 // A format says how weights are stored, how inputs are staged, and how they meet over depths k and k + 1.
 template <class Stored>
@@ -98,10 +99,11 @@ class Product {
 
  private:
   // So few rows leave registers for two panels, and need them to hide the multiply-add's latency.
+  // The two lie half the matrix apart, so each is an unbroken stream from one task to the next.
   void run_few_rows(Worker& worker) const {
     worker.for_each(call_.panels / 2, [&](int64_t task) {
-      const char* ahead = reinterpret_cast<const char*>(weights(2 * task)) + 1024;
-      with_constant<TILE_ROWS / 2>(call_.rows, [&](auto rows) { multiply<rows, 2>(0, 2 * task, ahead, LINE); });
+      const char* ahead = reinterpret_cast<const char*>(weights(task)) + STREAM_LEAD;
+      with_constant<TILE_ROWS / 2>(call_.rows, [&](auto rows) { multiply<rows, 2>(0, task, ahead, LINE); });
     });
   }
 
@@ -122,15 +124,16 @@ class Product {
 
   template <int ROWS, int PANELS>
   __attribute__((noinline)) void multiply(int64_t row, int64_t panel, const char* ahead, int64_t pace) const {
+    const int64_t apart = call_.panels / PANELS;
     Vec sums[ROWS][2 * PANELS];
     UNROLLED for (int c = 0; c < 2 * PANELS; c++) {
-      const Vec bias = call_.bias ? load(call_.bias + panel * PANEL + c * LANES) : Vec{};
+      const Vec bias = call_.bias ? load(call_.bias + (panel + c / 2 * apart) * PANEL + c % 2 * LANES) : Vec{};
       UNROLLED for (int r = 0; r < ROWS; r++) sums[r][c] = bias;
     }
-    const int64_t stride = stride_;
+    const int64_t stride = apart * stride_;
     const Input* input = staged(row);
     const Weight* chunk = weights(panel);
-    for (const Weight* end = chunk + stride; chunk < end; chunk += CHUNK * PANEL, input += ROWS * CHUNK) {
+    for (const Weight* end = chunk + stride_; chunk < end; chunk += CHUNK * PANEL, input += ROWS * CHUNK) {
       UNROLLED for (int k = 0; k < CHUNK; k += 2) {
         UNROLLED for (int line = k * LINES_A_CHUNK / CHUNK; line < (k + 2) * LINES_A_CHUNK / CHUNK; line++) {
           UNROLLED for (int p = 0; p < PANELS; p++) __builtin_prefetch(ahead + p * stride * sizeof(Weight), 0, 2);
@@ -142,7 +145,7 @@ class Product {
     Vec finished[PANELS][ROWS][2];
     UNROLLED for (int r = 0; r < ROWS; r++)
       UNROLLED for (int c = 0; c < 2 * PANELS; c++) finished[c / 2][r][c % 2] = sums[r][c];
-    for (int p = 0; p < PANELS; p++) finish(finished[p], row, ROWS, panel + p);
+    for (int p = 0; p < PANELS; p++) finish(finished[p], row, ROWS, panel + p * apart);
   }
 
   __attribute__((noinline)) void finish(const Vec (*sums)[2], int64_t first, int rows, int64_t panel) const {
@@ -173,4 +176,21 @@ void run(const Linear& call, Worker& worker) {
   if (call.may_round && call.dtype == BFLOAT16) return Product<Rounded>(call).run(worker);
 #endif
   with_dtype(call.dtype, [&](auto stored) { Product<Widened<decltype(stored)>>(call).run(worker); });
+}
+
+void run(const Lookup& call, Worker& worker) {
+  with_dtype(call.dtype, [&](auto stored) {
+    using Weight = decltype(stored);
+    constexpr int PAIR = std::is_same_v<Weight, BFloat> ? 2 : 1;
+    const int64_t stride = ceil_div(call.depth, CHUNK) * CHUNK * PANEL;
+    worker.for_each(call.rows, [&](int64_t row) {
+      const int64_t id = call.ids[row];
+      const Weight* column = static_cast<const Weight*>(call.weights) + id / PANEL * stride + id % PANEL * PAIR;
+      for (int64_t start = 0; start < call.depth; start += LANES) {
+        Weight gathered[LANES];
+        for (int k = 0; k < LANES; k++) gathered[k] = column[(start + k) / PAIR * PAIR * PANEL + k % PAIR];
+        store_some(call.output + row * call.depth + start, load(gathered), call.depth - start);
+      }
+    });
+  });
 }

@@ -75,10 +75,11 @@ def test_only_the_bfloat16_dot_product_rounds_activations_and_for_every_row_coun
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_packed_weights_keep_their_precision_and_values(kernels, dtype):
-    table, ids = torch.randn(128, 48).to(dtype), torch.tensor([127, 0, 33, 33])
+    table, ids = torch.randn(128, 48).to(dtype), [127, 0, 33, 33]
     matrix = kernels.pack(stored(table))
     assert matrix.panels.nbytes == table.nbytes
     assert torch.equal(kernels.lookup(matrix, ids), table[ids].float())
+    assert torch.equal(kernels.lookup(kernels.pack(stored(table[:, :21])), ids), table[ids, :21].float())
 
 
 @pytest.mark.parametrize("width", [3, 64, 77])

@@ -10,6 +10,7 @@ from array import array
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from spanwise.kernels.cpu.library import Library
@@ -29,15 +30,16 @@ class RemoteLibrary:
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     def run(self, program, threads):
-        sizes = {storage.data_ptr(): storage.nbytes() for storage in program.storages.values()}
+        extents = {word: _extent(storage) for word, storage in program.storages.items()}
+        sizes = dict(extents.values())
         starts = list(sizes)
         self._send(threads, len(program), len(program.words), *program.words, len(sizes))
         for start, size in sizes.items():
             self._send(size)
             self.process.stdin.write(ctypes.string_at(start, size))
         self._send(len(program.storages))
-        for word, storage in program.storages.items():
-            self._send(word, starts.index(storage.data_ptr()), program.words[word] - storage.data_ptr())
+        for word, (start, _) in extents.items():
+            self._send(word, starts.index(start), program.words[word] - start)
         self.process.stdin.flush()
         for start, size in sizes.items():
             reply = self.process.stdout.read(size)
@@ -46,6 +48,12 @@ class RemoteLibrary:
 
     def _send(self, *words):
         self.process.stdin.write(array("q", words).tobytes())
+
+
+def _extent(storage):
+    if isinstance(storage, np.ndarray):
+        return storage.ctypes.data, storage.nbytes
+    return storage.data_ptr(), storage.nbytes()
 
 
 def emulated_library(name):

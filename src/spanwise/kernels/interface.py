@@ -61,7 +61,7 @@ class Kernels(ABC, Generic[Matrix]):
         """Joins `[outputs, inputs]` weights of one dtype, keeping it. A gated matrix has two parts: gate and up."""
 
     @abstractmethod
-    def lookup(self, matrix: Matrix, ids: Tensor) -> Tensor:
+    def lookup(self, matrix: Matrix, ids: list[int]) -> Tensor:
         """Rows of the weights, widened exactly. Any thread may call it."""
 
     @abstractmethod
@@ -92,6 +92,12 @@ class Kernels(ABC, Generic[Matrix]):
 
         Among equal logits, the lower id ranks first.
         """
+
+    def take_rows(self, table: Tensor, rows: list[int]) -> Tensor:
+        return table[rows]
+
+    def put_rows(self, table: Tensor, rows: list[int], values: Tensor) -> None:
+        table[rows] = values
 
     def compile(self, forward: Forward, width: int, most_rows: int) -> Forward:
         """A faster equal of `forward`, which must compute by kernel calls alone.

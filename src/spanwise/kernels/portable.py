@@ -31,7 +31,7 @@ class PortableKernels(Kernels[DenseMatrix]):
     def pack(self, parts: list[Stored], bias: Tensor | None = None, gated: bool = False) -> DenseMatrix:
         return DenseMatrix(torch.cat([part.read() for part in parts]), bias, gated)
 
-    def lookup(self, matrix: DenseMatrix, ids: Tensor) -> Tensor:
+    def lookup(self, matrix: DenseMatrix, ids: list[int]) -> Tensor:
         return matrix.weights[ids].float()
 
     def linear(

@@ -38,7 +38,7 @@ class Embedding(Linear):
         super().__init__(weights, width, {name: count})
 
     def lookup(self, ids: list[int]) -> Tensor:
-        return self._kernels.lookup(self._matrix, torch.tensor(ids, dtype=torch.int64))
+        return self._kernels.lookup(self._matrix, ids)
 
 
 def _widened(part: Stored, dtype: torch.dtype) -> Stored:

@@ -57,6 +57,9 @@ class Adjustments:
         penalised = set(prompt.token_ids) - {None} if params.repetition_penalty != 1 else ()
         self._prompt_ids = torch.tensor(list(penalised), dtype=torch.int64)
         self._counts: Counter[int] = Counter()
+        self._penalises = params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
+        edits = (bias, params.allowed_token_ids, params.bad_words, params.min_tokens, self._processors)
+        self.active = bool(self._penalises or any(edits))
 
     def clone(self) -> "Adjustments":
         other = copy.copy(self)
@@ -75,12 +78,11 @@ class Adjustments:
             for processor in self._processors:
                 processor.apply(sequence, logits)
             self._bans.apply(sequence.output_ids, logits)  # a processor may have lifted one
-        self._penalise(logits)
+        if self._penalises:
+            self._penalise(logits)
 
     def _penalise(self, logits: Tensor) -> None:
         params = self._params
-        if params.repetition_penalty == 1 and not params.frequency_penalty and not params.presence_penalty:
-            return
         generated = torch.tensor(list(self._counts), dtype=torch.int64)
         if (penalty := params.repetition_penalty) != 1:
             seen = torch.cat([self._prompt_ids, generated])

@@ -64,9 +64,10 @@ class Sampler(Readout):
         mode = batch[0][0]._plan.logprobs_mode
         raw = logits[reporting] if reporting and mode.startswith("raw") else None
 
-        for (sampler, sequence), row in zip(batch, logits, strict=True):
+        for row, (sampler, sequence) in enumerate(batch):
             try:
-                sampler._adjustments.apply(sequence, row)
+                if sampler._adjustments.active:
+                    sampler._adjustments.apply(sequence, logits[row])
             except Exception as error:
                 _fail(sequence, error)
         tokens = head.sample(logits, [sampler._draw(sequence) for sampler, sequence in batch])

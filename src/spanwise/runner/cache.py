@@ -1,10 +1,9 @@
 """The memory behind the blocks, and how many there are."""
 
 import math
+from collections.abc import Sequence
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from spanwise.core import machine
 from spanwise.core.config import Capacity, ModelShape
@@ -32,11 +31,11 @@ class Cache:
         self.states = lazy_zeros((pages * PAGE, shape.hidden_size), torch.float32)
         self.bytes = self._pages.nbytes + self.states.nbytes
 
-    def pages(self, blocks: list[int]) -> NDArray[np.int32]:
+    def pages(self, blocks: tuple[int, ...]) -> Sequence[int]:
         count = self._pages_a_block
-        return np.array([block * count + page for block in blocks for page in range(count)], np.int32)
+        return blocks if count == 1 else [block * count + page for block in blocks for page in range(count)]
 
-    def slots(self, blocks: list[int] | tuple[int, ...], positions: range) -> list[int]:
+    def slots(self, blocks: Sequence[int], positions: range) -> list[int]:
         size = self.block_size
         return [blocks[position // size] * size + position % size for position in positions]
 

@@ -13,7 +13,7 @@ from spanwise.core.readout import Draw, Scores
 from spanwise.core.sequence import Sequence
 from spanwise.core.spans import Span, Tokens, Vectors
 from spanwise.core.step import Run, Step
-from spanwise.kernels.interface import PAGE, Batch, Forward
+from spanwise.kernels.interface import Batch, Forward
 from spanwise.runner.cache import Cache
 from spanwise.runner.loading import LoadedModel
 
@@ -53,13 +53,13 @@ class Runner:
         batch, slots = self._layout(step.runs)
         rows = self.embed(span for run in step.runs for span in run.spans)
         *picked, final = self._forward(step.layers)(rows, batch)
-        self._cache.states.index_copy_(0, torch.from_numpy(slots), final)
+        self._kernels.put_rows(self._cache.states, slots, final)
         self._layer_states = dict(zip(step.layers, picked, strict=True))
-        self._row_of_slot = {slot: row for row, slot in enumerate(slots.tolist())} if picked else {}
+        self._row_of_slot = {slot: row for row, slot in enumerate(slots)} if picked else {}
 
     def states(self, reads: list[tuple[Sequence, range]]) -> Tensor:
         slots = [slot for sequence, positions in reads for slot in self._cache.slots(sequence.blocks, positions)]
-        return self._cache.states.index_select(0, torch.tensor(slots))
+        return self._kernels.take_rows(self._cache.states, slots)
 
     def layer_states(self, sequence: Sequence, positions: range, layer: int) -> Tensor:
         rows = [self._row_of_slot[slot] for slot in self._cache.slots(sequence.blocks, positions)]
@@ -86,16 +86,17 @@ class Runner:
             scores.update(zip(rows, map(Scores, *(column.tolist() for column in columns)), strict=True))
         return [scores[row] for row in range(len(ids))]
 
-    def _layout(self, runs: tuple[Run, ...]) -> tuple[Batch, np.ndarray]:
+    def _layout(self, runs: tuple[Run, ...]) -> tuple[Batch, list[int]]:
         """Where each row belongs: for the kernels, and as a slot of the cache."""
-        blocks, indices, tables = list[int](), list[int](), list[int]()
+        indices, tables, pages, slots = list[int](), list[int](), list[int](), list[int]()
         for run in runs:
-            indices += range(run.start, run.start + run.length)
-            tables += [len(blocks) * self._cache.block_size // PAGE] * run.length
-            blocks += run.blocks
-        index, table, pages = np.array(indices, np.int32), np.array(tables, np.int32), self._cache.pages(blocks)
-        slots = pages[table + index // PAGE].astype(np.int64) * PAGE + index % PAGE
-        return Batch(*map(torch.from_numpy, (index, index, table, pages))), slots
+            positions = range(run.start, run.start + run.length)
+            indices += positions
+            tables += [len(pages)] * run.length
+            pages += self._cache.pages(run.blocks)
+            slots += self._cache.slots(run.blocks, positions)
+        index, table, page = (torch.from_numpy(np.array(column, np.int32)) for column in (indices, tables, pages))
+        return Batch(index, index, table, page), slots
 
     def _forward(self, layers: tuple[int, ...]) -> Forward:
         """A pass that gives the states of `layers`, then the final ones."""

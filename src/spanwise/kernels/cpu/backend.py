@@ -28,8 +28,18 @@ class CpuKernels(Kernels[PackedMatrix]):
     def pack(self, parts: list[Stored], bias: Tensor | None = None, gated: bool = False) -> PackedMatrix:
         return packing.pack(parts, bias, gated, self._library.lanes, self._slabs)
 
-    def lookup(self, matrix: PackedMatrix, ids: Tensor) -> Tensor:
-        return matrix.lookup(ids)
+    def lookup(self, matrix: PackedMatrix, ids: list[int]) -> Tensor:
+        out, program = np.empty((len(ids), matrix.depth), np.float32), Program()
+        program.add(Kernel.LOOKUP, len(ids), np.array(ids, np.int64), matrix.panels, matrix.dtype, matrix.depth, out)
+        self._library.run(program, 1)  # a team on the caller's thread would be a second pool
+        return torch.from_numpy(out)
+
+    # Each token's pass evicts everything from the CPU's caches, and NumPy has less code to fetch again.
+    def take_rows(self, table: Tensor, rows: list[int]) -> Tensor:
+        return torch.from_numpy(table.numpy().take(rows, axis=0))
+
+    def put_rows(self, table: Tensor, rows: list[int], values: Tensor) -> None:
+        table.numpy()[rows] = values.numpy()
 
     def linear(
         self, x: Tensor, matrix: PackedMatrix, residual: Tensor | None = None, out: Tensor | None = None
@@ -67,10 +77,10 @@ class CpuKernels(Kernels[PackedMatrix]):
 
     def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
         rows, vocabulary = logits.shape
-        table = torch.from_numpy(np.array(draws, np.float64))
-        tokens = torch.empty(rows, dtype=torch.int64)
-        self.call(Kernel.SAMPLE, rows, logits, vocabulary, table, self._buffer(self.threads, vocabulary), tokens)
-        return tokens.tolist()
+        weights, tokens = np.empty((self.threads, vocabulary), np.float32), np.empty(rows, np.int64)
+        self.call(Kernel.SAMPLE, rows, logits, vocabulary, np.array(draws, np.float64), weights, tokens)
+        drawn: list[int] = tokens.tolist()
+        return drawn
 
     def score(self, logits: Tensor, ids: Tensor, top: int, normalise: bool) -> tuple[Tensor, Tensor, Tensor]:
         rows, given = ids.shape
@@ -106,5 +116,5 @@ class CpuKernels(Kernels[PackedMatrix]):
 
     def _buffer(self, rows: int, width: int) -> Tensor:
         if self._recording is None:
-            return torch.empty(rows, width, dtype=torch.float32)
+            return torch.from_numpy(np.empty((rows, width), np.float32))
         return self._recording.buffer(rows, width)

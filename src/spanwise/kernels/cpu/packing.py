@@ -32,10 +32,6 @@ class PackedMatrix:
     def padded_depth(self) -> int:
         return self.depth + -self.depth % CHUNK
 
-    def lookup(self, ids: Tensor) -> Tensor:
-        columns = self.panels.shape[2]
-        return self.panels[ids // columns, :, ids % columns].view(self.dtype)[:, : self.depth].float().contiguous()
-
 
 def pack(parts: list[Stored], bias: Tensor | None, gated: bool, lanes: int, slabs: Slabs) -> PackedMatrix:
     dtype, depth = parts[0].dtype, parts[0].shape[1]

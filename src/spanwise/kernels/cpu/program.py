@@ -4,13 +4,14 @@ import struct
 from array import array
 from enum import IntEnum
 
+import numpy as np
 import torch
 from torch import Tensor
 
 CALL_WORDS = 16
 DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
-Argument = Tensor | torch.dtype | int | float | None
+Argument = Tensor | np.ndarray | torch.dtype | int | float | None
 
 
 class Kernel(IntEnum):
@@ -22,12 +23,13 @@ class Kernel(IntEnum):
     SCORE = 5
     READ_MEMORY = 6
     MULTIPLY_ADDS = 7
+    LOOKUP = 8
 
 
 class Program:
     def __init__(self) -> None:
         self.words = array("q")
-        self.storages: dict[int, torch.UntypedStorage] = {}
+        self.storages: dict[int, torch.UntypedStorage | np.ndarray] = {}
         """The memory behind each word that is an address, which this keeps alive."""
 
     def __len__(self) -> int:
@@ -41,6 +43,9 @@ class Program:
             if isinstance(argument, Tensor):
                 self.storages[len(words)] = argument.untyped_storage()
                 words.append(argument.data_ptr())
+            elif isinstance(argument, np.ndarray):
+                self.storages[len(words)] = argument
+                words.append(argument.ctypes.data)
             elif isinstance(argument, float):
                 words.frombytes(struct.pack("d", argument))
             elif isinstance(argument, torch.dtype):
