@@ -60,7 +60,8 @@ class LlamaCpp:
 
     def __call__(self, workload: Workload) -> None:
         prompts = workload.prompts
-        shared = len(os.path.commonprefix([prompt[:-1] for prompt in prompts])) if len(prompts) > 1 else 0
+        columns = enumerate(zip(*prompts, strict=False))
+        shared = next((place for place, column in columns if len(set(column)) > 1), 0)
         context = self.context(len(prompts) == 1 or shared > 0)
         memory = self.api.llama_get_memory(context)
         self.api.llama_memory_clear(memory, False)
