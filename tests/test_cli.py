@@ -12,7 +12,7 @@ from spanwise.cli.main import COMMANDS, main
 GREEDY = ["--temperature", "0", "--max_tokens=6", "--ignore-eos", "--dtype", "float32"]
 
 
-@pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)], ids=str)
+@pytest.mark.parametrize("command", [[], *(name.split() for name in COMMANDS)], ids=str)
 def test_help_does_not_import_torch(command):
     arguments = [sys.executable, "-X", "importtime", "-m", "spanwise", *command, "--help"]
     finished = subprocess.run(arguments, capture_output=True, text=True, check=True)

@@ -182,10 +182,12 @@ def test_one_openmp_runtime_is_mapped_and_transformers_is_not_imported(folder):
 
 
 def test_vllms_import_paths():
+    from spanwise.entrypoints.logger import RequestLogger
     from spanwise.inputs import TokensPrompt
     from spanwise.lora.request import LoRARequest
     from spanwise.outputs import RequestOutput
     from spanwise.sampling_params import SamplingParams
+    from spanwise.v1.engine.async_llm import AsyncLLM
 
     exported = {getattr(spanwise, name) for name in spanwise.__all__}
-    assert {TokensPrompt, LoRARequest, RequestOutput, SamplingParams} <= exported
+    assert {AsyncLLM, RequestLogger, TokensPrompt, LoRARequest, RequestOutput, SamplingParams} <= exported

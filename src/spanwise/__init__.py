@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from spanwise.core.adapters import LoRARequest as LoRARequest
+    from spanwise.core.engine_args import AsyncEngineArgs as AsyncEngineArgs
     from spanwise.core.engine_args import EngineArgs as EngineArgs
     from spanwise.core.errors import CheckpointError as CheckpointError
     from spanwise.core.errors import InvalidInputError as InvalidInputError
@@ -15,21 +16,29 @@ if TYPE_CHECKING:
     from spanwise.core.outputs import Logprob as Logprob
     from spanwise.core.outputs import RequestOutput as RequestOutput
     from spanwise.core.sampling_params import SamplingParams as SamplingParams
+    from spanwise.engine.async_llm import AsyncLLM as AsyncLLM
+    from spanwise.engine.async_llm_engine import AsyncLLMEngine as AsyncLLMEngine
     from spanwise.engine.llm import LLM as LLM
+    from spanwise.engine.request_logger import RequestLogger as RequestLogger
     from spanwise.prompts.forms import EmbedsPrompt as EmbedsPrompt
     from spanwise.prompts.forms import PartsPrompt as PartsPrompt
     from spanwise.prompts.forms import PromptType as PromptType
     from spanwise.prompts.forms import TextPrompt as TextPrompt
     from spanwise.prompts.forms import TokensPrompt as TokensPrompt
+    from spanwise.readouts.dry import DryProcessor as DryProcessor
 
 __version__ = "0.1.0"
 
 _EXPORTS = {
     "core.adapters": ["LoRARequest"],
-    "core.engine_args": ["EngineArgs"],
+    "core.engine_args": ["AsyncEngineArgs", "EngineArgs"],
     "core.errors": ["CheckpointError", "InvalidInputError"],
     "core.outputs": ["CompletionOutput", "Logprob", "RequestOutput"],
     "core.sampling_params": ["SamplingParams"],
+    "engine.async_llm": ["AsyncLLM"],
+    "engine.async_llm_engine": ["AsyncLLMEngine"],
+    "engine.request_logger": ["RequestLogger"],
+    "readouts.dry": ["DryProcessor"],
     "engine.llm": ["LLM"],
     "prompts.forms": ["EmbedsPrompt", "PartsPrompt", "PromptType", "TextPrompt", "TokensPrompt"],
 }

@@ -5,11 +5,11 @@ import os
 import sys
 
 from spanwise import __version__
-from spanwise.cli import bench, chat, generate
+from spanwise.cli import bench, bench_serve, chat, generate, serve
 from spanwise.cli.options import with_dashes
 from spanwise.core.errors import CheckpointError, InvalidInputError
 
-COMMANDS = {"generate": generate, "chat": chat, "bench": bench}
+COMMANDS = {"generate": generate, "chat": chat, "serve": serve, "bench": bench, "bench serve": bench_serve}
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -19,7 +19,8 @@ def main(arguments: list[str] | None = None) -> int:
     listing = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in COMMANDS.items():
         listing.add_parser(name, help=module.__doc__, add_help=False)
-    name = parser.parse_args(arguments[:1]).command
+    words = 2 if " ".join(arguments[:2]) in COMMANDS else 1
+    name = parser.parse_args([" ".join(arguments[:words])] if arguments else []).command
 
     command = COMMANDS[name]
     parser = argparse.ArgumentParser(
@@ -27,7 +28,7 @@ def main(arguments: list[str] | None = None) -> int:
     )
     command.add_arguments(parser)
     try:
-        command.run(parser.parse_intermixed_args(arguments[1:]))
+        command.run(parser.parse_intermixed_args(arguments[words:]))
     except (InvalidInputError, CheckpointError) as error:
         print(f"spanwise {name}: {error}", file=sys.stderr)
         return 1

@@ -85,11 +85,12 @@ def field_names(kind: type) -> list[str]:
     return [field.name for field in dataclasses.fields(kind)]
 
 
-def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+def add_engine_flags(parser: argparse.ArgumentParser, but: Collection[str] = ()) -> None:
     """The model may come first, or as --model."""
     parser.add_argument("named_model", nargs="?", metavar="MODEL", help="a Hub name or a folder")
     parser.add_argument("-m", "--model", help="the same, as a flag")
-    add_fields(parser, "engine (every keyword of LLM is a flag)", EngineArgs, field_names(EngineArgs)[1:])
+    names = [name for name in field_names(EngineArgs)[1:] if name not in but]
+    add_fields(parser, "engine (every keyword of LLM is a flag)", EngineArgs, names)
 
 
 def given(options: argparse.Namespace, names: Collection[str]) -> dict[str, Any]:

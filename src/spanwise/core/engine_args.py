@@ -131,3 +131,10 @@ class EngineArgs:
         for name in ("tensor_parallel_size", "pipeline_parallel_size"):
             if getattr(self, name) != 1:
                 raise unsupported(name, "use 1, which runs on every core")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AsyncEngineArgs(EngineArgs):
+    enable_log_requests: bool = False
+    disable_log_requests: bool = True
+    """The older spelling. Requests are logged only if `enable_log_requests` is set."""

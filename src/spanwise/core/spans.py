@@ -73,6 +73,8 @@ class Prompt:
     spans: tuple[Span, ...]
     text: str | None = None
     cache_salt: str | None = None
+    truncated: bool = False
+    """Whether the spans are only a part of `text`."""
 
     def __len__(self) -> int:
         return self._starts[-1]

@@ -1,5 +1,5 @@
 """An import path of vLLM's."""
 
-from spanwise.core.engine_args import EngineArgs
+from spanwise.core.engine_args import AsyncEngineArgs, EngineArgs
 
-__all__ = ["EngineArgs"]
+__all__ = ["AsyncEngineArgs", "EngineArgs"]

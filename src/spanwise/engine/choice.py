@@ -35,37 +35,37 @@ class Choice:
         self._stops = list(params.stop or ())
         # A stream holds back what may yet turn out to begin a stop string.
         self._held = 0 if params.include_stop_str_in_output else max(map(len, self._stops), default=1) - 1
-        self._text = ""
+        self.text = ""
         self._writer = LogprobWriter(detokenizer)
         reports = params.logprobs is not None or bool(params.logprob_token_ids)
         self._logprobs: list[dict[int, Logprob]] | None = [] if reports else None
         self._cumulative = 0.0
-        self._taken = self._sent_tokens = self._sent_text = 0
+        self.taken = self._sent_tokens = self._sent_text = 0
 
     def advance(self) -> bool:
         """Takes in the sequence's new tokens, which may finish it. Tells whether there is news."""
         sequence, sampler = self.sequence, self.sequence.readout(Sampler)
-        new = sequence.output_ids[self._taken :]
+        new = sequence.output_ids[self.taken :]
         for token in new:
             if self._logprobs is not None and sampler is not None:
-                self._logprobs.append(self._writer.entry(sampler.scores[self._taken]))
-                self._cumulative += sampler.scores[self._taken].values[0]
-            self._taken += 1
+                self._logprobs.append(self._writer.entry(sampler.scores[self.taken]))
+                self._cumulative += sampler.scores[self.taken].values[0]
+            self.taken += 1
             self._add_text(token)
         if sequence.finish_reason is not None and self._stream is not None:
-            self._text += self._stream.flush()
+            self.text += self._stream.flush()
         return bool(new) or sequence.finish_reason is not None
 
     def output(self) -> CompletionOutput:
         sequence, finished = self.sequence, self.sequence.finish_reason is not None
-        end = len(self._text) if finished else max(0, len(self._text) - self._held)
+        end = len(self.text) if finished else max(0, len(self.text) - self._held)
         first_token, first_character = self._sent_tokens, self._sent_text
         if self._params.output_kind is RequestOutputKind.DELTA:
-            self._sent_tokens, self._sent_text = self._taken, end
+            self._sent_tokens, self._sent_text = self.taken, end
         states = sequence.readout(HiddenStates) if finished else None
         return CompletionOutput(
             index=sequence.index,
-            text=self._text[first_character:end],
+            text=self.text[first_character:end],
             token_ids=sequence.output_ids[first_token:],
             cumulative_logprob=None if self._logprobs is None else self._cumulative,
             logprobs=None if self._logprobs is None else self._logprobs[first_token:],
@@ -78,26 +78,24 @@ class Choice:
         params, sequence = self._params, self.sequence
         if self._stream is None or self._detokenizer is None:
             return
-        is_stop_token = sequence.finish_reason == "stop" and self._taken == len(sequence.output_ids)
+        is_stop_token = sequence.finish_reason == "stop" and self.taken == len(sequence.output_ids)
         special = self._detokenizer.special_ids
         if (is_stop_token and not params.include_stop_str_in_output) or (
             params.skip_special_tokens and token in special
         ):
             return
         new = self._stream.add(token)
-        if not params.spaces_between_special_tokens and self._taken > 1:
-            new = new.removeprefix(" ") if {token, sequence.output_ids[self._taken - 2]} <= special else new
-        known = len(self._text)
-        self._text += new
-        if self._stops and self._taken > params.min_tokens:
+        if not params.spaces_between_special_tokens and self.taken > 1:
+            new = new.removeprefix(" ") if {token, sequence.output_ids[self.taken - 2]} <= special else new
+        known = len(self.text)
+        self.text += new
+        if self._stops and self.taken > params.min_tokens:
             self._check_stops(known)
 
     def _check_stops(self, known: int) -> None:
-        found = [
-            (at, stop) for stop in self._stops if (at := self._text.find(stop, max(0, known - len(stop) + 1))) >= 0
-        ]
+        found = [(at, stop) for stop in self._stops if (at := self.text.find(stop, max(0, known - len(stop) + 1))) >= 0]
         if found:
             at, stop = min(found)
-            self._text = self._text[: at + len(stop) if self._params.include_stop_str_in_output else at]
+            self.text = self.text[: at + len(stop) if self._params.include_stop_str_in_output else at]
             self._stream = None
             self.sequence.finish("stop", stop)

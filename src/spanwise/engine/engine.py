@@ -4,6 +4,7 @@ import itertools
 import time
 from collections import defaultdict
 from collections.abc import Generator
+from typing import Any
 
 import torch
 
@@ -14,6 +15,7 @@ from spanwise.core.outputs import RequestOutput
 from spanwise.core.readout import run_readouts
 from spanwise.core.sequence import Sequence
 from spanwise.engine.intake import Intake
+from spanwise.engine.observer import Observer
 from spanwise.engine.request import Request
 from spanwise.runner.cache import Cache, cache_dtype, plan_capacity
 from spanwise.runner.loading import load_model
@@ -33,6 +35,7 @@ class Engine:
         self.intake = Intake(args, model, capacity)
         self.scheduler = Scheduler(capacity)
         self.requests: dict[str, Request] = {}
+        self.observer = Observer()
         self._arrivals = itertools.count()
         logger.info(
             "%s on %s kernels, %d threads, with a cache of %.2f GiB (%d tokens)",
@@ -61,7 +64,9 @@ class Engine:
         stepped = defaultdict(list)
         for sequence in sequences:
             request = self.requests[sequence.request_id]
-            request.metrics.first_scheduled_time = request.metrics.first_scheduled_time or started
+            if request.metrics.first_scheduled_time is None:
+                request.metrics.first_scheduled_time = started
+                self.observer.started(request)
             stepped[request].append(sequence)
             for fork in sequence.forks:
                 self.scheduler.add(fork)
@@ -82,6 +87,13 @@ class Engine:
             self.reset()
             raise
 
+    def embed_tokens(self, text_or_ids: Any, add_special_tokens: bool) -> torch.Tensor:
+        """It only reads weights, so any thread may call it."""
+        form = {"prompt" if isinstance(text_or_ids, str) else "prompt_token_ids": text_or_ids}
+        if not len(prompt := self.intake.parser.read(form, add_special_tokens)):
+            raise InvalidInputError("There is nothing to embed: pass at least one token.", "text_or_ids")
+        return self.runner.embed(prompt.spans)
+
     def forget_prefixes(self) -> None:
         self.scheduler.pool.forget()
         if self.intake.score_cache is not None:
@@ -100,10 +112,14 @@ class Engine:
     def _report(self, request: Request, sequences: list[Sequence]) -> RequestOutput | None:
         if failed := next((sequence for sequence in sequences if sequence.finish_reason == "error"), None):
             sequences = request.end("error", failed.stop_reason)
+        generated, previous_time = request.generated, request.metrics.last_token_time
         output = request.update(sequences)
+        if request.generated > generated:
+            self.observer.generated(request, request.generated - generated, previous_time)
         for sequence in sequences:
             if sequence.finish_reason is not None:
                 self.scheduler.remove(sequence)
         if not request.open:
             del self.requests[request.id]
+            self.observer.finished(request)
         return output

@@ -6,9 +6,9 @@ from typing import Any
 from spanwise.core import checks
 from spanwise.core.config import Capacity
 from spanwise.core.engine_args import EngineArgs
-from spanwise.core.errors import InvalidInputError
+from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.core.readout import Readout
-from spanwise.core.sampling_params import SamplingParams, checked_truncation
+from spanwise.core.sampling_params import SamplingParams
 from spanwise.core.sequence import Sequence
 from spanwise.core.spans import Prompt
 from spanwise.engine.detokenizer import Detokenizer
@@ -44,16 +44,26 @@ class Intake:
         self._seeds = random.Random(args.seed)
 
     def request(
-        self, request_id: str, prompt: Any, params: Any, priority: int = 0, tokenization: dict[str, Any] | None = None
+        self,
+        request_id: str,
+        prompt: Any,
+        params: Any,
+        priority: int = 0,
+        tokenization: dict[str, Any] | None = None,
+        adapter: Any = None,
     ) -> Request:
+        if adapter is not None:
+            raise unsupported("lora_request", "merge the adapter into the checkpoint")
+        params = SamplingParams(**self.defaults) if params is None else params
         if not isinstance(params, SamplingParams):
             raise checks.invalid("sampling_params", "a SamplingParams", params)
         params = params.clone()  # the caller may have edited it since it was checked, and may again
-        parsed = self.parser.parse(prompt, _reading(params, tokenization or {}), params.max_tokens)
+        reading = Reading.from_options(tokenization or {}, params.truncate_prompt_tokens)
+        parsed = self.parser.parse(prompt, reading, params.max_tokens)
         reads_cache = not params.skip_reading_prefix_cache
         readouts: list[Readout] = [self._sampler(params, parsed)]
         if params.prompt_logprobs is not None:
-            top = self._top_count("prompt_logprobs", params.prompt_logprobs)
+            top = self.top_count("prompt_logprobs", params.prompt_logprobs)
             readouts.append(PromptScorer(top, self.score_cache if reads_cache else None))
         if params.hidden_states is not None:
             count = self._shape.layers + 1
@@ -71,7 +81,7 @@ class Intake:
             self.parser.require_tokenizer("stop", "use stop_token_ids")
         stop_ids = set(params.stop_token_ids or ())
         bans = Bans(params, vocab_size, stop_ids | self._eos_ids, self._bad_word_ids(params))
-        top = None if params.logprobs is None else self._top_count("logprobs", params.logprobs)
+        top = None if params.logprobs is None else self.top_count("logprobs", params.logprobs)
         room = self.parser.max_model_len - len(prompt)
         plan = SamplingPlan(
             params=params,
@@ -92,19 +102,9 @@ class Intake:
         words = [tokenizer.encode(form, add_special_tokens=False) for form in sorted(forms)]
         return [checks.token_ids("bad_words", ids, self._shape.vocab_size) for ids in words if ids]
 
-    def _top_count(self, field: str, asked: int) -> int:
+    def top_count(self, field: str, asked: int) -> int:
         vocab_size, cap = self._shape.vocab_size, self._args.max_logprobs
         count = vocab_size if asked == -1 else asked
         if cap != -1 and count > cap:
             raise InvalidInputError(f"{field} asks for {count} tokens: ask for {cap} or raise max_logprobs.", field)
         return min(count, vocab_size)
-
-
-def _reading(params: SamplingParams, options: dict[str, Any]) -> Reading:
-    for name in options:
-        checks.choice("tokenization_kwargs", name, ("add_special_tokens", "truncate_prompt_tokens", "truncation_side"))
-    return Reading(
-        checks.choice("add_special_tokens", options.get("add_special_tokens"), (None, True, False)),
-        checked_truncation(options.get("truncate_prompt_tokens")) or params.truncate_prompt_tokens,
-        checks.choice("truncation_side", options.get("truncation_side") or "left", ("left", "right")),
-    )

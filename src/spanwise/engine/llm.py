@@ -14,11 +14,10 @@ from tqdm.auto import tqdm
 from spanwise.core import checks
 from spanwise.core.adapters import LoRARequest
 from spanwise.core.engine_args import EngineArgs
-from spanwise.core.errors import InvalidInputError, unsupported
+from spanwise.core.errors import InvalidInputError
 from spanwise.core.outputs import RequestOutput
 from spanwise.core.sampling_params import RequestOutputKind, SamplingParams
 from spanwise.engine.engine import Engine
-from spanwise.engine.request import Request
 from spanwise.prompts.chat import Conversation
 from spanwise.prompts.chat_template import template_source
 from spanwise.prompts.forms import PromptType
@@ -53,14 +52,15 @@ class LLM:
         If any prompt is invalid, this raises `ValueError` and runs none.
         """
         batch = _gather(prompts, prompt_embeds=prompt_embeds, prompt_token_ids=prompt_token_ids)
-        if any(adapter is not None for adapter in _for_each("lora_request", lora_request, len(batch))):
-            raise unsupported("lora_request", "merge the adapter into the checkpoint")
+        adapters = _for_each("lora_request", lora_request, len(batch))
         params = _for_each("sampling_params", sampling_params, len(batch))
         priorities = _for_each("priority", priority, len(batch))
         requests = []
         for index, prompt in enumerate(batch):
             try:
-                requests.append(self._request(prompt, params[index], priorities[index], tokenization_kwargs))
+                options = params[index], priorities[index] or 0, tokenization_kwargs, adapters[index]
+                requests.append(self._engine.intake.request(str(next(self._ids)), prompt, *options))
+                requests[-1].params.output_kind = RequestOutputKind.FINAL_ONLY
             except InvalidInputError as error:
                 raise InvalidInputError(f"Prompt {index}: {error}", error.field) if len(batch) > 1 else error from None
 
@@ -104,10 +104,7 @@ class LLM:
 
         As a prompt, they give exactly the text's result. For the middle of one, turn special tokens off.
         """
-        form = {"prompt" if isinstance(text_or_ids, str) else "prompt_token_ids": text_or_ids}
-        if not len(prompt := self._engine.intake.parser.read(form, add_special_tokens)):
-            raise InvalidInputError("There is nothing to embed: pass at least one token.", "text_or_ids")
-        return self._engine.runner.embed(prompt.spans)
+        return self._engine.embed_tokens(text_or_ids, add_special_tokens)
 
     def get_tokenizer(self) -> Tokenizer:
         return self._engine.intake.parser.require_tokenizer("get_tokenizer")
@@ -137,12 +134,6 @@ class LLM:
         if self._loaded is None:
             raise RuntimeError("This LLM is closed: make a new one.")
         return self._loaded
-
-    def _request(self, prompt: Any, params: Any, priority: Any, tokenization: dict[str, Any] | None) -> Request:
-        params = self.get_default_sampling_params() if params is None else params
-        request = self._engine.intake.request(str(next(self._ids)), prompt, params, priority or 0, tokenization)
-        request.params.output_kind = RequestOutputKind.FINAL_ONLY
-        return request
 
     @contextmanager
     def _take_turn(self) -> Iterator[None]:

@@ -19,8 +19,13 @@ class Request:
         self._choices = {0: Choice(sequence, params, detokenizer)}
         self.open = {sequence}
         """Its sequences whose end has not been reported."""
-        self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+        self.generated = 0
+        self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
         self._sent = False
+
+    @property
+    def choices(self) -> list[Choice]:
+        return list(self._choices.values())
 
     def add_fork(self, sequence: Sequence) -> None:
         self._choices[sequence.index] = Choice(sequence, self.params, self._detokenizer)
@@ -38,20 +43,23 @@ class Request:
 
     def update(self, sequences: list[Sequence]) -> RequestOutput | None:
         """Takes in what a step did to these sequences, and gives an output if one is due."""
-        changed = [choice for sequence in sequences if (choice := self._choices[sequence.index]).advance()]
+        choices = [self._choices[sequence.index] for sequence in sequences]
+        tokens = sum(len(choice.sequence.output_ids) - choice.taken for choice in choices)
+        changed = [choice for choice in choices if choice.advance()]
+        self.generated += tokens
         self.open.difference_update(sequence for sequence in sequences if sequence.finish_reason is not None)
-        self._note_times(any(choice.sequence.output_ids for choice in changed))
+        self._note_times(tokens > 0)
         kind = self.params.output_kind
         if not changed or (kind is RequestOutputKind.FINAL_ONLY and self.open):
             return None
         is_delta, is_first = kind is RequestOutputKind.DELTA, not self._sent
         if is_first:
-            self._sent, self._prompt_logprobs = True, self._write_prompt_logprobs()
+            self._sent, self.prompt_logprobs = True, self._write_prompt_logprobs()
         return RequestOutput(
             request_id=self.id,
             prompt=self.first.prompt.text,
             prompt_token_ids=self.first.prompt.token_ids,
-            prompt_logprobs=self._prompt_logprobs if is_first or not is_delta else None,
+            prompt_logprobs=self.prompt_logprobs if is_first or not is_delta else None,
             outputs=[choice.output() for choice in (changed if is_delta else self._choices.values())],
             finished=not self.open,
             metrics=replace(self.metrics),

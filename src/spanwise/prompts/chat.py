@@ -8,8 +8,9 @@ from typing import Any
 
 from spanwise.core import checks
 from spanwise.core.errors import InvalidInputError
-from spanwise.prompts.embeddings import as_tensor
+from spanwise.prompts.embeddings import as_tensor, holds_floats
 from spanwise.prompts.tokenizer import Tokenizer
+from spanwise.prompts.wire import decode_tensor
 
 RESERVED_VARIABLES = frozenset(
     {"self", "conversation", "messages", "chat_template", "tokenize", "return_dict", "return_tensors"}
@@ -66,7 +67,9 @@ def _flattened(message: Any, mark: str, tensors: list[Any]) -> dict[str, Any]:
         kind = part.get("type") if isinstance(part, Mapping) else None
         if kind == "prompt_embeds":
             text += f"<{mark}:{len(tensors)}>"
-            tensors.append(as_tensor("prompt_embeds", part.get("data")))
+            data = part.get("data")
+            rows = data if holds_floats(data) else decode_tensor("prompt_embeds", data)
+            tensors.append(as_tensor("prompt_embeds", rows))
         elif kind in ("text", "input_text", "output_text", "refusal"):
             text += "\n" * after_text + checks.text("messages", part.get("refusal" if kind == "refusal" else "text"))
         else:

@@ -1,7 +1,7 @@
 """Reads every form of prompt into spans, and enforces the limits on it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from itertools import groupby
 from numbers import Number
 from typing import Any
@@ -11,10 +11,13 @@ from torch import Tensor
 
 from spanwise.core import checks
 from spanwise.core.errors import InvalidInputError, unsupported
+from spanwise.core.sampling_params import checked_truncation
 from spanwise.core.spans import Prompt, Span, Tokens
 from spanwise.prompts import embeddings, forms
 from spanwise.prompts.chat import Conversation
 from spanwise.prompts.tokenizer import Tokenizer
+
+MOST_CHARACTERS = 1 << 22  # tokenising takes about 100 bytes of memory for each
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,16 @@ class Reading:
     """By default, True for text and False for a conversation, whose template adds its own."""
     truncate_prompt_tokens: int | None = None
     truncation_side: str = "left"
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any], truncate_prompt_tokens: int | None = None) -> "Reading":
+        for name in options:
+            checks.choice("tokenization_kwargs", name, [field.name for field in fields(cls)])
+        return cls(
+            checks.choice("add_special_tokens", options.get("add_special_tokens"), (None, True, False)),
+            checked_truncation(options.get("truncate_prompt_tokens")) or truncate_prompt_tokens,
+            checks.choice("truncation_side", options.get("truncation_side") or "left", ("left", "right")),
+        )
 
 
 def split_prompts(prompts: Any) -> list[Any]:
@@ -55,22 +68,22 @@ class PromptParser:
 
     def parse(self, prompt: Any, reading: Reading, max_tokens: int | None) -> Prompt:
         """A prompt that fits the context, with room for a token unless `max_tokens` is 0."""
-        whole = self.read(prompt, reading.add_special_tokens)
-        if not len(whole):
+        parsed = self.read_truncated(prompt, reading, max_tokens)
+        if not len(parsed):
             raise InvalidInputError("The prompt is empty: send at least one token or embedding.", "prompt")
-        keep = reading.truncate_prompt_tokens or len(whole)
+        if len(parsed) > (most := self.max_model_len - (max_tokens != 0)):
+            raise self._too_long(len(parsed), most)
+        return parsed
+
+    def read_truncated(self, prompt: Any, reading: Reading, max_tokens: int | None) -> Prompt:
+        keep = checks.optional_integer("truncate_prompt_tokens", reading.truncate_prompt_tokens, -1, self.max_model_len)
         if keep == -1:
             keep = max(1, self.max_model_len - (1 if max_tokens is None else max_tokens))
-        elif reading.truncate_prompt_tokens is not None:
-            checks.integer("truncate_prompt_tokens", keep, 1, self.max_model_len)
-        if keep < len(whole):
-            start = len(whole) - keep if reading.truncation_side == "left" else 0
-            whole = Prompt(tuple(whole.cut(start, start + keep)), whole.text, whole.cache_salt)
-
-        most = self.max_model_len - (max_tokens != 0)
-        if len(whole) > most:
-            raise self._too_long(len(whole), most)
-        return whole
+        whole = self.read(prompt, reading.add_special_tokens)
+        if keep is None or keep >= len(whole):
+            return whole
+        start = len(whole) - keep if reading.truncation_side == "left" else 0
+        return replace(whole, spans=tuple(whole.cut(start, start + keep)), truncated=True)
 
     def read(self, prompt: Any, add_special_tokens: bool | None = None) -> Prompt:
         """A prompt of any length."""
@@ -120,6 +133,8 @@ class PromptParser:
         )
 
     def _text(self, text: Any, add_special_tokens: bool) -> Tokens:
+        if isinstance(text, str) and len(text) > (most := max(MOST_CHARACTERS, 64 * self.max_model_len)):
+            raise InvalidInputError(f"The prompt is too long: it has over {most} characters. Shorten it.", "prompt")
         return self._tokens("prompt", self.require_tokenizer("prompt").encode(text, add_special_tokens))
 
     def _tokens(self, field: str, ids: Any) -> Tokens:

@@ -1,0 +1,90 @@
+"""Measures what HTTP costs: start-up, throughput beside the offline engine, and responsiveness under load."""
+
+import argparse
+import contextlib
+import functools
+import json
+import random
+import socket
+import statistics
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from spanwise.bench.workloads import make_workload, run_offline
+
+SPANWISE = [sys.executable, "-m", "spanwise"]
+
+
+def seconds_of(work: Any, *arguments: Any) -> float:
+    began = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - began
+
+
+def fetch(url: str, body: object = None) -> None:
+    data = None if body is None else json.dumps(body).encode()
+    with urllib.request.urlopen(urllib.request.Request(url, data, {"Content-Type": "application/json"})) as reply:
+        reply.read()
+
+
+def load(url: str, *flags: str) -> dict[str, Any]:
+    return json.loads(subprocess.check_output([*SPANWISE, "bench", "serve", "--base-url", url, "--json", *flags]))
+
+
+@contextlib.contextmanager
+def serving(model: str) -> Iterator[str]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    importing = seconds_of(subprocess.check_call, [sys.executable, "-c", "import os, torch; os._exit(0)"])
+    began, url = time.perf_counter(), f"http://127.0.0.1:{port}"
+    server = subprocess.Popen([*SPANWISE, "serve", model, "--port", str(port)], stdout=subprocess.DEVNULL)
+    try:
+        while server.poll() is None:
+            with contextlib.suppress(OSError):
+                fetch(url + "/health")
+                break
+            time.sleep(0.05)
+        print(f"Healthy after {time.perf_counter() - began:.2f} s; importing torch takes {importing:.2f} s")
+        yield url
+    finally:
+        server.terminate()
+        server.wait()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    model = parser.parse_args().model
+
+    with serving(model) as url, ThreadPoolExecutor(1) as pool:
+        from spanwise import LLM, SamplingParams
+
+        offline = functools.partial(run_offline, LLM(model), SamplingParams)
+        for name, rounds in (("single", 9), ("batch", 3)):  # in turns, so that drift affects both alike
+            shares = [
+                seconds_of(offline, make_workload(name, 32000, at)) / load(url, "--workload", name)["seconds"]
+                for at in range(rounds)
+            ]
+            print(f"{name}, streamed over HTTP, keeps {statistics.median(shares):.0%} of the offline throughput")
+
+        busy, waits = pool.submit(load, url, "--workload", "batch"), []
+        while not busy.done():
+            waits.append(seconds_of(fetch, url + "/health"))
+            time.sleep(0.05)
+        print(
+            f"/health under that batch: median {statistics.median(waits) * 1e3:.0f} ms, most {max(waits) * 1e3:.0f} ms"
+        )
+
+        stream = pool.submit(load, url, "--num-prompts", "1", "--output-len", "400")
+        time.sleep(2)
+        fetch(url + "/v1/completions", {"prompt": random.choices(range(3, 32000), k=2000), "max_tokens": 1})
+        print(f"A 2,000-token prompt stalls a stream for {stream.result()['time_between_tokens_ms']['max']:.0f} ms")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,102 @@
+"""Serve a model over OpenAI's and vLLM's HTTP interface."""
+
+import argparse
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from spanwise.cli.options import add_engine_flags, add_fields, engine_options, field_names, given
+from spanwise.core.engine_args import EngineArgs
+from spanwise.core.errors import InvalidInputError
+from spanwise.core.files import read_text
+from spanwise.core.server_args import ServerArgs
+
+USAGE = "MODEL [options]"
+HELP = {
+    "host": "the address to listen on (default: 127.0.0.1, this machine only)",
+    "port": "default: 8000",
+    "root_path": "the path prefix that a proxy puts in front",
+    "served_model_name": "the names that requests call the model by",
+    "api_key": "keys that requests must bear (default: $SPANWISE_API_KEY or $VLLM_API_KEY)",
+    "allowed_origins": "for CORS (default: *)",
+    "allowed_methods": "for CORS (default: *)",
+    "allowed_headers": "for CORS (default: *)",
+    "allow_credentials": "for CORS",
+    "ssl_certfile": "serve HTTPS with this certificate",
+    "ssl_keyfile": "its private key",
+    "ssl_ca_certs": "the authorities of client certificates",
+    "ssl_cert_reqs": "client certificates: 0 none, 1 optional, 2 required",
+    "logits_processors": "name=module:factory, for requests to pick by name",
+    "trust_request_chat_template": "let requests bring a chat template",
+    "enable_prompt_tokens_details": "report cached tokens in usage",
+    "max_queued_requests": "answer 503 once this many prompts are open (default: 2048)",
+    "max_body_bytes": "default: 256M",
+    "shutdown_timeout": "seconds that open requests get after SIGTERM (default: 30)",
+    "enable_log_requests": "log each request, with its prompt",
+    "enable_log_outputs": "log each response too",
+    "max_log_len": "cut logged text and token ids to this length",
+    "disable_uvicorn_access_log": "log no line for each HTTP request",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="FILE", help="a YAML file of these options; flags win over it")
+    add_fields(parser, "server", ServerArgs, field_names(ServerArgs), HELP)
+    add_engine_flags(parser, but=field_names(ServerArgs))
+
+
+def run(options: argparse.Namespace) -> None:
+    if options.config:
+        saved = _read_config(Path(options.config))
+        if options.model or options.named_model:
+            saved.pop("model")
+        options = argparse.Namespace(
+            **vars(options) | {k: v for k, v in saved.items() if getattr(options, k, None) is None}
+        )
+    server = given(options, field_names(ServerArgs))
+    if key := os.environ.get("SPANWISE_API_KEY") or os.environ.get("VLLM_API_KEY"):
+        server.setdefault("api_key", [key])
+    for name in {"allowed_origins", "allowed_methods", "allowed_headers"} & server.keys():
+        server[name] = _unwrapped(name, server[name])
+    engine = {name: value for name, value in engine_options(options).items() if name not in server}
+    engine_args, server_args = EngineArgs(**engine), ServerArgs(**server)
+
+    from spanwise.server.run import serve
+
+    serve(engine_args, server_args)
+
+
+def _unwrapped(name: str, values: list[str]) -> list[str]:
+    """vLLM takes these as one JSON list."""
+    try:
+        return [str(item) for value in values for item in (json.loads(value) if value.startswith("[") else [value])]
+    except json.JSONDecodeError as error:
+        raise InvalidInputError(f"{name} is not a JSON list: {error}.", name) from None
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    """Each entry is read as the flag of its name."""
+    import yaml
+
+    try:
+        entries = yaml.load(read_text(path), yaml.BaseLoader) or {}  # all text, so a key of 007 or "no" stays as typed
+        typed = yaml.safe_load(read_text(path)) or {}
+    except yaml.YAMLError as error:
+        raise InvalidInputError(f"{path} is not valid YAML: {' '.join(str(error).split())}", "config") from None
+    if not isinstance(entries, dict):
+        raise InvalidInputError(f"{path} must map option names to values, as in `port: 8000`.", "config")
+
+    parser = argparse.ArgumentParser(prog=f"spanwise serve: {path}", usage=argparse.SUPPRESS, allow_abbrev=False)
+    add_arguments(parser)
+    switches = {action.dest for action in parser._actions if isinstance(action, argparse.BooleanOptionalAction)}
+    flags = []
+    for name, text in entries.items():
+        flag, value = name.replace("_", "-"), typed.get(name)
+        if flag.replace("-", "_").removeprefix("no_") in switches and isinstance(value, bool):
+            flags.append(f"--{'' if value != flag.startswith('no-') else 'no-'}{flag.removeprefix('no-')}")
+        elif isinstance(value, dict):
+            flags.append(f"--{flag}={json.dumps(value, default=str)}")
+        elif value is not None:
+            flags += [f"--{flag}={item}" for item in (text if isinstance(text, list) else [text])]
+    return vars(parser.parse_args(flags))

@@ -1,0 +1,57 @@
+"""The options of a server, beside its engine's."""
+
+from dataclasses import dataclass, field
+
+from spanwise.core import checks
+from spanwise.core.errors import InvalidInputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerArgs:
+    """See docs/server.md."""
+
+    host: str = "127.0.0.1"
+    port: int = 8000
+    root_path: str = ""
+    served_model_name: list[str] = field(default_factory=list)
+    api_key: list[str] = field(default_factory=list)
+
+    allowed_origins: list[str] = field(default_factory=lambda: ["*"])
+    allowed_methods: list[str] = field(default_factory=lambda: ["*"])
+    allowed_headers: list[str] = field(default_factory=lambda: ["*"])
+    allow_credentials: bool = False
+    ssl_certfile: str | None = None
+    ssl_keyfile: str | None = None
+    ssl_ca_certs: str | None = None
+    ssl_cert_reqs: int = 0
+
+    logits_processors: list[str] = field(default_factory=list)
+    trust_request_chat_template: bool = False
+    response_role: str = "assistant"
+    return_tokens_as_token_ids: bool = False
+    enable_prompt_tokens_details: bool = False
+
+    max_queued_requests: int = 2048
+    max_body_bytes: int = 256 << 20
+    shutdown_timeout: int = 30
+
+    enable_log_requests: bool = False
+    disable_log_requests: bool = False
+    enable_log_outputs: bool = False
+    max_log_len: int | None = None
+    disable_uvicorn_access_log: bool = False
+    uvicorn_log_level: str = "info"
+
+    def __post_init__(self) -> None:
+        checks.integer("port", self.port, 0, 65535)
+        checks.integer("max_queued_requests", self.max_queued_requests, 1)
+        checks.integer("max_body_bytes", self.max_body_bytes, 1)
+        checks.integer("shutdown_timeout", self.shutdown_timeout, 0)
+        checks.integer("ssl_cert_reqs", self.ssl_cert_reqs, 0, 2)
+        checks.optional_integer("max_log_len", self.max_log_len, 0)
+        checks.choice("uvicorn_log_level", self.uvicorn_log_level, ("debug", "info", "warning", "error", "critical"))
+        checks.strings("api_key", self.api_key)
+        if self.enable_log_outputs and not self.enable_log_requests:
+            raise InvalidInputError("--enable-log-outputs needs --enable-log-requests.", "enable_log_outputs")
+        if not self.ssl_certfile and (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs):
+            raise InvalidInputError("The TLS flags need --ssl-certfile.", "ssl_certfile")

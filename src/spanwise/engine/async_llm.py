@@ -1,0 +1,112 @@
+"""The streaming interface."""
+
+import asyncio
+import weakref
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from typing import Any, Self
+
+from torch import Tensor
+
+from spanwise.core import checks
+from spanwise.core.adapters import LoRARequest
+from spanwise.core.engine_args import EngineArgs
+from spanwise.core.outputs import RequestOutput
+from spanwise.core.sampling_params import SamplingParams
+from spanwise.core.spans import Vectors
+from spanwise.engine.background import BackgroundEngine, OutputStream
+from spanwise.engine.request import Request
+from spanwise.engine.request_logger import RequestLogger
+from spanwise.prompts.forms import PromptType
+from spanwise.prompts.tokenizer import Tokenizer
+
+
+class AsyncLLM:
+    """An engine that steps on its own thread, for any number of tasks and event loops."""
+
+    def __init__(self, engine_args: EngineArgs, *, request_logger: RequestLogger | None = None) -> None:
+        logs = getattr(engine_args, "enable_log_requests", False)
+        self._request_logger = request_logger or (RequestLogger() if logs else None)
+        background = BackgroundEngine(engine_args)
+        self._running: BackgroundEngine | None = background
+        self._stop = weakref.finalize(self, background.stop)
+        self._parsing: dict[object, str] = {}
+        """The ids of requests that are not queued yet. An abort takes them out."""
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs, *, request_logger: RequestLogger | None = None) -> Self:
+        return cls(engine_args, request_logger=request_logger)
+
+    async def generate(
+        self,
+        prompt: PromptType,
+        sampling_params: SamplingParams | None,
+        request_id: str,
+        *,
+        lora_request: LoRARequest | None = None,
+        priority: int = 0,
+        tokenization_kwargs: dict[str, Any] | None = None,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Yields outputs as `sampling_params.output_kind` says. Closing or cancelling it stops the work."""
+        background, ticket = self._background, object()
+        self._parsing[ticket] = checks.text("request_id", request_id)
+        try:
+            arguments = request_id, prompt, sampling_params, priority, tokenization_kwargs, lora_request
+            request = await asyncio.to_thread(background.engine.intake.request, *arguments)
+        finally:
+            aborted = self._parsing.pop(ticket, None) is None
+        stream = self._submit([request])
+        if aborted:
+            background.release(stream)
+        try:
+            async for output in stream:
+                yield output
+        finally:
+            background.release(stream)
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """Ends requests, which yield a last output with `finish_reason="abort"`. Unknown ids are ignored."""
+        ids, background = [request_id] if isinstance(request_id, str) else list(request_id), self._background
+        for ticket in [ticket for ticket, id in list(self._parsing.items()) if id in ids]:
+            self._parsing.pop(ticket, None)
+        await background.call(lambda: background.abort(ids))
+
+    def embed_tokens(self, text_or_ids: str | Sequence[int] | Tensor, *, add_special_tokens: bool = True) -> Tensor:
+        """As `LLM.embed_tokens`."""
+        return self._background.engine.embed_tokens(text_or_ids, add_special_tokens)
+
+    def get_tokenizer(self) -> Tokenizer:
+        return self._background.engine.intake.parser.require_tokenizer("get_tokenizer")
+
+    async def reset_prefix_cache(self) -> bool:
+        await self._background.call(self._background.engine.forget_prefixes)
+        return True
+
+    async def check_health(self) -> None:
+        """Raises `RuntimeError` if the engine has stopped."""
+        _ = self._background
+
+    @property
+    def is_running(self) -> bool:
+        return self._running is not None and self._running.alive
+
+    def shutdown(self) -> None:
+        """Fails the open requests, stops the thread, and frees the weights and the cache."""
+        self._running = None
+        self._stop()
+
+    close = shutdown
+
+    @property
+    def _background(self) -> BackgroundEngine:
+        if self._running is None or not self._running.alive:
+            raise RuntimeError("This AsyncLLM has stopped: make a new one.")
+        return self._running
+
+    def _submit(self, requests: list[Request]) -> OutputStream:
+        if self._request_logger is not None:
+            for request in requests:
+                prompt = request.first.prompt
+                tensors = [span.rows for span in prompt.spans if isinstance(span, Vectors)]
+                ids = [token for token in prompt.token_ids if token is not None] or None
+                self._request_logger.log_inputs(request.id, prompt.text, ids, tensors, request.params, None)
+        return self._background.submit(requests)

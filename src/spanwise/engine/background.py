@@ -1,0 +1,145 @@
+"""Runs an engine on a thread of its own, and streams its outputs to event loops."""
+
+import asyncio
+import contextlib
+import queue
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Self, TypeVar
+
+from spanwise.core.engine_args import EngineArgs
+from spanwise.core.errors import InvalidInputError
+from spanwise.core.logs import logger
+from spanwise.core.outputs import RequestOutput
+from spanwise.core.sampling_params import RequestOutputKind
+from spanwise.engine.engine import Engine
+from spanwise.engine.request import Request
+
+T = TypeVar("T")
+
+
+class OutputStream:
+    """The outputs of some requests, in the order made. It belongs to the event loop that made it."""
+
+    def __init__(self, requests: list[Request]) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.unfinished = {request.id for request in requests}
+        self._cumulative = {r.id for r in requests if r.params.output_kind is RequestOutputKind.CUMULATIVE}
+        self._items: deque[RequestOutput | Exception] = deque()
+        self._arrived = asyncio.Event()
+
+    def put(self, item: RequestOutput | Exception) -> None:
+        last = self._items[-1] if self._items else None
+        if isinstance(item, RequestOutput) and isinstance(last, RequestOutput):
+            is_outdated = last.request_id == item.request_id and item.request_id in self._cumulative
+            if is_outdated:  # or a slow reader would pile up ever longer copies
+                self._items.pop()
+        self._items.append(item)
+        self._arrived.set()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> RequestOutput:
+        if not self.unfinished:
+            raise StopAsyncIteration
+        while not self._items:
+            self._arrived.clear()
+            await self._arrived.wait()
+        if isinstance(item := self._items.popleft(), Exception):
+            raise item
+        if item.finished:
+            self.unfinished.discard(item.request_id)
+        return item
+
+
+class BackgroundEngine:
+    """Only its thread touches the scheduler. Others send it commands, which run between steps."""
+
+    def __init__(self, args: EngineArgs) -> None:
+        self.engine = Engine(args)
+        self._commands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._streams: dict[str, OutputStream] = {}
+        self._thread = threading.Thread(target=self._work, name="spanwise-engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def submit(self, requests: list[Request]) -> OutputStream:
+        stream = OutputStream(requests)
+        self._commands.put(lambda: self._add(requests, stream))
+        return stream
+
+    def release(self, stream: OutputStream) -> None:
+        """Stops the work that a stream's reader no longer wants."""
+        if ids := list(stream.unfinished):
+            self._commands.put(lambda: self.abort([id for id in ids if self._streams.get(id) is stream]))
+
+    def call(self, command: Callable[[], T]) -> "asyncio.Future[T]":
+        done: Future[T] = Future()
+        done.set_running_or_notify_cancel()  # it runs even if its caller stops waiting
+        self._commands.put(lambda: done.set_result(command()))
+        return asyncio.wrap_future(done)
+
+    def abort(self, request_ids: list[str]) -> None:
+        """A command: it must run on the engine's thread."""
+        self._deliver([output for id in request_ids if (output := self.engine.abort(id))])
+
+    def stop(self) -> None:
+        self._commands.put(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _work(self) -> None:
+        while True:
+            try:
+                while not (self.engine.requests and self._commands.empty()):
+                    if (command := self._commands.get()) is None:
+                        return self._fail_all("The engine was shut down.")
+                    command()
+                    del command  # or an idle engine would keep its last request alive
+                self._deliver(self.engine.step())
+            except BaseException as error:  # a processor may even call sys.exit
+                logger.exception("A step failed, and with it every open request.")
+                self.engine.reset()
+                self._fail_all(f"A step of the engine failed: {type(error).__name__}: {error}")
+
+    def _add(self, requests: list[Request], stream: OutputStream) -> None:
+        try:
+            for request in requests:
+                self.engine.add(request)
+                self._streams[request.id] = stream
+        except InvalidInputError as error:
+            _send([(stream, error)])
+
+    def _deliver(self, outputs: list[RequestOutput]) -> None:
+        items = [(self._streams[output.request_id], output) for output in outputs]
+        for output in outputs:
+            if output.finished:
+                del self._streams[output.request_id]
+        if orphans := _send(list(items)):
+            self.abort([id for id, stream in self._streams.items() if stream.loop in orphans])
+
+    def _fail_all(self, message: str) -> None:
+        _send([(stream, RuntimeError(message)) for stream in set(self._streams.values())])
+        self._streams.clear()
+
+
+def _send(items: list[tuple[OutputStream, RequestOutput | Exception]]) -> set[asyncio.AbstractEventLoop]:
+    """Wakes each event loop once, and gives those that have closed."""
+    by_loop = defaultdict(list)
+    for stream, item in items:
+        by_loop[stream.loop].append((stream, item))
+    for loop, own in by_loop.items():
+        with contextlib.suppress(RuntimeError):
+            loop.call_soon_threadsafe(_put_all, own)
+    return {loop for loop in by_loop if loop.is_closed()}
+
+
+def _put_all(items: list[tuple[OutputStream, RequestOutput | Exception]]) -> None:
+    for stream, item in items:
+        stream.put(item)

@@ -1,0 +1,143 @@
+"""Decodes tensors from requests. They are data only: sizes are checked first, and no object is built."""
+
+import base64
+import io
+import math
+import pickle
+import pickletools
+import zipfile
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from spanwise.core.errors import InvalidInputError
+
+MOST_DIMENSIONS = 6
+MOST_PICKLE_BYTES = 2048  # one tensor's description takes about 200
+MOST_ARCHIVE_ENTRIES = 32
+FORMATS = "base64 of torch.save, .npy or safetensors bytes that hold one dense float tensor, or a JSON list of numbers"
+
+STORAGES = {"Float": torch.float32, "Half": torch.float16, "BFloat16": torch.bfloat16, "Double": torch.float64}
+EIGHT_BIT = {"float8_e4m3fn": torch.float8_e4m3fn, "float8_e5m2": torch.float8_e5m2}
+OPCODES = frozenset(
+    {"PROTO", "FRAME", "STOP", "MARK", "GLOBAL", "STACK_GLOBAL", "REDUCE", "BINPERSID", "BINPUT", "BINGET", "MEMOIZE"}
+    | {"BININT", "BININT1", "BININT2", "LONG1", "BINUNICODE", "SHORT_BINUNICODE", "NEWTRUE", "NEWFALSE", "NONE"}
+    | {"TUPLE", "TUPLE1", "TUPLE2", "TUPLE3", "EMPTY_TUPLE"}
+)
+
+
+def decode_tensor(field: str, value: Any) -> Tensor:
+    try:
+        if isinstance(value, list):
+            return _from_list(value)
+        if not isinstance(value, str):
+            raise ValueError(f"it is a JSON {type(value).__name__}")
+        data = base64.b64decode("".join(value.split()), validate=True)
+        if data.startswith(b"PK"):
+            return _from_torch_archive(data)
+        return _from_npy(data) if data.startswith(b"\x93NUMPY") else _from_safetensors(data)
+    except Exception as error:  # four parsers of untrusted bytes, each with errors of its own
+        raise InvalidInputError(f"{field} cannot be read ({str(error)[:200]}): send {FORMATS}.", field) from None
+
+
+def split_tensors(value: Any) -> list[Any]:
+    """One encoded `[T, H]` tensor or a list of them, as a list."""
+    first = value[0] if isinstance(value, list) and value else None
+    many = value == [] or isinstance(first, str) or (isinstance(first, list) and first and isinstance(first[0], list))
+    return list(value) if many else [value]
+
+
+def encode_tensor(tensor: Tensor) -> str:
+    """Base64 of .npy bytes."""
+    buffer = io.BytesIO()
+    np.save(buffer, tensor.numpy())
+    return base64.b64encode(buffer.getbuffer()).decode()
+
+
+def _from_list(value: list[Any]) -> Tensor:
+    shape, level = [len(value)], value
+    while (kinds := set(map(type, level))) == {list}:
+        if len(lengths := set(map(len, level))) > 1 or len(shape) == MOST_DIMENSIONS:
+            raise ValueError("its rows differ in length, or nest too deep")
+        shape.append(lengths.pop())
+        level = [item for row in level for item in row]
+    if not kinds <= {int, float}:
+        raise ValueError("it holds something other than numbers")
+    return torch.from_numpy(np.array(level, np.float64).reshape(shape))
+
+
+def _from_npy(data: bytes) -> Tensor:
+    file = io.BytesIO(data)
+    is_first_version = np.lib.format.read_magic(file) == (1, 0)
+    read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+    shape, column_major, dtype = read_header(file)
+    if dtype.kind != "f" or math.prod(shape) * dtype.itemsize != len(data) - file.tell():
+        raise ValueError("its values are not floats, or do not fill its shape")
+    values = np.frombuffer(data, dtype, offset=file.tell()).reshape(shape, order="F" if column_major else "C")
+    return torch.from_numpy(values.astype(dtype.newbyteorder("=")))
+
+
+def _from_safetensors(data: bytes) -> Tensor:
+    if data[8:9] != b"{":
+        raise ValueError("it is in none of the formats")
+    if len(tensors := safetensors.torch.load(data)) != 1:
+        raise ValueError(f"it holds {len(tensors)} tensors")
+    return next(iter(tensors.values()))
+
+
+class _View(NamedTuple):
+    storage: tuple[torch.dtype, str]
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class _Describer(pickle.Unpickler):
+    """Reads a tensor's description. Every name in the pickle maps to an inert stand-in, or is refused."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch" and name.endswith("Storage") and name.removesuffix("Storage") in STORAGES:
+            return STORAGES[name.removesuffix("Storage")]
+        if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
+            return lambda storage, offset, shape, strides, *_: _View(storage, offset, shape, strides)
+        if (module, name) == ("torch.storage", "UntypedStorage") or (module == "torch" and name in EIGHT_BIT):
+            return EIGHT_BIT.get(name)
+        if (module, name) == ("torch._utils", "_rebuild_tensor_v3"):  # these name their dtype apart from the storage
+            return lambda storage, *layout: _View((layout[5], storage[1]), *layout[:3])
+        if (module, name) == ("torch._utils", "_rebuild_parameter"):
+            return lambda view, *_: view
+        if (module, name) == ("collections", "OrderedDict"):  # the empty table of autograd hooks
+            return lambda: None
+        raise ValueError(f"it holds {module}.{name}")
+
+    def persistent_load(self, pid: Any) -> Any:
+        return pid[1], pid[2]
+
+
+def _from_torch_archive(data: bytes) -> Tensor:
+    if data.count(b"PK\x01\x02") > MOST_ARCHIVE_ENTRIES:
+        raise ValueError("the archive has too many entries")
+    archive = zipfile.ZipFile(io.BytesIO(data))
+    entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
+    if any(entry.compress_type != zipfile.ZIP_STORED or entry.file_size > len(data) for entry in entries.values()):
+        raise ValueError("the archive is compressed")
+    if "byteorder" in entries and archive.read(entries["byteorder"]) != b"little":
+        raise ValueError("the archive is big-endian")
+    description = archive.read(entries["data.pkl"])
+    if len(description) > MOST_PICKLE_BYTES or any(
+        op.name not in OPCODES for op, *_ in pickletools.genops(description)
+    ):
+        raise ValueError("it holds more than a plain tensor")
+    if not isinstance(view := _Describer(io.BytesIO(description)).load(), _View):
+        raise ValueError("it holds no tensor")
+
+    dtype, key = view.storage
+    values = archive.read(entries[f"data/{key}"])
+    storage = torch.frombuffer(bytearray(values), dtype=dtype) if values else torch.empty(0, dtype=dtype)
+    tensor = storage.as_strided(view.shape, view.strides, view.offset)  # refuses a view that leaves its storage
+    if math.prod(tensor.shape) > len(storage):
+        raise ValueError("its shape is larger than its data")
+    return tensor

@@ -1,0 +1,139 @@
+"""The route table."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi_offline import FastAPIOffline
+from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic.json_schema import models_json_schema
+from starlette.exceptions import HTTPException
+
+from spanwise import __version__
+from spanwise.core.errors import InvalidInputError
+from spanwise.server import chat, completions, plain, schemas, tokens
+from spanwise.server.auth import STATIC_FILES, KeyGuard
+from spanwise.server.errors import ApiError, json_response
+from spanwise.server.service import Service, reply_id
+
+SCHEMA_PATH = "#/components/schemas/{model}"
+
+
+class Route(NamedTuple):
+    schema: type[schemas.Body]
+    prepare: Callable[[Service, str, Any], Response]
+    """Runs off the event loop, since it tokenises and decodes."""
+    summary: str
+    id_prefix: str = ""
+
+
+ROUTES = {
+    "/v1/completions": Route(schemas.CompletionBody, completions.complete, "Complete or score prompts", "cmpl-"),
+    "/v1/chat/completions": Route(schemas.ChatBody, chat.chat, "Answer a conversation", "chatcmpl-"),
+    "/generate": Route(schemas.GenerateBody, plain.generate, "Complete one prompt, in a plain format"),
+    "/tokenize": Route(schemas.TokenizeBody, tokens.tokenize, "Read a prompt or messages as token ids"),
+    "/detokenize": Route(schemas.DetokenizeBody, tokens.detokenize, "Turn token ids into text"),
+}
+
+
+def build_app(service: Service) -> FastAPI:
+    args = service.args
+    app: FastAPI = FastAPIOffline(  # its reference page needs no outside request
+        title="Spanwise",
+        version=__version__,
+        root_path=args.root_path.rstrip("/"),
+        static_url=STATIC_FILES,
+        redoc_url=None,
+    )
+    for path, route in ROUTES.items():
+        _add_route(app, service, path, route)
+    _add_status_routes(app, service)
+    _describe_bodies(app, guarded=bool(args.api_key))
+
+    for kind in (ApiError, InvalidInputError, HTTPException, Exception):
+        app.add_exception_handler(kind, _error_response)
+    if args.api_key:
+        app.add_middleware(KeyGuard, keys=args.api_key)
+    app.add_middleware(
+        CORSMiddleware,
+        allow_origins=args.allowed_origins,
+        allow_methods=args.allowed_methods,
+        allow_headers=args.allowed_headers,
+        allow_credentials=args.allow_credentials,
+    )
+    return app
+
+
+def _add_route(app: FastAPI, service: Service, path: str, route: Route) -> None:
+    async def endpoint(request: Request) -> Response:
+        service.check_room()
+        body = await service.read(request, route.schema)
+        name = reply_id(route.id_prefix, request, getattr(body, "request_id", None))
+        return await asyncio.to_thread(route.prepare, service, name, body)
+
+    content = {"application/json": {"schema": {"$ref": SCHEMA_PATH.format(model=route.schema.__name__)}}}
+    app.post(
+        path,
+        summary=route.summary,
+        responses={
+            400: {"description": "Bad input"},
+            404: {"description": "Unknown model"},
+            503: {"description": "Full"},
+        },
+        openapi_extra={"requestBody": {"required": True, "content": content}},
+    )(endpoint)
+
+
+def _add_status_routes(app: FastAPI, service: Service) -> None:
+    @app.get("/health", summary="200 while the engine runs")
+    async def health() -> Response:
+        return Response(status_code=200 if service.llm.is_running else 503)
+
+    @app.get("/version", summary="The server's version")
+    async def version() -> Response:
+        return json_response({"version": __version__})
+
+    @app.get("/metrics", summary="Prometheus metrics")
+    async def metrics() -> Response:
+        return Response(service.metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
+
+    parser = service.parser
+    card = {"object": "model", "created": service.created, "owned_by": "vllm", "root": parser.model, "parent": None}
+    cards = {
+        name: {"id": name, **card, "max_model_len": parser.max_model_len, "permission": []} for name in service.names
+    }
+
+    @app.get("/v1/models", summary="The names that the model is served under")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": list(cards.values())})
+
+    @app.get("/v1/models/{name:path}", summary="One of those")
+    async def model(name: str) -> Response:
+        service.check_model(name)
+        return json_response(cards[name or service.names[0]])
+
+
+def _describe_bodies(app: FastAPI, guarded: bool) -> None:
+    """Routes read their own bodies, within limits, so FastAPI does not know their schemas."""
+    describe_paths = app.openapi
+
+    def describe() -> dict[str, Any]:
+        bodies = dict.fromkeys(route.schema for route in ROUTES.values())
+        _, found = models_json_schema([(body, "validation") for body in bodies], ref_template=SCHEMA_PATH)
+        description = describe_paths()
+        components = description.setdefault("components", {})
+        components.setdefault("schemas", {}).update(found["$defs"])
+        if guarded:
+            components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+            description["security"] = [{"key": []}]
+        return description
+
+    app.openapi = describe  # type: ignore[method-assign]
+
+
+async def _error_response(request: Request, error: Exception) -> Response:
+    response = ApiError.of(error).response()
+    response.headers.update(getattr(error, "headers", None) or {})
+    return response

@@ -1,0 +1,35 @@
+"""Checks the API key before routing, so that no path can be left unguarded."""
+
+import hashlib
+import hmac
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from spanwise.server.errors import json_response
+
+STATIC_FILES = "/static"
+OPEN_PATHS = ("/health", "/docs", "/openapi.json")
+
+
+class KeyGuard:
+    def __init__(self, app: ASGIApp, keys: list[str]) -> None:
+        self._app = app
+        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]  # of one length, whatever the key's
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or _is_open(scope) or self._has_key(scope):
+            return await self._app(scope, receive, send)
+        await json_response({"error": "Unauthorized"}, 401, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
+
+    def _has_key(self, scope: Scope) -> bool:
+        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+        digest = hashlib.sha256(key.encode("latin-1")).digest()
+        matches = [hmac.compare_digest(digest, known) for known in self._digests]
+        return scheme.lower() == "bearer" and any(matches)
+
+
+def _is_open(scope: Scope) -> bool:
+    path, root = scope["path"], scope.get("root_path", "")
+    path = path.removeprefix(root) if path.startswith(f"{root}/") else path
+    return scope["method"] == "OPTIONS" or path in OPEN_PATHS or path.startswith(f"{STATIC_FILES}/")

@@ -1,0 +1,42 @@
+"""Errors in OpenAI's shape."""
+
+from typing import Any
+
+from pydantic_core import to_json
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from spanwise.core.errors import InvalidInputError
+
+TYPES = {400: "BadRequestError", 404: "NotFoundError", 500: "InternalServerError", 503: "ServiceUnavailableError"}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, field: str | None = None, kind: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.field, self.kind = status, field, kind or TYPES.get(status, TYPES[400])
+
+    @classmethod
+    def of(cls, error: Exception) -> "ApiError":
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, InvalidInputError):
+            return cls(400, str(error), error.field)
+        if isinstance(error, HTTPException):
+            return cls(error.status_code, error.detail)
+        return cls(500, "The server failed. Its log has the cause.")
+
+    def body(self) -> dict[str, Any]:
+        message = str(self).encode(errors="replace").decode()
+        return {"error": {"message": message, "type": self.kind, "param": self.field, "code": self.status}}
+
+    def response(self) -> Response:
+        return json_response(self.body(), self.status, {"Retry-After": "1"} if self.status == 503 else None)
+
+
+def encode_json(content: Any) -> bytes:
+    return to_json(content, inf_nan_mode="null")
+
+
+def json_response(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(encode_json(content), status, headers, "application/json")

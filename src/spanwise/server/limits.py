@@ -1,0 +1,13 @@
+"""What one request may ask for. docs/server.md states these."""
+
+MOST_JSON_VALUES = 1 << 24
+MOST_PROMPTS = 1024
+MOST_CHOICES = 16384
+MOST_STOPS = 4
+MOST_BAD_WORDS = 1024
+MOST_LISTED_IDS = 1 << 20
+MOST_PROCESSORS = 16
+MOST_LAYERS = 256
+MOST_HIDDEN_VALUES = 1 << 26
+MOST_ID_CHARACTERS = 256
+BUFFERED_BODIES = 4  # times --max-body-bytes, over all connections

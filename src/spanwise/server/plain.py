@@ -1,0 +1,62 @@
+"""/generate: one prompt in, and the prompt with each completion out."""
+
+from collections.abc import Iterator
+
+from spanwise.core.errors import InvalidInputError
+from spanwise.core.outputs import RequestOutput
+from spanwise.core.sampling_params import RequestOutputKind
+from spanwise.engine.request import Request
+from spanwise.server.choices import hidden_states_json, scores_json
+from spanwise.server.completions import DEFAULT_MAX_TOKENS, echo_text, prompts_of
+from spanwise.server.errors import encode_json
+from spanwise.server.replies import Json, Reply
+from spanwise.server.schemas import GenerateBody
+from spanwise.server.service import Service
+
+
+def generate(service: Service, reply_id: str, body: GenerateBody) -> "PlainReply":
+    prompts = prompts_of("prompt", body.prompt or body.prompt_token_ids or body.prompt, body.prompt_embeds)
+    if len(prompts) > 1 or (body.prompt and body.prompt_token_ids):
+        raise InvalidInputError("/generate takes one prompt: send several to /v1/completions.", "prompt")
+    requests = service.generation_requests(
+        reply_id,
+        prompts,
+        body,
+        max_tokens=min(DEFAULT_MAX_TOKENS, service.parser.max_model_len)
+        if body.max_tokens is None
+        else body.max_tokens,
+        logprobs=body.logprobs,
+        prompt_logprobs=body.prompt_logprobs,
+        output_kind=RequestOutputKind.CUMULATIVE if body.stream else RequestOutputKind.FINAL_ONLY,
+    )
+    return PlainReply(service, body, requests)
+
+
+class PlainReply(Reply):
+    """Streams as JSON lines, each of which holds all that has been generated so far."""
+
+    stream_type, closing = b"application/x-ndjson", b""
+
+    def __init__(self, service: Service, body: GenerateBody, requests: list[Request]) -> None:
+        super().__init__(service, requests, body.stream)
+        self._fields = body
+        self._opening = echo_text(service, requests[0].first.prompt)
+
+    def frame(self, event: Json) -> bytes:
+        return encode_json(event) + b"\n"
+
+    def events(self, prompt_index: int, result: RequestOutput) -> Iterator[Json]:
+        yield self.whole([result])
+
+    def whole(self, results: list[RequestOutput]) -> Json:
+        (result,), body = results, self._fields
+        reply: Json = {"text": [self._opening + output.text for output in result.outputs]}
+        if body.return_token_ids or self.service.parser.tokenizer is None:
+            reply["token_ids"] = [output.token_ids for output in result.outputs]
+        if result.outputs[0].logprobs is not None:
+            reply["logprobs"] = [scores_json(output.logprobs or []) for output in result.outputs]
+        if result.finished and result.prompt_logprobs is not None:
+            reply["prompt_logprobs"] = scores_json(result.prompt_logprobs)
+        if result.finished and body.hidden_states:
+            reply["hidden_states"] = [hidden_states_json(output, body) for output in result.outputs]
+        return reply

@@ -1,0 +1,51 @@
+"""The logits processors that requests may pick, by the names that the operator gave them."""
+
+import inspect
+import os
+import pkgutil
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from spanwise.core import checks
+from spanwise.core.errors import InvalidInputError
+from spanwise.core.sampling_params import LogitsProcessor
+from spanwise.readouts.dry import DryProcessor
+from spanwise.server.schemas import ProcessorCall
+
+FIELD = "logits_processors"
+
+
+class ProcessorRegistry:
+    """Code is imported here at start-up, and never for a request."""
+
+    def __init__(self, entries: list[str]) -> None:
+        self._factories: dict[str, Callable[..., Any]] = {"dry": DryProcessor} | dict(map(_load, entries))
+
+    def build(self, call: str | ProcessorCall, tokenizer: Any) -> LogitsProcessor:
+        call = ProcessorCall(name=call) if isinstance(call, str) else call
+        factory = self._factories[checks.choice(FIELD, call.name, self._factories)]
+        args, named = ([], call.args) if isinstance(call.args, dict) else (call.args or [], {})
+        keywords = named | (call.kwargs or {})
+        try:
+            if "tokenizer" in inspect.signature(factory).parameters:
+                keywords["tokenizer"] = tokenizer
+            processor: LogitsProcessor = factory(*args, **keywords)
+        except Exception as error:
+            raise InvalidInputError(f"{FIELD}: {call.name} refuses its arguments: {error}", FIELD) from None
+        return processor
+
+
+def _load(entry: str) -> tuple[str, Callable[..., Any]]:
+    name, _, target = entry.partition("=")
+    if not name or ":" not in target:
+        raise checks.invalid("--logits-processors", "name=module:factory, for requests to pick by name", entry)
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # where an operator's own module most likely is
+    try:
+        factory = pkgutil.resolve_name(target)
+    except Exception as error:
+        raise InvalidInputError(f"--logits-processors cannot import {target}: {error}", FIELD) from error
+    if not callable(factory):
+        raise checks.invalid("--logits-processors", "a function or class that makes a processor", target)
+    return name, factory

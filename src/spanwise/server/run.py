@@ -1,0 +1,75 @@
+"""Starts the server, and drains it on a signal."""
+
+import contextlib
+import gc
+import signal
+import socket
+import ssl
+
+import uvicorn
+
+from spanwise.core.engine_args import EngineArgs
+from spanwise.core.errors import InvalidInputError
+from spanwise.core.logs import logger
+from spanwise.core.server_args import ServerArgs
+from spanwise.engine.async_llm import AsyncLLM
+from spanwise.engine.request_logger import RequestLogger
+from spanwise.server.app import build_app
+from spanwise.server.processors import ProcessorRegistry
+from spanwise.server.service import Service
+
+
+def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
+    """What can fail quickly (processors, certificates, the port) is tried before the model loads."""
+    processors = ProcessorRegistry(args.logits_processors)
+    _check_certificates(args)
+    request_logger = RequestLogger(args.max_log_len) if args.enable_log_requests else None
+    with _bind(args) as listener, contextlib.closing(AsyncLLM(engine_args, request_logger=request_logger)) as llm:
+        config = uvicorn.Config(
+            build_app(Service(llm, args, processors)),
+            log_level=args.uvicorn_log_level,
+            access_log=not args.disable_uvicorn_access_log,
+            timeout_graceful_shutdown=args.shutdown_timeout,
+            ws="none",
+            ssl_certfile=args.ssl_certfile,
+            ssl_keyfile=args.ssl_keyfile,
+            ssl_ca_certs=args.ssl_ca_certs,
+            ssl_cert_reqs=args.ssl_cert_reqs,
+        )
+        gc.freeze()  # a full collection would otherwise walk all of PyTorch's objects, and stall every stream
+        server = uvicorn.Server(config)
+        # uvicorn drains, then raises the signal again for the handler that it found: with this one, we exit with 0.
+        signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+        listener.listen(config.backlog)
+        host, port = listener.getsockname()[:2]
+        logger.info(
+            "Serving on %s://%s:%d",
+            "https" if args.ssl_certfile else "http",
+            f"[{host}]" if ":" in host else host,
+            port,
+        )
+        server.run([listener])
+
+
+def _bind(args: ServerArgs) -> socket.socket:
+    listener = socket.socket(socket.AF_INET6 if ":" in args.host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((args.host, args.port))
+    except OSError as error:
+        listener.close()
+        message = f"Cannot listen on {args.host}:{args.port} ({error.strerror}): choose another --host or --port."
+        raise InvalidInputError(message, "port") from None
+    return listener
+
+
+def _check_certificates(args: ServerArgs) -> None:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        if args.ssl_certfile:
+            context.load_cert_chain(args.ssl_certfile, args.ssl_keyfile)
+        if args.ssl_ca_certs:
+            context.load_verify_locations(args.ssl_ca_certs)
+    except OSError as error:
+        message = f"--ssl-certfile, --ssl-keyfile or --ssl-ca-certs cannot be loaded ({error}): check the PEM files."
+        raise InvalidInputError(message, "ssl_certfile") from None

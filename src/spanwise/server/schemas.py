@@ -1,0 +1,157 @@
+"""Request bodies. Prompts and tensors pass through unread, to the one parser in prompts/."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BaseModel, Field, SkipValidation, StrictInt, model_validator
+
+from spanwise.server import limits
+
+Prompts = Annotated[
+    SkipValidation[str | list[str] | list[int] | list[list[int]] | None],
+    Field(description="A string, strings, token ids or lists of token ids."),
+]
+Tensors = Annotated[
+    SkipValidation[str | list[str] | list[list[float]] | list[list[list[float]]] | None],
+    Field(description="[T, H] embeddings: base64 of torch.save, .npy or safetensors bytes, or a JSON list."),
+]
+Messages = SkipValidation[list[dict[str, Any]]]
+Ids = Annotated[list[StrictInt], Field(max_length=limits.MOST_LISTED_IDS, fail_fast=True)]
+
+
+class Body(BaseModel):
+    """Unknown fields are ignored, and null means the default."""
+
+    model: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, fields: Any) -> Any:
+        return (
+            {key: value for key, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
+        )
+
+
+class ProcessorCall(BaseModel):
+    """A logits processor that the operator registered, and the arguments of its factory."""
+
+    name: str = Field(validation_alias=AliasChoices("name", "qualname"))
+    args: list[Any] | dict[str, Any] | None = None
+    kwargs: dict[str, Any] | None = None
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class ReadingFields(BaseModel):
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] | None = None
+
+
+class TemplateFields(BaseModel):
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    documents: list[dict[str, Any]] | None = None
+    tools: list[dict[str, Any]] | None = None
+
+
+class SamplingFields(BaseModel):
+    """The fields that go to `SamplingParams` as they are."""
+
+    n: int | None = None
+    best_of: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    allowed_token_ids: Ids | None = None
+    bad_words: list[str] | None = Field(None, max_length=limits.MOST_BAD_WORDS)
+    min_tokens: int | None = None
+    stop: str | Annotated[list[str], Field(max_length=limits.MOST_STOPS)] | None = None
+    stop_token_ids: Ids | None = None
+    ignore_eos: bool | None = None
+    logprob_token_ids: Ids | None = None
+    hidden_states: Literal["last", "all"] | None = None
+    hidden_layers: list[int] | None = Field(None, max_length=limits.MOST_LAYERS)
+    skip_special_tokens: bool | None = None
+    spaces_between_special_tokens: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_reading_prefix_cache: bool | None = None
+    use_beam_search: bool | None = None
+    length_penalty: float | None = None
+
+
+class GenerationBody(Body, ReadingFields, SamplingFields):
+    max_tokens: int | None = None
+    prompt_logprobs: int | None = None
+    logit_bias: dict[str, float] | None = None
+    logits_processors: list[str | ProcessorCall] = Field([], max_length=limits.MOST_PROCESSORS)
+    vllm_xargs: dict[str, Any] | None = Field(None, validation_alias=AliasChoices("vllm_xargs", "extra_args"))
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    echo: bool = False
+    priority: int = 0
+    cache_salt: str | None = Field(None, min_length=1)
+    request_id: str | None = Field(None, max_length=limits.MOST_ID_CHARACTERS)
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool | None = None
+    encoding_format: Literal["float", "base64"] = Field("float", description="How hidden states come back.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_what_would_be_ignored(cls, fields: Any) -> Any:
+        for name, harmless in REFUSED.items() if isinstance(fields, dict) else ():
+            if fields.get(name) not in (None, harmless):
+                raise RefusedFieldError(name)
+        return fields
+
+
+class RefusedFieldError(Exception):
+    """Not a ValueError, so that pydantic lets it through."""
+
+
+REFUSED: dict[str, Any] = {
+    "response_format": {"type": "text"},
+    "suffix": "",
+    "functions": [],
+    "modalities": ["text"],
+    **dict.fromkeys(("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar")),
+    **dict.fromkeys(("thinking_token_budget", "repetition_detection", "prompt_logprob_token_ids")),
+}
+"""Fields that would change the answer and that the server cannot honour, each with a value that asks for nothing."""
+
+
+class CompletionBody(GenerationBody):
+    prompt: Prompts = None
+    prompt_embeds: Tensors = None
+    logprobs: int | None = None
+
+
+class GenerateBody(CompletionBody):
+    prompt_token_ids: Ids | None = None
+
+
+class ChatBody(GenerationBody, TemplateFields):
+    messages: Messages
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+    tool_choice: str | dict[str, Any] | None = None
+
+
+class TokenizeBody(Body, ReadingFields, TemplateFields):
+    prompt: SkipValidation[str | list[int] | None] = None
+    messages: Messages | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    tokens: Ids

@@ -1,0 +1,128 @@
+"""What the routes share: the engine, the operator's settings, and the way from a body to requests."""
+
+import itertools
+import math
+import time
+import uuid
+from typing import Any, TypeVar
+
+from starlette.requests import Request as HttpRequest
+
+from spanwise.core import checks
+from spanwise.core.errors import InvalidInputError
+from spanwise.core.sampling_params import RequestOutputKind, SamplingParams
+from spanwise.core.server_args import ServerArgs
+from spanwise.engine.async_llm import AsyncLLM
+from spanwise.engine.request import Request
+from spanwise.engine.request_logger import RequestLogger
+from spanwise.prompts.chat import Conversation
+from spanwise.server import limits
+from spanwise.server.bodies import BodyReader
+from spanwise.server.errors import ApiError
+from spanwise.server.metrics import Metrics
+from spanwise.server.processors import ProcessorRegistry
+from spanwise.server.schemas import Body, GenerationBody, ReadingFields, SamplingFields, TemplateFields
+
+B = TypeVar("B", bound=Body)
+
+
+class Service:
+    def __init__(self, llm: AsyncLLM, args: ServerArgs, processors: ProcessorRegistry) -> None:
+        self.llm, self.args, self.background = llm, args, llm._background
+        engine = self.background.engine
+        self.intake, self.parser = engine.intake, engine.intake.parser
+        self.names = args.served_model_name or [self.parser.model]
+        self.metrics = engine.observer = Metrics(engine, self.names[0])
+        self.output_logger = RequestLogger(args.max_log_len) if args.enable_log_outputs else None
+        self.created = int(time.time())
+        self.open_requests = 0
+        self._processors, self._bodies = processors, BodyReader(args.max_body_bytes)
+        self._serials = itertools.count()
+
+    async def read(self, request: HttpRequest, schema: type[B]) -> B:
+        body = await self._bodies.read(request, schema)
+        self.check_model(body.model)
+        return body
+
+    def check_model(self, name: str | None) -> None:
+        if name and name not in self.names:
+            raise ApiError(404, f"The model {name[:200]!r} does not exist: ask for {self.names[0]!r}.", "model")
+
+    def check_room(self) -> None:
+        if not self.llm.is_running:
+            raise ApiError(503, "The engine has stopped.")
+        if self.open_requests >= self.args.max_queued_requests:
+            raise ApiError(503, f"The queue is full, with {self.open_requests} prompts open: retry shortly.")
+
+    def conversation(self, messages: Any, body: TemplateFields, add_generation_prompt: bool = True) -> Conversation:
+        if body.chat_template is not None and not self.args.trust_request_chat_template:
+            message = "chat_template in a request needs a server started with --trust-request-chat-template."
+            raise InvalidInputError(message, "chat_template")
+        documents = {"documents": body.documents} if body.documents else {}
+        by_default = add_generation_prompt and not body.continue_final_message
+        return Conversation(
+            messages,
+            body.chat_template,
+            by_default if body.add_generation_prompt is None else body.add_generation_prompt,
+            body.continue_final_message,
+            body.tools or None,
+            documents | (body.chat_template_kwargs or {}),
+        )
+
+    def generation_requests(
+        self, reply_id: str, prompts: list[dict[str, Any]], body: GenerationBody, **fields: Any
+    ) -> list[Request]:
+        """`fields` are the parameters that each route reads in its own way."""
+        if body.stream_options and not body.stream:
+            raise InvalidInputError("stream_options needs stream to be true.", "stream_options")
+        checks.optional_integer("max_tokens", fields.get("max_tokens"), 0, self.parser.max_model_len)
+        given = {name: getattr(body, name) for name in SamplingFields.model_fields} | fields
+        given["stop"] = body.stop or None  # clients send "" for none
+        given["logit_bias"] = {key: _clamped(bias) for key, bias in (body.logit_bias or {}).items()} or None
+        given["extra_args"] = body.vllm_xargs
+        given.setdefault("output_kind", RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY)
+        defaults: dict[str, Any] = {"max_tokens": None, **self.intake.defaults}
+        params = SamplingParams(**defaults | {name: value for name, value in given.items() if value is not None})
+        if len(prompts) * params.n > limits.MOST_CHOICES:
+            raise checks.invalid("n", f"at most {limits.MOST_CHOICES} over all the prompts", params.n)
+
+        requests = []
+        for index, prompt in enumerate(prompts):
+            params.logits_processors = [
+                self._processors.build(call, self.parser.tokenizer) for call in body.logits_processors
+            ]
+            salted = prompt | {"cache_salt": body.cache_salt}
+            requests.append(
+                self.intake.request(self.request_id(reply_id, index), salted, params, body.priority, reading(body))
+            )
+        self._check_hidden_size(requests, params)
+        return requests
+
+    def request_id(self, reply_id: str, index: int) -> str:
+        """Clients choose reply ids, and may repeat them."""
+        return f"{reply_id}-{index}-{next(self._serials)}"
+
+    def _check_hidden_size(self, requests: list[Request], params: SamplingParams) -> None:
+        if params.hidden_states is None:
+            return
+        most = self.parser.max_model_len
+        lengths = [
+            min(most, len(r.first.prompt) + (most if params.max_tokens is None else params.max_tokens))
+            for r in requests
+        ]
+        rows = (sum(lengths) if params.hidden_states == "all" else len(requests)) * params.n
+        if (values := rows * len(params.hidden_layers or [0]) * self.parser.hidden_size) > limits.MOST_HIDDEN_VALUES:
+            message = f"hidden_states would hold up to {values} numbers, and the limit is {limits.MOST_HIDDEN_VALUES}"
+            raise InvalidInputError(f"{message}: ask for fewer tokens, layers or samples.", "hidden_states")
+
+
+def reading(body: ReadingFields) -> dict[str, Any]:
+    return {name: getattr(body, name) for name in ReadingFields.model_fields}
+
+
+def reply_id(prefix: str, request: HttpRequest, chosen: str | None) -> str:
+    return prefix + (request.headers.get("x-request-id") or chosen or uuid.uuid4().hex)[: limits.MOST_ID_CHARACTERS]
+
+
+def _clamped(bias: float) -> float:
+    return bias if math.isnan(bias) else max(-100.0, min(100.0, bias))
