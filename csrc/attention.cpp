@@ -1,4 +1,4 @@
-// Causal attention over a paged cache, for prefill and decode alike.
+// Attention over a paged cache, for prefill, decode and encoders alike.
 //
 // New keys and values are written first and read back after rounding. The softmax is taken over
 // fixed segments of a sequence, merged in order, so a query's result does not depend on how the
@@ -39,7 +39,7 @@ class PagedAttention {
 
   void run(Worker& worker) const {
     const int64_t rows = call_.rows;
-    worker.for_each(call_.kv_heads * rows, [&](int64_t task) { write(task % rows, task / rows); });
+    worker.for_each(call_.kv_heads * rows, [&](int64_t task) { write(task / call_.kv_heads, task % call_.kv_heads); });
     worker.for_each(call_.kv_heads * rows, [&](int64_t task) {
       const int64_t first = task % rows;
       if (!starts_block(first)) return;
@@ -66,8 +66,13 @@ class PagedAttention {
 
   // Turns dimension d against d + dim / 2.
   void rotate(int64_t row, int64_t head, float scale, float* to) const {
+    const float* from = head_of(row, head);
+    if (!call_.angles) {
+      for (int64_t d = 0; d < dim_; d += LANES) store_some(to + d, load_some(from + d, dim_ - d) * scale, dim_ - d);
+      return;
+    }
     const int64_t half = dim_ / 2;
-    const float *from = head_of(row, head), *angles = call_.angles + row * dim_;
+    const float* angles = call_.angles + row * dim_;
     for (int64_t d = 0; d < half; d += LANES) {
       const Vec low = load_some(from + d, half - d), high = load_some(from + half + d, half - d);
       const Vec cosine = load_some(angles + d, half - d), sine = load_some(angles + half + d, half - d);
@@ -100,7 +105,7 @@ class PagedAttention {
       std::fill_n(query.mixed, padded_, 0.0f);
       query.peak = -INFINITY;
       query.total = 0;
-      query.visible = call_.indices[row] + 1;
+      query.visible = call_.visible[row];
       query.output = call_.output + (row * call_.heads + head) * dim_;
     }
     const int64_t visible = queries[count - 1].visible;
@@ -108,8 +113,12 @@ class PagedAttention {
       const Stored* pages[SEGMENT / PAGE + PAGES_AHEAD];
       for (int64_t page = 0; page < SEGMENT / PAGE + PAGES_AHEAD; page++)
         pages[page] = page_of(first / group_, std::min(start + page * PAGE, visible - 1), kv_head);
-      for (int64_t at = 0; at < count; at += TILE_ROWS)
-        with_constant<TILE_ROWS>(count - at, [&](auto rows) { add_segment<rows>(queries + at, pages, start, at == 0); });
+      for (int64_t tile = 0, tiles = ceil_div(count, TILE_ROWS); tile < tiles; tile++) {
+        const int64_t at = count * tile / tiles;
+        with_constant<TILE_ROWS>(count * (tile + 1) / tiles - at, [&](auto rows) {
+          add_segment<rows>(queries + at, pages, start, tile == 0);
+        });
+      }
     }
     for (int64_t at = 0; at < count; at++)
       for (int64_t d = 0; d < dim_; d += LANES)

@@ -9,6 +9,9 @@ constexpr int CHUNK = 16;         // a matrix's depth is padded to a multiple of
 constexpr int PAGE = 16;          // cache slots that are stored together
 constexpr int MOST_HEAD_DIM = 256;
 
+// The order of ACTIVATIONS in kernels/interface.py.
+enum Activation : int64_t { IDENTITY, SILU, GELU, GELU_TANH, RELU, TANH };
+
 struct Linear {
   int64_t rows;
   const float* input;
@@ -18,7 +21,8 @@ struct Linear {
   int64_t panels;
   const float* bias;      // in panel order, or null
   const float* residual;  // added to the output, or null
-  int64_t gated;          // a panel holds gate then up columns, and gives silu(gate) * up
+  Activation activation;  // applied before the residual
+  int64_t gated;          // a panel holds gate then up columns, and gives activation(gate) * up
   int64_t may_round;      // activations may be rounded to bfloat16
   float* staging;         // room for the input, its depth padded
   float* output;
@@ -34,12 +38,22 @@ struct Lookup {
   float* output;
 };
 
-struct RmsNorm {
+struct Norm {
   int64_t rows;
   const float* input;
   int64_t width;
   const float* weight;
+  const float* bias;  // with one it is a layer norm, which centres the row; without, an RMS norm
   double epsilon;
+  float* output;
+};
+
+struct AddRows {
+  int64_t rows;
+  const float* input;
+  int64_t width;
+  const float* table;
+  const int32_t* indices;
   float* output;
 };
 
@@ -54,7 +68,7 @@ struct RotaryAngles {
 struct Attention {
   int64_t rows;
   const float* qkv;  // a row is the query heads, then the key heads, then the value heads
-  const float* angles;
+  const float* angles;  // or null, for no rotation
   int64_t heads, kv_heads, head_dim;
   double scale;
   // For each page and KV head: keys [padded head_dim][PAGE], then values [PAGE][padded head_dim].
@@ -62,6 +76,7 @@ struct Attention {
   Dtype dtype;
   int64_t page_stride;
   const int32_t* indices;  // each row's index in its sequence
+  const int32_t* visible;  // how many of its sequence's slots it attends to
   const int32_t* tables;   // where each row's sequence starts in `pages`
   const int32_t* pages;
   float* output;
@@ -107,7 +122,8 @@ struct MultiplyAdds {
 
 void run(const Linear&, Worker&);
 void run(const Lookup&, Worker&);
-void run(const RmsNorm&, Worker&);
+void run(const Norm&, Worker&);
+void run(const AddRows&, Worker&);
 void run(const RotaryAngles&, Worker&);
 void run(const Attention&, Worker&);
 void run(const Sample&, Worker&);

@@ -1,6 +1,6 @@
 // Matrix products. Each output is one chain of multiply-adds in depth order, whatever the tile's
 // shape, so a row's result does not depend on the rows beside it.
-#include "kernels.h"
+#include "activations.h"
 
 namespace {
 
@@ -59,11 +59,6 @@ struct Rounded {
   }
 };
 #endif
-
-INLINE Vec silu(Vec x) {
-  const Vec limit = broadcast(88.0f);
-  return x / (1.0f + exp(-x > limit ? limit : -x));
-}
 
 template <class Format>
 class Product {
@@ -155,14 +150,16 @@ class Product {
       if (call_.residual) value += load_some(call_.residual + at, width - column);
       store_some(call_.output + at, value, width - column);
     };
-    for (int r = 0; r < rows; r++) {
-      if (call_.gated) {
-        emit(first + r, panel * LANES, silu(sums[r][0]) * sums[r][1]);
-      } else {
-        emit(first + r, panel * PANEL, sums[r][0]);
-        emit(first + r, panel * PANEL + LANES, sums[r][1]);
+    with_activation(call_.activation, [&](auto activate) {
+      for (int r = 0; r < rows; r++) {
+        if (call_.gated) {
+          emit(first + r, panel * LANES, activate(sums[r][0]) * sums[r][1]);
+        } else {
+          emit(first + r, panel * PANEL, activate(sums[r][0]));
+          emit(first + r, panel * PANEL + LANES, activate(sums[r][1]));
+        }
       }
-    }
+    });
   }
 
   const Linear call_;

@@ -20,9 +20,10 @@ void unpack_and_run(const Call& call, Worker& worker) {
 
 // The order of Kernel in kernels/cpu/program.py.
 constexpr void (*KERNELS[])(const Call&, Worker&) = {
-    unpack_and_run<Linear>, unpack_and_run<RmsNorm>, unpack_and_run<RotaryAngles>, unpack_and_run<Attention>,
-    unpack_and_run<Sample>, unpack_and_run<Score>,   unpack_and_run<ReadMemory>,   unpack_and_run<MultiplyAdds>,
-    unpack_and_run<Lookup>,
+    unpack_and_run<Linear>,     unpack_and_run<Norm>,         unpack_and_run<RotaryAngles>,
+    unpack_and_run<Attention>,  unpack_and_run<Sample>,       unpack_and_run<Score>,
+    unpack_and_run<ReadMemory>, unpack_and_run<MultiplyAdds>, unpack_and_run<Lookup>,
+    unpack_and_run<AddRows>,
 };
 
 }  // namespace

@@ -1,19 +1,33 @@
 // Kernels that map each row by itself.
 #include "kernels.h"
 
-void run(const RmsNorm& call, Worker& worker) {
+void run(const Norm& call, Worker& worker) {
   const int64_t width = call.width;
   worker.for_each(call.rows, [&](int64_t row) {
     const float* input = call.input + row * width;
-    Vec squares{};
+    Vec sums{}, squares{};
+    for (int64_t at = 0; call.bias && at < width; at += LANES) sums += load_some(input + at, width - at);
+    const float mean = sum_of(sums) / width;
     for (int64_t at = 0; at < width; at += LANES) {
-      const Vec value = load_some(input + at, width - at);
+      const Vec value = load_some(input + at, width - at, mean) - mean;
       squares = multiply_add(value, value, squares);
     }
     const float scale = 1 / std::sqrt(sum_of(squares) / width + float(call.epsilon));
     for (int64_t at = 0; at < width; at += LANES) {
-      const Vec scaled = load_some(input + at, width - at) * scale;
-      store_some(call.output + row * width + at, scaled * load_some(call.weight + at, width - at), width - at);
+      Vec value = (load_some(input + at, width - at) - mean) * scale * load_some(call.weight + at, width - at);
+      if (call.bias) value += load_some(call.bias + at, width - at);
+      store_some(call.output + row * width + at, value, width - at);
+    }
+  });
+}
+
+void run(const AddRows& call, Worker& worker) {
+  const int64_t width = call.width;
+  worker.for_each(call.rows, [&](int64_t row) {
+    const float *input = call.input + row * width, *added = call.table + call.indices[row] * width;
+    for (int64_t at = 0; at < width; at += LANES) {
+      const Vec sum = load_some(input + at, width - at) + load_some(added + at, width - at);
+      store_some(call.output + row * width + at, sum, width - at);
     }
   });
 }

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import io
+import itertools
 import json
 import re
 import subprocess
@@ -69,6 +70,17 @@ class Server:
         values = re.findall(rf"^vllm:{name}{{.*}} (\S+)$", requests.get(self.url + "/metrics").text, re.MULTILINE)
         assert values, f"no metric {name}"
         return sum(map(float, values))
+
+    def assert_no_500(self, route, schema, **plain):
+        """Tries odd values in each field that the route describes."""
+        fields = requests.get(self.url + "/openapi.json").json()["components"]["schemas"][schema]["properties"]
+        values = [True, -1, 10**400, 1e308, "", "x", [], [None], [[1]], [{}], {"a": []}, {"": {}}]
+        with requests.Session() as session:
+            for name, value in itertools.product(fields, values):
+                assert session.post(self.url + route, json=plain | {name: value}).status_code in (200, 400, 404), (
+                    name,
+                    value,
+                )
 
     def wait_until_idle(self):
         wait_for(

@@ -160,7 +160,7 @@ def test_closing_frees_everything_without_waiting_for_the_collector(folder):
         with load(folder) as llm:
             result = run(llm, LONG, greedy(hidden_states="last", prompt_logprobs=0))
             runner = llm._engine.runner
-            owned = [weakref.ref(part) for part in (runner._cache, runner._decoder, runner._kernels)]
+            owned = [weakref.ref(part) for part in (runner.cache, runner._model, runner._kernels)]
             del runner
         assert [part() for part in owned] == [None] * 3
     finally:

@@ -11,7 +11,7 @@ from spanwise.core.readout import Draw
 from spanwise.kernels import memory
 from spanwise.kernels.cpu.backend import CpuKernels
 from spanwise.kernels.cpu.library import FASTEST_FIRST, runnable_libraries
-from spanwise.kernels.interface import PAGE, Batch, Heads, Stored, page_shape
+from spanwise.kernels.interface import ACTIVATIONS, PAGE, Batch, Heads, Stored, page_shape
 from spanwise.kernels.portable import PortableKernels
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -44,9 +44,9 @@ def test_linear(kernels, dtype, gated, depth, width):
     parts = stored(*torch.randn(2, width, depth).to(dtype))
     bias, x = torch.randn(2 * width), torch.randn(29, depth)
     residual = torch.randn(29, width if gated else 2 * width)
-    matrix = kernels.pack(parts, bias, gated)
+    matrix = kernels.pack(parts, bias, "silu", gated)
     whole = kernels.linear(x, matrix, residual)
-    assert_close(whole, ORACLE.linear(x, ORACLE.pack(parts, bias, gated), residual), atol=1e-4, rtol=1e-4)
+    assert_close(whole, ORACLE.linear(x, ORACLE.pack(parts, bias, "silu", gated), residual), atol=1e-4, rtol=1e-4)
     for rows in range(1, 14):
         kernels.threads = 1 + rows % 3
         assert torch.equal(kernels.linear(x[-rows:], matrix, residual[-rows:]), whole[-rows:])
@@ -57,9 +57,11 @@ def test_linear_over_several_row_blocks(kernels):
     assert_close(kernels.linear(x, kernels.pack(parts)), ORACLE.linear(x, ORACLE.pack(parts)), atol=1e-3, rtol=1e-4)
 
 
-def test_the_gate_survives_extreme_inputs(kernels):
-    parts, x = stored(torch.ones(1, 1), torch.ones(1, 1)), torch.tensor([[-1e4], [-90.0], [0.0], [90.0], [1e4]])
-    assert_close(kernels.linear(x, kernels.pack(parts, gated=True)), ORACLE.linear(x, ORACLE.pack(parts, gated=True)))
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations(kernels, activation):
+    parts, x = stored(torch.ones(1, 1)), torch.cat([torch.linspace(-9, 9, 301), torch.tensor([-1e15, -90, 90, 1e15])])
+    ours, theirs = (each.linear(x[:, None], each.pack(parts, None, activation)) for each in (kernels, ORACLE))
+    assert_close(ours, theirs, atol=1e-6, rtol=1e-6)
 
 
 def test_only_the_bfloat16_dot_product_rounds_activations_and_for_every_row_count(kernels, library):
@@ -83,9 +85,12 @@ def test_packed_weights_keep_their_precision_and_values(kernels, dtype):
 
 
 @pytest.mark.parametrize("width", [3, 64, 77])
-def test_rms_norm(kernels, width):
+def test_norms_and_added_rows(kernels, width):
     x, weight = torch.randn(5, width) * 30, torch.randn(width)
-    assert_close(kernels.rms_norm(x, weight, 1e-2), ORACLE.rms_norm(x, weight, 1e-2))
+    for bias in (None, torch.randn(width)):
+        assert_close(kernels.norm(x + 9, weight, bias, 1e-2), ORACLE.norm(x + 9, weight, bias, 1e-2))
+    indices = torch.tensor([4, 0, 0, 2, 1], dtype=torch.int32)
+    assert torch.equal(kernels.add_rows(x, x, indices), ORACLE.add_rows(x, x, indices))
 
 
 def test_rotary_angles(kernels):
@@ -104,7 +109,9 @@ def attend(kernels, heads, dtype, sequences, steps):
         tables = torch.tensor([sum(counts[:which]) for which, start, stop in runs for _ in range(start, stop)]).int()
         qkv = torch.cat([sequences[which][start:stop] for which, start, stop in runs])
         angles = kernels.rotary_angles(indices, torch.linspace(0.01, 1, heads.dim // 2))
-        mixed = kernels.attention(qkv, angles, heads, cache, Batch(indices, indices, tables, pages))
+        mixed = kernels.attention(
+            qkv, angles, heads, cache, Batch(indices, indices * 0, indices, indices + 1, tables, pages)
+        )
         for (which, start, stop), rows in zip(runs, mixed.split([run[2] - run[1] for run in runs]), strict=True):
             outputs[which][start:stop] = rows
     return outputs
@@ -134,6 +141,19 @@ def test_attention(kernels, heads, dtype, length):
     cuts = [0, 1, 2, 17, length - 20, length - 2, length - 1, length]
     chunked = [[(1, step, step + 1), (0, cuts[step], cuts[step + 1])] for step in range(7)] + [[(1, 7, 19)]]
     assert_close(attend(kernels, heads, dtype, sequences, chunked), whole, atol=0, rtol=0)
+
+
+def test_attention_both_ways_with_no_rotation(kernels):
+    heads, lengths = Heads(2, 2, 9, 0.3), [300, 1, 20]
+    indices = torch.cat([torch.arange(length) for length in lengths]).int()
+    visible, tables = (
+        torch.tensor(values).repeat_interleave(torch.tensor(lengths)).int() for values in (lengths, [0, 19, 20])
+    )
+    batch, qkv = Batch(indices, indices * 0, indices, visible, tables, torch.arange(22).int()), torch.randn(321, 54)
+    caches = torch.full((2, 22, *page_shape(2, 9)), math.nan)
+    assert_close(
+        kernels.attention(qkv, None, heads, caches[0], batch), ORACLE.attention(qkv, None, heads, caches[1], batch)
+    )
 
 
 def test_a_float16_cache_saturates(kernels):

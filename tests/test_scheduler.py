@@ -210,6 +210,19 @@ def test_an_urgent_request_preempts_and_finishes_first():
     assert simulation.scheduler.preemptions == 1
 
 
+def test_encoder_prompts_take_no_blocks_and_are_never_cut():
+    scheduler = Scheduler(Capacity(CONTEXT, 0, 4, 10, 8, prefix_caching=False))
+    for arrival, length in enumerate([4, 5, 3, 20, 10, 1]):
+        scheduler.add(Sequence(Prompt((Tokens((7,) * length),)), [], arrival=arrival, causal=False))
+    steps = []
+    while scheduler.queue:
+        step, sequences = scheduler.schedule()
+        steps.append([run.length for run in step.runs])
+        for sequence in sequences:
+            scheduler.remove(sequence)
+    assert steps == [[4, 5], [3], [20], [10], [1]]
+
+
 def test_digests_follow_content_and_not_how_it_was_cut():
     rows = np.arange(8, dtype=np.float32).reshape(4, 2)
 

@@ -298,16 +298,10 @@ def test_a_malformed_body_gets_a_400(server, data, kind):
 
 
 def test_no_value_in_any_field_gives_a_500(server):
-    schemas = requests.get(server.url + "/openapi.json").json()["components"]["schemas"]
-    values = [True, -1, 10**400, 1e308, "", "x", [], [None], [[1]], [{}], {"a": []}, {"": {}}]
-    bodies = {COMPLETE: "CompletionBody", CHAT: "ChatBody", "/generate": "GenerateBody", "/tokenize": "TokenizeBody"}
-    with requests.Session() as session:
-        for route, schema in bodies.items():
-            plain = {"max_tokens": 1, **({"messages": HELLO} if route == CHAT else {"prompt": "a"})}
-            for name in schemas[schema]["properties"]:
-                for value in values:
-                    status = session.post(server.url + route, json=plain | {name: value}).status_code
-                    assert status in (200, 400, 404), (route, name, value)
+    server.assert_no_500(COMPLETE, "CompletionBody", prompt="a", max_tokens=1)
+    server.assert_no_500(CHAT, "ChatBody", messages=HELLO, max_tokens=1)
+    server.assert_no_500("/generate", "GenerateBody", prompt="a", max_tokens=1)
+    server.assert_no_500("/tokenize", "TokenizeBody", prompt="a")
 
 
 @pytest.mark.parametrize("stream", [False, True])

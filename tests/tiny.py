@@ -41,10 +41,14 @@ def save_model(folder, dtype=torch.float32, shard_size="1GB", **config):
     return transformers.LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
 
 
-def save_tokenizer(folder, backend):
+def save_tokenizer(folder, backend, **options):
     backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
     tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", unk_token="<unk>", chat_template=TEMPLATE
+        tokenizer_object=backend,
+        bos_token="<s>",
+        eos_token="</s>",
+        unk_token="<unk>",
+        **{"chat_template": TEMPLATE} | options,
     )
     tokenizer.save_pretrained(folder)
     return tokenizer

@@ -12,9 +12,19 @@ if TYPE_CHECKING:
     from spanwise.core.engine_args import EngineArgs as EngineArgs
     from spanwise.core.errors import CheckpointError as CheckpointError
     from spanwise.core.errors import InvalidInputError as InvalidInputError
+    from spanwise.core.outputs import ClassificationOutput as ClassificationOutput
+    from spanwise.core.outputs import ClassificationRequestOutput as ClassificationRequestOutput
     from spanwise.core.outputs import CompletionOutput as CompletionOutput
+    from spanwise.core.outputs import EmbeddingOutput as EmbeddingOutput
+    from spanwise.core.outputs import EmbeddingRequestOutput as EmbeddingRequestOutput
     from spanwise.core.outputs import Logprob as Logprob
+    from spanwise.core.outputs import PoolingOutput as PoolingOutput
+    from spanwise.core.outputs import PoolingRequestOutput as PoolingRequestOutput
     from spanwise.core.outputs import RequestOutput as RequestOutput
+    from spanwise.core.outputs import ScoringOutput as ScoringOutput
+    from spanwise.core.outputs import ScoringRequestOutput as ScoringRequestOutput
+    from spanwise.core.pooling_params import PoolerConfig as PoolerConfig
+    from spanwise.core.pooling_params import PoolingParams as PoolingParams
     from spanwise.core.sampling_params import SamplingParams as SamplingParams
     from spanwise.engine.async_llm import AsyncLLM as AsyncLLM
     from spanwise.engine.async_llm_engine import AsyncLLMEngine as AsyncLLMEngine
@@ -33,7 +43,20 @@ _EXPORTS = {
     "core.adapters": ["LoRARequest"],
     "core.engine_args": ["AsyncEngineArgs", "EngineArgs"],
     "core.errors": ["CheckpointError", "InvalidInputError"],
-    "core.outputs": ["CompletionOutput", "Logprob", "RequestOutput"],
+    "core.outputs": [
+        "ClassificationOutput",
+        "ClassificationRequestOutput",
+        "CompletionOutput",
+        "EmbeddingOutput",
+        "EmbeddingRequestOutput",
+        "Logprob",
+        "PoolingOutput",
+        "PoolingRequestOutput",
+        "RequestOutput",
+        "ScoringOutput",
+        "ScoringRequestOutput",
+    ],
+    "core.pooling_params": ["PoolerConfig", "PoolingParams"],
     "core.sampling_params": ["SamplingParams"],
     "engine.async_llm": ["AsyncLLM"],
     "engine.async_llm_engine": ["AsyncLLMEngine"],

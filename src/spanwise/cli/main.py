@@ -5,11 +5,18 @@ import os
 import sys
 
 from spanwise import __version__
-from spanwise.cli import bench, bench_serve, chat, generate, serve
+from spanwise.cli import bench, bench_serve, chat, generate, segment, serve
 from spanwise.cli.options import with_dashes
 from spanwise.core.errors import CheckpointError, InvalidInputError
 
-COMMANDS = {"generate": generate, "chat": chat, "serve": serve, "bench": bench, "bench serve": bench_serve}
+COMMANDS = {
+    "generate": generate,
+    "chat": chat,
+    "serve": serve,
+    "segment": segment,
+    "bench": bench,
+    "bench serve": bench_serve,
+}
 
 
 def main(arguments: list[str] | None = None) -> int:

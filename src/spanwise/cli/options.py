@@ -34,6 +34,7 @@ HELP = {
     "generation_config": "auto, vllm to ignore the checkpoint's sampling defaults, or a folder",
     "max_logprobs": "the most alternatives reported for a position, or -1 for no cap",
     "logprobs_mode": "raw_logprobs, processed_logprobs, raw_logits or processed_logits",
+    "pooler_config": "a JSON object with pooling_type, use_activation or task",
     "temperature": "0 for the likeliest token, up to 2",
     "top_p": "keep the likeliest tokens up to this probability",
     "top_k": "keep this many tokens",

@@ -26,6 +26,11 @@ def optional_integer(field: str, value: Any, low: int, high: float = math.inf) -
     return None if value is None else integer(field, value, low, high)
 
 
+def size(config: Mapping[str, Any], name: str, default: int | None = None) -> int:
+    """A positive integer from a model's config."""
+    return integer(name, default if config.get(name) is None else config[name], 1)
+
+
 def number(field: str, value: Any, low: float, high: float, *, above_low: bool = False) -> float:
     is_real = isinstance(value, Real) and not isinstance(value, bool)
     if not is_real or not low <= value <= high or (above_low and value == low):

@@ -11,6 +11,10 @@ class ModelShape:
     kv_heads: int
     head_dim: int
     max_positions: int
+    causal: bool = True
+    """If not, a prompt is computed at once, and nothing of it is cached."""
+    default_positions: int | None = None
+    """The context to set up for unless asked otherwise, if less than the most."""
 
 
 @dataclass(frozen=True)
@@ -23,3 +27,8 @@ class Capacity:
     max_sequences: int
     """Sequences served in one step."""
     prefix_caching: bool = True
+
+    @property
+    def most_rows(self) -> int:
+        """In one step. Without blocks, a prompt is not cut, even to fit the budget."""
+        return self.token_budget if self.blocks else max(self.token_budget, self.max_model_len)

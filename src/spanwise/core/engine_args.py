@@ -7,6 +7,7 @@ from typing import Any
 
 from spanwise.core import checks
 from spanwise.core.errors import unsupported
+from spanwise.core.pooling_params import PoolerConfig
 
 LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits")
 
@@ -17,9 +18,10 @@ _CHOICES: dict[str, tuple[str | None, ...]] = {
     "tokenizer_mode": ("auto", "hf", "slow"),
     "logprobs_mode": LOGPROBS_MODES,
     "device": ("auto", "cpu"),
-    "model_impl": ("auto", "vllm", "spanwise"),
+    "model_impl": ("auto", "vllm", "spanwise", "terratorch"),
+    "io_processor_plugin": (None, "terratorch_segmentation", "prithvi_to_tiff"),
     "scheduling_policy": ("fcfs", "priority"),
-    "task": (None, "auto", "generate", "embed", "embedding", "classify", "score", "reward"),
+    "task": (None, "auto", "generate", "embed", "embedding", "classify", "score", "reward", "pooling", "encode"),
     "runner": ("auto", "generate", "pooling"),
     "convert": ("auto", "none", "embed", "classify"),
 }
@@ -28,8 +30,6 @@ _REFUSED = {
     "quantization": "load a checkpoint with 16-bit or 32-bit weights, without it",
     "speculative_config": "leave it out, which changes no token",
     "enable_lora": "merge the adapter into the checkpoint",
-    "pooler_config": "ask for SamplingParams(hidden_states=...) and pool them",
-    "io_processor_plugin": "leave it out",
     "distributed_executor_backend": "leave it out to run in this process",
     "logits_processors": "pass callables with each request, as SamplingParams(logits_processors=[...])",
 }
@@ -69,6 +69,10 @@ class EngineArgs:
     max_logprobs: int = 20
     logprobs_mode: str = "raw_logprobs"
     enable_prompt_embeds: bool = True
+    enable_mm_embeds: bool = True
+    pooler_config: PoolerConfig | dict[str, Any] | None = None
+    override_pooler_config: PoolerConfig | dict[str, Any] | None = None
+    """Its older name."""
 
     # Accepted so that vLLM's scripts run. None of them can change a result here.
     device: str = "auto"
@@ -87,10 +91,11 @@ class EngineArgs:
     max_seq_len_to_capture: int | None = None
     disable_custom_all_reduce: bool = False
     disable_log_stats: bool = False
-    enable_mm_embeds: bool = True
+    io_processor_plugin: str | None = None
     limit_mm_per_prompt: dict[str, Any] | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
     allowed_local_media_path: str = ""
+    allowed_media_domains: list[str] | None = None
     max_loras: int = 1
     max_lora_rank: int = 16
 
@@ -101,8 +106,6 @@ class EngineArgs:
     quantization: str | None = None
     speculative_config: dict[str, Any] | None = None
     enable_lora: bool = False
-    pooler_config: Any = None
-    io_processor_plugin: str | None = None
     logits_processors: Any = None
 
     @property

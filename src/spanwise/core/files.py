@@ -18,12 +18,19 @@ def read_text(path: Path) -> str:
 
 def read_json(path: Path) -> dict[str, Any]:
     """A file's JSON object, or an empty one if there is no such file."""
-    if not path.exists():
-        return {}
-    try:
-        content = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise CheckpointError(f"{path} is not valid JSON ({error}): repair it, or download it again.") from error
-    if not isinstance(content, dict):
+    if not isinstance(content := _parsed(path, {}), dict):
         raise CheckpointError(f"{path} must hold a JSON object: repair it, or download it again.")
     return content
+
+
+def read_json_list(path: Path) -> list[dict[str, Any]]:
+    if not isinstance(content := _parsed(path, []), list) or not all(isinstance(item, dict) for item in content):
+        raise CheckpointError(f"{path} must hold a JSON list of objects: repair it, or download it again.")
+    return content
+
+
+def _parsed(path: Path, default: Any) -> Any:
+    try:
+        return json.loads(read_text(path)) if path.exists() else default
+    except json.JSONDecodeError as error:
+        raise CheckpointError(f"{path} is not valid JSON ({error}): repair it, or download it again.") from error

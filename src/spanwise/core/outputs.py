@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Generic, Self, TypeVar
 
 from spanwise.core.adapters import LoRARequest
 
@@ -58,3 +58,59 @@ class RequestOutput:
     metrics: RequestMetrics | None = None
     lora_request: LoRARequest | None = None
     num_cached_tokens: int = 0
+
+
+@dataclass
+class PoolingOutput:
+    data: Tensor
+
+
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+
+@dataclass
+class ClassificationOutput:
+    probs: list[float]
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+
+@dataclass
+class ScoringOutput:
+    score: float
+
+
+Pooled = TypeVar("Pooled")
+
+
+@dataclass
+class PoolingRequestOutput(Generic[Pooled]):
+    request_id: str
+    outputs: Pooled
+    prompt_token_ids: list[int | None]
+    num_cached_tokens: int = 0
+    finished: bool = True
+
+    @classmethod
+    def of(cls, result: PoolingRequestOutput[PoolingOutput], outputs: Pooled) -> Self:
+        return cls(result.request_id, outputs, result.prompt_token_ids, result.num_cached_tokens)
+
+
+class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]): ...
+
+
+class ClassificationRequestOutput(PoolingRequestOutput[ClassificationOutput]): ...
+
+
+class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]): ...
+
+
+Output = RequestOutput | PoolingRequestOutput[PoolingOutput]

@@ -24,11 +24,15 @@ class Sequence:
     priority: int = 0
     arrival: int = 0
     reads_cache: bool = True
+    causal: bool = True
+    """If not, its positions are computed in one step, and need no blocks."""
     output_ids: list[int] = field(default_factory=list)
 
     computed: int = 0
     blocks: list[int] = field(default_factory=list)
     digests: list[bytes] = field(default_factory=list)
+    first_row: int = 0
+    """Its position i is row `first_row + i` of the step that computes it."""
     cached: int | None = None
     """How many positions the cache supplied when it first ran."""
 

@@ -26,6 +26,9 @@ class ServerArgs:
     ssl_cert_reqs: int = 0
 
     logits_processors: list[str] = field(default_factory=list)
+    allowed_local_media_path: str = ""
+    allowed_media_domains: list[str] = field(default_factory=list)
+    allowed_output_path: str = ""
     trust_request_chat_template: bool = False
     response_role: str = "assistant"
     return_tokens_as_token_ids: bool = False

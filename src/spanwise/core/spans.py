@@ -1,5 +1,6 @@
 """A prompt is a list of spans, whatever it was made from."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -10,9 +11,14 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
+from spanwise.core.errors import InvalidInputError
+
 
 class Span(ABC):
     """A stretch of positions that the runner can turn into embedding rows."""
+
+    segment: int = 0
+    """Which text of a pair it belongs to. Only encoders look, and they cache nothing."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -36,12 +42,13 @@ class Span(ABC):
 @dataclass(frozen=True)
 class Tokens(Span):
     ids: tuple[int, ...]
+    segment: int = 0
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def cut(self, start: int, stop: int) -> "Tokens":
-        return Tokens(self.ids[start:stop])
+        return Tokens(self.ids[start:stop], self.segment)
 
     def identity(self) -> bytes:
         return np.array(self.ids, np.int64).tobytes()
@@ -56,16 +63,39 @@ class Vectors(Span):
     """Embedding rows, `[length, hidden size]`."""
 
     rows: NDArray[np.float32]
+    segment: int = 0
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def cut(self, start: int, stop: int) -> "Vectors":
-        return Vectors(self.rows[start:stop])
+        return Vectors(self.rows[start:stop], self.segment)
 
     def identity(self) -> bytes:
         tag = np.int64(-1).tobytes()
         return b"".join(tag + row.tobytes() for row in self.rows)
+
+
+@dataclass(frozen=True, eq=False)
+class Media(Span):
+    """Named tensors that the model itself turns into `length` rows."""
+
+    tensors: dict[str, NDArray[np.float32]]
+    length: int
+
+    def __len__(self) -> int:
+        return self.length
+
+    def cut(self, start: int, stop: int) -> "Media":
+        if start > 0 or stop < self.length:
+            raise InvalidInputError("An image cannot be truncated: send a smaller one.", "truncate_prompt_tokens")
+        return self
+
+    def identity(self) -> bytes:
+        content = hashlib.sha256()
+        for name, tensor in sorted(self.tensors.items()):
+            content.update(repr((name, tensor.shape)).encode() + tensor.tobytes())
+        return (np.int64(-2).tobytes() + content.digest()) * self.length
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import asyncio
 import weakref
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from typing import Any, Self
 
 from torch import Tensor
@@ -10,10 +10,12 @@ from torch import Tensor
 from spanwise.core import checks
 from spanwise.core.adapters import LoRARequest
 from spanwise.core.engine_args import EngineArgs
-from spanwise.core.outputs import RequestOutput
+from spanwise.core.outputs import PoolingOutput, PoolingRequestOutput, RequestOutput
+from spanwise.core.pooling_params import PoolingParams
 from spanwise.core.sampling_params import SamplingParams
-from spanwise.core.spans import Vectors
+from spanwise.core.spans import Media, Vectors
 from spanwise.engine.background import BackgroundEngine, OutputStream
+from spanwise.engine.intake import Intake
 from spanwise.engine.request import Request
 from spanwise.engine.request_logger import RequestLogger
 from spanwise.prompts.forms import PromptType
@@ -36,7 +38,7 @@ class AsyncLLM:
     def from_engine_args(cls, engine_args: EngineArgs, *, request_logger: RequestLogger | None = None) -> Self:
         return cls(engine_args, request_logger=request_logger)
 
-    async def generate(
+    def generate(
         self,
         prompt: PromptType,
         sampling_params: SamplingParams | None,
@@ -47,21 +49,23 @@ class AsyncLLM:
         tokenization_kwargs: dict[str, Any] | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields outputs as `sampling_params.output_kind` says. Closing or cancelling it stops the work."""
-        background, ticket = self._background, object()
-        self._parsing[ticket] = checks.text("request_id", request_id)
-        try:
-            arguments = request_id, prompt, sampling_params, priority, tokenization_kwargs, lora_request
-            request = await asyncio.to_thread(background.engine.intake.request, *arguments)
-        finally:
-            aborted = self._parsing.pop(ticket, None) is None
-        stream = self._submit([request])
-        if aborted:
-            background.release(stream)
-        try:
-            async for output in stream:
-                yield output
-        finally:
-            background.release(stream)
+        return self._run(
+            Intake.request, request_id, prompt, sampling_params, priority, tokenization_kwargs, lora_request
+        )
+
+    def encode(
+        self,
+        prompt: PromptType,
+        pooling_params: PoolingParams | None,
+        request_id: str,
+        *,
+        lora_request: LoRARequest | None = None,
+        priority: int = 0,
+        tokenization_kwargs: dict[str, Any] | None = None,
+    ) -> AsyncGenerator[PoolingRequestOutput[PoolingOutput], None]:
+        """Yields one output, for `pooling_params.task` or else the model's own task."""
+        options = pooling_params, priority, tokenization_kwargs, lora_request
+        return self._run(Intake.pooling_request, request_id, prompt, *options)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Ends requests, which yield a last output with `finish_reason="abort"`. Unknown ids are ignored."""
@@ -102,11 +106,28 @@ class AsyncLLM:
             raise RuntimeError("This AsyncLLM has stopped: make a new one.")
         return self._running
 
-    def _submit(self, requests: list[Request]) -> OutputStream:
+    async def _run(self, build: Callable[..., Request], request_id: str, *arguments: Any) -> AsyncGenerator[Any, None]:
+        background, ticket = self._background, object()
+        self._parsing[ticket] = checks.text("request_id", request_id)
+        try:
+            request = await asyncio.to_thread(build, background.engine.intake, request_id, *arguments)
+        finally:
+            aborted = self._parsing.pop(ticket, None) is None
+        stream = self._submit([request])
+        if aborted:
+            background.release(stream)
+        try:
+            async for output in stream:
+                yield output
+        finally:
+            background.release(stream)
+
+    def _submit(self, requests: Sequence[Request]) -> OutputStream:
         if self._request_logger is not None:
             for request in requests:
                 prompt = request.first.prompt
                 tensors = [span.rows for span in prompt.spans if isinstance(span, Vectors)]
+                tensors += [t for span in prompt.spans if isinstance(span, Media) for t in span.tensors.values()]
                 ids = [token for token in prompt.token_ids if token is not None] or None
                 self._request_logger.log_inputs(request.id, prompt.text, ids, tensors, request.params, None)
         return self._background.submit(requests)

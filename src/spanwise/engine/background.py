@@ -5,15 +5,14 @@ import contextlib
 import queue
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from spanwise.core.engine_args import EngineArgs
 from spanwise.core.errors import InvalidInputError
 from spanwise.core.logs import logger
-from spanwise.core.outputs import RequestOutput
-from spanwise.core.sampling_params import RequestOutputKind
+from spanwise.core.outputs import Output
 from spanwise.engine.engine import Engine
 from spanwise.engine.request import Request
 
@@ -23,16 +22,16 @@ T = TypeVar("T")
 class OutputStream:
     """The outputs of some requests, in the order made. It belongs to the event loop that made it."""
 
-    def __init__(self, requests: list[Request]) -> None:
+    def __init__(self, requests: Sequence[Request]) -> None:
         self.loop = asyncio.get_running_loop()
         self.unfinished = {request.id for request in requests}
-        self._cumulative = {r.id for r in requests if r.params.output_kind is RequestOutputKind.CUMULATIVE}
-        self._items: deque[RequestOutput | Exception] = deque()
+        self._cumulative = {r.id for r in requests if r.is_cumulative}
+        self._items: deque[Output | Exception] = deque()
         self._arrived = asyncio.Event()
 
-    def put(self, item: RequestOutput | Exception) -> None:
+    def put(self, item: Output | Exception) -> None:
         last = self._items[-1] if self._items else None
-        if isinstance(item, RequestOutput) and isinstance(last, RequestOutput):
+        if last is not None and not isinstance(item, Exception) and not isinstance(last, Exception):
             is_outdated = last.request_id == item.request_id and item.request_id in self._cumulative
             if is_outdated:  # or a slow reader would pile up ever longer copies
                 self._items.pop()
@@ -42,7 +41,7 @@ class OutputStream:
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> RequestOutput:
+    async def __anext__(self) -> Any:
         if not self.unfinished:
             raise StopAsyncIteration
         while not self._items:
@@ -69,7 +68,7 @@ class BackgroundEngine:
     def alive(self) -> bool:
         return self._thread.is_alive()
 
-    def submit(self, requests: list[Request]) -> OutputStream:
+    def submit(self, requests: Sequence[Request]) -> OutputStream:
         stream = OutputStream(requests)
         self._commands.put(lambda: self._add(requests, stream))
         return stream
@@ -108,7 +107,7 @@ class BackgroundEngine:
                 self.engine.reset()
                 self._fail_all(f"A step of the engine failed: {type(error).__name__}: {error}")
 
-    def _add(self, requests: list[Request], stream: OutputStream) -> None:
+    def _add(self, requests: Sequence[Request], stream: OutputStream) -> None:
         try:
             for request in requests:
                 self.engine.add(request)
@@ -116,7 +115,7 @@ class BackgroundEngine:
         except InvalidInputError as error:
             _send([(stream, error)])
 
-    def _deliver(self, outputs: list[RequestOutput]) -> None:
+    def _deliver(self, outputs: list[Output]) -> None:
         items = [(self._streams[output.request_id], output) for output in outputs]
         for output in outputs:
             if output.finished:
@@ -129,7 +128,7 @@ class BackgroundEngine:
         self._streams.clear()
 
 
-def _send(items: list[tuple[OutputStream, RequestOutput | Exception]]) -> set[asyncio.AbstractEventLoop]:
+def _send(items: list[tuple[OutputStream, Output | Exception]]) -> set[asyncio.AbstractEventLoop]:
     """Wakes each event loop once, and gives those that have closed."""
     by_loop = defaultdict(list)
     for stream, item in items:
@@ -140,6 +139,6 @@ def _send(items: list[tuple[OutputStream, RequestOutput | Exception]]) -> set[as
     return {loop for loop in by_loop if loop.is_closed()}
 
 
-def _put_all(items: list[tuple[OutputStream, RequestOutput | Exception]]) -> None:
+def _put_all(items: list[tuple[OutputStream, Output | Exception]]) -> None:
     for stream, item in items:
         stream.put(item)

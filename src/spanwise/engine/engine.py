@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from typing import Any
 
 import torch
@@ -11,13 +11,13 @@ import torch
 from spanwise.core.engine_args import EngineArgs
 from spanwise.core.errors import InvalidInputError
 from spanwise.core.logs import logger
-from spanwise.core.outputs import RequestOutput
+from spanwise.core.outputs import Output
 from spanwise.core.readout import run_readouts
 from spanwise.core.sequence import Sequence
 from spanwise.engine.intake import Intake
 from spanwise.engine.observer import Observer
 from spanwise.engine.request import Request
-from spanwise.runner.cache import Cache, cache_dtype, plan_capacity
+from spanwise.runner.capacity import plan_capacity
 from spanwise.runner.loading import load_model
 from spanwise.runner.runner import Runner
 from spanwise.scheduling.scheduler import Scheduler
@@ -30,17 +30,16 @@ class Engine:
     def __init__(self, args: EngineArgs) -> None:
         model = load_model(args)
         self.capacity = capacity = plan_capacity(args, model.shape)
-        cache = Cache(model.shape, cache_dtype(args), capacity)
-        self.runner = Runner(model, cache, capacity, args.enforce_eager)
+        self.runner = Runner(model, args, capacity)
         self.intake = Intake(args, model, capacity)
         self.scheduler = Scheduler(capacity)
         self.requests: dict[str, Request] = {}
         self.observer = Observer()
         self._arrivals = itertools.count()
+        size = f"a cache of {self.runner.cache.bytes / 2**30:.2f} GiB ({capacity.blocks * capacity.block_size} tokens)"
+        cache = size if capacity.blocks else "no cache, as an encoder needs none"
         logger.info(
-            "%s on %s kernels, %d threads, with a cache of %.2f GiB (%d tokens)",
-            *(args.model, model.kernels.name, model.kernels.threads),
-            *(cache.bytes / 2**30, capacity.blocks * capacity.block_size),
+            "%s on %s kernels, %d threads, with %s", args.model, model.kernels.name, model.kernels.threads, cache
         )
 
     def add(self, request: Request) -> None:
@@ -50,12 +49,12 @@ class Engine:
         request.first.arrival = next(self._arrivals)
         self.scheduler.add(request.first)
 
-    def abort(self, request_id: str) -> RequestOutput | None:
+    def abort(self, request_id: str) -> Output | None:
         """Ends a request, if it is open, and gives its last output."""
         request = self.requests.get(request_id)
         return None if request is None else self._report(request, request.end("abort"))
 
-    def step(self) -> list[RequestOutput]:
+    def step(self) -> list[Output]:
         step, sequences = self.scheduler.schedule()
         started = time.time()
         self.runner.execute(step)
@@ -74,7 +73,7 @@ class Engine:
             sequence.forks.clear()
         return [output for request, own in stepped.items() if (output := self._report(request, own))]
 
-    def run(self, requests: list[Request]) -> Generator[RequestOutput, None, None]:
+    def run(self, requests: Iterable[Request]) -> Generator[Any, None, None]:
         """Steps an idle engine until these requests finish. If it is cut short, it holds nothing after."""
         if self.requests:  # a second interrupt cut the last reset short
             self.reset()
@@ -109,7 +108,7 @@ class Engine:
         self.forget_prefixes()
         self.requests = {}
 
-    def _report(self, request: Request, sequences: list[Sequence]) -> RequestOutput | None:
+    def _report(self, request: Request, sequences: list[Sequence]) -> Output | None:
         if failed := next((sequence for sequence in sequences if sequence.finish_reason == "error"), None):
             sequences = request.end("error", failed.stop_reason)
         generated, previous_time = request.generated, request.metrics.last_token_time

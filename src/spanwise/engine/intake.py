@@ -7,12 +7,15 @@ from spanwise.core import checks
 from spanwise.core.config import Capacity
 from spanwise.core.engine_args import EngineArgs
 from spanwise.core.errors import InvalidInputError, unsupported
+from spanwise.core.pooling_params import PoolingParams
 from spanwise.core.readout import Readout
 from spanwise.core.sampling_params import SamplingParams
 from spanwise.core.sequence import Sequence
 from spanwise.core.spans import Prompt
 from spanwise.engine.detokenizer import Detokenizer
-from spanwise.engine.request import Request
+from spanwise.engine.generation import GenerationRequest
+from spanwise.engine.request import PoolingRequest
+from spanwise.prompts.media import MediaParser
 from spanwise.prompts.parser import PromptParser, Reading
 from spanwise.readouts.adjustments import Adjustments, Bans
 from spanwise.readouts.hidden_states import HiddenStates
@@ -26,7 +29,7 @@ class Intake:
 
     def __init__(self, args: EngineArgs, model: LoadedModel, capacity: Capacity) -> None:
         shape, tokenizer = model.shape, model.tokenizer
-        self.parser = PromptParser(
+        self.parser: PromptParser = PromptParser(
             args.model,
             tokenizer,
             shape.vocab_size,
@@ -34,6 +37,11 @@ class Intake:
             capacity.max_model_len,
             args.enable_prompt_embeds,
         )
+        if not model.model.reads_text:
+            self.parser = MediaParser(
+                **vars(self.parser), measure=model.model.measure_media, takes_media=args.enable_mm_embeds
+            )
+        self.pooler, self._model = model.pooler, model.model
         self.detokenizer = None if tokenizer is None else Detokenizer(tokenizer)
         self.score_cache = ScoreCache(capacity.block_size) if capacity.prefix_caching else None
         self.defaults = model.generation.defaults
@@ -51,9 +59,10 @@ class Intake:
         priority: int = 0,
         tokenization: dict[str, Any] | None = None,
         adapter: Any = None,
-    ) -> Request:
-        if adapter is not None:
-            raise unsupported("lora_request", "merge the adapter into the checkpoint")
+    ) -> GenerationRequest:
+        if not hasattr(self._model, "head"):
+            tasks = ", ".join(self.pooler.tasks)
+            raise InvalidInputError(f"{self.parser.model} cannot generate text: use it for pooling ({tasks}).", "model")
         params = SamplingParams(**self.defaults) if params is None else params
         if not isinstance(params, SamplingParams):
             raise checks.invalid("sampling_params", "a SamplingParams", params)
@@ -69,9 +78,41 @@ class Intake:
             count = self._shape.layers + 1
             layers = (checks.integer("hidden_layers", layer, -count, count - 1) for layer in params.hidden_layers or ())
             readouts.append(HiddenStates(params.hidden_states == "all", tuple(layer % count for layer in layers)))
+        sequence = self._sequence(request_id, parsed, readouts, priority, reads_cache, adapter)
+        return GenerationRequest(sequence, params, self.detokenizer if params.detokenize else None)
+
+    def pooling_request(
+        self,
+        request_id: str,
+        prompt: Any,
+        params: Any,
+        priority: int = 0,
+        tokenization: dict[str, Any] | None = None,
+        adapter: Any = None,
+        task: str | None = None,
+    ) -> PoolingRequest:
+        params = PoolingParams() if params is None else params
+        if not isinstance(params, PoolingParams):
+            raise checks.invalid("pooling_params", "a PoolingParams", params)
+        params = params.for_task(task)
+        readout = self.pooler.readout(params)
+        reading = Reading.from_options(tokenization or {}, params.truncate_prompt_tokens, pooling=True)
+        parsed, reads_cache = self.parser.parse(prompt, reading, max_tokens=0), not params.skip_reading_prefix_cache
+        return PoolingRequest(
+            self._sequence(request_id, parsed, [readout], priority, reads_cache, adapter), params, readout
+        )
+
+    def _sequence(
+        self, request_id: str, prompt: Prompt, readouts: list[Readout], priority: int, reads_cache: bool, adapter: Any
+    ) -> Sequence:
+        if adapter is not None:
+            raise unsupported("lora_request", "merge the adapter into the checkpoint")
+        for span in prompt.spans:
+            self._model.check_span(span)
         priority = checks.integer("priority", priority, -(2**63), 2**63 - 1)
-        sequence = Sequence(parsed, readouts, request_id, priority=priority, reads_cache=reads_cache)
-        return Request(sequence, params, self.detokenizer if params.detokenize else None)
+        return Sequence(
+            prompt, readouts, request_id, priority=priority, reads_cache=reads_cache, causal=self._shape.causal
+        )
 
     def _sampler(self, params: SamplingParams, prompt: Prompt) -> Sampler:
         vocab_size = self._shape.vocab_size

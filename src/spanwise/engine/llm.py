@@ -1,12 +1,13 @@
 """The offline interface."""
 
+import functools
 import itertools
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -15,14 +16,28 @@ from spanwise.core import checks
 from spanwise.core.adapters import LoRARequest
 from spanwise.core.engine_args import EngineArgs
 from spanwise.core.errors import InvalidInputError
-from spanwise.core.outputs import RequestOutput
+from spanwise.core.outputs import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    PoolingOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringRequestOutput,
+)
+from spanwise.core.pooling_params import PoolingParams
 from spanwise.core.sampling_params import RequestOutputKind, SamplingParams
 from spanwise.engine.engine import Engine
+from spanwise.engine.request import Request
+from spanwise.engine.scoring import Scoring
 from spanwise.prompts.chat import Conversation
 from spanwise.prompts.chat_template import template_source
 from spanwise.prompts.forms import PromptType
 from spanwise.prompts.parser import split_prompts
 from spanwise.prompts.tokenizer import Tokenizer
+
+R = TypeVar("R", bound=Request)
 
 
 class LLM:
@@ -52,29 +67,11 @@ class LLM:
         If any prompt is invalid, this raises `ValueError` and runs none.
         """
         batch = _gather(prompts, prompt_embeds=prompt_embeds, prompt_token_ids=prompt_token_ids)
-        adapters = _for_each("lora_request", lora_request, len(batch))
-        params = _for_each("sampling_params", sampling_params, len(batch))
-        priorities = _for_each("priority", priority, len(batch))
-        requests = []
-        for index, prompt in enumerate(batch):
-            try:
-                options = params[index], priorities[index] or 0, tokenization_kwargs, adapters[index]
-                requests.append(self._engine.intake.request(str(next(self._ids)), prompt, *options))
-                requests[-1].params.output_kind = RequestOutputKind.FINAL_ONLY
-            except InvalidInputError as error:
-                raise InvalidInputError(f"Prompt {index}: {error}", error.field) if len(batch) > 1 else error from None
-
-        results, tokens = {}, 0
-        progress = use_tqdm if callable(use_tqdm) else tqdm
-        bar = progress(total=len(requests), desc="Generating", unit="prompt", disable=not use_tqdm)
-        with bar, self._take_turn(), closing(self._engine.run(requests)) as outputs:
-            for output in outputs:
-                results[output.request_id] = output
-                tokens += sum(len(choice.token_ids) for choice in output.outputs)
-                if use_tqdm and (seconds := bar.format_dict["elapsed"]):
-                    bar.set_postfix_str(f"{tokens / seconds:.0f} tokens/s", refresh=False)
-                bar.update()
-        return [results[request.id] for request in requests]
+        options = priority, tokenization_kwargs, lora_request
+        requests = self._requests(self._engine.intake.request, batch, ("sampling_params", sampling_params), *options)
+        for request in requests:
+            request.params.output_kind = RequestOutputKind.FINAL_ONLY
+        return self._run(requests, use_tqdm)
 
     def chat(
         self,
@@ -98,6 +95,47 @@ class LLM:
             for conversation in (items if items and isinstance(items[0], list | tuple) else [items])
         ]
         return self.generate(conversations, sampling_params, **options)
+
+    def encode(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        *,
+        pooling_task: str | None = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+        priority: int | Sequence[int] | None = None,
+        truncate_prompt_tokens: int | None = None,
+        tokenization_kwargs: dict[str, Any] | None = None,
+    ) -> list[PoolingRequestOutput[PoolingOutput]]:
+        """A tensor for each prompt, in `.outputs.data`. Without a task, it is the model's own."""
+        tokenization = {"truncate_prompt_tokens": truncate_prompt_tokens, **(tokenization_kwargs or {})}
+        build = functools.partial(self._engine.intake.pooling_request, task=pooling_task)
+        options = ("pooling_params", pooling_params), priority, tokenization, lora_request
+        return self._run(self._requests(build, split_prompts(prompts), *options), use_tqdm)
+
+    def embed(self, prompts: PromptType | Sequence[PromptType], **options: Any) -> list[EmbeddingRequestOutput]:
+        """A vector for each prompt, in `.outputs.embedding`. The keywords are those of `encode`."""
+        results = self.encode(prompts, pooling_task="embed", **options)
+        return [EmbeddingRequestOutput.of(r, EmbeddingOutput(r.outputs.data.tolist())) for r in results]
+
+    def classify(self, prompts: PromptType | Sequence[PromptType], **options: Any) -> list[ClassificationRequestOutput]:
+        """Each label's probability, in `.outputs.probs`."""
+        results = self.encode(prompts, pooling_task="classify", **options)
+        return [ClassificationRequestOutput.of(r, ClassificationOutput(r.outputs.data.tolist())) for r in results]
+
+    def reward(
+        self, prompts: PromptType | Sequence[PromptType], **options: Any
+    ) -> list[PoolingRequestOutput[PoolingOutput]]:
+        """The head's output at every position."""
+        return self.encode(prompts, pooling_task="token_classify", **options)
+
+    def score(
+        self, data_1: PromptType | Sequence[PromptType], data_2: PromptType | Sequence[PromptType], **options: Any
+    ) -> list[ScoringRequestOutput]:
+        """How well each pair matches, in `.outputs.score`: one with one, one with many, or many with as many."""
+        scoring = Scoring(self._engine.intake.pooler, split_prompts(data_1), split_prompts(data_2))
+        return scoring.combine(self.encode(scoring.prompts, pooling_task=scoring.task, **options))
 
     def embed_tokens(self, text_or_ids: str | Sequence[int] | Tensor, *, add_special_tokens: bool = True) -> Tensor:
         """The model's input embeddings, as float32 `[tokens, hidden size]`.
@@ -134,6 +172,40 @@ class LLM:
         if self._loaded is None:
             raise RuntimeError("This LLM is closed: make a new one.")
         return self._loaded
+
+    def _requests(
+        self,
+        build: Callable[..., R],
+        batch: list[Any],
+        params: tuple[str, Any],
+        priority: Any,
+        tokenization: Any,
+        adapter: Any,
+    ) -> list[R]:
+        given = params, ("priority", priority or 0), ("lora_request", adapter)
+        rows = zip(batch, *(_for_each(field, value, len(batch)) for field, value in given), strict=True)
+        requests = []
+        for index, (prompt, own_params, own_priority, own_adapter) in enumerate(rows):
+            try:
+                requests.append(
+                    build(str(next(self._ids)), prompt, own_params, own_priority, tokenization, own_adapter)
+                )
+            except InvalidInputError as error:
+                raise InvalidInputError(f"Prompt {index}: {error}", error.field) if len(batch) > 1 else error from None
+        return requests
+
+    def _run(self, requests: Sequence[Request], use_tqdm: bool | Callable[..., Any]) -> list[Any]:
+        results, tokens = {}, 0
+        by_id = {request.id: request for request in requests}
+        bar = (use_tqdm if callable(use_tqdm) else tqdm)(total=len(requests), unit="prompt", disable=not use_tqdm)
+        with bar, self._take_turn(), closing(self._engine.run(requests)) as outputs:
+            for output in outputs:
+                results[output.request_id] = output
+                tokens += by_id[output.request_id].generated
+                if use_tqdm and tokens and (seconds := bar.format_dict["elapsed"]):
+                    bar.set_postfix_str(f"{tokens / seconds:.0f} tokens/s", refresh=False)
+                bar.update()
+        return [results[request.id] for request in requests]
 
     @contextmanager
     def _take_turn(self) -> Iterator[None]:

@@ -13,6 +13,8 @@ from spanwise.core.readout import Draw
 PAGE = 16
 """Cache slots that are stored together. A block is a whole number of pages."""
 
+ACTIVATIONS = ("identity", "silu", "gelu", "gelu_tanh", "relu", "tanh")
+
 Matrix = TypeVar("Matrix")
 
 
@@ -28,9 +30,13 @@ class Batch(NamedTuple):
     """Where a step's rows belong. All are int32, and all but `pages` have one entry a row."""
 
     positions: Tensor
-    """For rotary embeddings."""
+    """For position embeddings."""
+    segments: Tensor
+    """Which text of a pair the row is from."""
     indices: Tensor
-    """Each row's index in its sequence's cache, for masks and slots."""
+    """Each row's index in its sequence's cache."""
+    visible: Tensor
+    """How many of its sequence's positions it attends to."""
     tables: Tensor
     """Where the row's sequence starts in `pages`. A sequence's rows are adjacent and in order."""
     pages: Tensor
@@ -57,7 +63,9 @@ class Kernels(ABC, Generic[Matrix]):
     threads: int
 
     @abstractmethod
-    def pack(self, parts: list[Stored], bias: Tensor | None = None, gated: bool = False) -> Matrix:
+    def pack(
+        self, parts: list[Stored], bias: Tensor | None = None, activation: str = "identity", gated: bool = False
+    ) -> Matrix:
         """Joins `[outputs, inputs]` weights of one dtype, keeping it. A gated matrix has two parts: gate and up."""
 
     @abstractmethod
@@ -66,18 +74,23 @@ class Kernels(ABC, Generic[Matrix]):
 
     @abstractmethod
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-        """`x @ weights.T + bias`, or `silu(gate) * up` of that if gated; plus the residual."""
+        """`activation(x @ weights.T + bias)`, or `activation(gate) * up` if gated; plus the residual."""
 
     @abstractmethod
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor: ...
+    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
+        """A layer norm if there is a bias, and an RMS norm if not."""
+
+    @abstractmethod
+    def add_rows(self, x: Tensor, table: Tensor, indices: Tensor) -> Tensor:
+        """`x + table[indices]`."""
 
     @abstractmethod
     def rotary_angles(self, positions: Tensor, frequencies: Tensor) -> Tensor:
         """For each row, the cosines and then the sines of position times frequency."""
 
     @abstractmethod
-    def attention(self, qkv: Tensor, angles: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
-        """Rotates, writes every row's key and value to `cache`, `[pages, *page_shape]`, then attends causally."""
+    def attention(self, qkv: Tensor, angles: Tensor | None, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
+        """Rotates, writes every row's key and value to `cache`, `[pages, *page_shape]`, then attends."""
 
     @abstractmethod
     def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:

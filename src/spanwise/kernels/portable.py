@@ -1,6 +1,7 @@
 """Every kernel in plain PyTorch: the fallback, and the oracle that the others are tested against."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -11,12 +12,21 @@ from spanwise.core.readout import Draw
 from spanwise.kernels.interface import PAGE, Batch, Heads, Kernels, Stored
 
 WIDENED_AT_ONCE = 1 << 20  # weights, so that a 16-bit matrix never exists whole in float32
+ACTIVATE: dict[str, Callable[[Tensor], Tensor]] = {
+    "identity": lambda x: x,
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "relu": functional.relu,
+    "tanh": torch.tanh,
+}
 
 
 @dataclass(frozen=True)
 class DenseMatrix:
     weights: Tensor
     bias: Tensor | None
+    activation: str
     gated: bool
 
 
@@ -28,8 +38,10 @@ class PortableKernels(Kernels[DenseMatrix]):
     def __init__(self, threads: int) -> None:
         self.threads = threads
 
-    def pack(self, parts: list[Stored], bias: Tensor | None = None, gated: bool = False) -> DenseMatrix:
-        return DenseMatrix(torch.cat([part.read() for part in parts]), bias, gated)
+    def pack(
+        self, parts: list[Stored], bias: Tensor | None = None, activation: str = "identity", gated: bool = False
+    ) -> DenseMatrix:
+        return DenseMatrix(torch.cat([part.read() for part in parts]), bias, activation, gated)
 
     def lookup(self, matrix: DenseMatrix, ids: list[int]) -> Tensor:
         return matrix.weights[ids].float()
@@ -43,21 +55,29 @@ class PortableKernels(Kernels[DenseMatrix]):
             result += matrix.bias
         if matrix.gated:
             gate, up = result.chunk(2, dim=1)
-            result = functional.silu(gate) * up
+            result = ACTIVATE[matrix.activation](gate) * up
+        else:
+            result = ACTIVATE[matrix.activation](result)
         if residual is not None:
             result += residual
         return result if out is None else out.copy_(result)
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        return functional.rms_norm(x, weight.shape, weight, epsilon)
+    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
+        if bias is None:
+            return functional.rms_norm(x, weight.shape, weight, epsilon)
+        return functional.layer_norm(x, weight.shape, weight, bias, epsilon)
+
+    def add_rows(self, x: Tensor, table: Tensor, indices: Tensor) -> Tensor:
+        return x + table[indices]
 
     def rotary_angles(self, positions: Tensor, frequencies: Tensor) -> Tensor:
         angles = positions[:, None].float() * frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=1)
 
-    def attention(self, qkv: Tensor, angles: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
+    def attention(self, qkv: Tensor, angles: Tensor | None, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
         queries, keys, values = qkv.unflatten(1, (-1, heads.dim)).split([heads.queries, heads.keys, heads.keys], 1)
-        queries, keys = _rotate(queries, angles), _rotate(keys, angles)
+        if angles is not None:
+            queries, keys = _rotate(queries, angles), _rotate(keys, angles)
         # Both as [page, slot, head, dim].
         key_cache = cache[:, :, 0].unflatten(2, (-1, PAGE)).permute(0, 3, 1, 2)[..., : heads.dim]
         value_cache = cache[:, :, 1].unflatten(2, (PAGE, -1)).permute(0, 2, 1, 3)[..., : heads.dim]
@@ -68,11 +88,11 @@ class PortableKernels(Kernels[DenseMatrix]):
 
         tables, counts = (column.tolist() for column in batch.tables.unique_consecutive(return_counts=True))
         outputs = []
-        for table, query, indices in zip(tables, queries.split(counts), batch.indices.split(counts), strict=True):
-            length = int(indices[-1]) + 1
+        for table, query, reach in zip(tables, queries.split(counts), batch.visible.split(counts), strict=True):
+            length = int(reach[-1])
             pages = batch.pages[table : table + math.ceil(length / PAGE)]
             seen = [part[pages].flatten(0, 1)[:length].float().transpose(0, 1) for part in (key_cache, value_cache)]
-            visible = torch.arange(length, device=indices.device) <= indices[:, None]
+            visible = torch.arange(length, device=reach.device) < reach[:, None]
             mixed = functional.scaled_dot_product_attention(
                 query.transpose(0, 1)[None], seen[0][None], seen[1][None], visible, scale=heads.scale, enable_gqa=True
             )

@@ -1,4 +1,4 @@
-"""Causal self-attention over the paged cache."""
+"""Self-attention over the paged cache."""
 
 from torch import Tensor
 
@@ -8,11 +8,16 @@ from spanwise.layers.weights import Weights
 
 
 class Attention:
-    def __init__(self, weights: Weights, width: int, heads: Heads, bias: bool) -> None:
-        queries, keys = heads.queries * heads.dim, heads.keys * heads.dim
-        self._kernels, self._heads = weights.kernels, heads
-        self._qkv = Linear(weights, width, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, bias)
-        self._out = Linear(weights, queries, {"o_proj": width}, bias)
+    """`names` are the checkpoint's query, key and value projections, or their fusion, and then the output's."""
 
-    def __call__(self, x: Tensor, angles: Tensor, cache: Tensor, batch: Batch, residual: Tensor) -> Tensor:
+    def __init__(self, weights: Weights, names: tuple[str, ...], width: int, heads: Heads, bias: bool) -> None:
+        *inputs, output = names
+        sizes = [heads.queries * heads.dim, heads.keys * heads.dim, heads.keys * heads.dim]
+        self._kernels, self._heads = weights.kernels, heads
+        self._qkv = Linear(
+            weights, width, dict(zip(inputs, sizes if len(inputs) == 3 else [sum(sizes)], strict=True)), bias
+        )
+        self._out = Linear(weights, sizes[0], {output: width}, bias)
+
+    def __call__(self, x: Tensor, angles: Tensor | None, cache: Tensor, batch: Batch, residual: Tensor) -> Tensor:
         return self._out(self._kernels.attention(self._qkv(x), angles, self._heads, cache, batch), residual)

@@ -1,6 +1,5 @@
 """Normalisation."""
 
-import torch
 from torch import Tensor
 
 from spanwise.layers.weights import Weights
@@ -8,9 +7,18 @@ from spanwise.layers.weights import Weights
 
 class RmsNorm:
     def __init__(self, weights: Weights, width: int, epsilon: float) -> None:
-        self._kernels = weights.kernels
-        self._weight = weights.get("weight", width).read().to(torch.float32, copy=True)
-        self._epsilon = epsilon
+        self._kernels, self._epsilon = weights.kernels, epsilon
+        self._weight = weights.floats("weight", width)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._kernels.rms_norm(x, self._weight, self._epsilon)
+        return self._kernels.norm(x, self._weight, None, self._epsilon)
+
+
+class LayerNorm:
+    def __init__(self, weights: Weights, width: int, epsilon: float) -> None:
+        names = ("gamma", "beta") if weights.has("gamma") else ("weight", "bias")  # the first BERTs' names
+        self._kernels, self._epsilon = weights.kernels, epsilon
+        self._weight, self._bias = (weights.floats(name, width) for name in names)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._kernels.norm(x, self._weight, self._bias, self._epsilon)

@@ -1,5 +1,6 @@
 """The Llama family: Llama 1 to 3, SmolLM, TinyLlama and others saved as LlamaForCausalLM."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,18 +10,18 @@ from spanwise.core import checks
 from spanwise.core.config import ModelShape
 from spanwise.kernels.interface import Batch, Heads
 from spanwise.layers.attention import Attention
-from spanwise.layers.linear import Embedding, Linear
+from spanwise.layers.linear import Embedding, Linear, activation_of
 from spanwise.layers.norm import RmsNorm
 from spanwise.layers.rotary import Rotary, RotaryConfig
 from spanwise.layers.weights import Weights
-from spanwise.models.decoder import Decoder
+from spanwise.models.model import Classifier, Model, head_of, labels_of
+
+PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
 
 
 class LlamaConfig:
     def __init__(self, config: dict[str, Any]) -> None:
-        def size(name: str, default: int | None = None) -> int:
-            return checks.integer(name, default if config.get(name) is None else config[name], 1)
-
+        size = functools.partial(checks.size, config)
         self.width, self.inner_width = size("hidden_size"), size("intermediate_size")
         queries = size("num_attention_heads")
         keys, dim = size("num_key_value_heads", queries), size("head_dim", self.width // queries)
@@ -28,8 +29,8 @@ class LlamaConfig:
             raise checks.invalid("num_key_value_heads", f"a divisor of num_attention_heads ({queries})", keys)
         if dim % 2:
             raise checks.invalid("head_dim", "even", dim)
-        checks.choice("hidden_act", config.get("hidden_act", "silu"), ("silu", "swish"))
 
+        self.activation = activation_of(config, "hidden_act", "silu")
         self.heads = Heads(queries, keys, dim, scale=dim**-0.5)
         self.rotary = RotaryConfig.read(config, dim)
         self.epsilon = checks.number("rms_norm_eps", config.get("rms_norm_eps", 1e-6), 0, 1)
@@ -43,9 +44,11 @@ class LlamaLayer:
     def __init__(self, config: LlamaConfig, weights: Weights) -> None:
         width, inner, mlp = config.width, config.inner_width, weights.under("mlp")
         self.attention_norm = RmsNorm(weights.under("input_layernorm"), width, config.epsilon)
-        self.attention = Attention(weights.under("self_attn"), width, config.heads, config.attention_bias)
+        self.attention = Attention(weights.under("self_attn"), PROJECTIONS, width, config.heads, config.attention_bias)
         self.mlp_norm = RmsNorm(weights.under("post_attention_layernorm"), width, config.epsilon)
-        self.gate_up = Linear(mlp, width, {"gate_proj": inner, "up_proj": inner}, config.mlp_bias, gated=True)
+        self.gate_up = Linear(
+            mlp, width, {"gate_proj": inner, "up_proj": inner}, config.mlp_bias, config.activation, gated=True
+        )
         self.down = Linear(mlp, inner, {"down_proj": width}, config.mlp_bias)
 
     def __call__(self, x: Tensor, angles: Tensor, cache: Tensor, batch: Batch) -> Tensor:
@@ -53,19 +56,24 @@ class LlamaLayer:
         return self.down(self.gate_up(self.mlp_norm(x)), residual=x)
 
 
-class Llama(Decoder):
+class Llama(Model):
     def __init__(self, config: dict[str, Any], weights: Weights) -> None:
-        llama, body = LlamaConfig(config), weights.under("model")
+        llama, body = LlamaConfig(config), weights.holding("embed_tokens.weight", "model", "")
         vocab_size, width = llama.shape.vocab_size, llama.width
         # The largest tensors come first, while there is most room for their unpacked copies.
         self.embedding = Embedding(body, "embed_tokens", vocab_size, width)
-        self.head = self.embedding if llama.tied else Linear(weights, width, {"lm_head": vocab_size})
+        if head_of(config) in ("sequence", "token"):
+            labels = labels_of(config)
+            score = Linear(weights, width, {"score": len(labels)}, bias=weights.has("score.bias"))
+            self.classifier = Classifier([score], labels, "lasttoken" if head_of(config) == "sequence" else None, True)
+        elif head_of(config) != "none":
+            self.head = self.embedding if llama.tied else Linear(weights, width, {"lm_head": vocab_size})
         self.rotary = Rotary(weights.kernels, llama.rotary)
         self.layers = [LlamaLayer(llama, body.under(f"layers.{index}")) for index in range(llama.shape.layers)]
         self.norm = RmsNorm(body.under("norm"), width, llama.epsilon)
 
-    @staticmethod
-    def shape(config: dict[str, Any]) -> ModelShape:
+    @classmethod
+    def shape(cls, config: dict[str, Any]) -> ModelShape:
         return LlamaConfig(config).shape
 
     def states(self, x: Tensor, batch: Batch, caches: list[Tensor]) -> Iterator[Tensor]:

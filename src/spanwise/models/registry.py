@@ -3,20 +3,38 @@
 from typing import Any
 
 from spanwise.core.errors import CheckpointError
-from spanwise.models.decoder import Decoder
+from spanwise.models.bert import Bert, DistilBert, Roberta
 from spanwise.models.llama import Llama
+from spanwise.models.model import HEADS, Model
+from spanwise.models.prithvi import Prithvi
 
-ARCHITECTURES: dict[str, type[Decoder]] = {"LlamaForCausalLM": Llama, "LLaMAForCausalLM": Llama}
-MODEL_TYPES: dict[str, type[Decoder]] = {"llama": Llama}
+DECODER_ENDINGS = ("ForCausalLM", "Model", "ForSequenceClassification", "ForTokenClassification")
+ENCODERS: dict[str, type[Model]] = {"Bert": Bert, "Roberta": Roberta, "XLMRoberta": Roberta, "DistilBert": DistilBert}
+
+ARCHITECTURES: dict[str, type[Model]] = {
+    **{stem + ending: Llama for stem in ("Llama", "LLaMA") for ending in DECODER_ENDINGS},
+    **{stem + ending: family for stem, family in ENCODERS.items() for ending in HEADS if ending != "ForCausalLM"},
+    "PrithviGeoSpatialMAE": Prithvi,
+    "Terratorch": Prithvi,
+}
+MODEL_TYPES: dict[str, type[Model]] = {
+    "llama": Llama,
+    "bert": Bert,
+    "roberta": Roberta,
+    "xlm-roberta": Roberta,
+    "distilbert": DistilBert,
+}
 """For a config that was saved without a model, and so names no architecture."""
 
 
-def family_of(config: dict[str, Any]) -> type[Decoder]:
+def family_of(config: dict[str, Any]) -> type[Model]:
     if config.get("quantization_config"):
         raise CheckpointError("This checkpoint has a quantization_config, which is not supported: use a 16-bit one.")
     architectures = config.get("architectures")
-    names, known = (architectures, ARCHITECTURES) if architectures else ([config.get("model_type")], MODEL_TYPES)
-    for name in names:
-        if name in known:
-            return known[name]
-    raise CheckpointError(f"The architecture {names[0]!r} is not supported: use a LlamaForCausalLM checkpoint.")
+    name, known = (architectures[0], ARCHITECTURES) if architectures else (config.get("model_type"), MODEL_TYPES)
+    if name not in known:
+        raise CheckpointError(
+            f"The architecture {name!r} is not supported: use a Llama, BERT, RoBERTa, XLM-RoBERTa, DistilBERT "
+            "or Prithvi checkpoint."
+        )
+    return known[name]

@@ -54,6 +54,26 @@ class Conversation:
         return [tensors[int(piece)] if index % 2 else piece for index, piece in enumerate(pieces)]
 
 
+def image_tensors(messages: Any) -> dict[str, Any]:
+    """The named tensors of a conversation's one `image_embeds` part, for a model that reads nothing else."""
+    contents = [
+        message.get("content") if isinstance(message, Mapping) else None
+        for message in checks.items("messages", messages, "messages")
+    ]
+    (part, *others) = [
+        part for content in contents for part in (content if isinstance(content, list) else [content])
+    ] or [None]
+    tensors = part.get("image_embeds") if isinstance(part, Mapping) and not others else None
+    if not isinstance(tensors, Mapping):
+        expected = (
+            'one "image_embeds" part that maps names to tensors, as this model has no tokenizer and reads no text'
+        )
+        raise InvalidInputError(f"messages must hold {expected}.", "messages")
+    return {
+        name: value if holds_floats(value) else decode_tensor(str(name)[:100], value) for name, value in tensors.items()
+    }
+
+
 def _flattened(message: Any, mark: str, tensors: list[Any]) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise checks.invalid("messages", 'dictionaries with a "role" and a "content"', message)

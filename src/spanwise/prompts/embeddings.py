@@ -38,8 +38,12 @@ def shaped_rows(field: str, value: Any, width: int) -> Tensor:
     return rows if rows.dim() == 2 else rows[0]
 
 
-def vectors(field: str, rows: Tensor) -> Vectors:
-    values: NDArray[np.float32] = torch.empty(rows.shape, dtype=torch.float32).copy_(rows).numpy()
+def finite_copy(field: str, tensor: Tensor) -> NDArray[np.float32]:
+    values: NDArray[np.float32] = torch.empty(tensor.shape, dtype=torch.float32).copy_(tensor).numpy()
     if not np.isfinite(values).all():
         raise InvalidInputError(f"{field} holds NaN, or a value too large for float32: send finite numbers.", field)
-    return Vectors(values)
+    return values
+
+
+def vectors(field: str, rows: Tensor) -> Vectors:
+    return Vectors(finite_copy(field, rows))

@@ -1,7 +1,7 @@
 """Reads every form of prompt into spans, and enforces the limits on it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from itertools import groupby
 from numbers import Number
 from typing import Any
@@ -18,6 +18,7 @@ from spanwise.prompts.chat import Conversation
 from spanwise.prompts.tokenizer import Tokenizer
 
 MOST_CHARACTERS = 1 << 22  # tokenising takes about 100 bytes of memory for each
+OPTIONS = ("add_special_tokens", "truncate_prompt_tokens", "truncation_side")
 
 
 @dataclass(frozen=True)
@@ -28,16 +29,31 @@ class Reading:
     """By default, True for text and False for a conversation, whose template adds its own."""
     truncate_prompt_tokens: int | None = None
     truncation_side: str = "left"
+    keeps_frame: bool = False
+    """Whether truncation spares the special tokens at the ends, which pooling reads."""
 
     @classmethod
-    def from_options(cls, options: Mapping[str, Any], truncate_prompt_tokens: int | None = None) -> "Reading":
+    def from_options(
+        cls, options: Mapping[str, Any], truncate_prompt_tokens: int | None = None, pooling: bool = False
+    ) -> "Reading":
         for name in options:
-            checks.choice("tokenization_kwargs", name, [field.name for field in fields(cls)])
+            checks.choice("tokenization_kwargs", name, OPTIONS)
         return cls(
             checks.choice("add_special_tokens", options.get("add_special_tokens"), (None, True, False)),
             checked_truncation(options.get("truncate_prompt_tokens")) or truncate_prompt_tokens,
-            checks.choice("truncation_side", options.get("truncation_side") or "left", ("left", "right")),
+            checks.choice(
+                "truncation_side", options.get("truncation_side") or ("right" if pooling else "left"), ("left", "right")
+            ),
+            keeps_frame=pooling,
         )
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Two prompts that a cross-encoder reads as one."""
+
+    first: Any
+    second: Any
 
 
 def split_prompts(prompts: Any) -> list[Any]:
@@ -79,11 +95,44 @@ class PromptParser:
         keep = checks.optional_integer("truncate_prompt_tokens", reading.truncate_prompt_tokens, -1, self.max_model_len)
         if keep == -1:
             keep = max(1, self.max_model_len - (1 if max_tokens is None else max_tokens))
+        if isinstance(prompt, Pair):
+            return self._pair(prompt, reading, keep)
         whole = self.read(prompt, reading.add_special_tokens)
         if keep is None or keep >= len(whole):
             return whole
-        start = len(whole) - keep if reading.truncation_side == "left" else 0
-        return replace(whole, spans=tuple(whole.cut(start, start + keep)), truncated=True)
+        ids, (opening, closing) = (
+            whole.token_ids,
+            self.tokenizer.frame if self.tokenizer and reading.keeps_frame else ([], []),
+        )
+        if reading.truncation_side == "left":
+            head = min(keep, len(opening)) if ids[: len(opening)] == opening else 0
+        else:
+            head = keep - (min(keep, len(closing)) if ids[len(ids) - len(closing) :] == closing else 0)
+        spans = [*whole.cut(0, head), *whole.cut(len(whole) - keep + head, len(whole))]
+        return replace(whole, spans=tuple(span for span in spans if len(span)), truncated=True)
+
+    def _pair(self, pair: Pair, reading: Reading, keep: int | None) -> Prompt:
+        layout = self.require_tokenizer("A pair", "frame it yourself and classify it").pair_frame
+        layout = [
+            (token, segment) for token, segment in layout if token is None or reading.add_special_tokens is not False
+        ]
+        sides = [self.read(side, add_special_tokens=False) for side in (pair.first, pair.second)]
+        lengths = [len(side) for side in sides]
+        if keep is not None and sum(lengths) > (room := max(0, keep - len(layout) + 2)):
+            short = int(lengths[1] < lengths[0])  # the longer text gives way first
+            lengths[short] = min(lengths[short], room // 2)
+            lengths[1 - short] = room - lengths[short]
+        starts = [
+            len(side) - length if reading.truncation_side == "left" else 0
+            for side, length in zip(sides, lengths, strict=True)
+        ]
+        texts = (side.cut(start, start + length) for side, start, length in zip(sides, starts, lengths, strict=True))
+        spans = [
+            replace(span, segment=segment)  # type: ignore[type-var]
+            for token, segment in layout
+            for span in (next(texts) if token is None else [self._tokens("prompt", [token])])
+        ]
+        return Prompt(tuple(span for span in spans if len(span)), cache_salt=sides[0].cache_salt)
 
     def read(self, prompt: Any, add_special_tokens: bool | None = None) -> Prompt:
         """A prompt of any length."""

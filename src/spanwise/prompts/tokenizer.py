@@ -5,13 +5,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import tokenizers
 import torch
 
 from spanwise.core import checks
-from spanwise.core.errors import CheckpointError
-from spanwise.core.files import read_json, read_text
+from spanwise.core.files import read_json
 from spanwise.prompts.chat_template import ChatTemplate, saved_templates
+from spanwise.prompts.tokenizer_files import load_backend
 
 SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 LONG_TEXT = 2048
@@ -29,10 +28,13 @@ class Encoding(dict[str, Any]):
 class Tokenizer:
     """It has no settings that a call changes, so threads may share it."""
 
-    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
+    def __init__(
+        self, folder: Path, chat_template: str | None = None, model_type: str = "", lower_case: bool = False
+    ) -> None:
         self.name_or_path = str(folder)
-        self._backend = _load_backend(folder / "tokenizer.json")
         config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+        self._backend = load_backend(folder, config, model_type, lower_case)
+        self.model_max_length = int(config.get("model_max_length") or 1e30)
         self.special_tokens_map: dict[str, str] = {
             name: token["content"] if isinstance(token, dict) else token
             for name in SPECIAL_TOKENS
@@ -62,6 +64,17 @@ class Tokenizer:
         encoding = self._backend.encode("a")
         own = [index for index, added in enumerate(encoding.special_tokens_mask) if not added] or [len(encoding.ids)]
         return encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]
+
+    @cached_property
+    def pair_frame(self) -> list[tuple[int | None, int]]:
+        """A pair's layout, as (special token, segment). None stands for each text."""
+        encoding, layout = self._backend.encode("a", "b"), list[tuple[int | None, int]]()
+        previous = None
+        for token, segment, text in zip(encoding.ids, encoding.type_ids, encoding.sequence_ids, strict=True):
+            if text is None or text != previous:
+                layout.append((token if text is None else None, segment))
+            previous = text
+        return layout
 
     def get_vocab(self) -> dict[str, int]:
         return dict(self._backend.get_vocab())
@@ -138,22 +151,6 @@ class Tokenizer:
     def _special(self, name: str) -> tuple[str | None, int | None]:
         token = self.special_tokens_map.get(name)
         return token, None if token is None else self._backend.token_to_id(token)
-
-
-def _load_backend(path: Path) -> Any:
-    if not path.exists():
-        raise CheckpointError(
-            f"{path.parent} has no tokenizer.json: name a tokenizer with tokenizer=..., "
-            "or pass skip_tokenizer_init=True and send token ids or embeddings."
-        )
-    content = read_text(path)
-    try:
-        backend = tokenizers.Tokenizer.from_str(content)
-    except Exception as error:  # the library has no error class of its own
-        raise CheckpointError(f"{path} is cut off or damaged ({error}): download it again.") from error
-    backend.no_truncation()
-    backend.no_padding()
-    return backend
 
 
 def _as_tensor(rows: list[list[int]], kind: str) -> Any:

@@ -1,104 +1,73 @@
-"""The memory behind the blocks, and how many there are."""
+"""The memory behind the blocks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from spanwise.core import machine
 from spanwise.core.config import Capacity, ModelShape
-from spanwise.core.engine_args import EngineArgs
-from spanwise.core.errors import InvalidInputError
-from spanwise.core.logs import logger
-from spanwise.kernels.interface import PAGE, page_shape
+from spanwise.core.sequence import Sequence
+from spanwise.core.step import Run
+from spanwise.kernels.interface import PAGE, Kernels, page_shape
 from spanwise.kernels.memory import lazy_zeros
-
-DEFAULT_CACHE_BYTES = 4 << 30
-DEFAULT_TOKEN_BUDGET = 256  # products are at full speed well below this, and larger steps stall streams
-DEFAULT_SEQUENCES = 256
 
 
 class Cache:
     """Every layer's keys and values, and each position's final hidden state, which readouts read."""
 
-    def __init__(self, shape: ModelShape, dtype: torch.dtype, capacity: Capacity) -> None:
-        self.block_size = capacity.block_size
+    def __init__(self, shape: ModelShape, dtype: torch.dtype, capacity: Capacity, kernels: Kernels[Any]) -> None:
+        self._block_size, self._kernels = capacity.block_size, kernels
         self._pages_a_block = capacity.block_size // PAGE
         pages = capacity.blocks * self._pages_a_block
         # A block's layers lie together, so memory is touched only for the blocks that were used.
         self._pages = lazy_zeros((pages, shape.layers, *page_shape(shape.kv_heads, shape.head_dim)), dtype)
         self.layers = list(self._pages.unbind(1))
-        self.states = lazy_zeros((pages * PAGE, shape.hidden_size), torch.float32)
-        self.bytes = self._pages.nbytes + self.states.nbytes
+        self._states = lazy_zeros((pages * PAGE, shape.hidden_size), torch.float32)
+        self.bytes = self._pages.nbytes + self._states.nbytes
 
-    def pages(self, blocks: tuple[int, ...]) -> Sequence[int]:
+    def pages(self, run: Run, taken: int) -> Iterable[int]:
         count = self._pages_a_block
-        return blocks if count == 1 else [block * count + page for block in blocks for page in range(count)]
+        return run.blocks if count == 1 else [block * count + page for block in run.blocks for page in range(count)]
 
-    def slots(self, blocks: Sequence[int], positions: range) -> list[int]:
-        size = self.block_size
+    def keep(self, runs: tuple[Run, ...], states: Tensor) -> None:
+        slots = [slot for run in runs for slot in self._slots(run.blocks, range(run.start, run.start + run.length))]
+        self._kernels.put_rows(self._states, slots, states)
+
+    def states(self, reads: list[tuple[Sequence, range]]) -> Tensor:
+        slots = [slot for sequence, positions in reads for slot in self._slots(sequence.blocks, positions)]
+        return self._kernels.take_rows(self._states, slots)
+
+    def copy(self, copies: tuple[tuple[int, int], ...]) -> None:
+        for source, destination in copies:
+            for memory, size in ((self._pages, self._pages_a_block), (self._states, self._block_size)):
+                memory.narrow(0, destination * size, size).copy_(memory.narrow(0, source * size, size))
+
+    def _slots(self, blocks: list[int] | tuple[int, ...], positions: range) -> list[int]:
+        size = self._block_size
         return [blocks[position // size] * size + position % size for position in positions]
 
-    def copy(self, source: int, destination: int) -> None:
-        for memory, size in ((self._pages, self._pages_a_block), (self.states, self.block_size)):
-            memory.narrow(0, destination * size, size).copy_(memory.narrow(0, source * size, size))
 
+class Scratch:
+    """Stands in for the cache of a model that is not causal. It holds one layer of one step."""
 
-def cache_dtype(args: EngineArgs) -> torch.dtype:
-    if args.kv_cache_dtype == "auto":
-        return torch.float32 if args.exact else torch.float16
-    dtype: torch.dtype = getattr(torch, args.kv_cache_dtype)
-    return dtype
+    bytes = 0
 
+    def __init__(self, shape: ModelShape, capacity: Capacity, kernels: Kernels[Any]) -> None:
+        pages = capacity.most_rows // PAGE + min(capacity.max_sequences, capacity.most_rows)
+        self.layers = [lazy_zeros((pages, *page_shape(shape.kv_heads, shape.head_dim)), torch.float32)] * shape.layers
+        self._kernels, self._states = kernels, torch.empty(0)
 
-def context_length(args: EngineArgs, shape: ModelShape) -> int | None:
-    """The `max_model_len` asked for, or None for the most that the model and the cache allow."""
-    if args.max_model_len in (None, -1):
-        return None
-    if args.max_model_len > shape.max_positions:
-        raise InvalidInputError(
-            f"max_model_len is {args.max_model_len}, and the model has {shape.max_positions} positions: lower it, "
-            "or raise max_position_embeddings with hf_overrides.",
-            "max_model_len",
-        )
-    return args.max_model_len
+    def pages(self, run: Run, taken: int) -> Iterable[int]:
+        return range(taken, taken + math.ceil(run.length / PAGE))
 
+    def keep(self, runs: tuple[Run, ...], states: Tensor) -> None:
+        self._states = states
 
-def plan_capacity(args: EngineArgs, shape: ModelShape) -> Capacity:
-    asked_size = args.block_size or PAGE
-    block_size = asked_size + -asked_size % PAGE
-    if block_size != asked_size:
-        logger.warning("block_size=%d is rounded up to %d, which changes no result.", asked_size, block_size)
-    page_bytes = shape.layers * math.prod(page_shape(shape.kv_heads, shape.head_dim)) * cache_dtype(args).itemsize
-    block_bytes = page_bytes * block_size // PAGE + block_size * shape.hidden_size * 4
+    def states(self, reads: list[tuple[Sequence, range]]) -> Tensor:
+        rows = [sequence.first_row + position for sequence, positions in reads for position in positions]
+        return self._kernels.take_rows(self._states, rows)
 
-    asked_length = context_length(args, shape)
-    length = asked_length or shape.max_positions
-    available = machine.available_memory()
-    if args.num_gpu_blocks_override:
-        limit, blocks = "num_gpu_blocks_override", math.ceil(args.num_gpu_blocks_override * asked_size / block_size)
-    elif args.kv_cache_memory_bytes:
-        limit, blocks = "kv_cache_memory_bytes", args.kv_cache_memory_bytes // block_bytes
-    else:
-        wanted = max(min(DEFAULT_CACHE_BYTES, available // 4) // block_bytes, math.ceil(length / block_size))
-        limit, blocks = "the memory available", min(wanted, available * 3 // 4 // block_bytes)
-    if blocks * block_bytes > available:
-        message = (
-            f"{limit} asks for {blocks * block_bytes >> 20} MiB, and {available >> 20} MiB is available: lower it."
-        )
-        raise InvalidInputError(message, limit)
-
-    if (tokens := blocks * block_size) < length:
-        shortfall = f"The cache holds {tokens} tokens, limited by {limit}, and one context has {length}"
-        if asked_length or not tokens:
-            raise InvalidInputError(f"{shortfall}: give it more, or lower max_model_len.", "max_model_len")
-        logger.warning("%s: max_model_len is %d.", shortfall, tokens)
-        length = tokens
-    return Capacity(
-        max_model_len=length,
-        blocks=blocks,
-        block_size=block_size,
-        token_budget=min(args.max_num_batched_tokens or DEFAULT_TOKEN_BUDGET, tokens),
-        max_sequences=args.max_num_seqs or DEFAULT_SEQUENCES,
-        prefix_caching=args.enable_prefix_caching is not False,
-    )
+    def copy(self, copies: tuple[tuple[int, int], ...]) -> None:
+        """There are no blocks, so there are none."""

@@ -4,7 +4,7 @@ import pickle
 import zipfile
 import zlib
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
@@ -23,12 +23,15 @@ DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in SAFETENSORS_DTYP
 
 
 class Checkpoint:
-    def __init__(self, files: ModelFiles, load_format: str) -> None:
+    def __init__(self, files: ModelFiles, load_format: str, subfolder: str = "") -> None:
         self._name = files.name
         self._tensors: dict[str, tuple[tuple[int, ...], Any, Any]] = {}
-        for path in _shards(files, load_format):
+        for path in _shards(files, load_format, subfolder):
             entries = _open_safetensors(path) if path.suffix == ".safetensors" else _open_pickled(path)
             self._tensors.update({name: (shape, dtype, read) for name, shape, dtype, read in entries})
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
 
     def find(self, name: str, shape: tuple[int, ...]) -> Stored:
         if name not in self._tensors:
@@ -50,26 +53,35 @@ class DummyCheckpoint:
     def __init__(self, config: dict[str, Any]) -> None:
         self._dtype = DTYPES.get(config.get("dtype") or config.get("torch_dtype") or "", torch.float32)
 
+    def __contains__(self, name: str) -> bool:
+        return False
+
     def find(self, name: str, shape: tuple[int, ...]) -> Stored:
         def read() -> Tensor:
             generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-            centre = 1.0 if len(shape) == 1 and name.endswith("weight") else 0.0  # a norm's scales
+            centre = 1.0 if len(shape) == 1 and name.endswith(("weight", "var")) else 0.0  # a norm's scales
             return torch.empty(shape, dtype=self._dtype).uniform_(centre - 0.03, centre + 0.03, generator=generator)
 
         return Stored(shape, self._dtype, read)
 
 
-def _shards(files: ModelFiles, load_format: str) -> list[Path]:
+def _shards(files: ModelFiles, load_format: str, subfolder: str) -> list[Path]:
     for stem, suffix in FORMATS.get(load_format, [SAFETENSORS, PICKLED]):
         single, index = f"{stem}.{suffix}", f"{stem}.{suffix}.index.json"
-        folder = files.fetch([single, index, f"{stem}[-.]*.{suffix}"])
+        folder = files.fetch([str(PurePosixPath(subfolder, name)) for name in (single, index, f"{stem}[-.]*.{suffix}")])
+        folder /= subfolder
         if (folder / single).exists():
             return [folder / single]
         if names := sorted(set(read_json(folder / index).get("weight_map", {}).values())):
             if absent := [name for name in names if not (folder / name).exists()]:
                 raise CheckpointError(f"{folder} lacks the shard {absent[0]}, which {index} names: download it again.")
             return [folder / name for name in names]
-        if paths := sorted(folder.glob("*.safetensors" if suffix == "safetensors" else f"{stem}*.{suffix}")):
+        if paths := sorted(folder.glob(f"{stem}*.{suffix}")):
+            return paths
+    # Otherwise they have names of their own, as a Lightning checkpoint has.
+    for suffix in {"safetensors": ["safetensors"], "pt": ["pt"]}.get(load_format, ["pt", "safetensors"]):
+        paths = sorted((files.fetch([str(PurePosixPath(subfolder, f"*.{suffix}"))]) / subfolder).glob(f"*.{suffix}"))
+        if len(paths) == 1 or (paths and suffix == "safetensors"):
             return paths
     raise CheckpointError(
         f"{files.name} has no weights for load_format={load_format!r}: add model.safetensors or pytorch_model.bin, "
@@ -99,9 +111,9 @@ def _open_pickled(path: Path) -> Iterator[tuple[str, tuple[int, ...], Any, Any]]
         raise _damaged(path, error) from error
     if not isinstance(tensors, dict):
         raise CheckpointError(f"{path} holds no named tensors: save the model's state_dict.")
-    for name, tensor in tensors.items():
+    for name, tensor in tensors.get("state_dict", tensors).items():
         if isinstance(tensor, Tensor) and tensor.layout == torch.strided:
-            yield name, tuple(tensor.shape), tensor.dtype, tensor.detach
+            yield name.replace("_timm_module.", ""), tuple(tensor.shape), tensor.dtype, tensor.detach
 
 
 def _damaged(path: Path, error: Exception) -> CheckpointError:

@@ -8,6 +8,7 @@ from tqdm.auto import tqdm
 from spanwise.core.errors import CheckpointError
 
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.*"]
+VOCABULARY_FILES = ["vocab.txt", "vocab.json", "merges.txt"]
 
 
 class _DownloadBar(tqdm):  # type: ignore[type-arg]
@@ -35,6 +36,8 @@ class ModelFiles:
             raise CheckpointError(f"The model {self.name!r} is not a folder: name the one that holds config.json.")
 
         from huggingface_hub import snapshot_download  # slow to import, and a folder does not need it
+
+        patterns = [*patterns, "config.json"]  # the library warns when nothing matches
 
         try:
             folder = snapshot_download(

@@ -1,6 +1,6 @@
 """From a model's name to its weights on the kernels, its tokenizer and its defaults."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -12,13 +12,15 @@ from spanwise.core.files import read_json
 from spanwise.kernels.interface import Kernels
 from spanwise.kernels.selection import select_kernels
 from spanwise.layers.weights import Weights
-from spanwise.models.decoder import Decoder
+from spanwise.models.model import Model
 from spanwise.models.registry import family_of
 from spanwise.prompts.chat_template import template_source
 from spanwise.prompts.tokenizer import Tokenizer
-from spanwise.runner.cache import context_length
+from spanwise.runner.capacity import context_length
 from spanwise.runner.checkpoint import Checkpoint, DummyCheckpoint
-from spanwise.runner.hub import TOKENIZER_FILES, ModelFiles
+from spanwise.runner.hub import TOKENIZER_FILES, VOCABULARY_FILES, ModelFiles
+from spanwise.runner.pooler import Pooler, build_pooler
+from spanwise.runner.sentence_modules import SentenceModules
 
 SAMPLING_DEFAULTS = (
     *("temperature", "top_p", "top_k", "min_p", "skip_special_tokens"),
@@ -35,7 +37,8 @@ class GenerationConfig:
 
 @dataclass(frozen=True)
 class LoadedModel:
-    decoder: Decoder
+    model: Model
+    pooler: Pooler
     shape: ModelShape
     kernels: Kernels[Any]
     tokenizer: Tokenizer | None
@@ -46,7 +49,7 @@ def load_model(args: EngineArgs) -> LoadedModel:
     """Everything that can be refused cheaply is checked before the weights are fetched."""
     kernels = select_kernels(may_round=not args.exact)
     files = ModelFiles(args.model, args.revision, args.download_dir, args.hf_token)
-    folder = files.fetch(["config.json", "generation_config.json"])
+    folder = files.fetch(["config.json", "generation_config.json", *SentenceModules.FILES])
     config = _read_config(folder, args)
     family = family_of(config)
     try:
@@ -55,9 +58,20 @@ def load_model(args: EngineArgs) -> LoadedModel:
         raise CheckpointError(f"{args.model} cannot be run. In its config.json, {error}") from error
     context_length(args, shape)
     generation = _read_generation_config(folder, config, args)
-    tokenizer = None if args.skip_tokenizer_init else _load_tokenizer(files, args)
-    checkpoint = DummyCheckpoint(config) if args.load_format == "dummy" else Checkpoint(files, args.load_format)
-    return LoadedModel(family(config, Weights(kernels, checkpoint.find)), shape, kernels, tokenizer, generation)
+    modules = SentenceModules(files, folder)
+    tokenizer = None
+    if family.reads_text and not args.skip_tokenizer_init:
+        tokenizer = _load_tokenizer(files, args, config.get("model_type", ""), modules.lower_case)
+    if limit := modules.sentence_limit(tokenizer):
+        shape = replace(shape, default_positions=min(limit, shape.max_positions))
+
+    def weights(subfolder: str = "") -> Weights:
+        is_dummy = args.load_format == "dummy"
+        return Weights(kernels, DummyCheckpoint(config) if is_dummy else Checkpoint(files, args.load_format, subfolder))
+
+    model = family(config, weights())
+    pooler = build_pooler(model, shape, config, args, modules, weights)
+    return LoadedModel(model, pooler, shape, kernels, tokenizer, generation)
 
 
 def _read_config(folder: Path, args: EngineArgs) -> dict[str, Any]:
@@ -69,11 +83,13 @@ def _read_config(folder: Path, args: EngineArgs) -> dict[str, Any]:
     return vars(args.hf_overrides(editable) or editable)
 
 
-def _load_tokenizer(model_files: ModelFiles, args: EngineArgs) -> Tokenizer:
+def _load_tokenizer(model_files: ModelFiles, args: EngineArgs, model_type: str, lower_case: bool) -> Tokenizer:
     files = model_files
     if args.tokenizer not in (None, args.model) or args.tokenizer_revision:
         files = ModelFiles(args.tokenizer or args.model, args.tokenizer_revision, args.download_dir, args.hf_token)
-    return Tokenizer(files.fetch(TOKENIZER_FILES), template_source(args.chat_template))
+    if not (files.fetch(TOKENIZER_FILES) / "tokenizer.json").exists():
+        files.fetch(VOCABULARY_FILES)
+    return Tokenizer(files.fetch(TOKENIZER_FILES), template_source(args.chat_template), model_type, lower_case)
 
 
 def _read_generation_config(folder: Path, config: dict[str, Any], args: EngineArgs) -> GenerationConfig:

@@ -47,16 +47,21 @@ class Scheduler:
         Their blocks are findable at once: a layer writes all its keys and values before it reads
         any, so requests that arrive together compute a shared prefix once, even within one step.
         """
-        budget = self.capacity.token_budget
+        budget, rows = self.capacity.token_budget, 0
         runs, scheduled = [], []
         copies: list[tuple[int, int]] = []
         for sequence in self.queue[: self.capacity.max_sequences]:
-            if budget == 0 or not self._reserve(sequence, copies):
+            # What cannot be cut waits for a step with room, or has one to itself.
+            if (rows and rows + (1 if sequence.causal else len(sequence)) > budget) or not self._reserve(
+                sequence, copies
+            ):
                 break
             scheduled.append(sequence)
-            if length := min(budget, len(sequence) - sequence.computed):
+            gap = len(sequence) - sequence.computed
+            if length := min(gap, budget - rows) if sequence.causal else gap:
+                sequence.first_row = rows - sequence.computed
                 runs.append(self._advance(sequence, length))
-                budget -= length
+                rows += length
         layers = {layer for sequence in scheduled for readout in sequence.readouts for layer in readout.layers}
         return Step(tuple(runs), tuple(copies), tuple(sorted(layers))), scheduled
 
@@ -65,7 +70,7 @@ class Scheduler:
         starting = sequence not in self.running
         if starting:
             self._take_cached_prefix(sequence)
-        missing = -(-len(sequence) // self.capacity.block_size) - len(sequence.blocks)
+        missing = -(-len(sequence) // self.capacity.block_size) - len(sequence.blocks) if sequence.causal else 0
         while self.pool.free < missing + (self._shared_write(sequence) is not None):
             victim = max(self.running, key=_RANK)
             if victim is sequence:

@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 
 from spanwise import __version__
 from spanwise.core.errors import InvalidInputError
-from spanwise.server import chat, completions, plain, schemas, tokens
+from spanwise.server import chat, completions, plain, pooling, schemas, scoring, tokens
 from spanwise.server.auth import STATIC_FILES, KeyGuard
 from spanwise.server.errors import ApiError, json_response
 from spanwise.server.service import Service, reply_id
@@ -35,6 +35,13 @@ ROUTES = {
     "/generate": Route(schemas.GenerateBody, plain.generate, "Complete one prompt, in a plain format"),
     "/tokenize": Route(schemas.TokenizeBody, tokens.tokenize, "Read a prompt or messages as token ids"),
     "/detokenize": Route(schemas.DetokenizeBody, tokens.detokenize, "Turn token ids into text"),
+    "/v1/embeddings": Route(schemas.EmbeddingBody, pooling.embed, "Embed inputs", "embd-"),
+    "/pooling": Route(schemas.PoolingBody, pooling.pool, "Any pooling task's tensor, or a scene's mask", "pool-"),
+    "/classify": Route(schemas.ClassifyBody, pooling.classify, "Classify inputs", "classify-"),
+    **dict.fromkeys(("/score", "/v1/score"), Route(schemas.ScoreBody, scoring.score, "Score pairs", "score-")),
+    **dict.fromkeys(
+        ("/rerank", "/v1/rerank", "/v2/rerank"), Route(schemas.RerankBody, scoring.rerank, "Rank documents", "rerank-")
+    ),
 }
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from spanwise.core import checks
 from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.core.outputs import CompletionOutput, Logprob, RequestOutput
-from spanwise.engine.request import Request
+from spanwise.engine.generation import GenerationRequest
 from spanwise.server.choices import ChoicesReply, finite
 from spanwise.server.replies import Json
 from spanwise.server.schemas import ChatBody
@@ -37,12 +37,12 @@ class ChatReply(ChoicesReply):
     def whole(self, results: list[RequestOutput]) -> Json:
         return super().whole(results) | self.prompt_fields(self.requests[0])
 
-    def opening_chunks(self, request: Request, index: int) -> Iterator[Json]:
+    def opening_chunks(self, request: GenerationRequest, index: int) -> Iterator[Json]:
         delta = {"role": self._role(), "content": ""}
         chunk = {"choices": [{"index": index, "delta": delta, "logprobs": None, "finish_reason": None}]}
         yield chunk | self.prompt_fields(request) if index == 0 else chunk
 
-    def content(self, request: Request, output: CompletionOutput, index: int, is_first: bool) -> Json:
+    def content(self, request: GenerationRequest, output: CompletionOutput, index: int, is_first: bool) -> Json:
         last = self.fields.messages[-1]
         echoes = is_first and self.fields.echo and last["role"] == self._role() and isinstance(last.get("content"), str)
         text = last["content"] + output.text if echoes else output.text

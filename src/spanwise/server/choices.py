@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from spanwise.core.outputs import CompletionOutput, Logprob, RequestOutput
-from spanwise.engine.request import Request
+from spanwise.engine.generation import GenerationRequest
 from spanwise.prompts.wire import encode_tensor
 from spanwise.server.replies import Json, Reply
 from spanwise.server.schemas import GenerationBody, StreamOptions
@@ -43,11 +43,13 @@ def hidden_states_json(output: CompletionOutput, body: GenerationBody) -> Any:
     return encode_tensor(states) if body.encoding_format == "base64" else states.tolist()
 
 
-class ChoicesReply(Reply):
+class ChoicesReply(Reply[GenerationRequest]):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, service: Service, reply_id: str, body: GenerationBody, requests: list[Request]) -> None:
+    def __init__(
+        self, service: Service, reply_id: str, body: GenerationBody, requests: list[GenerationRequest]
+    ) -> None:
         super().__init__(service, requests, body.stream)
         self.fields = body
         self._envelope = {"id": reply_id, "created": int(time.time()), "model": service.names[0]}
@@ -57,13 +59,13 @@ class ChoicesReply(Reply):
         self._generated: dict[int, int] = {}
 
     @abstractmethod
-    def content(self, request: Request, output: CompletionOutput, index: int, is_first: bool) -> Json:
+    def content(self, request: GenerationRequest, output: CompletionOutput, index: int, is_first: bool) -> Json:
         """A choice's own fields. `is_first` is true in a whole reply, and in a choice's first chunk."""
 
-    def opening_chunks(self, request: Request, index: int) -> Iterable[Json]:
+    def opening_chunks(self, request: GenerationRequest, index: int) -> Iterable[Json]:
         return ()
 
-    def prompt_fields(self, request: Request) -> Json:
+    def prompt_fields(self, request: GenerationRequest) -> Json:
         top, scores = self.fields.prompt_logprobs, request.prompt_logprobs
         return {
             "prompt_logprobs": None if top is None or scores is None else scores_json(scores, top),
@@ -102,7 +104,7 @@ class ChoicesReply(Reply):
             choice["hidden_states"] = hidden_states_json(output, self.fields)
         return choice
 
-    def _chunk(self, request: Request, generated: int) -> Json:
+    def _chunk(self, request: GenerationRequest, generated: int) -> Json:
         chunk = {**self._envelope, "object": self.chunk_object}
         if self._options.include_usage:
             chunk["usage"] = self._usage([request], generated) if self._options.continuous_usage_stats else None
@@ -111,7 +113,7 @@ class ChoicesReply(Reply):
     def _total_usage(self) -> Json:
         return self._usage(self.requests, sum(self._generated.values()))
 
-    def _usage(self, requests: list[Request], generated: int) -> Json:
+    def _usage(self, requests: list[GenerationRequest], generated: int) -> Json:
         prompt = sum(len(request.first.prompt) for request in requests)
         usage: Json = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
         if self.service.args.enable_prompt_tokens_details:

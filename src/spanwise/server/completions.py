@@ -8,7 +8,7 @@ from spanwise.core.errors import InvalidInputError
 from spanwise.core.outputs import CompletionOutput, Logprob
 from spanwise.core.spans import Prompt
 from spanwise.engine.choice import LogprobWriter
-from spanwise.engine.request import Request
+from spanwise.engine.generation import GenerationRequest
 from spanwise.prompts.parser import split_prompts
 from spanwise.prompts.wire import decode_tensor, split_tensors
 from spanwise.server import limits
@@ -23,14 +23,14 @@ Position = tuple[int, str | None, dict[int, Logprob] | None]
 """A token, its text, and its scores if it has any."""
 
 
-def prompts_of(field: str, prompt: Any, embeds: Any) -> list[dict[str, Any]]:
+def prompts_of(field: str, prompt: Any, embeds: Any, most: int = limits.MOST_PROMPTS) -> list[dict[str, Any]]:
     """A body's prompts, embeddings first. An empty prompt beside embeddings is ignored."""
     tensors = [] if embeds is None else split_tensors(embeds)
     if prompt is not None and not isinstance(prompt, str | list):
         raise checks.invalid(field, "a string, strings, token ids or lists of token ids", prompt)
     others = [] if prompt is None or (tensors and prompt in ("", [""])) else split_prompts(prompt)
-    if not 1 <= (count := len(tensors) + len(others)) <= limits.MOST_PROMPTS:
-        message = f"{field} and prompt_embeds hold {count} prompts: send from 1 to {limits.MOST_PROMPTS}."
+    if not 1 <= (count := len(tensors) + len(others)) <= most:
+        message = f"{field} and prompt_embeds hold {count} prompts: send from 1 to {most}."
         raise InvalidInputError(message, field)
     return [{"prompt_embeds": decode_tensor("prompt_embeds", tensor)} for tensor in tensors] + [
         {"prompt": other} if isinstance(other, str) else {"prompt_token_ids": checks.items(field, other, "token ids")}
@@ -64,11 +64,13 @@ class CompletionReply(ChoicesReply):
     whole_object = chunk_object = "text_completion"
     fields: CompletionBody
 
-    def __init__(self, service: Service, reply_id: str, body: CompletionBody, requests: list[Request]) -> None:
+    def __init__(
+        self, service: Service, reply_id: str, body: CompletionBody, requests: list[GenerationRequest]
+    ) -> None:
         super().__init__(service, reply_id, body, requests)
         self._offsets: dict[int, int] = {}
 
-    def content(self, request: Request, output: CompletionOutput, index: int, is_first: bool) -> Json:
+    def content(self, request: GenerationRequest, output: CompletionOutput, index: int, is_first: bool) -> Json:
         echoes = self.fields.echo and is_first
         text = echo_text(self.service, request.first.prompt) + output.text if echoes else output.text
         content: Json = {"text": text, "logprobs": None}
@@ -78,7 +80,7 @@ class CompletionReply(ChoicesReply):
             content["logprobs"] = self._logprobs([*self._echoed(request), *generated] if echoes else generated, index)
         return content | self.prompt_fields(request) if is_first else content
 
-    def _echoed(self, request: Request) -> Iterator[Position]:
+    def _echoed(self, request: GenerationRequest) -> Iterator[Position]:
         """The prompt's tokens. Positions from embeddings have none, and are left out."""
         writer, ids = LogprobWriter(self.service.intake.detokenizer), request.first.prompt.token_ids
         for token, entry in zip(ids, request.prompt_logprobs or [None] * len(ids), strict=True):

@@ -43,7 +43,7 @@ class Metrics(Observer):
         return max(0, len(self._engine.requests) - self.running())
 
     def cache_usage(self) -> float:
-        return self._engine.scheduler.pool.held / self._engine.capacity.blocks
+        return self._engine.scheduler.pool.held / max(1, self._engine.capacity.blocks)
 
     def exposition(self) -> bytes:
         scheduler, (counted_in, counted) = self._engine.scheduler, self._counted
@@ -67,8 +67,8 @@ class Metrics(Observer):
         self._latency.observe((request.metrics.finished_time or 0) - request.metrics.arrival_time)
         self._prompt_sizes.observe(len(request.first.prompt))
         self._output_sizes.observe(request.generated)
-        for choice in request.choices:
-            self._ended[choice.sequence.finish_reason or "abort"].inc()
+        for sequence in request.sequences:
+            self._ended[sequence.finish_reason or "abort"].inc()
 
     def _gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
         gauge = prometheus.Gauge(f"vllm:{name}", meaning, ["model_name"], registry=self.registry)

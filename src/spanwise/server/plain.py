@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from spanwise.core.errors import InvalidInputError
 from spanwise.core.outputs import RequestOutput
 from spanwise.core.sampling_params import RequestOutputKind
-from spanwise.engine.request import Request
+from spanwise.engine.generation import GenerationRequest
 from spanwise.server.choices import hidden_states_json, scores_json
 from spanwise.server.completions import DEFAULT_MAX_TOKENS, echo_text, prompts_of
 from spanwise.server.errors import encode_json
@@ -32,12 +32,12 @@ def generate(service: Service, reply_id: str, body: GenerateBody) -> "PlainReply
     return PlainReply(service, body, requests)
 
 
-class PlainReply(Reply):
+class PlainReply(Reply[GenerationRequest]):
     """Streams as JSON lines, each of which holds all that has been generated so far."""
 
     stream_type, closing = b"application/x-ndjson", b""
 
-    def __init__(self, service: Service, body: GenerateBody, requests: list[Request]) -> None:
+    def __init__(self, service: Service, body: GenerateBody, requests: list[GenerationRequest]) -> None:
         super().__init__(service, requests, body.stream)
         self._fields = body
         self._opening = echo_text(service, requests[0].first.prompt)

@@ -2,8 +2,8 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Coroutine, Iterable
+from typing import Any, Generic, TypeVar
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -11,26 +11,31 @@ from starlette.types import Receive, Scope, Send
 from spanwise.core.logs import logger
 from spanwise.core.outputs import RequestOutput
 from spanwise.engine.background import OutputStream
+from spanwise.engine.generation import GenerationRequest
 from spanwise.engine.request import Request
 from spanwise.server.errors import ApiError, encode_json, json_response
 from spanwise.server.service import Service
 
 Json = dict[str, Any]
+R = TypeVar("R", bound=Request)
 
 
-class Reply(Response, ABC):
+class Reply(Response, ABC, Generic[R]):
     """A route's format. Nothing is queued until it is sent, so nothing can be left running."""
 
     stream_type = b"text/event-stream; charset=utf-8"
     closing = b"data: [DONE]\n\n"
 
-    def __init__(self, service: Service, requests: list[Request], stream: bool) -> None:
+    def __init__(self, service: Service, requests: list[R], stream: bool = False) -> None:
         super().__init__()
         self.service, self.requests, self._streams = service, requests, stream
         self._index_of = {request.id: index for index, request in enumerate(requests)}
 
     @abstractmethod
-    def whole(self, results: list[RequestOutput]) -> Json: ...
+    def whole(self, results: list[Any]) -> Json: ...
+
+    def respond(self, results: list[Any]) -> Response:
+        return json_response(self.whole(results))
 
     def events(self, prompt_index: int, result: RequestOutput) -> Iterable[Json]:
         return ()
@@ -47,20 +52,16 @@ class Reply(Response, ABC):
         outputs = service.llm._submit(self.requests)
         service.open_requests += len(self.requests)
         sending = self._send_stream(outputs, send) if self._streams else self._send_whole(outputs, scope, receive, send)
-        tasks = [asyncio.create_task(sending), asyncio.create_task(_disconnection(receive))]
         try:
-            for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
-                task.result()
+            await while_connected(receive, sending)
         finally:
-            for task in tasks:
-                task.cancel()
             service.open_requests -= len(self.requests)
             service.background.release(outputs)
 
     async def _send_whole(self, outputs: OutputStream, scope: Scope, receive: Receive, send: Send) -> None:
         results = {result.request_id: self._checked(result) async for result in outputs}
         ordered = [results[request.id] for request in self.requests]
-        response = await asyncio.to_thread(lambda: json_response(self.whole(ordered)))
+        response = await asyncio.to_thread(self.respond, ordered)
         await response(scope, receive, send)
 
     async def _send_stream(self, outputs: OutputStream, send: Send) -> None:
@@ -81,16 +82,30 @@ class Reply(Response, ABC):
     def _frames(self, result: RequestOutput) -> bytes:
         return b"".join(map(self.frame, self.events(self._index_of[result.request_id], self._checked(result))))
 
-    def _checked(self, result: RequestOutput) -> RequestOutput:
+    def _checked(self, result: Any) -> Any:
+        request = self.requests[self._index_of[result.request_id]]
+        if not isinstance(request, GenerationRequest):
+            return result
         if result.finished and (output_logger := self.service.output_logger):
-            for choice in self.requests[self._index_of[result.request_id]].choices:
+            for choice in request.choices:
                 output_logger.log_outputs(
-                    result.request_id, choice.text, choice.sequence.output_ids, choice.sequence.finish_reason
+                    request.id, choice.text, choice.sequence.output_ids, choice.sequence.finish_reason
                 )
         for output in result.outputs:
             if output.finish_reason == "error":  # its own processors or masks did it, so the server is not at fault
                 raise ApiError(400, f"The request failed while it ran: {output.stop_reason}")
         return result
+
+
+async def while_connected(receive: Receive, work: Coroutine[Any, Any, None]) -> None:
+    """Does the work, or cancels it when the client leaves."""
+    tasks = [asyncio.create_task(work), asyncio.create_task(_disconnection(receive))]
+    try:
+        for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
+            task.result()
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 async def _disconnection(receive: Receive) -> None:

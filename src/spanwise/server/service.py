@@ -13,7 +13,7 @@ from spanwise.core.errors import InvalidInputError
 from spanwise.core.sampling_params import RequestOutputKind, SamplingParams
 from spanwise.core.server_args import ServerArgs
 from spanwise.engine.async_llm import AsyncLLM
-from spanwise.engine.request import Request
+from spanwise.engine.generation import GenerationRequest
 from spanwise.engine.request_logger import RequestLogger
 from spanwise.prompts.chat import Conversation
 from spanwise.server import limits
@@ -71,7 +71,7 @@ class Service:
 
     def generation_requests(
         self, reply_id: str, prompts: list[dict[str, Any]], body: GenerationBody, **fields: Any
-    ) -> list[Request]:
+    ) -> list[GenerationRequest]:
         """`fields` are the parameters that each route reads in its own way."""
         if body.stream_options and not body.stream:
             raise InvalidInputError("stream_options needs stream to be true.", "stream_options")
@@ -102,7 +102,7 @@ class Service:
         """Clients choose reply ids, and may repeat them."""
         return f"{reply_id}-{index}-{next(self._serials)}"
 
-    def _check_hidden_size(self, requests: list[Request], params: SamplingParams) -> None:
+    def _check_hidden_size(self, requests: list[GenerationRequest], params: SamplingParams) -> None:
         if params.hidden_states is None:
             return
         most = self.parser.max_model_len

@@ -25,8 +25,10 @@ class CpuKernels(Kernels[PackedMatrix]):
         self._slabs = Slabs()
         self._recording: Recording | None = None
 
-    def pack(self, parts: list[Stored], bias: Tensor | None = None, gated: bool = False) -> PackedMatrix:
-        return packing.pack(parts, bias, gated, self._library.lanes, self._slabs)
+    def pack(
+        self, parts: list[Stored], bias: Tensor | None = None, activation: str = "identity", gated: bool = False
+    ) -> PackedMatrix:
+        return packing.pack(parts, bias, activation, gated, self._library.lanes, self._slabs)
 
     def lookup(self, matrix: PackedMatrix, ids: list[int]) -> Tensor:
         out, program = np.empty((len(ids), matrix.depth), np.float32), Program()
@@ -48,14 +50,20 @@ class CpuKernels(Kernels[PackedMatrix]):
         out = self._buffer(rows, matrix.width) if out is None else out
         staging = self._buffer(rows, matrix.padded_depth)
         weights = matrix.panels, matrix.dtype, matrix.panels.shape[0], matrix.bias
-        options = residual, matrix.gated, self._may_round
+        options = residual, matrix.activation, matrix.gated, self._may_round
         self.call(Kernel.LINEAR, rows, x, matrix.depth, *weights, *options, staging, out, matrix.width)
         return out
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
         rows, width = x.shape
         out = self._buffer(rows, width)
-        self.call(Kernel.RMS_NORM, rows, x, width, weight, float(epsilon), out)
+        self.call(Kernel.NORM, rows, x, width, weight, bias, float(epsilon), out)
+        return out
+
+    def add_rows(self, x: Tensor, table: Tensor, indices: Tensor) -> Tensor:
+        rows, width = x.shape
+        out = self._buffer(rows, width)
+        self.call(Kernel.ADD_ROWS, rows, x, width, table, indices, out)
         return out
 
     def rotary_angles(self, positions: Tensor, frequencies: Tensor) -> Tensor:
@@ -63,7 +71,7 @@ class CpuKernels(Kernels[PackedMatrix]):
         self.call(Kernel.ROTARY_ANGLES, len(positions), positions, frequencies, len(frequencies), out)
         return out
 
-    def attention(self, qkv: Tensor, angles: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
+    def attention(self, qkv: Tensor, angles: Tensor | None, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
         if heads.dim > MOST_HEAD_DIM:
             raise CheckpointError(
                 f"The native kernels take heads of up to {MOST_HEAD_DIM} dimensions, and this model's have "
@@ -71,7 +79,7 @@ class CpuKernels(Kernels[PackedMatrix]):
             )
         out = self._buffer(len(qkv), heads.queries * heads.dim)
         sizes = heads.queries, heads.keys, heads.dim, float(heads.scale)
-        paging = cache, cache.dtype, cache.stride(0), batch.indices, batch.tables, batch.pages
+        paging = cache, cache.dtype, cache.stride(0), batch.indices, batch.visible, batch.tables, batch.pages
         self.call(Kernel.ATTENTION, len(qkv), qkv, angles, *sizes, *paging, out)
         return out
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from spanwise.kernels.interface import Stored
+from spanwise.kernels.interface import ACTIVATIONS, Stored
 from spanwise.kernels.memory import Slabs
 
 CHUNK = 16
@@ -24,6 +24,7 @@ class PackedMatrix:
     """`[panel, depth, column]`, where an element is one weight or a pair of bfloat16."""
     dtype: torch.dtype
     bias: Tensor | None
+    activation: int
     gated: bool
     width: int
     depth: int
@@ -33,7 +34,9 @@ class PackedMatrix:
         return self.depth + -self.depth % CHUNK
 
 
-def pack(parts: list[Stored], bias: Tensor | None, gated: bool, lanes: int, slabs: Slabs) -> PackedMatrix:
+def pack(
+    parts: list[Stored], bias: Tensor | None, activation: str, gated: bool, lanes: int, slabs: Slabs
+) -> PackedMatrix:
     dtype, depth = parts[0].dtype, parts[0].shape[1]
     element = torch.int32 if dtype == torch.bfloat16 else dtype
     counts = [part.shape[0] for part in parts]
@@ -53,4 +56,4 @@ def pack(parts: list[Stored], bias: Tensor | None, gated: bool, lanes: int, slab
         del weights  # before the next part is read
     if bias is not None:
         bias = torch.zeros(count * columns, dtype=torch.float32).index_copy_(0, places, bias)
-    return PackedMatrix(panels, dtype, bias, gated, width, depth)
+    return PackedMatrix(panels, dtype, bias, ACTIVATIONS.index(activation), gated, width, depth)

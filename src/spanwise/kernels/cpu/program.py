@@ -16,7 +16,7 @@ Argument = Tensor | np.ndarray | torch.dtype | int | float | None
 
 class Kernel(IntEnum):
     LINEAR = 0
-    RMS_NORM = 1
+    NORM = 1
     ROTARY_ANGLES = 2
     ATTENTION = 3
     SAMPLE = 4
@@ -24,6 +24,7 @@ class Kernel(IntEnum):
     READ_MEMORY = 6
     MULTIPLY_ADDS = 7
     LOOKUP = 8
+    ADD_ROWS = 9
 
 
 class Program:

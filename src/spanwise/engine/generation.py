@@ -1,0 +1,71 @@
+"""A request for generated text, and the outputs made from its sequences."""
+
+from dataclasses import replace
+
+from spanwise.core.outputs import Logprob, RequestOutput
+from spanwise.core.sampling_params import RequestOutputKind, SamplingParams
+from spanwise.core.sequence import Sequence
+from spanwise.engine.choice import Choice, LogprobWriter
+from spanwise.engine.detokenizer import Detokenizer
+from spanwise.engine.request import Request
+from spanwise.readouts.prompt_scores import PromptScorer
+
+
+class GenerationRequest(Request):
+    def __init__(self, sequence: Sequence, params: SamplingParams, detokenizer: Detokenizer | None) -> None:
+        super().__init__(sequence)
+        self.params, self._detokenizer = params, detokenizer
+        self._choices = {0: Choice(sequence, params, detokenizer)}
+        self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+        self._sent = False
+
+    @property
+    def is_cumulative(self) -> bool:
+        return self.params.output_kind is RequestOutputKind.CUMULATIVE
+
+    @property
+    def choices(self) -> list[Choice]:
+        return list(self._choices.values())
+
+    def add_fork(self, sequence: Sequence) -> None:
+        self._choices[sequence.index] = Choice(sequence, self.params, self._detokenizer)
+        super().add_fork(sequence)
+
+    def end(self, reason: str, cause: int | str | None = None) -> list[Sequence]:
+        for index in range(self.params.n):  # those never forked end too
+            if index not in self._choices:
+                self.add_fork(Sequence(self.first.prompt, [], self.id, index, arrival=self.first.arrival))
+        return super().end(reason, cause)
+
+    def update(self, sequences: list[Sequence]) -> RequestOutput | None:
+        choices = [self._choices[sequence.index] for sequence in sequences]
+        tokens = sum(len(choice.sequence.output_ids) - choice.taken for choice in choices)
+        changed = [choice for choice in choices if choice.advance()]
+        self._note(sequences, tokens)
+        kind = self.params.output_kind
+        if not changed or (kind is RequestOutputKind.FINAL_ONLY and self.open):
+            return None
+        is_delta, is_first = kind is RequestOutputKind.DELTA, not self._sent
+        if is_first:
+            self._sent, self.prompt_logprobs = True, self._write_prompt_logprobs()
+        return RequestOutput(
+            request_id=self.id,
+            prompt=self.first.prompt.text,
+            prompt_token_ids=self.first.prompt.token_ids,
+            prompt_logprobs=self.prompt_logprobs if is_first or not is_delta else None,
+            outputs=[choice.output() for choice in (changed if is_delta else self._choices.values())],
+            finished=not self.open,
+            metrics=replace(self.metrics),
+            num_cached_tokens=self.first.cached or 0,
+        )
+
+    def _write_prompt_logprobs(self) -> list[dict[int, Logprob] | None] | None:
+        scorer, ids = self.first.readout(PromptScorer), self.first.prompt.token_ids
+        if scorer is None or len(scorer.scores) < len(ids):
+            return None
+        writer, entries = LogprobWriter(self._detokenizer), list[dict[int, Logprob] | None]()
+        for token, scores in zip(ids, scorer.scores, strict=True):
+            if scores is None:
+                writer.advance(token)
+            entries.append(None if scores is None else writer.entry(scores))
+        return entries

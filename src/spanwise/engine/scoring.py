@@ -1,0 +1,46 @@
+"""Scores pairs: by a cross-encoder, by the cosine of two embeddings, or by late interaction."""
+
+from typing import Any
+
+import numpy as np
+
+from spanwise.core.errors import InvalidInputError
+from spanwise.core.outputs import PoolingOutput, PoolingRequestOutput, ScoringOutput, ScoringRequestOutput
+from spanwise.prompts.parser import Pair
+from spanwise.readouts.pooling import FINISHES
+from spanwise.runner.pooler import Pooler
+
+
+class Scoring:
+    """Run `prompts` for `task`, then `combine` their results."""
+
+    def __init__(self, pooler: Pooler, firsts: list[Any], seconds: list[Any]) -> None:
+        if not firsts or not seconds or len(firsts) not in (1, len(seconds)):
+            raise InvalidInputError(
+                f"{len(firsts)} queries cannot be paired with {len(seconds)} documents: send one, or one each.",
+                "documents",
+            )
+        classifier = pooler.model.classifier
+        if classifier is not None and (len(classifier.labels) != 1 or not classifier.pooling):
+            message = f"{pooler.name} has {len(classifier.labels)} labels, and a score needs one: classify instead."
+            raise InvalidInputError(message, "model")
+        self._count = len(seconds)
+        if classifier is not None:
+            self.task = "classify"
+            self.prompts: list[Any] = [Pair(firsts[at % len(firsts)], second) for at, second in enumerate(seconds)]
+        else:
+            self.task, self.prompts = "token_embed" if pooler.late_interaction else "embed", [*firsts, *seconds]
+
+    def combine(self, results: list[PoolingRequestOutput[PoolingOutput]]) -> list[ScoringRequestOutput]:
+        if self.task == "classify":
+            return [ScoringRequestOutput.of(r, ScoringOutput(float(r.outputs.data))) for r in results]
+        firsts, seconds = results[: -self._count], results[-self._count :]
+        return [_compared(firsts[at % len(firsts)], second) for at, second in enumerate(seconds)]
+
+
+def _compared(*pair: PoolingRequestOutput[PoolingOutput]) -> ScoringRequestOutput:
+    """Each row of the first meets its best match in the second. With one row each, that is their cosine."""
+    first, second = (FINISHES["normalise"](np.atleast_2d(r.outputs.data.double().numpy())) for r in pair)
+    score = np.einsum("ik,jk->ij", first, second).max(1).sum()
+    ids, cached = pair[0].prompt_token_ids + pair[1].prompt_token_ids, sum(r.num_cached_tokens for r in pair)
+    return ScoringRequestOutput(pair[1].request_id, ScoringOutput(float(score)), ids, cached)

@@ -1,0 +1,128 @@
+"""One scene on its way to a mask. Its driver runs the prompts, offline or in a server."""
+
+import contextlib
+import itertools
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import rasterio
+import torch
+from rasterio.errors import NotGeoreferencedWarning, RasterioError
+from torch import Tensor
+from torch.nn import functional
+
+from spanwise.core.errors import InvalidInputError
+from spanwise.core.scene_options import SceneOptions
+from spanwise.geo.products import Products
+from spanwise.geo.scene import Scene
+from spanwise.geo.tiling import Stretch, stretches
+from spanwise.models.prithvi import Prithvi
+from spanwise.runner.pooler import Pooler
+
+TILES_A_BATCH = 2
+GDAL_SETTINGS = {"GDAL_CACHEMAX": 64 << 20}  # by default its cache grows to 5% of the machine's memory
+SEALED_SETTINGS = {"GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR", "GDAL_PAM_ENABLED": "NO"}
+
+warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)  # `decisions` says so
+
+
+class Job:
+    """Call `open`; `next_prompts` and `write` until there are none; `commit`; and in any case `close`."""
+
+    def __init__(
+        self, pooler: Pooler, source: Path, mask: Path, options: SceneOptions, name: str | None = None
+    ) -> None:
+        if not isinstance(pooler.model, Prithvi):
+            raise InvalidInputError(f"{pooler.name} does not segment scenes: use a Prithvi checkpoint.", "model")
+        self._config, self._options, self._paths = pooler.model.config, options, (source, mask)
+        self._name = name or str(source)
+        self._closing = contextlib.ExitStack()
+        self._waiting: list[tuple[Stretch, Stretch, Any, Any]] = []
+        self.done = 0
+
+    def open(self) -> None:
+        options, config = self._options, self._config
+        if len(config.means) != config.bands:
+            raise InvalidInputError("The checkpoint gives no means and stds for its bands.", "model")
+        with self._gdal():
+            self._scene = scene = Scene(self._paths[0], self._name, options, config.bands)
+            self._closing.callback(scene.file.close)
+            self._scale, why = scene.decide_scale()
+            self._centre = scene.centre() if config.located else None
+            self._products = Products(scene, options)
+            self._closing.callback(self._products.discard)
+            self._products.open(self._paths[1], config.classes)
+        axes = [stretches(side, options.tile, options.overlap) for side in (scene.height, scene.width)]
+        self._tiles, self.total = itertools.product(*axes), len(axes[0]) * len(axes[1])
+        place = (
+            "centre at longitude {:.3f}, latitude {:.3f}".format(*self._centre) if self._centre else "no location used"
+        )
+        self.decisions = (
+            f"{scene.width} × {scene.height} pixels in {self.total} tiles; bands {','.join(map(str, scene.bands))}; "
+            f"scale {self._scale:g}, {why}; offset {options.offset:g}; {place}"
+        )
+
+    def next_prompts(self) -> list[Any]:
+        """The next tiles that hold data. Those that hold none are written at once."""
+        scene, tile, self._waiting = self._scene, self._options.tile, []
+        with self._gdal():
+            for down, across in self._tiles:
+                values, valid = scene.read(down.pixels(tile, scene.height), across.pixels(tile, scene.width))
+                reflectance = values * np.float32(self._scale) + np.float32(self._options.offset)
+                if valid[down.kept, across.kept].any():
+                    self._waiting.append((down, across, reflectance, valid))
+                else:
+                    self._keep(
+                        down, across, reflectance, valid, np.zeros((self._config.classes, tile, tile), np.float32)
+                    )
+                if len(self._waiting) == TILES_A_BATCH:
+                    break
+        return [{"multi_modal_data": self._tensors(reflectance, valid)} for _, _, reflectance, valid in self._waiting]
+
+    def write(self, results: list[Tensor]) -> None:
+        with self._gdal():
+            for waiting, logits in zip(self._waiting, results, strict=True):
+                if not logits.isfinite().all():
+                    raise InvalidInputError(
+                        f"{self._name} holds values too large for the model: check the scale.", "scale"
+                    )
+                self._keep(*waiting, functional.interpolate(logits, self._options.tile, mode="nearest")[0].numpy())
+
+    def commit(self) -> None:
+        with self._gdal("The mask cannot be written"):
+            self._products.commit()
+
+    def close(self) -> None:
+        self._closing.close()
+
+    def _tensors(self, reflectance: Any, valid: Any) -> dict[str, Tensor]:
+        config = self._config
+        means, deviations = (
+            np.array(values, np.float32)[:, None, None] for values in (config.means, config.deviations)
+        )
+        pixels = torch.from_numpy((reflectance - means) / deviations * valid)  # a gap looks like the average
+        if config.resize:
+            pixels = functional.interpolate(pixels[None], config.resize, mode="bilinear")
+        # Longitude first, in 16 bits, as the publishers' inference code sends it.
+        location = {"location_coords": torch.tensor([self._centre], dtype=torch.float16)} if self._centre else {}
+        return {"pixel_values": pixels, **location}
+
+    def _keep(self, down: Stretch, across: Stretch, reflectance: Any, valid: Any, logits: Any) -> None:
+        kept = np.s_[..., down.kept, across.kept]
+        self._products.write(down.first, across.first, logits[kept], valid[kept], reflectance[kept])
+        self.done += 1
+
+    @contextlib.contextmanager
+    def _gdal(self, failure: str | None = None) -> Iterator[None]:
+        """A server reads the one file that it was allowed, and none beside it."""
+        try:
+            with rasterio.Env(**GDAL_SETTINGS, **(SEALED_SETTINGS if self._options.most_pixels else {})):
+                yield
+        except (RasterioError, OSError) as error:
+            cause = str(error.__cause__ or error).replace(str(self._paths[0].resolve()), self._paths[0].name)
+            raise InvalidInputError(
+                f"{failure or f'{self._name} cannot be read as a whole GeoTIFF'}: {cause}", "data"
+            ) from error

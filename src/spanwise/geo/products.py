@@ -1,0 +1,111 @@
+"""The files made from a scene. Each is written beside its destination, and moved there only when all are whole."""
+
+import contextlib
+import math
+import os
+import secrets
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import rasterio
+from numpy.typing import NDArray
+from PIL import Image
+from rasterio.windows import Window
+
+from spanwise.core.errors import InvalidInputError
+from spanwise.core.scene_options import SceneOptions
+from spanwise.geo.scene import Scene
+
+NO_DATA = 255
+PREVIEW_SIDE = 1024
+BRIGHT_REFLECTANCE = 0.3
+TINTS = np.array([(0, 110, 255), (255, 140, 0), (230, 0, 160), (0, 200, 90)])  # for classes from 1 on
+
+
+def check_destinations(source: Path, mask: Path, options: SceneOptions) -> None:
+    taken = {source.resolve()}
+    for path in filter(None, (mask, options.probabilities, options.preview)):
+        if path.resolve() in taken or (path.exists() and source.exists() and path.samefile(source)):
+            raise InvalidInputError(f"{path} is also the scene or another output: choose another name.", "output")
+        if (path.exists() and not path.is_file()) or not os.access(path.resolve().parent, os.W_OK | os.X_OK):
+            raise InvalidInputError(f"{path} cannot be written: name a file in a folder that exists.", "output")
+        taken.add(path.resolve())
+
+
+class Products:
+    def __init__(self, scene: Scene, options: SceneOptions) -> None:
+        self._scene, self._options = scene, options
+        self._drafts: dict[Path, Path] = {}
+        self._mask: Any = None
+        self._chances: Any = None
+        self._step = math.ceil(max(scene.height, scene.width) / PREVIEW_SIDE)
+        self._picture = np.zeros((-(-scene.height // self._step), -(-scene.width // self._step), 3), np.uint8)
+
+    def open(self, mask: Path, classes: int) -> None:
+        self._mask = self._create(mask, 1, "uint8", 0 if self._options.vllm_encoding else NO_DATA)
+        if self._options.probabilities:
+            self._chances = self._create(self._options.probabilities, classes, "float32", math.nan)
+
+    def write(
+        self,
+        top: int,
+        left: int,
+        logits: NDArray[np.float32],
+        valid: NDArray[np.bool_],
+        reflectance: NDArray[np.float32],
+    ) -> None:
+        window, classes = Window(left, top, *valid.shape[::-1]), logits.argmax(0)
+        coded = (
+            np.where(valid & (classes > 0), 255, 0)
+            if self._options.vllm_encoding
+            else np.where(valid, classes, NO_DATA)
+        )
+        self._mask.write(coded.astype(np.uint8), 1, window=window)
+        if self._chances is not None:
+            chances = np.exp(logits - np.logaddexp.reduce(logits, 0))
+            self._chances.write(np.where(valid, chances, np.nan).astype(np.float32), window=window)
+        if self._options.preview:
+            step = self._step
+            picked = np.s_[-top % step :: step, -left % step :: step]
+            colours = 255 * np.sqrt(np.clip(np.dstack(list(reflectance[[2, 1, 0]]))[picked] / BRIGHT_REFLECTANCE, 0, 1))
+            tinted = 0.4 * colours + 0.6 * TINTS[(classes[picked] - 1) % len(TINTS)]
+            shown = np.where(classes[picked][..., None] > 0, tinted, colours) * valid[picked][..., None]
+            self._picture[-(-top // step) :, -(-left // step) :][: shown.shape[0], : shown.shape[1]] = shown
+
+    def commit(self) -> None:
+        if self._options.preview:
+            Image.fromarray(self._picture).save(self._draft(self._options.preview), "PNG")
+        for file in filter(None, (self._mask, self._chances)):
+            file.close()
+            _read_back(Path(file.name))  # GDAL only logs a write that fails at closing, as on a full disk
+        for destination, draft in self._drafts.items():
+            draft.replace(destination)
+
+    def discard(self) -> None:
+        for file in filter(None, (self._mask, self._chances)):
+            with contextlib.suppress(Exception):
+                file.close()
+        for draft in self._drafts.values():
+            draft.unlink(missing_ok=True)
+
+    def _draft(self, destination: Path) -> Path:
+        destination = destination.resolve()
+        self._drafts[destination] = destination.with_name(f".spanwise-{secrets.token_hex(8)}.part")
+        return self._drafts[destination]
+
+    def _create(self, path: Path, bands: int, dtype: str, nodata: float) -> Any:
+        source = self._scene.file
+        points, points_crs = source.gcps
+        place = {"gcps": points, "crs": points_crs} if points else {"transform": source.transform, "crs": source.crs}
+        layout = {"tiled": True, "compress": "lzw", "bigtiff": "if_safer"}
+        size = {"width": source.width, "height": source.height, "count": bands}
+        return rasterio.open(
+            self._draft(path), "w", driver="GTiff", dtype=dtype, nodata=nodata, **size, **place, **layout
+        )
+
+
+def _read_back(path: Path) -> None:
+    with rasterio.open(path, driver="GTiff") as file:
+        for _, window in file.block_windows():
+            file.read(window=window)

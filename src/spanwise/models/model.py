@@ -1,0 +1,85 @@
+"""What the runner needs of a model family."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from spanwise.core import checks
+from spanwise.core.config import ModelShape
+from spanwise.core.spans import Media, Span
+from spanwise.kernels.interface import Batch
+from spanwise.layers.linear import Embedding, Linear
+from spanwise.layers.weights import Weights
+
+HEADS = {
+    "ForCausalLM": "language",
+    "ForSequenceClassification": "sequence",
+    "ForTokenClassification": "token",
+    "Model": "none",
+    "ForMaskedLM": "none",
+    "ForPreTraining": "none",
+}
+"""By the ending of an architecture's name."""
+
+
+@dataclass(frozen=True)
+class Classifier:
+    layers: list[Linear]
+    labels: list[str]
+    pooling: str | None
+    """The position that stands for the sequence, if it classifies sequences."""
+    per_token: bool
+
+
+class Model(ABC):
+    embedding: Embedding
+    """Only in a model that reads text."""
+    head: Linear
+    """Only in a model that generates."""
+    classifier: Classifier | None = None
+
+    reads_text: ClassVar[bool] = True
+    map_layers: tuple[int, ...] = ()
+    """For a model that reads an image and draws a map of it, the layers that `draw_map` takes."""
+
+    @abstractmethod
+    def __init__(self, config: dict[str, Any], weights: Weights) -> None: ...
+
+    @classmethod
+    @abstractmethod
+    def shape(cls, config: dict[str, Any]) -> ModelShape:
+        """Reads and checks config.json, before any weight is fetched."""
+
+    @abstractmethod
+    def states(self, x: Tensor, batch: Batch, caches: list[Tensor]) -> Iterator[Tensor]:
+        """Yields each layer's input and then the final states, as Transformers numbers them.
+
+        It may be recorded and replayed, so it computes through layers and kernels alone.
+        """
+
+    def check_span(self, span: Span) -> None:  # noqa: B027  (most models take any)
+        """Refuses, before it is queued, a span that this model has no embedding for."""
+
+    def measure_media(self, shapes: Mapping[str, tuple[int, ...]]) -> int:
+        """Checks named tensors by their shapes, and gives the positions that they take."""
+        raise NotImplementedError
+
+    def embed_media(self, media: Media) -> Tensor:
+        raise NotImplementedError
+
+    def draw_map(self, media: Media, states: list[Tensor]) -> Tensor:
+        raise NotImplementedError
+
+
+def head_of(config: dict[str, Any]) -> str:
+    name = (config.get("architectures") or ["ForCausalLM"])[0]
+    return next((kind for ending, kind in HEADS.items() if name.endswith(ending)), "language")
+
+
+def labels_of(config: dict[str, Any]) -> list[str]:
+    names = config.get("id2label") or {}
+    count = len(names) or checks.size(config, "num_labels", 2)
+    return [str(names.get(str(index), names.get(index, f"LABEL_{index}"))) for index in range(count)]

@@ -1,0 +1,148 @@
+"""/v1/embeddings, /pooling and /classify."""
+
+import base64
+import json
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from starlette.responses import Response
+from torch import Tensor
+
+from spanwise.core.errors import InvalidInputError, unsupported
+from spanwise.core.outputs import PoolingOutput, PoolingRequestOutput
+from spanwise.core.pooling_params import PoolingParams
+from spanwise.engine.request import PoolingRequest
+from spanwise.readouts.pooling import Pooling
+from spanwise.server import limits
+from spanwise.server.completions import prompts_of
+from spanwise.server.replies import Json, Reply
+from spanwise.server.scenes import SceneReply
+from spanwise.server.schemas import ClassifyBody, EmbeddingBody, PoolingBody, PoolingFields
+from spanwise.server.service import Service, reading
+
+Results = list[PoolingRequestOutput[PoolingOutput]]
+DTYPES = {
+    "float32": torch.float32,
+    "float16": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+}
+
+
+class PooledReply(Reply[PoolingRequest]):
+    """Runs prompts for a task. `fields` makes what is the route's own in the reply."""
+
+    def __init__(
+        self,
+        service: Service,
+        reply_id: str,
+        body: PoolingFields,
+        prompts: list[Any],
+        params: PoolingParams,
+        fields: Callable[[Results], Json],
+    ) -> None:
+        if body.normalize is not None:
+            raise unsupported("normalize", "send use_activation")
+        params.use_activation, requests, values = body.use_activation, [], 0
+        for index, prompt in enumerate(prompts):
+            name = service.request_id(reply_id, index)
+            requests.append(
+                request := service.intake.pooling_request(name, prompt, params, body.priority, reading(body))
+            )
+            if isinstance(request.readout, Pooling):
+                recipe = request.readout.recipe
+                values += recipe.width * (len(request.first.prompt) if recipe.poolings == ("all",) else 1)
+            if values > limits.MOST_HIDDEN_VALUES:
+                raise InvalidInputError(
+                    f"The reply would hold over {limits.MOST_HIDDEN_VALUES} numbers: send less input.", "input"
+                )
+        super().__init__(service, requests)
+        self._id, self._fields = reply_id, fields
+
+    def whole(self, results: Results) -> Json:
+        if not all(result.outputs.data.isfinite().all() for result in results):
+            raise InvalidInputError("The result is not finite: the input's values are too large.", "input")
+        tokens = sum(len(result.prompt_token_ids) for result in results)
+        usage = {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens}
+        envelope = {"id": self._id, "object": "list", "created": int(time.time()), "model": self.service.names[0]}
+        return envelope | self._fields(results) | {"usage": usage}
+
+
+class TensorsReply(PooledReply):
+    def __init__(
+        self, service: Service, reply_id: str, body: EmbeddingBody, task: str | None, kind: str, key: str
+    ) -> None:
+        def items(results: Results) -> Json:
+            return {
+                "data": [
+                    {"index": at, "object": kind, key: self._encoded(r.outputs.data)} for at, r in enumerate(results)
+                ]
+            }
+
+        params = PoolingParams(task=task, dimensions=body.dimensions)
+        super().__init__(service, reply_id, body, _prompts(service, body), params, items)
+        self._format = body
+
+    def respond(self, results: Results) -> Response:
+        body = self._format
+        if not body.encoding_format.startswith("bytes"):
+            return super().respond(results)
+        parts, items, start = [self._bytes(result.outputs.data) for result in results], [], 0
+        for index, (part, result) in enumerate(zip(parts, results, strict=True)):
+            place = {"start": start, "end": (start := start + len(part)), "shape": list(result.outputs.data.shape)}
+            items.append({"index": index, "embed_dtype": body.embed_dtype, "endianness": body.endianness, **place})
+        metadata = json.dumps(self.whole(results) | {"data": items})
+        headers = {"metadata": metadata} if body.encoding_format == "bytes" else None
+        return Response(b"".join(parts), headers=headers, media_type="application/octet-stream")
+
+    def _encoded(self, tensor: Tensor) -> Any:
+        if self._format.encoding_format == "float":
+            return tensor.tolist()
+        return base64.b64encode(self._bytes(tensor)).decode() if self._format.encoding_format == "base64" else None
+
+    def _bytes(self, tensor: Tensor) -> bytes:
+        dtype = DTYPES[self._format.embed_dtype]
+        values = tensor.to(dtype).flatten().view(torch.uint8).numpy().reshape(-1, dtype.itemsize)
+        return (values if self._format.endianness in ("native", sys.byteorder) else values[:, ::-1]).tobytes()
+
+
+def embed(service: Service, reply_id: str, body: EmbeddingBody) -> Response:
+    return TensorsReply(service, reply_id, body, "embed", "embedding", "embedding")
+
+
+def pool(service: Service, reply_id: str, body: PoolingBody) -> Response:
+    if body.dimensions is not None:
+        raise unsupported("dimensions", "use /v1/embeddings")
+    if body.data is not None:
+        return SceneReply(service, reply_id, body.data, body.priority)
+    return TensorsReply(service, reply_id, body, body.task, "pooling", "data")
+
+
+def classify(service: Service, reply_id: str, body: ClassifyBody) -> Response:
+    classifier = service.intake.pooler.model.classifier
+    labels = classifier.labels if classifier else []
+
+    def items(results: Results) -> Json:
+        rows = [result.outputs.data for result in results]
+        return {
+            "data": [
+                {"index": at, "label": labels[int(row.argmax())], "probs": row.tolist(), "num_classes": len(row)}
+                for at, row in enumerate(rows)
+            ]
+        }
+
+    return PooledReply(service, reply_id, body, _prompts(service, body), PoolingParams(task="classify"), items)
+
+
+def _prompts(service: Service, body: ClassifyBody) -> list[dict[str, Any]]:
+    if body.messages is None:
+        prompts = prompts_of("input", body.input, body.prompt_embeds, limits.MOST_POOLED_PROMPTS)
+    elif body.input or body.prompt_embeds:
+        raise InvalidInputError("Send either input or messages.", "input")
+    else:
+        prompts = [{"prompt": service.conversation(body.messages, body, add_generation_prompt=False)}]
+    return [prompt | {"cache_salt": body.cache_salt} for prompt in prompts]

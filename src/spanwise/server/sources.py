@@ -1,0 +1,80 @@
+"""The only way from a request to a file or a URL. Both are closed until the operator opens them."""
+
+import asyncio
+import ipaddress
+import socket
+from pathlib import Path
+from urllib.parse import urljoin
+
+import aiohttp
+from aiohttp.abc import ResolveResult
+from yarl import URL
+
+from spanwise.core.errors import InvalidInputError
+from spanwise.server import limits
+
+MOST_REDIRECTS = 5
+
+
+def confined(path: str, root: str, flag: str, field: str) -> Path:
+    """The path with its links resolved, if that lies in the operator's folder."""
+    if root and "\0" not in path and len(path) < 4096:
+        folder = Path(root).resolve()
+        if (resolved := (folder / path.removeprefix("file://")).resolve()).is_relative_to(folder):
+            return resolved
+    raise InvalidInputError(f"{field} names a path that the server may not use: it must lie under {flag}.", field)
+
+
+class _Resolver(aiohttp.ThreadedResolver):
+    """An allowed name must not lead into this machine or its network, unless that address is allowed too."""
+
+    def __init__(self, allowed: set[str]) -> None:
+        super().__init__()
+        self._allowed = allowed
+
+    async def resolve(
+        self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
+    ) -> list[ResolveResult]:
+        def permitted(address: str) -> bool:
+            parsed = ipaddress.ip_address(address)
+            return parsed.is_global or address in self._allowed or (host == "localhost" and parsed.is_loopback)
+
+        if not (found := [entry for entry in await super().resolve(host, port, family) if permitted(entry["host"])]):
+            raise InvalidInputError(f"{host} has a private address: add that to --allowed-media-domains too.", "data")
+        return found
+
+
+async def fetch(url: str, domains: list[str], most_bytes: int) -> bytes:
+    allowed = {domain.lower() for domain in domains}
+    try:
+        connector = aiohttp.TCPConnector(resolver=_Resolver(allowed))
+        async with (
+            asyncio.timeout(limits.MOST_FETCH_SECONDS),
+            aiohttp.ClientSession(connector=connector, auto_decompress=False) as session,
+        ):
+            for _ in range(1 + MOST_REDIRECTS):
+                target = URL(url)  # the very object that is checked is the one that is fetched
+                if target.scheme not in ("http", "https") or target.raw_host not in allowed:
+                    raise InvalidInputError("data names a URL whose host is not in --allowed-media-domains.", "data")
+                async with session.get(target, allow_redirects=False, headers={"Accept-Encoding": "identity"}) as reply:
+                    if reply.status in (301, 302, 303, 307, 308):
+                        url = urljoin(url, reply.headers.get("Location", ""))
+                        continue
+                    if reply.status != 200:
+                        raise ValueError(f"it answered {reply.status}")
+                    return await _read(reply, most_bytes)
+        raise ValueError("it redirects too often")
+    except InvalidInputError:
+        raise
+    except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+        cause = str(error) if type(error) is ValueError else type(error).__name__
+        raise InvalidInputError(f"The URL in data cannot be fetched: {cause}.", "data") from None
+
+
+async def _read(reply: aiohttp.ClientResponse, most_bytes: int) -> bytes:
+    data = bytearray()
+    async for chunk in reply.content.iter_any():
+        data += chunk
+        if len(data) > most_bytes:
+            raise ValueError(f"it is larger than --max-body-bytes ({most_bytes})")
+    return bytes(data)
