@@ -69,6 +69,17 @@ def test_no_tokenizer_a_full_queue_and_a_drain(folder):
         assert server.process.wait(60) == 0
 
 
+def test_requests_that_outlast_the_drain_get_an_error_object(folder):
+    with serving.serve(folder, "--shutdown-timeout", "0", *serving.PROCESSORS) as server, ThreadPoolExecutor(2) as pool:
+        plain = pool.submit(server.send, COMPLETE, max_tokens=600, **SLOW)
+        streamed = pool.submit(server.stream, COMPLETE, max_tokens=600, **SLOW)
+        wait_for(lambda: server.metric("num_requests_running") == 2)
+        server.process.terminate()
+        assert plain.result().json()["error"]["code"] == streamed.result()[-1]["error"]["code"] == 503
+        assert server.process.wait(60) == 0
+        assert "Traceback" not in server.log.read_text()
+
+
 @pytest.fixture
 def parsed(monkeypatch):
     calls = []
@@ -96,7 +107,7 @@ def test_a_config_file_gives_way_to_flags(parsed, tmp_path, encoding):
 def test_the_key_may_come_from_the_environment(parsed, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "secret")
     assert parsed("model")[1].api_key == ["secret"]
-    assert parsed("model", "--api-key", "flag")[1].api_key == ["flag"]
+    assert parsed("model", "--api-key", "flag", "-tp", "1", "--max-model-len", "auto")[1].api_key == ["flag"]
 
 
 def test_start_up_mistakes_are_named_before_the_model_loads(tmp_path, capsys):

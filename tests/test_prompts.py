@@ -1,3 +1,4 @@
+import json
 import math
 import re
 
@@ -5,6 +6,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+import transformers
 from tiny import BOS, STORY, WIDTH, greedy, load, random_ids, reference_greedy, run, seeded, tokens, trace
 
 from spanwise import LoRARequest
@@ -167,6 +169,31 @@ def test_chat_gives_the_reference_ids_with_one_bos(llm, tokenizer, options):
     assert [result.prompt_token_ids for result in llm.chat([HELLO, HELLO], greedy(1), **options)] == [expected] * 2
 
 
+@pytest.mark.parametrize(
+    "template", [tiny.TEMPLATE, tiny.TEMPLATE.replace("content", "content | trim")], ids=["kept", "trimmed"]
+)
+@pytest.mark.parametrize("opening", ["<", "s", "", "It is "])
+def test_a_continued_message_is_cut_where_it_ends(llm, tokenizer, template, opening):
+    messages = [*HELLO, {"role": "assistant", "content": opening}]
+    options = {"chat_template": template, "continue_final_message": True, "add_generation_prompt": False}
+    assert llm.chat(messages, greedy(0), **options)[0].prompt == tokenizer.apply_chat_template(
+        messages, tokenize=False, **options
+    )
+
+
+@pytest.mark.parametrize("settings", [{}, {"legacy": True}, {"add_prefix_space": False}], ids=str)
+def test_llama_2_tokenizers_follow_their_settings(folder, tmp_path, settings):
+    tiny.save_tokenizer(tmp_path, tiny.sentencepiece_tokenizer())
+    path = tmp_path / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"tokenizer_class": "LlamaTokenizer", **settings}))
+    ours, theirs = (
+        load(folder, tokenizer=tmp_path).get_tokenizer(),
+        transformers.AutoTokenizer.from_pretrained(tmp_path),
+    )
+    for text in ("a</s>b", " a b", "<s>a 水"):
+        assert ours.encode(text) == theirs.encode(text)
+
+
 def test_templates_render_as_in_transformers(llm, tokenizer):
     template = (
         "{% for m in messages %}\n  {% if loop.index > 1 %}{% break %}{% endif %}\n"
@@ -209,6 +236,7 @@ def test_the_tokenizer_answers_as_the_reference_does(llm, tokenizer):
     ids = tokenizer.encode(text)
     for ask in (
         lambda t: t.encode(text * 200),
+        lambda t: t(text, truncation=True, max_length=3).input_ids,
         lambda t: t.encode(text, add_special_tokens=False, return_tensors="pt").tolist(),
         lambda t: (t(text).input_ids, t([text, "a"])["attention_mask"]),
         lambda t: (t.decode(ids), t.decode(ids[3]), t.batch_decode(torch.tensor([ids]), skip_special_tokens=True)),

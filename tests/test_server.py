@@ -157,6 +157,16 @@ def test_echo_scores_a_whole_context_and_its_tokens_join_to_it(server, reference
     assert logprobs["text_offset"] == [len("".join(logprobs["tokens"][:at])) for at in range(len(logprobs["tokens"]))]
 
 
+def test_chat_logprobs_hold_each_tokens_own_bytes(server):
+    text = "é\u00ad🌊"
+    reply = server.post(
+        CHAT, messages=HELLO, logprobs=True, max_tokens=7, logits_processors=[{"name": "say", "args": [text]}]
+    )
+    assert [position["bytes"] for position in reply["choices"][0]["logprobs"]["content"]] == [
+        [byte] for byte in text.encode()[:7]
+    ]
+
+
 def test_truncation_and_lengths(server, tokenizer):
     assert texts(server.post(COMPLETE, prompt="The keeper", truncate_prompt_tokens=1, echo=True, max_tokens=0)) == [
         " keeper"
@@ -240,6 +250,10 @@ BAD_REQUESTS = [
     (COMPLETE, {"logit_bias": {"5": math.nan}}, "logit_bias"),
     (COMPLETE, {"priority": 10**30}, "priority"),
     (COMPLETE, {"stream": False, "stream_options": {"include_usage": True}}, "stream_options"),
+    (COMPLETE, {"prompt": ["a"] * 100, "allowed_token_ids": [5] * 100_000}, "allowed_token_ids"),
+    (COMPLETE, {"bad_words": ["a" * 257]}, "bad_words"),
+    (COMPLETE, {"early_stopping": True}, "early_stopping"),
+    (CHAT, {"prompt_embeds": [[0.0] * tiny.WIDTH]}, "prompt_embeds"),
     (COMPLETE, {"suffix": "end"}, "suffix"),
     (COMPLETE, {"use_beam_search": True}, "use_beam_search"),
     (COMPLETE, {"guided_regex": "a+"}, "guided_regex"),

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny import EOS, greedy, load, run, script, seeded
 
+from spanwise.engine.detokenizer import TextStream
 from spanwise.sampling_params import RequestOutputKind
 
 
@@ -75,6 +76,9 @@ def test_sentencepiece_words_keep_their_spaces(folder, tmp_path):
     output, chunks = say(llm, ids, logprob_token_ids=[spaced, bare])
     assert output.text == "".join(chunks) == " b ab 水"
     assert [output.logprobs[1][id].decoded_token for id in (spaced, bare)] == [" b", "b"]
+    detokenizer = llm._engine.intake.detokenizer
+    assert b"".join(map(detokenizer.bytes_of, ids)) == " b ab 水".encode()
+    assert "".join(map(TextStream(detokenizer, continues=False).add, ids)) == "b ab 水"
 
 
 def test_each_choice_streams_to_its_own_end(shared):

@@ -50,11 +50,14 @@ SAMPLING_FLAGS = (
     *("temperature", "top_p", "top_k", "min_p", "max_tokens", "min_tokens", "stop", "ignore_eos"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 )
+SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "pipeline_parallel_size": ["-pp"], "data_parallel_size": ["-dp"]}
 SUFFIXES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 
 
 def integer(text: str) -> int:
-    """Also takes 8k for 8,000 and 8K for 8,192, and likewise m and g."""
+    """Also takes 8k for 8,000 and 8K for 8,192, likewise m and g, and auto for -1."""
+    if text == "auto":
+        return -1
     return int(float(text[:-1]) * SUFFIXES[text[-1]]) if text[-1:] in SUFFIXES else int(text)
 
 
@@ -79,7 +82,7 @@ def add_fields(
                 str: (str, "TEXT"),
             }
             settings["type"], settings["metavar"] = readers.get(kinds[0], (json.loads, "JSON"))
-        group.add_argument("--" + name.replace("_", "-"), **settings)
+        group.add_argument("--" + name.replace("_", "-"), *SHORT_FLAGS.get(name, ()), **settings)
 
 
 def field_names(kind: type) -> list[str]:

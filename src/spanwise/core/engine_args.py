@@ -85,6 +85,7 @@ class EngineArgs:
     scheduling_policy: str = "fcfs"
     enable_chunked_prefill: bool | None = None
     gpu_memory_utilization: float = 0.92
+    async_scheduling: bool | None = None
     swap_space: float = 0
     cpu_offload_gb: float = 0
     compilation_config: Any = None
@@ -102,6 +103,7 @@ class EngineArgs:
     # Refused by name unless left at their defaults.
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
+    data_parallel_size: int = 1
     distributed_executor_backend: str | None = None
     quantization: str | None = None
     speculative_config: dict[str, Any] | None = None
@@ -126,12 +128,16 @@ class EngineArgs:
         if self.max_model_len != -1:
             checks.optional_integer("max_model_len", self.max_model_len, 1)
         checks.optional_integer("seed", self.seed, -(2**63), 2**64 - 1)
+        if not (self.hf_overrides is None or isinstance(self.hf_overrides, dict) or callable(self.hf_overrides)):
+            raise checks.invalid("hf_overrides", "a dictionary or a function", self.hf_overrides)
+        if not isinstance(self.override_generation_config, dict | None):
+            raise checks.invalid("override_generation_config", "a dictionary", self.override_generation_config)
         checks.integer("max_logprobs", self.max_logprobs, -1)
         checks.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above_low=True)
         for name, remedy in _REFUSED.items():
             if getattr(self, name):
                 raise unsupported(name, remedy)
-        for name in ("tensor_parallel_size", "pipeline_parallel_size"):
+        for name in ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"):
             if getattr(self, name) != 1:
                 raise unsupported(name, "use 1, which runs on every core")
 

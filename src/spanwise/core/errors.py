@@ -1,4 +1,4 @@
-"""The errors that a caller can cause."""
+"""The errors that a caller can meet."""
 
 
 class InvalidInputError(ValueError):
@@ -15,3 +15,7 @@ class CheckpointError(ValueError):
 
 def unsupported(field: str, remedy: str = "leave it out") -> InvalidInputError:
     return InvalidInputError(f"{field} is not supported: {remedy}.", field)
+
+
+class EngineStoppedError(RuntimeError):
+    """The engine was shut down before the request could end."""

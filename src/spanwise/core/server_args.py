@@ -1,6 +1,7 @@
 """The options of a server, beside its engine's."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from spanwise.core import checks
 from spanwise.core.errors import InvalidInputError
@@ -30,6 +31,7 @@ class ServerArgs:
     allowed_media_domains: list[str] = field(default_factory=list)
     allowed_output_path: str = ""
     trust_request_chat_template: bool = False
+    default_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     response_role: str = "assistant"
     return_tokens_as_token_ids: bool = False
     enable_prompt_tokens_details: bool = False
@@ -45,7 +47,14 @@ class ServerArgs:
     disable_uvicorn_access_log: bool = False
     uvicorn_log_level: str = "info"
 
+    # Accepted so that vLLM's commands run. Neither can change a result here.
+    chat_template_content_format: str = "auto"
+    disable_frontend_multiprocessing: bool = False
+
     def __post_init__(self) -> None:
+        checks.choice("chat_template_content_format", self.chat_template_content_format, ("auto", "string"))
+        if not isinstance(self.default_chat_template_kwargs, dict):
+            raise checks.invalid("default_chat_template_kwargs", "a JSON object", self.default_chat_template_kwargs)
         checks.integer("port", self.port, 0, 65535)
         checks.integer("max_queued_requests", self.max_queued_requests, 1)
         checks.integer("max_body_bytes", self.max_body_bytes, 1)

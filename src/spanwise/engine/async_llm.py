@@ -10,6 +10,7 @@ from torch import Tensor
 from spanwise.core import checks
 from spanwise.core.adapters import LoRARequest
 from spanwise.core.engine_args import EngineArgs
+from spanwise.core.errors import EngineStoppedError
 from spanwise.core.outputs import PoolingOutput, PoolingRequestOutput, RequestOutput
 from spanwise.core.pooling_params import PoolingParams
 from spanwise.core.sampling_params import SamplingParams
@@ -93,6 +94,10 @@ class AsyncLLM:
     def is_running(self) -> bool:
         return self._running is not None and self._running.alive
 
+    @property
+    def errored(self) -> bool:
+        return not self.is_running
+
     def shutdown(self) -> None:
         """Fails the open requests, stops the thread, and frees the weights and the cache."""
         self._running = None
@@ -103,7 +108,7 @@ class AsyncLLM:
     @property
     def _background(self) -> BackgroundEngine:
         if self._running is None or not self._running.alive:
-            raise RuntimeError("This AsyncLLM has stopped: make a new one.")
+            raise EngineStoppedError("This AsyncLLM has stopped: make a new one.")
         return self._running
 
     async def _run(self, build: Callable[..., Request], request_id: str, *arguments: Any) -> AsyncGenerator[Any, None]:

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
 from spanwise.core.engine_args import EngineArgs
-from spanwise.core.errors import InvalidInputError
+from spanwise.core.errors import EngineStoppedError, InvalidInputError
 from spanwise.core.logs import logger
 from spanwise.core.outputs import Output
 from spanwise.engine.engine import Engine
@@ -98,14 +98,14 @@ class BackgroundEngine:
             try:
                 while not (self.engine.requests and self._commands.empty()):
                     if (command := self._commands.get()) is None:
-                        return self._fail_all("The engine was shut down.")
+                        return self._fail_all(EngineStoppedError, "The engine was shut down.")
                     command()
                     del command  # or an idle engine would keep its last request alive
                 self._deliver(self.engine.step())
             except BaseException as error:  # a processor may even call sys.exit
                 logger.exception("A step failed, and with it every open request.")
                 self.engine.reset()
-                self._fail_all(f"A step of the engine failed: {type(error).__name__}: {error}")
+                self._fail_all(RuntimeError, f"A step of the engine failed: {type(error).__name__}: {error}")
 
     def _add(self, requests: Sequence[Request], stream: OutputStream) -> None:
         try:
@@ -123,8 +123,8 @@ class BackgroundEngine:
         if orphans := _send(list(items)):
             self.abort([id for id, stream in self._streams.items() if stream.loop in orphans])
 
-    def _fail_all(self, message: str) -> None:
-        _send([(stream, RuntimeError(message)) for stream in set(self._streams.values())])
+    def _fail_all(self, kind: type[Exception], message: str) -> None:
+        _send([(stream, kind(message)) for stream in set(self._streams.values())])
         self._streams.clear()
 
 

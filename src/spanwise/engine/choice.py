@@ -12,9 +12,9 @@ from spanwise.readouts.sampling import Sampler
 class LogprobWriter:
     """Makes each position's entry. The tokens that stand in the text are given as they join to it."""
 
-    def __init__(self, detokenizer: Detokenizer | None) -> None:
+    def __init__(self, detokenizer: Detokenizer | None, continues: bool = True) -> None:
         self._detokenizer = detokenizer
-        self._stream = None if detokenizer is None else TextStream(detokenizer)
+        self._stream = None if detokenizer is None else TextStream(detokenizer, continues)
 
     def advance(self, token: int | None) -> str | None:
         return None if self._stream is None or token is None else self._stream.add(token)

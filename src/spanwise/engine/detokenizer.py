@@ -1,53 +1,71 @@
 """Turns tokens into text as they arrive."""
 
-import functools
+import re
 
 from spanwise.prompts.tokenizer import Tokenizer
 
 INCOMPLETE = "\ufffd"
 
+# Byte-level vocabularies spell a printable byte as itself, and the others as the characters from U+0100 on.
+_PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + at): byte for at, byte in enumerate(_OTHERS)}
+
 
 class Detokenizer:
-    """Decodes tokens as the continuation of some text, so that a word keeps its leading space."""
-
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self.special_ids = frozenset(tokenizer.all_special_ids)
         self._anchor = tokenizer.encode("a", add_special_tokens=False)
         self._anchor_length = len(tokenizer.decode(self._anchor))
-        self.piece = functools.cache(functools.partial(_piece, tokenizer, self._anchor, self._anchor_length))
+        self._pieces: dict[int, str] = {}
+
+    def decode(self, ids: list[int], continues: bool = True) -> str:
+        """As the continuation of some text, a word keeps its leading space."""
+        if not continues:
+            return self._tokenizer.decode(ids)
+        return self.piece(ids[0]) if len(ids) == 1 else self._after_anchor(ids)
+
+    def piece(self, token: int) -> str:
         """One token's text. Part of a character shows as U+FFFD."""
+        if token not in self._pieces:
+            self._pieces[token] = self._after_anchor([token])
+        return self._pieces[token]
 
-    def decode(self, ids: list[int]) -> str:
-        return _piece(self._tokenizer, self._anchor, self._anchor_length, *ids)
+    def bytes_of(self, token: int) -> bytes:
+        if INCOMPLETE in (text := self.piece(token)):
+            name = self._tokenizer.convert_ids_to_tokens(token)
+            if re.fullmatch("<0x[0-9A-F]{2}>", name):
+                return bytes.fromhex(name[3:5])
+            if set(name) <= _BYTE_OF.keys():
+                return bytes(_BYTE_OF[character] for character in name)
+        return text.encode()
 
-
-def _piece(tokenizer: Tokenizer, anchor: list[int], anchor_length: int, *ids: int) -> str:
-    return tokenizer.decode([*anchor, *ids])[anchor_length:]
+    def _after_anchor(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(self._anchor + ids)[self._anchor_length :]
 
 
 class TextStream:
     """Gives whole characters only. Joined, they equal the tokens decoded at once."""
 
-    def __init__(self, detokenizer: Detokenizer) -> None:
-        self._detokenizer = detokenizer
+    def __init__(self, detokenizer: Detokenizer, continues: bool = True) -> None:
+        self._detokenizer, self._continues = detokenizer, continues
         self._pending: list[int] = []  # tokens since the text last ended on a whole character
         self._given = 0
 
     def add(self, token: int) -> str:
         self._pending.append(token)
-        pending = self._pending
-        text = self._detokenizer.piece(token) if len(pending) == 1 else self._detokenizer.decode(pending)
+        text = self._detokenizer.decode(self._pending, self._continues)
         whole = text.rstrip(INCOMPLETE)
         new = whole[self._given :]
         if whole == text:
-            self._pending, self._given = [], 0
+            self._pending, self._given, self._continues = [], 0, True
         else:
             self._given += len(new)
         return new
 
     def flush(self) -> str:
         """What is left of a character that was cut off."""
-        rest = self._detokenizer.decode(self._pending)[self._given :] if self._pending else ""
+        rest = self._detokenizer.decode(self._pending, self._continues)[self._given :] if self._pending else ""
         self._pending, self._given = [], 0
         return rest

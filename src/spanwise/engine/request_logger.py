@@ -6,6 +6,8 @@ from typing import Any
 from spanwise.core import checks
 from spanwise.core.logs import logger
 
+PARAMS_ALLOWANCE = 500  # characters: room for the usual parameters, and not for a list of a million ids
+
 
 class RequestLogger:
     """Writes one line a request to the `spanwise` logger. `max_log_len` cuts characters and token ids."""
@@ -28,7 +30,7 @@ class RequestLogger:
         _log(
             f"Received request {request_id}: prompt: {self._cut(prompt)!r}, "
             f"prompt_token_ids: {self._cut(prompt_token_ids)}, prompt_embeds shape: {shapes}, "
-            f"params: {params}, lora_request: {lora_request}."
+            f"params: {self._cut(str(params), PARAMS_ALLOWANCE)}, lora_request: {lora_request}."
         )
 
     def log_outputs(
@@ -39,8 +41,8 @@ class RequestLogger:
             f"output_token_ids: {self._cut(output_token_ids)}, finish_reason: {finish_reason}."
         )
 
-    def _cut(self, value: Sequence[Any] | None) -> Sequence[Any] | None:
-        return None if value is None else value[: self.max_log_len]
+    def _cut(self, value: Sequence[Any] | None, allowance: int = 0) -> Sequence[Any] | None:
+        return value if value is None or self.max_log_len is None else value[: self.max_log_len + allowance]
 
 
 def _log(line: str) -> None:

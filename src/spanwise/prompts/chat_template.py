@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import secrets
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -65,26 +66,25 @@ class ChatTemplate:
         if add_generation_prompt and continue_final_message:
             message = "continue_final_message needs add_generation_prompt to be false."
             raise InvalidInputError(message, "continue_final_message")
+        mark = secrets.token_hex(16)
+        if continue_final_message:  # the mark shows where to cut, and its space whether the template trims
+            messages = [*messages[:-1], {**messages[-1], "content": f"{messages[-1].get('content') or ''}{mark} "}]
         try:
             text = self._template.render(
                 {**variables, "messages": messages, "add_generation_prompt": add_generation_prompt}
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise InvalidInputError(f"The chat template rejects these messages: {error}", "messages") from error
-        return _cut_after(text, messages[-1].get("content") or "") if continue_final_message else text
+        if not continue_final_message:
+            return text
+        before, found, after = text.partition(mark)
+        if not found:
+            message = "continue_final_message needs a template that keeps the final message."
+            raise InvalidInputError(message, "continue_final_message")
+        return before if after.startswith(" ") else before.rstrip()
 
 
 _compiled = functools.lru_cache(maxsize=16)(ChatTemplate)
-
-
-def _cut_after(text: str, content: str) -> str:
-    """Drops what the template puts after the final message, whose spaces it may have trimmed."""
-    start = text.rfind(content.strip()) if content.strip() else -1
-    if start < 0:
-        message = "continue_final_message needs a final message with text that the template keeps."
-        raise InvalidInputError(message, "continue_final_message")
-    kept = content.lstrip() if text.startswith(content.lstrip(), start) else content.strip()
-    return text[: start + len(kept)]
 
 
 def _refuse(message: str) -> NoReturn:

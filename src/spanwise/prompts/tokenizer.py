@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from spanwise.core import checks
+from spanwise.core.errors import unsupported
 from spanwise.core.files import read_json
 from spanwise.prompts.chat_template import ChatTemplate, saved_templates
 from spanwise.prompts.tokenizer_files import load_backend
@@ -79,30 +80,50 @@ class Tokenizer:
     def get_vocab(self) -> dict[str, int]:
         return dict(self._backend.get_vocab())
 
-    def encode(self, text: str, add_special_tokens: bool = True, return_tensors: str | None = None) -> Any:
+    def encode(
+        self,
+        text: str,
+        add_special_tokens: bool = True,
+        return_tensors: str | None = None,
+        truncation: bool = False,
+        max_length: int | None = None,
+    ) -> Any:
         if len(checks.text("prompt", text)) < LONG_TEXT:
             ids = self._backend.encode(text, add_special_tokens=add_special_tokens).ids
         else:  # only the batch form lets other threads run meanwhile
             ids = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        if truncation and len(ids) > (most := max_length or self.model_max_length):
+            closing = self.frame[1] if add_special_tokens else []
+            ids = ids[: max(0, most - len(closing))] + closing
         return ids if return_tensors is None else _as_tensor([ids], return_tensors)
 
     def __call__(
-        self, text: str | list[str], add_special_tokens: bool = True, return_tensors: str | None = None
+        self,
+        text: str | list[str],
+        add_special_tokens: bool = True,
+        return_tensors: str | None = None,
+        **truncation: Any,
     ) -> Encoding:
-        rows = [self.encode(item, add_special_tokens) for item in ([text] if isinstance(text, str) else text)]
+        rows = [
+            self.encode(item, add_special_tokens, **truncation) for item in ([text] if isinstance(text, str) else text)
+        ]
         fields = {"input_ids": rows, "attention_mask": [[1] * len(ids) for ids in rows]}
         if return_tensors is not None:
             return Encoding({name: _as_tensor(value, return_tensors) for name, value in fields.items()})
         return Encoding({name: value[0] if isinstance(text, str) else value for name, value in fields.items()})
 
-    def decode(self, token_ids: Any, skip_special_tokens: bool = False) -> str:
+    def decode(
+        self, token_ids: Any, skip_special_tokens: bool = False, clean_up_tokenization_spaces: bool = False
+    ) -> str:
         """Ids that the tokenizer lacks, and the None of an embedding's position, give no text."""
+        if clean_up_tokenization_spaces:
+            raise unsupported("clean_up_tokenization_spaces")
         ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
         known = [ids] if isinstance(ids, int) else [id for id in ids if id is not None]
         return str(self._backend.decode(known, skip_special_tokens=skip_special_tokens))
 
-    def batch_decode(self, sequences: Iterable[Any], skip_special_tokens: bool = False) -> list[str]:
-        return [self.decode(ids, skip_special_tokens) for ids in sequences]
+    def batch_decode(self, sequences: Iterable[Any], skip_special_tokens: bool = False, **options: Any) -> list[str]:
+        return [self.decode(ids, skip_special_tokens, **options) for ids in sequences]
 
     def tokenize(self, text: str, add_special_tokens: bool = False) -> list[str]:
         return list(self._backend.encode(text, add_special_tokens=add_special_tokens).tokens)

@@ -32,7 +32,14 @@ def load_backend(folder: Path, config: dict[str, Any], model_type: str, lower_ca
 
 
 def _saved(path: Path, config: dict[str, Any]) -> Any:
-    return tokenizers.Tokenizer.from_str(read_text(path))
+    backend = tokenizers.Tokenizer.from_str(read_text(path))
+    is_llama = config.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
+    if is_llama and getattr(backend.model, "byte_fallback", False):
+        # Older files add a space after every special token. As in Transformers, the settings decide.
+        scheme = "never" if config.get("add_prefix_space") is False else "always" if config.get("legacy") else "first"
+        backend.normalizer = None
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    return backend
 
 
 def _word_pieces(path: Path, config: dict[str, Any]) -> Any:

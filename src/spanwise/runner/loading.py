@@ -74,12 +74,19 @@ def load_model(args: EngineArgs) -> LoadedModel:
     return LoadedModel(model, pooler, shape, kernels, tokenizer, generation)
 
 
+class _EditableConfig(SimpleNamespace):
+    """What a function in `hf_overrides` gets, in place of Transformers' config."""
+
+    def update(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields)
+
+
 def _read_config(folder: Path, args: EngineArgs) -> dict[str, Any]:
     if not (config := read_json(folder / "config.json")):
         raise CheckpointError(f"{args.model} has no config.json: name a checkpoint in Transformers' format.")
     if not callable(args.hf_overrides):
         return config | (args.hf_overrides or {})
-    editable = SimpleNamespace(**config)
+    editable = _EditableConfig(**config)
     return vars(args.hf_overrides(editable) or editable)
 
 

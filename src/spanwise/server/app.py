@@ -12,7 +12,7 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
 from spanwise import __version__
-from spanwise.core.errors import InvalidInputError
+from spanwise.core.errors import EngineStoppedError, InvalidInputError
 from spanwise.server import chat, completions, plain, pooling, schemas, scoring, tokens
 from spanwise.server.auth import STATIC_FILES, KeyGuard
 from spanwise.server.errors import ApiError, json_response
@@ -59,7 +59,7 @@ def build_app(service: Service) -> FastAPI:
     _add_status_routes(app, service)
     _describe_bodies(app, guarded=bool(args.api_key))
 
-    for kind in (ApiError, InvalidInputError, HTTPException, Exception):
+    for kind in (ApiError, InvalidInputError, EngineStoppedError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
     if args.api_key:
         app.add_middleware(KeyGuard, keys=args.api_key)

@@ -15,6 +15,8 @@ from spanwise.server.service import Service
 def chat(service: Service, reply_id: str, body: ChatBody) -> "ChatReply":
     if body.tool_choice != "none" and (body.tools or body.tool_choice not in (None, "auto")):
         raise unsupported("tool_choice", 'replies are not parsed for calls, so send "none" to only show the tools')
+    if body.prompt_embeds is not None:
+        raise unsupported("prompt_embeds", 'send them in a message, as {"type": "prompt_embeds", "data": ...}')
     if body.top_logprobs and not body.logprobs:
         raise InvalidInputError("top_logprobs needs logprobs to be true.", "top_logprobs")
     service.intake.top_count("top_logprobs", checks.integer("top_logprobs", body.top_logprobs, -1))
@@ -57,11 +59,12 @@ class ChatReply(ChoicesReply):
         return str(self.fields.messages[-1]["role"]) if continues else self.service.args.response_role
 
     def _position(self, entry: dict[int, Logprob]) -> Json:
+        detokenizer = self.service.intake.detokenizer
         tokens = [
             {
                 "token": self.token_text(token, value.decoded_token),
                 "logprob": finite(value.logprob),
-                "bytes": None if value.decoded_token is None else list(value.decoded_token.encode()),
+                "bytes": None if detokenizer is None else list(detokenizer.bytes_of(token)),
             }
             for token, value in entry.items()
         ]

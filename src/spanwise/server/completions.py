@@ -23,8 +23,11 @@ Position = tuple[int, str | None, dict[int, Logprob] | None]
 """A token, its text, and its scores if it has any."""
 
 
-def prompts_of(field: str, prompt: Any, embeds: Any, most: int = limits.MOST_PROMPTS) -> list[dict[str, Any]]:
+def prompts_of(
+    service: Service, field: str, prompt: Any, embeds: Any, most: int = limits.MOST_PROMPTS
+) -> list[dict[str, Any]]:
     """A body's prompts, embeddings first. An empty prompt beside embeddings is ignored."""
+    vocab_size = service.parser.vocab_size if service.intake.pooler.model.reads_text else None
     tensors = [] if embeds is None else split_tensors(embeds)
     if prompt is not None and not isinstance(prompt, str | list):
         raise checks.invalid(field, "a string, strings, token ids or lists of token ids", prompt)
@@ -33,7 +36,9 @@ def prompts_of(field: str, prompt: Any, embeds: Any, most: int = limits.MOST_PRO
         message = f"{field} and prompt_embeds hold {count} prompts: send from 1 to {most}."
         raise InvalidInputError(message, field)
     return [{"prompt_embeds": decode_tensor("prompt_embeds", tensor)} for tensor in tensors] + [
-        {"prompt": other} if isinstance(other, str) else {"prompt_token_ids": checks.items(field, other, "token ids")}
+        {"prompt": other}
+        if isinstance(other, str)
+        else {"prompt_token_ids": checks.token_ids(field, other, vocab_size)}
         for other in others
     ]
 
@@ -49,7 +54,7 @@ def complete(service: Service, reply_id: str, body: CompletionBody) -> "Completi
     tops = [top for top in (body.prompt_logprobs, body.logprobs if body.echo else None) if top is not None]
     requests = service.generation_requests(
         reply_id,
-        prompts_of("prompt", body.prompt, body.prompt_embeds),
+        prompts_of(service, "prompt", body.prompt, body.prompt_embeds),
         body,
         max_tokens=min(DEFAULT_MAX_TOKENS, service.parser.max_model_len)
         if body.max_tokens is None
@@ -82,7 +87,7 @@ class CompletionReply(ChoicesReply):
 
     def _echoed(self, request: GenerationRequest) -> Iterator[Position]:
         """The prompt's tokens. Positions from embeddings have none, and are left out."""
-        writer, ids = LogprobWriter(self.service.intake.detokenizer), request.first.prompt.token_ids
+        writer, ids = LogprobWriter(self.service.intake.detokenizer, continues=False), request.first.prompt.token_ids
         for token, entry in zip(ids, request.prompt_logprobs or [None] * len(ids), strict=True):
             if token is not None:
                 yield token, writer.advance(token), entry and narrowed(entry, self.fields.logprobs or 0)

@@ -6,7 +6,7 @@ from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from spanwise.core.errors import InvalidInputError
+from spanwise.core.errors import EngineStoppedError, InvalidInputError
 
 TYPES = {400: "BadRequestError", 404: "NotFoundError", 500: "InternalServerError", 503: "ServiceUnavailableError"}
 
@@ -22,6 +22,8 @@ class ApiError(Exception):
             return error
         if isinstance(error, InvalidInputError):
             return cls(400, str(error), error.field)
+        if isinstance(error, EngineStoppedError):
+            return cls(503, "The server is shutting down: retry.")
         if isinstance(error, HTTPException):
             return cls(error.status_code, error.detail)
         return cls(500, "The server failed. Its log has the cause.")

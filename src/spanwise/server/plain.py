@@ -15,7 +15,7 @@ from spanwise.server.service import Service
 
 
 def generate(service: Service, reply_id: str, body: GenerateBody) -> "PlainReply":
-    prompts = prompts_of("prompt", body.prompt or body.prompt_token_ids or body.prompt, body.prompt_embeds)
+    prompts = prompts_of(service, "prompt", body.prompt or body.prompt_token_ids or body.prompt, body.prompt_embeds)
     if len(prompts) > 1 or (body.prompt and body.prompt_token_ids):
         raise InvalidInputError("/generate takes one prompt: send several to /v1/completions.", "prompt")
     requests = service.generation_requests(

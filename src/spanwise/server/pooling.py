@@ -140,7 +140,7 @@ def classify(service: Service, reply_id: str, body: ClassifyBody) -> Response:
 
 def _prompts(service: Service, body: ClassifyBody) -> list[dict[str, Any]]:
     if body.messages is None:
-        prompts = prompts_of("input", body.input, body.prompt_embeds, limits.MOST_POOLED_PROMPTS)
+        prompts = prompts_of(service, "input", body.input, body.prompt_embeds, limits.MOST_POOLED_PROMPTS)
     elif body.input or body.prompt_embeds:
         raise InvalidInputError("Send either input or messages.", "input")
     else:

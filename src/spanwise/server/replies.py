@@ -74,7 +74,7 @@ class Reply(Response, ABC, Generic[R]):
                 await send({"type": "http.response.body", "body": data, "more_body": True})
             last = self.last_events()
         except Exception as error:
-            if not isinstance(error, ApiError):
+            if ApiError.of(error).status == 500:
                 logger.exception("A stream failed.")
             last = [ApiError.of(error).body()]
         await send({"type": "http.response.body", "body": b"".join(map(self.frame, last)) + self.closing})

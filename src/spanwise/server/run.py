@@ -1,5 +1,6 @@
 """Starts the server, and drains it on a signal."""
 
+import asyncio
 import contextlib
 import gc
 import signal
@@ -18,6 +19,20 @@ from spanwise.server.app import build_app
 from spanwise.server.processors import ProcessorRegistry
 from spanwise.server.service import Service
 
+SECONDS_FOR_LAST_ERRORS = 3
+
+
+class _DrainingServer(uvicorn.Server):
+    """When time is up it stops the engine, so that what is still open ends with an error object."""
+
+    def __init__(self, config: uvicorn.Config, llm: AsyncLLM, seconds: int) -> None:
+        super().__init__(config)
+        self._llm, self._seconds = llm, seconds
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(self._seconds, self._llm.shutdown)
+        await super().shutdown(sockets)
+
 
 def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
     """What can fail quickly (processors, certificates, the port) is tried before the model loads."""
@@ -29,7 +44,7 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
             build_app(Service(llm, args, processors)),
             log_level=args.uvicorn_log_level,
             access_log=not args.disable_uvicorn_access_log,
-            timeout_graceful_shutdown=args.shutdown_timeout,
+            timeout_graceful_shutdown=args.shutdown_timeout + SECONDS_FOR_LAST_ERRORS,
             ws="none",
             ssl_certfile=args.ssl_certfile,
             ssl_keyfile=args.ssl_keyfile,
@@ -37,7 +52,7 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
             ssl_cert_reqs=args.ssl_cert_reqs,
         )
         gc.freeze()  # a full collection would otherwise walk all of PyTorch's objects, and stall every stream
-        server = uvicorn.Server(config)
+        server = _DrainingServer(config, llm, args.shutdown_timeout)
         # uvicorn drains, then raises the signal again for the handler that it found: with this one, we exit with 0.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         listener.listen(config.backlog)

@@ -73,7 +73,9 @@ class SamplingFields(BaseModel):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     allowed_token_ids: Ids | None = None
-    bad_words: list[str] | None = Field(None, max_length=limits.MOST_BAD_WORDS)
+    bad_words: list[Annotated[str, Field(max_length=limits.MOST_BAD_WORD_CHARACTERS)]] | None = Field(
+        None, max_length=limits.MOST_BAD_WORDS
+    )
     min_tokens: int | None = None
     stop: str | Annotated[list[str], Field(max_length=limits.MOST_STOPS)] | None = None
     stop_token_ids: Ids | None = None
@@ -123,6 +125,8 @@ REFUSED: dict[str, Any] = {
     "suffix": "",
     "functions": [],
     "modalities": ["text"],
+    **dict.fromkeys(("early_stopping", "flat_logprobs"), False),
+    **dict.fromkeys(("structural_tag", "stream_interval", "prompt_logprob_start", "watermarking")),
     **dict.fromkeys(("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar")),
     **dict.fromkeys(("thinking_token_budget", "repetition_detection", "prompt_logprob_token_ids")),
 }
@@ -144,6 +148,7 @@ class ChatBody(GenerationBody, TemplateFields):
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
+    prompt_embeds: Any = Field(None, description="Refused: send them as a content part.")
     tool_choice: str | dict[str, Any] | None = None
 
 

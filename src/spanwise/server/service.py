@@ -66,7 +66,7 @@ class Service:
             by_default if body.add_generation_prompt is None else body.add_generation_prompt,
             body.continue_final_message,
             body.tools or None,
-            documents | (body.chat_template_kwargs or {}),
+            self.args.default_chat_template_kwargs | documents | (body.chat_template_kwargs or {}),
         )
 
     def generation_requests(
@@ -85,6 +85,7 @@ class Service:
         params = SamplingParams(**defaults | {name: value for name, value in given.items() if value is not None})
         if len(prompts) * params.n > limits.MOST_CHOICES:
             raise checks.invalid("n", f"at most {limits.MOST_CHOICES} over all the prompts", params.n)
+        _check_list_sizes(params, len(prompts))
 
         requests = []
         for index, prompt in enumerate(prompts):
@@ -122,6 +123,14 @@ def reading(body: ReadingFields) -> dict[str, Any]:
 
 def reply_id(prefix: str, request: HttpRequest, chosen: str | None) -> str:
     return prefix + (request.headers.get("x-request-id") or chosen or uuid.uuid4().hex)[: limits.MOST_ID_CHARACTERS]
+
+
+def _check_list_sizes(params: SamplingParams, prompts: int) -> None:
+    sizes = {name: len(getattr(params, name) or ()) for name in ("allowed_token_ids", "stop_token_ids", "logit_bias")}
+    sizes["bad_words"] = sum(map(len, params.bad_words or ()))
+    for name, size in sizes.items():
+        if size * prompts > limits.MOST_LISTED_OVER_PROMPTS:
+            raise InvalidInputError(f"{name} is too long for {prompts} prompts: send fewer of either.", name)
 
 
 def _clamped(bias: float) -> float:
