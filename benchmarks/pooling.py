@@ -26,7 +26,7 @@ from plain_prithvi import FULL_SIZE, PlainPrithvi
 
 MINILM, MINILM_ONNX = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
 WORDS = "the river rose over its banks and water covered every field near our old village during one long night"
-BATCH_SIZES = (8, 16, 32, 64)
+BATCH_SIZES = (8, 16, 32)
 
 
 def race(title: str, engines: dict[str, Callable[[], object]], rounds: int = 5) -> None:
