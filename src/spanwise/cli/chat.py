@@ -4,7 +4,8 @@ import argparse
 import contextlib
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from spanwise.cli.options import SAMPLING_FLAGS, add_engine_flags, add_fields, engine_options, sampling_options
 from spanwise.core.engine_args import EngineArgs
@@ -19,6 +20,9 @@ USAGE = "MODEL [options]"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", "--system-prompt", metavar="TEXT", help="the system message")
+    parser.add_argument(
+        "--image", type=Path, action="append", default=[], metavar="FILE", help="show it with the first message"
+    )
     parser.add_argument("-q", "--quick", metavar="TEXT", help="answer this one message and exit")
     add_fields(parser, "sampling", SamplingParams, SAMPLING_FLAGS)
     add_engine_flags(parser)
@@ -26,18 +30,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     sampling = sampling_options(options, max_tokens=None, output_kind=RequestOutputKind.DELTA)
+    try:
+        images = [{"type": "image", "image": path.read_bytes()} for path in options.image]
+    except OSError as error:
+        raise InvalidInputError(f"--image cannot be read: {error}.", "image") from None
 
     from spanwise.engine.engine import Engine
 
     engine = Engine(EngineArgs(**engine_options(options)))
     params = SamplingParams(**engine.intake.defaults | sampling)
-    opening = [{"role": "system", "content": options.system}] if options.system else []
+    opening: list[dict[str, Any]] = [{"role": "system", "content": options.system}] if options.system else []
     messages, interactive = opening, options.quick is None and sys.stdin.isatty()
     for line in _lines(interactive) if options.quick is None else [options.quick]:
         if line == "/clear":
             messages = opening
             continue
-        asked = [*messages, {"role": "user", "content": line}]
+        asked = [*messages, {"role": "user", "content": [*images, line] if messages is opening else line}]
         try:
             messages = [*asked, {"role": "assistant", "content": _answer(engine, asked, params, interactive)}]
         except InvalidInputError as error:
@@ -57,7 +65,7 @@ def _lines(interactive: bool) -> Iterator[str]:
                 yield line
 
 
-def _answer(engine: "Engine", messages: list[dict[str, str]], params: SamplingParams, interactive: bool) -> str:
+def _answer(engine: "Engine", messages: list[dict[str, Any]], params: SamplingParams, interactive: bool) -> str:
     from spanwise.prompts.chat import Conversation
 
     request, answer = engine.intake.request("chat", Conversation(messages), params), ""

@@ -34,6 +34,8 @@ HELP = {
     "generation_config": "auto, vllm to ignore the checkpoint's sampling defaults, or a folder",
     "max_logprobs": "the most alternatives reported for a position, or -1 for no cap",
     "logprobs_mode": "raw_logprobs, processed_logprobs, raw_logits or processed_logits",
+    "limit_mm_per_prompt": 'as in {"image": 4}',
+    "mm_processor_kwargs": "a JSON object of the model's image options",
     "pooler_config": "a JSON object with pooling_type, use_activation or task",
     "temperature": "0 for the likeliest token, up to 2",
     "top_p": "keep the likeliest tokens up to this probability",

@@ -28,8 +28,8 @@ HELP = {
     "ssl_ca_certs": "the authorities of client certificates",
     "ssl_cert_reqs": "client certificates: 0 none, 1 optional, 2 required",
     "logits_processors": "name=module:factory, for requests to pick by name",
-    "allowed_local_media_path": "a folder that requests may read scenes from",
-    "allowed_media_domains": "hosts that requests may have scenes fetched from",
+    "allowed_local_media_path": "a folder that requests may read images and scenes from",
+    "allowed_media_domains": "hosts that requests may have images and scenes fetched from",
     "allowed_output_path": "a folder that requests may have masks written to",
     "trust_request_chat_template": "let requests bring a chat template",
     "enable_prompt_tokens_details": "report cached tokens in usage",
@@ -62,7 +62,7 @@ def run(options: argparse.Namespace) -> None:
         server.setdefault("api_key", [key])
     for name in {"allowed_origins", "allowed_methods", "allowed_headers"} & server.keys():
         server[name] = _unwrapped(name, server[name])
-    engine = {name: value for name, value in engine_options(options).items() if name not in server}
+    engine = {name: value for name, value in engine_options(options).items() if name != "logits_processors"}
     engine_args, server_args = EngineArgs(**engine), ServerArgs(**server)
 
     from spanwise.server.run import serve

@@ -70,6 +70,10 @@ class EngineArgs:
     logprobs_mode: str = "raw_logprobs"
     enable_prompt_embeds: bool = True
     enable_mm_embeds: bool = True
+    limit_mm_per_prompt: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+    allowed_local_media_path: str = ""
+    allowed_media_domains: list[str] | None = None
     pooler_config: PoolerConfig | dict[str, Any] | None = None
     override_pooler_config: PoolerConfig | dict[str, Any] | None = None
     """Its older name."""
@@ -93,10 +97,6 @@ class EngineArgs:
     disable_custom_all_reduce: bool = False
     disable_log_stats: bool = False
     io_processor_plugin: str | None = None
-    limit_mm_per_prompt: dict[str, Any] | None = None
-    mm_processor_kwargs: dict[str, Any] | None = None
-    allowed_local_media_path: str = ""
-    allowed_media_domains: list[str] | None = None
     max_loras: int = 1
     max_lora_rank: int = 16
 
@@ -130,8 +130,9 @@ class EngineArgs:
         checks.optional_integer("seed", self.seed, -(2**63), 2**64 - 1)
         if not (self.hf_overrides is None or isinstance(self.hf_overrides, dict) or callable(self.hf_overrides)):
             raise checks.invalid("hf_overrides", "a dictionary or a function", self.hf_overrides)
-        if not isinstance(self.override_generation_config, dict | None):
-            raise checks.invalid("override_generation_config", "a dictionary", self.override_generation_config)
+        for name in ("override_generation_config", "limit_mm_per_prompt", "mm_processor_kwargs"):
+            if not isinstance(getattr(self, name), dict | None):
+                raise checks.invalid(name, "a dictionary", getattr(self, name))
         checks.integer("max_logprobs", self.max_logprobs, -1)
         checks.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above_low=True)
         for name, remedy in _REFUSED.items():

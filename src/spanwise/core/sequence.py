@@ -53,6 +53,11 @@ class Sequence:
         generated = self.output_ids[max(start - len(self.prompt), 0) : max(stop - len(self.prompt), 0)]
         return self.prompt.cut(start, stop) + ([Tokens(tuple(generated))] if generated else [])
 
+    def positions(self, start: int, stop: int) -> tuple[int, ...]:
+        """Rotary positions."""
+        known, length = self.prompt.positions, len(self.prompt)
+        return tuple(known[at] if at < length else known[-1] + at - length for at in range(start, stop))
+
     def digest(self, block: int, block_size: int) -> bytes:
         """Names a full block by everything up to its end."""
         while (done := len(self.digests)) <= block:

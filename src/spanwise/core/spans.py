@@ -1,6 +1,7 @@
 """A prompt is a list of spans, whatever it was made from."""
 
 import hashlib
+import struct
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -37,6 +38,16 @@ class Span(ABC):
     @property
     def token_ids(self) -> Sequence[int | None]:
         return [None] * len(self)
+
+    @property
+    def advances(self) -> list[bool]:
+        """For each position, whether the next one's rotary position is later. Cache indices always are."""
+        return [True] * len(self)
+
+    @property
+    def is_ready(self) -> bool:
+        """If not, the runner must first prepare it, over several steps."""
+        return True
 
 
 @dataclass(frozen=True)
@@ -98,6 +109,51 @@ class Media(Span):
         return (np.int64(-2).tobytes() + content.digest()) * self.length
 
 
+@dataclass(eq=False)
+class View:
+    """A square of an image. It holds pixels until a tower has made its rows, and then those."""
+
+    digest: bytes
+    pixels: NDArray[np.uint8] | None = None
+    rows: NDArray[np.float32] | None = None
+    pixel_bytes: int = 0
+
+    @classmethod
+    def of_pixels(cls, pixels: NDArray[np.uint8]) -> "View":
+        return cls(hashlib.sha256(b"pixels" + pixels.tobytes()).digest(), pixels, pixel_bytes=pixels.nbytes)
+
+    @classmethod
+    def of_rows(cls, rows: NDArray[np.float32]) -> "View":
+        return cls(hashlib.sha256(b"rows" + rows.tobytes()).digest(), rows=rows)
+
+
+@dataclass(frozen=True, eq=False)
+class Picture(Span):
+    """Some of a view's rows."""
+
+    view: View
+    rows: range
+    held_rows: range
+    """Those whose rotary position the next row shares."""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def cut(self, start: int, stop: int) -> "Picture":
+        return Picture(self.view, self.rows[start:stop], self.held_rows)
+
+    def identity(self) -> bytes:
+        return b"".join(struct.pack("qq?", -3, row, row in self.held_rows) + self.view.digest for row in self.rows)
+
+    @property
+    def advances(self) -> list[bool]:
+        return [row not in self.held_rows for row in self.rows]
+
+    @property
+    def is_ready(self) -> bool:
+        return self.view.rows is not None
+
+
 @dataclass(frozen=True)
 class Prompt:
     spans: tuple[Span, ...]
@@ -112,6 +168,11 @@ class Prompt:
     @cached_property
     def token_ids(self) -> list[int | None]:
         return [token for span in self.spans for token in span.token_ids]
+
+    @cached_property
+    def positions(self) -> list[int]:
+        """Each position's rotary position, and then that of the first token after the prompt."""
+        return list(accumulate((step for span in self.spans for step in span.advances), initial=0))
 
     @cached_property
     def _starts(self) -> list[int]:

@@ -13,6 +13,8 @@ class Run:
     start: int
     length: int
     blocks: tuple[int, ...]
+    positions: tuple[int, ...]
+    """Rotary positions, which are not always cache indices."""
 
 
 @dataclass(frozen=True)
@@ -24,3 +26,5 @@ class Step:
     """Blocks to copy first, in order, as (source, destination)."""
     layers: tuple[int, ...] = ()
     """Layers whose hidden states some readout wants, beside the final ones."""
+    preparing: Span | None = None
+    """A span to bring one stage nearer to being ready."""

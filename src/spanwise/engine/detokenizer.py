@@ -3,13 +3,9 @@
 import re
 
 from spanwise.prompts.tokenizer import Tokenizer
+from spanwise.prompts.tokenizer_files import BYTE_OF
 
 INCOMPLETE = "\ufffd"
-
-# Byte-level vocabularies spell a printable byte as itself, and the others as the characters from U+0100 on.
-_PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
-_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + at): byte for at, byte in enumerate(_OTHERS)}
 
 
 class Detokenizer:
@@ -37,8 +33,8 @@ class Detokenizer:
             name = self._tokenizer.convert_ids_to_tokens(token)
             if re.fullmatch("<0x[0-9A-F]{2}>", name):
                 return bytes.fromhex(name[3:5])
-            if set(name) <= _BYTE_OF.keys():
-                return bytes(_BYTE_OF[character] for character in name)
+            if set(name) <= BYTE_OF.keys():
+                return bytes(BYTE_OF[character] for character in name)
         return text.encode()
 
     def _after_anchor(self, ids: list[int]) -> str:

@@ -95,6 +95,8 @@ class Engine:
 
     def forget_prefixes(self) -> None:
         self.scheduler.pool.forget()
+        if self.intake.parser.pictures is not None:
+            self.intake.parser.pictures.forget()
         if self.intake.score_cache is not None:
             self.intake.score_cache.clear()
 

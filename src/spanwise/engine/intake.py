@@ -1,6 +1,7 @@
 """Checks a prompt and its parameters against the model, and builds the request with its readouts."""
 
 import random
+from dataclasses import replace
 from typing import Any
 
 from spanwise.core import checks
@@ -17,6 +18,7 @@ from spanwise.engine.generation import GenerationRequest
 from spanwise.engine.request import PoolingRequest
 from spanwise.prompts.media import MediaParser
 from spanwise.prompts.parser import PromptParser, Reading
+from spanwise.prompts.pictures import Pictures
 from spanwise.readouts.adjustments import Adjustments, Bans
 from spanwise.readouts.hidden_states import HiddenStates
 from spanwise.readouts.prompt_scores import PromptScorer, ScoreCache
@@ -37,6 +39,15 @@ class Intake:
             capacity.max_model_len,
             args.enable_prompt_embeds,
         )
+        if tokenizer is not None:
+            tokenizer.most_characters = max(tokenizer.most_characters, 64 * capacity.max_model_len)
+        if (images := model.model.images) is not None:
+            plain = self.parser
+
+            def encode(text: str) -> list[int]:
+                return list(plain.require_tokenizer("image").encode(text, add_special_tokens=False))
+
+            self.parser = replace(plain, pictures=Pictures(images, args, shape.hidden_size, encode))
         if not model.model.reads_text:
             self.parser = MediaParser(
                 **vars(self.parser), measure=model.model.measure_media, takes_media=args.enable_mm_embeds

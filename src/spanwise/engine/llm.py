@@ -84,16 +84,18 @@ class LLM:
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
         chat_template_content_format: str = "auto",
+        mm_processor_kwargs: dict[str, Any] | None = None,
         **options: Any,
     ) -> list[RequestOutput]:
         """Answers one conversation or a list of them. Other keywords are those of `generate`."""
-        checks.choice("chat_template_content_format", chat_template_content_format, ("auto", "string"))
+        checks.choice("chat_template_content_format", chat_template_content_format, ("auto", "string", "openai"))
         items = checks.items("messages", messages, "messages, or of conversations")
         template, variables = template_source(chat_template), chat_template_kwargs or {}
         conversations: list[Any] = [
             Conversation(conversation, template, add_generation_prompt, continue_final_message, tools, variables)
             for conversation in (items if items and isinstance(items[0], list | tuple) else [items])
         ]
+        conversations = [{"prompt": each, "mm_processor_kwargs": mm_processor_kwargs} for each in conversations]
         return self.generate(conversations, sampling_params, **options)
 
     def encode(

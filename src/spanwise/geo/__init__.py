@@ -6,5 +6,5 @@ from spanwise.core.errors import InvalidInputError
 
 
 def require_extra() -> None:
-    if not (find_spec("rasterio") and find_spec("PIL")):
+    if not find_spec("rasterio"):
         raise InvalidInputError("Scenes need the geo extra: run pip install '.[geo]' in Spanwise's folder.", "data")

@@ -19,5 +19,7 @@ class Attention:
         )
         self._out = Linear(weights, sizes[0], {output: width}, bias)
 
-    def __call__(self, x: Tensor, angles: Tensor | None, cache: Tensor, batch: Batch, residual: Tensor) -> Tensor:
+    def __call__(
+        self, x: Tensor, angles: Tensor | None, cache: Tensor, batch: Batch, residual: Tensor | None = None
+    ) -> Tensor:
         return self._out(self._kernels.attention(self._qkv(x), angles, self._heads, cache, batch), residual)

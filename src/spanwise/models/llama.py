@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -57,8 +57,11 @@ class LlamaLayer:
 
 
 class Llama(Model):
+    bodies: ClassVar[tuple[str, ...]] = ("model", "")
+    """Where its tensors may lie."""
+
     def __init__(self, config: dict[str, Any], weights: Weights) -> None:
-        llama, body = LlamaConfig(config), weights.holding("embed_tokens.weight", "model", "")
+        llama, body = self.settings(config), weights.holding("embed_tokens.weight", *self.bodies)
         vocab_size, width = llama.shape.vocab_size, llama.width
         # The largest tensors come first, while there is most room for their unpacked copies.
         self.embedding = Embedding(body, "embed_tokens", vocab_size, width)
@@ -74,7 +77,11 @@ class Llama(Model):
 
     @classmethod
     def shape(cls, config: dict[str, Any]) -> ModelShape:
-        return LlamaConfig(config).shape
+        return cls.settings(config).shape
+
+    @classmethod
+    def settings(cls, config: dict[str, Any]) -> LlamaConfig:
+        return LlamaConfig(config)
 
     def states(self, x: Tensor, batch: Batch, caches: list[Tensor]) -> Iterator[Tensor]:
         angles = self.rotary(batch.positions)

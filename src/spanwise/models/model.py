@@ -13,6 +13,7 @@ from spanwise.core.spans import Media, Span
 from spanwise.kernels.interface import Batch
 from spanwise.layers.linear import Embedding, Linear
 from spanwise.layers.weights import Weights
+from spanwise.models.vision import ImageFormat, Tower
 
 HEADS = {
     "ForCausalLM": "language",
@@ -40,6 +41,9 @@ class Model(ABC):
     head: Linear
     """Only in a model that generates."""
     classifier: Classifier | None = None
+    images: ImageFormat | None = None
+    tower: Tower
+    """Only in a model that has `images`."""
 
     reads_text: ClassVar[bool] = True
     map_layers: tuple[int, ...] = ()
@@ -76,6 +80,8 @@ class Model(ABC):
 
 def head_of(config: dict[str, Any]) -> str:
     name = (config.get("architectures") or ["ForCausalLM"])[0]
+    if name == "ChatGLMModel":  # despite its name, it has the output layer
+        return "language"
     return next((kind for ending, kind in HEADS.items() if name.endswith(ending)), "language")
 
 

@@ -1,4 +1,4 @@
-"""Turns a conversation into the text and tensors of a prompt."""
+"""Turns a conversation into the text, tensors and images of a prompt."""
 
 import re
 import secrets
@@ -16,6 +16,8 @@ RESERVED_VARIABLES = frozenset(
     {"self", "conversation", "messages", "chat_template", "tokenize", "return_dict", "return_tensors"}
     | {"tools", "add_generation_prompt", "continue_final_message", "raise_exception", "strftime_now"}
 )
+TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+IMAGE_PARTS = ("image_url", "image_pil", "image", "image_embeds")
 
 
 @dataclass(frozen=True)
@@ -27,19 +29,53 @@ class Conversation:
     tools: list[dict[str, Any]] | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)
 
-    def render(self, tokenizer: Tokenizer) -> list[Any]:
-        """Text, split wherever a message held embeddings."""
+    def render(self, tokenizer: Tokenizer, placeholder: str | None) -> tuple[list[Any], list[Any]]:
+        """The prompt's parts, with the model's placeholder for each image, and the images, not yet opened."""
         if reserved := sorted(RESERVED_VARIABLES & set(self.variables)):
             message = f"chat_template_kwargs may not set {reserved[0]!r}: it belongs to the renderer."
             raise InvalidInputError(message, "chat_template_kwargs")
-        messages = checks.items("messages", self.messages, "messages")
+        messages, images = checks.items("messages", self.messages, "messages"), list[Any]()
         if not messages:
             raise InvalidInputError("messages is empty: send at least one.", "messages")
+        contents = [_content(message, images if placeholder else None) for message in messages]
+        if self.chat_template or tokenizer.chat_template:
+            return self._templated(tokenizer, messages, contents, placeholder or ""), images
 
+        if self.tools or (self.add_generation_prompt and self.continue_final_message):
+            message = "This model has no chat template: tools need one, and a continued message no generation prompt."
+            raise InvalidInputError(message, "chat_template")
+        turns = [(message["role"], content) for message, content in zip(messages, contents, strict=True)]
+        parts = tokenizer.built_in_chat(turns, self.add_generation_prompt)
+        return [placeholder if part is None else part for part in parts], images
+
+    def _templated(
+        self, tokenizer: Tokenizer, messages: list[Any], contents: list[list[Any]], placeholder: str
+    ) -> list[Any]:
         # Tensors pass through the template as a mark that no user can guess.
         mark, tensors = secrets.token_hex(16), list[Any]()
+        lays_out_images = bool(
+            placeholder and re.search("""['"]image['"]""", str(self.chat_template or tokenizer.chat_template))
+        )
+
+        def written(content: list[Any]) -> Any:
+            texts = []
+            for at, part in enumerate(content):
+                if isinstance(part, str):
+                    texts.append("\n" * (at > 0 and isinstance(content[at - 1], str) and not lays_out_images) + part)
+                elif part is None:
+                    texts.append(placeholder)
+                else:
+                    texts.append(f"<{mark}:{len(tensors)}>")
+                    tensors.append(part)
+            if not lays_out_images:
+                return "".join(texts)
+            return [
+                {"type": "image"} if p is None else {"type": "text", "text": t}
+                for p, t in zip(content, texts, strict=True)
+            ]
+
         text = tokenizer.apply_chat_template(
-            [_flattened(message, mark, tensors) for message in messages],
+            [{**message, "content": written(content)} for message, content in zip(messages, contents, strict=True)],
             self.tools,
             chat_template=self.chat_template,
             add_generation_prompt=self.add_generation_prompt,
@@ -56,43 +92,49 @@ class Conversation:
 
 def image_tensors(messages: Any) -> dict[str, Any]:
     """The named tensors of a conversation's one `image_embeds` part, for a model that reads nothing else."""
-    contents = [
-        message.get("content") if isinstance(message, Mapping) else None
-        for message in checks.items("messages", messages, "messages")
-    ]
-    (part, *others) = [
-        part for content in contents for part in (content if isinstance(content, list) else [content])
-    ] or [None]
-    tensors = part.get("image_embeds") if isinstance(part, Mapping) and not others else None
-    if not isinstance(tensors, Mapping):
-        expected = (
-            'one "image_embeds" part that maps names to tensors, as this model has no tokenizer and reads no text'
-        )
-        raise InvalidInputError(f"messages must hold {expected}.", "messages")
-    return {
-        name: value if holds_floats(value) else decode_tensor(str(name)[:100], value) for name, value in tensors.items()
-    }
+    images: list[Any] = []
+    contents = [_content(message, images) for message in checks.items("messages", messages, "messages")]
+    if contents != [[None]] or not isinstance(images[0], dict):
+        expected = 'one "image_embeds" part that maps names to tensors, as this model has no tokenizer'
+        raise InvalidInputError(f"messages must hold {expected} and reads no text.", "messages")
+    return images[0]
 
 
-def _flattened(message: Any, mark: str, tensors: list[Any]) -> dict[str, Any]:
+def _content(message: Any, images: list[Any] | None) -> list[Any]:
+    """A message's text and tensors, with None for each image, which goes to `images` if the model sees."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise checks.invalid("messages", 'dictionaries with a "role" and a "content"', message)
     content = message.get("content")
     if content is None or isinstance(content, str):
-        return {**message, "content": content or ""}
-
-    text, after_text = "", False
+        return [content or ""]
+    parts: list[Any] = []
     for part in checks.items("messages", content, "content parts, or a string, as each content"):
         part = {"type": "text", "text": part} if isinstance(part, str) else part
-        kind = part.get("type") if isinstance(part, Mapping) else None
+        kind = str(part.get("type")) if isinstance(part, Mapping) else None
         if kind == "prompt_embeds":
-            text += f"<{mark}:{len(tensors)}>"
-            data = part.get("data")
-            rows = data if holds_floats(data) else decode_tensor("prompt_embeds", data)
-            tensors.append(as_tensor("prompt_embeds", rows))
-        elif kind in ("text", "input_text", "output_text", "refusal"):
-            text += "\n" * after_text + checks.text("messages", part.get("refusal" if kind == "refusal" else "text"))
+            parts.append(_tensor(kind, part.get("data")))
+        elif kind in TEXT_PARTS:
+            parts.append(checks.text("messages", part.get(TEXT_PARTS[kind])))
+        elif kind in IMAGE_PARTS and images is not None:
+            images.append(_image(kind, part.get(kind)))
+            parts.append(None)
         else:
-            raise checks.invalid("messages", 'made of "text" and "prompt_embeds" parts for this model', kind or part)
-        after_text = kind != "prompt_embeds"
-    return {**message, "content": text}
+            kinds = (
+                '"text" and "prompt_embeds" parts, as this model takes no images'
+                if images is None
+                else "text, images and embeddings"
+            )
+            raise checks.invalid("messages", f"made of {kinds}", kind or part)
+    return parts or [""]
+
+
+def _image(kind: str, value: Any) -> Any:
+    if kind != "image_embeds":
+        return value.get("url") if isinstance(value, Mapping) else value
+    if not isinstance(value, Mapping):
+        return _tensor(kind, value)
+    return {name: item if name == "grid" else _tensor(str(name)[:100], item) for name, item in value.items()}
+
+
+def _tensor(name: str, value: Any) -> Any:
+    return as_tensor(name, value if holds_floats(value) else decode_tensor(name, value))

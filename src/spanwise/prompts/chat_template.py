@@ -17,6 +17,8 @@ import jinja2.sandbox
 from spanwise.core.errors import InvalidInputError
 from spanwise.core.files import read_json, read_text
 
+NO_TEMPLATE = "This model has no chat template: pass one as chat_template, or send a plain prompt."
+
 Templates = str | dict[str, str] | None
 """One template, or several by name."""
 
@@ -56,8 +58,7 @@ class ChatTemplate:
         named = saved if isinstance(saved, dict) else {"default": saved or ""}
         name = requested or ("tool_use" if with_tools and "tool_use" in named else "default")
         if not (source := named.get(name, requested)):
-            message = "This model has no chat template: pass one as chat_template, or send a plain prompt."
-            raise InvalidInputError(message, "chat_template")
+            raise InvalidInputError(NO_TEMPLATE, "chat_template")
         return _compiled(source)
 
     def render(
@@ -68,7 +69,7 @@ class ChatTemplate:
             raise InvalidInputError(message, "continue_final_message")
         mark = secrets.token_hex(16)
         if continue_final_message:  # the mark shows where to cut, and its space whether the template trims
-            messages = [*messages[:-1], {**messages[-1], "content": f"{messages[-1].get('content') or ''}{mark} "}]
+            messages = [*messages[:-1], {**messages[-1], "content": _extended(messages[-1].get("content"), f"{mark} ")}]
         try:
             text = self._template.render(
                 {**variables, "messages": messages, "add_generation_prompt": add_generation_prompt}
@@ -85,6 +86,10 @@ class ChatTemplate:
 
 
 _compiled = functools.lru_cache(maxsize=16)(ChatTemplate)
+
+
+def _extended(content: Any, text: str) -> Any:
+    return [*content, {"type": "text", "text": text}] if isinstance(content, list) else f"{content or ''}{text}"
 
 
 def _refuse(message: str) -> NoReturn:

@@ -2,6 +2,7 @@
 
 from typing import Any, NotRequired, TypedDict
 
+from PIL.Image import Image
 from torch import Tensor
 
 
@@ -31,7 +32,7 @@ class EmbedsPrompt(_Options):
 
 
 class PartsPrompt(_Options):
-    parts: list[str | list[int] | Tensor]
+    parts: list[str | list[int] | Tensor | Image]
 
 
 PromptType = str | list[int] | Tensor | TextPrompt | TokensPrompt | EmbedsPrompt | PartsPrompt

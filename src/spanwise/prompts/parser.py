@@ -7,17 +7,18 @@ from numbers import Number
 from typing import Any
 
 import numpy as np
+from PIL.Image import Image
 from torch import Tensor
 
 from spanwise.core import checks
 from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.core.sampling_params import checked_truncation
-from spanwise.core.spans import Prompt, Span, Tokens
+from spanwise.core.spans import Picture, Prompt, Span, Tokens
 from spanwise.prompts import embeddings, forms
 from spanwise.prompts.chat import Conversation
+from spanwise.prompts.pictures import Pictures, is_rows
 from spanwise.prompts.tokenizer import Tokenizer
 
-MOST_CHARACTERS = 1 << 22  # tokenising takes about 100 bytes of memory for each
 OPTIONS = ("add_special_tokens", "truncate_prompt_tokens", "truncation_side")
 
 
@@ -72,6 +73,7 @@ class PromptParser:
     hidden_size: int
     max_model_len: int
     takes_embeddings: bool = True
+    pictures: Pictures | None = None
 
     def require_tokenizer(self, field: str, remedy: str = "send token ids or embeddings") -> Tokenizer:
         if self.tokenizer is None:
@@ -109,6 +111,10 @@ class PromptParser:
         else:
             head = keep - (min(keep, len(closing)) if ids[len(ids) - len(closing) :] == closing else 0)
         spans = [*whole.cut(0, head), *whole.cut(len(whole) - keep + head, len(whole))]
+        if sum(len(s) for s in spans if isinstance(s, Picture)) != sum(
+            len(s) for s in whole.spans if isinstance(s, Picture)
+        ):
+            raise InvalidInputError("truncate_prompt_tokens would cut an image: keep more.", "truncate_prompt_tokens")
         return replace(whole, spans=tuple(span for span in spans if len(span)), truncated=True)
 
     def _pair(self, pair: Pair, reading: Reading, keep: int | None) -> Prompt:
@@ -142,14 +148,19 @@ class PromptParser:
         form = {key: value for key, value in prompt.items() if value is not None}
         if unknown := [key for key in form if key not in forms.KEYS]:
             raise checks.invalid("prompt", f"a dictionary with keys among {sorted(forms.KEYS)}", unknown[0])
-        if form.get("multi_modal_data"):
-            raise unsupported("multi_modal_data", f"{self.model} takes text, token ids and embeddings only")
-
-        text = form.get("prompt")
+        text, images = form.get("prompt"), self._images(form.get("multi_modal_data"))
+        placeholder = self.pictures.placeholder if self.pictures else None
+        if images and isinstance(text, str) and str(placeholder) not in text and "prompt_token_ids" not in form:
+            shown = [
+                {"type": "image_embeds" if is_rows(image) else "image", "image": image, "image_embeds": image}
+                for image in images
+            ]
+            text = Conversation([{"role": "user", "content": [*shown, text]}])
         content = form.keys() & {"parts", "prompt_embeds", "prompt_token_ids", "prompt_is_token_ids"}
         if isinstance(text, Conversation):
-            parts = text.render(self.require_tokenizer("messages"))
-            spans, text = self._parts(parts, bool(add_special_tokens)), "".join(p for p in parts if isinstance(p, str))
+            parts, images = text.render(self.require_tokenizer("messages"), placeholder)
+            spans = self._parts(parts, bool(add_special_tokens))
+            text = form["prompt"] if isinstance(form["prompt"], str) else self._written(parts)
         elif not content and text is not None:
             spans = [self._text(text, add_special_tokens is not False and text != "")]
         elif content == {"prompt_token_ids"}:
@@ -160,7 +171,10 @@ class PromptParser:
             spans = self._mixed(form["prompt_embeds"], form["prompt_token_ids"], form["prompt_is_token_ids"])
         elif content == {"parts"} and text is None:
             parts = checks.items("parts", form["parts"], "strings, token id lists and tensors")
-            spans = self._parts(parts, add_special_tokens is not False)
+            images += self._images({"image": [part for part in parts if isinstance(part, Image)]})
+            spans = self._parts(
+                [placeholder if isinstance(p, Image) else p for p in parts], add_special_tokens is not False
+            )
         else:
             raise InvalidInputError(
                 f"A prompt with the keys {sorted(form)} cannot be read: send one of prompt, prompt_token_ids, "
@@ -168,10 +182,31 @@ class PromptParser:
                 "prompt",
             )
         salt = form.get("cache_salt")
+        if self.pictures and (images or self.tokenizer):
+            spans = self.pictures.place(spans, images, form.get("mm_processor_kwargs", {}), salt, self.max_model_len)
         return Prompt(
             tuple(span for span in spans if len(span)),
             None if text is None else checks.text("prompt", text),
             None if salt is None else checks.text("cache_salt", salt),
+        )
+
+    def _images(self, data: Any) -> list[Any]:
+        if not isinstance(data, Mapping | None):
+            raise checks.invalid("multi_modal_data", 'a dictionary with "image"', type(data))
+        given = {
+            kind: value if isinstance(value, list | tuple) else [value]
+            for kind, value in (data or {}).items()
+            if value is not None
+        }
+        for kind in (kind for kind, values in given.items() if values):
+            if kind != "image" or self.pictures is None:
+                raise unsupported("multi_modal_data", f"{self.model} takes no {kind}, so send text or embeddings")
+        return list(given.get("image", ()))
+
+    def _written(self, parts: list[Any]) -> str:
+        decode = self.require_tokenizer("messages").decode
+        return "".join(
+            part if isinstance(part, str) else decode(part) for part in parts if isinstance(part, str | list)
         )
 
     def _too_long(self, length: int, most: int) -> InvalidInputError:
@@ -182,9 +217,8 @@ class PromptParser:
         )
 
     def _text(self, text: Any, add_special_tokens: bool) -> Tokens:
-        if isinstance(text, str) and len(text) > (most := max(MOST_CHARACTERS, 64 * self.max_model_len)):
-            raise InvalidInputError(f"The prompt is too long: it has over {most} characters. Shorten it.", "prompt")
-        return self._tokens("prompt", self.require_tokenizer("prompt").encode(text, add_special_tokens))
+        tokenizer = self.require_tokenizer("prompt")
+        return self._tokens("prompt", tokenizer.encode(tokenizer.checked_text(text), add_special_tokens))
 
     def _tokens(self, field: str, ids: Any) -> Tokens:
         return Tokens(tuple(checks.token_ids(field, ids, self.vocab_size)))

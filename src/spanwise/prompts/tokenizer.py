@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from spanwise.core import checks
-from spanwise.core.errors import unsupported
+from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.core.files import read_json
-from spanwise.prompts.chat_template import ChatTemplate, saved_templates
+from spanwise.prompts.chat_template import NO_TEMPLATE, ChatTemplate, saved_templates
 from spanwise.prompts.tokenizer_files import load_backend
 
 SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
@@ -29,12 +29,15 @@ class Encoding(dict[str, Any]):
 class Tokenizer:
     """It has no settings that a call changes, so threads may share it."""
 
+    most_characters = 1 << 22
+    """Of a prompt. Tokenising takes about 100 bytes of memory for each."""
+
     def __init__(
         self, folder: Path, chat_template: str | None = None, model_type: str = "", lower_case: bool = False
     ) -> None:
         self.name_or_path = str(folder)
         config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
-        self._backend = load_backend(folder, config, model_type, lower_case)
+        self._backend = self._load(folder, config, model_type, lower_case)
         self.model_max_length = int(config.get("model_max_length") or 1e30)
         self.special_tokens_map: dict[str, str] = {
             name: token["content"] if isinstance(token, dict) else token
@@ -156,6 +159,12 @@ class Tokenizer:
         **variables: Any,
     ) -> Any:
         """One conversation or a list of them, as text or as token ids."""
+        if not (chat_template or self.chat_template):
+            turns = [(message["role"], [message["content"]]) for message in conversation]
+            ids = [id for part in self.built_in_chat(turns, add_generation_prompt) for id in part]
+            return (
+                (ids if return_tensors is None else _as_tensor([ids], return_tensors)) if tokenize else self.decode(ids)
+            )
         template = ChatTemplate.choose(self.chat_template, chat_template, bool(tools))
         many = bool(conversation) and isinstance(conversation[0], list)
         variables = {**self.special_tokens_map, "documents": None, **variables, "tools": tools}
@@ -168,6 +177,18 @@ class Tokenizer:
             return rendered
         encoding = self(rendered, add_special_tokens=False, return_tensors=return_tensors)
         return encoding if return_dict else encoding.input_ids
+
+    def built_in_chat(self, turns: list[tuple[str, list[Any]]], add_generation_prompt: bool) -> list[Any]:
+        """For a model with no template: a prompt's parts, from each role's text, tensors and images (None)."""
+        raise InvalidInputError(NO_TEMPLATE, "chat_template")
+
+    def checked_text(self, text: Any) -> str:
+        if len(checks.text("prompt", text)) > self.most_characters:
+            raise InvalidInputError(f"The prompt is too long: it has over {self.most_characters} characters.", "prompt")
+        return str(text)
+
+    def _load(self, folder: Path, config: dict[str, Any], model_type: str, lower_case: bool) -> Any:
+        return load_backend(folder, config, model_type, lower_case)
 
     def _special(self, name: str) -> tuple[str | None, int | None]:
         token = self.special_tokens_map.get(name)

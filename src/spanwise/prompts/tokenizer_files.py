@@ -9,6 +9,11 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from spanwise.core.errors import CheckpointError
 from spanwise.core.files import read_text
 
+# Byte-level vocabularies spell a printable byte as itself, and the others as the characters from U+0100 on.
+_PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
+BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + at): byte for at, byte in enumerate(_OTHERS)}
+
 
 def load_backend(folder: Path, config: dict[str, Any], model_type: str, lower_case: bool) -> Any:
     readers = {"tokenizer.json": _saved, "vocab.txt": _word_pieces}

@@ -15,6 +15,7 @@ from spanwise.layers.weights import Weights
 from spanwise.models.model import Model
 from spanwise.models.registry import family_of
 from spanwise.prompts.chat_template import template_source
+from spanwise.prompts.glm_tokenizer import GlmTokenizer
 from spanwise.prompts.tokenizer import Tokenizer
 from spanwise.runner.capacity import context_length
 from spanwise.runner.checkpoint import Checkpoint, DummyCheckpoint
@@ -49,8 +50,9 @@ def load_model(args: EngineArgs) -> LoadedModel:
     """Everything that can be refused cheaply is checked before the weights are fetched."""
     kernels = select_kernels(may_round=not args.exact)
     files = ModelFiles(args.model, args.revision, args.download_dir, args.hf_token)
-    folder = files.fetch(["config.json", "generation_config.json", *SentenceModules.FILES])
+    folder = files.fetch(["config.json", "generation_config.json", "preprocessor_config.json", *SentenceModules.FILES])
     config = _read_config(folder, args)
+    config.setdefault("preprocessor_config", read_json(folder / "preprocessor_config.json"))
     family = family_of(config)
     try:
         shape = family.shape(config)
@@ -94,9 +96,10 @@ def _load_tokenizer(model_files: ModelFiles, args: EngineArgs, model_type: str, 
     files = model_files
     if args.tokenizer not in (None, args.model) or args.tokenizer_revision:
         files = ModelFiles(args.tokenizer or args.model, args.tokenizer_revision, args.download_dir, args.hf_token)
-    if not (files.fetch(TOKENIZER_FILES) / "tokenizer.json").exists():
+    kind = GlmTokenizer if model_type == "chatglm" else Tokenizer
+    if not (files.fetch(TOKENIZER_FILES) / "tokenizer.json").exists() or kind is GlmTokenizer:
         files.fetch(VOCABULARY_FILES)
-    return Tokenizer(files.fetch(TOKENIZER_FILES), template_source(args.chat_template), model_type, lower_case)
+    return kind(files.fetch(TOKENIZER_FILES), template_source(args.chat_template), model_type, lower_case)
 
 
 def _read_generation_config(folder: Path, config: dict[str, Any], args: EngineArgs) -> GenerationConfig:

@@ -12,9 +12,10 @@ from spanwise.core.config import Capacity
 from spanwise.core.engine_args import EngineArgs
 from spanwise.core.readout import Draw, Scores
 from spanwise.core.sequence import Sequence
-from spanwise.core.spans import Media, Span, Tokens, Vectors
+from spanwise.core.spans import Media, Picture, Span, Tokens, Vectors, View
 from spanwise.core.step import Run, Step
 from spanwise.kernels.interface import Batch, Forward
+from spanwise.models.vision import Stages
 from spanwise.runner.cache import Cache, Scratch
 from spanwise.runner.capacity import cache_dtype
 from spanwise.runner.loading import LoadedModel
@@ -36,6 +37,7 @@ class Runner:
         vocabulary = self._shape.vocab_size
         self._logits = torch.empty(max(1, LOGITS_BYTES // (4 * vocabulary)), vocabulary, dtype=torch.float32)
         self._layer_states: dict[int, Tensor] = {}
+        self._begun: tuple[View, Stages] | None = None
 
     def embed(self, spans: Iterable[Span]) -> Tensor:
         """The one place where spans become rows."""
@@ -49,12 +51,15 @@ class Runner:
                 ids = []
             if isinstance(span, Vectors):
                 parts.append(torch.from_numpy(span.rows))
+            elif isinstance(span, Picture) and span.view.rows is not None:
+                parts.append(torch.from_numpy(span.view.rows[span.rows.start : span.rows.stop]))
             elif isinstance(span, Media):
                 parts.append(self._model.embed_media(span))
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def execute(self, step: Step) -> None:
         self.cache.copy(step.copies)
+        self._prepare(step.preparing)
         if step.runs:
             rows = self.embed(span for run in step.runs for span in run.spans)
             *picked, final = self._forward(step.layers)(rows, self._layout(step.runs))
@@ -88,19 +93,28 @@ class Runner:
             scores.update(zip(rows, map(Scores, *(column.tolist() for column in columns)), strict=True))
         return [scores[row] for row in range(len(ids))]
 
+    def _prepare(self, span: Span | None) -> None:
+        """Runs the tower's next stage. Work on a view that no longer comes first is dropped."""
+        begun, self._begun = self._begun, None  # so that an interrupted stage is never resumed
+        if isinstance(span, Picture) and (pixels := (view := span.view).pixels) is not None:
+            stages = begun[1] if begun and begun[0] is view else self._model.tower.encode(pixels)
+            try:
+                next(stages)
+                self._begun = view, stages
+            except StopIteration as end:
+                view.rows, view.pixels = end.value.numpy(), None
+
     def _layout(self, runs: tuple[Run, ...]) -> Batch:
-        indices, segments, visible, tables, pages = (list[int]() for _ in range(5))
+        columns = positions, segments, indices, visible, tables, pages = [list[int]() for _ in Batch._fields]
         for run in runs:
             stop = run.start + run.length
-            indices += range(run.start, stop)
+            positions += run.positions
             segments += [span.segment for span in run.spans for _ in range(len(span))]
+            indices += range(run.start, stop)
             visible += range(run.start + 1, stop + 1) if self._shape.causal else [stop] * run.length
             tables += [len(pages)] * run.length
             pages += self.cache.pages(run, len(pages))
-        index, *rest = (
-            torch.from_numpy(np.array(part, np.int32)) for part in (indices, segments, visible, tables, pages)
-        )
-        return Batch(index, rest[0], index, *rest[1:])
+        return Batch(*(torch.from_numpy(np.array(column, np.int32)) for column in columns))
 
     def _forward(self, layers: tuple[int, ...]) -> Forward:
         """A pass that gives the states of `layers`, then the final ones."""

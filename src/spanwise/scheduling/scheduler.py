@@ -5,6 +5,7 @@ from operator import attrgetter
 
 from spanwise.core.config import Capacity
 from spanwise.core.sequence import Sequence
+from spanwise.core.spans import Span
 from spanwise.core.step import Run, Step
 from spanwise.scheduling.block_pool import BlockPool
 
@@ -50,7 +51,11 @@ class Scheduler:
         budget, rows = self.capacity.token_budget, 0
         runs, scheduled = [], []
         copies: list[tuple[int, int]] = []
+        preparing = None
         for sequence in self.queue[: self.capacity.max_sequences]:
+            if (unready := self._first_unready(sequence)) is not None:
+                preparing = unready if preparing is None else preparing
+                continue
             # What cannot be cut waits for a step with room, or has one to itself.
             if (rows and rows + (1 if sequence.causal else len(sequence)) > budget) or not self._reserve(
                 sequence, copies
@@ -63,7 +68,7 @@ class Scheduler:
                 runs.append(self._advance(sequence, length))
                 rows += length
         layers = {layer for sequence in scheduled for readout in sequence.readouts for layer in readout.layers}
-        return Step(tuple(runs), tuple(copies), tuple(sorted(layers))), scheduled
+        return Step(tuple(runs), tuple(copies), tuple(sorted(layers)), preparing), scheduled
 
     def _reserve(self, sequence: Sequence, copies: list[tuple[int, int]]) -> bool:
         """Gives it blocks for all its known positions, if it can."""
@@ -89,16 +94,27 @@ class Scheduler:
             sequence.cached = sequence.computed
         return True
 
-    def _take_cached_prefix(self, sequence: Sequence) -> None:
-        size = self.capacity.block_size
+    def _first_unready(self, sequence: Sequence) -> Span | None:
+        """What it needs before it can start. A span that the cache holds need not be ready."""
+        if sequence in self.running or all(span.is_ready for span in sequence.prompt.spans):
+            return None
+        uncached = sequence.cut(len(self._cached_prefix(sequence)) * self.capacity.block_size, len(sequence))
+        return next((span for span in uncached if not span.is_ready), None)
+
+    def _cached_prefix(self, sequence: Sequence) -> list[int]:
+        blocks, size = list[int](), self.capacity.block_size
         if self.capacity.prefix_caching and sequence.reads_cache:
             reusable = min([len(sequence), *(readout.reusable(sequence) for readout in sequence.readouts)])
             for index in range(reusable // size):
                 if (block := self.pool.find(sequence.digest(index, size))) is None:
                     break
-                sequence.blocks.append(block)
+                blocks.append(block)
+        return blocks
+
+    def _take_cached_prefix(self, sequence: Sequence) -> None:
+        sequence.blocks = self._cached_prefix(sequence)
         self.pool.retain(sequence.blocks)
-        sequence.computed = len(sequence.blocks) * size
+        sequence.computed = len(sequence.blocks) * self.capacity.block_size
         self.running.add(sequence)
 
     def _shared_write(self, sequence: Sequence) -> int | None:
@@ -113,7 +129,9 @@ class Scheduler:
         if self.capacity.prefix_caching:
             for index in range(start // size, stop // size):
                 self.pool.publish(sequence.blocks[index], sequence.digest(index, size))
-        return Run(tuple(sequence.cut(start, stop)), start, length, tuple(sequence.blocks))
+        return Run(
+            tuple(sequence.cut(start, stop)), start, length, tuple(sequence.blocks), sequence.positions(start, stop)
+        )
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)

@@ -6,6 +6,7 @@ import gc
 import signal
 import socket
 import ssl
+from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
 
@@ -20,6 +21,7 @@ from spanwise.server.processors import ProcessorRegistry
 from spanwise.server.service import Service
 
 SECONDS_FOR_LAST_ERRORS = 3
+PARSING_THREADS = 32
 
 
 class _DrainingServer(uvicorn.Server):
@@ -28,6 +30,11 @@ class _DrainingServer(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, llm: AsyncLLM, seconds: int) -> None:
         super().__init__(config)
         self._llm, self._seconds = llm, seconds
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        # Parsing may wait on a URL or decode an image, and the default handful of threads would soon all be taken.
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(PARSING_THREADS))
+        await super().startup(sockets)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         asyncio.get_running_loop().call_later(self._seconds, self._llm.shutdown)

@@ -18,6 +18,7 @@ from starlette.types import Receive, Scope, Send
 from spanwise.core.errors import InvalidInputError
 from spanwise.core.scene_options import SceneOptions
 from spanwise.geo import require_extra
+from spanwise.prompts.sources import confined
 from spanwise.server import limits
 from spanwise.server.errors import json_response
 from spanwise.server.replies import while_connected
@@ -32,8 +33,6 @@ T = TypeVar("T")
 
 class SceneReply(Response):
     def __init__(self, service: Service, reply_id: str, data: SceneData, priority: int) -> None:
-        from spanwise.server.sources import confined  # its HTTP client is slow to import
-
         super().__init__()
         require_extra()
         self._service, self._id, self._data, self._priority = service, reply_id, data, priority
@@ -80,12 +79,12 @@ class SceneReply(Response):
         return str(await _in_thread(shutil.move, mask, self._folder / f"{uuid.uuid4().hex}.tiff"))
 
     async def _received(self, path: Path) -> Path:
-        from spanwise.server.sources import fetch
+        from spanwise.prompts.fetching import fetch
 
         args = self._service.args
         try:
             if self._data.data_format == "url":
-                content = await fetch(self._data.data, args.allowed_media_domains, args.max_body_bytes)
+                content = await fetch(self._data.data, args.allowed_media_domains, args.max_body_bytes, "data")
             else:
                 content = await _in_thread(base64.b64decode, self._data.data.encode())
         except binascii.Error as error:

@@ -127,6 +127,8 @@ REFUSED: dict[str, Any] = {
     "modalities": ["text"],
     **dict.fromkeys(("early_stopping", "flat_logprobs"), False),
     **dict.fromkeys(("structural_tag", "stream_interval", "prompt_logprob_start", "watermarking")),
+    "mm_processor_kwargs": {},
+    "multi_modal_data": {},
     **dict.fromkeys(("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar")),
     **dict.fromkeys(("thinking_token_budget", "repetition_detection", "prompt_logprob_token_ids")),
 }

@@ -1,9 +1,8 @@
-"""The only way from a request to a file or a URL. Both are closed until the operator opens them."""
+"""The one fetcher of URLs that requests name. It reaches only the hosts that the operator allowed."""
 
 import asyncio
 import ipaddress
 import socket
-from pathlib import Path
 from urllib.parse import urljoin
 
 import aiohttp
@@ -11,18 +10,8 @@ from aiohttp.abc import ResolveResult
 from yarl import URL
 
 from spanwise.core.errors import InvalidInputError
-from spanwise.server import limits
 
-MOST_REDIRECTS = 5
-
-
-def confined(path: str, root: str, flag: str, field: str) -> Path:
-    """The path with its links resolved, if that lies in the operator's folder."""
-    if root and "\0" not in path and len(path) < 4096:
-        folder = Path(root).resolve()
-        if (resolved := (folder / path.removeprefix("file://")).resolve()).is_relative_to(folder):
-            return resolved
-    raise InvalidInputError(f"{field} names a path that the server may not use: it must lie under {flag}.", field)
+MOST_REDIRECTS, MOST_SECONDS = 5, 120
 
 
 class _Resolver(aiohttp.ThreadedResolver):
@@ -40,22 +29,22 @@ class _Resolver(aiohttp.ThreadedResolver):
             return parsed.is_global or address in self._allowed or (host == "localhost" and parsed.is_loopback)
 
         if not (found := [entry for entry in await super().resolve(host, port, family) if permitted(entry["host"])]):
-            raise InvalidInputError(f"{host} has a private address: add that to --allowed-media-domains too.", "data")
+            raise InvalidInputError(f"{host} has a private address: add that to --allowed-media-domains too.", "url")
         return found
 
 
-async def fetch(url: str, domains: list[str], most_bytes: int) -> bytes:
+async def fetch(url: str, domains: list[str], most_bytes: int, field: str) -> bytes:
     allowed = {domain.lower() for domain in domains}
     try:
         connector = aiohttp.TCPConnector(resolver=_Resolver(allowed))
         async with (
-            asyncio.timeout(limits.MOST_FETCH_SECONDS),
+            asyncio.timeout(MOST_SECONDS),
             aiohttp.ClientSession(connector=connector, auto_decompress=False) as session,
         ):
             for _ in range(1 + MOST_REDIRECTS):
                 target = URL(url)  # the very object that is checked is the one that is fetched
                 if target.scheme not in ("http", "https") or target.raw_host not in allowed:
-                    raise InvalidInputError("data names a URL whose host is not in --allowed-media-domains.", "data")
+                    raise InvalidInputError(f"{field} names a URL whose host is not in --allowed-media-domains.", field)
                 async with session.get(target, allow_redirects=False, headers={"Accept-Encoding": "identity"}) as reply:
                     if reply.status in (301, 302, 303, 307, 308):
                         url = urljoin(url, reply.headers.get("Location", ""))
@@ -68,7 +57,7 @@ async def fetch(url: str, domains: list[str], most_bytes: int) -> bytes:
         raise
     except (aiohttp.ClientError, TimeoutError, ValueError) as error:
         cause = str(error) if type(error) is ValueError else type(error).__name__
-        raise InvalidInputError(f"The URL in data cannot be fetched: {cause}.", "data") from None
+        raise InvalidInputError(f"The URL in {field} cannot be fetched: {cause}.", field) from None
 
 
 async def _read(reply: aiohttp.ClientResponse, most_bytes: int) -> bytes:
@@ -76,5 +65,5 @@ async def _read(reply: aiohttp.ClientResponse, most_bytes: int) -> bytes:
     async for chunk in reply.content.iter_any():
         data += chunk
         if len(data) > most_bytes:
-            raise ValueError(f"it is larger than --max-body-bytes ({most_bytes})")
+            raise ValueError(f"it is larger than {most_bytes} bytes")
     return bytes(data)

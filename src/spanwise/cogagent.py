@@ -1,0 +1,203 @@
+"""For GUI agents: writes CogAgent's prompt, reads its reply as typed actions, and maps them to a screen."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from PIL import Image, ImageDraw
+
+from spanwise.core import checks
+from spanwise.core.errors import InvalidInputError
+
+__all__ = [
+    "FORMATS",
+    "PLATFORMS",
+    "STOP_TOKEN_IDS",
+    "Action",
+    "Box",
+    "Reply",
+    "draw",
+    "parse_action",
+    "parse_reply",
+    "write_prompt",
+]
+
+STOP_TOKEN_IDS = [151329, 151336, 151338]
+PLATFORMS = ("WIN", "Mac", "Mobile")
+FORMATS = (
+    *("Action-Operation", "Action-Operation-Sensitive"),
+    *("Status-Action-Operation", "Status-Action-Operation-Sensitive", "Status-Plan-Action-Operation"),
+)
+
+_REQUIRED = {
+    **dict.fromkeys(("CLICK", "DOUBLE_CLICK", "RIGHT_CLICK", "HOVER"), ("box",)),
+    **dict.fromkeys(("SCROLL_UP", "SCROLL_DOWN", "SCROLL_LEFT", "SCROLL_RIGHT"), ("box", "step_count")),
+    **dict.fromkeys(("KEY_PRESS", "KEY_DOWN", "KEY_UP"), ("key",)),
+    "TYPE": ("box", "text"),
+    "GESTURE": ("actions",),
+    "LAUNCH": (),
+    "END": (),
+    "QUOTE_TEXT": ("box", "output"),
+    "QUOTE_CLIPBOARD": ("output",),
+    "LLM": ("prompt", "output"),
+}
+_TEXTS = ("text", "key", "app", "url", "prompt", "output", "result", "element_type", "element_info")
+_TYPES = {"step_count": int, "auto_scroll": bool, "box": list, "actions": list, **dict.fromkeys(_TEXTS, str)}
+
+# The model does not always escape a quote, so a string ends only where an argument can.
+_STRING = re.compile(r"""(['"])((?:\\.|[^\\])*?)\1(?=\s*(?:,\s*\w+\s*=|,?\s*\)\s*(?:$|\]|,\s*[A-Z_]+\()))""", re.DOTALL)
+_MOST_CHARACTERS, _MOST_DEPTH = 20_000, 4
+
+
+@dataclass(frozen=True)
+class Box:
+    """In thousandths of the screenshot's width and height, from its top left."""
+
+    left: int
+    top: int
+    right: int
+    bottom: int
+
+    def scaled(self, size: tuple[float, float], scale: float = 1) -> tuple[float, float, float, float]:
+        """In pixels of a screenshot of this size; or in a HiDPI screen's points, with its pixels per point."""
+        across, down = (side / 1000 / checks.number("scale", scale, 0, 100, above_low=True) for side in size)
+        return self.left * across, self.top * down, self.right * across, self.bottom * down
+
+    def centre(self, size: tuple[float, float], scale: float = 1) -> tuple[float, float]:
+        """Where to act."""
+        left, top, right, bottom = self.scaled(size, scale)
+        return (left + right) / 2, (top + bottom) / 2
+
+
+@dataclass(frozen=True)
+class Action:
+    """An operation such as CLICK or TYPE. The arguments that it lacks are None."""
+
+    name: str
+    box: Box | None = None
+    text: str | None = None
+    key: str | None = None
+    step_count: int | None = None
+    actions: tuple["Action", ...] = ()
+    app: str | None = None
+    url: str | None = None
+    prompt: str | None = None
+    output: str | None = None
+    result: str | None = None
+    auto_scroll: bool | None = None
+    element_type: str | None = None
+    element_info: str | None = None
+    source: str = field(default="", compare=False, repr=False)
+    """As the model wrote it."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    operation: Action
+    action: str = ""
+    """The step, in words."""
+    status: str | None = None
+    plan: str | None = None
+    sensitive: bool | None = None
+
+
+def write_prompt(
+    task: str, history: Iterable[Reply | tuple[str, str]] = (), platform: str = "Mac", format: str = FORMATS[1]
+) -> str:
+    """`history` holds earlier replies, or pairs of an operation and its sentence."""
+    pairs = ((step.operation.source, step.action) if isinstance(step, Reply) else step for step in history)
+    steps = "".join(f"\n{index}. {operation}\t{sentence}" for index, (operation, sentence) in enumerate(pairs))
+    platform, format = checks.choice("platform", platform, PLATFORMS), checks.choice("format", format, FORMATS)
+    return f"Task: {task}\nHistory steps: {steps}\n(Platform: {platform})\n(Answer in {format} format.)"
+
+
+def parse_reply(text: str) -> Reply:
+    """Raises `ValueError` unless it holds one well-formed operation. Nothing in it is ever run."""
+    before, found, rest = text.partition("Grounded Operation:")
+    if not found:
+        raise InvalidInputError('The reply has no "Grounded Operation:" line.', "reply")
+    rest, flag = rest.strip(), re.search(r"<<(敏感|一般)操作>>$", rest.strip())
+    _, *pieces = re.split(r"^\s*(Status|Plan|Action):", before, flags=re.MULTILINE)
+    sections = {name.lower(): content.strip() for name, content in zip(pieces[::2], pieces[1::2], strict=True)}
+    operation = parse_action(rest[: flag.start()] if flag else rest)
+    return Reply(operation, **sections, sensitive=flag[1] == "敏感" if flag else None)
+
+
+def parse_action(text: str) -> Action:
+    """One operation, such as `CLICK(box=[[086,120,300,150]])`."""
+    reader = _Reader(text.strip())
+    action = reader.call(0) if len(text) <= _MOST_CHARACTERS else reader.fail("a shorter operation")
+    reader.expect(r"$", "the end")
+    return action
+
+
+def draw(screenshot: Image.Image, actions: Action | Iterable[Action], colour: str = "red") -> Image.Image:
+    """A copy of the screenshot, with each action's box and name on it."""
+    picture = screenshot.convert("RGB")
+    pen, stroke = ImageDraw.Draw(picture), max(2, min(picture.size) // 250)
+    for action in [actions] if isinstance(actions, Action) else actions:
+        if action.box is not None:
+            corners = action.box.scaled(picture.size)
+            pen.rectangle(corners, outline=colour, width=stroke)
+            pen.text((corners[0], max(0, corners[1] - 7 * stroke)), action.name, fill=colour, font_size=6 * stroke)
+    return picture
+
+
+class _Reader:
+    def __init__(self, text: str) -> None:
+        self._text, self._at = text, 0
+
+    def fail(self, expected: str) -> Any:
+        raise InvalidInputError(f"The operation is malformed at character {self._at}: expected {expected}.", "reply")
+
+    def take(self, pattern: str | re.Pattern[str]) -> re.Match[str] | None:
+        self._at = len(self._text) - len(self._text[self._at :].lstrip())
+        if match := re.compile(pattern).match(self._text, self._at):
+            self._at = match.end()
+        return match
+
+    def expect(self, pattern: str, expected: str) -> Any:
+        return self.take(pattern) or self.fail(expected)
+
+    def call(self, depth: int) -> Action:
+        start, arguments = self._at, dict[str, Any]()
+        name = checks.choice("The operation", self.expect(r"([A-Z_]+)\(", "an operation")[1], _REQUIRED)
+        while not self.take(r"\)"):
+            key = checks.choice("An argument's name", self.expect(r"(\w+)\s*=", "an argument")[1], _TYPES)
+            if key in arguments or type(value := self._value(depth + 1)) is not _TYPES[key]:
+                self.fail(f"{key} once, as a {_TYPES[key].__name__}")
+            arguments[key] = None if key in ("app", "url") and value == "None" else value
+            self.expect(r",|(?=\))", '"," or ")"')
+        if missing := [key for key in _REQUIRED[name] if key not in arguments]:
+            self.fail(f"{missing[0]} in {name}")
+        if "box" in arguments:
+            arguments["box"] = self._box(arguments["box"])
+        arguments["actions"] = tuple(arguments.get("actions", ()))
+        if not all(isinstance(part, Action) and part.key is not None for part in arguments["actions"]):
+            self.fail("key operations in actions")
+        return Action(name, **arguments, source=self._text[start : self._at].strip())
+
+    def _value(self, depth: int) -> Any:
+        if depth > _MOST_DEPTH:
+            self.fail("less nesting")
+        if match := self.take(_STRING):
+            return re.sub(
+                r"""\\([\\'"nt])""", lambda escape: {"n": "\n", "t": "\t"}.get(escape[1], escape[1]), match[2]
+            )
+        if match := self.take(r"[0-9]{1,9}|True|False"):
+            return int(match[0]) if match[0].isdigit() else match[0] == "True"
+        if not self.take(r"\["):
+            return self.call(depth)
+        items = []
+        while not self.take(r"\]"):
+            items.append(self._value(depth + 1))
+            self.expect(r",|(?=\])", '"," or "]"')
+        return items
+
+    def _box(self, value: list[Any]) -> Box:
+        corners = value[0] if len(value) == 1 and isinstance(value[0], list) else []
+        if len(corners) != 4 or not all(type(corner) is int and corner <= 1000 for corner in corners):
+            self.fail("box=[[x1,y1,x2,y2]], in thousandths")
+        (left, right), (top, bottom) = sorted(corners[::2]), sorted(corners[1::2])
+        return Box(left, top, right, bottom)

@@ -1,0 +1,119 @@
+"""Puts images where a prompt's placeholders stand, as spans for a model's tower to fill."""
+
+import hashlib
+import threading
+from collections.abc import Callable, Mapping
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from cachetools import LRUCache
+
+from spanwise.core import checks
+from spanwise.core.engine_args import EngineArgs
+from spanwise.core.errors import InvalidInputError
+from spanwise.core.spans import Picture, Span, Tokens, View
+from spanwise.models.vision import Grid, ImageFormat
+from spanwise.prompts import embeddings
+from spanwise.prompts.images import ImageOpener, as_shown
+
+KEPT_BYTES = 256 << 20
+
+
+class Pictures:
+    """Remembers an image's views by its content, so the tower sees it once. A prompt keeps its own alive."""
+
+    def __init__(self, images: ImageFormat, args: EngineArgs, width: int, encode: Callable[[str], list[int]]) -> None:
+        self._format, self._width, self._encode = images.configured(args.mm_processor_kwargs or {}), width, encode
+        self.placeholder = images.placeholder
+        self._opener = ImageOpener(args.allowed_local_media_path, args.allowed_media_domains or [])
+        self._takes_rows = args.enable_mm_embeds
+        limit = (args.limit_mm_per_prompt or {}).get("image", images.most_images)
+        limit = checks.integer("limit_mm_per_prompt", limit.get("count") if isinstance(limit, Mapping) else limit, 0)
+        self._most = min(limit, 1) if images.most_images == 1 else limit
+        self._lock = threading.Lock()
+        self.forget()
+
+    def forget(self) -> None:
+        rows_bytes = 4 * self._format.rows_per_view * self._width
+        self._known: LRUCache[Any, list[View]] = LRUCache(
+            KEPT_BYTES, lambda views: min(KEPT_BYTES, sum(max(rows_bytes, view.pixel_bytes) for view in views))
+        )
+
+    def place(self, spans: list[Span], images: list[Any], options: Any, salt: Any, room: float) -> list[Span]:
+        """`room` is how many positions the images may take. All that can be is checked before any is decoded."""
+        pieces = self._split(spans)
+        if len(images) > self._most:
+            message = f"The prompt has {len(images)} images, and limit_mm_per_prompt allows {self._most}."
+            raise InvalidInputError(message, "image")
+        if (count := sum(piece is None for piece in pieces)) != len(images):
+            message = (
+                f"The prompt has {count} placeholders ({self.placeholder}) for {len(images)} images: make them match."
+            )
+            raise InvalidInputError(message, "image")
+        if not isinstance(options, Mapping):
+            raise checks.invalid("mm_processor_kwargs", "a dictionary", options)
+        form, placed = self._format.configured(options) if options else self._format, []
+        for source in images:
+            grid, views = (
+                self._given_rows(source)
+                if is_rows(source)
+                else self._views(source, form, (repr(options), repr(salt)), room)
+            )
+            room -= len(views) * form.rows_per_view
+            texts = [Tokens(tuple(self._encode(text))) for text in form.layout(grid)]
+            shown = [Picture(view, range(form.rows_per_view), form.held_rows) for view in views]
+            placed.append([*(span for pair in zip(texts, shown, strict=False) for span in pair), texts[-1]])
+        return [span for piece in pieces for span in (placed.pop(0) if piece is None else [piece])]
+
+    def _split(self, spans: list[Span]) -> list[Span | None]:
+        """With None for each placeholder."""
+        mark, pieces = tuple(self._encode(self.placeholder)), list[Span | None]()
+        for is_text, group in groupby(spans, lambda span: isinstance(span, Tokens)):
+            if not is_text:
+                pieces += group
+                continue
+            ids, start = tuple(token for span in group if isinstance(span, Tokens) for token in span.ids), 0
+            for at, token in enumerate(ids):
+                if token == mark[0] and ids[at : at + len(mark)] == mark:
+                    pieces += [Tokens(ids[start:at]), None]
+                    start = at + len(mark)
+            pieces.append(Tokens(ids[start:]))
+        return pieces
+
+    def _views(self, source: Any, form: ImageFormat, context: tuple[str, str], room: float) -> tuple[Grid, list[View]]:
+        image = self._opener.open(source)
+        rows, columns = form.grid(*image.size)
+        if (rows * columns + 1) * form.rows_per_view > room:
+            raise InvalidInputError("The prompt's images do not fit max_model_len: send fewer, or raise it.", "image")
+        image = as_shown(image)
+        key = *context, image.size, hashlib.sha256(image.tobytes()).digest()
+        with self._lock:
+            views = self._known.get(key)
+        if views is None:
+            views = [View.of_pixels(np.asarray(view)) for view in form.views(image)]
+            with self._lock:
+                views = self._known.setdefault(key, views)
+        return form.grid(*image.size), views
+
+    def _given_rows(self, source: Any) -> tuple[Grid, list[View]]:
+        if not self._takes_rows:
+            raise InvalidInputError("image_embeds are turned off on this engine: set enable_mm_embeds.", "image_embeds")
+        given = source if isinstance(source, Mapping) else {"image_embeds": source}
+        tensor, length = embeddings.as_tensor("image_embeds", given.get("image_embeds")), self._format.rows_per_view
+        rows, columns = (
+            checks.integer("grid", side, 0, 6)
+            for side in [*checks.items("grid", given.get("grid", ()), "two sizes"), 0, 0][:2]
+        )
+        count = rows * columns + 1
+        if tensor.shape not in ((count, length, self._width), (count * length, self._width)) or bool(rows) != bool(
+            columns
+        ):
+            expected = f"of shape [{count}, {length}, {self._width}], with a grid of [rows, columns] if it has tiles"
+            raise checks.invalid("image_embeds", expected, list(tensor.shape))
+        values = embeddings.finite_copy("image_embeds", tensor).reshape(count, length, -1)
+        return (rows, columns), [View.of_rows(part) for part in values]
+
+
+def is_rows(source: Any) -> bool:
+    return isinstance(source, Mapping) or embeddings.holds_floats(source)

@@ -1,0 +1,34 @@
+"""The only way from a request to a file or a URL. Both are closed until the operator opens them."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from urllib.parse import unquote
+
+from spanwise.core.errors import InvalidInputError
+
+
+def confined(path: str, root: str, flag: str, field: str) -> Path:
+    """The path with its links resolved, if that lies in the operator's folder."""
+    path = unquote(path.removeprefix("file://")) if path.startswith("file://") else path
+    if root and "\0" not in path and len(path) < 4096:
+        folder = Path(root).resolve()
+        if (resolved := (folder / path).resolve()).is_relative_to(folder):
+            return resolved
+    raise InvalidInputError(f"{field} names a path that the server may not use: it must lie under {flag}.", field)
+
+
+def read_file(path: Path, most_bytes: int, field: str) -> bytes:
+    try:
+        if path.is_file() and path.stat().st_size <= most_bytes:
+            return path.read_bytes()
+    except OSError:
+        pass
+    raise InvalidInputError(f"{field} must name a readable file of at most {most_bytes} bytes.", field)
+
+
+def fetch_blocking(url: str, domains: list[str], most_bytes: int, field: str) -> bytes:
+    from spanwise.prompts.fetching import fetch  # its HTTP client is slow to import
+
+    with ThreadPoolExecutor(1) as thread:  # the caller's may be running an event loop, as a notebook's is
+        return thread.submit(asyncio.run, fetch(url, domains, most_bytes, field)).result()
