@@ -52,7 +52,8 @@ class PagedAttention {
 
  private:
   bool starts_block(int64_t row) const {
-    return row == 0 || call_.tables[row] != call_.tables[row - 1] || call_.indices[row] % QUERY_BLOCK == 0;
+    const int block = group_ == 1 ? 2 * QUERY_BLOCK : QUERY_BLOCK;  // enough queries to repay reading the keys
+    return row == 0 || call_.tables[row] != call_.tables[row - 1] || call_.indices[row] % block == 0;
   }
 
   const float* head_of(int64_t row, int64_t head) const {
@@ -153,7 +154,7 @@ class PagedAttention {
     UNROLLED for (int c = 0; c < COLUMNS; c++)
       keys[c] = pages[(first + c) / PAGE_VECTORS] + (first + c) % PAGE_VECTORS * LANES;
     Vec sums[ROWS][COLUMNS] = {};
-    _Pragma("GCC unroll 2") for (int64_t d = 0; d < dim_; d++) {
+    _Pragma("GCC unroll 4") for (int64_t d = 0; d < dim_; d++) {
       // Pages are scattered, so the CPU cannot guess the next ones. This fetches their keys and values.
       if (cold) UNROLLED for (int p = 0; p < PAGES; p++) __builtin_prefetch(next[p] + d * 2 * PAGE, 0, 2);
       Vec column[COLUMNS];
@@ -196,7 +197,7 @@ class PagedAttention {
     for (int64_t first = 0; first < slots; first += PAGE) {
       const Stored* values = pages[first / PAGE] + PAGE * padded + d;
       const int64_t end = std::min(first + PAGE, slots);
-      for (int64_t slot = first; slot < end; slot++, values += padded) {
+      _Pragma("GCC unroll 4") for (int64_t slot = first; slot < end; slot++, values += padded) {
         Vec column[COLUMNS];
         UNROLLED for (int c = 0; c < COLUMNS; c++) column[c] = load(values + c * LANES);
         UNROLLED for (int r = 0; r < ROWS; r++) {

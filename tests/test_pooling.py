@@ -140,7 +140,7 @@ def test_real_embedders(name):
     texts = [*TEXTS, "river " * 600]
     expected = reference.encode(texts, convert_to_tensor=True)
     assert_close(vectors(llm.embed(texts, truncate_prompt_tokens=-1)), expected, **CLOSE)
-    assert [r.outputs.score for r in llm.score(TEXTS[0], TEXTS)] == pytest.approx(
+    assert [r.outputs.score for r in llm.score(TEXTS[0], TEXTS, priority=[2, 1, 0])] == pytest.approx(
         (expected[:3] @ expected[0]).tolist(), abs=1e-4
     )
 

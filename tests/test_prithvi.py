@@ -107,6 +107,7 @@ def test_the_full_size_has_the_published_parameters():
     [
         ("text", "no tokenizer"),
         ([1], "named tensors"),
+        ({"parts": ["text"], "multi_modal_data": {"pixel_values": PIXELS}}, "no tokenizer"),
         ({"prompt": "text", "multi_modal_data": {"pixel_values": PIXELS}}, "no tokenizer"),
         ({"multi_modal_data": {"location_coords": PLACE}}, "pixel_values is missing"),
         ({"multi_modal_data": {"pixel_values": PIXELS, "time": PLACE}}, "'time'"),
@@ -187,6 +188,15 @@ def test_overlapping_tiles_keep_their_middles(tmp_path):
         np.testing.assert_allclose(file.read(), np.concatenate([left[..., :56], right[..., 8:]], 2), atol=1e-4)
 
 
+def test_a_crs_kept_beside_the_file_comes_along_and_an_older_masks_does_not(tmp_path):
+    values, gaps = reflectances(9, 9), np.zeros((9, 9), bool)
+    for name, crs in (("rare.tif", "+proj=eqearth"), ("usual.tif", "EPSG:32631")):
+        assert segment(write_scene(tmp_path / name, values, gaps, crs=crs), tmp_path / "mask.tif") == 0
+        with rasterio.open(tmp_path / name) as scene, rasterio.open(tmp_path / "mask.tif") as mask:
+            assert mask.crs == scene.crs is not None
+    assert not list(tmp_path.glob(".*"))
+
+
 def test_a_failure_is_named_and_harms_no_file(tmp_path, capsys):
     values, gaps, mask = reflectances(200, 70), np.zeros((200, 70), bool), tmp_path / "mask.tif"
     good, narrow = (
@@ -205,6 +215,7 @@ def test_a_failure_is_named_and_harms_no_file(tmp_path, capsys):
         (good, mask, ["--bands", "1,2,3,4,5,6"], "from 0 to 5"),
         (good, mask, ["--overlap", "64"], "overlap"),
         (good, mask, ["--tile", "2048"], "too large"),
+        (good, mask, ["--tile", "300000"], "too large"),
         (good, mask, ["--preview", tmp_path / "no" / "view.png"], "cannot be written"),
         (good, good, [], "also the scene"),
     ):

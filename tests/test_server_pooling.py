@@ -56,6 +56,7 @@ def test_an_embedder():
         assert "max_model_len is 256" in refusal(server, "/v1/embeddings", input="river " * 300)
         assert "dimensions" in refusal(server, "/v1/embeddings", input="a", dimensions=8)
         assert "use_activation" in refusal(server, "/v1/embeddings", input="a", normalize=False)
+        assert "multi_modal_data" in refusal(server, "/v1/embeddings", input="a", multi_modal_data={"image": "a"})
         assert "classify" in refusal(server, "/classify", input="a")
         assert "cannot generate" in refusal(server, COMPLETE, prompt="a")
         assert "Prithvi" in refusal(server, "/pooling", data={"data": "", "data_format": "b64_json"})
@@ -148,6 +149,7 @@ def test_scenes_from_the_sources_that_the_operator_opened(tmp_path):
     gaps[:5] = True
     content = write_scene(inside / "scene.tif", values, gaps, nodata=0).read_bytes()
     (tmp_path / "outside.tif").write_bytes(content)
+    (inside / "loop").symlink_to("loop")
     (inside / "link.tif").symlink_to(tmp_path / "outside.tif")
     water = expected_chances(values, gaps, tile=512)[1]
     flags = [
@@ -184,6 +186,8 @@ def test_scenes_from_the_sources_that_the_operator_opened(tmp_path):
 
         for data, named in (
             ({"data": str(inside / "link.tif"), "data_format": "path"}, "may not use"),
+            ({"data": "loop", "data_format": "path"}, "data"),
+            (uploaded | {"out_data_format": "path", "out_path": "a" * 300}, "out_path"),
             ({"data": "../outside.tif", "data_format": "path"}, "may not use"),
             (uploaded | {"out_data_format": "path", "out_path": str(tmp_path)}, "may not use"),
             ({"data": url + "/away", "data_format": "url"}, "--allowed-media-domains"),

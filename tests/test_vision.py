@@ -232,8 +232,9 @@ def test_streams_flow_while_an_image_is_encoded_and_an_abort_loses_nothing(glm):
     assert_published(run(glm, asking(), greedy(12, logprobs=0)))
 
 
-def turned(image):
-    (exif := Image.Exif())[0x0112] = 6
+def turned(image, mistyped=False):
+    (exif := Image.Exif()).update({0x0112: 6, 0x011A: 72})
+    exif = exif.tobytes().replace(b"\x01\x1a\x00\x05", b"\x01\x1a\x00\x02") if mistyped else exif
     return saved(image.transpose(Image.Transpose.ROTATE_90), "JPEG", exif=exif, quality=100, subsampling=0)
 
 
@@ -247,6 +248,9 @@ def test_images_as_people_save_them():
         *((saved(colour, kind, lossless=True), colour, 0) for kind in ("PNG", "WEBP", "BMP", "TIFF")),
         (saved(colour, "GIF", save_all=True, append_images=[grey]), colour, 0),
         (turned(colour), colour, 4),
+        (turned(colour, mistyped=True), colour, 4),
+        (saved(colour.transpose(Image.Transpose.ROTATE_90), "TIFF", tiffinfo={0x0112: 6}), colour, 0),
+        (saved(Image.fromarray(np.array(grey, np.float32) / 255), "TIFF"), grey, 0),
         (saved(colour.convert("CMYK"), "JPEG", quality=100), colour, 4),
         (saved(Image.merge("RGBA", [*colour.split(), mask])), on_white, 0),
         (saved(Image.merge("LA", [grey, mask])), ImageOps.grayscale(on_white), 0),
@@ -267,6 +271,8 @@ def test_images_as_people_save_them():
         (asking([IMAGE, IMAGE]), "2 images"),
         (asking(text=PLACEHOLDER * 2), "2 placeholders"),
         (PLACEHOLDER, "0 images"),
+        (asking(prompt_embeds=torch.zeros(3, 128)), "0 placeholders"),
+        ({"parts": [IMAGE], "multi_modal_data": {"image": IMAGE}}, "either"),
         (asking(5), "Pillow image"),
         (asking(str(GLM / "case.png")), "URL"),
         (asking((GLM / "case.png").as_uri()), "--allowed-local-media-path"),
@@ -279,6 +285,18 @@ def test_images_as_people_save_them():
 def test_bad_images(glm, prompt, named):
     with pytest.raises(ValueError, match=named):
         glm.generate(prompt)
+
+
+def test_every_header_is_checked_before_any_image_is_decoded(monkeypatch):
+    llm = load(
+        SMOL,
+        load_format="dummy",
+        hf_overrides=lambda config: config.vision_config.update(num_hidden_layers=1),
+        kv_cache_memory_bytes=1 << 26,
+    )
+    monkeypatch.setattr("spanwise.prompts.pictures.as_shown", lambda image: pytest.fail("it was decoded"))
+    with pytest.raises(ValueError, match="none of PNG"):
+        llm.generate(asking([noise(99, 9), b"junk"], "a"))
 
 
 def test_an_image_is_never_dropped_or_cut(llm, glm):

@@ -111,7 +111,9 @@ class LLM:
         tokenization_kwargs: dict[str, Any] | None = None,
     ) -> list[PoolingRequestOutput[PoolingOutput]]:
         """A tensor for each prompt, in `.outputs.data`. Without a task, it is the model's own."""
-        tokenization = {"truncate_prompt_tokens": truncate_prompt_tokens, **(tokenization_kwargs or {})}
+        tokenization = tokenization_kwargs or {}
+        if truncate_prompt_tokens is not None:
+            tokenization = {"truncate_prompt_tokens": truncate_prompt_tokens, **tokenization}
         build = functools.partial(self._engine.intake.pooling_request, task=pooling_task)
         options = ("pooling_params", pooling_params), priority, tokenization, lora_request
         return self._run(self._requests(build, split_prompts(prompts), *options), use_tqdm)
@@ -137,6 +139,10 @@ class LLM:
     ) -> list[ScoringRequestOutput]:
         """How well each pair matches, in `.outputs.score`: one with one, one with many, or many with as many."""
         scoring = Scoring(self._engine.intake.pooler, split_prompts(data_1), split_prompts(data_2))
+        for name in options.keys() & {"pooling_params", "priority"}:
+            options[name] = scoring.for_prompts(
+                _for_each(name, options[name] or (0 if name == "priority" else None), scoring.pairs)
+            )
         return scoring.combine(self.encode(scoring.prompts, pooling_task=scoring.task, **options))
 
     def embed_tokens(self, text_or_ids: str | Sequence[int] | Tensor, *, add_special_tokens: bool = True) -> Tensor:

@@ -24,17 +24,21 @@ class Scoring:
         if classifier is not None and (len(classifier.labels) != 1 or not classifier.pooling):
             message = f"{pooler.name} has {len(classifier.labels)} labels, and a score needs one: classify instead."
             raise InvalidInputError(message, "model")
-        self._count = len(seconds)
+        self.pairs = len(seconds)
         if classifier is not None:
             self.task = "classify"
             self.prompts: list[Any] = [Pair(firsts[at % len(firsts)], second) for at, second in enumerate(seconds)]
         else:
             self.task, self.prompts = "token_embed" if pooler.late_interaction else "embed", [*firsts, *seconds]
 
+    def for_prompts(self, values: list[Any]) -> list[Any]:
+        """From one value for each pair, one for each prompt."""
+        return values[: len(self.prompts) - self.pairs] + values
+
     def combine(self, results: list[PoolingRequestOutput[PoolingOutput]]) -> list[ScoringRequestOutput]:
         if self.task == "classify":
             return [ScoringRequestOutput.of(r, ScoringOutput(float(r.outputs.data))) for r in results]
-        firsts, seconds = results[: -self._count], results[-self._count :]
+        firsts, seconds = results[: -self.pairs], results[-self.pairs :]
         return [_compared(firsts[at % len(firsts)], second) for at, second in enumerate(seconds)]
 
 

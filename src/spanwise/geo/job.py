@@ -19,7 +19,7 @@ from spanwise.core.scene_options import SceneOptions
 from spanwise.geo.products import Products
 from spanwise.geo.scene import Scene
 from spanwise.geo.tiling import Stretch, stretches
-from spanwise.models.prithvi import Prithvi
+from spanwise.models.prithvi import LONGEST_SIDE, Prithvi
 from spanwise.runner.pooler import Pooler
 
 TILES_A_BATCH = 2
@@ -47,6 +47,8 @@ class Job:
         options, config = self._options, self._config
         if len(config.means) != config.bands:
             raise InvalidInputError("The checkpoint gives no means and stds for its bands.", "model")
+        if options.tile > LONGEST_SIDE:
+            raise InvalidInputError(f"tile is too large: make it at most {LONGEST_SIDE}.", "tile")
         with self._gdal():
             self._scene = scene = Scene(self._paths[0], self._name, options, config.bands)
             self._closing.callback(scene.file.close)

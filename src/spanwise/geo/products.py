@@ -11,6 +11,7 @@ import numpy as np
 import rasterio
 from numpy.typing import NDArray
 from PIL import Image
+from rasterio.crs import CRS
 from rasterio.windows import Window
 
 from spanwise.core.errors import InvalidInputError
@@ -18,6 +19,7 @@ from spanwise.core.scene_options import SceneOptions
 from spanwise.geo.scene import Scene
 
 NO_DATA = 255
+SIDECARS = (".aux.xml", ".ovr", ".msk")
 PREVIEW_SIDE = 1024
 BRIGHT_REFLECTANCE = 0.3
 TINTS = np.array([(0, 110, 255), (255, 140, 0), (230, 0, 160), (0, 200, 90)])  # for classes from 1 on
@@ -81,13 +83,17 @@ class Products:
             _read_back(Path(file.name))  # GDAL only logs a write that fails at closing, as on a full disk
         for destination, draft in self._drafts.items():
             draft.replace(destination)
+            for suffix in SIDECARS:  # GDAL keeps some CRSs in one, and would take an older file's for this one's
+                beside, own = (path.with_name(path.name + suffix) for path in (destination, draft))
+                own.replace(beside) if own.exists() else beside.unlink(missing_ok=True)
 
     def discard(self) -> None:
         for file in filter(None, (self._mask, self._chances)):
             with contextlib.suppress(Exception):
                 file.close()
         for draft in self._drafts.values():
-            draft.unlink(missing_ok=True)
+            for suffix in ("", *SIDECARS):
+                draft.with_name(draft.name + suffix).unlink(missing_ok=True)
 
     def _draft(self, destination: Path) -> Path:
         destination = destination.resolve()
@@ -97,7 +103,11 @@ class Products:
     def _create(self, path: Path, bands: int, dtype: str, nodata: float) -> Any:
         source = self._scene.file
         points, points_crs = source.gcps
-        place = {"gcps": points, "crs": points_crs} if points else {"transform": source.transform, "crs": source.crs}
+        place = (
+            {"gcps": points, "crs": points_crs or CRS()}
+            if points
+            else {"transform": source.transform, "crs": source.crs}
+        )
         layout = {"tiled": True, "compress": "lzw", "bigtiff": "if_safer"}
         size = {"width": source.width, "height": source.height, "count": bands}
         return rasterio.open(

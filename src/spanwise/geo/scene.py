@@ -1,6 +1,7 @@
 """Reads a GeoTIFF by window: its bands, its valid pixels, its scale and its place on Earth."""
 
 import math
+import os
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ MOST_BLOCK_BYTES = 1 << 30
 
 class Scene:
     def __init__(self, path: Path, name: str, options: SceneOptions, band_count: int) -> None:
-        if not path.is_file():
+        if not os.path.isfile(path):
             raise InvalidInputError(f"{name} is not a file: check the path.", "data")
         self._name, self._options = name, options
         # No other driver: formats such as VRT can name other files and URLs.
@@ -90,9 +91,10 @@ class Scene:
         if dtype.startswith("complex"):
             raise InvalidInputError(f"{self._name} holds complex numbers: use integer or float reflectances.", "data")
         block = math.prod(self.file.block_shapes[0]) * self.file.count * np.dtype(dtype).itemsize
-        if most and (self.height * self.width > most or block > MOST_BLOCK_BYTES):
+        padded = math.prod(side + -side % self._options.tile for side in (self.height, self.width))
+        if most and (padded > most or block > MOST_BLOCK_BYTES):
             raise InvalidInputError(
-                f"{self._name} is too large: send at most {most} pixels, in blocks of 1 GiB.", "data"
+                f"{self._name} is too large: send at most {most} pixels in whole tiles, and blocks of 1 GiB.", "data"
             )
 
     def _choose_bands(self, wanted: int) -> list[int]:

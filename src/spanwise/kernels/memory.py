@@ -7,6 +7,8 @@ import mmap
 import torch
 from torch import Tensor
 
+from spanwise.kernels.interface import page_shape
+
 SLAB_BYTES = 256 << 20
 ALIGNMENT = 128
 
@@ -19,6 +21,18 @@ def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)  # streaming through small pages stalls on address translation
     return torch.frombuffer(memory, dtype=dtype).view(shape)
+
+
+def page_bytes(layers: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> int:
+    """With room for an odd number of heads: at a stride of a power of two, one head's pages evict each other."""
+    return (layers * kv_heads | 1) * math.prod(page_shape(1, head_dim)) * dtype.itemsize
+
+
+def lazy_pages(count: int, layers: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> Tensor:
+    """`[count, layers, *page_shape]`."""
+    shape = layers, *page_shape(kv_heads, head_dim)
+    padded = lazy_zeros((count, page_bytes(layers, kv_heads, head_dim, dtype) // dtype.itemsize), dtype)
+    return padded[:, : math.prod(shape)].view(count, *shape)
 
 
 class Slabs:

@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from spanwise.kernels.interface import PAGE, Batch, Heads, page_shape
-from spanwise.kernels.memory import lazy_zeros
+from spanwise.kernels.interface import PAGE, Batch, Heads
+from spanwise.kernels.memory import lazy_pages
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -66,4 +66,4 @@ def lone_sequence(length: int, heads: Heads) -> tuple[Tensor, Batch]:
     batch = Batch(
         indices, indices * 0, indices, indices * 0 + length, indices * 0, torch.arange(pages, dtype=torch.int32)
     )
-    return lazy_zeros((pages, *page_shape(heads.keys, heads.dim)), torch.float32), batch
+    return lazy_pages(pages, 1, heads.keys, heads.dim, torch.float32)[:, 0], batch

@@ -1,12 +1,13 @@
 """Opens images as a viewer shows them."""
 
 import base64
+import contextlib
 import io
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 from torch import Tensor
 
 from spanwise.core import checks
@@ -17,6 +18,16 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 MOST_PIXELS = 1 << 26
 MOST_BYTES = 256 << 20
 BACKGROUND = "white"
+TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+"""By EXIF orientation. Pillow's own function also rewrites the EXIF, and fails on a mistyped tag."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +46,7 @@ class ImageOpener:
                 raise InvalidInputError(f"The image is damaged, or is none of {', '.join(FORMATS)}.", "image") from None
             except Exception as error:
                 raise _damaged(error) from None
-        elif isinstance(source, np.ndarray | Tensor):
+        elif isinstance(source, np.ndarray) or (isinstance(source, Tensor) and not source.is_sparse):
             source = _from_array(source.cpu().numpy() if isinstance(source, Tensor) else source)
         if not isinstance(source, Image.Image):
             raise checks.invalid("image", "a Pillow image, an array of bytes, a file's bytes or a URL", type(source))
@@ -64,29 +75,33 @@ class ImageOpener:
 def as_shown(image: Image.Image) -> Image.Image:
     """Its first frame: upright, in 8-bit RGB, and laid over white. The caller's image is left as it is."""
     try:
-        image = ImageOps.exif_transpose(image)
-        if image.mode.startswith(("I", "F")):  # converting would clip these at 255
-            return _narrowed(image)
-        if not image.has_transparency_data:
-            return image.convert("RGB")
-        coloured = image.convert("LA").convert("RGBA") if image.mode == "La" else image.convert("RGBA")
-        return Image.alpha_composite(Image.new("RGBA", image.size, BACKGROUND), coloured).convert("RGB")
+        flat = _narrowed(image) if image.mode.startswith(("I", "F")) else _over_background(image)
     except Exception as error:  # each decoder has errors of its own
         raise _damaged(error) from None
+    with contextlib.suppress(Exception):  # a viewer shows an image whose EXIF is damaged, too
+        return flat.transpose(TURNS[image.getexif()[ExifTags.Base.Orientation]])
+    return flat
+
+
+def _over_background(image: Image.Image) -> Image.Image:
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    coloured = image.convert("LA").convert("RGBA") if image.mode == "La" else image.convert("RGBA")
+    if image.mode == "RGB" and max(key := image.info["transparency"]) > 255:  # a 16-bit key, and pixels cut to 8
+        coloured.putalpha(Image.fromarray((np.asarray(image) != np.array(key) >> 8).any(2)).convert("L"))
+    return Image.alpha_composite(Image.new("RGBA", image.size, BACKGROUND), coloured).convert("RGB")
 
 
 def _narrowed(image: Image.Image) -> Image.Image:
-    values = np.nan_to_num(np.asarray(image, np.float32))
-    white = (
-        65535
-        if image.mode.startswith("I;16") or values.max() > 255
-        else 1
-        if image.mode == "F" and values.max() <= 1
-        else 255
-    )
-    grey = np.where(
-        values == image.info.get("transparency", np.nan), 255, np.rint(values.clip(0, white) * (255 / white))
-    )
+    """Grey of more than 8 bits, which converting would clip at 255."""
+    values, tags = np.nan_to_num(np.asarray(image, np.float32)), getattr(image, "tag_v2", {})
+    if image.mode.startswith("I;16"):
+        white = 2 ** tags.get(ExifTags.Base.BitsPerSample, (16,))[0] - 1
+    else:  # nothing says what white is, so take the usual range that holds the values
+        white = 1 if image.mode == "F" and values.max() < 2 else 255 if values.max() < 256 else 65535
+    grey = np.rint(values.clip(0, white) * (255 / white))
+    grey = 255 - grey if tags.get(ExifTags.Base.PhotometricInterpretation) == 0 else grey  # white is zero
+    grey[values == image.info.get("transparency", np.nan)] = 255
     return Image.fromarray(grey.astype(np.uint8)).convert("RGB")
 
 

@@ -27,7 +27,8 @@ class MediaParser(PromptParser):
         text, named = form.get("prompt"), form.get("multi_modal_data")
         if isinstance(text, Conversation):
             named, text = image_tensors(text.messages), None
-        if named is None or not isinstance(text, str | None) or text:
+        unread = form.keys() - {"prompt", "prompt_token_ids", "multi_modal_data", "cache_salt"}
+        if unread or named is None or not isinstance(text, str | None) or text:
             raise self._no_text("prompt")
         if not self.takes_media:
             raise InvalidInputError("Tensors are turned off on this engine: set enable_mm_embeds.", "image_embeds")

@@ -13,8 +13,8 @@ from torch import Tensor
 from spanwise.core import checks
 from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.core.sampling_params import checked_truncation
-from spanwise.core.spans import Picture, Prompt, Span, Tokens
-from spanwise.prompts import embeddings, forms
+from spanwise.core.spans import Prompt, Span, Tokens
+from spanwise.prompts import embeddings, forms, truncation
 from spanwise.prompts.chat import Conversation
 from spanwise.prompts.pictures import Pictures, is_rows
 from spanwise.prompts.tokenizer import Tokenizer
@@ -37,6 +37,8 @@ class Reading:
     def from_options(
         cls, options: Mapping[str, Any], truncate_prompt_tokens: int | None = None, pooling: bool = False
     ) -> "Reading":
+        if not isinstance(options, Mapping):
+            raise checks.invalid("tokenization_kwargs", "a dictionary", options)
         for name in options:
             checks.choice("tokenization_kwargs", name, OPTIONS)
         return cls(
@@ -102,43 +104,23 @@ class PromptParser:
         whole = self.read(prompt, reading.add_special_tokens)
         if keep is None or keep >= len(whole):
             return whole
-        ids, (opening, closing) = (
-            whole.token_ids,
-            self.tokenizer.frame if self.tokenizer and reading.keeps_frame else ([], []),
-        )
-        if reading.truncation_side == "left":
-            head = min(keep, len(opening)) if ids[: len(opening)] == opening else 0
-        else:
-            head = keep - (min(keep, len(closing)) if ids[len(ids) - len(closing) :] == closing else 0)
-        spans = [*whole.cut(0, head), *whole.cut(len(whole) - keep + head, len(whole))]
-        if sum(len(s) for s in spans if isinstance(s, Picture)) != sum(
-            len(s) for s in whole.spans if isinstance(s, Picture)
-        ):
-            raise InvalidInputError("truncate_prompt_tokens would cut an image: keep more.", "truncate_prompt_tokens")
-        return replace(whole, spans=tuple(span for span in spans if len(span)), truncated=True)
+        frame = self.tokenizer.frame if self.tokenizer and reading.keeps_frame else ([], [])
+        return truncation.truncated(whole, keep, reading.truncation_side, *frame)
 
     def _pair(self, pair: Pair, reading: Reading, keep: int | None) -> Prompt:
         layout = self.require_tokenizer("A pair", "frame it yourself and classify it").pair_frame
-        layout = [
-            (token, segment) for token, segment in layout if token is None or reading.add_special_tokens is not False
-        ]
+        if reading.add_special_tokens is False:
+            layout = [(token, segment) for token, segment in layout if token is None]
         sides = [self.read(side, add_special_tokens=False) for side in (pair.first, pair.second)]
-        lengths = [len(side) for side in sides]
-        if keep is not None and sum(lengths) > (room := max(0, keep - len(layout) + 2)):
-            short = int(lengths[1] < lengths[0])  # the longer text gives way first
-            lengths[short] = min(lengths[short], room // 2)
-            lengths[1 - short] = room - lengths[short]
-        starts = [
-            len(side) - length if reading.truncation_side == "left" else 0
-            for side, length in zip(sides, lengths, strict=True)
-        ]
-        texts = (side.cut(start, start + length) for side, start, length in zip(sides, starts, lengths, strict=True))
+        if keep is not None:
+            sides = truncation.sharing(sides, max(0, keep - len(layout) + 2), reading.truncation_side)
+        texts = iter(sides)
         spans = [
             replace(span, segment=segment)  # type: ignore[type-var]
             for token, segment in layout
-            for span in (next(texts) if token is None else [self._tokens("prompt", [token])])
+            for span in (next(texts).spans if token is None else [self._tokens("prompt", [token])])
         ]
-        return Prompt(tuple(span for span in spans if len(span)), cache_salt=sides[0].cache_salt)
+        return Prompt(tuple(spans), cache_salt=sides[0].cache_salt)
 
     def read(self, prompt: Any, add_special_tokens: bool | None = None) -> Prompt:
         """A prompt of any length."""
@@ -150,13 +132,13 @@ class PromptParser:
             raise checks.invalid("prompt", f"a dictionary with keys among {sorted(forms.KEYS)}", unknown[0])
         text, images = form.get("prompt"), self._images(form.get("multi_modal_data"))
         placeholder = self.pictures.placeholder if self.pictures else None
-        if images and isinstance(text, str) and str(placeholder) not in text and "prompt_token_ids" not in form:
+        content = form.keys() & {"parts", "prompt_embeds", "prompt_token_ids", "prompt_is_token_ids"}
+        if images and not content and isinstance(text, str) and str(placeholder) not in text:
             shown = [
                 {"type": "image_embeds" if is_rows(image) else "image", "image": image, "image_embeds": image}
                 for image in images
             ]
             text = Conversation([{"role": "user", "content": [*shown, text]}])
-        content = form.keys() & {"parts", "prompt_embeds", "prompt_token_ids", "prompt_is_token_ids"}
         if isinstance(text, Conversation):
             parts, images = text.render(self.require_tokenizer("messages"), placeholder)
             spans = self._parts(parts, bool(add_special_tokens))
@@ -171,7 +153,10 @@ class PromptParser:
             spans = self._mixed(form["prompt_embeds"], form["prompt_token_ids"], form["prompt_is_token_ids"])
         elif content == {"parts"} and text is None:
             parts = checks.items("parts", form["parts"], "strings, token id lists and tensors")
-            images += self._images({"image": [part for part in parts if isinstance(part, Image)]})
+            own = self._images({"image": [part for part in parts if isinstance(part, Image)]})
+            if own and images:
+                raise InvalidInputError("Send images either in parts or in multi_modal_data.", "parts")
+            images += own
             spans = self._parts(
                 [placeholder if isinstance(p, Image) else p for p in parts], add_special_tokens is not False
             )

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from cachetools import LRUCache
+from PIL.Image import Image
 
 from spanwise.core import checks
 from spanwise.core.engine_args import EngineArgs
@@ -54,13 +55,17 @@ class Pictures:
         if not isinstance(options, Mapping):
             raise checks.invalid("mm_processor_kwargs", "a dictionary", options)
         form, placed = self._format.configured(options) if options else self._format, []
+        opened: list[Image | tuple[Grid, list[View]]] = []
         for source in images:
-            grid, views = (
-                self._given_rows(source)
-                if is_rows(source)
-                else self._views(source, form, (repr(options), repr(salt)), room)
-            )
-            room -= len(views) * form.rows_per_view
+            opened.append(self._given_rows(source) if is_rows(source) else self._opener.open(source))
+            rows, columns = opened[-1][0] if isinstance(opened[-1], tuple) else form.grid(*opened[-1].size)
+            if (room := room - (rows * columns + 1) * form.rows_per_view) < 0:
+                raise InvalidInputError(
+                    "The prompt's images do not fit max_model_len: send fewer, or raise it.", "image"
+                )
+        while opened:  # each is dropped once its views are made, so only one is ever held decoded
+            image = opened.pop(0)
+            grid, views = image if isinstance(image, tuple) else self._views(image, form, (repr(options), repr(salt)))
             texts = [Tokens(tuple(self._encode(text))) for text in form.layout(grid)]
             shown = [Picture(view, range(form.rows_per_view), form.held_rows) for view in views]
             placed.append([*(span for pair in zip(texts, shown, strict=False) for span in pair), texts[-1]])
@@ -81,11 +86,7 @@ class Pictures:
             pieces.append(Tokens(ids[start:]))
         return pieces
 
-    def _views(self, source: Any, form: ImageFormat, context: tuple[str, str], room: float) -> tuple[Grid, list[View]]:
-        image = self._opener.open(source)
-        rows, columns = form.grid(*image.size)
-        if (rows * columns + 1) * form.rows_per_view > room:
-            raise InvalidInputError("The prompt's images do not fit max_model_len: send fewer, or raise it.", "image")
+    def _views(self, image: Image, form: ImageFormat, context: tuple[str, str]) -> tuple[Grid, list[View]]:
         image = as_shown(image)
         key = *context, image.size, hashlib.sha256(image.tobytes()).digest()
         with self._lock:

@@ -1,6 +1,7 @@
 """The only way from a request to a file or a URL. Both are closed until the operator opens them."""
 
 import asyncio
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import unquote
@@ -11,9 +12,9 @@ from spanwise.core.errors import InvalidInputError
 def confined(path: str, root: str, flag: str, field: str) -> Path:
     """The path with its links resolved, if that lies in the operator's folder."""
     path = unquote(path.removeprefix("file://")) if path.startswith("file://") else path
-    if root and "\0" not in path and len(path) < 4096:
+    with contextlib.suppress(OSError, RuntimeError, ValueError):  # a loop of links, a NUL, a name too long
         folder = Path(root).resolve()
-        if (resolved := (folder / path).resolve()).is_relative_to(folder):
+        if root and (resolved := (folder / path).resolve()).is_relative_to(folder):
             return resolved
     raise InvalidInputError(f"{field} names a path that the server may not use: it must lie under {flag}.", field)
 

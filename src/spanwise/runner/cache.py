@@ -10,8 +10,8 @@ from torch import Tensor
 from spanwise.core.config import Capacity, ModelShape
 from spanwise.core.sequence import Sequence
 from spanwise.core.step import Run
-from spanwise.kernels.interface import PAGE, Kernels, page_shape
-from spanwise.kernels.memory import lazy_zeros
+from spanwise.kernels.interface import PAGE, Kernels
+from spanwise.kernels.memory import lazy_pages, lazy_zeros
 
 
 class Cache:
@@ -22,10 +22,10 @@ class Cache:
         self._pages_a_block = capacity.block_size // PAGE
         pages = capacity.blocks * self._pages_a_block
         # A block's layers lie together, so memory is touched only for the blocks that were used.
-        self._pages = lazy_zeros((pages, shape.layers, *page_shape(shape.kv_heads, shape.head_dim)), dtype)
+        self._pages = lazy_pages(pages, shape.layers, shape.kv_heads, shape.head_dim, dtype)
         self.layers = list(self._pages.unbind(1))
         self._states = lazy_zeros((pages * PAGE, shape.hidden_size), torch.float32)
-        self.bytes = self._pages.nbytes + self._states.nbytes
+        self.bytes = self._pages.untyped_storage().nbytes() + self._states.nbytes
 
     def pages(self, run: Run, taken: int) -> Iterable[int]:
         count = self._pages_a_block
@@ -56,7 +56,7 @@ class Scratch:
 
     def __init__(self, shape: ModelShape, capacity: Capacity, kernels: Kernels[Any]) -> None:
         pages = capacity.most_rows // PAGE + min(capacity.max_sequences, capacity.most_rows)
-        self.layers = [lazy_zeros((pages, *page_shape(shape.kv_heads, shape.head_dim)), torch.float32)] * shape.layers
+        self.layers = [lazy_pages(pages, 1, shape.kv_heads, shape.head_dim, torch.float32)[:, 0]] * shape.layers
         self._kernels, self._states = kernels, torch.empty(0)
 
     def pages(self, run: Run, taken: int) -> Iterable[int]:

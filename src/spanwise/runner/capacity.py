@@ -9,7 +9,8 @@ from spanwise.core.config import Capacity, ModelShape
 from spanwise.core.engine_args import EngineArgs
 from spanwise.core.errors import InvalidInputError
 from spanwise.core.logs import logger
-from spanwise.kernels.interface import PAGE, page_shape
+from spanwise.kernels.interface import PAGE
+from spanwise.kernels.memory import page_bytes
 
 DEFAULT_CACHE_BYTES = 4 << 30
 DEFAULT_TOKEN_BUDGET = 256  # products are at full speed well below this, and larger steps stall streams
@@ -49,8 +50,8 @@ def plan_capacity(args: EngineArgs, shape: ModelShape) -> Capacity:
     block_size = asked_size + -asked_size % PAGE
     if block_size != asked_size:
         logger.warning("block_size=%d is rounded up to %d, which changes no result.", asked_size, block_size)
-    page_bytes = shape.layers * math.prod(page_shape(shape.kv_heads, shape.head_dim)) * cache_dtype(args).itemsize
-    block_bytes = page_bytes * block_size // PAGE + block_size * shape.hidden_size * 4
+    page = page_bytes(shape.layers, shape.kv_heads, shape.head_dim, cache_dtype(args))
+    block_bytes = page * block_size // PAGE + block_size * shape.hidden_size * 4
 
     available = machine.available_memory()
     if args.num_gpu_blocks_override:

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import binascii
 import contextlib
+import os
 import shutil
 import tempfile
 import time
@@ -41,7 +42,7 @@ class SceneReply(Response):
             self._path = confined(data.data, args.allowed_local_media_path, "--allowed-local-media-path", "data")
         if data.out_data_format == "path":
             self._folder = confined(data.out_path or ".", args.allowed_output_path, "--allowed-output-path", "out_path")
-            if not self._folder.is_dir():
+            if not os.path.isdir(self._folder):
                 raise InvalidInputError("out_path must be a folder that exists.", "out_path")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

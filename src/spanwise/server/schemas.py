@@ -25,6 +25,15 @@ class Body(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
+    def _refuse_what_would_be_ignored(cls, fields: Any) -> Any:
+        for name, harmless in REFUSED.items() if isinstance(fields, dict) else ():
+            applies = name.startswith(("mm_", "multi_modal")) or issubclass(cls, GenerationBody)
+            if applies and fields.get(name) not in (None, harmless):
+                raise RefusedFieldError(name)
+        return fields
+
+    @model_validator(mode="before")
+    @classmethod
     def _drop_nulls(cls, fields: Any) -> Any:
         return (
             {key: value for key, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
@@ -106,14 +115,6 @@ class GenerationBody(Body, ReadingFields, SamplingFields):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool | None = None
     encoding_format: Literal["float", "base64"] = Field("float", description="How hidden states come back.")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_what_would_be_ignored(cls, fields: Any) -> Any:
-        for name, harmless in REFUSED.items() if isinstance(fields, dict) else ():
-            if fields.get(name) not in (None, harmless):
-                raise RefusedFieldError(name)
-        return fields
 
 
 class RefusedFieldError(Exception):

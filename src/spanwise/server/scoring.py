@@ -68,6 +68,8 @@ def _side(field: str, value: Any) -> list[Json]:
 def _prompt(field: str, item: Any) -> Json:
     if isinstance(item, list):
         return {"prompt_token_ids": item}
+    if isinstance(item, dict) and (item.keys() & {"image", "content"} or item.keys() >= {"text", "prompt_embeds"}):
+        raise checks.invalid(field, "text, token ids or prompt_embeds, one to an item", sorted(item))
     if isinstance(item, dict) and "prompt_embeds" in item:
         return {"prompt_embeds": decode_tensor("prompt_embeds", item["prompt_embeds"])}
     return {"prompt": checks.text(field, item.get("text") if isinstance(item, dict) else item)}

@@ -1,0 +1,36 @@
+"""Shortens prompts. `side` is the end that is cut off."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from spanwise.core.errors import InvalidInputError
+from spanwise.core.spans import Picture, Prompt
+
+
+def truncated(whole: Prompt, keep: int, side: str, opening: Sequence[int] = (), closing: Sequence[int] = ()) -> Prompt:
+    """Spares the opening or closing special tokens, if the prompt has them."""
+    ids = whole.token_ids
+    if side == "left":
+        head = min(keep, len(opening)) if ids[: len(opening)] == list(opening) else 0
+    else:
+        head = keep - (min(keep, len(closing)) if ids[len(ids) - len(closing) :] == list(closing) else 0)
+    spans = [*whole.cut(0, head), *whole.cut(len(whole) - keep + head, len(whole))]
+    kept = replace(whole, spans=tuple(span for span in spans if len(span)), truncated=True)
+    if _pictured(kept) != _pictured(whole):
+        raise InvalidInputError("truncate_prompt_tokens would cut an image: keep more.", "truncate_prompt_tokens")
+    return kept
+
+
+def sharing(pair: list[Prompt], room: int, side: str) -> list[Prompt]:
+    """Fits two prompts into one room. The longer gives way first."""
+    lengths = [len(prompt) for prompt in pair]
+    if sum(lengths) <= room:
+        return pair
+    short = int(lengths[1] < lengths[0])
+    lengths[short] = min(lengths[short], room // 2)
+    lengths[1 - short] = room - lengths[short]
+    return [truncated(prompt, length, side) for prompt, length in zip(pair, lengths, strict=True)]
+
+
+def _pictured(prompt: Prompt) -> int:
+    return sum(len(span) for span in prompt.spans if isinstance(span, Picture))
