@@ -232,6 +232,17 @@ def test_streams_flow_while_an_image_is_encoded_and_an_abort_loses_nothing(glm):
     assert_published(run(glm, asking(), greedy(12, logprobs=0)))
 
 
+def test_a_tower_keeps_its_progress_while_more_urgent_work_fills_the_steps(encoded):
+    engine = load(GLM, max_num_batched_tokens=8)._engine
+    engine.add(engine.intake.request("image", asking(), greedy(1)))
+    engine.step()
+    for name in ("first", "second"):
+        engine.add(engine.intake.request(name, [5] * 40, greedy(1), priority=-1))
+    while engine.requests:
+        engine.step()
+    assert len(encoded) == 1
+
+
 def turned(image, mistyped=False):
     (exif := Image.Exif()).update({0x0112: 6, 0x011A: 72})
     exif = exif.tobytes().replace(b"\x01\x1a\x00\x05", b"\x01\x1a\x00\x02") if mistyped else exif

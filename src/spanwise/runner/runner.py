@@ -94,9 +94,9 @@ class Runner:
         return [scores[row] for row in range(len(ids))]
 
     def _prepare(self, span: Span | None) -> None:
-        """Runs the tower's next stage. Work on a view that no longer comes first is dropped."""
-        begun, self._begun = self._begun, None  # so that an interrupted stage is never resumed
+        """Runs the tower's next stage. Work on one view is dropped only when another comes first."""
         if isinstance(span, Picture) and (pixels := (view := span.view).pixels) is not None:
+            begun, self._begun = self._begun, None  # so that an interrupted stage is never resumed
             stages = begun[1] if begun and begun[0] is view else self._model.tower.encode(pixels)
             try:
                 next(stages)
