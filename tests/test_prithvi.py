@@ -12,12 +12,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from plain_prithvi import FULL_SIZE, PlainPrithvi
+from rasterio.control import GroundControlPoint
+from rasterio.crs import CRS
 from safetensors.torch import load_file
 from scenes import CONFIG, PRITHVI, expected_chances, plain_model, reflectances, write_scene
 from torch.testing import assert_close
 
 from spanwise import LLM
 from spanwise.cli.main import main
+from spanwise.core.scene_options import SceneOptions
+from spanwise.geo.job import Job
 from spanwise.geo.tiling import stretches
 from spanwise.kernels.interface import Stored
 from spanwise.kernels.portable import PortableKernels
@@ -195,6 +199,34 @@ def test_a_crs_kept_beside_the_file_comes_along_and_an_older_masks_does_not(tmp_
         with rasterio.open(tmp_path / name) as scene, rasterio.open(tmp_path / "mask.tif") as mask:
             assert mask.crs == scene.crs is not None
     assert not list(tmp_path.glob(".*"))
+
+
+def test_control_points_with_no_crs_come_along(tmp_path):
+    points = [GroundControlPoint(row, column, column * 10, -row * 10) for row, column in ((0, 0), (0, 9), (9, 0))]
+    with rasterio.open(tmp_path / "scene.tif", "w", "GTiff", 9, 9, 6, CRS(), dtype="uint16", gcps=points) as file:
+        file.write(np.full((6, 9, 9), 900, np.uint16))
+    assert segment(tmp_path / "scene.tif", tmp_path / "mask.tif") == 0
+    with rasterio.open(tmp_path / "mask.tif") as mask:
+        assert [(point.x, point.y) for point in mask.gcps[0]] == [(0, 0), (90, 0), (0, -90)]
+
+
+def test_a_thin_scene_counts_as_its_whole_tiles(prithvi, tmp_path):
+    source = write_scene(tmp_path / "thin.tif", reflectances(1, 2000), np.zeros((1, 2000), bool))
+    job = Job(prithvi._engine.intake.pooler, source, tmp_path / "mask.tif", SceneOptions(most_pixels=512 * 512))
+    with pytest.raises(ValueError, match="too large"):
+        job.open()
+
+
+def test_tiles_are_resized_where_the_checkpoint_says_so(tmp_path):
+    resize = {"class_path": "albumentations.Resize", "init_args": {"height": 32, "width": 32}}
+    saved = CONFIG["pretrained_cfg"] | {"data": {"init_args": {"test_transform": [resize]}}}
+    values, gaps = reflectances(32, 32), np.zeros((64, 64), bool)
+    source = write_scene(tmp_path / "scene.tif", values.repeat(2, 1).repeat(2, 2), gaps, crs=None)
+    flags = ["--hf-overrides", json.dumps({"pretrained_cfg": saved}), "--probabilities", tmp_path / "p.tif"]
+    assert segment(source, tmp_path / "mask.tif", *flags) == 0
+    expected = expected_chances(values, gaps[:32, :32], 32, place=None).repeat(2, 1).repeat(2, 2)
+    with rasterio.open(tmp_path / "p.tif") as file:
+        np.testing.assert_allclose(file.read(), expected, atol=1e-4)
 
 
 def test_a_failure_is_named_and_harms_no_file(tmp_path, capsys):
