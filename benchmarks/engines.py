@@ -14,10 +14,16 @@ from pathlib import Path
 from typing import Any
 
 sys.path.append(str(Path(__file__).parent.parent / "src"))  # a peer's environment has no Spanwise
-from spanwise.bench.workloads import DESCRIPTIONS, LONGEST_CONTEXT, Workload, median_seconds, run_offline
+from spanwise.bench.workloads import (
+    DESCRIPTIONS,
+    LONGEST_CONTEXT,
+    SAFE_VOCABULARY,
+    Workload,
+    median_seconds,
+    run_offline,
+)
 
 Runner = Callable[[Workload], None]
-VOCABULARY = 32000  # ids that every model of interest has
 
 
 def vllm_like(package: str, model: str, **options: Any) -> Runner:
@@ -116,5 +122,5 @@ if __name__ == "__main__":
     seconds = {"start": time.perf_counter() - began}
     for name in DESCRIPTIONS:
         if (engine, name) != ("llama.cpp", "score"):  # its server reports no prompt logprobs
-            seconds[name] = median_seconds(runner, name, VOCABULARY, int(rounds))
+            seconds[name] = median_seconds(runner, name, SAFE_VOCABULARY, int(rounds))
     print(json.dumps(seconds), flush=True)

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from spanwise import SamplingParams
+from spanwise.bench.workloads import SAFE_VOCABULARY
 
 MB = 1e6
 
@@ -32,7 +33,7 @@ def main() -> None:
     loaded = peak_bytes()
     print(f"Loading and generating: {(loaded - bare) / MB:.0f} MB above importing torch {torch.__version__}")
 
-    ids, engine = random.Random(0).choices(range(3, 32000), k=8000), llm._engine
+    ids, engine = random.Random(0).choices(range(3, SAFE_VOCABULARY), k=8000), llm._engine
     llm.generate(ids, SamplingParams(max_tokens=0, prompt_logprobs=1), use_tqdm=False)
     blocks = math.ceil(len(ids) / engine.capacity.block_size) * engine.runner.cache.bytes / engine.capacity.blocks
     print(f"Scoring 8,000 tokens: {(peak_bytes() - loaded - blocks) / MB:.0f} MB beside {blocks / MB:.0f} MB of blocks")

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from spanwise.bench.workloads import make_workload, run_offline
+from spanwise.bench.workloads import SAFE_VOCABULARY, make_workload, run_offline
 
 SPANWISE = [sys.executable, "-m", "spanwise"]
 
@@ -67,7 +67,7 @@ def main() -> None:
         offline = functools.partial(run_offline, LLM(model), SamplingParams)
         for name, rounds in (("single", 9), ("batch", 3)):  # in turns, so that drift affects both alike
             shares = [
-                seconds_of(offline, make_workload(name, 32000, at)) / load(url, "--workload", name)["seconds"]
+                seconds_of(offline, make_workload(name, SAFE_VOCABULARY, at)) / load(url, "--workload", name)["seconds"]
                 for at in range(rounds)
             ]
             print(f"{name}, streamed over HTTP, keeps {statistics.median(shares):.0%} of the offline throughput")
@@ -82,7 +82,7 @@ def main() -> None:
 
         stream = pool.submit(load, url, "--num-prompts", "1", "--output-len", "400")
         time.sleep(2)
-        fetch(url + "/v1/completions", {"prompt": random.choices(range(3, 32000), k=2000), "max_tokens": 1})
+        fetch(url + "/v1/completions", {"prompt": random.choices(range(3, SAFE_VOCABULARY), k=2000), "max_tokens": 1})
         print(f"A 2,000-token prompt stalls a stream for {stream.result()['time_between_tokens_ms']['max']:.0f} ms")
 
 

@@ -25,6 +25,7 @@ DESCRIPTIONS = {
     "score": "4 contexts of 256 tokens with 4 endings of 8 each, every token scored",
 }
 LONGEST_CONTEXT = 2048
+SAFE_VOCABULARY = 32000  # ids that every model of interest has
 
 
 def make_workload(name: str, vocab_size: int, round_number: int) -> Workload:

@@ -14,7 +14,6 @@ from spanwise.core.errors import InvalidInputError
 
 USAGE = "[options]"
 WORDS = "time year way day man thing world life hand part child eye place work week case point home water room"
-SAFE_VOCABULARY = 32000  # ids that every model of interest has
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,7 +54,7 @@ def run(options: argparse.Namespace) -> None:
 
 def _prompts(options: argparse.Namespace, seed: int) -> tuple[list[Any], list[int]]:
     if options.workload:
-        workload = workloads.make_workload(options.workload, SAFE_VOCABULARY, seed)
+        workload = workloads.make_workload(options.workload, workloads.SAFE_VOCABULARY, seed)
         return workload.prompts, workload.counts
     words, count = random.Random(seed), options.num_prompts
     return [" ".join(words.choices(WORDS.split(), k=options.input_len)) for _ in range(count)], [

@@ -97,9 +97,10 @@ def _load_tokenizer(model_files: ModelFiles, args: EngineArgs, model_type: str, 
     if args.tokenizer not in (None, args.model) or args.tokenizer_revision:
         files = ModelFiles(args.tokenizer or args.model, args.tokenizer_revision, args.download_dir, args.hf_token)
     kind = GlmTokenizer if model_type == "chatglm" else Tokenizer
-    if not (files.fetch(TOKENIZER_FILES) / "tokenizer.json").exists() or kind is GlmTokenizer:
+    folder = files.fetch(TOKENIZER_FILES)
+    if not (folder / "tokenizer.json").exists() or kind is GlmTokenizer:
         files.fetch(VOCABULARY_FILES)
-    return kind(files.fetch(TOKENIZER_FILES), template_source(args.chat_template), model_type, lower_case)
+    return kind(folder, template_source(args.chat_template), model_type, lower_case)
 
 
 def _read_generation_config(folder: Path, config: dict[str, Any], args: EngineArgs) -> GenerationConfig:

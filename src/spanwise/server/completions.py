@@ -43,6 +43,10 @@ def prompts_of(
     ]
 
 
+def max_tokens_of(service: Service, body: CompletionBody) -> int:
+    return min(DEFAULT_MAX_TOKENS, service.parser.max_model_len) if body.max_tokens is None else body.max_tokens
+
+
 def echo_text(service: Service, prompt: Prompt) -> str:
     if prompt.text is not None and not prompt.truncated:
         return prompt.text
@@ -56,9 +60,7 @@ def complete(service: Service, reply_id: str, body: CompletionBody) -> "Completi
         reply_id,
         prompts_of(service, "prompt", body.prompt, body.prompt_embeds),
         body,
-        max_tokens=min(DEFAULT_MAX_TOKENS, service.parser.max_model_len)
-        if body.max_tokens is None
-        else body.max_tokens,
+        max_tokens=max_tokens_of(service, body),
         logprobs=body.logprobs,
         prompt_logprobs=-1 if -1 in tops else max(tops, default=None),
     )

@@ -7,7 +7,7 @@ from spanwise.core.outputs import RequestOutput
 from spanwise.core.sampling_params import RequestOutputKind
 from spanwise.engine.generation import GenerationRequest
 from spanwise.server.choices import hidden_states_json, scores_json
-from spanwise.server.completions import DEFAULT_MAX_TOKENS, echo_text, prompts_of
+from spanwise.server.completions import echo_text, max_tokens_of, prompts_of
 from spanwise.server.errors import encode_json
 from spanwise.server.replies import Json, Reply
 from spanwise.server.schemas import GenerateBody
@@ -22,9 +22,7 @@ def generate(service: Service, reply_id: str, body: GenerateBody) -> "PlainReply
         reply_id,
         prompts,
         body,
-        max_tokens=min(DEFAULT_MAX_TOKENS, service.parser.max_model_len)
-        if body.max_tokens is None
-        else body.max_tokens,
+        max_tokens=max_tokens_of(service, body),
         logprobs=body.logprobs,
         prompt_logprobs=body.prompt_logprobs,
         output_kind=RequestOutputKind.CUMULATIVE if body.stream else RequestOutputKind.FINAL_ONLY,
