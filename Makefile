@@ -24,5 +24,5 @@ bench: install
 # An editable install: Python edits apply at once, and a change under csrc/ rebuilds the kernels.
 .venv/installed: pyproject.toml constraints.txt $(NATIVE)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,geo]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,cuda,geo,ray]'
 	touch $@

@@ -28,7 +28,6 @@ _CHOICES: dict[str, tuple[str | None, ...]] = {
 _POSITIVE = ("max_num_seqs", "max_num_batched_tokens", "block_size", "kv_cache_memory_bytes", "num_gpu_blocks_override")
 _REFUSED = {
     "quantization": "load a checkpoint with 16-bit or 32-bit weights, without it",
-    "speculative_config": "leave it out, which changes no token",
     "enable_lora": "merge the adapter into the checkpoint",
     "distributed_executor_backend": "leave it out to run in this process",
     "logits_processors": "pass callables with each request, as SamplingParams(logits_processors=[...])",

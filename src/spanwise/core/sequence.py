@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, TypeVar
 
+from spanwise.core.adapters import Adapter
 from spanwise.core.spans import Prompt, Span, Tokens
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ class Sequence:
     reads_cache: bool = True
     causal: bool = True
     """If not, its positions are computed in one step, and need no blocks."""
+    adapter: Adapter | None = None
     output_ids: list[int] = field(default_factory=list)
 
     computed: int = 0
@@ -69,7 +71,7 @@ class Sequence:
 
     def _root(self) -> bytes:
         # Another hash than the blocks', so that no salt can spell out someone else's first block.
-        return hashlib.blake2s(repr(self.prompt.cache_salt).encode()).digest()
+        return hashlib.blake2s(repr((self.prompt.cache_salt, self.adapter and self.adapter.digest)).encode()).digest()
 
     def readout(self, kind: type[R]) -> R | None:
         return next((readout for readout in self.readouts if isinstance(readout, kind)), None)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from spanwise.core.adapters import Adapter
 from spanwise.core.spans import Span
 
 
@@ -15,6 +16,7 @@ class Run:
     blocks: tuple[int, ...]
     positions: tuple[int, ...]
     """Rotary positions, which are not always cache indices."""
+    adapter: Adapter | None = None
 
 
 @dataclass(frozen=True)

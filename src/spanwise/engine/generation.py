@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from spanwise.core.adapters import LoRARequest
 from spanwise.core.outputs import Logprob, RequestOutput
 from spanwise.core.sampling_params import RequestOutputKind, SamplingParams
 from spanwise.core.sequence import Sequence
@@ -12,8 +13,15 @@ from spanwise.readouts.prompt_scores import PromptScorer
 
 
 class GenerationRequest(Request):
-    def __init__(self, sequence: Sequence, params: SamplingParams, detokenizer: Detokenizer | None) -> None:
+    def __init__(
+        self,
+        sequence: Sequence,
+        params: SamplingParams,
+        detokenizer: Detokenizer | None,
+        lora_request: LoRARequest | None = None,
+    ) -> None:
         super().__init__(sequence)
+        self.lora_request = lora_request
         self.params, self._detokenizer = params, detokenizer
         self._choices = {0: Choice(sequence, params, detokenizer)}
         self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
@@ -56,6 +64,7 @@ class GenerationRequest(Request):
             outputs=[choice.output() for choice in (changed if is_delta else self._choices.values())],
             finished=not self.open,
             metrics=replace(self.metrics),
+            lora_request=self.lora_request,
             num_cached_tokens=self.first.cached or 0,
         )
 

@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from spanwise.core import checks
+from spanwise.core.adapters import Adapter
 from spanwise.core.config import Capacity
 from spanwise.core.engine_args import EngineArgs
-from spanwise.core.errors import InvalidInputError, unsupported
+from spanwise.core.errors import InvalidInputError
 from spanwise.core.pooling_params import PoolingParams
 from spanwise.core.readout import Readout
 from spanwise.core.sampling_params import SamplingParams
@@ -52,7 +53,7 @@ class Intake:
             self.parser = MediaParser(
                 **vars(self.parser), measure=model.model.measure_media, takes_media=args.enable_mm_embeds
             )
-        self.pooler, self._model = model.pooler, model.model
+        self.pooler, self.adapters, self._model = model.pooler, model.adapters, model.model
         self.detokenizer = None if tokenizer is None else Detokenizer(tokenizer)
         self.score_cache = ScoreCache(capacity.block_size) if capacity.prefix_caching else None
         self.defaults = model.generation.defaults
@@ -79,6 +80,7 @@ class Intake:
             raise checks.invalid("sampling_params", "a SamplingParams", params)
         params = params.clone()  # the caller may have edited it since it was checked, and may again
         reading = Reading.from_options(tokenization or {}, params.truncate_prompt_tokens)
+        reading = replace(reading, adapter=self.adapters.load(adapter))
         parsed = self.parser.parse(prompt, reading, params.max_tokens)
         reads_cache = not params.skip_reading_prefix_cache
         readouts: list[Readout] = [self._sampler(params, parsed)]
@@ -89,8 +91,8 @@ class Intake:
             count = self._shape.layers + 1
             layers = (checks.integer("hidden_layers", layer, -count, count - 1) for layer in params.hidden_layers or ())
             readouts.append(HiddenStates(params.hidden_states == "all", tuple(layer % count for layer in layers)))
-        sequence = self._sequence(request_id, parsed, readouts, priority, reads_cache, adapter)
-        return GenerationRequest(sequence, params, self.detokenizer if params.detokenize else None)
+        sequence = self._sequence(request_id, parsed, readouts, priority, reads_cache, reading.adapter)
+        return GenerationRequest(sequence, params, self.detokenizer if params.detokenize else None, adapter)
 
     def pooling_request(
         self,
@@ -108,21 +110,32 @@ class Intake:
         params = params.for_task(task)
         readout = self.pooler.readout(params)
         reading = Reading.from_options(tokenization or {}, params.truncate_prompt_tokens, pooling=True)
+        reading = replace(reading, adapter=self.adapters.load(adapter))
         parsed, reads_cache = self.parser.parse(prompt, reading, max_tokens=0), not params.skip_reading_prefix_cache
         return PoolingRequest(
-            self._sequence(request_id, parsed, [readout], priority, reads_cache, adapter), params, readout
+            self._sequence(request_id, parsed, [readout], priority, reads_cache, reading.adapter), params, readout
         )
 
     def _sequence(
-        self, request_id: str, prompt: Prompt, readouts: list[Readout], priority: int, reads_cache: bool, adapter: Any
+        self,
+        request_id: str,
+        prompt: Prompt,
+        readouts: list[Readout],
+        priority: int,
+        reads_cache: bool,
+        adapter: Adapter | None,
     ) -> Sequence:
-        if adapter is not None:
-            raise unsupported("lora_request", "merge the adapter into the checkpoint")
         for span in prompt.spans:
             self._model.check_span(span)
         priority = checks.integer("priority", priority, -(2**63), 2**63 - 1)
         return Sequence(
-            prompt, readouts, request_id, priority=priority, reads_cache=reads_cache, causal=self._shape.causal
+            prompt,
+            readouts,
+            request_id,
+            priority=priority,
+            reads_cache=reads_cache,
+            causal=self._shape.causal,
+            adapter=adapter,
         )
 
     def _sampler(self, params: SamplingParams, prompt: Prompt) -> Sampler:

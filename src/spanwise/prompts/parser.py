@@ -11,6 +11,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from spanwise.core import checks
+from spanwise.core.adapters import Adapter
 from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.core.sampling_params import checked_truncation
 from spanwise.core.spans import Prompt, Span, Tokens
@@ -32,6 +33,7 @@ class Reading:
     truncation_side: str = "left"
     keeps_frame: bool = False
     """Whether truncation spares the special tokens at the ends, which pooling reads."""
+    adapter: Adapter | None = None
 
     @classmethod
     def from_options(
@@ -91,6 +93,8 @@ class PromptParser:
         parsed = self.read_truncated(prompt, reading, max_tokens)
         if not len(parsed):
             raise InvalidInputError("The prompt is empty: send at least one token or embedding.", "prompt")
+        if reading.adapter and reading.adapter.opening:
+            parsed = replace(parsed, spans=(reading.adapter.opening, *parsed.spans))
         if len(parsed) > (most := self.max_model_len - (max_tokens != 0)):
             raise self._too_long(len(parsed), most)
         return parsed
@@ -98,7 +102,8 @@ class PromptParser:
     def read_truncated(self, prompt: Any, reading: Reading, max_tokens: int | None) -> Prompt:
         keep = checks.optional_integer("truncate_prompt_tokens", reading.truncate_prompt_tokens, -1, self.max_model_len)
         if keep == -1:
-            keep = max(1, self.max_model_len - (1 if max_tokens is None else max_tokens))
+            tuned = len(reading.adapter.opening or ()) if reading.adapter else 0
+            keep = max(1, self.max_model_len - tuned - (1 if max_tokens is None else max_tokens))
         if isinstance(prompt, Pair):
             return self._pair(prompt, reading, keep)
         whole = self.read(prompt, reading.add_special_tokens)

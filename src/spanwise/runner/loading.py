@@ -17,6 +17,7 @@ from spanwise.models.registry import family_of
 from spanwise.prompts.chat_template import template_source
 from spanwise.prompts.glm_tokenizer import GlmTokenizer
 from spanwise.prompts.tokenizer import Tokenizer
+from spanwise.runner.adapters import AdapterStore
 from spanwise.runner.capacity import context_length
 from spanwise.runner.checkpoint import Checkpoint, DummyCheckpoint
 from spanwise.runner.hub import TOKENIZER_FILES, VOCABULARY_FILES, ModelFiles
@@ -44,6 +45,7 @@ class LoadedModel:
     kernels: Kernels[Any]
     tokenizer: Tokenizer | None
     generation: GenerationConfig
+    adapters: AdapterStore
 
 
 def load_model(args: EngineArgs) -> LoadedModel:
@@ -73,7 +75,7 @@ def load_model(args: EngineArgs) -> LoadedModel:
 
     model = family(config, weights())
     pooler = build_pooler(model, shape, config, args, modules, weights)
-    return LoadedModel(model, pooler, shape, kernels, tokenizer, generation)
+    return LoadedModel(model, pooler, shape, kernels, tokenizer, generation, AdapterStore())
 
 
 class _EditableConfig(SimpleNamespace):

@@ -129,9 +129,8 @@ class Scheduler:
         if self.capacity.prefix_caching:
             for index in range(start // size, stop // size):
                 self.pool.publish(sequence.blocks[index], sequence.digest(index, size))
-        return Run(
-            tuple(sequence.cut(start, stop)), start, length, tuple(sequence.blocks), sequence.positions(start, stop)
-        )
+        spans, positions = tuple(sequence.cut(start, stop)), sequence.positions(start, stop)
+        return Run(spans, start, length, tuple(sequence.blocks), positions, sequence.adapter)
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)

@@ -1,8 +1,7 @@
-"""The route table."""
+"""Puts the routes, the guards and the error handlers together."""
 
 import asyncio
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -13,36 +12,13 @@ from starlette.exceptions import HTTPException
 
 from spanwise import __version__
 from spanwise.core.errors import EngineStoppedError, InvalidInputError
-from spanwise.server import chat, completions, plain, pooling, schemas, scoring, tokens
+from spanwise.server import models
 from spanwise.server.auth import STATIC_FILES, KeyGuard
 from spanwise.server.errors import ApiError, json_response
+from spanwise.server.routes import ROUTES, Route
 from spanwise.server.service import Service, reply_id
 
 SCHEMA_PATH = "#/components/schemas/{model}"
-
-
-class Route(NamedTuple):
-    schema: type[schemas.Body]
-    prepare: Callable[[Service, str, Any], Response]
-    """Runs off the event loop, since it tokenises and decodes."""
-    summary: str
-    id_prefix: str = ""
-
-
-ROUTES = {
-    "/v1/completions": Route(schemas.CompletionBody, completions.complete, "Complete or score prompts", "cmpl-"),
-    "/v1/chat/completions": Route(schemas.ChatBody, chat.chat, "Answer a conversation", "chatcmpl-"),
-    "/generate": Route(schemas.GenerateBody, plain.generate, "Complete one prompt, in a plain format"),
-    "/tokenize": Route(schemas.TokenizeBody, tokens.tokenize, "Read a prompt or messages as token ids"),
-    "/detokenize": Route(schemas.DetokenizeBody, tokens.detokenize, "Turn token ids into text"),
-    "/v1/embeddings": Route(schemas.EmbeddingBody, pooling.embed, "Embed inputs", "embd-"),
-    "/pooling": Route(schemas.PoolingBody, pooling.pool, "Any pooling task's tensor, or a scene's mask", "pool-"),
-    "/classify": Route(schemas.ClassifyBody, pooling.classify, "Classify inputs", "classify-"),
-    **dict.fromkeys(("/score", "/v1/score"), Route(schemas.ScoreBody, scoring.score, "Score pairs", "score-")),
-    **dict.fromkeys(
-        ("/rerank", "/v1/rerank", "/v2/rerank"), Route(schemas.RerankBody, scoring.rerank, "Rank documents", "rerank-")
-    ),
-}
 
 
 def build_app(service: Service) -> FastAPI:
@@ -57,6 +33,7 @@ def build_app(service: Service) -> FastAPI:
     for path, route in ROUTES.items():
         _add_route(app, service, path, route)
     _add_status_routes(app, service)
+    models.add_routes(app, service)
     _describe_bodies(app, guarded=bool(args.api_key))
 
     for kind in (ApiError, InvalidInputError, EngineStoppedError, HTTPException, Exception):
@@ -105,21 +82,6 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
     @app.get("/metrics", summary="Prometheus metrics")
     async def metrics() -> Response:
         return Response(service.metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
-
-    parser = service.parser
-    card = {"object": "model", "created": service.created, "owned_by": "vllm", "root": parser.model, "parent": None}
-    cards = {
-        name: {"id": name, **card, "max_model_len": parser.max_model_len, "permission": []} for name in service.names
-    }
-
-    @app.get("/v1/models", summary="The names that the model is served under")
-    async def models() -> Response:
-        return json_response({"object": "list", "data": list(cards.values())})
-
-    @app.get("/v1/models/{name:path}", summary="One of those")
-    async def model(name: str) -> Response:
-        service.check_model(name)
-        return json_response(cards[name or service.names[0]])
 
 
 def _describe_bodies(app: FastAPI, guarded: bool) -> None:

@@ -1,0 +1,1 @@
+"""Spanwise on a Ray cluster."""
