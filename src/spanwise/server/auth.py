@@ -23,10 +23,13 @@ class KeyGuard:
         await json_response({"error": "Unauthorized"}, 401, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        digest = hashlib.sha256(key.encode("latin-1")).digest()
-        matches = [hmac.compare_digest(digest, known) for known in self._digests]
-        return scheme.lower() == "bearer" and any(matches)
+        """As OpenAI's clients send it, or as Anthropic's do."""
+        headers = Headers(scope=scope)
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        offered = [bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        digests = [hashlib.sha256(key.encode("latin-1")).digest() for key in offered if key]
+        matches = [hmac.compare_digest(digest, known) for digest in digests for known in self._digests]
+        return any(matches)
 
 
 def _is_open(scope: Scope) -> bool:
