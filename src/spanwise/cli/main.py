@@ -5,7 +5,7 @@ import os
 import sys
 
 from spanwise import __version__
-from spanwise.cli import bench, bench_serve, chat, generate, segment, serve
+from spanwise.cli import bench, bench_serve, chat, generate, run_batch, segment, serve
 from spanwise.cli.options import with_dashes
 from spanwise.core.errors import CheckpointError, InvalidInputError
 
@@ -13,6 +13,7 @@ COMMANDS = {
     "generate": generate,
     "chat": chat,
     "serve": serve,
+    "run-batch": run_batch,
     "segment": segment,
     "bench": bench,
     "bench serve": bench_serve,
@@ -35,7 +36,7 @@ def main(arguments: list[str] | None = None) -> int:
     )
     command.add_arguments(parser)
     try:
-        command.run(parser.parse_intermixed_args(arguments[words:]))
+        return command.run(parser.parse_intermixed_args(arguments[words:])) or 0
     except (InvalidInputError, CheckpointError) as error:
         print(f"spanwise {name}: {error}", file=sys.stderr)
         return 1
@@ -44,4 +45,3 @@ def main(arguments: list[str] | None = None) -> int:
     except BrokenPipeError:  # the reader has seen enough, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    return 0

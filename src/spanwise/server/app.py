@@ -50,12 +50,16 @@ def build_app(service: Service) -> FastAPI:
     return app
 
 
+async def prepare_reply(service: Service, route: Route, request: Request) -> Response:
+    service.check_room()
+    body = await service.read(request, route.schema)
+    name = reply_id(route.id_prefix, request, getattr(body, "request_id", None))
+    return await asyncio.to_thread(route.prepare, service, name, body)
+
+
 def _add_route(app: FastAPI, service: Service, path: str, route: Route) -> None:
     async def endpoint(request: Request) -> Response:
-        service.check_room()
-        body = await service.read(request, route.schema)
-        name = reply_id(route.id_prefix, request, getattr(body, "request_id", None))
-        return await asyncio.to_thread(route.prepare, service, name, body)
+        return await prepare_reply(service, route, request)
 
     content = {"application/json": {"schema": {"$ref": SCHEMA_PATH.format(model=route.schema.__name__)}}}
     app.post(

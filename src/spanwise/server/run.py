@@ -6,6 +6,7 @@ import gc
 import signal
 import socket
 import ssl
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
@@ -45,10 +46,9 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
     """What can fail quickly (processors, certificates, the port) is tried before the model loads."""
     processors = ProcessorRegistry(args.logits_processors)
     _check_certificates(args)
-    request_logger = RequestLogger(args.max_log_len) if args.enable_log_requests else None
-    with _bind(args) as listener, contextlib.closing(AsyncLLM(engine_args, request_logger=request_logger)) as llm:
+    with _bind(args) as listener, start_service(engine_args, args, processors) as service:
         config = uvicorn.Config(
-            build_app(Service(llm, args, processors)),
+            build_app(service),
             log_level=args.uvicorn_log_level,
             access_log=not args.disable_uvicorn_access_log,
             timeout_graceful_shutdown=args.shutdown_timeout + SECONDS_FOR_LAST_ERRORS,
@@ -59,7 +59,7 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
             ssl_cert_reqs=args.ssl_cert_reqs,
         )
         gc.freeze()  # a full collection would otherwise walk all of PyTorch's objects, and stall every stream
-        server = _DrainingServer(config, llm, args.shutdown_timeout)
+        server = _DrainingServer(config, service.llm, args.shutdown_timeout)
         # uvicorn drains, then raises the signal again for the handler that it found: with this one, we exit with 0.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         listener.listen(config.backlog)
@@ -71,6 +71,13 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
             port,
         )
         server.run([listener])
+
+
+@contextlib.contextmanager
+def start_service(engine_args: EngineArgs, args: ServerArgs, processors: ProcessorRegistry) -> Iterator[Service]:
+    request_logger = RequestLogger(args.max_log_len) if args.enable_log_requests else None
+    with contextlib.closing(AsyncLLM(engine_args, request_logger=request_logger)) as llm:
+        yield Service(llm, args, processors)
 
 
 def _bind(args: ServerArgs) -> socket.socket:
