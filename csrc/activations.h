@@ -9,6 +9,8 @@ INLINE Vec gated_by(Vec x, Vec gate) {
   return x / (1.0f + exp(-gate > limit ? limit : -gate));
 }
 
+INLINE Vec tanh(Vec x) { return gated_by(broadcast(2), x + x) - 1.0f; }
+
 // x times the normal distribution below x. Its tail is Abramowitz and Stegun's 7.1.26, good to 1e-7.
 INLINE Vec gelu(Vec x) {
   const Vec t = 1.0f / multiply_add(max(x, -x), broadcast(0.3275911f * 0.70710678f), broadcast(1));
@@ -28,6 +30,6 @@ INLINE void with_activation(Activation activation, Body body) {
     case GELU: return body([](Vec x) { return gelu(x); });
     case GELU_TANH: return body([](Vec x) { return gated_by(x, x * (1.59576912f + 0.07135481627f * x * x)); });
     case RELU: return body([](Vec x) { return x < 0.0f ? Vec{} : x; });
-    case TANH: return body([](Vec x) { return gated_by(broadcast(2), x + x) - 1.0f; });
+    case TANH: return body([](Vec x) { return tanh(x); });
   }
 }

@@ -3,7 +3,7 @@
 // New keys and values are written first and read back after rounding. The softmax is taken over
 // fixed segments of a sequence, merged in order, so a query's result does not depend on how the
 // sequence was chunked or on the queries beside it.
-#include "kernels.h"
+#include "activations.h"
 
 namespace {
 
@@ -18,9 +18,17 @@ struct Query {
   float rotated[MOST_HEAD_DIM];
   float mixed[MOST_HEAD_DIM];  // values weighted by exp(score - peak)
   float peak, total;
-  int64_t visible;  // how many slots it attends to
-  float* output;
+  int64_t first, visible;  // it attends to the slots between these
 };
+
+// Takes in the peak and total of a further segment, and gives the factors for the values so far and for its own.
+INLINE void merge(Query& query, float peak, float total, float& kept, float& added) {
+  const float lesser = peak == -INFINITY ? 0 : exp(broadcast(-std::abs(peak - query.peak)))[0];
+  kept = peak > query.peak ? lesser : 1;
+  added = peak > query.peak ? 1 : lesser;
+  query.peak = std::max(query.peak, peak);
+  query.total = query.total * kept + total * added;
+}
 
 // Fewer rows leave registers for more columns.
 constexpr int columns_for(int rows) { return std::min(4, ACCUMULATORS / rows / 2 * 2); }
@@ -40,17 +48,56 @@ class PagedAttention {
   void run(Worker& worker) const {
     const int64_t rows = call_.rows;
     worker.for_each(call_.kv_heads * rows, [&](int64_t task) { write(task / call_.kv_heads, task % call_.kv_heads); });
-    worker.for_each(call_.kv_heads * rows, [&](int64_t task) {
-      const int64_t first = task % rows;
+    const int64_t parts = parts_for(worker.threads);
+    worker.for_each(call_.kv_heads * rows * parts, [&](int64_t task) {
+      const int64_t first = task / parts % rows;
       if (!starts_block(first)) return;
       int64_t end = first + 1;
       while (end < rows && !starts_block(end)) end++;
       for (int64_t query = first * group_; query < end * group_; query += MOST_QUERIES)
-        attend(query, std::min<int64_t>(MOST_QUERIES, end * group_ - query), task / rows);
+        attend(query, std::min<int64_t>(MOST_QUERIES, end * group_ - query), task / parts / rows, task % parts, parts);
     });
+    if (parts > 1) worker.for_each(rows * call_.heads, [&](int64_t output) { join(output, parts); });
   }
 
  private:
+  // A few long contexts would leave threads idle, so each segment is then a task of its own.
+  int64_t parts_for(int threads) const {
+    int64_t tasks = 0, longest = 0;
+    for (int64_t row = 0; row < call_.rows; row++)
+      tasks += starts_block(row) * call_.kv_heads, longest = std::max<int64_t>(longest, call_.visible[row]);
+    const int64_t parts = ceil_div(longest, SEGMENT);
+    const bool fits = call_.rows * call_.heads * parts * (padded_ + PAGE) <= call_.partial_floats;
+    return threads > 1 && tasks < 8 * threads && fits ? parts : 1;
+  }
+
+  // A segment's mixed values, then its peak and total.
+  float* partial(int64_t output, int64_t part, int64_t parts) const {
+    return call_.partials + (output * parts + part) * (padded_ + PAGE);
+  }
+
+  void join(int64_t output, int64_t parts) const {
+    Query query;
+    begin(query);
+    for (int64_t part = 0; part < parts; part++) {
+      const float* from = partial(output, part, parts);
+      float kept, added;
+      merge(query, from[padded_], from[padded_ + 1], kept, added);
+      for (int64_t d = 0; d < padded_; d += LANES) store(query.mixed + d, load(query.mixed + d) * kept + load(from + d) * added);
+    }
+    emit(query, output);
+  }
+
+  void begin(Query& query) const {
+    std::fill_n(query.mixed, padded_, 0.0f);
+    query.peak = -INFINITY, query.total = 0;
+  }
+
+  void emit(const Query& query, int64_t output) const {
+    for (int64_t d = 0; d < dim_; d += LANES)
+      store_some(call_.output + output * dim_ + d, load(query.mixed + d) / query.total, dim_ - d);
+  }
+
   bool starts_block(int64_t row) const {
     const int block = group_ == 1 ? 2 * QUERY_BLOCK : QUERY_BLOCK;  // enough queries to repay reading the keys
     return row == 0 || call_.tables[row] != call_.tables[row - 1] || call_.indices[row] % block == 0;
@@ -65,15 +112,21 @@ class PagedAttention {
     return static_cast<Stored*>(call_.cache) + page * call_.page_stride + kv_head * 2 * PAGE * padded_;
   }
 
-  // Turns dimension d against d + dim / 2.
+  // Normalises a query or key head, and turns dimension d against d + turned / 2.
   void rotate(int64_t row, int64_t head, float scale, float* to) const {
     const float* from = head_of(row, head);
-    if (!call_.angles) {
-      for (int64_t d = 0; d < dim_; d += LANES) store_some(to + d, load_some(from + d, dim_ - d) * scale, dim_ - d);
-      return;
+    if (call_.norms) {
+      const float* weights = call_.norms + (head >= call_.heads) * dim_;
+      Vec squares{};
+      for (int64_t d = 0; d < dim_; d += LANES) squares += load_some(from + d, dim_ - d) * load_some(from + d, dim_ - d);
+      const float shrink = 1 / std::sqrt(sum_of(squares) / dim_ + float(call_.epsilon));
+      for (int64_t d = 0; d < dim_; d += LANES)
+        store_some(to + d, load_some(from + d, dim_ - d) * shrink * load_some(weights + d, dim_ - d), dim_ - d);
+      from = to;
     }
-    const int64_t half = dim_ / 2;
-    const float* angles = call_.angles + row * dim_;
+    for (int64_t d = call_.turned; d < dim_; d += LANES) store_some(to + d, load_some(from + d, dim_ - d) * scale, dim_ - d);
+    const int64_t half = call_.turned / 2;
+    const float* angles = call_.angles + row * call_.turned;
     for (int64_t d = 0; d < half; d += LANES) {
       const Vec low = load_some(from + d, half - d), high = load_some(from + half + d, half - d);
       const Vec cosine = load_some(angles + d, half - d), sine = load_some(angles + half + d, half - d);
@@ -97,20 +150,19 @@ class PagedAttention {
   }
 
   // Serves `count` queries of one sequence and KV head, numbered row * group + head in the group.
-  void attend(int64_t first, int64_t count, int64_t kv_head) const {
+  void attend(int64_t first, int64_t count, int64_t kv_head, int64_t part, int64_t parts) const {
     Query queries[MOST_QUERIES];
+    auto row_of = [&](int64_t at) { return (first + at) / group_; };
+    auto head_at = [&](int64_t at) { return kv_head * group_ + (first + at) % group_; };
     for (int64_t at = 0; at < count; at++) {
-      const int64_t row = (first + at) / group_, head = kv_head * group_ + (first + at) % group_;
       Query& query = queries[at];
-      rotate(row, head, call_.scale, query.rotated);
-      std::fill_n(query.mixed, padded_, 0.0f);
-      query.peak = -INFINITY;
-      query.total = 0;
-      query.visible = call_.visible[row];
-      query.output = call_.output + (row * call_.heads + head) * dim_;
+      rotate(row_of(at), head_at(at), call_.scale, query.rotated);
+      begin(query);
+      query.visible = call_.visible[row_of(at)];
+      query.first = call_.window ? std::max<int64_t>(0, query.visible - call_.window) : 0;
     }
-    const int64_t visible = queries[count - 1].visible;
-    for (int64_t start = 0; start < visible; start += SEGMENT) {
+    const int64_t visible = queries[count - 1].visible, end = parts > 1 ? (part + 1) * SEGMENT : visible;
+    for (int64_t start = std::max(part, queries[0].first / SEGMENT) * SEGMENT; start < std::min(end, visible); start += SEGMENT) {
       const Stored* pages[SEGMENT / PAGE + PAGES_AHEAD];
       for (int64_t page = 0; page < SEGMENT / PAGE + PAGES_AHEAD; page++)
         pages[page] = page_of(first / group_, std::min(start + page * PAGE, visible - 1), kv_head);
@@ -121,9 +173,15 @@ class PagedAttention {
         });
       }
     }
-    for (int64_t at = 0; at < count; at++)
-      for (int64_t d = 0; d < dim_; d += LANES)
-        store_some(queries[at].output + d, load(queries[at].mixed + d) / queries[at].total, dim_ - d);
+    for (int64_t at = 0; at < count; at++) {
+      const int64_t output = row_of(at) * call_.heads + head_at(at);
+      if (parts == 1) {
+        emit(queries[at], output);
+      } else {
+        float* to = std::copy_n(queries[at].mixed, padded_, partial(output, part, parts));
+        to[0] = queries[at].peak, to[1] = queries[at].total;
+      }
+    }
   }
 
   template <int ROWS>
@@ -169,7 +227,10 @@ class PagedAttention {
   }
 
   // Turns scores into weights, and gives the factors that merge this segment with those before it.
-  static INLINE void softmax(Query& query, float* scores, int64_t start, int64_t slots, float& kept, float& added) {
+  INLINE void softmax(Query& query, float* scores, int64_t start, int64_t slots, float& kept, float& added) const {
+    const float cap = call_.softcap;
+    for (int64_t at = 0; cap && at < slots; at += LANES) store(scores + at, tanh(load(scores + at) / cap) * cap);
+    std::fill_n(scores, std::clamp<int64_t>(query.first - start, 0, slots), -INFINITY);
     // Slots past the query may hold stale data, even NaN, so their scores are replaced.
     const int64_t visible = std::min<int64_t>(slots, query.visible - start);
     for (int64_t at = visible / LANES * LANES; at < slots; at += LANES)
@@ -178,15 +239,11 @@ class PagedAttention {
     for (int64_t at = 0; at < slots; at += LANES) peaks = max(peaks, load(scores + at));
     const float peak = max_of(peaks);
     for (int64_t at = 0; at < slots; at += LANES) {
-      const Vec weights = exp(load(scores + at) - peak);
+      const Vec weights = exp(load(scores + at) - (peak == -INFINITY ? 0 : peak));
       store(scores + at, weights);
       totals += weights;
     }
-    const float lesser = exp(broadcast(-std::abs(peak - query.peak)))[0];
-    kept = peak > query.peak ? lesser : 1;
-    added = peak > query.peak ? 1 : lesser;
-    query.peak = std::max(query.peak, peak);
-    query.total = query.total * kept + sum_of(totals) * added;
+    merge(query, peak, sum_of(totals), kept, added);
   }
 
   template <int ROWS, int COLUMNS>

@@ -6,35 +6,67 @@
 
 constexpr int PANEL = 2 * LANES;  // output columns that are stored together
 constexpr int CHUNK = 16;         // a matrix's depth is padded to a multiple of this
+constexpr int BLOCK = 32;         // depths of integer weights that share a scale
 constexpr int PAGE = 16;          // cache slots that are stored together
 constexpr int MOST_HEAD_DIM = 256;
 
 // The order of ACTIVATIONS in kernels/interface.py.
 enum Activation : int64_t { IDENTITY, SILU, GELU, GELU_TANH, RELU, TANH };
 
-struct Linear {
-  int64_t rows;
-  const float* input;
-  int64_t depth;
+struct Matrix {
   const void* weights;  // an even number of panels: see kernels/cpu/packing.py
   Dtype dtype;
-  int64_t panels;
+  int64_t panels, depth, width;
   const float* bias;      // in panel order, or null
-  const float* residual;  // added to the output, or null
   Activation activation;  // applied before the residual
   int64_t gated;          // a panel holds gate then up columns, and gives activation(gate) * up
-  int64_t may_round;      // activations may be rounded to bfloat16
-  float* staging;         // room for the input, its depth padded
+  // For integer weights. Scales and zeros are [panel][block][PANEL].
+  int64_t blocks;
+  const void* scales;
+  Dtype scale_dtype;
+  const Half* zeros;     // or null, if all are the middle value
+  const int32_t* order;  // the input at each place in the blocks, or -1; null if they lie in order
+};
+
+struct Linear {
+  int64_t rows;
+  Matrix matrix;      // with no weights, it gives zeros
+  int64_t may_round;  // activations may be rounded, to bfloat16 or to bytes
+  const float* input;
+  int64_t input_stride;
+  float* staging;  // room for the input, as the product reads it
   float* output;
-  int64_t width;
+  int64_t output_stride;
+  const float* added;     // before the activation, or null
+  const float* residual;  // after it, or null
+  // With choices, [rows][picks], each has an output, and only those that equal `choice` are computed.
+  const int32_t* choices;
+  int64_t picks, choice;
+  int64_t split;  // each pick has an input too
 };
 
 struct Lookup {
   int64_t rows;
+  Matrix matrix;
   const int64_t* ids;
-  const void* weights;  // as in Linear
-  Dtype dtype;
-  int64_t depth;
+  float* output;
+};
+
+struct Route {
+  int64_t rows;
+  const float* logits;
+  int64_t count, picks, normalise;
+  int32_t* choices;
+  float* shares;
+};
+
+struct Blend {
+  int64_t rows;
+  const float* input;  // [rows][picks][width]
+  int64_t width;
+  const float* shares;
+  int64_t picks;
+  const float* residual;  // or null
   float* output;
 };
 
@@ -45,6 +77,7 @@ struct Norm {
   const float* weight;
   const float* bias;  // with one it is a layer norm, which centres the row; without, an RMS norm
   double epsilon;
+  const float* residual;  // or null
   float* output;
 };
 
@@ -62,15 +95,21 @@ struct RotaryAngles {
   const int32_t* positions;
   const float* frequencies;
   int64_t count;
+  double scale;
   float* output;  // a row is `count` cosines, then `count` sines
 };
 
 struct Attention {
   int64_t rows;
   const float* qkv;  // a row is the query heads, then the key heads, then the value heads
-  const float* angles;  // or null, for no rotation
+  const float* angles;
+  int64_t turned;      // the dimensions of a head that rotate
+  const float* norms;  // weights for the RMS norms of query heads, then of key heads; or null
+  double epsilon;
   int64_t heads, kv_heads, head_dim;
   double scale;
+  int64_t window;  // or 0
+  double softcap;  // or 0
   // For each page and KV head: keys [padded head_dim][PAGE], then values [PAGE][padded head_dim].
   void* cache;
   Dtype dtype;
@@ -79,6 +118,8 @@ struct Attention {
   const int32_t* visible;  // how many of its sequence's slots it attends to
   const int32_t* tables;   // where each row's sequence starts in `pages`
   const int32_t* pages;
+  float* partials;  // room for results by segment, when threads share a context
+  int64_t partial_floats;
   float* output;
 };
 
@@ -122,6 +163,8 @@ struct MultiplyAdds {
 
 void run(const Linear&, Worker&);
 void run(const Lookup&, Worker&);
+void run(const Route&, Worker&);
+void run(const Blend&, Worker&);
 void run(const Norm&, Worker&);
 void run(const AddRows&, Worker&);
 void run(const RotaryAngles&, Worker&);
@@ -130,3 +173,7 @@ void run(const Sample&, Worker&);
 void run(const Score&, Worker&);
 void run(const ReadMemory&, Worker&);
 void run(const MultiplyAdds&, Worker&);
+
+// The integer halves of Linear and Lookup.
+void multiply_integers(const Linear&, Worker&);
+void look_up_integers(const Lookup&, Worker&);

@@ -7,7 +7,7 @@ namespace {
 
 struct Call {
   int64_t kernel;
-  int64_t arguments[15];
+  int64_t arguments[27];
 };
 
 template <class Arguments>
@@ -23,7 +23,7 @@ constexpr void (*KERNELS[])(const Call&, Worker&) = {
     unpack_and_run<Linear>,     unpack_and_run<Norm>,         unpack_and_run<RotaryAngles>,
     unpack_and_run<Attention>,  unpack_and_run<Sample>,       unpack_and_run<Score>,
     unpack_and_run<ReadMemory>, unpack_and_run<MultiplyAdds>, unpack_and_run<Lookup>,
-    unpack_and_run<AddRows>,
+    unpack_and_run<AddRows>,    unpack_and_run<Route>,        unpack_and_run<Blend>,
 };
 
 }  // namespace

@@ -16,6 +16,7 @@ void run(const Norm& call, Worker& worker) {
     for (int64_t at = 0; at < width; at += LANES) {
       Vec value = (load_some(input + at, width - at) - mean) * scale * load_some(call.weight + at, width - at);
       if (call.bias) value += load_some(call.bias + at, width - at);
+      if (call.residual) value += load_some(call.residual + row * width + at, width - at);
       store_some(call.output + row * width + at, value, width - at);
     }
   });
@@ -37,8 +38,40 @@ void run(const RotaryAngles& call, Worker& worker) {
     float* output = call.output + row * 2 * call.count;
     for (int64_t at = 0; at < call.count; at++) {
       const float angle = call.positions[row] * call.frequencies[at];
-      output[at] = std::cos(angle);
-      output[call.count + at] = std::sin(angle);
+      output[at] = std::cos(angle) * float(call.scale);
+      output[call.count + at] = std::sin(angle) * float(call.scale);
+    }
+  });
+}
+
+void run(const Route& call, Worker& worker) {
+  worker.for_each(call.rows, [&](int64_t row) {
+    const float* logits = call.logits + row * call.count;
+    int32_t* choices = call.choices + row * call.picks;
+    for (int64_t pick = 0; pick < call.picks; pick++) {
+      int32_t best = -1;
+      for (int32_t at = 0; at < call.count; at++)
+        if ((best < 0 || logits[at] > logits[best]) && std::find(choices, choices + pick, at) == choices + pick)
+          best = at;
+      choices[pick] = best;
+    }
+    auto weight = [&](int64_t at) { return std::exp(logits[at] - logits[choices[0]]); };
+    float total = 0;
+    for (int64_t at = 0; at < (call.normalise ? call.picks : call.count); at++)
+      total += weight(call.normalise ? choices[at] : at);
+    for (int64_t pick = 0; pick < call.picks; pick++) call.shares[row * call.picks + pick] = weight(choices[pick]) / total;
+  });
+}
+
+void run(const Blend& call, Worker& worker) {
+  const int64_t width = call.width;
+  worker.for_each(call.rows, [&](int64_t row) {
+    for (int64_t at = 0; at < width; at += LANES) {
+      Vec sum{};
+      for (int64_t part = row * call.picks; part < (row + 1) * call.picks; part++)
+        sum = multiply_add(load_some(call.input + part * width + at, width - at), broadcast(call.shares[part]), sum);
+      if (call.residual) sum += load_some(call.residual + row * width + at, width - at);
+      store_some(call.output + row * width + at, sum, width - at);
     }
   });
 }

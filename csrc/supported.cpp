@@ -1,4 +1,10 @@
 // Whether this CPU can run this library. Built without the instruction set's flags, so any CPU can ask.
+#ifdef __aarch64__
+#include <sys/auxv.h>
+#else
+#include <cpuid.h>
+#endif
+
 extern "C" __attribute__((visibility("default"))) int spanwise_supported() {
   bool supported = true;
 #if defined(SPANWISE_AVX2) || defined(SPANWISE_AVX512)
@@ -8,6 +14,15 @@ extern "C" __attribute__((visibility("default"))) int spanwise_supported() {
 #ifdef SPANWISE_AVX512
   supported = supported && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
               __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+#endif
+#if defined(SPANWISE_BYTE_DOT) && defined(SPANWISE_AVX512)
+  supported = supported && __builtin_cpu_supports("avx512vnni");
+#elif defined(SPANWISE_BYTE_DOT) && defined(SPANWISE_AVX2)
+  unsigned features = 0, others;
+  __get_cpuid_count(7, 1, &features, &others, &others, &others);
+  supported = supported && features >> 4 & 1;  // AVX-VNNI
+#elif defined(SPANWISE_BYTE_DOT)
+  supported = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
 #endif
 #ifdef SPANWISE_BF16_DOT
   supported = supported && __builtin_cpu_supports("avx512bf16");

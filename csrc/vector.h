@@ -25,8 +25,8 @@ using Shorts = uint16_t __attribute__((vector_size(sizeof(Vec) / 2)));
 struct Half { uint16_t bits; };
 struct BFloat { uint16_t bits; };
 
-// The order of DTYPE_CODES in kernels/cpu/program.py.
-enum Dtype : int64_t { FLOAT32, FLOAT16, BFLOAT16 };
+// The order of DTYPE_CODES and INTEGER_CODES in kernels/cpu/program.py.
+enum Dtype : int64_t { FLOAT32, FLOAT16, BFLOAT16, INT8, INT4 };
 
 template <class Body>
 INLINE void with_dtype(Dtype dtype, Body body) {

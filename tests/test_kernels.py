@@ -11,8 +11,9 @@ from spanwise.core.readout import Draw
 from spanwise.kernels import memory
 from spanwise.kernels.cpu.backend import CpuKernels
 from spanwise.kernels.cpu.library import FASTEST_FIRST, runnable_libraries
-from spanwise.kernels.interface import ACTIVATIONS, PAGE, Batch, Heads, Stored, page_shape
+from spanwise.kernels.interface import ACTIVATIONS, PAGE, Batch, Heads, page_shape
 from spanwise.kernels.portable import PortableKernels
+from spanwise.kernels.stored import Stored
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 ORACLE = PortableKernels(1)
@@ -79,7 +80,7 @@ def test_only_the_bfloat16_dot_product_rounds_activations_and_for_every_row_coun
 def test_packed_weights_keep_their_precision_and_values(kernels, dtype):
     table, ids = torch.randn(128, 48).to(dtype), [127, 0, 33, 33]
     matrix = kernels.pack(stored(table))
-    assert matrix.panels.nbytes == table.nbytes
+    assert [storage.nbytes() for storage in matrix.fields.storages.values()] == [table.nbytes]
     assert torch.equal(kernels.lookup(matrix, ids), table[ids].float())
     assert torch.equal(kernels.lookup(kernels.pack(stored(table[:, :21])), ids), table[ids, :21].float())
 
@@ -110,7 +111,7 @@ def attend(kernels, heads, dtype, sequences, steps):
         qkv = torch.cat([sequences[which][start:stop] for which, start, stop in runs])
         angles = kernels.rotary_angles(indices, torch.linspace(0.01, 1, heads.dim // 2))
         mixed = kernels.attention(
-            qkv, angles, heads, cache, Batch(indices, indices * 0, indices, indices + 1, tables, pages)
+            qkv, angles, heads, cache, Batch(indices, indices * 0, indices, indices + 1, tables, indices * 0, pages)
         )
         for (which, start, stop), rows in zip(runs, mixed.split([run[2] - run[1] for run in runs]), strict=True):
             outputs[which][start:stop] = rows
@@ -149,7 +150,10 @@ def test_attention_both_ways_with_no_rotation(kernels):
     visible, tables = (
         torch.tensor(values).repeat_interleave(torch.tensor(lengths)).int() for values in (lengths, [0, 19, 20])
     )
-    batch, qkv = Batch(indices, indices * 0, indices, visible, tables, torch.arange(22).int()), torch.randn(321, 54)
+    batch, qkv = (
+        Batch(indices, indices * 0, indices, visible, tables, indices * 0, torch.arange(22).int()),
+        torch.randn(321, 54),
+    )
     caches = torch.full((2, 22, *page_shape(2, 9)), math.nan)
     assert_close(
         kernels.attention(qkv, None, heads, caches[0], batch), ORACLE.attention(qkv, None, heads, caches[1], batch)

@@ -140,8 +140,8 @@ def test_an_empty_text_is_refused_even_where_it_would_get_a_special_token(llm):
 def test_mismatched_or_unsupported_arguments(llm):
     with pytest.raises(ValueError, match="2 items for 1 prompts"):
         llm.generate("a", [greedy(), greedy()])
-    with pytest.raises(ValueError, match="lora_request"):
-        llm.generate("a", lora_request=LoRARequest("tuned", 1, "folder"))
+    with pytest.raises(ValueError, match="is not a folder"):
+        llm.generate("a", lora_request=LoRARequest("tuned", 1, "./absent"))
 
 
 def test_without_a_tokenizer_ids_and_embeddings_work_and_text_is_refused(folder, llm):

@@ -3,6 +3,8 @@
 
 #include <immintrin.h>
 
+#include <cstdint>
+
 constexpr int LANES = 16;
 constexpr int ACCUMULATORS = 24;
 using Vec = float __attribute__((vector_size(64)));
@@ -22,4 +24,38 @@ inline void spin_hint() { _mm_pause(); }
 #ifdef SPANWISE_BF16_DOT
 // Each lane of a and b holds two bfloat16 values; both products are added to the lane of c.
 inline Vec dot_pairs(Vec a, Vec b, Vec c) { return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b); }
+#endif
+
+using Ints = int32_t __attribute__((vector_size(64)));
+
+// Keeps the compiler from regrouping a chain of integer sums, which would spill them.
+inline Ints settled(Ints value) {
+#ifdef __AVX512F__
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
+inline void store_narrow(int8_t* to, Ints values) {
+  const auto narrow = __builtin_convertvector(values, int8_t __attribute__((vector_size(16))));
+  __builtin_memcpy(to, &narrow, sizeof narrow);
+}
+
+#ifdef SPANWISE_BYTE_DOT
+#define BYTE_DOT
+constexpr bool SIGNED_DOT = false;  // the weights are unsigned
+inline Ints dot_bytes(Ints sums, Ints weights, Ints values) {
+  return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)values);
+}
+#else
+// Both add the products of adjacent pairs: of unsigned and signed bytes, and of 16-bit values.
+inline Ints pair_bytes(Ints weights, Ints values) { return (Ints)_mm512_maddubs_epi16((__m512i)weights, (__m512i)values); }
+inline Ints pair_shorts(Ints a, Ints b) { return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+
+// Each four lie as 0, 2, 1, 3, to meet a lane's even bytes and then its odd ones.
+inline void store_narrow(int16_t* to, Ints values) {
+  const Ints paired = (Ints)_mm512_shuffle_epi32((__m512i)values, _MM_PERM_DBCA);
+  const auto narrow = __builtin_convertvector(paired, int16_t __attribute__((vector_size(32))));
+  __builtin_memcpy(to, &narrow, sizeof narrow);
+}
 #endif

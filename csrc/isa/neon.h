@@ -18,3 +18,29 @@ inline void store_half(void* to, Vec value) {
 }
 
 inline void spin_hint() { asm volatile("yield"); }
+
+using Ints = int32_t __attribute__((vector_size(16)));
+
+// Keeps the compiler from regrouping a chain of integer sums, which would spill them.
+inline Ints settled(Ints value) {
+  asm("" : "+w"(value));
+  return value;
+}
+
+inline void store_narrow(int8_t* to, Ints values) {
+  const int16x4_t shorts = vmovn_s32((int32x4_t)values);
+  const int8x8_t bytes = vmovn_s16(vcombine_s16(shorts, shorts));
+  __builtin_memcpy(to, &bytes, 4);
+}
+
+#define BYTE_DOT
+constexpr bool SIGNED_DOT = true;  // the weights are signed
+inline Ints dot_bytes(Ints sums, Ints weights, Ints values) {
+  const int8x16_t a = (int8x16_t)weights, b = (int8x16_t)values;
+#ifdef SPANWISE_BYTE_DOT
+  return (Ints)vdotq_s32((int32x4_t)sums, a, b);
+#else
+  // Two products fit 16 bits, since no value is -128.
+  return (Ints)vpadalq_s16((int32x4_t)sums, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
+#endif
+}

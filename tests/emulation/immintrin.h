@@ -2,6 +2,7 @@
 // lane by lane as Intel's manual defines them. With it, the 16-lane kernels run on any CPU.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -40,3 +41,41 @@ inline __m256i _mm256_loadu_si256(const void* from) {
 
 inline void _mm256_storeu_si256(void* to, __m256i value) { std::memcpy(to, &value, sizeof value); }
 inline void _mm_pause() {}
+
+using __m512i = int32_t __attribute__((vector_size(64)));
+constexpr int _MM_PERM_DBCA = 0xD8;
+
+template <class Part>
+struct Parts {
+  Part at[64 / sizeof(Part)];
+  explicit Parts(__m512i whole) { std::memcpy(at, &whole, 64); }
+};
+
+OUT_OF_LINE __m512i _mm512_shuffle_epi32(__m512i a, int order) {
+  __m512i result;
+  for (int lane = 0; lane < 16; lane++) result[lane] = a[lane / 4 * 4 + (order >> lane % 4 * 2 & 3)];
+  return result;
+}
+
+OUT_OF_LINE __m512i _mm512_dpbusd_epi32(__m512i sum, __m512i a, __m512i b) {
+  const Parts<uint8_t> x(a);
+  const Parts<int8_t> y(b);
+  for (int at = 0; at < 64; at++) sum[at / 4] += x.at[at] * y.at[at];
+  return sum;
+}
+
+OUT_OF_LINE __m512i _mm512_madd_epi16(__m512i a, __m512i b) {
+  const Parts<int16_t> x(a), y(b);
+  __m512i sum{};
+  for (int at = 0; at < 32; at++) sum[at / 2] += x.at[at] * y.at[at];
+  return sum;
+}
+
+OUT_OF_LINE __m512i _mm512_maddubs_epi16(__m512i a, __m512i b) {
+  const Parts<uint8_t> x(a);
+  const Parts<int8_t> y(b);
+  int16_t sums[32];
+  for (int at = 0; at < 64; at += 2) sums[at / 2] = std::clamp(x.at[at] * y.at[at] + x.at[at + 1] * y.at[at + 1], -32768, 32767);
+  std::memcpy(&a, sums, 64);
+  return a;
+}

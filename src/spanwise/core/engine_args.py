@@ -11,24 +11,33 @@ from spanwise.core.pooling_params import PoolerConfig
 
 LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits")
 
+QUANTISED_BITS = {"int8": 8, "int4": 4}
+CHECKPOINT_SCHEMES = ("gptq", "gptq_marlin", "awq", "awq_marlin", "compressed-tensors")
+
 _CHOICES: dict[str, tuple[str | None, ...]] = {
     "dtype": ("auto", "bfloat16", "float16", "half", "float32", "float"),
+    "quantization": (None, *QUANTISED_BITS, *CHECKPOINT_SCHEMES),
     "kv_cache_dtype": ("auto", "float16", "bfloat16", "float32"),
     "load_format": ("auto", "safetensors", "pt", "hf", "dummy"),
     "tokenizer_mode": ("auto", "hf", "slow"),
     "logprobs_mode": LOGPROBS_MODES,
-    "device": ("auto", "cpu"),
-    "model_impl": ("auto", "vllm", "spanwise", "terratorch"),
+    "device": ("auto", "cpu", "cuda"),
+    "model_impl": ("auto", "vllm", "spanwise", "terratorch", "transformers"),
     "io_processor_plugin": (None, "terratorch_segmentation", "prithvi_to_tiff"),
     "scheduling_policy": ("fcfs", "priority"),
     "task": (None, "auto", "generate", "embed", "embedding", "classify", "score", "reward", "pooling", "encode"),
     "runner": ("auto", "generate", "pooling"),
     "convert": ("auto", "none", "embed", "classify"),
 }
-_POSITIVE = ("max_num_seqs", "max_num_batched_tokens", "block_size", "kv_cache_memory_bytes", "num_gpu_blocks_override")
+_POSITIVE = (
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "block_size",
+    "kv_cache_memory_bytes",
+    "num_gpu_blocks_override",
+    "max_cpu_loras",
+)
 _REFUSED = {
-    "quantization": "load a checkpoint with 16-bit or 32-bit weights, without it",
-    "enable_lora": "merge the adapter into the checkpoint",
     "distributed_executor_backend": "leave it out to run in this process",
     "logits_processors": "pass callables with each request, as SamplingParams(logits_processors=[...])",
 }
@@ -51,7 +60,10 @@ class EngineArgs:
     skip_tokenizer_init: bool = False
     chat_template: str | None = None
     dtype: str = "auto"
+    quantization: str | None = None
     kv_cache_dtype: str = "auto"
+    device: str = "auto"
+    model_impl: str = "auto"
     seed: int | None = 0
 
     max_model_len: int | None = None
@@ -62,6 +74,9 @@ class EngineArgs:
     block_size: int | None = None
     enable_prefix_caching: bool | None = True
     enforce_eager: bool = False
+    gpu_memory_utilization: float = 0.92
+    speculative_config: dict[str, Any] | None = None
+    max_cpu_loras: int | None = None
 
     generation_config: str = "auto"
     override_generation_config: dict[str, Any] | None = None
@@ -78,16 +93,13 @@ class EngineArgs:
     """Its older name."""
 
     # Accepted so that vLLM's scripts run. None of them can change a result here.
-    device: str = "auto"
     task: str | None = None
     runner: str = "auto"
     convert: str = "auto"
-    model_impl: str = "auto"
     tokenizer_mode: str = "auto"
     trust_remote_code: bool = False
     scheduling_policy: str = "fcfs"
     enable_chunked_prefill: bool | None = None
-    gpu_memory_utilization: float = 0.92
     async_scheduling: bool | None = None
     swap_space: float = 0
     cpu_offload_gb: float = 0
@@ -96,7 +108,10 @@ class EngineArgs:
     disable_custom_all_reduce: bool = False
     disable_log_stats: bool = False
     io_processor_plugin: str | None = None
+    enable_lora: bool = False
     max_loras: int = 1
+    lora_dtype: str = "auto"
+    fully_sharded_loras: bool = False
     max_lora_rank: int = 16
 
     # Refused by name unless left at their defaults.
@@ -104,15 +119,17 @@ class EngineArgs:
     pipeline_parallel_size: int = 1
     data_parallel_size: int = 1
     distributed_executor_backend: str | None = None
-    quantization: str | None = None
-    speculative_config: dict[str, Any] | None = None
-    enable_lora: bool = False
     logits_processors: Any = None
 
     @property
     def exact(self) -> bool:
         """Whether all arithmetic is in float32."""
         return self.dtype in ("float32", "float")
+
+    @property
+    def bits(self) -> int | None:
+        """What to round the weights to, while loading."""
+        return QUANTISED_BITS.get(self.quantization or "")
 
     def __post_init__(self) -> None:
         for name in ("model", "tokenizer", "download_dir", "chat_template", "generation_config"):

@@ -8,11 +8,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from spanwise.core.errors import InvalidInputError
+
+if TYPE_CHECKING:
+    from spanwise.core.adapters import Adapter
 
 
 class Span(ABC):
@@ -117,10 +121,12 @@ class View:
     pixels: NDArray[np.uint8] | None = None
     rows: NDArray[np.float32] | None = None
     pixel_bytes: int = 0
+    adapter: "Adapter | None" = None
+    """The one that the tower takes for it."""
 
     @classmethod
-    def of_pixels(cls, pixels: NDArray[np.uint8]) -> "View":
-        return cls(hashlib.sha256(b"pixels" + pixels.tobytes()).digest(), pixels, pixel_bytes=pixels.nbytes)
+    def of_pixels(cls, pixels: NDArray[np.uint8], adapter: "Adapter | None" = None) -> "View":
+        return cls(hashlib.sha256(b"pixels" + pixels.tobytes()).digest(), pixels, None, pixels.nbytes, adapter)
 
     @classmethod
     def of_rows(cls, rows: NDArray[np.float32]) -> "View":

@@ -1,14 +1,16 @@
 """What a kernel set provides. Activations are float32 `[rows, width]` tensors."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from spanwise.core.readout import Draw
+from spanwise.kernels.stored import Blocks, Stored
 
 PAGE = 16
 """Cache slots that are stored together. A block is a whole number of pages."""
@@ -16,14 +18,6 @@ PAGE = 16
 ACTIVATIONS = ("identity", "silu", "gelu", "gelu_tanh", "relu", "tanh")
 
 Matrix = TypeVar("Matrix")
-
-
-class Stored(NamedTuple):
-    """A checkpoint's tensor, read only when it is needed."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    read: Callable[[], Tensor]
 
 
 class Batch(NamedTuple):
@@ -39,6 +33,8 @@ class Batch(NamedTuple):
     """How many of its sequence's positions it attends to."""
     tables: Tensor
     """Where the row's sequence starts in `pages`. A sequence's rows are adjacent and in order."""
+    adapters: Tensor
+    """Which of the adapters in use the row takes, or -1."""
     pages: Tensor
 
 
@@ -48,6 +44,18 @@ class Heads:
     keys: int
     dim: int
     scale: float
+    window: int = 0
+    """If set, a row attends only to this many positions, its own included."""
+    softcap: float = 0
+    """If set, a score becomes `softcap * tanh(score / softcap)`."""
+
+
+class HeadNorms(NamedTuple):
+    """RMS norms of each query head and each key head, before rotation."""
+
+    weights: Tensor
+    """`[2, dim]`."""
+    epsilon: float
 
 
 Forward = Callable[[Tensor, Batch], list[Tensor]]
@@ -61,36 +69,85 @@ def page_shape(kv_heads: int, head_dim: int) -> tuple[int, int, int]:
 class Kernels(ABC, Generic[Matrix]):
     name: str
     threads: int
+    device = torch.device("cpu")
+    """Where its activations live. Tensors passed to it must be there, but for weights to pack."""
 
     @abstractmethod
     def pack(
-        self, parts: list[Stored], bias: Tensor | None = None, activation: str = "identity", gated: bool = False
+        self,
+        weights: list[Stored] | Blocks,
+        bias: Tensor | None = None,
+        activation: str = "identity",
+        gated: bool = False,
+        lasting: bool = True,
     ) -> Matrix:
-        """Joins `[outputs, inputs]` weights of one dtype, keeping it. A gated matrix has two parts: gate and up."""
+        """Joins `[outputs, inputs]` weights of one dtype, keeping it. A gated matrix's halves are gate and up.
+
+        One that is not `lasting` may be dropped long before the model.
+        """
 
     @abstractmethod
     def lookup(self, matrix: Matrix, ids: list[int]) -> Tensor:
         """Rows of the weights, widened exactly. Any thread may call it."""
 
     @abstractmethod
-    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-        """`activation(x @ weights.T + bias)`, or `activation(gate) * up` if gated; plus the residual."""
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        residual: Tensor | None = None,
+        out: Tensor | None = None,
+        added: Tensor | None = None,
+    ) -> Tensor:
+        """`activation(x @ weights.T + bias + added)`, or `activation(gate) * up` if gated; plus the residual."""
 
     @abstractmethod
-    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
-        """A layer norm if there is a bias, and an RMS norm if not."""
+    def chosen_linear(
+        self, x: Tensor, matrices: Sequence[Matrix | None], choices: Tensor, width: int, split: bool = False
+    ) -> Tensor:
+        """Products of each row with the matrices that it picks, as `[rows, picks * width]`.
+
+        `choices` is int32 `[rows, picks]`, or `[rows]`, and a row picks no matrix twice. With `split`, each pick
+        has its own equal part of the row as input. A matrix may read only the start of its input and
+        fill only the start of `width`, which leaves the rest undefined. None and -1 give zeros.
+        """
+
+    @abstractmethod
+    def route(self, logits: Tensor, picks: int, normalise: bool) -> tuple[Tensor, Tensor]:
+        """Each row's best columns (int32, the lower first in a tie) and their softmax, over those if `normalise`."""
+
+    @abstractmethod
+    def blend(self, x: Tensor, shares: Tensor, residual: Tensor | None = None) -> Tensor:
+        """The sum of each row's equal parts, times its `shares`; plus the residual."""
+
+    @abstractmethod
+    def norm(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, residual: Tensor | None = None
+    ) -> Tensor:
+        """A layer norm if there is a bias, and an RMS norm if not; plus the residual."""
 
     @abstractmethod
     def add_rows(self, x: Tensor, table: Tensor, indices: Tensor) -> Tensor:
         """`x + table[indices]`."""
 
     @abstractmethod
-    def rotary_angles(self, positions: Tensor, frequencies: Tensor) -> Tensor:
-        """For each row, the cosines and then the sines of position times frequency."""
+    def rotary_angles(self, positions: Tensor, frequencies: Tensor, scale: float = 1) -> Tensor:
+        """For each row, the cosines and then the sines of position times frequency, times `scale`."""
 
     @abstractmethod
-    def attention(self, qkv: Tensor, angles: Tensor | None, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
-        """Rotates, writes every row's key and value to `cache`, `[pages, *page_shape]`, then attends."""
+    def attention(
+        self,
+        qkv: Tensor,
+        angles: Tensor | None,
+        heads: Heads,
+        cache: Tensor,
+        batch: Batch,
+        norms: HeadNorms | None = None,
+    ) -> Tensor:
+        """Rotates, writes every row's key and value to `cache`, `[pages, *page_shape]`, then attends.
+
+        With n angles a row, dimension d of a head turns against d + n / 2, and those from n on stay.
+        """
 
     @abstractmethod
     def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
@@ -105,6 +162,14 @@ class Kernels(ABC, Generic[Matrix]):
 
         Among equal logits, the lower id ranks first.
         """
+
+    def batch(self, columns: list[list[int]]) -> Batch:
+        return Batch(*(torch.from_numpy(np.array(column, np.int32)) for column in columns))
+
+    def exchange(self, x: Tensor, edit: Callable[[Tensor], None]) -> Tensor:
+        """Lets other code edit an activation in place, in a compiled pass too. Ranks add their sums so."""
+        edit(x)
+        return x
 
     def take_rows(self, table: Tensor, rows: list[int]) -> Tensor:
         return table[rows]

@@ -1,7 +1,7 @@
 """Every kernel in plain PyTorch: the fallback, and the oracle that the others are tested against."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from spanwise.core.readout import Draw
-from spanwise.kernels.interface import PAGE, Batch, Heads, Kernels, Stored
+from spanwise.kernels.interface import PAGE, Batch, HeadNorms, Heads, Kernels
+from spanwise.kernels.stored import Blocks, Stored
 
 WIDENED_AT_ONCE = 1 << 20  # weights, so that a 16-bit matrix never exists whole in float32
 ACTIVATE: dict[str, Callable[[Tensor], Tensor]] = {
@@ -24,10 +25,14 @@ ACTIVATE: dict[str, Callable[[Tensor], Tensor]] = {
 
 @dataclass(frozen=True)
 class DenseMatrix:
-    weights: Tensor
+    weights: Tensor | Blocks
+    shape: tuple[int, int]
     bias: Tensor | None
     activation: str
     gated: bool
+
+    def floats(self, rows: slice | Tensor) -> Tensor:
+        return self.weights.floats(rows) if isinstance(self.weights, Blocks) else self.weights[rows].float()
 
 
 class PortableKernels(Kernels[DenseMatrix]):
@@ -39,20 +44,35 @@ class PortableKernels(Kernels[DenseMatrix]):
         self.threads = threads
 
     def pack(
-        self, parts: list[Stored], bias: Tensor | None = None, activation: str = "identity", gated: bool = False
+        self,
+        weights: list[Stored] | Blocks,
+        bias: Tensor | None = None,
+        activation: str = "identity",
+        gated: bool = False,
+        lasting: bool = True,
     ) -> DenseMatrix:
-        return DenseMatrix(torch.cat([part.read() for part in parts]), bias, activation, gated)
+        if isinstance(weights, Blocks):
+            return DenseMatrix(weights, (len(weights.values), weights.inputs), bias, activation, gated)
+        joined = torch.cat([part.read() for part in weights])
+        return DenseMatrix(joined, (len(joined), joined.shape[1]), bias, activation, gated)
 
     def lookup(self, matrix: DenseMatrix, ids: list[int]) -> Tensor:
-        return matrix.weights[ids].float()
+        return matrix.floats(torch.tensor(ids, dtype=torch.int64))
 
     def linear(
-        self, x: Tensor, matrix: DenseMatrix, residual: Tensor | None = None, out: Tensor | None = None
+        self,
+        x: Tensor,
+        matrix: DenseMatrix,
+        residual: Tensor | None = None,
+        out: Tensor | None = None,
+        added: Tensor | None = None,
     ) -> Tensor:
-        slabs = matrix.weights.split(max(1, WIDENED_AT_ONCE // x.shape[1]))
-        result = torch.cat([functional.linear(x, slab.float()) for slab in slabs], dim=1)
-        if matrix.bias is not None:
-            result += matrix.bias
+        step = max(1, WIDENED_AT_ONCE // x.shape[1])
+        slabs = (matrix.floats(slice(start, start + step)) for start in range(0, matrix.shape[0], step))
+        result = torch.cat([functional.linear(x, slab) for slab in slabs], dim=1)
+        for term in (matrix.bias, added):
+            if term is not None:
+                result += term
         if matrix.gated:
             gate, up = result.chunk(2, dim=1)
             result = ACTIVATE[matrix.activation](gate) * up
@@ -62,20 +82,56 @@ class PortableKernels(Kernels[DenseMatrix]):
             result += residual
         return result if out is None else out.copy_(result)
 
-    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
+    def chosen_linear(
+        self, x: Tensor, matrices: Sequence[DenseMatrix | None], choices: Tensor, width: int, split: bool = False
+    ) -> Tensor:
+        choices = choices.view(len(x), -1)
+        inputs = x.view(*choices.shape, -1) if split else x[:, None].expand(*choices.shape, -1)
+        out = x.new_zeros(*choices.shape, width)
+        for choice in choices.unique().tolist():
+            if choice >= 0 and (matrix := matrices[choice]) is not None:
+                product = self.linear(inputs[choices == choice][:, : matrix.shape[1]], matrix)
+                out[choices == choice] = functional.pad(product, (0, width - product.shape[1]))
+        return out.flatten(1)
+
+    def route(self, logits: Tensor, picks: int, normalise: bool) -> tuple[Tensor, Tensor]:
+        choices = logits.argsort(dim=1, descending=True, stable=True)[:, :picks]
+        shares = logits.gather(1, choices).softmax(1) if normalise else logits.softmax(1).gather(1, choices)
+        return choices.int(), shares
+
+    def blend(self, x: Tensor, shares: Tensor, residual: Tensor | None = None) -> Tensor:
+        total = (x.view(*shares.shape, -1) * shares[:, :, None]).sum(1)
+        return total if residual is None else total + residual
+
+    def norm(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, residual: Tensor | None = None
+    ) -> Tensor:
         if bias is None:
-            return functional.rms_norm(x, weight.shape, weight, epsilon)
-        return functional.layer_norm(x, weight.shape, weight, bias, epsilon)
+            x = functional.rms_norm(x, weight.shape, weight, epsilon)
+        else:
+            x = functional.layer_norm(x, weight.shape, weight, bias, epsilon)
+        return x if residual is None else x + residual
 
     def add_rows(self, x: Tensor, table: Tensor, indices: Tensor) -> Tensor:
         return x + table[indices]
 
-    def rotary_angles(self, positions: Tensor, frequencies: Tensor) -> Tensor:
+    def rotary_angles(self, positions: Tensor, frequencies: Tensor, scale: float = 1) -> Tensor:
         angles = positions[:, None].float() * frequencies
-        return torch.cat([angles.cos(), angles.sin()], dim=1)
+        return torch.cat([angles.cos(), angles.sin()], dim=1) * scale
 
-    def attention(self, qkv: Tensor, angles: Tensor | None, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
+    def attention(
+        self,
+        qkv: Tensor,
+        angles: Tensor | None,
+        heads: Heads,
+        cache: Tensor,
+        batch: Batch,
+        norms: HeadNorms | None = None,
+    ) -> Tensor:
         queries, keys, values = qkv.unflatten(1, (-1, heads.dim)).split([heads.queries, heads.keys, heads.keys], 1)
+        if norms is not None:
+            queries = self.norm(queries, norms.weights[0], None, norms.epsilon)
+            keys = self.norm(keys, norms.weights[1], None, norms.epsilon)
         if angles is not None:
             queries, keys = _rotate(queries, angles), _rotate(keys, angles)
         # Both as [page, slot, head, dim].
@@ -92,11 +148,9 @@ class PortableKernels(Kernels[DenseMatrix]):
             length = int(reach[-1])
             pages = batch.pages[table : table + math.ceil(length / PAGE)]
             seen = [part[pages].flatten(0, 1)[:length].float().transpose(0, 1) for part in (key_cache, value_cache)]
-            visible = torch.arange(length, device=reach.device) < reach[:, None]
-            mixed = functional.scaled_dot_product_attention(
-                query.transpose(0, 1)[None], seen[0][None], seen[1][None], visible, scale=heads.scale, enable_gqa=True
-            )
-            outputs.append(mixed[0].transpose(0, 1).flatten(1))
+            behind = reach[:, None] - torch.arange(length, device=reach.device)
+            visible = (behind > 0) & (behind <= (heads.window or length))
+            outputs.append(_attend(query.transpose(0, 1), seen[0], seen[1], visible, heads).transpose(0, 1).flatten(1))
         return torch.cat(outputs)
 
     def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
@@ -111,10 +165,20 @@ class PortableKernels(Kernels[DenseMatrix]):
         return ids, logits.gather(1, ids), order.argsort(dim=1).gather(1, ids) + 1
 
 
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, heads: Heads) -> Tensor:
+    if not heads.softcap:
+        return functional.scaled_dot_product_attention(
+            queries[None], keys[None], values[None], visible, scale=heads.scale, enable_gqa=True
+        )[0]
+    keys, values = (part.repeat_interleave(heads.queries // heads.keys, 0) for part in (keys, values))
+    scores = (queries @ keys.mT * heads.scale / heads.softcap).tanh() * heads.softcap
+    return scores.masked_fill(~visible, -math.inf).softmax(2) @ values
+
+
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:
-    low, high = x.chunk(2, dim=2)
+    low, high = x[:, :, : angles.shape[1]].chunk(2, dim=2)
     cosine, sine = angles[:, None].chunk(2, dim=2)
-    return torch.cat([low * cosine - high * sine, high * cosine + low * sine], dim=2)
+    return torch.cat([low * cosine - high * sine, high * cosine + low * sine, x[:, :, angles.shape[1] :]], dim=2)
 
 
 def _draw_token(logits: Tensor, draw: Draw) -> int:

@@ -13,8 +13,8 @@ from spanwise.kernels.interface import Kernels
 from spanwise.kernels.portable import PortableKernels
 
 
-def select_kernels(may_round: bool) -> Kernels[Any]:
-    """The fastest set, or the one that SPANWISE_KERNELS names. `may_round` admits bfloat16 activations."""
+def select_kernels(may_round: bool, device: str = "auto") -> Kernels[Any]:
+    """The fastest set, or the one that SPANWISE_KERNELS names. `may_round` lets products round their inputs."""
     threads = machine.thread_count()
     if torch.get_num_threads() > threads:  # PyTorch shares these threads, and knows nothing of CPU quotas
         torch.set_num_threads(threads)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from spanwise.kernels.interface import Stored
+from spanwise.kernels.stored import Stored
 from spanwise.layers.weights import Weights
 
 BATCH_NORM_EPSILON = 1e-5
@@ -22,17 +22,13 @@ def _folded(norm: Weights, weight: Tensor, bias: Tensor | float) -> tuple[Tensor
     return weight * scale[:, None], (bias - mean) * scale + shift
 
 
-def _stored(weight: Tensor) -> list[Stored]:
-    return [Stored(tuple(weight.shape), weight.dtype, weight.contiguous)]
-
-
 class Pointwise:
     """A convolution whose stride is its size, over inputs already laid out as one row each."""
 
     def __init__(self, weights: Weights, *shape: int) -> None:
         weight = weights.get("weight", *shape).read().flatten(1)
         self._kernels = weights.kernels
-        self._matrix = self._kernels.pack(_stored(weight), weights.floats("bias", shape[0]))
+        self._matrix = self._kernels.pack([Stored.of(weight)], weights.floats("bias", shape[0]))
 
     def __call__(self, rows: Tensor, residual: Tensor | None = None) -> Tensor:
         return self._kernels.linear(rows.contiguous(), self._matrix, residual)
@@ -45,7 +41,7 @@ class ConvNormRelu:
         taps = weights.floats("conv.weight", outputs, inputs, size, size).permute(2, 3, 0, 1).flatten(0, 1)
         taps, bias = _folded(weights.under("norm"), taps, 0.0)
         self._kernels, self._size, self._outputs = weights.kernels, size, outputs
-        self._taps = [self._kernels.pack(_stored(tap), None if at else bias) for at, tap in enumerate(taps)]
+        self._taps = [self._kernels.pack([Stored.of(tap)], None if at else bias) for at, tap in enumerate(taps)]
 
     def __call__(self, x: Tensor) -> Tensor:
         (height, width, _), margin = x.shape, self._size // 2
@@ -73,7 +69,7 @@ class Doubling:
             weight, bias = _folded(norm, weight, bias)
         self._kernels = weights.kernels
         activation = "identity" if norm is None else "gelu"
-        self._matrix = self._kernels.pack(_stored(weight.flatten(0, 2)), bias.repeat(4), activation)
+        self._matrix = self._kernels.pack([Stored.of(weight.flatten(0, 2))], bias.repeat(4), activation)
 
     def __call__(self, x: Tensor) -> Tensor:
         height, width, _ = x.shape

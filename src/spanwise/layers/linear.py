@@ -1,13 +1,18 @@
 """Matrix products and embedding tables."""
 
 import functools
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from spanwise.core import checks
-from spanwise.kernels.interface import ACTIVATIONS, Stored
+from spanwise.kernels.interface import ACTIVATIONS, Kernels
+from spanwise.kernels.stored import Blocks, Index, Stored
+from spanwise.layers import quantisation
+from spanwise.layers.tuning import Updates
 from spanwise.layers.weights import Weights
 
 ACTIVATION_NAMES = {name: name for name in ACTIVATIONS} | {"swish": "silu"}
@@ -19,10 +24,10 @@ def activation_of(config: dict[str, Any], key: str, default: str) -> str:
 
 
 class Linear:
-    """One or more of a checkpoint's projections of the same input, fused into one product.
+    """One or more of a checkpoint's matrices for the same input, fused into one product, at their stored precision.
 
-    `outputs` gives each projection's name and width. With `gated`, they are a gate and an up
-    projection, and the result is `activation(gate) * up`.
+    `outputs` gives each matrix's name and width. With `gated`, they are a gate and an up projection,
+    and the result is `activation(gate) * up`. For a share, `rows` picks each one's outputs, or `columns` the inputs.
     """
 
     def __init__(
@@ -33,27 +38,104 @@ class Linear:
         bias: bool = False,
         activation: str = "identity",
         gated: bool = False,
+        rows: list[Index] | None = None,
+        columns: slice | None = None,
     ) -> None:
         parts = [weights.get(f"{name}.weight", width, inputs) for name, width in outputs.items()]
-        dtype = functools.reduce(torch.promote_types, (part.dtype for part in parts))
-        biases = [weights.floats(f"{name}.bias", width) for name, width in outputs.items() if bias]
+        biases = [weights.get(f"{name}.bias", width) for name, width in outputs.items() if bias]
+        if rows is not None:
+            parts, biases = (
+                [whole.rows(own) for whole, own in zip(kind, rows, strict=False)] for kind in (parts, biases)
+            )
+        if columns is not None:
+            parts = [part.columns(columns) for part in parts]
         self._kernels = weights.kernels
-        self._matrix = self._kernels.pack(
-            [_widened(part, dtype) for part in parts], torch.cat(biases) if bias else None, activation, gated
+        self._prepare(weights, parts)
+        self._pack: Callable[[], Any] = functools.partial(
+            _packed, weights.kernels, parts, biases, self._bits(weights), activation, gated
         )
+        if not weights.lazy:
+            _ = self.matrix
+
+    @functools.cached_property
+    def matrix(self) -> Any:
+        matrix = self._pack()
+        self._pack = lambda: matrix  # lets go of the checkpoint
+        return matrix
 
     def __call__(self, x: Tensor, residual: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-        return self._kernels.linear(x, self._matrix, residual, out)
+        return self._kernels.linear(x, self.matrix, residual, out)
+
+    def _prepare(self, weights: Weights, parts: list[Stored]) -> None:
+        """For a subclass to see the parts."""
+
+    def _bits(self, weights: Weights) -> int | None:
+        return None
 
 
-class Embedding(Linear):
-    """A table of rows. Called as a `Linear`, it is the tied output layer."""
+class Projection(Linear):
+    """A product inside a layer. It is quantised on request and takes adapters."""
 
-    def __init__(self, weights: Weights, name: str, count: int, width: int) -> None:
-        super().__init__(weights, width, {name: count})
+    def __call__(self, x: Tensor, residual: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        return self._kernels.linear(x, self.matrix, residual, out, self._updates(x))
+
+    def _prepare(self, weights: Weights, parts: list[Stored]) -> None:
+        self._updates = Updates(weights.kernels, weights.tuning, parts)
+
+    def _bits(self, weights: Weights) -> int | None:
+        return weights.bits
+
+
+class SummedProjection(Projection):
+    """Ends a branch. Each rank multiplies its `columns`, and the first alone adds the bias and the residual."""
+
+    def __init__(self, weights: Weights, name: str, inputs: int, width: int, bias: bool, columns: slice | None) -> None:
+        self._shard, self._is_first = weights.shard, weights.shard is None or weights.shard.rank == 0
+        super().__init__(weights, inputs, {name: width}, bias and self._is_first, columns=columns)
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        x = super().__call__(x, residual if self._is_first else None, out)
+        return x if self._shard is None else self._kernels.exchange(x, self._shard.add_up)
+
+
+class OutputLayer(Linear):
+    """From hidden states to logits. Quantised, it keeps 8 bits: 4 cost more here than anywhere else."""
+
+    def __init__(self, weights: Weights, name: str, count: int, width: int, bias: bool = False) -> None:
+        super().__init__(weights, width, {name: count}, bias)
+
+    def _bits(self, weights: Weights) -> int | None:
+        return weights.bits and 8
+
+
+class Embedding(OutputLayer):
+    """A table of rows, times `scale`. One that is `tied` is also the output layer, and is otherwise not quantised."""
+
+    def __init__(
+        self, weights: Weights, name: str, count: int, width: int, tied: bool = False, scale: float = 1
+    ) -> None:
+        super().__init__(weights if tied else replace(weights, bits=None), name, count, width)
+        self._scale = scale
 
     def lookup(self, ids: list[int]) -> Tensor:
-        return self._kernels.lookup(self._matrix, ids)
+        rows = self._kernels.lookup(self.matrix, ids)
+        return rows if self._scale == 1 else rows * self._scale
+
+
+def _packed(
+    kernels: Kernels[Any], parts: list[Stored], biases: list[Stored], bits: int | None, activation: str, gated: bool
+) -> Any:
+    weights: list[Stored] | Blocks
+    if all(part.integers for part in parts):
+        weights = quantisation.unchanged([part.integers() for part in parts if part.integers])
+    elif bits:
+        weights = quantisation.rounded(parts, bits)
+    else:
+        dtype = functools.reduce(torch.promote_types, (part.dtype for part in parts))
+        weights = [_widened(part, dtype) for part in parts]
+    return kernels.pack(
+        weights, torch.cat([bias.read().float() for bias in biases]) if biases else None, activation, gated
+    )
 
 
 def _widened(part: Stored, dtype: torch.dtype) -> Stored:

@@ -6,12 +6,14 @@ from spanwise.layers.weights import Weights
 
 
 class RmsNorm:
-    def __init__(self, weights: Weights, width: int, epsilon: float) -> None:
-        self._kernels, self._epsilon = weights.kernels, epsilon
-        self._weight = weights.floats("weight", width)
+    """It scales by `offset` plus its weights."""
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._kernels.norm(x, self._weight, None, self._epsilon)
+    def __init__(self, weights: Weights, width: int, epsilon: float, offset: float = 0) -> None:
+        self._kernels, self._epsilon = weights.kernels, epsilon
+        self._weight = weights.floats("weight", width) + offset
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self._kernels.norm(x, self._weight, None, self._epsilon, residual)
 
 
 class LayerNorm:

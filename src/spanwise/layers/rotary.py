@@ -46,7 +46,7 @@ class RotaryConfig:
 class Rotary:
     def __init__(self, kernels: Kernels[Any], config: RotaryConfig) -> None:
         self._kernels = kernels
-        self._frequencies = config.frequencies
+        self._frequencies = config.frequencies.to(kernels.device)
 
     def __call__(self, positions: Tensor) -> Tensor:
         return self._kernels.rotary_angles(positions, self._frequencies)

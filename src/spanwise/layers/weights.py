@@ -1,12 +1,15 @@
 """How layers get their weights."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from spanwise.kernels.interface import Kernels, Stored
+from spanwise.kernels.interface import Kernels
+from spanwise.kernels.stored import Origin, Stored
+from spanwise.layers.shard import Shard
+from spanwise.layers.tuning import Tuning
 
 
 class Source(Protocol):
@@ -18,21 +21,37 @@ class Source(Protocol):
 
 @dataclass(frozen=True)
 class Weights:
-    """A checkpoint's tensors under one prefix, and the kernels that will use them."""
+    """A checkpoint's tensors under one prefix, and how they will be used."""
 
     kernels: Kernels[Any]
     source: Source
     prefix: str = ""
+    bits: int | None = None
+    """8 or 4, to round the layers' matrices to integers."""
+    tuning: Tuning = field(default_factory=Tuning)
+    shard: Shard | None = None
+    lazy: bool = False
+    """Packs a matrix only when it is first used, so a process that runs part of a model holds only that."""
+
+    def seen_through(self, source: Source) -> "Weights":
+        """For a family that presents its tensors under another's names."""
+        return replace(self, source=source, prefix="")
+
+    def unsplit(self) -> "Weights":
+        """For a part that ranks do not share, such as a vision tower."""
+        return replace(self, shard=None)
 
     def under(self, name: str) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def get(self, name: str, *shape: int) -> Stored:
-        return self.source.find(self.prefix + name, shape)
+        stored = self.source.find(self.prefix + name, shape)
+        return stored if stored.origin else replace(stored, origin=Origin(self.prefix + name, shape))
 
     def floats(self, name: str, *shape: int) -> Tensor:
-        """A small tensor, widened."""
-        return self.get(name, *shape).read().to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        """A small tensor, widened, on the kernels' device."""
+        tensor = self.get(name, *shape).read()
+        return tensor.to(self.kernels.device, torch.float32, copy=True, memory_format=torch.contiguous_format)
 
     def has(self, name: str) -> bool:
         return self.prefix + name in self.source

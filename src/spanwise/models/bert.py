@@ -12,6 +12,7 @@ from spanwise.core.spans import Span
 from spanwise.kernels.interface import Batch, Heads
 from spanwise.layers.attention import Attention
 from spanwise.layers.linear import Embedding, Linear, activation_of
+from spanwise.layers.mlp import Mlp
 from spanwise.layers.norm import LayerNorm
 from spanwise.layers.weights import Weights
 from spanwise.models.model import Classifier, Model, head_of, labels_of
@@ -33,13 +34,12 @@ class BertLayer:
         heads = Heads(shape.kv_heads, shape.kv_heads, shape.head_dim, shape.head_dim**-0.5)
         self.attention = Attention(weights.under("attention"), names.attention, width, heads, bias=True)
         self.attention_norm = LayerNorm(weights.under(names.attention_norm), width, epsilon)
-        self.up = Linear(weights, width, {names.up: inner}, True, activation_of(config, "hidden_act", "gelu"))
-        self.down = Linear(weights, inner, {names.down: width}, bias=True)
+        self.mlp = Mlp(weights, (names.up, names.down), width, inner, activation_of(config, "hidden_act", "gelu"), True)
         self.mlp_norm = LayerNorm(weights.under(names.mlp_norm), width, epsilon)
 
     def __call__(self, x: Tensor, cache: Tensor, batch: Batch) -> Tensor:
         x = self.attention_norm(self.attention(x, None, cache, batch, residual=x))
-        return self.mlp_norm(self.down(self.up(x), residual=x))
+        return self.mlp_norm(self.mlp(x, residual=x))
 
 
 class Bert(Model):

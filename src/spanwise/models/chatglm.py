@@ -8,7 +8,7 @@ import torch
 
 from spanwise.core import checks
 from spanwise.core.errors import unsupported
-from spanwise.kernels.interface import Stored
+from spanwise.kernels.stored import Stored
 from spanwise.layers.rotary import RotaryConfig
 from spanwise.layers.weights import Weights
 from spanwise.models.eva import Eva, EvaConfig, StretchedImage
@@ -61,24 +61,21 @@ class AsLlama:
             )
             if match[1] == "v":
                 return part
-            return Stored(
-                shape, part.dtype, lambda: part.read().unflatten(0, (-1, heads.dim))[:, self._order].flatten(0, 1)
-            )
+            return part.rows(torch.arange(shape[0]).view(-1, heads.dim)[:, self._order].flatten())
         if match := re.search(r"(gate|up)_proj", name):
             return self._part(name.replace(match[0], "dense_h_to_4h"), shape, [self._inner] * 2, match[1] == "up")
         return self._weights.get(name, *shape)
 
     def _part(self, name: str, shape: tuple[int, ...], sizes: list[int], index: int) -> Stored:
-        fused = self._weights.get(name, sum(sizes), *shape[1:])
-        return Stored(shape, fused.dtype, lambda: fused.read().split(sizes)[index])
+        return self._weights.get(name, sum(sizes), *shape[1:]).rows(slice(sum(sizes[:index]), sum(sizes[: index + 1])))
 
 
 class ChatGlm(Llama):
     def __init__(self, config: dict[str, Any], weights: Weights) -> None:
         llama = self.settings(config)
-        super().__init__(config, Weights(weights.kernels, AsLlama(config, llama, weights)))
+        super().__init__(config, weights.seen_through(AsLlama(config, llama, weights)))
         if config.get("vision_config"):
-            self.images, self.tower = StretchedImage(config), Eva(config, weights.under("transformer.vision"))
+            self.images, self.tower = StretchedImage(config), Eva(config, weights.unsplit().under("transformer.vision"))
 
     @classmethod
     def settings(cls, config: dict[str, Any]) -> LlamaConfig:

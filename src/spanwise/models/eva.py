@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from spanwise.core import checks
-from spanwise.kernels.interface import Heads, Stored
+from spanwise.kernels.interface import Heads
+from spanwise.kernels.stored import Stored
 from spanwise.layers.attention import Attention
 from spanwise.layers.convolution import Pointwise
-from spanwise.layers.linear import Linear, activation_of
+from spanwise.layers.linear import Projection, activation_of
+from spanwise.layers.mlp import Mlp
 from spanwise.layers.norm import LayerNorm
 from spanwise.layers.weights import Weights
 from spanwise.models.vision import Grid, ImageFormat, Stages, Tower, lone_sequence, patches_of
@@ -71,8 +73,7 @@ class EvaLayer:
         width = config.width
         self.attention = Attention(weights.under("attention"), ("query_key_value", "dense"), width, config.heads, True)
         self.attention_norm = LayerNorm(weights.under("input_layernorm"), width, config.epsilon)
-        self.up = Linear(weights, width, {"mlp.fc1": config.inner}, True, config.activation)
-        self.down = Linear(weights, config.inner, {"mlp.fc2": width}, bias=True)
+        self.mlp = Mlp(weights.under("mlp"), ("fc1", "fc2"), width, config.inner, config.activation, bias=True)
         self.mlp_norm = LayerNorm(weights.under("post_attention_layernorm"), width, config.epsilon)
 
 
@@ -89,16 +90,13 @@ class Eva(Tower):
         self.positions = embedding.floats("position_embedding.weight", 1 + eva.grid**2, width)
         self.layers = [EvaLayer(eva, weights.under(f"transformer.layers.{at}")) for at in range(eva.layers)]
         self.merge = Pointwise(weights.under("conv"), text, width, 2, 2)
-        self.projection = Linear(adapter, text, {"linear_proj": text})
+        self.projection = Projection(adapter, text, {"linear_proj": text})
         self.norm = LayerNorm(adapter.under("norm1"), text, 1e-5)
-        self.gate_up = Linear(adapter, text, {"gate_proj": inner, "dense_h_to_4h": inner}, False, "silu", gated=True)
-        self.down = Linear(adapter, inner, {"dense_4h_to_h": text})
+        self.mlp = Mlp(adapter, ("gate_proj", "dense_h_to_4h", "dense_4h_to_h"), text, inner, "silu")
         self.opening, self.closing = (weights.floats(name, 1, 1, text)[0] for name in ("boi", "eoi"))
         # GELU by itself, as a product with 1: PyTorch's would depend on the thread count in its last bit.
         self._kernels = weights.kernels
-        self._gelu = self._kernels.pack(
-            [Stored((1, 1), torch.float32, lambda: torch.ones(1, 1, dtype=torch.float32))], None, "gelu"
-        )
+        self._gelu = self._kernels.pack([Stored.of(torch.ones(1, 1, dtype=torch.float32))], None, "gelu")
 
     def encode(self, pixels: NDArray[np.uint8]) -> Stages:
         config = self._config
@@ -111,7 +109,7 @@ class Eva(Tower):
             x += layer.attention_norm(layer.attention(x, None, scratch, batch))
             for rows in x.split(self.STRIP):
                 yield
-                rows += layer.mlp_norm(layer.down(layer.up(rows)))
+                rows += layer.mlp_norm(layer.mlp(rows))
             yield
         half, adapted = config.grid // 2, [self.opening]
         for quads in x[1:].view(half, 2, half, 2, -1).permute(0, 2, 4, 1, 3).reshape(half**2, -1).split(self.STRIP):
@@ -121,4 +119,4 @@ class Eva(Tower):
 
     def _adapt(self, quads: Tensor) -> Tensor:
         normed = self.norm(self.projection(self.merge(quads)))
-        return self.down(self.gate_up(self._kernels.linear(normed.view(-1, 1), self._gelu).view(normed.shape)))
+        return self.mlp(self._kernels.linear(normed.view(-1, 1), self._gelu).view(normed.shape))

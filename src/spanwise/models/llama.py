@@ -10,13 +10,15 @@ from spanwise.core import checks
 from spanwise.core.config import ModelShape
 from spanwise.kernels.interface import Batch, Heads
 from spanwise.layers.attention import Attention
-from spanwise.layers.linear import Embedding, Linear, activation_of
+from spanwise.layers.linear import Embedding, Linear, OutputLayer, activation_of
+from spanwise.layers.mlp import Mlp
 from spanwise.layers.norm import RmsNorm
 from spanwise.layers.rotary import Rotary, RotaryConfig
 from spanwise.layers.weights import Weights
 from spanwise.models.model import Classifier, Model, head_of, labels_of
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
+GATED = ("gate_proj", "up_proj", "down_proj")
 
 
 class LlamaConfig:
@@ -42,18 +44,15 @@ class LlamaConfig:
 
 class LlamaLayer:
     def __init__(self, config: LlamaConfig, weights: Weights) -> None:
-        width, inner, mlp = config.width, config.inner_width, weights.under("mlp")
+        width, inner = config.width, config.inner_width
         self.attention_norm = RmsNorm(weights.under("input_layernorm"), width, config.epsilon)
         self.attention = Attention(weights.under("self_attn"), PROJECTIONS, width, config.heads, config.attention_bias)
         self.mlp_norm = RmsNorm(weights.under("post_attention_layernorm"), width, config.epsilon)
-        self.gate_up = Linear(
-            mlp, width, {"gate_proj": inner, "up_proj": inner}, config.mlp_bias, config.activation, gated=True
-        )
-        self.down = Linear(mlp, inner, {"down_proj": width}, config.mlp_bias)
+        self.mlp = Mlp(weights.under("mlp"), GATED, width, inner, config.activation, config.mlp_bias)
 
     def __call__(self, x: Tensor, angles: Tensor, cache: Tensor, batch: Batch) -> Tensor:
         x = self.attention(self.attention_norm(x), angles, cache, batch, residual=x)
-        return self.down(self.gate_up(self.mlp_norm(x)), residual=x)
+        return self.mlp(self.mlp_norm(x), residual=x)
 
 
 class Llama(Model):
@@ -64,13 +63,13 @@ class Llama(Model):
         llama, body = self.settings(config), weights.holding("embed_tokens.weight", *self.bodies)
         vocab_size, width = llama.shape.vocab_size, llama.width
         # The largest tensors come first, while there is most room for their unpacked copies.
-        self.embedding = Embedding(body, "embed_tokens", vocab_size, width)
+        self.embedding = Embedding(body, "embed_tokens", vocab_size, width, llama.tied)
         if head_of(config) in ("sequence", "token"):
             labels = labels_of(config)
             score = Linear(weights, width, {"score": len(labels)}, bias=weights.has("score.bias"))
             self.classifier = Classifier([score], labels, "lasttoken" if head_of(config) == "sequence" else None, True)
         elif head_of(config) != "none":
-            self.head = self.embedding if llama.tied else Linear(weights, width, {"lm_head": vocab_size})
+            self.head = self.embedding if llama.tied else OutputLayer(weights, "lm_head", vocab_size, width)
         self.rotary = Rotary(weights.kernels, llama.rotary)
         self.layers = [LlamaLayer(llama, body.under(f"layers.{index}")) for index in range(llama.shape.layers)]
         self.norm = RmsNorm(body.under("norm"), width, llama.epsilon)

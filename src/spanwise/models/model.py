@@ -46,6 +46,8 @@ class Model(ABC):
     """Only in a model that has `images`."""
 
     reads_text: ClassVar[bool] = True
+    recordable: ClassVar[bool] = True
+    """Whether `states` computes through layers and kernels alone, so that it may be recorded and replayed."""
     map_layers: tuple[int, ...] = ()
     """For a model that reads an image and draws a map of it, the layers that `draw_map` takes."""
 
@@ -59,10 +61,7 @@ class Model(ABC):
 
     @abstractmethod
     def states(self, x: Tensor, batch: Batch, caches: list[Tensor]) -> Iterator[Tensor]:
-        """Yields each layer's input and then the final states, as Transformers numbers them.
-
-        It may be recorded and replayed, so it computes through layers and kernels alone.
-        """
+        """Yields each layer's input and then the final states, as Transformers numbers them."""
 
     def check_span(self, span: Span) -> None:  # noqa: B027  (most models take any)
         """Refuses, before it is queued, a span that this model has no embedding for."""

@@ -15,7 +15,7 @@ from spanwise.core.spans import Media
 from spanwise.kernels.interface import Batch, Heads
 from spanwise.layers.attention import Attention
 from spanwise.layers.convolution import Pointwise
-from spanwise.layers.linear import Linear
+from spanwise.layers.mlp import Mlp
 from spanwise.layers.norm import LayerNorm
 from spanwise.layers.weights import Weights
 from spanwise.models.model import Model
@@ -75,12 +75,11 @@ class Block:
         self.attention_norm = LayerNorm(weights.under("norm1"), width, EPSILON)
         self.attention = Attention(weights.under("attn"), ("qkv", "proj"), width, config.heads, bias=True)
         self.mlp_norm = LayerNorm(weights.under("norm2"), width, EPSILON)
-        self.up = Linear(weights, width, {"mlp.fc1": 4 * width}, True, "gelu")
-        self.down = Linear(weights, 4 * width, {"mlp.fc2": width}, bias=True)
+        self.mlp = Mlp(weights.under("mlp"), ("fc1", "fc2"), width, 4 * width, "gelu", bias=True)
 
     def __call__(self, x: Tensor, cache: Tensor, batch: Batch) -> Tensor:
         x = self.attention(self.attention_norm(x), None, cache, batch, residual=x)
-        return self.down(self.up(self.mlp_norm(x)), residual=x)
+        return self.mlp(self.mlp_norm(x), residual=x)
 
 
 class Prithvi(Model):

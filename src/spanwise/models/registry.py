@@ -31,9 +31,7 @@ MODEL_TYPES: dict[str, type[Model]] = {
 """For a config that was saved without a model, and so names no architecture."""
 
 
-def family_of(config: dict[str, Any]) -> type[Model]:
-    if config.get("quantization_config"):
-        raise CheckpointError("This checkpoint has a quantization_config, which is not supported: use a 16-bit one.")
+def family_of(config: dict[str, Any], implementation: str = "auto") -> type[Model]:
     architectures = config.get("architectures")
     name, known = (architectures[0], ARCHITECTURES) if architectures else (config.get("model_type"), MODEL_TYPES)
     if name not in known:

@@ -14,7 +14,8 @@ from spanwise.core import checks
 from spanwise.kernels.interface import Batch, Heads
 from spanwise.layers.attention import Attention
 from spanwise.layers.convolution import Pointwise
-from spanwise.layers.linear import Linear, activation_of
+from spanwise.layers.linear import Projection, activation_of
+from spanwise.layers.mlp import Mlp
 from spanwise.layers.norm import LayerNorm
 from spanwise.layers.weights import Weights
 from spanwise.models.llama import Llama, LlamaConfig
@@ -108,12 +109,11 @@ class SiglipLayer:
         self.attention_norm = LayerNorm(weights.under("layer_norm1"), width, config.epsilon)
         self.attention = Attention(weights.under("self_attn"), names, width, config.heads, bias=True)
         self.mlp_norm = LayerNorm(weights.under("layer_norm2"), width, config.epsilon)
-        self.up = Linear(weights, width, {"mlp.fc1": config.inner}, True, config.activation)
-        self.down = Linear(weights, config.inner, {"mlp.fc2": width}, bias=True)
+        self.mlp = Mlp(weights.under("mlp"), ("fc1", "fc2"), width, config.inner, config.activation, bias=True)
 
     def __call__(self, x: Tensor, scratch: Tensor, batch: Batch) -> Tensor:
         x = self.attention(self.attention_norm(x), None, scratch, batch, residual=x)
-        return self.down(self.up(self.mlp_norm(x)), residual=x)
+        return self.mlp(self.mlp_norm(x), residual=x)
 
 
 class Siglip(Tower):
@@ -125,7 +125,9 @@ class Siglip(Tower):
         self.positions = vision.floats("embeddings.position_embedding.weight", siglip.grid**2, width)
         self.layers = [SiglipLayer(siglip, vision.under(f"encoder.layers.{at}")) for at in range(siglip.layers)]
         self.norm = LayerNorm(vision.under("post_layernorm"), width, siglip.epsilon)
-        self.projection = Linear(weights, width * siglip.shuffle**2, {"connector.modality_projection.proj": text_width})
+        self.projection = Projection(
+            weights, width * siglip.shuffle**2, {"connector.modality_projection.proj": text_width}
+        )
 
     def encode(self, pixels: NDArray[np.uint8]) -> Stages:
         config = self._config
@@ -146,7 +148,7 @@ class SmolVlm(Llama):
         super().__init__(config, weights)
         self.images, self.tower = (
             TiledImages(config),
-            Siglip(config, weights.under("model"), self.shape(config).hidden_size),
+            Siglip(config, weights.unsplit().under("model"), self.shape(config).hidden_size),
         )
 
     @classmethod

@@ -64,6 +64,12 @@ def lone_sequence(length: int, heads: Heads) -> tuple[Tensor, Batch]:
     """Scratch pages and a batch in which every row sees every other. Its memory is linear in the rows."""
     pages, indices = math.ceil(length / PAGE), torch.arange(length, dtype=torch.int32)
     batch = Batch(
-        indices, indices * 0, indices, indices * 0 + length, indices * 0, torch.arange(pages, dtype=torch.int32)
+        indices,
+        indices * 0,
+        indices,
+        indices * 0 + length,
+        indices * 0,
+        indices * 0,
+        torch.arange(pages, dtype=torch.int32),
     )
     return lazy_pages(pages, 1, heads.keys, heads.dim, torch.float32)[:, 0], batch

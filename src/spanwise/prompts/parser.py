@@ -106,7 +106,7 @@ class PromptParser:
             keep = max(1, self.max_model_len - tuned - (1 if max_tokens is None else max_tokens))
         if isinstance(prompt, Pair):
             return self._pair(prompt, reading, keep)
-        whole = self.read(prompt, reading.add_special_tokens)
+        whole = self.read(prompt, reading.add_special_tokens, reading.adapter)
         if keep is None or keep >= len(whole):
             return whole
         frame = self.tokenizer.frame if self.tokenizer and reading.keeps_frame else ([], [])
@@ -116,7 +116,7 @@ class PromptParser:
         layout = self.require_tokenizer("A pair", "frame it yourself and classify it").pair_frame
         if reading.add_special_tokens is False:
             layout = [(token, segment) for token, segment in layout if token is None]
-        sides = [self.read(side, add_special_tokens=False) for side in (pair.first, pair.second)]
+        sides = [self.read(side, False, reading.adapter) for side in (pair.first, pair.second)]
         if keep is not None:
             sides = truncation.sharing(sides, max(0, keep - len(layout) + 2), reading.truncation_side)
         texts = iter(sides)
@@ -127,7 +127,7 @@ class PromptParser:
         ]
         return Prompt(tuple(spans), cache_salt=sides[0].cache_salt)
 
-    def read(self, prompt: Any, add_special_tokens: bool | None = None) -> Prompt:
+    def read(self, prompt: Any, add_special_tokens: bool | None = None, adapter: Adapter | None = None) -> Prompt:
         """A prompt of any length."""
         if not isinstance(prompt, Mapping):
             key = "prompt" if isinstance(prompt, str | Conversation) else "prompt_token_ids"
@@ -173,7 +173,8 @@ class PromptParser:
             )
         salt = form.get("cache_salt")
         if self.pictures and (images or self.tokenizer):
-            spans = self.pictures.place(spans, images, form.get("mm_processor_kwargs", {}), salt, self.max_model_len)
+            options = form.get("mm_processor_kwargs", {})
+            spans = self.pictures.place(spans, images, options, salt, self.max_model_len, adapter)
         return Prompt(
             tuple(span for span in spans if len(span)),
             None if text is None else checks.text("prompt", text),

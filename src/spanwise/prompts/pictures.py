@@ -11,6 +11,7 @@ from cachetools import LRUCache
 from PIL.Image import Image
 
 from spanwise.core import checks
+from spanwise.core.adapters import Adapter
 from spanwise.core.engine_args import EngineArgs
 from spanwise.core.errors import InvalidInputError
 from spanwise.core.spans import Picture, Span, Tokens, View
@@ -41,7 +42,9 @@ class Pictures:
             KEPT_BYTES, lambda views: min(KEPT_BYTES, sum(max(rows_bytes, view.pixel_bytes) for view in views))
         )
 
-    def place(self, spans: list[Span], images: list[Any], options: Any, salt: Any, room: float) -> list[Span]:
+    def place(
+        self, spans: list[Span], images: list[Any], options: Any, salt: Any, room: float, adapter: Adapter | None
+    ) -> list[Span]:
         """`room` is how many positions the images may take. All that can be is checked before any is decoded."""
         pieces = self._split(spans)
         if len(images) > self._most:
@@ -65,7 +68,8 @@ class Pictures:
                 )
         while opened:  # each is dropped once its views are made, so only one is ever held decoded
             image = opened.pop(0)
-            grid, views = image if isinstance(image, tuple) else self._views(image, form, (repr(options), repr(salt)))
+            context = repr(options), repr(salt), adapter and adapter.digest
+            grid, views = image if isinstance(image, tuple) else self._views(image, form, context, adapter)
             texts = [Tokens(tuple(self._encode(text))) for text in form.layout(grid)]
             shown = [Picture(view, range(form.rows_per_view), form.held_rows) for view in views]
             placed.append([*(span for pair in zip(texts, shown, strict=False) for span in pair), texts[-1]])
@@ -86,13 +90,15 @@ class Pictures:
             pieces.append(Tokens(ids[start:]))
         return pieces
 
-    def _views(self, image: Image, form: ImageFormat, context: tuple[str, str]) -> tuple[Grid, list[View]]:
+    def _views(
+        self, image: Image, form: ImageFormat, context: tuple[Any, ...], adapter: Adapter | None
+    ) -> tuple[Grid, list[View]]:
         image = as_shown(image)
         key = *context, image.size, hashlib.sha256(image.tobytes()).digest()
         with self._lock:
             views = self._known.get(key)
         if views is None:
-            views = [View.of_pixels(np.asarray(view)) for view in form.views(image)]
+            views = [View.of_pixels(np.asarray(view), adapter) for view in form.views(image)]
             with self._lock:
                 views = self._known.setdefault(key, views)
         return form.grid(*image.size), views

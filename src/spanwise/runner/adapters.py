@@ -1,14 +1,154 @@
-"""Reads PEFT adapters."""
+"""Reads the adapters that PEFT saves: LoRA and prompt tuning."""
 
+import hashlib
+import math
+import re
+import threading
+from pathlib import Path
 from typing import Any
 
-from spanwise.core.adapters import Adapter
-from spanwise.core.errors import unsupported
+from cachetools import LRUCache
+from torch import Tensor
+
+from spanwise.core import checks
+from spanwise.core.adapters import Adapter, LoRARequest
+from spanwise.core.config import ModelShape
+from spanwise.core.engine_args import EngineArgs
+from spanwise.core.errors import CheckpointError, InvalidInputError, unsupported
+from spanwise.core.files import read_json
+from spanwise.core.spans import Vectors
+from spanwise.layers.tuning import LowRank
+from spanwise.runner.checkpoint import open_tensors
+from spanwise.runner.hub import ModelFiles
+
+CONFIG, WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
+KEPT_ADAPTERS = 32
+
+UNDERSTOOD = {
+    *("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "init_lora_weights", "bias"),
+    # These only shaped training, or say what the saved tensors show anyway.
+    *("auto_mapping", "base_model_name_or_path", "revision", "task_type", "inference_mode", "peft_version"),
+    *(
+        "target_modules",
+        "exclude_modules",
+        "layers_to_transform",
+        "layers_pattern",
+        "fan_in_fan_out",
+        "modules_to_save",
+    ),
+    *("lora_dropout", "megatron_core", "qalora_group_size", "eva_config", "ensure_weight_tying", "runtime_config"),
+}
+"""Any other setting of a LoRA that is not empty may change its arithmetic, and is refused."""
+KEEPS_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+"""The other initialisations edit the base model's weights, and suit only that edited model."""
 
 
 class AdapterStore:
+    def __init__(self, args: EngineArgs, shape: ModelShape, targets: dict[str, tuple[int, ...]]) -> None:
+        self._args, self._width, self._targets = args, shape.hidden_size, targets
+        self._lock = threading.Lock()
+        self._folders: LRUCache[str, Path] = LRUCache(KEPT_ADAPTERS)
+        self._known: LRUCache[tuple[Any, ...], Adapter] = LRUCache(max(KEPT_ADAPTERS, args.max_cpu_loras or 0))
+
     def load(self, request: Any) -> Adapter | None:
-        """Reads and checks the adapter of a `LoRARequest`, unless its files are as they were. Any thread may call it."""
-        if request is not None:
-            raise unsupported("lora_request", "merge the adapter into the checkpoint")
-        return None
+        """Reads and checks a `LoRARequest`'s adapter, unless its files are as they were. Any thread may call it."""
+        if request is None:
+            return None
+        if not isinstance(request, LoRARequest):
+            raise checks.invalid("lora_request", "a LoRARequest", request)
+        try:
+            with self._lock:
+                paths = self._paths(request.lora_path)
+                key = tuple((path, (info := path.stat()).st_size, info.st_mtime_ns, info.st_ctime_ns) for path in paths)
+                if key not in self._known:
+                    self._known[key] = self._read(*paths)
+                return self._known[key]
+        except (InvalidInputError, CheckpointError, OSError) as error:
+            message = f"The adapter {request.lora_name!r} cannot be used. {error}"
+            raise InvalidInputError(message, "lora_request") from error
+
+    def _paths(self, name: str) -> tuple[Path, Path]:
+        if (folder := Path(name).expanduser()).is_dir() or not name:
+            folder = folder.absolute()
+        elif folder.exists() or name.startswith((".", "/", "~")):
+            raise CheckpointError(f"{name!r} is not a folder: name the one that holds {CONFIG}.")
+        elif name in self._folders:
+            folder = self._folders[name]
+        else:
+            files = ModelFiles(name, None, self._args.download_dir, self._args.hf_token)
+            folder = self._folders[name] = files.fetch([CONFIG, *WEIGHTS])
+        weights = [folder / file for file in WEIGHTS if (folder / file).exists()]
+        if not weights or not (folder / CONFIG).exists():
+            raise CheckpointError(f"{name!r} lacks {CONFIG} or {WEIGHTS[0]}: name a folder that PEFT saved.")
+        return folder / CONFIG, weights[0]
+
+    def _read(self, config_path: Path, weights_path: Path) -> Adapter:
+        config = read_json(config_path)
+        kind = checks.choice("peft_type", config.get("peft_type", "LORA"), ("LORA", "PROMPT_TUNING"))
+        tensors = {name: read().float().clone() for name, _, _, read in open_tensors(weights_path)}
+        for name, tensor in tensors.items():
+            if not tensor.isfinite().all():
+                raise CheckpointError(f"{name} holds NaN or infinity: train or save it again.")
+        if kind == "PROMPT_TUNING":
+            return Adapter(b"", opening=self._opening(tensors))  # its rows are in the prompt's own digests
+        updates, content = self._updates(config, tensors), hashlib.sha256()
+        for name, (down, up) in sorted(updates.items()):
+            content.update(repr((name, len(down))).encode() + down.numpy().tobytes() + up.numpy().tobytes())
+        return Adapter(content.digest(), updates)
+
+    def _opening(self, tensors: dict[str, Tensor]) -> Vectors:
+        rows = tensors.pop("prompt_embeddings", None)
+        if tensors:
+            raise unsupported(f"The tensor {min(tensors)}", "merge it into the checkpoint")
+        if rows is None or rows.shape[1:] != (self._width,) or not len(rows):
+            raise CheckpointError(f"It is for another model: prompt_embeddings must be [tokens, {self._width}].")
+        return Vectors(rows.numpy())
+
+    def _updates(self, config: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, LowRank]:
+        remedy = "merge the adapter into the checkpoint"
+        if unknown := sorted(name for name, value in config.items() if value and name not in UNDERSTOOD):
+            raise unsupported(unknown[0], remedy)
+        checks.choice("bias", config.get("bias", "none"), ["none"])
+        checks.choice("init_lora_weights", config.get("init_lora_weights", True), KEEPS_THE_BASE)
+        updates = {}
+        for name in sorted(tensors):
+            if not (match := re.fullmatch(r"(?:base_model\.model\.)?(.+)\.lora_[AB]\.weight", name)):
+                raise unsupported(f"The tensor {name} (modules_to_save, or LoRA on embeddings or the head)", remedy)
+            if (target := self._target(module := match[1])) not in updates:
+                down, up = (tensors.get(f"{name[: match.end(1)]}.lora_{part}.weight") for part in "AB")
+                outputs, inputs = self._targets[target]
+                if down is None or up is None or down.shape[1:] != (inputs,) or up.shape != (outputs, len(down)):
+                    raise CheckpointError(f"It is for another model: here {module} is {outputs} by {inputs}.")
+                updates[target] = LowRank(down, up * _scale(config, module, len(down)))
+        if not updates:
+            raise CheckpointError("It holds no tensors: save it again.")
+        return updates
+
+    def _target(self, module: str) -> str:
+        """A model's body is saved with or without the name that it has under a head."""
+        name = f"{module}.weight"
+        for known in (name, name.partition(".")[2], *(t for t in self._targets if t.partition(".")[2] == name)):
+            if known in self._targets:
+                return known
+        raise CheckpointError(
+            f"It changes {module}, which {self._args.model} lacks or cannot tune: adapters apply to attention and "
+            "feed-forward layers, not to embeddings, heads or experts. Check that it was made for this model."
+        )
+
+
+def _scale(config: dict[str, Any], module: str, rank: int) -> float:
+    def setting(name: str, patterns: str) -> Any:
+        try:
+            own = [v for key, v in (config.get(patterns) or {}).items() if re.fullmatch(rf"(.*\.)?({key})", module)]
+        except (re.error, AttributeError):
+            raise checks.invalid(
+                patterns, "a dictionary from regular expressions to numbers", config[patterns]
+            ) from None
+        return own[0] if own else config.get(name, 8)
+
+    if not rank or setting("r", "rank_pattern") != rank:
+        raise CheckpointError(
+            f"{module} has rank {rank}, and {CONFIG} says otherwise: check that they belong together."
+        )
+    alpha = checks.number("lora_alpha", setting("lora_alpha", "alpha_pattern"), -1e30, 1e30)
+    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from spanwise.core.errors import CheckpointError
 from spanwise.core.files import read_json
-from spanwise.kernels.interface import Stored
+from spanwise.kernels.stored import Stored
 from spanwise.runner.hub import ModelFiles
 
 SAFETENSORS, PICKLED = ("model", "safetensors"), ("pytorch_model", "bin")
@@ -27,8 +27,7 @@ class Checkpoint:
         self._name = files.name
         self._tensors: dict[str, tuple[tuple[int, ...], Any, Any]] = {}
         for path in _shards(files, load_format, subfolder):
-            entries = _open_safetensors(path) if path.suffix == ".safetensors" else _open_pickled(path)
-            self._tensors.update({name: (shape, dtype, read) for name, shape, dtype, read in entries})
+            self._tensors.update({name: (shape, dtype, read) for name, shape, dtype, read in open_tensors(path)})
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -87,6 +86,11 @@ def _shards(files: ModelFiles, load_format: str, subfolder: str) -> list[Path]:
         f"{files.name} has no weights for load_format={load_format!r}: add model.safetensors or pytorch_model.bin, "
         'or pass load_format="dummy" for random ones.'
     )
+
+
+def open_tensors(path: Path) -> Iterator[tuple[str, tuple[int, ...], Any, Any]]:
+    """Each tensor's name, shape and dtype, and a function that reads it."""
+    return _open_safetensors(path) if path.suffix == ".safetensors" else _open_pickled(path)
 
 
 def _open_safetensors(path: Path) -> Iterator[tuple[str, tuple[int, ...], Any, Any]]:

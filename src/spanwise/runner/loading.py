@@ -11,6 +11,7 @@ from spanwise.core.errors import CheckpointError, InvalidInputError
 from spanwise.core.files import read_json
 from spanwise.kernels.interface import Kernels
 from spanwise.kernels.selection import select_kernels
+from spanwise.layers.tuning import Tuning
 from spanwise.layers.weights import Weights
 from spanwise.models.model import Model
 from spanwise.models.registry import family_of
@@ -45,17 +46,19 @@ class LoadedModel:
     kernels: Kernels[Any]
     tokenizer: Tokenizer | None
     generation: GenerationConfig
+    tuning: Tuning
     adapters: AdapterStore
 
 
 def load_model(args: EngineArgs) -> LoadedModel:
     """Everything that can be refused cheaply is checked before the weights are fetched."""
-    kernels = select_kernels(may_round=not args.exact)
+    kernels = select_kernels(may_round=not args.exact, device=args.device)
     files = ModelFiles(args.model, args.revision, args.download_dir, args.hf_token)
     folder = files.fetch(["config.json", "generation_config.json", "preprocessor_config.json", *SentenceModules.FILES])
     config = _read_config(folder, args)
     config.setdefault("preprocessor_config", read_json(folder / "preprocessor_config.json"))
-    family = family_of(config)
+    config["max_model_len"] = None if args.max_model_len == -1 else args.max_model_len  # some scalings depend on it
+    family = family_of(config, args.model_impl)
     try:
         shape = family.shape(config)
     except InvalidInputError as error:
@@ -71,11 +74,13 @@ def load_model(args: EngineArgs) -> LoadedModel:
 
     def weights(subfolder: str = "") -> Weights:
         is_dummy = args.load_format == "dummy"
-        return Weights(kernels, DummyCheckpoint(config) if is_dummy else Checkpoint(files, args.load_format, subfolder))
+        source = DummyCheckpoint(config) if is_dummy else Checkpoint(files, args.load_format, subfolder)
+        return Weights(kernels, source, bits=args.bits)
 
-    model = family(config, weights())
+    model = family(config, root := weights())
     pooler = build_pooler(model, shape, config, args, modules, weights)
-    return LoadedModel(model, pooler, shape, kernels, tokenizer, generation, AdapterStore())
+    adapters = AdapterStore(args, shape, root.tuning.targets)
+    return LoadedModel(model, pooler, shape, kernels, tokenizer, generation, root.tuning, adapters)
 
 
 class _EditableConfig(SimpleNamespace):

@@ -3,25 +3,25 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-import numpy as np
 import torch
-from cachetools import LRUCache
 from torch import Tensor
 
+from spanwise.core.adapters import Adapter
 from spanwise.core.config import Capacity
 from spanwise.core.engine_args import EngineArgs
 from spanwise.core.readout import Draw, Scores
 from spanwise.core.sequence import Sequence
 from spanwise.core.spans import Media, Picture, Span, Tokens, Vectors, View
 from spanwise.core.step import Run, Step
-from spanwise.kernels.interface import Batch, Forward
+from spanwise.kernels.interface import Batch
 from spanwise.models.vision import Stages
 from spanwise.runner.cache import Cache, Scratch
 from spanwise.runner.capacity import cache_dtype
 from spanwise.runner.loading import LoadedModel
+from spanwise.runner.passes import Passes
 
 LOGITS_BYTES = 20 << 20  # at a time, so that memory does not follow prompt length times vocabulary
-KEPT_RECORDINGS = 4
+IDLE_ADAPTERS = 7
 
 
 class Runner:
@@ -32,10 +32,14 @@ class Runner:
             if self._shape.causal
             else Scratch(self._shape, capacity, self._kernels)
         )
-        self._most_rows, self._eager = capacity.most_rows, args.enforce_eager
-        self._forwards: LRUCache[tuple[int, ...], Forward] = LRUCache(KEPT_RECORDINGS)
+        size = None if args.enforce_eager else (capacity.most_rows, self._shape.hidden_size)
+        self._passes = Passes(self._model, self._kernels, loaded.tuning, self.cache.layers, size)
+        self._tuning, self._device = loaded.tuning, self._kernels.device
+        self._adapters: tuple[Adapter, ...] = ()
         vocabulary = self._shape.vocab_size
-        self._logits = torch.empty(max(1, LOGITS_BYTES // (4 * vocabulary)), vocabulary, dtype=torch.float32)
+        self._logits = torch.empty(
+            max(1, LOGITS_BYTES // (4 * vocabulary)), vocabulary, dtype=torch.float32, device=self._device
+        )
         self._layer_states: dict[int, Tensor] = {}
         self._begun: tuple[View, Stages] | None = None
 
@@ -50,9 +54,9 @@ class Runner:
                 parts.append(self._model.embedding.lookup(ids))
                 ids = []
             if isinstance(span, Vectors):
-                parts.append(torch.from_numpy(span.rows))
+                parts.append(torch.as_tensor(span.rows, device=self._device))
             elif isinstance(span, Picture) and span.view.rows is not None:
-                parts.append(torch.from_numpy(span.view.rows[span.rows.start : span.rows.stop]))
+                parts.append(torch.as_tensor(span.view.rows[span.rows.start : span.rows.stop], device=self._device))
             elif isinstance(span, Media):
                 parts.append(self._model.embed_media(span))
         return parts[0] if len(parts) == 1 else torch.cat(parts)
@@ -62,9 +66,13 @@ class Runner:
         self._prepare(step.preparing)
         if step.runs:
             rows = self.embed(span for run in step.runs for span in run.spans)
-            *picked, final = self._forward(step.layers)(rows, self._layout(step.runs))
+            adapters = self._adapters_for(step.runs)
+            *picked, final = self._passes(rows, self._layout(step.runs, adapters), step.layers, adapters)
             self.cache.keep(step.runs, final)
             self._layer_states = dict(zip(step.layers, picked, strict=True))
+
+    def close(self) -> None:
+        """Ends whatever it runs outside this process."""
 
     def states(self, reads: list[tuple[Sequence, range]]) -> Tensor:
         return self.cache.states(reads)
@@ -89,7 +97,9 @@ class Runner:
         scores: dict[int, Scores] = {}
         for (_, top), rows in alike.items():
             chosen = logits if len(alike) == 1 else logits[rows]
-            columns = self._kernels.score(chosen, torch.tensor([ids[row] for row in rows]), top, normalise)
+            columns = self._kernels.score(
+                chosen, torch.tensor([ids[row] for row in rows], device=self._device), top, normalise
+            )
             scores.update(zip(rows, map(Scores, *(column.tolist() for column in columns)), strict=True))
         return [scores[row] for row in range(len(ids))]
 
@@ -99,13 +109,14 @@ class Runner:
             begun, self._begun = self._begun, None  # so that an interrupted stage is never resumed
             stages = begun[1] if begun and begun[0] is view else self._model.tower.encode(pixels)
             try:
-                next(stages)
+                with self._tuning.using((view.adapter,) if view.adapter else ()):
+                    next(stages)
                 self._begun = view, stages
             except StopIteration as end:
-                view.rows, view.pixels = end.value.numpy(), None
+                view.rows, view.pixels, view.adapter = end.value.cpu().numpy(), None, None
 
-    def _layout(self, runs: tuple[Run, ...]) -> Batch:
-        columns = positions, segments, indices, visible, tables, pages = [list[int]() for _ in Batch._fields]
+    def _layout(self, runs: tuple[Run, ...], adapters: tuple[Adapter, ...]) -> Batch:
+        columns = positions, segments, indices, visible, tables, choices, pages = [list[int]() for _ in Batch._fields]
         for run in runs:
             stop = run.start + run.length
             positions += run.positions
@@ -113,19 +124,13 @@ class Runner:
             indices += range(run.start, stop)
             visible += range(run.start + 1, stop + 1) if self._shape.causal else [stop] * run.length
             tables += [len(pages)] * run.length
+            choices += [adapters.index(run.adapter) if run.adapter in adapters else -1] * run.length
             pages += self.cache.pages(run, len(pages))
-        return Batch(*(torch.from_numpy(np.array(column, np.int32)) for column in columns))
+        return self._kernels.batch(columns)
 
-    def _forward(self, layers: tuple[int, ...]) -> Forward:
-        """A pass that gives the states of `layers`, then the final ones."""
-        if (known := self._forwards.get(layers)) is not None:
-            return known
-        model, caches, wanted = self._model, self.cache.layers, (*layers, self._shape.layers)
-
-        def forward(rows: Tensor, batch: Batch) -> list[Tensor]:
-            kept = {layer: x for layer, x in enumerate(model.states(rows, batch, caches)) if layer in wanted}
-            return [kept[layer] for layer in wanted]
-
-        ready = forward if self._eager else self._kernels.compile(forward, self._shape.hidden_size, self._most_rows)
-        self._forwards[layers] = ready
-        return ready
+    def _adapters_for(self, runs: tuple[Run, ...]) -> tuple[Adapter, ...]:
+        """The step's adapters. Recent ones stay beside them, so that the pass is seldom recorded anew."""
+        used = dict.fromkeys(run.adapter for run in runs if run.adapter and run.adapter.updates)
+        if not all(adapter in self._adapters for adapter in used):
+            self._adapters = (*used, *[adapter for adapter in self._adapters if adapter not in used][:IDLE_ADAPTERS])
+        return self._adapters if used else ()

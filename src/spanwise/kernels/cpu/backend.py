@@ -1,5 +1,7 @@
 """The kernel interface on a compiled library. Results are bit-identical whatever the batch or thread count."""
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,12 +11,15 @@ from spanwise.core.readout import Draw
 from spanwise.kernels.cpu import packing
 from spanwise.kernels.cpu.library import Library
 from spanwise.kernels.cpu.packing import PackedMatrix
-from spanwise.kernels.cpu.program import Argument, Kernel, Program
+from spanwise.kernels.cpu.program import Argument, Kernel, Program, Words
 from spanwise.kernels.cpu.recording import Recording
-from spanwise.kernels.interface import Batch, Forward, Heads, Kernels, Stored
+from spanwise.kernels.interface import Batch, Forward, HeadNorms, Heads, Kernels
 from spanwise.kernels.memory import Slabs
+from spanwise.kernels.stored import Blocks, Stored
 
 MOST_HEAD_DIM = 256
+PARTIAL_FLOATS = 1 << 20  # room for the attention of a few rows to a long context, by segment
+NO_MATRIX = Words(*[0] * 13)
 
 
 class CpuKernels(Kernels[PackedMatrix]):
@@ -23,16 +28,23 @@ class CpuKernels(Kernels[PackedMatrix]):
         self._library = library
         self._may_round = may_round
         self._slabs = Slabs()
+        self._partials = torch.empty(PARTIAL_FLOATS, dtype=torch.float32)
         self._recording: Recording | None = None
 
     def pack(
-        self, parts: list[Stored], bias: Tensor | None = None, activation: str = "identity", gated: bool = False
+        self,
+        weights: list[Stored] | Blocks,
+        bias: Tensor | None = None,
+        activation: str = "identity",
+        gated: bool = False,
+        lasting: bool = True,
     ) -> PackedMatrix:
-        return packing.pack(parts, bias, activation, gated, self._library.lanes, self._slabs)
+        allocate = self._slabs.zeros if lasting else _own_zeros
+        return packing.pack(weights, bias, activation, gated, self._library.lanes, allocate)
 
     def lookup(self, matrix: PackedMatrix, ids: list[int]) -> Tensor:
         out, program = np.empty((len(ids), matrix.depth), np.float32), Program()
-        program.add(Kernel.LOOKUP, len(ids), np.array(ids, np.int64), matrix.panels, matrix.dtype, matrix.depth, out)
+        program.add(Kernel.LOOKUP, len(ids), matrix.fields, np.array(ids, np.int64), out)
         self._library.run(program, 1)  # a team on the caller's thread would be a second pool
         return torch.from_numpy(out)
 
@@ -44,20 +56,52 @@ class CpuKernels(Kernels[PackedMatrix]):
         table.numpy()[rows] = values.numpy()
 
     def linear(
-        self, x: Tensor, matrix: PackedMatrix, residual: Tensor | None = None, out: Tensor | None = None
+        self,
+        x: Tensor,
+        matrix: PackedMatrix,
+        residual: Tensor | None = None,
+        out: Tensor | None = None,
+        added: Tensor | None = None,
     ) -> Tensor:
         rows = x.shape[0]
-        out = self._buffer(rows, matrix.width) if out is None else out
-        staging = self._buffer(rows, matrix.padded_depth)
-        weights = matrix.panels, matrix.dtype, matrix.panels.shape[0], matrix.bias
-        options = residual, matrix.activation, matrix.gated, self._may_round
-        self.call(Kernel.LINEAR, rows, x, matrix.depth, *weights, *options, staging, out, matrix.width)
+        out, staging = self._buffer(rows, matrix.width) if out is None else out, self._buffer(rows, matrix.staged_depth)
+        places = x, matrix.depth, staging, out, matrix.width
+        self.call(Kernel.LINEAR, rows, matrix.fields, self._may_round, *places, added, residual)
         return out
 
-    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
+    def chosen_linear(
+        self, x: Tensor, matrices: Sequence[PackedMatrix | None], choices: Tensor, width: int, split: bool = False
+    ) -> Tensor:
+        rows, picks = len(x), choices.numel() // len(x)
+        out = self._buffer(rows, picks * width)
+        staging = self._buffer(rows, max((matrix.staged_depth for matrix in matrices if matrix), default=1))
+        places = Words(self._may_round, x, x.shape[1] // (picks if split else 1), staging, out, width, None, None)
+        program = Program() if self._recording is None else self._recording.program
+        for choice, matrix in enumerate([None, *matrices], -1):
+            fields = NO_MATRIX if matrix is None else matrix.fields
+            program.add(Kernel.LINEAR, rows, fields, places, choices, picks, choice, split)
+        if self._recording is None:
+            self._library.run(program, self.threads)
+        return out
+
+    def route(self, logits: Tensor, picks: int, normalise: bool) -> tuple[Tensor, Tensor]:
+        rows, count = logits.shape
+        choices, shares = self._buffer(rows, picks, torch.int32), self._buffer(rows, picks)
+        self.call(Kernel.ROUTE, rows, logits, count, picks, normalise, choices, shares)
+        return choices, shares
+
+    def blend(self, x: Tensor, shares: Tensor, residual: Tensor | None = None) -> Tensor:
+        rows, picks = shares.shape
+        out = self._buffer(rows, x.shape[1] // picks)
+        self.call(Kernel.BLEND, rows, x, out.shape[1], shares, picks, residual, out)
+        return out
+
+    def norm(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, residual: Tensor | None = None
+    ) -> Tensor:
         rows, width = x.shape
         out = self._buffer(rows, width)
-        self.call(Kernel.NORM, rows, x, width, weight, bias, float(epsilon), out)
+        self.call(Kernel.NORM, rows, x, width, weight, bias, float(epsilon), residual, out)
         return out
 
     def add_rows(self, x: Tensor, table: Tensor, indices: Tensor) -> Tensor:
@@ -66,21 +110,33 @@ class CpuKernels(Kernels[PackedMatrix]):
         self.call(Kernel.ADD_ROWS, rows, x, width, table, indices, out)
         return out
 
-    def rotary_angles(self, positions: Tensor, frequencies: Tensor) -> Tensor:
+    def rotary_angles(self, positions: Tensor, frequencies: Tensor, scale: float = 1) -> Tensor:
         out = self._buffer(len(positions), 2 * len(frequencies))
-        self.call(Kernel.ROTARY_ANGLES, len(positions), positions, frequencies, len(frequencies), out)
+        self.call(Kernel.ROTARY_ANGLES, len(positions), positions, frequencies, len(frequencies), float(scale), out)
         return out
 
-    def attention(self, qkv: Tensor, angles: Tensor | None, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
+    def attention(
+        self,
+        qkv: Tensor,
+        angles: Tensor | None,
+        heads: Heads,
+        cache: Tensor,
+        batch: Batch,
+        norms: HeadNorms | None = None,
+    ) -> Tensor:
         if heads.dim > MOST_HEAD_DIM:
             raise CheckpointError(
                 f"The native kernels take heads of up to {MOST_HEAD_DIM} dimensions, and this model's have "
                 f"{heads.dim}: set SPANWISE_KERNELS=portable."
             )
         out = self._buffer(len(qkv), heads.queries * heads.dim)
-        sizes = heads.queries, heads.keys, heads.dim, float(heads.scale)
+        sizes = heads.queries, heads.keys, heads.dim, float(heads.scale), heads.window, float(heads.softcap)
+        turning = angles, 0 if angles is None else angles.shape[1]
+        norming = (None, 0) if norms is None else (norms.weights, float(norms.epsilon))
         paging = cache, cache.dtype, cache.stride(0), batch.indices, batch.visible, batch.tables, batch.pages
-        self.call(Kernel.ATTENTION, len(qkv), qkv, angles, *sizes, *paging, out)
+        self.call(
+            Kernel.ATTENTION, len(qkv), qkv, *turning, *norming, *sizes, *paging, self._partials, PARTIAL_FLOATS, out
+        )
         return out
 
     def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
@@ -97,6 +153,12 @@ class CpuKernels(Kernels[PackedMatrix]):
         self.call(Kernel.SCORE, rows, logits, logits.shape[1], given, top, normalise, ids, values, ranks)
         return ids, values, ranks
 
+    def exchange(self, x: Tensor, edit: Callable[[Tensor], None]) -> Tensor:
+        if self._recording is None:
+            return super().exchange(x, edit)
+        self._recording.exchange(x, edit)
+        return x
+
     def compile(self, forward: Forward, width: int, most_rows: int) -> Forward:
         x = torch.empty(most_rows, width, dtype=torch.float32)
         batch = Batch(*(torch.empty(most_rows, dtype=torch.int32) for _ in Batch._fields))
@@ -110,7 +172,7 @@ class CpuKernels(Kernels[PackedMatrix]):
         library, threads = self._library, self.threads
 
         def replay(rows: Tensor, batch: Batch) -> list[Tensor]:
-            library.run(recording.bind([rows, *batch]), threads)
+            recording.replay([rows, *batch], library, threads)
             return [rows if output is x else output[: rows.shape[0]] for output in outputs]
 
         return replay
@@ -122,7 +184,11 @@ class CpuKernels(Kernels[PackedMatrix]):
         if self._recording is None:
             self._library.run(program, self.threads)
 
-    def _buffer(self, rows: int, width: int) -> Tensor:
+    def _buffer(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
         if self._recording is None:
-            return torch.from_numpy(np.empty((rows, width), np.float32))
-        return self._recording.buffer(rows, width)
+            return torch.from_numpy(np.empty((rows, width), np.float32 if dtype is torch.float32 else np.int32))
+        return self._recording.buffer(rows, width, dtype)
+
+
+def _own_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.zeros(shape, dtype=dtype)

@@ -4,14 +4,12 @@ import ctypes
 import functools
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch  # noqa: F401  (loaded first, so that the kernels share its OpenMP runtime and threads)
 
-if TYPE_CHECKING:
-    from spanwise.kernels.cpu.program import Program
+from spanwise.kernels.cpu.program import Program
 
-FASTEST_FIRST = ("avx512_bf16", "avx512", "avx2", "neon")
+FASTEST_FIRST = ("avx512_bf16", "avx512_vnni", "avx512", "avx2_vnni", "avx2", "neon_dot", "neon")
 
 
 class Library:
@@ -29,7 +27,7 @@ class Library:
     def lanes(self) -> int:
         return int(self._native.spanwise_lanes())
 
-    def run(self, program: "Program", threads: int) -> None:
+    def run(self, program: Program, threads: int) -> None:
         self._native.spanwise_run(program.words.buffer_info()[0], len(program), threads)
 
 

@@ -1,0 +1,136 @@
+// What every matrix product shares: which rows take part, how they are tiled, and how results are written.
+// Each output is one chain of operations in depth order, whatever the tile's shape, so a row's result
+// does not depend on the rows beside it.
+#pragma once
+
+#include <vector>
+
+#include "activations.h"
+
+constexpr int64_t LINE = 64;
+
+// The rows of a call that meet its matrix.
+class Rows {
+ public:
+  int64_t count;
+
+  explicit Rows(const Linear& call) : count(call.rows), call_(call) {
+    if (!call.choices) return;
+    for (int64_t slot = 0; slot < call.rows * call.picks; slot++)
+      if (call.choices[slot] == call.choice) slots_.push_back(slot);
+    count = slots_.size();
+  }
+
+  const float* input(int64_t row) const {
+    return call_.input + (call_.choices && !call_.split ? slot(row) / call_.picks : slot(row)) * call_.input_stride;
+  }
+  float* output(int64_t row) const { return call_.output + slot(row) * call_.output_stride; }
+
+  __attribute__((noinline)) void finish(Vec (*sums)[2], int64_t first, int rows, int64_t panel) const {
+    const bool gated = call_.matrix.gated;
+    const int64_t width = call_.matrix.width, column = panel * (gated ? LANES : PANEL);
+    for (int r = 0; call_.added && r < rows; r++) {
+      const float* added = call_.added + (first + r) * width * (gated ? 2 : 1) + column;
+      sums[r][0] += load_some(added, width - column);
+      sums[r][1] += gated ? load_some(added + width, width - column) : load_some(added + LANES, width - column - LANES);
+    }
+    auto emit = [&](int64_t row, int64_t at, Vec value) {
+      if (call_.residual) value += load_some(call_.residual + row * width + at, width - at);
+      store_some(output(row) + at, value, width - at);
+    };
+    with_activation(call_.matrix.activation, [&](auto activate) {
+      for (int r = 0; r < rows; r++) {
+        if (gated) {
+          emit(first + r, column, activate(sums[r][0]) * sums[r][1]);
+        } else {
+          emit(first + r, column, activate(sums[r][0]));
+          emit(first + r, column + LANES, activate(sums[r][1]));
+        }
+      }
+    });
+  }
+
+ private:
+  int64_t slot(int64_t row) const { return call_.choices ? slots_[row] : row; }
+
+  const Linear call_;
+  std::vector<int32_t> slots_;
+};
+
+// A Tile knows a format. It has TILE_ROWS, row_bytes and panel_bytes; stage(), which lays out some rows
+// as one stream; and multiply(), which adds their products with one or two panels to the sums while it
+// prefetches from `ahead`, `pace` bytes for each line of weights that it reads.
+template <class Tile>
+class Product {
+  static constexpr int TILE_ROWS = Tile::TILE_ROWS;
+  static constexpr int64_t ROW_BLOCK_BYTES = 256 << 10;  // of staged input, to stay in L2 while weights stream past
+  static constexpr int64_t STREAM_LEAD = 1024;           // bytes that a prefetch runs ahead of a stream
+
+ public:
+  explicit Product(const Linear& call)
+      : matrix_(call.matrix), staging_(reinterpret_cast<char*>(call.staging)), tile_(call.matrix), rows_(call),
+        tiles_(ceil_div(rows_.count, TILE_ROWS)) {}
+
+  void run(Worker& worker) const {
+    if (!tiles_) return;
+    worker.for_each(tiles_, [&](int64_t tile) {
+      const int64_t first = first_row(tile), count = first_row(tile + 1) - first;
+      const float* inputs[TILE_ROWS];
+      for (int r = 0; r < count; r++) inputs[r] = rows_.input(first + r);
+      tile_.stage(inputs, count, staged(first));
+    });
+    if (rows_.count <= TILE_ROWS / 2) return run_few_rows(worker);
+
+    const int64_t blocks = ceil_div(tiles_, std::max<int64_t>(8, ROW_BLOCK_BYTES / (TILE_ROWS * tile_.row_bytes)));
+    worker.for_each(blocks * matrix_.panels, [&](int64_t task) {
+      const int64_t block = task / matrix_.panels, panel = task % matrix_.panels;
+      const int64_t first = tiles_ * block / blocks, count = tiles_ * (block + 1) / blocks - first;
+      // Between them, the tiles fetch the next panel from memory at an even pace.
+      const char* next = weights((panel + 1) % matrix_.panels);
+      const int64_t pace = ceil_div(LINE, count);
+      for (int64_t index = 0; index < count; index++) {
+        const int64_t row = first_row(first + index);
+        with_constant<TILE_ROWS>(first_row(first + index + 1) - row, [&](auto rows) {
+          multiply<rows, 1>(row, panel, next + index * pace * tile_.panel_bytes / LINE, pace);
+        });
+      }
+    });
+  }
+
+ private:
+  // So few rows leave registers for two panels, and need them to hide the multiply-add's latency.
+  // The two lie half the matrix apart, so each is an unbroken stream from one task to the next.
+  void run_few_rows(Worker& worker) const {
+    worker.for_each(matrix_.panels / 2, [&](int64_t task) {
+      with_constant<TILE_ROWS / 2>(rows_.count, [&](auto rows) {
+        multiply<rows, 2>(0, task, weights(task) + STREAM_LEAD, LINE);
+      });
+    });
+  }
+
+  // Tiles are as even as they can be: a last tile of one row would be bound by latency.
+  int64_t first_row(int64_t tile) const { return rows_.count * tile / tiles_; }
+  const char* weights(int64_t panel) const { return static_cast<const char*>(matrix_.weights) + panel * tile_.panel_bytes; }
+  char* staged(int64_t row) const { return staging_ + row * tile_.row_bytes; }
+
+  template <int ROWS, int PANELS>
+  __attribute__((noinline)) void multiply(int64_t row, int64_t panel, const char* ahead, int64_t pace) const {
+    const int64_t apart = matrix_.panels / PANELS;
+    Vec sums[ROWS][2 * PANELS];
+    UNROLLED for (int c = 0; c < 2 * PANELS; c++) {
+      const Vec bias = matrix_.bias ? load(matrix_.bias + (panel + c / 2 * apart) * PANEL + c % 2 * LANES) : Vec{};
+      UNROLLED for (int r = 0; r < ROWS; r++) sums[r][c] = bias;
+    }
+    tile_.multiply(sums, staged(row), panel, apart, ahead, pace);
+    Vec finished[PANELS][ROWS][2];
+    UNROLLED for (int r = 0; r < ROWS; r++)
+      UNROLLED for (int c = 0; c < 2 * PANELS; c++) finished[c / 2][r][c % 2] = sums[r][c];
+    for (int p = 0; p < PANELS; p++) rows_.finish(finished[p], row, ROWS, panel + p * apart);
+  }
+
+  const Matrix matrix_;
+  char* const staging_;
+  const Tile tile_;
+  const Rows rows_;
+  const int64_t tiles_;
+};

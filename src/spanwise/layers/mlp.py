@@ -1,0 +1,66 @@
+"""Feed-forward branches, plain and as a mixture of experts. A rank holds its share of the inner width."""
+
+from torch import Tensor
+
+from spanwise.kernels.stored import Index
+from spanwise.layers.linear import Linear, Projection, SummedProjection
+from spanwise.layers.weights import Weights
+
+
+class Mlp:
+    """`names` are the checkpoint's gate projection, if it has one, and its up and down projections."""
+
+    def __init__(
+        self, weights: Weights, names: tuple[str, ...], width: int, inner: int, activation: str, bias: bool = False
+    ) -> None:
+        share = weights.shard and weights.shard.share(inner)
+        self._up = _widening(Projection, weights, names[:-1], width, inner, activation, bias)
+        self._down = SummedProjection(weights, names[-1], inner, width, bias, share)
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self._down(self._up(x), residual)
+
+
+class _ExpertProjection(Linear):
+    def _bits(self, weights: Weights) -> int | None:
+        return weights.bits
+
+
+class Experts:
+    """Each row goes through its `picks` best experts. They are weighted by the router's softmax.
+
+    With `normalise`, that is taken over those picked. `names` are as in `Mlp`, under each of `experts`.
+    """
+
+    def __init__(
+        self,
+        router: Linear,
+        experts: list[Weights],
+        names: tuple[str, ...],
+        width: int,
+        inner: int,
+        activation: str,
+        picks: int,
+        normalise: bool,
+    ) -> None:
+        self._kernels, self._shard = experts[0].kernels, experts[0].shard
+        share = self._shard and self._shard.share(inner)
+        self._router, self._picks, self._normalise = router, picks, normalise
+        self._width, self._inner = width, len(range(inner)[share or slice(None)])
+        self._ups = [_widening(_ExpertProjection, own, names[:-1], width, inner, activation, False) for own in experts]
+        self._downs = [_ExpertProjection(own, inner, {names[-1]: width}, columns=share) for own in experts]
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        kernels, shard = self._kernels, self._shard
+        choices, shares = kernels.route(self._router(x), self._picks, self._normalise)
+        x = kernels.chosen_linear(x, [up.matrix for up in self._ups], choices, self._inner)
+        x = kernels.chosen_linear(x, [down.matrix for down in self._downs], choices, self._width, split=True)
+        x = kernels.blend(x, shares, None if shard and shard.rank else residual)
+        return x if shard is None else kernels.exchange(x, shard.add_up)
+
+
+def _widening(
+    kind: type[Linear], weights: Weights, names: tuple[str, ...], width: int, inner: int, activation: str, bias: bool
+) -> Linear:
+    rows: list[Index] | None = weights.shard and [weights.shard.share(inner)] * len(names)
+    return kind(weights, width, dict.fromkeys(names, inner), bias, activation, len(names) == 2, rows)

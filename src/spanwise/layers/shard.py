@@ -1,0 +1,19 @@
+"""One rank's share of the layers, under tensor parallelism."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Shard:
+    rank: int
+    size: int
+    add_up: Callable[[Tensor], None]
+    """Replaces each rank's partial sums with their total."""
+
+    def share(self, count: int, unit: int = 1) -> slice:
+        """This rank's part of `count` units. With fewer units than ranks, several ranks hold the same one."""
+        first = count * self.rank // self.size
+        return slice(first * unit, max(first + 1, count * (self.rank + 1) // self.size) * unit)
