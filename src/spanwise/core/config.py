@@ -15,6 +15,10 @@ class ModelShape:
     """If not, a prompt is computed at once, and nothing of it is cached."""
     default_positions: int | None = None
     """The context to set up for unless asked otherwise, if less than the most."""
+    query_heads: int = 0
+    """0 if the model cannot be split across ranks."""
+    wide_cache: bool = False
+    """Whether its keys or values may outgrow float16."""
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,9 @@ class LlamaConfig:
         self.attention_bias, self.mlp_bias = bool(config.get("attention_bias")), bool(config.get("mlp_bias"))
         self.tied = bool(config.get("tie_word_embeddings"))
         positions = int(size("max_position_embeddings", 2048) * self.rotary.stretch)
-        self.shape = ModelShape(size("vocab_size"), self.width, size("num_hidden_layers"), keys, dim, positions)
+        self.shape = ModelShape(
+            size("vocab_size"), self.width, size("num_hidden_layers"), keys, dim, positions, query_heads=queries
+        )
 
 
 class LlamaLayer:
