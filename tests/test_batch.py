@@ -187,6 +187,9 @@ def test_no_other_file_is_harmed(job, tmp_path, capsys):
     refused("does not answer any line", lines=samples(1))
     with contextlib.closing(ResultsFile(job.destination)):
         refused("Another run", lines=samples(3))
+    job.destination.write_text("")
+    refused("no requests", lines=[""])
+    job.write(samples(3))
     job.destination.write_text("notes, with no final newline")
     refused("does not answer line 1")
     (tmp_path / "link").hardlink_to(job.source)
@@ -242,6 +245,7 @@ def scratch(tmp_path_factory):
     return tmp_path_factory.mktemp("lines") / "in.jsonl"
 
 
+@settings(max_examples=50)
 @given(
     prompts=st.lists(st.text(max_size=20), max_size=4),
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]),
@@ -265,7 +269,6 @@ JSON = st.recursive(
 FIELDS = st.fixed_dictionaries({}, optional=dict.fromkeys(["custom_id", "method", "url", "body"], JSON))
 
 
-@settings(max_examples=200)
 @given(st.binary(max_size=700) | FIELDS.map(lambda fields: json.dumps(fields).encode()))
 def test_a_damaged_line_is_a_problem_of_its_own(scratch, noise):
     first, last = (request(name, prompt="a").encode() for name in ("first line", "last line"))

@@ -9,10 +9,11 @@ from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from spanwise import __version__
 from spanwise.core.errors import EngineStoppedError, InvalidInputError
-from spanwise.server import models
+from spanwise.server import models, playground
 from spanwise.server.auth import STATIC_FILES, KeyGuard
 from spanwise.server.errors import ApiError, json_response
 from spanwise.server.routes import ROUTES, Route
@@ -34,6 +35,7 @@ def build_app(service: Service) -> FastAPI:
         _add_route(app, service, path, route)
     _add_status_routes(app, service)
     models.add_routes(app, service)
+    playground.add_routes(app)
     _describe_bodies(app, guarded=bool(args.api_key))
 
     for kind in (ApiError, InvalidInputError, EngineStoppedError, HTTPException, Exception):
@@ -47,7 +49,21 @@ def build_app(service: Service) -> FastAPI:
         allow_headers=args.allowed_headers,
         allow_credentials=args.allow_credentials,
     )
+    if app.root_path:
+        app.add_middleware(_UnderRoot)
     return app
+
+
+class _UnderRoot:
+    """A proxy may pass its prefix on or strip it. Mounted files are found only with it, so it is put back."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and not (path := scope["path"]).startswith(f"{(root := scope['root_path'])}/"):
+            scope["path"] = f"{root}/" if path == root else root + path
+        await self._app(scope, receive, send)
 
 
 async def prepare_reply(service: Service, route: Route, request: Request) -> Response:

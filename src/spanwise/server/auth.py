@@ -6,10 +6,12 @@ import hmac
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from spanwise.server import playground
 from spanwise.server.errors import json_response
 
 STATIC_FILES = "/static"
-OPEN_PATHS = ("/health", "/docs", "/openapi.json")
+OPEN_PATHS = ("/", "/health", "/docs", "/openapi.json")
+OPEN_FOLDERS = (f"{STATIC_FILES}/", f"{playground.FILES}/")
 
 
 class KeyGuard:
@@ -33,6 +35,5 @@ class KeyGuard:
 
 
 def _is_open(scope: Scope) -> bool:
-    path, root = scope["path"], scope.get("root_path", "")
-    path = path.removeprefix(root) if path.startswith(f"{root}/") else path
-    return scope["method"] == "OPTIONS" or path in OPEN_PATHS or path.startswith(f"{STATIC_FILES}/")
+    path = scope["path"].removeprefix(scope.get("root_path", ""))
+    return scope["method"] == "OPTIONS" or path in OPEN_PATHS or path.startswith(OPEN_FOLDERS)

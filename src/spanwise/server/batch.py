@@ -60,6 +60,8 @@ def run_batch(engine_args: EngineArgs, args: ServerArgs, source: Path, destinati
                     _progress(total, results.written) as progress,
                 ):
                     asyncio.run(_Batch(service, results, progress, seed).run(itertools.chain([first], lines)))
+            elif not results.written:
+                raise InvalidInputError(f"{source} holds no requests: write one on each line.", "input_file")
             results.sync()
         except BrokenPipeError:
             raise

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import logging
 import signal
 import socket
 import ssl
@@ -17,6 +18,7 @@ from spanwise.core.logs import logger
 from spanwise.core.server_args import ServerArgs
 from spanwise.engine.async_llm import AsyncLLM
 from spanwise.engine.request_logger import RequestLogger
+from spanwise.server import playground
 from spanwise.server.app import build_app
 from spanwise.server.processors import ProcessorRegistry
 from spanwise.server.service import Service
@@ -58,6 +60,7 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
             ssl_ca_certs=args.ssl_ca_certs,
             ssl_cert_reqs=args.ssl_cert_reqs,
         )
+        logging.getLogger("uvicorn.access").addFilter(playground.is_worth_logging)
         gc.freeze()  # a full collection would otherwise walk all of PyTorch's objects, and stall every stream
         server = _DrainingServer(config, service.llm, args.shutdown_timeout)
         # uvicorn drains, then raises the signal again for the handler that it found: with this one, we exit with 0.
