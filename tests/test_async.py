@@ -8,6 +8,7 @@ from serving import slow, wait_for
 from tiny import greedy, random_ids, run, seeded, tokens
 
 from spanwise import AsyncEngineArgs, AsyncLLM, AsyncLLMEngine, DryProcessor, RequestLogger
+from spanwise.core.errors import EngineStoppedError
 from spanwise.sampling_params import RequestOutputKind
 
 IDS = random_ids(40)
@@ -129,3 +130,22 @@ def test_dry_penalises_by_the_length_of_the_repeat(tokenizer):
     assert penalties([None, 71, 72, 73, None, 71, 72]) == {73: 2}
     assert penalties(context, sequence_breakers=[tokenizer.decode(70)], tokenizer=tokenizer) == {73: 2, 74: 2}
     assert penalties([70] * 500)[70] > 1e20
+
+
+def test_a_runner_that_dies_fails_every_request_and_stops_the_engine(engine, monkeypatch):
+    background, closed = engine._background, threading.Event()
+
+    def die(step):
+        wait_for(lambda: not background._commands.empty() or len(background.engine.requests) == 2)
+        raise EngineStoppedError("Rank 1 died.")
+
+    monkeypatch.setattr(background.engine.runner, "execute", die)
+    monkeypatch.setattr(background.engine.runner, "close", closed.set, raising=False)
+
+    async def main():
+        streams = (collect(engine.generate(IDS, greedy(), name)) for name in "ab")
+        return await asyncio.gather(*streams, return_exceptions=True)
+
+    assert [repr(error) for error in asyncio.run(main())] == ["EngineStoppedError('Rank 1 died.')"] * 2
+    assert engine.errored
+    assert closed.wait(5)

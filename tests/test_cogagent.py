@@ -1,11 +1,13 @@
 import contextlib
 
 import pytest
+import tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from spanwise.cogagent import Action, Box, draw, parse_action, parse_reply, write_prompt
+from spanwise import SamplingParams
+from spanwise.cogagent import FORMATS, Action, Box, draw, grammar, parse_action, parse_reply, write_prompt
 
 CLICK = "CLICK(box=[[086,100,300,200]], element_type='可点击文本', element_info='全部标为已读')"
 BOX = Box(86, 100, 300, 200)
@@ -91,3 +93,52 @@ def test_boxes_map_to_pixels_and_points_and_are_drawn():
     drawn = draw(screenshot, [parse_action(CLICK), Action("END")])
     assert [drawn.getpixel(point) for point in ((172, 150), (600, 200), (386, 150))] == [(255, 0, 0)] * 2 + [(255,) * 3]
     assert screenshot.getpixel((172, 150)) == (255,) * 3
+
+
+def test_whatever_the_grammar_admits_parses(llm):
+    # The bias keeps lines and strings short, and fills them with what might mislead the parser.
+    tokenizer = llm.get_tokenizer()
+    weights = {"\n": 4.5, "'": 5, "\\": 4, **dict.fromkeys('),="]', 3.5)}
+    bias = {tokenizer.encode(text, add_special_tokens=False)[0]: weight for text, weight in weights.items()}
+    names, heading = set(), tokenizer.encode("\nAction: ", add_special_tokens=False)
+
+    def leave_the_plan(output_ids, logits):
+        for length in range(1, len(heading)):
+            if output_ids[-length:] == heading[:length]:
+                logits[heading[length]] += 12 if length == 1 else 100
+        return logits
+
+    for seed, format in enumerate(FORMATS):
+        params = SamplingParams(
+            n=12, seed=100 * seed, temperature=2, max_tokens=600, structured_outputs=grammar(format)
+        )
+        params.logit_bias = {token: 2 * weight for token, weight in bias.items()}
+        params.logits_processors = [leave_the_plan]
+        for output in tiny.run(llm, "Task", params).outputs:
+            assert output.finish_reason == "stop"
+            reply = parse_reply(output.text)
+            parts = (reply.status, "Status"), (reply.plan, "Plan"), (reply.sensitive, "Sensitive")
+            assert all((part is not None) == (name in format) for part, name in parts)
+            names.add(reply.operation.name)
+    assert len(names) >= 12
+
+
+@pytest.mark.parametrize(
+    ("operation", "admitted"),
+    [
+        (CLICK, True),
+        ("TYPE(box=[[086,100,300,200]], text='it\\'s', element_type='box', element_info='name')", True),
+        ("SCROLL_DOWN(box=[[000,086,999,932]], element_type='page', step_count=5)", True),
+        ("GESTURE(actions=[KEY_DOWN(key='Ctrl'), KEY_PRESS(key='A')])", True),
+        ("LAUNCH(app='None', url='example.org')", True),
+        ("CLICK(box=[[1,2,3,1001]])", False),
+        ("TYPE(box=[[1,2,3,4]], element_type='a', text='b', element_type='c')", False),
+        ("END()\nGrounded Operation: END()", False),
+    ],
+)
+def test_the_grammar_admits_what_the_model_writes(llm, operation, admitted):
+    text = f"Status: None\nPlan: 1. Open it.\n2. Mark it.\nAction: Click it.\nGrounded Operation: {operation}"
+    ids = llm.get_tokenizer().encode(text, add_special_tokens=False)
+    params = tiny.greedy(len(ids), structured_outputs=grammar(FORMATS[-1]), logits_processors=[tiny.script(ids)])
+    output = tiny.run(llm, "Task", params).outputs[0]
+    assert ((output.text, output.finish_reason) == (text, "stop")) == admitted

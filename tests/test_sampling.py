@@ -45,7 +45,7 @@ IDS = random_ids(21)
         {"truncate_prompt_tokens": 0},
         {"best_of": 3},
         {"use_beam_search": True},
-        {"structured_outputs": {"regex": "a"}},
+        {"structured_outputs": "a"},
         {"thinking_token_budget": 5},
     ],
     ids=lambda options: str(options)[:40],

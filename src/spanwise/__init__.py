@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from spanwise.core.pooling_params import PoolerConfig as PoolerConfig
     from spanwise.core.pooling_params import PoolingParams as PoolingParams
     from spanwise.core.sampling_params import SamplingParams as SamplingParams
+    from spanwise.core.structured_outputs import GuidedDecodingParams as GuidedDecodingParams
+    from spanwise.core.structured_outputs import StructuredOutputsParams as StructuredOutputsParams
     from spanwise.engine.async_llm import AsyncLLM as AsyncLLM
     from spanwise.engine.async_llm_engine import AsyncLLMEngine as AsyncLLMEngine
     from spanwise.engine.llm import LLM as LLM
@@ -58,6 +60,7 @@ _EXPORTS = {
     ],
     "core.pooling_params": ["PoolerConfig", "PoolingParams"],
     "core.sampling_params": ["SamplingParams"],
+    "core.structured_outputs": ["GuidedDecodingParams", "StructuredOutputsParams"],
     "engine.async_llm": ["AsyncLLM"],
     "engine.async_llm_engine": ["AsyncLLMEngine"],
     "engine.request_logger": ["RequestLogger"],

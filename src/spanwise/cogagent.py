@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw
 
 from spanwise.core import checks
 from spanwise.core.errors import InvalidInputError
+from spanwise.core.structured_outputs import StructuredOutputsParams
 
 __all__ = [
     "FORMATS",
@@ -18,6 +19,7 @@ __all__ = [
     "Box",
     "Reply",
     "draw",
+    "grammar",
     "parse_action",
     "parse_reply",
     "write_prompt",
@@ -42,12 +44,32 @@ _REQUIRED = {
     "QUOTE_CLIPBOARD": ("output",),
     "LLM": ("prompt", "output"),
 }
+_OPTIONAL = {
+    "LAUNCH": ("url",),
+    "QUOTE_TEXT": ("auto_scroll", "result"),
+    "QUOTE_CLIPBOARD": ("result",),
+    "LLM": ("result",),
+}
 _TEXTS = ("text", "key", "app", "url", "prompt", "output", "result", "element_type", "element_info")
 _TYPES = {"step_count": int, "auto_scroll": bool, "box": list, "actions": list, **dict.fromkeys(_TEXTS, str)}
 
 # The model does not always escape a quote, so a string ends only where an argument can.
 _STRING = re.compile(r"""(['"])((?:\\.|[^\\])*?)\1(?=\s*(?:,\s*\w+\s*=|,?\s*\)\s*(?:$|\]|,\s*[A-Z_]+\()))""", re.DOTALL)
 _MOST_CHARACTERS, _MOST_DEPTH = 20_000, 4
+
+# Their bounds keep an operation under _MOST_CHARACTERS. A string holds no bare quote, so it ends where it seems to.
+_TERMINALS = r"""
+TEXT: /'([^'\\\n]|\\[^\n]){0,1000}'/
+KEY: /'([^'\\\n]|\\[^\n]){1,30}'/
+BOX: "[[" CORNER "," CORNER "," CORNER "," CORNER "]]"
+CORNER: /[0-9]{1,3}/
+COUNT: /[0-9]{1,3}/
+FLAG: "True" | "False"
+KEYS: "[" STROKE (", " STROKE){0,19} "]"
+STROKE: ("KEY_PRESS" | "KEY_DOWN" | "KEY_UP") "(key=" KEY ")"
+LINE: /[^\n]+/ & ~/.*Grounded Operation:.*/
+"""
+_TERMINAL_OF = {"box": "BOX", "step_count": "COUNT", "auto_scroll": "FLAG", "actions": "KEYS", "key": "KEY"}
 
 
 @dataclass(frozen=True)
@@ -110,6 +132,33 @@ def write_prompt(
     steps = "".join(f"\n{index}. {operation}\t{sentence}" for index, (operation, sentence) in enumerate(pairs))
     platform, format = checks.choice("platform", platform, PLATFORMS), checks.choice("format", format, FORMATS)
     return f"Task: {task}\nHistory steps: {steps}\n(Platform: {platform})\n(Answer in {format} format.)"
+
+
+def grammar(format: str = FORMATS[1]) -> StructuredOutputsParams:
+    """For `SamplingParams(structured_outputs=...)`: admits only replies in this format that `parse_reply` accepts."""
+    sections = checks.choice("format", format, FORMATS).split("-")
+    lines = [f'"{name}: " LINE "\\n"' for name in sections[: sections.index("Operation")]]
+    if "Plan" in sections:  # it may run over several lines
+        lines[sections.index("Plan")] += ' ((LINE & ~/\\s*(Status|Plan|Action):.*/) "\\n")*'
+    flag = '"\\n<<" ("敏感" | "一般") "操作>>"' if "Sensitive" in sections else ""
+    reply = f'start: REPLY\nREPLY: {" ".join(lines)} "Grounded Operation: " OPERATION {flag}'
+    return StructuredOutputsParams(grammar=f"{reply}\nOPERATION: {' | '.join(map(_call_rule, _REQUIRED))}{_TERMINALS}")
+
+
+def _call_rule(name: str) -> str:
+    def argument(key: str) -> str:
+        return f'"{key}=" {_TERMINAL_OF.get(key, "TEXT")}'
+
+    def optional(*keys: str) -> str:
+        return "".join(f' (", " {argument(key)})?' for key in keys)
+
+    if not (keys := ("app",) if name == "LAUNCH" else _REQUIRED[name]):
+        return f'"{name}()"'
+    rest = "".join(f' ", " {argument(key)}' for key in keys[1:]) + optional(*_OPTIONAL.get(name, ()))
+    if "box" in keys:
+        element = optional("element_type", "element_info")
+        rest = f" ({element}{rest} |{rest}{element})"
+    return f'"{name}(" {argument(keys[0])}{rest} ")"'
 
 
 def parse_reply(text: str) -> Reply:

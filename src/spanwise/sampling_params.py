@@ -1,5 +1,6 @@
 """An import path of vLLM's."""
 
 from spanwise.core.sampling_params import LogitsProcessor, RequestOutputKind, SamplingParams
+from spanwise.core.structured_outputs import GuidedDecodingParams, StructuredOutputsParams
 
-__all__ = ["LogitsProcessor", "RequestOutputKind", "SamplingParams"]
+__all__ = ["GuidedDecodingParams", "LogitsProcessor", "RequestOutputKind", "SamplingParams", "StructuredOutputsParams"]

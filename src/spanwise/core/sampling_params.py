@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 
 from spanwise.core import checks
 from spanwise.core.errors import InvalidInputError, unsupported
+from spanwise.core.structured_outputs import StructuredOutputsParams, checked_structure
 
 MOST_SAMPLES = 16384
 MOST_LOGPROB_IDS = 128
@@ -29,8 +30,6 @@ class _RefusedParams:
     use_beam_search: bool = False
     length_penalty: float = 1.0
     early_stopping: bool | str = False
-    structured_outputs: Any = None
-    guided_decoding: Any = None
     flat_logprobs: bool = False
     stream_interval: int | None = None
     thinking_token_budget: int | None = None
@@ -63,6 +62,9 @@ class SamplingParams(_RefusedParams):
     bad_words: list[str] | None = None
     logits_processors: list[LogitsProcessor] | None = None
     extra_args: dict[str, Any] | None = None
+    structured_outputs: StructuredOutputsParams | None = None
+    guided_decoding: StructuredOutputsParams | None = None
+    """Its older name. A value is moved from here to there."""
 
     max_tokens: int | None = 16
     min_tokens: int = 0
@@ -91,6 +93,7 @@ class SamplingParams(_RefusedParams):
                 raise unsupported(refused.name)
         self._check_draw()
         self._check_adjustments()
+        self._check_structure()
         self._check_stops()
         self._check_reports()
 
@@ -145,6 +148,15 @@ class SamplingParams(_RefusedParams):
             if not isinstance(self.extra_args, Mapping):
                 raise checks.invalid("extra_args", "a dictionary", self.extra_args)
             self.extra_args = dict(self.extra_args)
+
+    def _check_structure(self) -> None:
+        if self.structured_outputs is not None:
+            if self.guided_decoding is not None:
+                raise InvalidInputError("Pass structured_outputs or guided_decoding, not both.", "guided_decoding")
+            self.structured_outputs = checked_structure("structured_outputs", self.structured_outputs)
+        elif self.guided_decoding is not None:
+            self.structured_outputs = checked_structure("guided_decoding", self.guided_decoding)
+            self.guided_decoding = None
 
     def _check_stops(self) -> None:
         self.max_tokens = checks.optional_integer("max_tokens", self.max_tokens, 0)

@@ -61,16 +61,19 @@ class BackgroundEngine:
         self.engine = Engine(args)
         self._commands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._streams: dict[str, OutputStream] = {}
+        self._ending: str | None = None
+        """Why it stopped, once it has."""
+        self._accepting = threading.Lock()
         self._thread = threading.Thread(target=self._work, name="spanwise-engine", daemon=True)
         self._thread.start()
 
     @property
     def alive(self) -> bool:
-        return self._thread.is_alive()
+        return self._ending is None and self._thread.is_alive()
 
     def submit(self, requests: Sequence[Request]) -> OutputStream:
         stream = OutputStream(requests)
-        self._commands.put(lambda: self._add(requests, stream))
+        self._ask(lambda: self._add(requests, stream))
         return stream
 
     def release(self, stream: OutputStream) -> None:
@@ -81,7 +84,7 @@ class BackgroundEngine:
     def call(self, command: Callable[[], T]) -> "asyncio.Future[T]":
         done: Future[T] = Future()
         done.set_running_or_notify_cancel()  # it runs even if its caller stops waiting
-        self._commands.put(lambda: done.set_result(command()))
+        self._ask(lambda: done.set_result(command()))
         return asyncio.wrap_future(done)
 
     def abort(self, request_ids: list[str]) -> None:
@@ -93,15 +96,37 @@ class BackgroundEngine:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
+    def _ask(self, command: Callable[[], object]) -> None:
+        with self._accepting:
+            if self._ending is not None:
+                raise EngineStoppedError(self._ending)
+            self._commands.put(command)
+
     def _work(self) -> None:
+        ending = self._serve()
+        with self._accepting:
+            self._ending = ending
+        try:
+            while not self._commands.empty():  # their senders are waiting
+                if (command := self._commands.get()) is not None:
+                    command()
+        finally:
+            self._fail_all(EngineStoppedError, ending)
+            self.engine.close()
+
+    def _serve(self) -> str:
+        """Runs commands and steps until it must stop, and says why."""
         while True:
             try:
                 while not (self.engine.requests and self._commands.empty()):
                     if (command := self._commands.get()) is None:
-                        return self._fail_all(EngineStoppedError, "The engine was shut down.")
+                        return "The engine was shut down."
                     command()
                     del command  # or an idle engine would keep its last request alive
                 self._deliver(self.engine.step())
+            except EngineStoppedError as error:
+                logger.error("The engine has stopped: %s", error)
+                return str(error)
             except BaseException as error:  # a processor may even call sys.exit
                 logger.exception("A step failed, and with it every open request.")
                 self.engine.reset()

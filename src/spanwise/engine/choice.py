@@ -47,11 +47,12 @@ class Choice:
         sequence, sampler = self.sequence, self.sequence.readout(Sampler)
         new = sequence.output_ids[self.taken :]
         for token in new:
-            if self._logprobs is not None and sampler is not None:
+            assert sampler is not None
+            if self._logprobs is not None:
                 self._logprobs.append(self._writer.entry(sampler.scores[self.taken]))
                 self._cumulative += sampler.scores[self.taken].values[0]
             self.taken += 1
-            self._add_text(token)
+            self._add_text(token, sampler)
         if sequence.finish_reason is not None and self._stream is not None:
             self.text += self._stream.flush()
         return bool(new) or sequence.finish_reason is not None
@@ -74,11 +75,11 @@ class Choice:
             hidden_states=None if states is None else states.result(),
         )
 
-    def _add_text(self, token: int) -> None:
+    def _add_text(self, token: int, sampler: Sampler) -> None:
         params, sequence = self._params, self.sequence
         if self._stream is None or self._detokenizer is None:
             return
-        is_stop_token = sequence.finish_reason == "stop" and self.taken == len(sequence.output_ids)
+        is_stop_token = token in sampler.plan.ending_ids
         special = self._detokenizer.special_ids
         if (is_stop_token and not params.include_stop_str_in_output) or (
             params.skip_special_tokens and token in special
@@ -90,12 +91,13 @@ class Choice:
         known = len(self.text)
         self.text += new
         if self._stops and self.taken > params.min_tokens:
-            self._check_stops(known)
+            self._check_stops(known, sampler)
 
-    def _check_stops(self, known: int) -> None:
+    def _check_stops(self, known: int, sampler: Sampler) -> None:
         found = [(at, stop) for stop in self._stops if (at := self.text.find(stop, max(0, known - len(stop) + 1))) >= 0]
         if found:
             at, stop = min(found)
             self.text = self.text[: at + len(stop) if self._params.include_stop_str_in_output else at]
             self._stream = None
-            self.sequence.finish("stop", stop)
+            is_valid = sampler.guide is None or sampler.guide.accepts(self.text)
+            self.sequence.finish("stop" if is_valid else "length", stop)

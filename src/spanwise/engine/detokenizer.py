@@ -37,6 +37,13 @@ class Detokenizer:
                 return bytes(BYTE_OF[character] for character in name)
         return text.encode()
 
+    def control_ids(self) -> dict[str, int]:
+        """By name: the special tokens, and added ones such as `<think>`, which many tokenizers leave unmarked."""
+        tokenizer = self._tokenizer
+        added = range(tokenizer.vocab_size, len(tokenizer))
+        names = {token: tokenizer.convert_ids_to_tokens(token) or "" for token in (*self.special_ids, *added)}
+        return {name: token for token, name in names.items() if token in self.special_ids or re.fullmatch("<.+>", name)}
+
     def _after_anchor(self, ids: list[int]) -> str:
         return self._tokenizer.decode(self._anchor + ids)[self._anchor_length :]
 

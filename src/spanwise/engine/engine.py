@@ -91,7 +91,7 @@ class Engine:
         form = {"prompt" if isinstance(text_or_ids, str) else "prompt_token_ids": text_or_ids}
         if not len(prompt := self.intake.parser.read(form, add_special_tokens)):
             raise InvalidInputError("There is nothing to embed: pass at least one token.", "text_or_ids")
-        return self.runner.embed(prompt.spans)
+        return self.runner.embed(prompt.spans).cpu()
 
     def forget_prefixes(self) -> None:
         self.scheduler.pool.forget()
@@ -109,6 +109,11 @@ class Engine:
         self.scheduler = Scheduler(self.capacity)
         self.forget_prefixes()
         self.requests = {}
+
+    def close(self) -> None:
+        """Ends what the runner started, such as the other ranks' processes."""
+        if close := getattr(self.runner, "close", None):
+            close()
 
     def _report(self, request: Request, sequences: list[Sequence]) -> Output | None:
         if failed := next((sequence for sequence in sequences if sequence.finish_reason == "error"), None):

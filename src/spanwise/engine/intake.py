@@ -1,8 +1,13 @@
 """Checks a prompt and its parameters against the model, and builds the request with its readouts."""
 
+import math
 import random
+import threading
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
 
 from spanwise.core import checks
 from spanwise.core.adapters import Adapter
@@ -14,6 +19,7 @@ from spanwise.core.readout import Readout
 from spanwise.core.sampling_params import SamplingParams
 from spanwise.core.sequence import Sequence
 from spanwise.core.spans import Prompt
+from spanwise.core.structured_outputs import StructuredOutputsParams
 from spanwise.engine.detokenizer import Detokenizer
 from spanwise.engine.generation import GenerationRequest
 from spanwise.engine.request import PoolingRequest
@@ -25,6 +31,9 @@ from spanwise.readouts.hidden_states import HiddenStates
 from spanwise.readouts.prompt_scores import PromptScorer, ScoreCache
 from spanwise.readouts.sampling import Sampler, SamplingPlan
 from spanwise.runner.loading import LoadedModel
+
+if TYPE_CHECKING:
+    from spanwise.readouts.grammars import Grammars, Guide
 
 
 class Intake:
@@ -62,6 +71,8 @@ class Intake:
         ending = (self._eos_id, *model.generation.eos_ids)
         self._eos_ids = {token for token in ending if token is not None and 0 <= token < shape.vocab_size}
         self._seeds = random.Random(args.seed)
+        self._grammars: Grammars | None = None
+        self._grammars_lock = threading.Lock()
 
     def request(
         self,
@@ -153,11 +164,36 @@ class Intake:
             seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
             max_tokens=room if params.max_tokens is None else min(params.max_tokens, room),
             eos_id=None if params.ignore_eos else self._eos_id,
-            stop_ids=frozenset(stop_ids if params.ignore_eos else stop_ids | self._eos_ids),
+            ending_ids=frozenset(stop_ids if params.ignore_eos else stop_ids | self._eos_ids),
             top_logprobs=0 if params.logprob_token_ids else top,
             logprobs_mode=self._args.logprobs_mode,
         )
-        return Sampler(plan, Adjustments(params, prompt, bans))
+        guide = params.structured_outputs and self._guide(params.structured_outputs, plan.ending_ids, bans)
+        return Sampler(plan, Adjustments(params, prompt, bans), guide)
+
+    def _guide(self, structure: StructuredOutputsParams, ending_ids: frozenset[int], bans: Bans) -> "Guide":
+        from spanwise.readouts.grammars import Grammars, Guide
+
+        self.parser.require_tokenizer("structured_outputs", "use allowed_token_ids")
+        assert self.detokenizer is not None
+        vocab_size = self._shape.vocab_size
+        with self._grammars_lock:
+            if self._grammars is None:
+                # The bytes are the detokenizer's, so a grammar judges exactly the text that is returned.
+                pieces = [self.detokenizer.bytes_of(token) for token in range(vocab_size)]
+                controls = {name: id for name, id in self.detokenizer.control_ids().items() if id < vocab_size}
+                for name, token in controls.items():
+                    pieces[token] = name.encode()
+                self._grammars = Grammars(pieces, controls)
+        guide = Guide(self._grammars, self._grammars.compile(structure), ending_ids)
+        # NumPy's, as PyTorch would start a second pool of threads beside the engine's.
+        first = np.zeros(vocab_size, np.float32)
+        guide.apply(torch.from_numpy(first))
+        first[bans.banned_after([])] = -math.inf
+        if first[bans.allowed or slice(None)].max() < 0:
+            message = "The request's stop ids and bans rule out every token that structured_outputs can start with."
+            raise InvalidInputError(f"{message} Relax one.", "structured_outputs")
+        return guide
 
     def _bad_word_ids(self, params: SamplingParams) -> list[list[int]]:
         if not params.bad_words:

@@ -47,7 +47,7 @@ class LLM:
         self._loaded: Engine | None = Engine(EngineArgs(model, **options))  # type: ignore[arg-type]
         self._ids = itertools.count()
         self._turn = threading.Lock()
-        self._driver: int | None = None
+        self._callers: set[int] = set()
 
     def generate(
         self,
@@ -167,7 +167,9 @@ class LLM:
     def close(self) -> None:
         """Frees the weights and the cache."""
         with self._take_turn():
-            self._loaded = None
+            engine, self._loaded = self._loaded, None
+            if engine is not None:
+                engine.close()
 
     def __enter__(self) -> Self:
         return self
@@ -217,14 +219,14 @@ class LLM:
 
     @contextmanager
     def _take_turn(self) -> Iterator[None]:
-        if self._turn.locked() and self._driver == threading.get_ident():
+        if (caller := threading.get_ident()) in self._callers:
             raise RuntimeError("A logits processor cannot call the LLM that it runs in: load a second one.")
-        with self._turn:
-            try:
-                self._driver = threading.get_ident()
+        try:
+            self._callers.add(caller)
+            with self._turn:
                 yield
-            finally:
-                self._driver = None
+        finally:
+            self._callers.discard(caller)
 
 
 def _gather(prompts: Any, **keywords: Any) -> list[Any]:

@@ -12,4 +12,7 @@ class Observer:
     def generated(self, request: Request, tokens: int, previous_time: float | None) -> None:
         """`previous_time` is when it last had a token, if it has had one."""
 
+    def speculated(self, guessed: int, accepted: int) -> None:
+        """A step checked one sequence's guesses, of which the first `accepted` were right."""
+
     def finished(self, request: Request) -> None: ...

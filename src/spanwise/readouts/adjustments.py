@@ -3,6 +3,7 @@
 import copy
 import math
 from collections import Counter
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -13,6 +14,9 @@ from spanwise.core.sequence import Sequence
 from spanwise.core.spans import Prompt
 from spanwise.readouts.processors import Processor
 
+if TYPE_CHECKING:
+    from spanwise.readouts.grammars import Guide
+
 
 class Bans:
     """The tokens that may not come next. It has no state, so forks share it."""
@@ -22,10 +26,11 @@ class Bans:
     ) -> None:
         self._min_tokens, self._ending_ids, self._bad_words = params.min_tokens, list(ending_ids), bad_words
         self._biased_out = [token for token, bias in (params.logit_bias or {}).items() if bias == -math.inf]
-        self._allowed = None if params.allowed_token_ids is None else torch.tensor(params.allowed_token_ids)
+        self.allowed = params.allowed_token_ids
+        self._allowed = None if self.allowed is None else torch.tensor(self.allowed)
 
-        banned = set(self._banned_after([]))
-        if all(token in banned for token in params.allowed_token_ids or range(vocab_size)):
+        banned = set(self.banned_after([]))
+        if all(token in banned for token in self.allowed or range(vocab_size)):
             raise InvalidInputError(
                 "allowed_token_ids, bad_words, logit_bias and min_tokens together ban every token: relax one.",
                 "allowed_token_ids",
@@ -33,12 +38,13 @@ class Bans:
 
     def apply(self, output_ids: list[int], logits: Tensor) -> None:
         if self._allowed is not None:
-            kept = logits[self._allowed]
-            logits.fill_(-math.inf)[self._allowed] = kept
-        if banned := self._banned_after(output_ids):
+            self._allowed = allowed = self._allowed.to(logits.device)
+            kept = logits[allowed]
+            logits.fill_(-math.inf)[allowed] = kept
+        if banned := self.banned_after(output_ids):
             logits[banned] = -math.inf
 
-    def _banned_after(self, output_ids: list[int]) -> list[int]:
+    def banned_after(self, output_ids: list[int]) -> list[int]:
         completing = [
             word[-1] for word in self._bad_words if len(word) == 1 or output_ids[1 - len(word) :] == word[:-1]
         ]
@@ -70,23 +76,26 @@ class Adjustments:
     def record(self, token: int) -> None:
         self._counts[token] += 1
 
-    def apply(self, sequence: Sequence, logits: Tensor) -> None:
+    def apply(self, sequence: Sequence, logits: Tensor, guide: "Guide | None") -> None:
         if self._bias is not None:
-            logits[self._bias[0]] += self._bias[1]
+            ids, addends = (column.to(logits.device) for column in self._bias)
+            logits[ids] += addends
         self._bans.apply(sequence.output_ids, logits)
         if self._processors:
             for processor in self._processors:
                 processor.apply(sequence, logits)
             self._bans.apply(sequence.output_ids, logits)  # a processor may have lifted one
+            if guide is not None:
+                guide.apply(logits)
         if self._penalises:
             self._penalise(logits)
 
     def _penalise(self, logits: Tensor) -> None:
         params = self._params
-        generated = torch.tensor(list(self._counts), dtype=torch.int64)
+        generated = torch.tensor(list(self._counts), dtype=torch.int64, device=logits.device)
         if (penalty := params.repetition_penalty) != 1:
-            seen = torch.cat([self._prompt_ids, generated])
+            seen = torch.cat([self._prompt_ids.to(logits.device), generated])
             values = logits[seen]
             logits[seen] = torch.where(values > 0, values / penalty, values * penalty)
-        counts = torch.tensor(list(self._counts.values()), dtype=torch.float32)
+        counts = logits.new_tensor(list(self._counts.values()))
         logits[generated] -= counts * params.frequency_penalty + params.presence_penalty

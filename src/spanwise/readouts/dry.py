@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from spanwise.core import checks
@@ -60,5 +59,5 @@ class DryProcessor:
             if length >= self._allowed_length and following is not None and not self._breaks(following):
                 longest[following] = max(length, longest.get(following, 0))
         penalties = [self._multiplier * math.pow(self._base, n - self._allowed_length) for n in longest.values()]
-        logits[list(longest)] -= torch.tensor([min(penalty, 1e30) for penalty in penalties], dtype=logits.dtype)
+        logits[list(longest)] -= logits.new_tensor([min(penalty, 1e30) for penalty in penalties])
         return logits

@@ -41,7 +41,7 @@ class HiddenStates(Readout):
                 states = torch.stack([head.layer_states(sequence, positions, layer) for layer in readout.layers])
             else:
                 states = head.states([(sequence, positions)])
-            readout._chunks.append(states)
+            readout._chunks.append(states.cpu())
 
     def result(self) -> Tensor | None:
         """`[positions, hidden]` for all and `[hidden]` for the last; with layers, one of those for each."""

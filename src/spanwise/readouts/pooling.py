@@ -73,14 +73,16 @@ class Pooling(TensorReadout):
     def run(cls, reads: list[tuple[Self, Sequence, range]], head: Head) -> None:
         by_recipe = defaultdict(list)
         for readout, sequence, positions in reads:
-            states = head.states([(sequence, positions)]).numpy()
+            found = head.states([(sequence, positions)])
+            states = found.cpu().numpy()
             pooled = np.concatenate([POOLINGS[name](states) for name in readout.recipe.poolings], 1, dtype=np.float32)
-            by_recipe[readout.recipe].append((readout, pooled))
+            by_recipe[readout.recipe, found.device].append((readout, pooled))
             sequence.finish("stop")
-        for recipe, group in by_recipe.items():
+        for (recipe, device), group in by_recipe.items():
             rows = torch.from_numpy(np.concatenate([pooled for _, pooled in group]))
             for layer in recipe.layers:
-                rows = layer(rows)
+                rows = layer(rows.to(device))
+            rows = rows.cpu()
             for (readout, _), own in zip(group, rows.split([len(pooled) for _, pooled in group]), strict=True):
                 values = FINISHES[readout._finish](own.numpy()[:, : readout._dimensions].astype(np.float64))
                 readout.result = torch.from_numpy(
@@ -99,5 +101,5 @@ class MapDrawing(TensorReadout):
         for readout, sequence, positions in reads:
             (image,) = (span for span in sequence.prompt.spans if isinstance(span, Media))
             states = [head.layer_states(sequence, positions, layer) for layer in readout.layers]
-            readout.result = readout._model.draw_map(image, states)
+            readout.result = readout._model.draw_map(image, states).cpu()
             sequence.finish("stop")

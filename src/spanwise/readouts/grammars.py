@@ -1,0 +1,168 @@
+"""Compiles grammars with llguidance, and follows one along a sequence."""
+
+import copy
+import functools
+import math
+import threading
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from cachetools import LRUCache
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from torch import Tensor
+
+from spanwise.core.errors import InvalidInputError
+from spanwise.core.structured_outputs import StructuredOutputsParams
+from spanwise.readouts.lark import MOST_CHARACTERS, write_lark
+
+MOST_KEPT_GRAMMARS = 128
+KEPT_MASK_BYTES = 32 << 20
+
+# Otherwise fixed text has one spelling in tokens, which another of the request's bans may rule out.
+_ANY_SPELLING = '\n%llguidance {"no_forcing": true}\n'
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """A mask has a bit for each token, and one more that says whether the text may end."""
+
+    matcher: LLMatcher
+    """At the start. It is only ever copied."""
+    first_mask: bytes
+    marker: bytes
+    free_masks: Mapping[bytes, bytes]
+    """Before the marker has passed, by how much of it the text ends with."""
+    size: int
+
+
+class Grammars:
+    """One model's compiled grammars. Any thread may ask for one, and other threads run while it compiles."""
+
+    def __init__(self, pieces: list[bytes], special_ids: Mapping[str, int]) -> None:
+        """`pieces` has the bytes of each output of the model, and none for those that the tokenizer lacks."""
+        self.pieces, self._special_ids = pieces, special_ids
+        # The library's end token is one past the model's, so that each request may choose its own.
+        tokens = SimpleNamespace(
+            tokens=[*pieces, b"<end of the grammar>"],
+            eos_token_id=len(pieces),
+            bos_token_id=None,
+            special_token_ids=[*special_ids.values(), len(pieces)],
+        )
+        self.tokenizer = LLTokenizer(_NeverEncoding(tokens), slices=LLTokenizer.json_slices())
+        self.end_mask = (1 << len(pieces)).to_bytes(4 * (len(pieces) // 32 + 1), "little")
+        least = 2 * MOST_CHARACTERS // MOST_KEPT_GRAMMARS
+        self._kept: LRUCache[tuple[str, str], Grammar] = LRUCache(
+            2 * MOST_CHARACTERS, lambda kept: max(kept.size, least)
+        )
+        self._lock = threading.Lock()
+        self.ceiling = functools.lru_cache(KEPT_MASK_BYTES // (4 * len(pieces)))(
+            functools.partial(_ceiling, len(pieces))
+        )
+
+    def compile(self, params: StructuredOutputsParams) -> Grammar:
+        key = write_lark(params, self._special_ids), params.after or ""
+        with self._lock:
+            grammar = self._kept.get(key)
+        if grammar is None:
+            grammar = self._build(params.kind, *key)
+            with self._lock:
+                self._kept[key] = grammar
+        return grammar
+
+    def _build(self, field: str, source: str, after: str) -> Grammar:
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self.tokenizer, f" {source}{_ANY_SPELLING}", log_level=0, limits=limits)
+        # A warning means that some part would not be enforced.
+        if problems := [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings():
+            raise InvalidInputError(f"{field} is malformed or not supported: {_cause(problems[0])}", field)
+        first_mask = matcher.compute_bitmask()
+        if matcher.is_error() or first_mask == self.end_mask:
+            cause = _cause(matcher.get_error()) or "it matches only the empty string"
+            raise InvalidInputError(f"{field} admits no first token: {cause}", field)
+        return Grammar(matcher, first_mask, after.encode(), self._free_masks(after.encode()), len(source))
+
+    def _free_masks(self, marker: bytes) -> dict[bytes, bytes]:
+        """Any token may come but one that runs on past the marker, unseen by the grammar."""
+        if not marker:
+            return {}
+        suspects = [(token, piece) for token, piece in enumerate(self.pieces) if marker[-1] in piece[:-1]]
+        free, masks = np.array([*map(bool, self.pieces), False]), {}
+        for begun in (marker[:length] for length in range(len(marker))):
+            allowed = free.copy()
+            allowed[[token for token, piece in suspects if marker in begun + piece[:-1]]] = False
+            masks[begun] = np.packbits(allowed, bitorder="little").tobytes()
+        return masks
+
+
+class Guide:
+    """One sequence's place in a grammar. A token that ends the sequence may come only where the text is valid."""
+
+    def __init__(self, grammars: Grammars, grammar: Grammar, ending_ids: frozenset[int]) -> None:
+        self._grammars, self._grammar, self._ending_ids = grammars, grammar, ending_ids
+        self._matcher: LLMatcher | None = None
+        self._begun = b"" if grammar.marker else None
+        self._mask = grammar.free_masks.get(b"", grammar.first_mask)
+
+    def clone(self) -> "Guide":
+        other = copy.copy(self)
+        other._matcher = self._matcher and self._matcher.deep_copy()
+        return other
+
+    def apply(self, logits: Tensor) -> None:
+        ceiling = self._grammars.ceiling(self._mask, self._ending_ids, logits.device)
+        if logits.is_cpu:  # a forward pass leaves the CPU's caches cold, and NumPy has less code to fetch again
+            row = logits.numpy()
+            np.minimum(row, ceiling.numpy(), out=row)
+        else:
+            logits.clamp_max_(ceiling)
+
+    def advance(self, token: int) -> bool:
+        """Takes in a token that is not an ending, and tells whether the text is complete."""
+        if self._begun is not None:
+            self._seek_marker(self._begun + self._grammars.pieces[token])
+            return False
+        matcher = self._matcher = self._matcher or self._grammar.matcher.deep_copy()
+        matcher.consume_token(token)
+        self._mask = matcher.compute_bitmask()
+        if matcher.is_error():
+            raise ValueError(f"the grammar cannot go on: {_cause(matcher.get_error())}")
+        return self._mask == self._grammars.end_mask
+
+    def accepts(self, text: str) -> bool:
+        if marker := self._grammar.marker.decode():
+            if marker not in text:
+                return False
+            text = text.partition(marker)[2]
+        matcher = self._grammar.matcher.deep_copy()
+        return matcher.consume_tokens(self._grammars.tokenizer.greedy_tokenize(text)) and matcher.is_accepting()
+
+    def _seek_marker(self, tail: bytes) -> None:
+        grammar = self._grammar
+        if tail.endswith(grammar.marker):
+            self._begun, self._mask = None, grammar.first_mask
+        else:
+            self._begun = max(filter(tail.endswith, grammar.free_masks), key=len)
+            self._mask = grammar.free_masks[self._begun]
+
+
+class _NeverEncoding(TokenizerWrapper):
+    """The library tokenises only to force a spelling, which is turned off."""
+
+    def __call__(self, s: str) -> list[int]:
+        return []
+
+
+def _ceiling(vocab_size: int, mask: bytes, ending_ids: Iterable[int], device: torch.device) -> Tensor:
+    """Plus infinity for each token allowed, and minus infinity for the rest."""
+    allowed = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")
+    allowed[list(ending_ids)] = allowed[vocab_size]
+    ceiling = np.subtract(allowed[:vocab_size], 0.5, dtype=np.float32)
+    ceiling *= math.inf
+    return torch.from_numpy(ceiling).to(device)
+
+
+def _cause(error: str) -> str:
+    return error.replace("<non-verbose/>", "").strip()[:500]
