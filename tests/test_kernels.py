@@ -4,34 +4,42 @@ import math
 
 import pytest
 import torch
-from emulation import RemoteLibrary, emulated_library
+from emulation import VARIANTS, RemoteLibrary, emulated_library
 from torch.testing import assert_close
 
 from spanwise.core.readout import Draw
 from spanwise.kernels import memory
+from spanwise.kernels.cpu import backend
 from spanwise.kernels.cpu.backend import CpuKernels
 from spanwise.kernels.cpu.library import FASTEST_FIRST, runnable_libraries
-from spanwise.kernels.interface import ACTIVATIONS, PAGE, Batch, Heads, page_shape
+from spanwise.kernels.interface import ACTIVATIONS, PAGE, Batch, HeadNorms, Heads, page_shape
 from spanwise.kernels.portable import PortableKernels
-from spanwise.kernels.stored import Stored
+from spanwise.kernels.stored import BLOCK, Blocks, Stored
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 ORACLE = PortableKernels(1)
 
 
-@pytest.fixture(scope="module", params=FASTEST_FIRST)
-def library(request):
-    found = runnable_libraries().get(request.param) or emulated_library(request.param)
-    yield found
-    if isinstance(found, RemoteLibrary):
-        found.process.communicate()
+@pytest.fixture(scope="module")
+def libraries():
+    found = {}
+    yield (
+        lambda name: found.get(name) or found.setdefault(name, runnable_libraries().get(name) or emulated_library(name))
+    )
+    for library in found.values():
+        if isinstance(library, RemoteLibrary):
+            library.process.communicate()
 
 
-@pytest.fixture
-def kernels(library, monkeypatch):
+@pytest.fixture(params=[name for name in FASTEST_FIRST if name not in VARIANTS])
+def kernels(request, libraries, monkeypatch):
     monkeypatch.setattr(memory, "SLAB_BYTES", 0)  # an emulator is sent whole buffers
+    monkeypatch.setattr(backend, "PARTIAL_FLOATS", 1 << 12)
     torch.manual_seed(0)
-    return CpuKernels(library, threads=2, may_round=False)
+    return CpuKernels(libraries(request.param), threads=2, may_round=False)
+
+
+every_set = pytest.mark.parametrize("kernels", FASTEST_FIRST, indirect=True)
 
 
 def stored(*tensors):
@@ -65,7 +73,9 @@ def test_activations(kernels, activation):
     assert_close(ours, theirs, atol=1e-6, rtol=1e-6)
 
 
-def test_only_the_bfloat16_dot_product_rounds_activations_and_for_every_row_count(kernels, library):
+@every_set
+def test_only_the_bfloat16_dot_product_rounds_activations_and_for_every_row_count(kernels):
+    library = kernels._library
     kernels = CpuKernels(library, threads=2, may_round=True)
     parts, x = stored(torch.randn(70, 50).bfloat16()), torch.randn(27, 50)
     matrix = kernels.pack(parts)
@@ -90,16 +100,83 @@ def test_norms_and_added_rows(kernels, width):
     x, weight = torch.randn(5, width) * 30, torch.randn(width)
     for bias in (None, torch.randn(width)):
         assert_close(kernels.norm(x + 9, weight, bias, 1e-2), ORACLE.norm(x + 9, weight, bias, 1e-2))
+    assert_close(kernels.norm(x, weight, None, 1e-2, x), ORACLE.norm(x, weight, None, 1e-2, x))
     indices = torch.tensor([4, 0, 0, 2, 1], dtype=torch.int32)
     assert torch.equal(kernels.add_rows(x, x, indices), ORACLE.add_rows(x, x, indices))
 
 
+def random_blocks(bits, outputs, inputs, general):
+    """If `general`: with zeros, float32 scales, and the inputs shuffled among padding."""
+    count = -(-inputs // BLOCK) + general
+    values, scales = (
+        torch.randint(2**bits, (outputs, count, BLOCK), dtype=torch.uint8),
+        torch.randn(outputs, count) / 2**bits,
+    )
+    values[0], values[-1] = 0, 2**bits - 1
+    if not general:
+        return Blocks(values, scales.half(), None, None, inputs, bits)
+    order = torch.randperm(count * BLOCK).int()
+    return Blocks(
+        values, scales, torch.randint(2**bits, scales.shape).half(), order.where(order < inputs, -1), inputs, bits
+    )
+
+
+def in_bytes(x, blocks):
+    """What is left of inputs once each block of them is rounded."""
+    order = torch.arange(blocks.values[0].numel()) if blocks.order is None else blocks.order.long()
+    present = (order >= 0) & (order < x.shape[1])
+    placed = (x[:, order.where(present, 0)] * present).unflatten(1, (-1, BLOCK))
+    scales = placed.abs().amax(2, keepdim=True).clamp(min=1e-20) / 127
+    return x.index_copy(1, order[present], ((placed / scales).round() * scales).flatten(1)[:, present])
+
+
+@every_set
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("may_round", [True, False])
+@pytest.mark.parametrize("general", [False, True])
+def test_integer_weights(kernels, bits, may_round, general):
+    blocks, bias, x = random_blocks(bits, 70, 75, general), torch.randn(70), torch.randn(19, 75)
+    x[0], x[1], x[2] = 3, -3, 0  # the largest sums, and none
+    kernels._may_round, matrix = may_round, kernels.pack(blocks, bias, "silu", general)
+    whole, oracle = kernels.linear(x, matrix), ORACLE.pack(blocks, bias, "silu", general)
+    assert_close(whole, ORACLE.linear(in_bytes(x, blocks) if may_round else x, oracle), atol=2e-4, rtol=1e-4)
+    for rows in range(1, 10):
+        kernels.threads = 1 + rows % 3
+        assert torch.equal(kernels.linear(x[-rows:], matrix), whole[-rows:])
+    assert torch.equal(kernels.lookup(kernels.pack(blocks), [69, 0, 17]), ORACLE.lookup(oracle, [69, 0, 17]))
+    x[3, 5], x[4, 70] = math.nan, math.inf
+    assert kernels.linear(x, matrix).isfinite().any(1).tolist() == [row not in (3, 4) for row in range(19)]
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_linear_adds_before_its_activation(kernels, gated):
+    parts, x, added = stored(*torch.randn(2, 21, 9)), torch.randn(8, 9), torch.randn(8, 42)
+    results = [own.linear(x, own.pack(parts, None, "gelu", gated), added=added) for own in (kernels, ORACLE)]
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("normalise", [False, True])
+def test_routed_products(kernels, normalise):
+    logits, x, residual = torch.randn(17, 5).round(), torch.randn(17, 20), torch.randn(17, 20)  # with ties
+    ups, downs = [stored(*torch.randn(2, 11, 20)) for _ in range(5)], [stored(torch.randn(20, 11)) for _ in range(5)]
+
+    def mixed(own, rows=slice(None)):
+        choices, shares = own.route(logits[rows], 3, normalise)
+        inner = own.chosen_linear(x[rows], [None, *(own.pack(up, None, "silu", True) for up in ups[1:])], choices, 11)
+        return own.blend(
+            own.chosen_linear(inner, list(map(own.pack, downs)), choices, 20, split=True), shares, residual[rows]
+        )
+
+    assert_close(mixed(kernels), mixed(ORACLE), atol=1e-4, rtol=1e-4)
+    assert torch.equal(mixed(kernels, slice(3, 4)), mixed(kernels)[3:4])
+
+
 def test_rotary_angles(kernels):
     positions, frequencies = torch.tensor([0, 1, 77, 131071], dtype=torch.int32), torch.rand(9)
-    assert_close(kernels.rotary_angles(positions, frequencies), ORACLE.rotary_angles(positions, frequencies))
+    assert_close(kernels.rotary_angles(positions, frequencies, 1.2), ORACLE.rotary_angles(positions, frequencies, 1.2))
 
 
-def attend(kernels, heads, dtype, sequences, steps):
+def attend(kernels, heads, dtype, sequences, steps, norms=None):
     """Feeds each step's (sequence, start, stop) runs to a cache full of NaN. Gives each sequence's rows."""
     counts = [math.ceil(len(qkv) / PAGE) for qkv in sequences]
     pages = torch.randperm(sum(counts)).int()
@@ -109,9 +186,14 @@ def attend(kernels, heads, dtype, sequences, steps):
         indices = torch.cat([torch.arange(start, stop) for _, start, stop in runs]).int()
         tables = torch.tensor([sum(counts[:which]) for which, start, stop in runs for _ in range(start, stop)]).int()
         qkv = torch.cat([sequences[which][start:stop] for which, start, stop in runs])
-        angles = kernels.rotary_angles(indices, torch.linspace(0.01, 1, heads.dim // 2))
+        angles = kernels.rotary_angles(indices, torch.linspace(0.01, 1, heads.dim // (4 if norms else 2)))
         mixed = kernels.attention(
-            qkv, angles, heads, cache, Batch(indices, indices * 0, indices, indices + 1, tables, indices * 0, pages)
+            qkv,
+            angles,
+            heads,
+            cache,
+            Batch(indices, indices * 0, indices, indices + 1, tables, indices * 0, pages),
+            norms,
         )
         for (which, start, stop), rows in zip(runs, mixed.split([run[2] - run[1] for run in runs]), strict=True):
             outputs[which][start:stop] = rows
@@ -126,6 +208,8 @@ def attend(kernels, heads, dtype, sequences, steps):
         (Heads(2, 2, 80, 0.1), torch.bfloat16, 60),
         (Heads(5, 1, 112, 0.1), torch.float32, 60),
         (Heads(2, 1, 6, 0.4), torch.float16, 60),
+        (Heads(2, 1, 16, 0.25, window=8), torch.float32, 530),
+        (Heads(2, 1, 20, 1, window=270, softcap=2), torch.float32, 560),
         (Heads(1, 1, 256, 0.06), torch.float32, 60),
     ],
     ids=str,
@@ -133,15 +217,16 @@ def attend(kernels, heads, dtype, sequences, steps):
 def test_attention(kernels, heads, dtype, length):
     sequences = [torch.randn(count, (heads.queries + 2 * heads.keys) * heads.dim) for count in (length, 19)]
     at_once = [[(0, 0, length), (1, 0, 19)]]
-    whole = attend(kernels, heads, dtype, sequences, at_once)
+    norms = HeadNorms(torch.randn(2, heads.dim), 0.1) if heads.softcap else None  # and half of a head turns
+    whole = attend(kernels, heads, dtype, sequences, at_once, norms)
     # The two may round a key to neighbouring 16-bit values.
     tolerance = max(2e-5, torch.finfo(dtype).eps)
-    assert_close(whole, attend(ORACLE, heads, dtype, sequences, at_once), atol=tolerance, rtol=tolerance)
+    assert_close(whole, attend(ORACLE, heads, dtype, sequences, at_once, norms), atol=tolerance, rtol=tolerance)
 
     kernels.threads = 3
     cuts = [0, 1, 2, 17, length - 20, length - 2, length - 1, length]
     chunked = [[(1, step, step + 1), (0, cuts[step], cuts[step + 1])] for step in range(7)] + [[(1, 7, 19)]]
-    assert_close(attend(kernels, heads, dtype, sequences, chunked), whole, atol=0, rtol=0)
+    assert_close(attend(kernels, heads, dtype, sequences, chunked, norms), whole, atol=0, rtol=0)
 
 
 def test_attention_both_ways_with_no_rotation(kernels):

@@ -106,7 +106,7 @@ def test_a_cut_off_file_is_named(copy, name, kept):
     ("changes", "named"),
     [
         ({"architectures": ["MambaForCausalLM"], "auto_map": {"AutoModel": "code.Model"}}, "MambaForCausalLM"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
         ({"rope_scaling": {"rope_type": "yarn", "factor": 2}}, "yarn"),
         ({"hidden_act": "mish"}, "hidden_act"),
         ({"hidden_size": None}, "hidden_size"),
@@ -123,7 +123,7 @@ def test_a_config_that_cannot_be_run_is_refused_by_name(folder, changes, named):
 def test_integer_weights_are_refused(copy):
     tensors = {name: tensor.to(torch.int8) for name, tensor in load_file(copy / "model.safetensors").items()}
     save_file(tensors, copy / "model.safetensors")
-    with pytest.raises(ValueError, match="I8"):
+    with pytest.raises(ValueError, match="is torch.int8"):
         load(copy)
 
 
@@ -169,7 +169,8 @@ def test_generation_config_gives_defaults_and_more_end_tokens(copy, reference):
     "options",
     [
         {"quantization": "awq"},
-        {"tensor_parallel_size": 2},
+        {"pipeline_parallel_size": 2},
+        {"quantization": "fp8"},
         {"logits_processors": ["module:Class"]},
         {"kv_cache_dtype": "fp8"},
         {"dtype": "int4"},
@@ -194,7 +195,7 @@ def test_options_that_change_no_result_are_accepted(folder, reference):
 
 
 def test_start_up_says_what_runs_and_explains_a_shortfall(folder, monkeypatch, caplog):
-    monkeypatch.setattr(machine, "available_memory", lambda: 200_000)
+    monkeypatch.setattr(machine, "available_memory", [200_000, 900_000].pop)  # before the weights, then after
     monkeypatch.setenv("SPANWISE_KERNELS", "portable")
     monkeypatch.setenv("SPANWISE_NUM_THREADS", "3")
     with caplog.at_level(logging.INFO):

@@ -21,8 +21,8 @@ from tiny import greedy, load, random_ids, run, seeded, tokens, trace
 from torch.testing import assert_close
 
 from spanwise.cli.main import main
-from spanwise.kernels.interface import Stored
 from spanwise.kernels.portable import PortableKernels
+from spanwise.kernels.stored import Stored
 from spanwise.layers.weights import Weights
 from spanwise.models.chatglm import ChatGlm
 from spanwise.models.eva import Eva
@@ -176,8 +176,7 @@ def test_the_full_size_has_the_published_parameters():
             self[name] = math.prod(shape)
             return Stored(shape, torch.bfloat16, lambda: torch.empty(shape, dtype=torch.bfloat16))
 
-    with torch.device("meta"):
-        model = ChatGlm(config, Weights(PortableKernels(1), asked := Source()))
+    model = ChatGlm(config, Weights(PortableKernels(1), asked := Source()))
     assert (sum(asked.values()), model.images.rows_per_view) == (13_906_320_896, 1602)
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from spanwise.kernels.cpu.library import Library
+from spanwise.kernels.cpu.library import Library, runnable_libraries
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
@@ -21,7 +21,14 @@ SOURCES = sorted(path for path in (ROOT / "csrc").glob("*.cpp") if path.name != 
 FLAGS = ["-std=c++17", "-ffp-contract=off", "-fopenmp", "-fPIC", "-Wno-psabi"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 FOREIGN = {"neon": ("aarch64", 4, ["-DSPANWISE_NEON"]), "avx2": ("x86_64", 8, ["-DSPANWISE_AVX2", *AVX2])}
-STAND_IN = {"avx512": ["-DSPANWISE_AVX512"], "avx512_bf16": ["-DSPANWISE_AVX512", "-DSPANWISE_BF16_DOT"]}
+BYTE_DOT = "-DSPANWISE_BYTE_DOT"
+VARIANTS = {
+    "avx512_bf16": {"linear": ["-DSPANWISE_BF16_DOT"], "integers": [BYTE_DOT]},
+    "avx512_vnni": {"integers": [BYTE_DOT]},
+    "avx2_vnni": {"integers": [BYTE_DOT, "-include", str(HERE / "avx_vnni.h")]},
+    "neon_dot": {"integers": [BYTE_DOT, "-march=armv8.2-a+dotprod"]},
+}
+"""The sets that add an instruction to another, and their further flags for each source."""
 
 
 class RemoteLibrary:
@@ -57,10 +64,13 @@ def _extent(storage):
 
 
 def emulated_library(name):
-    if name in STAND_IN:
-        flags = ["-O1", f"-I{HERE}", *STAND_IN[name], *(AVX2 if platform.machine() == "x86_64" else [])]
+    family, native = name.partition("_")[0], platform.machine()
+    if family == "avx512":
+        flags = ["-O1", f"-I{HERE}", "-DSPANWISE_AVX512", *(AVX2 if native == "x86_64" else [])]
         return Library(name, _build(name, _tool("g++"), SOURCES, flags, "-shared"))
-    architecture, lanes, flags = FOREIGN[name]
+    architecture, lanes, flags = FOREIGN[family]
+    if architecture == native and family in runnable_libraries() and name == "avx2_vnni":
+        return Library(name, _build(name, _tool("g++"), SOURCES, ["-O1", *flags], "-shared"))
     compiler, qemu = _tool(f"{architecture}-linux-gnu-g++"), _tool(f"qemu-{architecture}")
     binary = _build(name, compiler, [*SOURCES, HERE / "remote.cpp"], ["-O2", *flags], "-static")
     return RemoteLibrary(name, lanes, [qemu, "-cpu", "max", binary])
@@ -75,12 +85,17 @@ def _tool(name):
 def _build(name, compiler, sources, flags, link):
     inputs = sorted([*(ROOT / "csrc").rglob("*.*"), *HERE.glob("*.*")])
     stamp = hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()[:16]
-    folder = ROOT / "build" / "emulation" / name
-    if not (output := folder / stamp).exists():
-        shutil.rmtree(folder, ignore_errors=True)
+    if not (folder := ROOT / "build" / "emulation" / stamp).exists():
+        shutil.rmtree(folder.parent, ignore_errors=True)
         folder.mkdir(parents=True)
-        commands = [[compiler, *FLAGS, *flags, "-c", path, "-o", folder / f"{path.stem}.o"] for path in sources]
+
+    def compiled(path):
+        command = [compiler, *FLAGS, *flags, *VARIANTS.get(name, {}).get(path.stem, ()), "-c", str(path)]
+        if not (output := folder / f"{hashlib.sha256(repr(command).encode()).hexdigest()[:16]}.o").exists():
+            subprocess.check_call([*command, "-o", output])
+        return output
+
+    if not (output := folder / name).exists():
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            list(pool.map(subprocess.check_call, commands))
-        subprocess.check_call([compiler, *FLAGS, link, *folder.glob("*.o"), "-o", output])
+            subprocess.check_call([compiler, *FLAGS, link, *pool.map(compiled, sources), "-o", output])
     return output

@@ -24,6 +24,7 @@ _CHOICES: dict[str, tuple[str | None, ...]] = {
     "device": ("auto", "cpu", "cuda"),
     "model_impl": ("auto", "vllm", "spanwise", "terratorch", "transformers"),
     "io_processor_plugin": (None, "terratorch_segmentation", "prithvi_to_tiff"),
+    "distributed_executor_backend": (None, "mp", "ray", "uni"),
     "scheduling_policy": ("fcfs", "priority"),
     "task": (None, "auto", "generate", "embed", "embedding", "classify", "score", "reward", "pooling", "encode"),
     "runner": ("auto", "generate", "pooling"),
@@ -38,7 +39,6 @@ _POSITIVE = (
     "max_cpu_loras",
 )
 _REFUSED = {
-    "distributed_executor_backend": "leave it out to run in this process",
     "logits_processors": "pass callables with each request, as SamplingParams(logits_processors=[...])",
 }
 
@@ -77,6 +77,8 @@ class EngineArgs:
     gpu_memory_utilization: float = 0.92
     speculative_config: dict[str, Any] | None = None
     max_cpu_loras: int | None = None
+    tensor_parallel_size: int = 1
+    distributed_executor_backend: str | None = None
 
     generation_config: str = "auto"
     override_generation_config: dict[str, Any] | None = None
@@ -115,10 +117,8 @@ class EngineArgs:
     max_lora_rank: int = 16
 
     # Refused by name unless left at their defaults.
-    tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
     data_parallel_size: int = 1
-    distributed_executor_backend: str | None = None
     logits_processors: Any = None
 
     @property
@@ -154,9 +154,15 @@ class EngineArgs:
         for name, remedy in _REFUSED.items():
             if getattr(self, name):
                 raise unsupported(name, remedy)
-        for name in ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"):
+        checks.integer(
+            "tensor_parallel_size",
+            self.tensor_parallel_size,
+            1,
+            1 if self.distributed_executor_backend == "uni" else 4096,
+        )
+        for name in ("pipeline_parallel_size", "data_parallel_size"):
             if getattr(self, name) != 1:
-                raise unsupported(name, "use 1, which runs on every core")
+                raise unsupported(name, "use tensor_parallel_size, or replicas")
 
 
 @dataclass(frozen=True, kw_only=True)

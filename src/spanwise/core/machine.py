@@ -16,11 +16,15 @@ CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 def thread_count() -> int:
     if setting := os.environ.get("SPANWISE_NUM_THREADS"):
         return checks.integer("SPANWISE_NUM_THREADS", int(setting) if setting.isdecimal() else setting, 1, 256)
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    limits = [allowed, 256, *_cpu_quotas()]
+    limits = [core_count(), 256]
     if (setting := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
         limits.append(int(setting))
-    return max(1, math.floor(min(limits)))  # spinning threads beyond a quota would get all of them throttled
+    return max(1, min(limits))
+
+
+def core_count() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, math.floor(min(allowed, *_cpu_quotas(), math.inf)))  # spinning beyond a quota throttles every thread
 
 
 def available_memory() -> int:

@@ -75,6 +75,8 @@ class Stored:
     origin: Origin | None = None
     integers: Callable[[], Integers] | None = None
     """If it is stored quantised. `read` then gives what they stand for."""
+    bits: int | None = None
+    """Of those integers."""
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Stored":
@@ -88,6 +90,7 @@ class Stored:
             lambda: self.read()[index],
             self.origin and self.origin._replace(rows=(*self.origin.rows, index)),
             integers and (lambda: integers().rows(index)),
+            self.bits,
         )
 
     def columns(self, index: Index) -> "Stored":
@@ -98,6 +101,7 @@ class Stored:
             lambda: self.read()[:, index],
             self.origin and self.origin._replace(columns=(*self.origin.columns, index)),
             integers and (lambda: integers().columns(index)),
+            self.bits,
         )
 
     def transposed(self) -> "Stored":

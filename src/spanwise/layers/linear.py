@@ -1,8 +1,8 @@
 """Matrix products and embedding tables."""
 
 import functools
+import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,10 +10,10 @@ from torch import Tensor
 
 from spanwise.core import checks
 from spanwise.kernels.interface import ACTIVATIONS, Kernels
-from spanwise.kernels.stored import Blocks, Index, Stored
+from spanwise.kernels.stored import BLOCK, Blocks, Index, Stored
 from spanwise.layers import quantisation
 from spanwise.layers.tuning import Updates
-from spanwise.layers.weights import Weights
+from spanwise.layers.weights import Listed, Weights
 
 ACTIVATION_NAMES = {name: name for name in ACTIVATIONS} | {"swish": "silu"}
 ACTIVATION_NAMES |= dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh")
@@ -51,11 +51,11 @@ class Linear:
             parts = [part.columns(columns) for part in parts]
         self._kernels = weights.kernels
         self._prepare(weights, parts)
-        self._pack: Callable[[], Any] = functools.partial(
-            _packed, weights.kernels, parts, biases, self._bits(weights), activation, gated
-        )
-        if not weights.lazy:
-            _ = self.matrix
+        recipe = parts, biases, self._bits(weights.bits), activation, gated
+        self._pack: Callable[[], Any] = functools.partial(_packed, weights.kernels, *recipe)
+        sizes = [(math.prod(part.shape), part.dtype.itemsize, part.bits) for part in parts]
+        size = functools.partial(_size, sizes, self._bits)
+        weights.listed.append(Listed(size, rows is not None or columns is not None, lambda: self.matrix))
 
     @functools.cached_property
     def matrix(self) -> Any:
@@ -69,7 +69,7 @@ class Linear:
     def _prepare(self, weights: Weights, parts: list[Stored]) -> None:
         """For a subclass to see the parts."""
 
-    def _bits(self, weights: Weights) -> int | None:
+    def _bits(self, asked: int | None) -> int | None:
         return None
 
 
@@ -82,8 +82,8 @@ class Projection(Linear):
     def _prepare(self, weights: Weights, parts: list[Stored]) -> None:
         self._updates = Updates(weights.kernels, weights.tuning, parts)
 
-    def _bits(self, weights: Weights) -> int | None:
-        return weights.bits
+    def _bits(self, asked: int | None) -> int | None:
+        return asked
 
 
 class SummedProjection(Projection):
@@ -104,8 +104,8 @@ class OutputLayer(Linear):
     def __init__(self, weights: Weights, name: str, count: int, width: int, bias: bool = False) -> None:
         super().__init__(weights, width, {name: count}, bias)
 
-    def _bits(self, weights: Weights) -> int | None:
-        return weights.bits and 8
+    def _bits(self, asked: int | None) -> int | None:
+        return asked and 8
 
 
 class Embedding(OutputLayer):
@@ -114,12 +114,15 @@ class Embedding(OutputLayer):
     def __init__(
         self, weights: Weights, name: str, count: int, width: int, tied: bool = False, scale: float = 1
     ) -> None:
-        super().__init__(weights if tied else replace(weights, bits=None), name, count, width)
-        self._scale = scale
+        self._tied, self._scale = tied, scale
+        super().__init__(weights, name, count, width)
 
     def lookup(self, ids: list[int]) -> Tensor:
         rows = self._kernels.lookup(self.matrix, ids)
         return rows if self._scale == 1 else rows * self._scale
+
+    def _bits(self, asked: int | None) -> int | None:
+        return super()._bits(asked) if self._tied else None
 
 
 def _packed(
@@ -136,6 +139,16 @@ def _packed(
     return kernels.pack(
         weights, torch.cat([bias.read().float() for bias in biases]) if biases else None, activation, gated
     )
+
+
+def _size(
+    parts: list[tuple[int, int, int | None]], bits_for: Callable[[int | None], int | None], asked: int | None
+) -> int:
+    total = 0.0
+    for count, itemsize, stored_bits in parts:
+        bits = stored_bits or bits_for(asked)
+        total += count * (bits / 8 + 2 / BLOCK if bits else itemsize)
+    return int(total)
 
 
 def _widened(part: Stored, dtype: torch.dtype) -> Stored:

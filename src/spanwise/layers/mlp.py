@@ -22,8 +22,8 @@ class Mlp:
 
 
 class _ExpertProjection(Linear):
-    def _bits(self, weights: Weights) -> int | None:
-        return weights.bits
+    def _bits(self, asked: int | None) -> int | None:
+        return asked
 
 
 class Experts:

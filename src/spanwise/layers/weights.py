@@ -1,7 +1,8 @@
 """How layers get their weights."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -19,6 +20,13 @@ class Source(Protocol):
         """Fails unless there is a tensor of this name and shape."""
 
 
+class Listed(NamedTuple):
+    size: Callable[[int | None], int]
+    """Its bytes, if the model's `bits` were these."""
+    is_shard: bool
+    pack: Callable[[], object]
+
+
 @dataclass(frozen=True)
 class Weights:
     """A checkpoint's tensors under one prefix, and how they will be used."""
@@ -30,8 +38,8 @@ class Weights:
     """8 or 4, to round the layers' matrices to integers."""
     tuning: Tuning = field(default_factory=Tuning)
     shard: Shard | None = None
-    lazy: bool = False
-    """Packs a matrix only when it is first used, so a process that runs part of a model holds only that."""
+    listed: list[Listed] = field(default_factory=list)
+    """The model's matrices. None is read until it is packed, so the loader can first see whether they fit."""
 
     def seen_through(self, source: Source) -> "Weights":
         """For a family that presents its tensors under another's names."""

@@ -3,7 +3,7 @@
 import pickle
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -20,6 +20,7 @@ SAFETENSORS, PICKLED = ("model", "safetensors"), ("pytorch_model", "bin")
 FORMATS = {"safetensors": [SAFETENSORS], "pt": [PICKLED]}
 SAFETENSORS_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in SAFETENSORS_DTYPES.values()}
+SAFETENSORS_DTYPES |= {"I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
 
 
 class Checkpoint:
@@ -32,17 +33,21 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
-    def find(self, name: str, shape: tuple[int, ...]) -> Stored:
+    def shape_of(self, name: str) -> tuple[int, ...]:
         if name not in self._tensors:
             raise CheckpointError(f"{self._name} lacks the tensor {name}: check that config.json fits the weights.")
-        found, dtype, read = self._tensors[name]
+        return self._tensors[name][0]
+
+    def find(self, name: str, shape: tuple[int, ...], dtypes: Collection[torch.dtype] = DTYPES.values()) -> Stored:
+        found, (_, dtype, read) = self.shape_of(name), self._tensors[name]
         if found != shape:
             raise CheckpointError(
                 f"{name} in {self._name} has the shape {list(found)}, and config.json implies {list(shape)}: "
                 "check that they belong together."
             )
-        if dtype not in DTYPES.values():
-            raise CheckpointError(f"{name} in {self._name} is {dtype}: use bfloat16, float16 or float32 weights.")
+        if dtype not in dtypes:
+            wanted = ", or ".join(str(own).removeprefix("torch.") for own in dtypes)
+            raise CheckpointError(f"{name} in {self._name} is {dtype}: use a checkpoint in which it is {wanted}.")
         return Stored(shape, dtype, read)
 
 

@@ -11,6 +11,7 @@ from spanwise.core.errors import CheckpointError, InvalidInputError
 from spanwise.core.files import read_json
 from spanwise.kernels.interface import Kernels
 from spanwise.kernels.selection import select_kernels
+from spanwise.layers.shard import Shard
 from spanwise.layers.tuning import Tuning
 from spanwise.layers.weights import Weights
 from spanwise.models.model import Model
@@ -21,10 +22,14 @@ from spanwise.prompts.tokenizer import Tokenizer
 from spanwise.runner.adapters import AdapterStore
 from spanwise.runner.capacity import context_length
 from spanwise.runner.checkpoint import Checkpoint, DummyCheckpoint
+from spanwise.runner.fitting import pack_all
 from spanwise.runner.hub import TOKENIZER_FILES, VOCABULARY_FILES, ModelFiles
 from spanwise.runner.pooler import Pooler, build_pooler
+from spanwise.runner.quantised import QuantisedCheckpoint, Scheme
+from spanwise.runner.ranks.sizes import check_split
 from spanwise.runner.sentence_modules import SentenceModules
 
+CONFIG_FILES = ("config.json", "generation_config.json", "preprocessor_config.json", "quantize_config.json")
 SAMPLING_DEFAULTS = (
     *("temperature", "top_p", "top_k", "min_p", "skip_special_tokens"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
@@ -41,6 +46,7 @@ class GenerationConfig:
 @dataclass(frozen=True)
 class LoadedModel:
     model: Model
+    config: dict[str, Any]
     pooler: Pooler
     shape: ModelShape
     kernels: Kernels[Any]
@@ -50,20 +56,24 @@ class LoadedModel:
     adapters: AdapterStore
 
 
-def load_model(args: EngineArgs) -> LoadedModel:
-    """Everything that can be refused cheaply is checked before the weights are fetched."""
+def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
+    """Everything that can be refused cheaply is checked before the weights are fetched.
+
+    Under tensor parallelism, a rank gives its `shard` and holds only that, and the caller holds the rest.
+    """
     kernels = select_kernels(may_round=not args.exact, device=args.device)
     files = ModelFiles(args.model, args.revision, args.download_dir, args.hf_token)
-    folder = files.fetch(["config.json", "generation_config.json", "preprocessor_config.json", *SentenceModules.FILES])
+    folder = files.fetch([*CONFIG_FILES, *SentenceModules.FILES])
     config = _read_config(folder, args)
-    config.setdefault("preprocessor_config", read_json(folder / "preprocessor_config.json"))
-    config["max_model_len"] = None if args.max_model_len == -1 else args.max_model_len  # some scalings depend on it
     family = family_of(config, args.model_impl)
     try:
         shape = family.shape(config)
+        scheme = Scheme(config["quantization_config"]) if config.get("quantization_config") else None
     except InvalidInputError as error:
         raise CheckpointError(f"{args.model} cannot be run. In its config.json, {error}") from error
+    _check_quantization(args, scheme)
     context_length(args, shape)
+    check_split(args, shape)
     generation = _read_generation_config(folder, config, args)
     modules = SentenceModules(files, folder)
     tokenizer = None
@@ -73,14 +83,32 @@ def load_model(args: EngineArgs) -> LoadedModel:
         shape = replace(shape, default_positions=min(limit, shape.max_positions))
 
     def weights(subfolder: str = "") -> Weights:
-        is_dummy = args.load_format == "dummy"
-        source = DummyCheckpoint(config) if is_dummy else Checkpoint(files, args.load_format, subfolder)
-        return Weights(kernels, source, bits=args.bits)
+        if args.load_format == "dummy":
+            return Weights(kernels, DummyCheckpoint(config), bits=scheme.bits[0] if scheme else args.bits)
+        checkpoint = Checkpoint(files, args.load_format, subfolder)
+        return Weights(kernels, QuantisedCheckpoint(checkpoint, scheme) if scheme else checkpoint, bits=args.bits)
 
-    model = family(config, root := weights())
+    root = weights()
+    if args.tensor_parallel_size > 1:  # the caller lists a rank's matrices, to know its adapters' shapes
+        root = replace(root, shard=shard or Shard(0, args.tensor_parallel_size, lambda sums: None))
+    model = family(config, root)
+    own = [matrix for matrix in root.listed if matrix.is_shard == (shard is not None)]
+    shares_memory = shard is None and kernels.device.type == "cpu" and args.distributed_executor_backend != "ray"
+    others = [matrix for matrix in root.listed if matrix.is_shard] * args.tensor_parallel_size if shares_memory else []
+    pack_all(args.model, own, root.bits, kernels.device, others)
     pooler = build_pooler(model, shape, config, args, modules, weights)
     adapters = AdapterStore(args, shape, root.tuning.targets)
-    return LoadedModel(model, pooler, shape, kernels, tokenizer, generation, root.tuning, adapters)
+    return LoadedModel(model, config, pooler, shape, kernels, tokenizer, generation, root.tuning, adapters)
+
+
+def _check_quantization(args: EngineArgs, scheme: Scheme | None) -> None:
+    if scheme is not None:
+        scheme.check_asked(args.quantization)
+    elif args.quantization and not args.bits:
+        message = (
+            f'quantization is {args.quantization!r}, and {args.model} is not such a checkpoint: use "int8" or "int4".'
+        )
+        raise InvalidInputError(message, "quantization")
 
 
 class _EditableConfig(SimpleNamespace):
@@ -93,10 +121,16 @@ class _EditableConfig(SimpleNamespace):
 def _read_config(folder: Path, args: EngineArgs) -> dict[str, Any]:
     if not (config := read_json(folder / "config.json")):
         raise CheckpointError(f"{args.model} has no config.json: name a checkpoint in Transformers' format.")
-    if not callable(args.hf_overrides):
-        return config | (args.hf_overrides or {})
-    editable = _EditableConfig(**config)
-    return vars(args.hf_overrides(editable) or editable)
+    if callable(args.hf_overrides):
+        editable = _EditableConfig(**config)
+        config = vars(args.hf_overrides(editable) or editable)
+    else:
+        config |= args.hf_overrides or {}
+    config.setdefault("preprocessor_config", read_json(folder / "preprocessor_config.json"))
+    if older := read_json(folder / "quantize_config.json"):
+        config.setdefault("quantization_config", older)
+    # Some rotary scalings depend on it.
+    return config | {"max_model_len": None if args.max_model_len == -1 else args.max_model_len}
 
 
 def _load_tokenizer(model_files: ModelFiles, args: EngineArgs, model_type: str, lower_case: bool) -> Tokenizer:

@@ -25,12 +25,12 @@ class Passes:
         self._forwards: LRUCache[tuple[Any, ...], Forward] = LRUCache(KEPT_RECORDINGS)
 
     def __call__(
-        self, rows: Tensor, batch: Batch, layers: tuple[int, ...], adapters: tuple[Adapter, ...]
+        self, rows: Tensor, columns: list[list[int]], layers: tuple[int, ...], adapters: tuple[Adapter, ...]
     ) -> list[Tensor]:
         """The states of `layers`, then the final ones. They are valid until the next call."""
         if (forward := self._forwards.get((layers, adapters))) is None:
             forward = self._forwards[layers, adapters] = self._forward(layers, adapters)
-        return forward(rows, batch)
+        return forward(rows, self._kernels.batch(columns))
 
     def _forward(self, layers: tuple[int, ...], adapters: tuple[Adapter, ...]) -> Forward:
         model, tuning, caches, wanted = self._model, self._tuning, self._caches, (*layers, len(self._caches))

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -27,13 +28,20 @@ IDLE_ADAPTERS = 7
 class Runner:
     def __init__(self, loaded: LoadedModel, args: EngineArgs, capacity: Capacity) -> None:
         self._model, self._kernels, self._shape = loaded.model, loaded.kernels, loaded.shape
+        self._ranks, shape = None, self._shape
+        if args.tensor_parallel_size > 1:
+            from spanwise.runner.ranks.group import RankGroup
+
+            self._ranks, shape = RankGroup(loaded, args), replace(shape, layers=0)  # only final states are kept here
+        self.capacity = capacity = self._ranks.capacity if self._ranks else capacity
         self.cache: Cache | Scratch = (
-            Cache(self._shape, cache_dtype(args), capacity, self._kernels)
-            if self._shape.causal
-            else Scratch(self._shape, capacity, self._kernels)
+            Cache(shape, cache_dtype(args), capacity, self._kernels)
+            if shape.causal
+            else Scratch(shape, capacity, self._kernels)
         )
-        size = None if args.enforce_eager else (capacity.most_rows, self._shape.hidden_size)
-        self._passes = Passes(self._model, self._kernels, loaded.tuning, self.cache.layers, size)
+        self.cache_bytes = self.cache.bytes + (self._ranks.cache_bytes if self._ranks else 0)
+        size = None if args.enforce_eager else (capacity.most_rows, shape.hidden_size)
+        self._passes = self._ranks or Passes(self._model, self._kernels, loaded.tuning, self.cache.layers, size)
         self._tuning, self._device = loaded.tuning, self._kernels.device
         self._adapters: tuple[Adapter, ...] = ()
         vocabulary = self._shape.vocab_size
@@ -63,6 +71,8 @@ class Runner:
 
     def execute(self, step: Step) -> None:
         self.cache.copy(step.copies)
+        if self._ranks:
+            self._ranks.copy(step.copies)
         self._prepare(step.preparing)
         if step.runs:
             rows = self.embed(span for run in step.runs for span in run.spans)
@@ -73,6 +83,13 @@ class Runner:
 
     def close(self) -> None:
         """Ends whatever it runs outside this process."""
+        if self._ranks:
+            self._ranks.close()
+
+    @property
+    def failure(self) -> str | None:
+        """Why it can execute no more steps, if it cannot."""
+        return self._ranks and self._ranks.failure
 
     def states(self, reads: list[tuple[Sequence, range]]) -> Tensor:
         return self.cache.states(reads)
@@ -115,7 +132,8 @@ class Runner:
             except StopIteration as end:
                 view.rows, view.pixels, view.adapter = end.value.cpu().numpy(), None, None
 
-    def _layout(self, runs: tuple[Run, ...], adapters: tuple[Adapter, ...]) -> Batch:
+    def _layout(self, runs: tuple[Run, ...], adapters: tuple[Adapter, ...]) -> list[list[int]]:
+        """The columns of a `Batch`."""
         columns = positions, segments, indices, visible, tables, choices, pages = [list[int]() for _ in Batch._fields]
         for run in runs:
             stop = run.start + run.length
@@ -126,7 +144,7 @@ class Runner:
             tables += [len(pages)] * run.length
             choices += [adapters.index(run.adapter) if run.adapter in adapters else -1] * run.length
             pages += self.cache.pages(run, len(pages))
-        return self._kernels.batch(columns)
+        return columns
 
     def _adapters_for(self, runs: tuple[Run, ...]) -> tuple[Adapter, ...]:
         """The step's adapters. Recent ones stay beside them, so that the pass is seldom recorded anew."""

@@ -1,0 +1,106 @@
+"""The caller's side of the ranks."""
+
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from spanwise.core.adapters import Adapter
+from spanwise.core.config import Capacity
+from spanwise.core.engine_args import EngineArgs
+from spanwise.core.errors import EngineStoppedError
+from spanwise.core.logs import logger
+from spanwise.runner.capacity import plan_capacity
+from spanwise.runner.loading import LoadedModel
+from spanwise.runner.ranks.actors import Actors
+from spanwise.runner.ranks.processes import Processes
+from spanwise.runner.ranks.rank import Order
+
+WATCH_SECONDS = 0.5
+
+
+class Launcher(Protocol):
+    def listen(self) -> tuple[str, int]:
+        """Tells each rank its address, and gives the first one's answer."""
+
+    def call(self, method: str, *arguments: Any) -> list[Any]:
+        """Calls a method of every `Rank`. It raises as soon as one fails, with `EngineStoppedError` if one died."""
+
+    def check(self) -> None:
+        """Raises `EngineStoppedError` if a rank has died. Any thread may call it."""
+
+    def close(self) -> None: ...
+
+
+class RankGroup:
+    """A failure or an interrupt leaves the ranks out of step, so it ends them all."""
+
+    def __init__(self, loaded: LoadedModel, args: EngineArgs) -> None:
+        kind = Actors if args.distributed_executor_backend == "ray" else Processes
+        self._launcher: Launcher = kind(args, loaded)
+        self.failure: str | None = None
+        self._closed, self._device = threading.Event(), loaded.kernels.device
+        self.close = weakref.finalize(self, _close, self._launcher, self._closed)
+        self._sent: tuple[Adapter, ...] = ()
+        self._copies: list[tuple[int, int]] = []
+        with self._closing_on_failure():
+            own = replace(args, hf_overrides=loaded.config, skip_tokenizer_init=True, speculative_config=None)
+            plans = self._launcher.call("load", own, self._launcher.listen())
+            on_gpus = [plan for plan in plans if plan is not None]
+            self.capacity: Capacity = min(on_gpus or [plan_capacity(args, loaded.shape)], key=lambda plan: plan.blocks)
+            self.cache_bytes: int = sum(self._launcher.call("allocate", self.capacity))
+        watched = weakref.ref(self), self._launcher, self._closed
+        threading.Thread(target=_watch, args=watched, name="spanwise-ranks", daemon=True).start()
+
+    def copy(self, copies: tuple[tuple[int, int], ...]) -> None:
+        """They are made before the next pass."""
+        self._copies += copies
+
+    def __call__(
+        self, rows: Tensor, columns: list[list[int]], layers: tuple[int, ...], adapters: tuple[Adapter, ...]
+    ) -> list[Tensor]:
+        """As `Passes`."""
+        try:
+            with self._closing_on_failure():
+                if self._closed.is_set():
+                    raise EngineStoppedError("The ranks were stopped: load the model again.")
+                named = [adapter.digest if adapter in self._sent else adapter for adapter in adapters]
+                order = Order(rows.cpu().numpy(), columns, self._copies, layers, named)
+                self._sent, self._copies = adapters or self._sent, []
+                return [torch.tensor(states, device=self._device) for states in self._launcher.call("run", order)[0]]
+        except Exception as error:
+            raise EngineStoppedError(self.failure) from error
+
+    @contextmanager
+    def _closing_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._fail(error)
+            raise
+
+    def _fail(self, error: BaseException) -> None:
+        other = f"The ranks were stopped by {type(error).__name__}: {error}"
+        self.failure = self.failure or (str(error) if isinstance(error, EngineStoppedError) else other)
+        self.close()
+
+
+def _close(launcher: Launcher, closed: threading.Event) -> None:
+    closed.set()
+    launcher.close()
+
+
+def _watch(reference: "weakref.ref[RankGroup]", launcher: Launcher, closed: threading.Event) -> None:
+    """Notices a death while the engine is idle."""
+    while not closed.wait(WATCH_SECONDS):
+        try:
+            launcher.check()
+        except Exception as error:
+            if not closed.is_set() and (group := reference()) is not None:
+                logger.error("%s", error)
+                group._fail(error)

@@ -1,0 +1,92 @@
+"""What a rank does, in a process or a Ray actor. All that it takes and gives is CPU data."""
+
+import os
+import socket
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor, distributed
+
+from spanwise.core.adapters import Adapter
+from spanwise.core.config import Capacity
+from spanwise.core.engine_args import EngineArgs
+from spanwise.kernels.selection import select_kernels
+from spanwise.layers.shard import Shard
+from spanwise.runner.cache import Cache
+from spanwise.runner.capacity import cache_dtype, plan_capacity
+from spanwise.runner.loading import load_model
+from spanwise.runner.passes import Passes
+
+
+class Order(NamedTuple):
+    """One pass. Every rank gets the same."""
+
+    rows: np.ndarray
+    columns: list[list[int]]
+    """Those of a `Batch`."""
+    copies: list[tuple[int, int]]
+    layers: tuple[int, ...]
+    adapters: list[Adapter | bytes]
+    """One that the last order with adapters had is named by its digest."""
+
+
+class Rank:
+    def __init__(self, rank: int, size: int) -> None:
+        self._rank, self._size = rank, size
+        self._adapters: dict[bytes, Adapter] = {}
+
+    def listen(self, host: str) -> tuple[str, int]:
+        """Keeps its traffic to the interface of its own address. Gives where the first rank can be met."""
+        for name, addresses in psutil.net_if_addrs().items():
+            if any(address.address == host for address in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
+        if self._rank:
+            return host, 0
+        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        port = listener.getsockname()[1]
+        self._store = distributed.TCPStore(
+            host, port, self._size, True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        return host, port
+
+    def load(self, args: EngineArgs, meeting: tuple[str, int]) -> Capacity | None:
+        """Gives what its GPU has room for, if it has one."""
+        if (device := select_kernels(False, args.device).device).type == "cuda":
+            torch.cuda.set_device(self._rank % torch.cuda.device_count())  # under Ray it sees only its own
+        store = distributed.TCPStore(*meeting, self._size) if self._rank else self._store
+        distributed.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo", store=store, rank=self._rank, world_size=self._size
+        )
+        self._args, self._loaded = args, load_model(args, Shard(self._rank, self._size, self._add_up))
+        self._shape = replace(self._loaded.shape, kv_heads=max(1, self._loaded.shape.kv_heads // self._size))
+        return plan_capacity(args, self._shape) if device.type == "cuda" else None
+
+    def allocate(self, capacity: Capacity) -> int:
+        """Gives the bytes of its cache."""
+        loaded = self._loaded
+        self._cache = Cache(replace(self._shape, hidden_size=1), cache_dtype(self._args), capacity, loaded.kernels)
+        size = None if self._args.enforce_eager else (capacity.most_rows, self._shape.hidden_size)
+        self._passes = Passes(loaded.model, loaded.kernels, loaded.tuning, self._cache.layers, size)
+        return self._cache.bytes
+
+    def run(self, order: Order) -> list[np.ndarray[Any, Any]]:
+        """Every rank ends with the same states, so only the first gives them."""
+        kernels = self._loaded.kernels
+        adapters = tuple(self._adapters[own] if isinstance(own, bytes) else own for own in order.adapters)
+        self._adapters = {adapter.digest: adapter for adapter in adapters} or self._adapters
+        self._cache.copy(tuple(order.copies))
+        rows = torch.tensor(order.rows, device=kernels.device)
+        states = self._passes(rows, order.columns, order.layers, adapters)
+        return [] if self._rank else [layer.cpu().numpy() for layer in states]
+
+    def _add_up(self, sums: Tensor) -> None:
+        """In rank order. An all-reduce's order depends on the tensor's size, and so on the batch."""
+        parts = list(sums.new_empty(self._size, *sums.shape))
+        distributed.all_gather(parts, sums)
+        torch.add(parts[0], parts[1], out=sums)
+        for part in parts[2:]:
+            sums += part
