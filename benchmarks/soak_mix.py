@@ -1,0 +1,124 @@
+"""The soak test's tiny model, and the requests that it is sent. Each is a function of a random generator."""
+
+import base64
+import json
+from collections.abc import Callable
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import save, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+Request = tuple[str, dict[str, Any]]
+COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"
+WIDTH, LAYERS, VOCABULARY, CONTEXT = 64, 2, 257, 384
+TEMPLATE = (
+    "{% for tool in tools or [] %}[tool] {{ tool.function.name }}\n{% endfor %}"
+    "{% for message in messages %}[{{ message.role }}] {{ message.content }}\n{% endfor %}[assistant] "
+)
+WORDS = ["the", "keeper", "climbed", "stairs", "night", "weather", "book", "太阳", "é", "🌊"]
+OPENINGS = ["", "You are a careful assistant, and you answer briefly. ", "Here is the keeper's log for the night. " * 2]
+
+
+def save_model(folder: Path) -> None:
+    """A random Llama that reads bytes."""
+    normal = np.random.default_rng(0).normal
+    projections = [*(f"self_attn.{n}_proj" for n in "qkvo"), *(f"mlp.{n}_proj" for n in ("gate", "up", "down"))]
+    layers = [f"model.layers.{layer}" for layer in range(LAYERS)]
+    norms = ["model.norm", *(f"{layer}.{n}_layernorm" for layer in layers for n in ("input", "post_attention"))]
+    weights = {f"{layer}.{name}": normal(0, 0.2, (WIDTH, WIDTH)) for layer in layers for name in projections}
+    weights |= {name: normal(0, 0.2, (VOCABULARY, WIDTH)) for name in ("model.embed_tokens", "lm_head")}
+    weights |= {name: normal(1, 0.2, WIDTH) for name in norms}
+    save_file({f"{name}.weight": values.astype("f4") for name, values in weights.items()}, folder / "model.safetensors")
+    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": VOCABULARY}
+    config |= {"hidden_size": WIDTH, "intermediate_size": WIDTH, "num_hidden_layers": LAYERS, "num_attention_heads": 4}
+    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": CONTEXT, "eos_token_id": 0}))
+
+    pieces = ["</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_special_tokens(["</s>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "</s>", "chat_template": TEMPLATE}))
+
+
+def server_flags(folder: Path) -> list[str]:
+    return [str(folder), "--served-model-name=tiny", "--logits-processors", "raising=soak_mix:raising"]
+
+
+def raising(after: int) -> Callable[[list[int], Any], Any]:
+    """A factory of logits processors, which the server imports."""
+
+    def process(output_ids: list[int], logits: Any) -> Any:
+        if len(output_ids) >= after:
+            raise RuntimeError("It was asked to fail.")
+        return logits
+
+    return process
+
+
+def one_of(count: int, random: Random) -> Random:
+    """For what the server keeps in a bounded cache: endless variety would fill it slowly, and look like a leak."""
+    return Random(random.randrange(count))
+
+
+def text(random: Random) -> str:
+    return random.choice(OPENINGS) + " ".join(random.choices(WORDS, k=random.randint(1, 16)))
+
+
+def rows(random: Random, width: int = WIDTH) -> str:
+    values = np.random.default_rng(random.getrandbits(32)).normal(0, 0.2, (random.randint(1, 60), width))
+    return base64.b64encode(save({"rows": values.astype("f2")})).decode()
+
+
+def messages(random: Random) -> list[dict[str, Any]]:
+    embedded = [{"type": "prompt_embeds", "data": rows(random)}] * (random.random() < 0.2)
+    return [{"role": "user", "content": [{"type": "text", "text": text(random)}, *embedded]}]
+
+
+def sampling(random: Random) -> dict[str, Any]:
+    options = {"n": random.randint(2, 3), "top_p": 0.9, "top_k": 20, "repetition_penalty": 1.2, "stop": ["e", "th"]}
+    options |= {"frequency_penalty": 0.5, "logits_processors": ["dry"], "priority": random.randint(-2, 2)}
+    fields = {"seed": random.getrandbits(32), "max_tokens": random.randint(1, 40), "stream": random.random() < 0.5}
+    return fields | {name: value for name, value in options.items() if random.random() < 0.2}
+
+
+def completion(random: Random, **fields: Any) -> Request:
+    return COMPLETE, {"prompt": text(random), "logprobs": 1, **sampling(random), **fields}
+
+
+def chat(random: Random, **fields: Any) -> Request:
+    return CHAT, {"messages": messages(random), "logprobs": True, "top_logprobs": 2, **sampling(random), **fields}
+
+
+GOOD: dict[str, Callable[[Random], Request]] = {
+    "text": completion,
+    "chat": chat,
+    "token ids": lambda r: completion(r, prompt=[r.choices(range(VOCABULARY), k=r.randint(1, 99)) for _ in range(2)]),
+    "embeddings prompt": lambda r: completion(r, prompt=None, prompt_embeds=rows(r)),
+    "prompt scores": lambda r: completion(
+        r, prompt=text(one_of(40, r)), echo=True, prompt_logprobs=2, max_tokens=r.choice([0, 5])
+    ),
+    "hidden states": lambda r: completion(r, hidden_states=r.choice(["last", "all"]), encoding_format="base64"),
+    "pooling": lambda r: ("/v1/embeddings", {"input": [text(r), text(r)]}),
+    "scoring": lambda r: ("/v1/rerank", {"query": text(r), "documents": [text(r), text(r)]}),
+}
+"""Requests that must be answered, exactly as they are when alone."""
+
+
+def long_stream(random: Random) -> Request:
+    return completion(random, stream=True, stop=None, ignore_eos=True, max_tokens=80, logprobs=20)
+
+
+def failing(random: Random) -> Request:
+    processors = [{"name": "raising", "args": [random.randint(0, 8)]}]
+    return completion(random, logits_processors=processors, stop=None, ignore_eos=True, max_tokens=10)
+
+
+def malformed(random: Random) -> tuple[str, bytes]:
+    spoilers = [{"prompt": [VOCABULARY]}, {"prompt": "a" * CONTEXT}, {"temperature": "hot"}, {"n": 10**9}]
+    spoilers += [{"prompt_embeds": rows(random)[:40]}, {"prompt_embeds": rows(random, WIDTH + 1)}]
+    data = json.dumps(completion(random, **random.choice(spoilers))[1]).encode()
+    return COMPLETE, random.choice([data, data, data[: random.randrange(len(data))], random.randbytes(99)])
