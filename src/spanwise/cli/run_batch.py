@@ -10,11 +10,12 @@ from spanwise.core.server_args import ServerArgs
 
 USAGE = "MODEL -i FILE -o FILE [options]"
 SOME_LINES_FAILED = 3
-LISTENING_FLAGS = {
+SERVE_ONLY = {
     *("host", "port", "root_path", "api_key", "max_queued_requests", "shutdown_timeout"),
     *("allowed_origins", "allowed_methods", "allowed_headers", "allow_credentials"),
     *("ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs"),
     *("disable_uvicorn_access_log", "uvicorn_log_level"),
+    *("allow_runtime_lora_updating", "enable_tokenizer_info_endpoint"),
 }
 
 
@@ -22,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-i", "--input-file", type=Path, required=True, metavar="FILE", help="one request on each line")
     add("-o", "--output-file", type=Path, required=True, metavar="FILE", help="gets the results, in the same order")
-    names = [name for name in field_names(ServerArgs) if name not in LISTENING_FLAGS]
+    names = [name for name in field_names(ServerArgs) if name not in SERVE_ONLY]
     add_fields(parser, "requests (as for serve)", ServerArgs, names, HELP)
     add_engine_flags(parser, but=field_names(ServerArgs))
     parser.epilog = f"The exit status is {SOME_LINES_FAILED} if every line has its result, but some are errors."

@@ -20,7 +20,7 @@ from spanwise.core.errors import InvalidInputError
 from spanwise.server.errors import encode_json
 
 UNDECODABLE = "\udcff"  # no decoder makes a lone surrogate, so it can stand for bytes that are not text
-codecs.register_error("spanwise.mark", lambda error: (UNDECODABLE, error.end))  # type: ignore[attr-defined]
+codecs.register_error("spanwise.mark", lambda error: (UNDECODABLE, error.end))
 
 
 @dataclass
