@@ -140,7 +140,7 @@ def test_a_runner_that_dies_fails_every_request_and_stops_the_engine(engine, mon
         raise EngineStoppedError("Rank 1 died.")
 
     monkeypatch.setattr(background.engine.runner, "execute", die)
-    monkeypatch.setattr(background.engine.runner, "close", closed.set, raising=False)
+    monkeypatch.setattr(background.engine.runner, "close", closed.set)
 
     async def main():
         streams = (collect(engine.generate(IDS, greedy(), name)) for name in "ab")

@@ -28,9 +28,9 @@ def next_token(history, index):
 class Simulation:
     """A slot holds the whole history that led to it, so a wrong or stale block cannot go unseen."""
 
-    def __init__(self, blocks, block_size, budget=100, seats=100, caching=True):
+    def __init__(self, blocks, block_size, budget=100, seats=100, caching=True, guesses=()):
         self.scheduler = Scheduler(Capacity(CONTEXT, blocks, block_size, budget, seats, caching))
-        self.memory, self.size, self.computed = {}, block_size, 0
+        self.memory, self.size, self.computed, self.guesses = {}, block_size, 0, guesses
         self.goals, self.samples, self.finished, self.arrivals = {}, {}, [], count()
 
     def add(self, ids, tokens, samples=1, priority=0, salt=None):
@@ -44,6 +44,8 @@ class Simulation:
 
     def step(self):
         best, capacity = self.scheduler.queue[0], self.scheduler.capacity
+        for sequence in self.scheduler.queue:
+            sequence.guesses = list(self.guesses[: CONTEXT - len(sequence)] if sequence.output_ids else ())
         step, sequences = self.scheduler.schedule()
         assert sequences[0] is best, "the best sequence starved"
         assert sum(run.length for run in step.runs) <= capacity.token_budget
@@ -73,6 +75,11 @@ class Simulation:
         if len(sequence.output_ids) == self.goals[sequence.arrival]:
             self.scheduler.remove(sequence)
             self.finished.append(sequence)
+        elif sequence.guesses and sequence.guesses.pop(0) == sequence.output_ids[-1]:
+            self.scheduler.advance(sequence, 1)
+            self.read_out(sequence)
+        else:
+            self.scheduler.rewind(sequence, sequence.computed)
 
     def check_holders(self):
         held = [block for sequence in self.scheduler.queue for block in sequence.blocks]
@@ -103,9 +110,12 @@ requests = st.tuples(
     budget=st.integers(1, 30),
     seats=st.integers(1, 6),
     caching=st.booleans(),
+    guesses=st.lists(st.integers(0, 1), max_size=4),
 )
-def test_no_leak_no_starvation_and_the_same_tokens_under_any_budget(events, block_size, spare, budget, seats, caching):
-    simulation = Simulation(CONTEXT // block_size + spare, block_size, budget, seats, caching)
+def test_no_leak_no_starvation_and_the_same_tokens_under_any_budget(
+    events, block_size, spare, budget, seats, caching, guesses
+):
+    simulation = Simulation(CONTEXT // block_size + spare, block_size, budget, seats, caching, guesses)
     scheduler, expected = simulation.scheduler, 0
     for event in events:
         if isinstance(event, tuple):

@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from spanwise.core.adapters import LoRARequest as LoRARequest
+    from spanwise.core.beam_search import BeamSearchOutput as BeamSearchOutput
+    from spanwise.core.beam_search import BeamSearchParams as BeamSearchParams
+    from spanwise.core.beam_search import BeamSearchSequence as BeamSearchSequence
     from spanwise.core.engine_args import AsyncEngineArgs as AsyncEngineArgs
     from spanwise.core.engine_args import EngineArgs as EngineArgs
     from spanwise.core.errors import CheckpointError as CheckpointError
@@ -43,6 +46,7 @@ __version__ = "0.1.0"
 
 _EXPORTS = {
     "core.adapters": ["LoRARequest"],
+    "core.beam_search": ["BeamSearchOutput", "BeamSearchParams", "BeamSearchSequence"],
     "core.engine_args": ["AsyncEngineArgs", "EngineArgs"],
     "core.errors": ["CheckpointError", "InvalidInputError"],
     "core.outputs": [

@@ -58,6 +58,11 @@ class Readout(ABC):
     layers: tuple[int, ...] = ()
     """Layers that it reads besides the last. The cache does not keep those."""
 
+    @classmethod
+    def of(cls, sequence: Sequence) -> Self:
+        """The one of this kind that the sequence is known to have."""
+        return next(readout for readout in sequence.readouts if isinstance(readout, cls))
+
     def reusable(self, sequence: Sequence) -> int:
         """How many leading positions may come from the prefix cache."""
         return len(sequence)

@@ -11,6 +11,7 @@ from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.core.structured_outputs import StructuredOutputsParams, checked_structure
 
 MOST_SAMPLES = 16384
+MOST_BEAMS = 128  # a step ranks twice its square of candidates
 MOST_LOGPROB_IDS = 128
 LARGEST_FLOAT32 = 3.4e38
 
@@ -27,9 +28,6 @@ class RequestOutputKind(Enum):
 class _RefusedParams:
     """vLLM's fields that Spanwise lacks. Each is accepted at its default, and otherwise refused by name."""
 
-    use_beam_search: bool = False
-    length_penalty: float = 1.0
-    early_stopping: bool | str = False
     flat_logprobs: bool = False
     stream_interval: int | None = None
     thinking_token_budget: int | None = None
@@ -53,6 +51,12 @@ class SamplingParams(_RefusedParams):
     top_k: int = 0
     min_p: float = 0.0
     seed: int | None = None
+
+    use_beam_search: bool = False
+    length_penalty: float = 1.0
+    length_norm: Literal["total", "output"] = "total"
+    """The length that divides a beam's logprob: with the prompt and less a final end-of-sequence, or the output's."""
+    early_stopping: bool | Literal["never"] = False
 
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
@@ -92,10 +96,26 @@ class SamplingParams(_RefusedParams):
             if getattr(self, refused.name) not in (None, refused.default):
                 raise unsupported(refused.name)
         self._check_draw()
+        self._check_search()
         self._check_adjustments()
         self._check_structure()
         self._check_stops()
         self._check_reports()
+
+    @property
+    def width(self) -> int:
+        """How many beams or samples compete to be the n outputs."""
+        return self.best_of or self.n
+
+    @property
+    def samples(self) -> int:
+        """The sequences that start from the prompt."""
+        return 1 if self.use_beam_search else self.width
+
+    @property
+    def is_ranked(self) -> bool:
+        """Whether its outputs are chosen at the end, so that a stream has only one."""
+        return self.use_beam_search or self.width > self.n
 
     @classmethod
     def from_optional(cls, **values: Any) -> Self:
@@ -112,8 +132,7 @@ class SamplingParams(_RefusedParams):
 
     def _check_draw(self) -> None:
         self.n = checks.integer("n", self.n, 1, MOST_SAMPLES)
-        if self.best_of not in (None, self.n):
-            raise unsupported("best_of", "ask for n samples and choose among them")
+        self.best_of = checks.optional_integer("best_of", self.best_of, self.n, MOST_SAMPLES)
         self.temperature = checks.number("temperature", self.temperature, 0, 2)
         self.top_p = checks.number("top_p", self.top_p, 0, 1, above_low=True)
         self.top_k = checks.integer("top_k", self.top_k, -1)
@@ -123,8 +142,25 @@ class SamplingParams(_RefusedParams):
             self.seed = None
         if self.temperature == 0:
             self.top_p, self.top_k, self.min_p = 1.0, 0, 0.0
-            if self.n > 1:
-                raise InvalidInputError(f"n must be 1 at temperature 0, not {self.n}: raise the temperature.", "n")
+
+    def _check_search(self) -> None:
+        self.use_beam_search = bool(checks.choice("use_beam_search", self.use_beam_search, (None, True, False)))
+        self.length_penalty = checks.number("length_penalty", self.length_penalty, -16, 16)
+        checks.choice("length_norm", self.length_norm, ("total", "output"))
+        if checks.choice("early_stopping", self.early_stopping, (None, True, False, "never")) != "never":
+            self.early_stopping = bool(self.early_stopping)
+        counted = "n" if self.width == self.n else "best_of"
+        if self.use_beam_search:
+            checks.integer(counted, self.width, 1, MOST_BEAMS)
+            if self.temperature != 0:
+                raise checks.invalid("temperature", "0 for beam search", self.temperature)
+            return
+        if self.temperature == 0 and self.width > 1:
+            message = f"{counted} must be 1 at temperature 0, not {self.width}: raise the temperature, or use beams."
+            raise InvalidInputError(message, counted)
+        for name in ("length_penalty", "length_norm", "early_stopping"):
+            if getattr(self, name) != getattr(SamplingParams, name):
+                raise InvalidInputError(f"{name} applies only to beams: set use_beam_search, or leave it out.", name)
 
     def _check_adjustments(self) -> None:
         self.presence_penalty = checks.number("presence_penalty", self.presence_penalty, -2, 2)

@@ -29,6 +29,8 @@ class Sequence:
     """If not, its positions are computed in one step, and need no blocks."""
     adapter: Adapter | None = None
     output_ids: list[int] = field(default_factory=list)
+    guesses: list[int] = field(default_factory=list)
+    """Tokens that may come next. A step computes those that it has room for, and they count only once confirmed."""
 
     computed: int = 0
     blocks: list[int] = field(default_factory=list)
@@ -78,16 +80,20 @@ class Sequence:
 
     def fork(self, index: int) -> None:
         """Starts a sequence that shares this one's blocks and has a copy of its state."""
-        child = replace(
+        self.forks.append(self.copy(index))
+
+    def copy(self, index: int) -> "Sequence":
+        return replace(
             self,
             index=index,
             readouts=[readout.fork() for readout in self.readouts],
             output_ids=list(self.output_ids),
             blocks=list(self.blocks),
             digests=list(self.digests),
+            guesses=[],
             forks=[],
+            finish_reason=None,
         )
-        self.forks.append(child)
 
     def finish(self, reason: str, cause: int | str | None = None) -> None:
         self.finish_reason, self.stop_reason = reason, cause

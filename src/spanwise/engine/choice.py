@@ -1,5 +1,7 @@
 """One of a request's n outputs: its text, stop strings and logprobs."""
 
+import copy
+
 from spanwise.core.outputs import CompletionOutput, Logprob
 from spanwise.core.readout import Scores
 from spanwise.core.sampling_params import RequestOutputKind, SamplingParams
@@ -16,6 +18,11 @@ class LogprobWriter:
         self._detokenizer = detokenizer
         self._stream = None if detokenizer is None else TextStream(detokenizer, continues)
 
+    def fork(self) -> "LogprobWriter":
+        other = copy.copy(self)
+        other._stream = copy.copy(self._stream)
+        return other
+
     def advance(self, token: int | None) -> str | None:
         return None if self._stream is None or token is None else self._stream.add(token)
 
@@ -29,7 +36,7 @@ class LogprobWriter:
 
 class Choice:
     def __init__(self, sequence: Sequence, params: SamplingParams, detokenizer: Detokenizer | None) -> None:
-        self.sequence = sequence
+        self.sequence, self.index = sequence, sequence.index
         self._params, self._detokenizer = params, detokenizer
         self._stream = None if detokenizer is None else TextStream(detokenizer)
         self._stops = list(params.stop or ())
@@ -39,18 +46,27 @@ class Choice:
         self._writer = LogprobWriter(detokenizer)
         reports = params.logprobs is not None or bool(params.logprob_token_ids)
         self._logprobs: list[dict[int, Logprob]] | None = [] if reports else None
-        self._cumulative = 0.0
         self.taken = self._sent_tokens = self._sent_text = 0
+
+    @property
+    def cumulative_logprob(self) -> float:
+        return Sampler.of(self.sequence).cumulative if self.taken else 0.0
+
+    def fork(self, sequence: Sequence) -> "Choice":
+        """The choice of a fork of its sequence."""
+        other = copy.copy(self)
+        other.sequence, other._logprobs = sequence, copy.copy(self._logprobs)
+        other._stream, other._writer = copy.copy(self._stream), self._writer.fork()
+        return other
 
     def advance(self) -> bool:
         """Takes in the sequence's new tokens, which may finish it. Tells whether there is news."""
-        sequence, sampler = self.sequence, self.sequence.readout(Sampler)
+        sequence = self.sequence
         new = sequence.output_ids[self.taken :]
         for token in new:
-            assert sampler is not None
+            sampler = Sampler.of(sequence)
             if self._logprobs is not None:
                 self._logprobs.append(self._writer.entry(sampler.scores[self.taken]))
-                self._cumulative += sampler.scores[self.taken].values[0]
             self.taken += 1
             self._add_text(token, sampler)
         if sequence.finish_reason is not None and self._stream is not None:
@@ -64,11 +80,12 @@ class Choice:
         if self._params.output_kind is RequestOutputKind.DELTA:
             self._sent_tokens, self._sent_text = self.taken, end
         states = sequence.readout(HiddenStates) if finished else None
+        is_scored = self._logprobs is not None or self._params.is_ranked
         return CompletionOutput(
-            index=sequence.index,
+            index=self.index,
             text=self.text[first_character:end],
             token_ids=sequence.output_ids[first_token:],
-            cumulative_logprob=None if self._logprobs is None else self._cumulative,
+            cumulative_logprob=self.cumulative_logprob if is_scored else None,
             logprobs=None if self._logprobs is None else self._logprobs[first_token:],
             finish_reason=sequence.finish_reason,
             stop_reason=sequence.stop_reason,

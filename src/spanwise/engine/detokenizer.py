@@ -57,7 +57,7 @@ class TextStream:
         self._given = 0
 
     def add(self, token: int) -> str:
-        self._pending.append(token)
+        self._pending = [*self._pending, token]  # so that a shallow copy is a fork
         text = self._detokenizer.decode(self._pending, self._continues)
         whole = text.rstrip(INCOMPLETE)
         new = whole[self._given :]

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from spanwise.core.config import Capacity
 from spanwise.core.engine_args import EngineArgs
 from spanwise.core.errors import InvalidInputError
 from spanwise.core.logs import logger
@@ -18,9 +19,13 @@ from spanwise.engine.intake import Intake
 from spanwise.engine.observer import Observer
 from spanwise.engine.request import Request
 from spanwise.runner.capacity import plan_capacity
-from spanwise.runner.loading import load_model
+from spanwise.runner.loading import LoadedModel, load_model
 from spanwise.runner.runner import Runner
 from spanwise.scheduling.scheduler import Scheduler
+from spanwise.speculation.config import SpeculativeConfig
+from spanwise.speculation.draft import DraftGuesser
+from spanwise.speculation.ngram import NgramGuesser
+from spanwise.speculation.speculator import Speculator
 
 
 class Engine:
@@ -28,8 +33,10 @@ class Engine:
 
     @torch.inference_mode(False)  # or the cache could never be written outside that mode
     def __init__(self, args: EngineArgs) -> None:
+        speculation = None if args.speculative_config is None else SpeculativeConfig.read(args.speculative_config)
         model = load_model(args)
         self.capacity = capacity = plan_capacity(args, model.shape)
+        self.speculator = speculation and _speculator(speculation, args, model, capacity)
         self.runner = Runner(model, args, capacity)
         self.intake = Intake(args, model, capacity)
         self.scheduler = Scheduler(capacity)
@@ -55,23 +62,25 @@ class Engine:
         return None if request is None else self._report(request, request.end("abort"))
 
     def step(self) -> list[Output]:
+        guessing = [] if self.speculator is None else self.speculator.guess(self.scheduler)
         step, sequences = self.scheduler.schedule()
         started = time.time()
         self.runner.execute(step)
-        run_readouts(sequences, self.runner)
-
-        stepped = defaultdict(list)
         for sequence in sequences:
             request = self.requests[sequence.request_id]
             if request.metrics.first_scheduled_time is None:
                 request.metrics.first_scheduled_time = started
                 self.observer.started(request)
-            stepped[request].append(sequence)
-            for fork in sequence.forks:
-                self.scheduler.add(fork)
-                request.add_fork(fork)
-            sequence.forks.clear()
-        return [output for request, own in stepped.items() if (output := self._report(request, own))]
+        checked = {sequence: len(sequence.guesses) for sequence in guessing if sequence in sequences}
+
+        # Each confirmed guess is one more computed position, which readouts see as they would in a step of its own.
+        outputs = []
+        while sequences:
+            outputs += self._read_out(sequences)
+            sequences = [sequence for sequence in sequences if sequence.guesses and self._confirm(sequence)]
+        for sequence in guessing:
+            self._settle(sequence, checked.get(sequence, 0))
+        return outputs
 
     def run(self, requests: Iterable[Request]) -> Generator[Any, None, None]:
         """Steps an idle engine until these requests finish. If it is cut short, it holds nothing after."""
@@ -95,6 +104,8 @@ class Engine:
 
     def forget_prefixes(self) -> None:
         self.scheduler.pool.forget()
+        if self.speculator is not None:
+            self.speculator.reset()
         if self.intake.parser.pictures is not None:
             self.intake.parser.pictures.forget()
         if self.intake.score_cache is not None:
@@ -112,8 +123,34 @@ class Engine:
 
     def close(self) -> None:
         """Ends what the runner started, such as the other ranks' processes."""
-        if close := getattr(self.runner, "close", None):
-            close()
+        self.runner.close()
+        if self.speculator is not None:
+            self.speculator.guesser.close()
+
+    def _read_out(self, sequences: list[Sequence]) -> list[Output]:
+        run_readouts(sequences, self.runner)
+        stepped = defaultdict(list)
+        for sequence in sequences:
+            request = self.requests[sequence.request_id]
+            stepped[request].append(sequence)
+            for fork in sequence.forks:
+                request.add_fork(fork)
+            sequence.forks.clear()
+        return [output for request, own in stepped.items() if (output := self._report(request, own))]
+
+    def _confirm(self, sequence: Sequence) -> bool:
+        is_right = sequence.finish_reason is None and sequence.output_ids[-1] == sequence.guesses[0]
+        if is_right:
+            del sequence.guesses[0]
+            self.scheduler.advance(sequence, 1)
+        return is_right
+
+    def _settle(self, sequence: Sequence, guessed: int) -> None:
+        accepted, sequence.guesses = guessed - len(sequence.guesses), []
+        if guessed and self.speculator is not None:
+            self.scheduler.rewind(sequence, sequence.computed)
+            self.speculator.learn(sequence, guessed, accepted)
+            self.observer.speculated(guessed, accepted)
 
     def _report(self, request: Request, sequences: list[Sequence]) -> Output | None:
         if failed := next((sequence for sequence in sequences if sequence.finish_reason == "error"), None):
@@ -122,10 +159,26 @@ class Engine:
         output = request.update(sequences)
         if request.generated > generated:
             self.observer.generated(request, request.generated - generated, previous_time)
+        for fork in request.unqueued:  # first, as they share their parents' blocks
+            if fork.finish_reason is None:
+                self.scheduler.add(fork)
+        request.unqueued.clear()
         for sequence in sequences:
             if sequence.finish_reason is not None:
                 self.scheduler.remove(sequence)
+                if self.speculator is not None:
+                    self.speculator.forget(sequence)
         if not request.open:
             del self.requests[request.id]
             self.observer.finished(request)
         return output
+
+
+def _speculator(config: SpeculativeConfig, args: EngineArgs, model: LoadedModel, capacity: Capacity) -> Speculator:
+    if not hasattr(model.model, "head"):
+        raise InvalidInputError(
+            f"{args.model} cannot generate text: leave speculative_config out.", "speculative_config"
+        )
+    if config.method == "ngram":
+        return Speculator(config, NgramGuesser(config.prompt_lookup_min, config.prompt_lookup_max))
+    return Speculator(config, DraftGuesser(config, args, model, capacity))

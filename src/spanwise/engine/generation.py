@@ -40,18 +40,14 @@ class GenerationRequest(Request):
         super().add_fork(sequence)
 
     def end(self, reason: str, cause: int | str | None = None) -> list[Sequence]:
-        for index in range(self.params.n):  # those never forked end too
+        for index in range(self.params.samples):  # those never forked end too
             if index not in self._choices:
                 self.add_fork(Sequence(self.first.prompt, [], self.id, index, arrival=self.first.arrival))
         return super().end(reason, cause)
 
     def update(self, sequences: list[Sequence]) -> RequestOutput | None:
-        choices = [self._choices[sequence.index] for sequence in sequences]
-        tokens = sum(len(choice.sequence.output_ids) - choice.taken for choice in choices)
-        changed = [choice for choice in choices if choice.advance()]
-        self._note(sequences, tokens)
-        kind = self.params.output_kind
-        if not changed or (kind is RequestOutputKind.FINAL_ONLY and self.open):
+        changed, kind = self._advance(sequences), self.params.output_kind
+        if not changed or (self.open and (kind is RequestOutputKind.FINAL_ONLY or self.params.is_ranked)):
             return None
         is_delta, is_first = kind is RequestOutputKind.DELTA, not self._sent
         if is_first:
@@ -67,6 +63,25 @@ class GenerationRequest(Request):
             lora_request=self.lora_request,
             num_cached_tokens=self.first.cached or 0,
         )
+
+    def _advance(self, sequences: list[Sequence]) -> list[Choice]:
+        """Gives the choices that have news."""
+        choices = [self._choices[sequence.index] for sequence in sequences]
+        tokens = sum(len(choice.sequence.output_ids) - choice.taken for choice in choices)
+        changed = [choice for choice in choices if choice.advance()]
+        self._note(sequences, tokens)
+        if self.open or not self.params.is_ranked:
+            return changed
+        # Those that were cut short come first, or a failure could pass for a result.
+        ranks = {c: (c.sequence.finish_reason in ("stop", "length"), -c.cumulative_logprob) for c in self.choices}
+        self._keep(sorted(ranks, key=ranks.__getitem__))
+        return self.choices
+
+    def _keep(self, ranked: list[Choice]) -> None:
+        """Makes the first n its outputs."""
+        self._choices = dict(enumerate(ranked[: self.params.n]))
+        for index, choice in self._choices.items():
+            choice.index = index
 
     def _write_prompt_logprobs(self) -> list[dict[int, Logprob] | None] | None:
         scorer, ids = self.first.readout(PromptScorer), self.first.prompt.token_ids

@@ -20,6 +20,7 @@ from spanwise.core.sampling_params import SamplingParams
 from spanwise.core.sequence import Sequence
 from spanwise.core.spans import Prompt
 from spanwise.core.structured_outputs import StructuredOutputsParams
+from spanwise.engine.beam_search import BeamRequest
 from spanwise.engine.detokenizer import Detokenizer
 from spanwise.engine.generation import GenerationRequest
 from spanwise.engine.request import PoolingRequest
@@ -27,6 +28,7 @@ from spanwise.prompts.media import MediaParser
 from spanwise.prompts.parser import PromptParser, Reading
 from spanwise.prompts.pictures import Pictures
 from spanwise.readouts.adjustments import Adjustments, Bans
+from spanwise.readouts.beams import Beam
 from spanwise.readouts.hidden_states import HiddenStates
 from spanwise.readouts.prompt_scores import PromptScorer, ScoreCache
 from spanwise.readouts.sampling import Sampler, SamplingPlan
@@ -65,6 +67,7 @@ class Intake:
         self.pooler, self.adapters, self._model = model.pooler, model.adapters, model.model
         self.detokenizer = None if tokenizer is None else Detokenizer(tokenizer)
         self.score_cache = ScoreCache(capacity.block_size) if capacity.prefix_caching else None
+        self.most_logprobs = shape.vocab_size if args.max_logprobs == -1 else args.max_logprobs
         self.defaults = model.generation.defaults
         self._args, self._shape = args, shape
         self._eos_id = None if tokenizer is None else tokenizer.eos_token_id
@@ -103,7 +106,8 @@ class Intake:
             layers = (checks.integer("hidden_layers", layer, -count, count - 1) for layer in params.hidden_layers or ())
             readouts.append(HiddenStates(params.hidden_states == "all", tuple(layer % count for layer in layers)))
         sequence = self._sequence(request_id, parsed, readouts, priority, reads_cache, reading.adapter)
-        return GenerationRequest(sequence, params, self.detokenizer if params.detokenize else None, adapter)
+        kind = BeamRequest if params.use_beam_search else GenerationRequest
+        return kind(sequence, params, self.detokenizer if params.detokenize else None, adapter)
 
     def pooling_request(
         self,
@@ -158,6 +162,10 @@ class Intake:
         stop_ids = set(params.stop_token_ids or ())
         bans = Bans(params, vocab_size, stop_ids | self._eos_ids, self._bad_word_ids(params))
         top = None if params.logprobs is None else self.top_count("logprobs", params.logprobs)
+        if params.samples > params.n:
+            if not self._args.logprobs_mode.endswith("logprobs"):
+                raise InvalidInputError("best_of ranks by logprob, and logprobs_mode gives logits: use n.", "best_of")
+            top = top or 0
         room = self.parser.max_model_len - len(prompt)
         plan = SamplingPlan(
             params=params,
@@ -169,7 +177,7 @@ class Intake:
             logprobs_mode=self._args.logprobs_mode,
         )
         guide = params.structured_outputs and self._guide(params.structured_outputs, plan.ending_ids, bans)
-        return Sampler(plan, Adjustments(params, prompt, bans), guide)
+        return (Beam if params.use_beam_search else Sampler)(plan, Adjustments(params, prompt, bans), guide)
 
     def _guide(self, structure: StructuredOutputsParams, ending_ids: frozenset[int], bans: Bans) -> "Guide":
         from spanwise.readouts.grammars import Grammars, Guide

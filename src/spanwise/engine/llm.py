@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 
 from spanwise.core import checks
 from spanwise.core.adapters import LoRARequest
+from spanwise.core.beam_search import BeamSearchOutput, BeamSearchParams, BeamSearchSequence
 from spanwise.core.engine_args import EngineArgs
 from spanwise.core.errors import InvalidInputError
 from spanwise.core.outputs import (
@@ -97,6 +98,23 @@ class LLM:
         ]
         conversations = [{"prompt": each, "mm_processor_kwargs": mm_processor_kwargs} for each in conversations]
         return self.generate(conversations, sampling_params, **options)
+
+    def beam_search(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        params: BeamSearchParams | Sequence[BeamSearchParams],
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+        use_tqdm: bool | Callable[..., Any] = False,
+    ) -> list[BeamSearchOutput]:
+        """Each prompt's best continuations. For penalties and the rest, use `SamplingParams(use_beam_search=True)`."""
+        intake, batch, searches = self._engine.intake, split_prompts(prompts), []
+        for each in _for_each("params", params, len(batch)):
+            if not isinstance(each, BeamSearchParams):
+                raise checks.invalid("params", "a BeamSearchParams", each)
+            searches.append(search := each.as_sampling_params())
+            search.logprobs, search.skip_special_tokens = min(2 * search.width, intake.most_logprobs), False
+        results = self.generate(batch, searches, lora_request=lora_request, use_tqdm=use_tqdm)
+        return [_as_beams(result, intake.parser.tokenizer) for result in results]
 
     def encode(
         self,
@@ -227,6 +245,24 @@ class LLM:
                 yield
         finally:
             self._callers.discard(caller)
+
+
+def _as_beams(result: RequestOutput, tokenizer: Tokenizer | None) -> BeamSearchOutput:
+    opening = None if tokenizer is None else tokenizer.decode(result.prompt_token_ids)
+    return BeamSearchOutput(
+        [
+            BeamSearchSequence(
+                tokens=[*result.prompt_token_ids, *output.token_ids],
+                logprobs=output.logprobs or [],
+                lora_request=result.lora_request,
+                cum_logprob=output.cumulative_logprob or 0.0,
+                text=None if opening is None else opening + output.text,
+                finish_reason=output.finish_reason,
+                stop_reason=output.stop_reason,
+            )
+            for output in result.outputs
+        ]
+    )
 
 
 def _gather(prompts: Any, **keywords: Any) -> list[Any]:

@@ -19,6 +19,8 @@ class Request(ABC):
         self.id, self.first, self.sequences = sequence.request_id, sequence, [sequence]
         self.open = {sequence}
         """Its sequences whose end has not been reported."""
+        self.unqueued: list[Sequence] = []
+        """Forks that the scheduler has yet to be given."""
         self.metrics = RequestMetrics(arrival_time=time.time())
         self.generated = 0
 
@@ -34,6 +36,7 @@ class Request(ABC):
     def add_fork(self, sequence: Sequence) -> None:
         self.sequences.append(sequence)
         self.open.add(sequence)
+        self.unqueued.append(sequence)
 
     def end(self, reason: str, cause: int | str | None = None) -> list[Sequence]:
         """Finishes every sequence that has not, and gives all the open ones."""

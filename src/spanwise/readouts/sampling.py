@@ -5,6 +5,7 @@ import hashlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
+import torch
 from torch import Tensor
 
 from spanwise.core.logs import logger
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from spanwise.readouts.grammars import Guide
 
 GREEDY_BELOW, LEAST_TEMPERATURE = 1e-5, 0.01
+NO_TOKEN = "no token can be drawn: every one is banned, or the logits hold NaN"
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class SamplingPlan:
     ending_ids: frozenset[int]
     """The tokens that end a sequence: the stop ids and, unless they are ignored, every end-of-sequence id."""
     top_logprobs: int | None
-    """How many of the likeliest tokens to report, or None for no logprobs at all."""
+    """How many of the likeliest tokens to score, or None for no logprobs at all."""
     logprobs_mode: str
 
 
@@ -39,8 +41,11 @@ class Sampler(Readout):
 
     def __init__(self, plan: SamplingPlan, adjustments: Adjustments, guide: "Guide | None") -> None:
         self.scores: list[Scores] = []
+        self.cumulative = 0.0
         self.plan, self._adjustments, self.guide = plan, adjustments, guide
         self._started = False
+        self._ahead: list[tuple[int, Tensor]] = []
+        """Guessed tokens, each with the logits that follow it."""
 
     def due(self, sequence: Sequence) -> range:
         # Its token may end the sequence, so the other readouts must have caught up.
@@ -51,7 +56,7 @@ class Sampler(Readout):
 
     def fork(self) -> Self:
         other = copy.copy(self)
-        other.scores, other._adjustments = list(self.scores), self._adjustments.clone()
+        other.scores, other._adjustments, other._ahead = list(self.scores), self._adjustments.clone(), []
         other.guide = self.guide and self.guide.clone()
         return other
 
@@ -59,82 +64,111 @@ class Sampler(Readout):
     def run(cls, reads: list[tuple[Self, Sequence, range]], head: Head) -> None:
         for sampler, sequence, _ in reads:
             sampler._prepare(sequence)
-        if reads := [read for read in reads if read[1].finish_reason is None]:
-            for rows, logits in head.logits(head.states([(sequence, newest) for _, sequence, newest in reads])):
-                cls._sample([(sampler, sequence) for sampler, sequence, _ in reads[rows]], logits, head)
+        batch = [(sampler, sequence) for sampler, sequence, _ in reads if sequence.finish_reason is None]
+        if any(sequence.guesses or sampler._ahead for sampler, sequence in batch):
+            cls._choose(batch, cls._newest_logits(batch, head), head)
+        elif batch:
+            states = head.states([(sequence, range(len(sequence) - 1, len(sequence))) for _, sequence in batch])
+            for rows, logits in head.logits(states):
+                cls._choose(batch[rows], logits, head)
+
+    def draw(self, sequence: Sequence, ahead: int = 0) -> Draw:
+        """For its next token, or a later one. There is no generator state: only the seed and the position count."""
+        params = self.plan.params
+        if params.temperature < GREEDY_BELOW:
+            return Draw(0, 0, 1, 0, 0)
+        key = f"{self.plan.seed + sequence.index} {len(sequence.output_ids) + ahead}".encode()
+        uniform = (int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()) >> 11) / 2**53
+        temperature = max(params.temperature, LEAST_TEMPERATURE)
+        return Draw(temperature, min(params.top_k, 2**53), params.top_p, params.min_p, uniform)
 
     @classmethod
-    def _sample(cls, batch: list[tuple[Self, Sequence]], logits: Tensor, head: Head) -> None:
-        reporting = [row for row, (sampler, _) in enumerate(batch) if sampler.plan.top_logprobs is not None]
-        mode = batch[0][0].plan.logprobs_mode
+    def _newest_logits(cls, batch: list[tuple[Self, Sequence]], head: Head) -> Tensor:
+        """One product serves the newest position and the guessed ones, whose rows wait until they are confirmed."""
+        if fresh := [(sampler, sequence) for sampler, sequence in batch if not sampler._ahead]:
+            reads = [(own, range(len(own) - 1, len(own) + len(own.guesses))) for _, own in fresh]
+            rows = iter([row for _, logits in head.logits(head.states(reads)) for row in logits.clone()])
+            for sampler, sequence in fresh:
+                sampler._ahead = [(token, next(rows)) for token in (-1, *sequence.guesses)]
+        newest = [sampler._ahead.pop(0)[1] for sampler, _ in batch]
+        return newest[0][None] if len(newest) == 1 else torch.stack(newest)
+
+    @classmethod
+    def _choose(cls, batch: list[tuple[Self, Sequence]], logits: Tensor, head: Head) -> None:
+        raw = cls._adjust(batch, logits)
+        tokens = head.sample(logits, [sampler.draw(sequence) for sampler, sequence in batch])
+        scores = cls._report(batch, raw, logits, [[max(token, 0)] for token in tokens], head)
+        for row, (sampler, sequence) in enumerate(batch):
+            if sequence.finish_reason is None:
+                sampler._accept(sequence, tokens[row], scores.get(row))
+
+    @classmethod
+    def _adjust(cls, batch: list[tuple[Self, Sequence]], logits: Tensor) -> Tensor | None:
+        """Edits the rows. If logprobs are raw, it gives those that report them as the grammar left them."""
         for row, (sampler, _) in enumerate(batch):
             if sampler.guide is not None:
                 sampler.guide.apply(logits[row])
-        raw = logits[reporting] if reporting and mode.startswith("raw") else None
-
+        reporting = [row for row, (sampler, _) in enumerate(batch) if sampler.plan.top_logprobs is not None]
+        raw = logits[reporting] if reporting and batch[0][0].plan.logprobs_mode.startswith("raw") else None
         for row, (sampler, sequence) in enumerate(batch):
             try:
                 if sampler._adjustments.active:
                     sampler._adjustments.apply(sequence, logits[row], sampler.guide)
             except Exception as error:
-                _fail(sequence, error)
-        tokens = head.sample(logits, [sampler._draw(sequence) for sampler, sequence in batch])
+                fail(sequence, error)
+        return raw
 
-        scores: dict[int, Scores] = {}
-        if reporting:
-            plans = {row: batch[row][0].plan for row in reporting}
-            ids = [[max(tokens[row], 0), *(plan.params.logprob_token_ids or ())] for row, plan in plans.items()]
-            tops = [plan.top_logprobs or 0 for plan in plans.values()]
-            found = head.score(logits[reporting] if raw is None else raw, ids, tops, mode.endswith("logprobs"))
-            scores = dict(zip(reporting, found, strict=True))
-        for index, (sampler, sequence) in enumerate(batch):
-            if sequence.finish_reason is None:
-                sampler._accept(sequence, tokens[index], scores.get(index))
+    @classmethod
+    def _report(
+        cls, batch: list[tuple[Self, Sequence]], raw: Tensor | None, logits: Tensor, chosen: list[list[int]], head: Head
+    ) -> dict[int, Scores]:
+        """For each row that reports them, the scores of its chosen tokens and then of those asked for."""
+        plans = {row: sampler.plan for row, (sampler, _) in enumerate(batch) if sampler.plan.top_logprobs is not None}
+        if not plans:
+            return {}
+        ids = [[*chosen[row], *(plan.params.logprob_token_ids or ())] for row, plan in plans.items()]
+        tops = [plan.top_logprobs or 0 for plan in plans.values()]
+        normalise = batch[0][0].plan.logprobs_mode.endswith("logprobs")
+        found = head.score(logits[list(plans)] if raw is None else raw, ids, tops, normalise)
+        return dict(zip(plans, found, strict=True))
 
     def _prepare(self, sequence: Sequence) -> None:
-        """Once the prompt is computed, a request's one sequence becomes its n."""
+        """Once the prompt is computed, a request's one sequence becomes all its samples."""
         if not self._started:
             self._started = True
             try:
                 self._adjustments = self._adjustments.clone()  # the caller's own processors keep their state
-                for index in range(1, self.plan.params.n):
+                for index in range(1, self.plan.params.samples):
                     sequence.fork(index)
             except Exception as error:
-                return _fail(sequence, error)
+                return fail(sequence, error)
         if self.plan.max_tokens == 0:
             sequence.finish("length")
-
-    def _draw(self, sequence: Sequence) -> Draw:
-        params = self.plan.params
-        if params.temperature < GREEDY_BELOW:
-            return Draw(0, 0, 1, 0, 0)
-        # No generator state: the draw depends on the seed and the output position alone.
-        key = f"{self.plan.seed + sequence.index} {len(sequence.output_ids)}".encode()
-        uniform = (int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()) >> 11) / 2**53
-        temperature = max(params.temperature, LEAST_TEMPERATURE)
-        return Draw(temperature, min(params.top_k, 2**53), params.top_p, params.min_p, uniform)
 
     def _accept(self, sequence: Sequence, token: int, scores: Scores | None) -> None:
         plan = self.plan
         if token < 0:
-            return _fail(sequence, ValueError("no token can be drawn: every one is banned, or the logits hold NaN"))
+            return fail(sequence, ValueError(NO_TOKEN))
         sequence.output_ids.append(token)
         self._adjustments.record(token)
+        if self._ahead and self._ahead[0][0] != token:
+            self._ahead.clear()
         if scores is not None:
             self.scores.append(scores)
+            self.cumulative += scores.values[0]
         if token in plan.ending_ids:
             return sequence.finish("stop", None if token == plan.eos_id else token)
         try:
             is_complete = self.guide is not None and self.guide.advance(token)
         except ValueError as error:
-            return _fail(sequence, error)
+            return fail(sequence, error)
         if is_complete:
             sequence.finish("stop")
         elif len(sequence.output_ids) >= plan.max_tokens:
             sequence.finish("length")
 
 
-def _fail(sequence: Sequence, error: Exception) -> None:
+def fail(sequence: Sequence, error: Exception) -> None:
     cause = f"{type(error).__name__}: {error}"
     logger.warning("Request %r failed: %r", sequence.request_id, cause, exc_info=error.__traceback__ and error)
     sequence.finish("error", cause)

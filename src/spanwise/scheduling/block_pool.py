@@ -62,6 +62,11 @@ class BlockPool:
             self._block_of[digest] = block
             self._digest_of[block] = digest
 
+    def withdraw(self, block: int) -> None:
+        """Makes a held block unfindable, as part of it will be written anew."""
+        if (digest := self._digest_of.pop(block, None)) is not None:
+            del self._block_of[digest]
+
     def forget(self) -> None:
         """Makes every block unfindable. Holders keep theirs."""
         self._blank.extend(self._evictable)

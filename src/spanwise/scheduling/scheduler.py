@@ -5,7 +5,7 @@ from operator import attrgetter
 
 from spanwise.core.config import Capacity
 from spanwise.core.sequence import Sequence
-from spanwise.core.spans import Span
+from spanwise.core.spans import Span, Tokens
 from spanwise.core.step import Run, Step
 from spanwise.scheduling.block_pool import BlockPool
 
@@ -49,7 +49,7 @@ class Scheduler:
         any, so requests that arrive together compute a shared prefix once, even within one step.
         """
         budget, rows = self.capacity.token_budget, 0
-        runs, scheduled = [], []
+        starts: dict[Sequence, int] = {}
         copies: list[tuple[int, int]] = []
         preparing = None
         for sequence in self.queue[: self.capacity.max_sequences]:
@@ -61,14 +61,54 @@ class Scheduler:
                 sequence, copies
             ):
                 break
-            scheduled.append(sequence)
+            starts[sequence] = sequence.computed
             gap = len(sequence) - sequence.computed
-            if length := min(gap, budget - rows) if sequence.causal else gap:
-                sequence.first_row = rows - sequence.computed
-                runs.append(self._advance(sequence, length))
+            length = min(gap, budget - rows) if sequence.causal else gap
+            self.advance(sequence, length)
+            rows += length
+        layers = {layer for sequence in starts for readout in sequence.readouts for layer in readout.layers}
+        return Step(self._runs(starts, budget - rows), tuple(copies), tuple(sorted(layers)), preparing), list(starts)
+
+    def advance(self, sequence: Sequence, length: int) -> None:
+        """Counts more of its known positions as computed, such as a guess that was confirmed."""
+        start, size = sequence.computed, self.capacity.block_size
+        sequence.computed += length
+        if self.capacity.prefix_caching:
+            for index in range(start // size, sequence.computed // size):
+                self.pool.publish(sequence.blocks[index], sequence.digest(index, size))
+
+    def rewind(self, sequence: Sequence, length: int) -> None:
+        """Undoes whatever was computed past its first `length` positions."""
+        size = self.capacity.block_size
+        del sequence.digests[length // size :]
+        sequence.computed = min(sequence.computed, length)
+        kept = -(-length // size)
+        self.pool.release(sequence.blocks[kept:])
+        del sequence.blocks[kept:]
+        for block in sequence.blocks[length // size :]:
+            self.pool.withdraw(block)
+
+    def _runs(self, starts: dict[Sequence, int], spare_rows: int) -> tuple[Run, ...]:
+        runs, rows = [], 0
+        for sequence, start in starts.items():
+            spans = sequence.cut(start, sequence.computed)
+            if sequence.guesses:
+                self._fit_guesses(sequence, spare_rows if start < sequence.computed == len(sequence) else 0)
+                spare_rows -= len(sequence.guesses)
+                spans += [Tokens(tuple(sequence.guesses))] if sequence.guesses else []
+            if length := sequence.computed - start + len(sequence.guesses):
+                positions = sequence.positions(start, start + length)
+                runs.append(Run(tuple(spans), start, length, tuple(sequence.blocks), positions, sequence.adapter))
+                sequence.first_row = rows - start
                 rows += length
-        layers = {layer for sequence in scheduled for readout in sequence.readouts for layer in readout.layers}
-        return Step(tuple(runs), tuple(copies), tuple(sorted(layers)), preparing), scheduled
+        return tuple(runs)
+
+    def _fit_guesses(self, sequence: Sequence, rows: int) -> None:
+        """Guesses get only the rows and blocks that no known position needs."""
+        size = self.capacity.block_size
+        del sequence.guesses[min(rows, (len(sequence.blocks) + self.pool.free) * size - len(sequence)) :]
+        while len(sequence.blocks) * size < len(sequence) + len(sequence.guesses):
+            sequence.blocks.append(self.pool.allocate())
 
     def _reserve(self, sequence: Sequence, copies: list[tuple[int, int]]) -> bool:
         """Gives it blocks for all its known positions, if it can."""
@@ -122,15 +162,6 @@ class Scheduler:
         index, written = divmod(sequence.computed, self.capacity.block_size)
         writes = written and sequence.computed < len(sequence)
         return index if writes and self.pool.holders(sequence.blocks[index]) > 1 else None
-
-    def _advance(self, sequence: Sequence, length: int) -> Run:
-        start, stop, size = sequence.computed, sequence.computed + length, self.capacity.block_size
-        sequence.computed = stop
-        if self.capacity.prefix_caching:
-            for index in range(start // size, stop // size):
-                self.pool.publish(sequence.blocks[index], sequence.digest(index, size))
-        spans, positions = tuple(sequence.cut(start, stop)), sequence.positions(start, stop)
-        return Run(spans, start, length, tuple(sequence.blocks), positions, sequence.adapter)
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)

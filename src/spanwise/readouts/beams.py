@@ -1,0 +1,56 @@
+"""A beam proposes next tokens, where a sampler would draw one."""
+
+import math
+from typing import NamedTuple, Self
+
+from torch import Tensor
+
+from spanwise.core.readout import Head, Scores
+from spanwise.core.sequence import Sequence
+from spanwise.readouts.sampling import Sampler
+
+PROPOSED = "proposed"
+"""How a beam ends. Those of its candidates that are selected go on as its forks."""
+
+
+class Candidate(NamedTuple):
+    cumulative: float
+    token: int
+    scores: Scores | None
+
+
+class Beam(Sampler):
+    candidates: tuple[Candidate, ...] = ()
+
+    @classmethod
+    def _choose(cls, batch: list[tuple[Self, Sequence]], logits: Tensor, head: Head) -> None:
+        raw = cls._adjust(batch, logits)
+        likeliest = head.sample(logits, [beam.draw(sequence) for beam, sequence in batch])
+        counts = [min(2 * beam.plan.params.width, logits.shape[1]) for beam, _ in batch]
+        ranked = head.score(logits, [[0]] * len(batch), counts)
+        reports = cls._report(batch, raw, logits, [scores.ids[1:] for scores in ranked], head)
+        for row, (beam, sequence) in enumerate(batch):
+            if sequence.finish_reason is None:
+                sequence.finish(PROPOSED)
+                beam.candidates = tuple(
+                    Candidate(beam.cumulative + gain, token, _one_of(reports.get(row), at, counts[row]))
+                    for at, (token, gain) in enumerate(zip(ranked[row].ids[1:], ranked[row].values[1:], strict=True))
+                    if gain > -math.inf and likeliest[row] >= 0
+                )
+
+    @classmethod
+    def branch(cls, parent: Sequence, candidate: Candidate, index: int) -> Sequence:
+        """The sequence that goes on with this candidate, or ends with it."""
+        child = parent.copy(index)
+        beam = cls.of(child)
+        beam._accept(child, candidate.token, candidate.scores)
+        beam.cumulative, beam.candidates = candidate.cumulative, ()
+        return child
+
+
+def _one_of(scores: Scores | None, at: int, count: int) -> Scores | None:
+    """Of the `count` candidates that the scores begin with, it keeps one."""
+    if scores is None:
+        return None
+    ids, values, ranks = scores
+    return Scores([ids[at], *ids[count:]], [values[at], *values[count:]], [ranks[at], *ranks[count:]])

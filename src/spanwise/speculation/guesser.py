@@ -1,0 +1,21 @@
+"""What a way of guessing provides."""
+
+from abc import ABC, abstractmethod
+
+from spanwise.core.sequence import Sequence
+
+
+class Guesser(ABC):
+    @abstractmethod
+    def guess(self, wanted: dict[Sequence, int]) -> None:
+        """Gives each sequence up to so many `guesses`. No guess can change a result."""
+
+    @abstractmethod
+    def forget(self, sequence: Sequence) -> None: ...
+
+    @abstractmethod
+    def reset(self) -> None:
+        """Forgets every sequence and prefix, in whatever state an interrupt left them."""
+
+    def close(self) -> None:  # noqa: B027  (only a draft model has a runner)
+        """Ends what it started."""
