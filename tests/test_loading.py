@@ -107,7 +107,7 @@ def test_a_cut_off_file_is_named(copy, name, kept):
     [
         ({"architectures": ["MambaForCausalLM"], "auto_map": {"AutoModel": "code.Model"}}, "MambaForCausalLM"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 2}}, "yarn"),
+        ({"rope_scaling": {"rope_type": "axial", "factor": 2}}, "axial"),
         ({"hidden_act": "mish"}, "hidden_act"),
         ({"hidden_size": None}, "hidden_size"),
         ({"num_key_value_heads": 4}, "num_key_value_heads"),

@@ -1,6 +1,10 @@
-"""What is settled once a model is loaded."""
+"""What is settled once a model is loaded, and how its config is read."""
 
 from dataclasses import dataclass
+from typing import Any
+
+from spanwise.core import checks
+from spanwise.core.errors import unsupported
 
 
 @dataclass(frozen=True)
@@ -36,3 +40,17 @@ class Capacity:
     def most_rows(self) -> int:
         """In one step. Without blocks, a prompt is not cut, even to fit the budget."""
         return self.token_budget if self.blocks else max(self.token_budget, self.max_model_len)
+
+
+def section(config: dict[str, Any], name: str) -> dict[str, Any]:
+    """An object within a model's config, or an empty one."""
+    if not isinstance(content := config.get(name) or {}, dict):
+        raise checks.invalid(name, "an object", content)
+    return content
+
+
+def require(config: dict[str, Any], settled: dict[str, Any], remedy: str) -> None:
+    """Refuses a config that gives one of these fields another value."""
+    for name, value in settled.items():
+        if config.get(name) not in (None, value):
+            raise unsupported(f"{name}={config[name]}", remedy)

@@ -1,52 +1,149 @@
 """Rotary position embeddings and their scalings."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from spanwise.core import checks
+from spanwise.core.config import section
 from spanwise.core.errors import unsupported
 from spanwise.kernels.interface import Kernels
 
+TRAINED = "original_max_position_embeddings"
+UNDERSTOOD = {
+    *("type", "rope_type", "rope_theta", "partial_rotary_factor", "factor", TRAINED, "attention_factor"),
+    *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor"),
+    *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "finetuned"),
+}
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class RotaryConfig:
     frequencies: Tensor
-    stretch: float = 1.0
-    """How many times further than `max_position_embeddings` the positions reach."""
+    positions: int
+    scale: float = 1
+    """Of the cosines and sines."""
+    default_positions: int | None = None
+    """For a scaling that depends on the length, the context within which it changes nothing."""
 
     @classmethod
-    def read(cls, config: dict[str, Any], dim: int) -> "RotaryConfig":
+    def read(cls, config: dict[str, Any], dim: int, may_be_partial: bool = False) -> "RotaryConfig":
         """Takes both `rope_parameters` and the older `rope_theta` with `rope_scaling`."""
-        settings = {**config, **(config.get("rope_parameters") or {}), **(config.get("rope_scaling") or {})}
-
-        def positive(name: str, default: float | None = None) -> float:
-            return checks.number(name, settings.get(name, default), 0, 1e30, above_low=True)
-
-        if settings.get("partial_rotary_factor") not in (None, 1):
-            raise unsupported("partial_rotary_factor", "use a model that rotates whole heads")
-        scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
-        kind = scaling.get("rope_type", scaling.get("type", "default"))
-        checks.choice("rope_type", kind, ("default", "linear", "llama3"))
-        frequencies = 1 / positive("rope_theta", 10000) ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
-        if kind == "linear":
-            return cls(frequencies / positive("factor"), positive("factor"))
-        if kind == "llama3":
-            # Waves that turn often within the trained context are kept, slow ones are stretched.
-            turns = positive("original_max_position_embeddings") * frequencies / (2 * math.pi)
-            low, high = positive("low_freq_factor"), positive("high_freq_factor")
-            kept = ((turns - low) / (high - low)).clamp(0, 1)
-            return cls(frequencies * kept + frequencies / positive("factor") * (1 - kept))
-        return cls(frequencies)
+        settings = _Settings(config)
+        part = checks.number("partial_rotary_factor", settings.get("partial_rotary_factor", 1), 0, 1)
+        if (part != 1 and not may_be_partial) or not (dim := int(dim * part)) or dim % 2:
+            raise unsupported(f"partial_rotary_factor={part}", "this family cannot rotate that part of a head")
+        plain = cls(_frequencies(settings.positive("rope_theta", 10000), dim), settings.positions)
+        return SCALINGS[checks.choice("rope_type", settings.kind, SCALINGS)](plain, settings)
 
 
 class Rotary:
     def __init__(self, kernels: Kernels[Any], config: RotaryConfig) -> None:
-        self._kernels = kernels
+        self._kernels, self._scale = kernels, config.scale
         self._frequencies = config.frequencies.to(kernels.device)
 
     def __call__(self, positions: Tensor) -> Tensor:
-        return self._kernels.rotary_angles(positions, self._frequencies)
+        return self._kernels.rotary_angles(positions, self._frequencies, self._scale)
+
+
+def scaling_of(config: dict[str, Any]) -> dict[str, Any]:
+    parameters, scaling = (section(config, name) for name in ("rope_parameters", "rope_scaling"))
+    kind = next(filter(None, (own.get(key) for own in (scaling, parameters) for key in ("rope_type", "type"))), None)
+    return parameters | scaling | {"rope_type": kind or "default"}
+
+
+class _Settings(dict[str, Any]):
+    def __init__(self, config: dict[str, Any]) -> None:
+        scaling = scaling_of(config)
+        if unknown := sorted(name for name, value in scaling.items() if value and name not in UNDERSTOOD):
+            raise unsupported(f"The rotary setting {unknown[0]}", "use a checkpoint without it")
+        outer = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
+        for source in (outer, scaling, {TRAINED: config.get(TRAINED)}):
+            self.update({name: value for name, value in source.items() if value is not None})
+        self.kind, self.positions = scaling["rope_type"], checks.size(config, "max_position_embeddings", 2048)
+        self.trained, self.asked = checks.size(self, TRAINED, self.positions), config.get("max_model_len") or 0
+
+    def positive(self, name: str, default: float | None = None) -> float:
+        return checks.number(name, self.get(name, default), 0, 1e30, above_low=True)
+
+
+def _frequencies(base: float, dim: int) -> Tensor:
+    return 1 / torch.pow(base, torch.arange(0, dim, 2, dtype=torch.float32) / dim)
+
+
+def _slowed(plain: RotaryConfig, factor: float, kept: Tensor) -> Tensor:
+    """Waves that turn often within the trained context are kept, slow ones are stretched."""
+    kept = kept.clamp(0, 1)
+    return plain.frequencies * kept + plain.frequencies / factor * (1 - kept)
+
+
+def _linear(plain: RotaryConfig, settings: _Settings) -> RotaryConfig:
+    factor = settings.positive("factor")
+    return RotaryConfig(plain.frequencies / factor, int(plain.positions * factor))
+
+
+def _llama3(plain: RotaryConfig, settings: _Settings) -> RotaryConfig:
+    turns = settings.trained * plain.frequencies / (2 * math.pi)
+    low, high = settings.positive("low_freq_factor"), settings.positive("high_freq_factor")
+    return replace(plain, frequencies=_slowed(plain, settings.positive("factor"), (turns - low) / (high - low)))
+
+
+def _yarn(plain: RotaryConfig, settings: _Settings) -> RotaryConfig:
+    factor, count = settings.positive("factor", plain.positions / settings.trained), len(plain.frequencies)
+
+    def wave_with(turns: float) -> float:
+        return count * math.log(settings.trained / (2 * math.pi * turns), settings.positive("rope_theta", 10000))
+
+    def sharpening(strength: float) -> float:
+        return 1 + strength * math.log(max(1, factor)) / 10
+
+    fast, slow = wave_with(settings.positive("beta_fast", 32)), wave_with(settings.positive("beta_slow", 1))
+    if settings.get("truncate", True):
+        fast, slow = math.floor(fast), math.ceil(slow)
+    fast, slow = max(fast, 0), min(slow, 2 * count - 1)
+    scale = sharpening(1)
+    if settings.get("mscale") and settings.get("mscale_all_dim"):
+        scale = sharpening(settings.positive("mscale")) / sharpening(settings.positive("mscale_all_dim"))
+    return RotaryConfig(
+        _slowed(plain, factor, 1 - (torch.arange(count, dtype=torch.float32) - fast) / (slow - fast or 1e-3)),
+        max(plain.positions, int(settings.trained * factor)),
+        settings.positive("attention_factor", scale),
+    )
+
+
+# The next two depend on a length. It is the engine's, never a sequence's: cached keys must stay valid as it grows.
+def _longrope(plain: RotaryConfig, settings: _Settings) -> RotaryConfig:
+    name = "long_factor" if settings.asked > settings.trained else "short_factor"
+    factors = [
+        checks.number(name, x, 0, 1e30, above_low=True) for x in checks.items(name, settings.get(name), "numbers")
+    ]
+    if len(factors) != len(plain.frequencies):
+        raise checks.invalid(name, f"a list of {len(plain.frequencies)} numbers", factors)
+    stretch = max(1, settings.positive("factor", plain.positions / settings.trained))
+    return RotaryConfig(
+        plain.frequencies / torch.tensor(factors, dtype=torch.float32),
+        plain.positions,
+        settings.positive("attention_factor", math.sqrt(1 + math.log(stretch, max(2, settings.trained)))),
+        min(settings.trained, plain.positions),
+    )
+
+
+def _dynamic(plain: RotaryConfig, settings: _Settings) -> RotaryConfig:
+    factor, dim = settings.positive("factor"), 2 * len(plain.frequencies)
+    growth = 1 + factor * max(0, settings.asked / plain.positions - 1)
+    base = settings.positive("rope_theta", 10000) * growth ** (dim / max(1, dim - 2))
+    return RotaryConfig(_frequencies(base, dim), int(plain.positions * max(1, factor)), 1, plain.positions)
+
+
+SCALINGS: dict[str, Callable[[RotaryConfig, _Settings], RotaryConfig]] = {
+    "default": lambda plain, _: plain,
+    "linear": _linear,
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+    "dynamic": _dynamic,
+}

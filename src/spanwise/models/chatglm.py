@@ -1,18 +1,16 @@
 """GLM-4, GLM-4V and CogAgent. The decoder is a Llama once its tensors are renamed, split and reordered."""
 
 import functools
-import re
 from typing import Any
 
 import torch
 
 from spanwise.core import checks
-from spanwise.core.errors import unsupported
-from spanwise.kernels.stored import Stored
-from spanwise.layers.rotary import RotaryConfig
+from spanwise.core.config import require
 from spanwise.layers.weights import Weights
 from spanwise.models.eva import Eva, EvaConfig, StretchedImage
 from spanwise.models.llama import Llama, LlamaConfig
+from spanwise.models.renaming import Cut, gate_and_up, renamed
 
 SETTLED = {
     "rmsnorm": True,
@@ -30,58 +28,15 @@ RENAMED = {
 }
 
 
-class AsLlama:
-    """A ChatGLM checkpoint, seen under Llama's names.
-
-    The kernels turn dimension d of a head against d + dim / 2. GLM turns only the first half of
-    a head, so queries and keys are reordered alike, which changes no score, to put its pairs
-    there. The dimensions that it leaves alone get a frequency of 0.
-    """
-
-    def __init__(self, config: dict[str, Any], llama: LlamaConfig, weights: Weights) -> None:
-        self._weights, self._heads, self._inner = weights.under("transformer"), llama.heads, llama.inner_width
-        self._has_bias = config.get("add_qkv_bias", False)
-        turned, still = torch.arange(llama.heads.dim).chunk(2)
-        firsts, seconds = (turned[::2], turned[1::2]) if config.get("original_rope", True) else turned.chunk(2)
-        self._order = torch.cat([firsts, still.chunk(2)[0], seconds, still.chunk(2)[1]])
-
-    def __contains__(self, name: str) -> bool:
-        return False
-
-    def find(self, name: str, shape: tuple[int, ...]) -> Stored:
-        if name.endswith("o_proj.bias") or (name.endswith("bias") and not self._has_bias):
-            return Stored(shape, torch.float32, lambda: torch.zeros(shape, dtype=torch.float32))
-        for old, new in RENAMED.items():
-            name = name.replace(old, new)
-        heads = self._heads
-        if match := re.search(r"self_attn\.([qkv])_proj", name):
-            sizes = [heads.queries * heads.dim, heads.keys * heads.dim, heads.keys * heads.dim]
-            part = self._part(
-                name.replace(match[0], "self_attention.query_key_value"), shape, sizes, "qkv".index(match[1])
-            )
-            if match[1] == "v":
-                return part
-            return part.rows(torch.arange(shape[0]).view(-1, heads.dim)[:, self._order].flatten())
-        if match := re.search(r"(gate|up)_proj", name):
-            return self._part(name.replace(match[0], "dense_h_to_4h"), shape, [self._inner] * 2, match[1] == "up")
-        return self._weights.get(name, *shape)
-
-    def _part(self, name: str, shape: tuple[int, ...], sizes: list[int], index: int) -> Stored:
-        return self._weights.get(name, sum(sizes), *shape[1:]).rows(slice(sum(sizes[:index]), sum(sizes[: index + 1])))
-
-
 class ChatGlm(Llama):
     def __init__(self, config: dict[str, Any], weights: Weights) -> None:
-        llama = self.settings(config)
-        super().__init__(config, weights.seen_through(AsLlama(config, llama, weights)))
+        super().__init__(config, weights)
         if config.get("vision_config"):
             self.images, self.tower = StretchedImage(config), Eva(config, weights.unsplit().under("transformer.vision"))
 
     @classmethod
     def settings(cls, config: dict[str, Any]) -> LlamaConfig:
-        for name, value in SETTLED.items():
-            if config.get(name, value) != value:
-                raise unsupported(f"{name}={config[name]}", "use a GLM-4 checkpoint")
+        require(config, SETTLED, "use a GLM-4 checkpoint")
         if config.get("vision_config"):
             EvaConfig(config)
         size = functools.partial(checks.size, config)
@@ -99,9 +54,28 @@ class ChatGlm(Llama):
                 "head_dim": dim,
                 "max_position_embeddings": size("seq_length"),
                 "rms_norm_eps": config.get("layernorm_epsilon", 1e-5),
-                "attention_bias": True,
-            }
+                "attention_bias": config.get("add_qkv_bias"),
+                "rope_theta": 10000 * config.get("rope_ratio", 1),
+                "partial_rotary_factor": 0.5,
+            },
+            partial_rotary=True,
         )
-        turning = RotaryConfig.read({"rope_theta": 10000 * config.get("rope_ratio", 1)}, dim // 2).frequencies
-        llama.rotary = RotaryConfig(torch.cat([turning, torch.zeros_like(turning)]))
+        llama.output_bias = False
         return llama
+
+    def as_llama(self, config: dict[str, Any], llama: LlamaConfig, weights: Weights) -> Weights:
+        """GLM turns neighbouring dimensions against each other, and the kernels turn halves.
+
+        So queries and keys are reordered alike, which changes no score.
+        """
+        heads = llama.heads
+        turned, still = torch.arange(heads.dim).chunk(2)
+        order = torch.cat([turned[::2], turned[1::2], still] if config.get("original_rope", True) else [turned, still])
+        total = (heads.queries + 2 * heads.keys) * heads.dim
+        queries, keys, values = torch.arange(total).view(-1, heads.dim).split([heads.queries, heads.keys, heads.keys])
+        cuts = {
+            f"self_attn.{name}_proj": Cut("self_attention.query_key_value", total, rows.flatten())
+            for name, rows in {"q": queries[:, order], "k": keys[:, order], "v": values}.items()
+        }
+        names = {**RENAMED, **cuts, **gate_and_up("dense_h_to_4h", llama.inner_width)}
+        return renamed(weights.under("transformer"), names)

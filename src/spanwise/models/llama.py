@@ -1,31 +1,44 @@
-"""The Llama family: Llama 1 to 3, SmolLM, TinyLlama and others saved as LlamaForCausalLM."""
+"""The Llama family (Llama 1 to 3, SmolLM, TinyLlama and others), and the decoder that most other families vary."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from spanwise.core import checks
-from spanwise.core.config import ModelShape
-from spanwise.kernels.interface import Batch, Heads
+from spanwise.core.config import ModelShape, require
+from spanwise.kernels.interface import Batch, HeadNorms, Heads
 from spanwise.layers.attention import Attention
-from spanwise.layers.linear import Embedding, Linear, OutputLayer, activation_of
-from spanwise.layers.mlp import Mlp
+from spanwise.layers.linear import Embedding, activation_of
+from spanwise.layers.mlp import Experts, Mlp
 from spanwise.layers.norm import RmsNorm
 from spanwise.layers.rotary import Rotary, RotaryConfig
 from spanwise.layers.weights import Weights
-from spanwise.models.model import Classifier, Model, head_of, labels_of
+from spanwise.models.mixture import GATED, Mixture
+from spanwise.models.model import Model
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
-GATED = ("gate_proj", "up_proj", "down_proj")
+LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
 class LlamaConfig:
-    def __init__(self, config: dict[str, Any]) -> None:
+    """As read, it describes a Llama. Another family then sets what differs."""
+
+    output_bias: bool | None = None
+    """Of attention, if it is not as `attention_bias`."""
+    head_norms = False
+    norm_offset = 0.0
+    embedding_scale = 1.0
+    mixture: Mixture | None = None
+
+    def __init__(self, config: dict[str, Any], partial_rotary: bool = False) -> None:
+        require(config, {"is_causal": True, "use_bidirectional_attention": False}, "use a causal checkpoint")
         size = functools.partial(checks.size, config)
         self.width, self.inner_width = size("hidden_size"), size("intermediate_size")
-        queries = size("num_attention_heads")
+        queries, layers = size("num_attention_heads"), size("num_hidden_layers")
         keys, dim = size("num_key_value_heads", queries), size("head_dim", self.width // queries)
         if queries % keys:
             raise checks.invalid("num_key_value_heads", f"a divisor of num_attention_heads ({queries})", keys)
@@ -34,47 +47,72 @@ class LlamaConfig:
 
         self.activation = activation_of(config, "hidden_act", "silu")
         self.heads = Heads(queries, keys, dim, scale=dim**-0.5)
-        self.rotary = RotaryConfig.read(config, dim)
+        rotary = RotaryConfig.read(config, dim, partial_rotary)
+        self.rotaries, self.windows = [rotary] * layers, [0] * layers
         self.epsilon = checks.number("rms_norm_eps", config.get("rms_norm_eps", 1e-6), 0, 1)
         self.attention_bias, self.mlp_bias = bool(config.get("attention_bias")), bool(config.get("mlp_bias"))
         self.tied = bool(config.get("tie_word_embeddings"))
-        positions = int(size("max_position_embeddings", 2048) * self.rotary.stretch)
         self.shape = ModelShape(
-            size("vocab_size"), self.width, size("num_hidden_layers"), keys, dim, positions, query_heads=queries
+            *(size("vocab_size"), self.width, layers, keys, dim, rotary.positions),
+            default_positions=rotary.default_positions,
+            query_heads=queries,
         )
+
+    def slide(self, config: dict[str, Any], slides: Callable[[int], bool] = lambda _: True) -> None:
+        """Gives `sliding_window` to the layers that `layer_types` names, or else to those that `slides` picks."""
+        window, count = checks.optional_integer("sliding_window", config.get("sliding_window"), 0), self.shape.layers
+        types = config.get("layer_types") or [LAYER_TYPES[slides(index)] for index in range(count)]
+        if not isinstance(types, list) or len(types) < count:
+            raise checks.invalid("layer_types", f"a list of {count} names", types)
+        self.windows = [
+            (window or 0) * LAYER_TYPES.index(checks.choice("layer_types", kind, LAYER_TYPES)) for kind in types[:count]
+        ]
+
+    def norm(self, weights: Weights, name: str) -> RmsNorm:
+        return RmsNorm(weights.under(name), self.width, self.epsilon, self.norm_offset)
 
 
 class LlamaLayer:
-    def __init__(self, config: LlamaConfig, weights: Weights) -> None:
-        width, inner = config.width, config.inner_width
-        self.attention_norm = RmsNorm(weights.under("input_layernorm"), width, config.epsilon)
-        self.attention = Attention(weights.under("self_attn"), PROJECTIONS, width, config.heads, config.attention_bias)
-        self.mlp_norm = RmsNorm(weights.under("post_attention_layernorm"), width, config.epsilon)
-        self.mlp = Mlp(weights.under("mlp"), GATED, width, inner, config.activation, config.mlp_bias)
+    def __init__(self, config: LlamaConfig, weights: Weights, index: int) -> None:
+        own, heads, norms = weights.under("self_attn"), replace(config.heads, window=config.windows[index]), None
+        if config.head_norms:
+            scales = torch.stack([own.floats(f"{name}_norm.weight", heads.dim) for name in "qk"])
+            norms = HeadNorms(scales + config.norm_offset, config.epsilon)
+        width, bias = config.width, config.attention_bias
+        self.input_norm = config.norm(weights, "input_layernorm")
+        self.attention = Attention(own, PROJECTIONS, width, heads, bias, config.output_bias, norms)
+        self.after_attention = config.norm(weights, "post_attention_layernorm")
+        self.mlp: Mlp | Experts
+        if config.mixture and index in config.mixture.layers:
+            self.mlp = config.mixture.experts(weights, width, config.activation)
+        else:
+            self.mlp = Mlp(weights.under("mlp"), GATED, width, config.inner_width, config.activation, config.mlp_bias)
 
     def __call__(self, x: Tensor, angles: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        x = self.attention(self.attention_norm(x), angles, cache, batch, residual=x)
-        return self.mlp(self.mlp_norm(x), residual=x)
+        x = self.attention(self.input_norm(x), angles, cache, batch, residual=x)
+        return self.mlp(self.after_attention(x), residual=x)
 
 
 class Llama(Model):
     bodies: ClassVar[tuple[str, ...]] = ("model", "")
     """Where its tensors may lie."""
+    layer: ClassVar[type[LlamaLayer]] = LlamaLayer
 
     def __init__(self, config: dict[str, Any], weights: Weights) -> None:
-        llama, body = self.settings(config), weights.holding("embed_tokens.weight", *self.bodies)
-        vocab_size, width = llama.shape.vocab_size, llama.width
+        llama = self.settings(config)
+        weights = self.as_llama(config, llama, weights)
+        body, shape = weights.holding("embed_tokens.weight", *self.bodies), llama.shape
         # The largest tensors come first, while there is most room for their unpacked copies.
-        self.embedding = Embedding(body, "embed_tokens", vocab_size, width, llama.tied)
-        if head_of(config) in ("sequence", "token"):
-            labels = labels_of(config)
-            score = Linear(weights, width, {"score": len(labels)}, bias=weights.has("score.bias"))
-            self.classifier = Classifier([score], labels, "lasttoken" if head_of(config) == "sequence" else None, True)
-        elif head_of(config) != "none":
-            self.head = self.embedding if llama.tied else OutputLayer(weights, "lm_head", vocab_size, width)
-        self.rotary = Rotary(weights.kernels, llama.rotary)
-        self.layers = [LlamaLayer(llama, body.under(f"layers.{index}")) for index in range(llama.shape.layers)]
-        self.norm = RmsNorm(body.under("norm"), width, llama.epsilon)
+        self.embedding = Embedding(
+            body, "embed_tokens", shape.vocab_size, llama.width, llama.tied, llama.embedding_scale
+        )
+        self.add_decoder_head(config, weights, shape, llama.tied)
+        self.rotaries = {rotary: Rotary(weights.kernels, rotary) for rotary in set(llama.rotaries)}
+        self.layers = [
+            (self.layer(llama, body.under(f"layers.{index}"), index), rotary)
+            for index, rotary in enumerate(llama.rotaries)
+        ]
+        self.norm = llama.norm(body, "norm")
 
     @classmethod
     def shape(cls, config: dict[str, Any]) -> ModelShape:
@@ -84,9 +122,13 @@ class Llama(Model):
     def settings(cls, config: dict[str, Any]) -> LlamaConfig:
         return LlamaConfig(config)
 
+    def as_llama(self, config: dict[str, Any], llama: LlamaConfig, weights: Weights) -> Weights:
+        """The checkpoint's tensors under Llama's names."""
+        return weights
+
     def states(self, x: Tensor, batch: Batch, caches: list[Tensor]) -> Iterator[Tensor]:
-        angles = self.rotary(batch.positions)
-        for layer, cache in zip(self.layers, caches, strict=True):
+        angles = {config: rotary(batch.positions) for config, rotary in self.rotaries.items()}
+        for (layer, rotary), cache in zip(self.layers, caches, strict=True):
             yield x
-            x = layer(x, angles, cache, batch)
+            x = layer(x, angles[rotary], cache, batch)
         yield self.norm(x)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from torch import Tensor
 
@@ -11,12 +11,13 @@ from spanwise.core import checks
 from spanwise.core.config import ModelShape
 from spanwise.core.spans import Media, Span
 from spanwise.kernels.interface import Batch
-from spanwise.layers.linear import Embedding, Linear
+from spanwise.layers.linear import Embedding, Linear, OutputLayer
 from spanwise.layers.weights import Weights
 from spanwise.models.vision import ImageFormat, Tower
 
 HEADS = {
     "ForCausalLM": "language",
+    "LMHeadModel": "language",
     "ForSequenceClassification": "sequence",
     "ForTokenClassification": "token",
     "Model": "none",
@@ -24,6 +25,11 @@ HEADS = {
     "ForPreTraining": "none",
 }
 """By the ending of an architecture's name."""
+
+
+class Head(Protocol):
+    def __call__(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
+        """From final states to logits."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,7 @@ class Classifier:
 class Model(ABC):
     embedding: Embedding
     """Only in a model that reads text."""
-    head: Linear
+    head: Head
     """Only in a model that generates."""
     classifier: Classifier | None = None
     images: ImageFormat | None = None
@@ -62,6 +68,16 @@ class Model(ABC):
     @abstractmethod
     def states(self, x: Tensor, batch: Batch, caches: list[Tensor]) -> Iterator[Tensor]:
         """Yields each layer's input and then the final states, as Transformers numbers them."""
+
+    def add_decoder_head(self, config: dict[str, Any], weights: Weights, shape: ModelShape, tied: bool) -> None:
+        """Whichever the architecture names: an output layer, a classifier or none."""
+        kind, width = head_of(config), shape.hidden_size
+        if kind == "language":
+            self.head = self.embedding if tied else OutputLayer(weights, "lm_head", shape.vocab_size, width)
+        elif kind != "none":
+            labels, name = labels_of(config), "classifier" if weights.has("classifier.weight") else "score"
+            score = Linear(weights, width, {name: len(labels)}, bias=weights.has(f"{name}.bias"))
+            self.classifier = Classifier([score], labels, "lasttoken" if kind == "sequence" else None, True)
 
     def check_span(self, span: Span) -> None:  # noqa: B027  (most models take any)
         """Refuses, before it is queued, a span that this model has no embedding for."""

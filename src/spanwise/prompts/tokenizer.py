@@ -11,9 +11,8 @@ from spanwise.core import checks
 from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.core.files import read_json
 from spanwise.prompts.chat_template import NO_TEMPLATE, ChatTemplate, saved_templates
-from spanwise.prompts.tokenizer_files import load_backend
+from spanwise.prompts.tokenizer_files import load_backend, named_tokens
 
-SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 LONG_TEXT = 2048
 
 
@@ -39,11 +38,7 @@ class Tokenizer:
         config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
         self._backend = self._load(folder, config, model_type, lower_case)
         self.model_max_length = int(config.get("model_max_length") or 1e30)
-        self.special_tokens_map: dict[str, str] = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name in SPECIAL_TOKENS
-            if (token := config.get(name))
-        }
+        self.special_tokens_map = named_tokens(config)
         self.bos_token, self.bos_token_id = self._special("bos_token")
         self.eos_token, self.eos_token_id = self._special("eos_token")
         self.unk_token, self.unk_token_id = self._special("unk_token")

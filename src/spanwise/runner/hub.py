@@ -8,7 +8,7 @@ from tqdm.auto import tqdm
 from spanwise.core.errors import CheckpointError
 
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.*"]
-VOCABULARY_FILES = ["vocab.txt", "vocab.json", "merges.txt", "tokenizer.model"]
+VOCABULARY_FILES = ["vocab.txt", "vocab.json", "merges.txt", "tokenizer.model", "added_tokens.json"]
 
 
 class _DownloadBar(tqdm):  # type: ignore[type-arg]

@@ -1,0 +1,1 @@
+"""Runs Transformers' decoders on Spanwise's kernels. No other package imports Transformers."""

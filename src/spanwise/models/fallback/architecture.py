@@ -1,0 +1,114 @@
+"""Finds a checkpoint's class in Transformers, and refuses what its config alone rules out."""
+
+import copy
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from spanwise.core import checks
+from spanwise.core.config import ModelShape
+from spanwise.core.errors import CheckpointError, InvalidInputError
+from spanwise.layers.rotary import TRAINED
+from spanwise.models.llama import LAYER_TYPES
+
+WITHHELD = {
+    *("preprocessor_config", "max_model_len", "quantization_config"),  # Spanwise's business
+    *("auto_map", "transformers_weights", "fusion_config", "kernel_config"),  # these name code or files to load
+    *("return_dict", "output_attentions", "output_hidden_states", "output_router_logits", "torchscript"),
+}
+UNSTATED_POSITIONS = 2048
+
+
+class UnfitError(Exception):
+    """Its text ends the sentence "... cannot run on the Transformers fallback:"."""
+
+
+@contextmanager
+def refusing(config: dict[str, Any]) -> Iterator[None]:
+    """Names the architecture in whatever goes wrong, and keeps Transformers' own reports quiet."""
+    logging: Any = transformers.logging
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    except (CheckpointError, InvalidInputError, MemoryError):
+        raise
+    except Exception as error:  # a model that is run in a way it does not expect can fail in any way
+        reason = error if isinstance(error, UnfitError) else f"its code fails there ({type(error).__name__}: {error})"
+        raise CheckpointError(
+            f"The architecture {_name(config)!r} cannot run on the Transformers fallback: {reason}. "
+            "docs/families.md lists what runs."
+        ) from error
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+class Architecture:
+    def __init__(self, config: dict[str, Any]) -> None:
+        self.name = _name(config)
+        self.kind: Any = getattr(transformers, self.name, None)
+        if not (isinstance(self.kind, type) and issubclass(self.kind, transformers.PreTrainedModel)):
+            raise UnfitError(
+                f"Transformers {transformers.__version__} does not have it, and a checkpoint's own code is never run"
+            )
+        self.generates = self.name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+        self.config: Any = self.kind.config_class.from_dict(_as_data(config))
+        self._check()
+        self.shape = self._shape(config.get("max_model_len") or 0)
+
+    def _check(self) -> None:
+        config = self.config
+        if config.get_text_config() is not config or getattr(config, "is_encoder_decoder", False):
+            raise UnfitError("it has an encoder or a tower beside its decoder")
+        if not self.generates and not self.name.endswith(("Model", "SequenceClassification", "TokenClassification")):
+            raise UnfitError("its head is not a language model's or a classifier's")
+        if others := sorted(set(getattr(config, "layer_types", None) or ()) - {*LAYER_TYPES, "attention"}):
+            raise UnfitError(f"it has {others[0]} layers")
+        if getattr(config, "attn_temperature_tuning", False):  # it starts too far out for the trial to see
+            raise UnfitError("attn_temperature_tuning scales its queries by the length of Transformers' own cache")
+        if getattr(self.kind, "_is_stateful", False):
+            raise UnfitError("it keeps a state other than keys and values")
+        if not hasattr(sys.modules[self.kind.__module__], "ALL_ATTENTION_FUNCTIONS"):
+            raise UnfitError("it does not attend through Transformers' attention interface")
+
+    def _shape(self, asked: int) -> ModelShape:
+        def size(*names: str, default: int | None = None) -> int:
+            name = next((name for name in names if getattr(self.config, name, None)), names[0])
+            return checks.integer(name, getattr(self.config, name, None) or default, 1)
+
+        width, queries = size("hidden_size"), size("num_attention_heads")
+        dim = max(size("qk_head_dim", "head_dim", default=width // queries), size("v_head_dim", default=1))
+        positions = size("max_position_embeddings", default=UNSTATED_POSITIONS)
+        scalings = getattr(self.config, "rope_parameters", None) or {}
+        for scaling in (scalings, *scalings.values()):
+            # Past these lengths, Transformers would turn every row by the longest sequence in the batch.
+            if isinstance(scaling, dict) and (kind := scaling.get("rope_type")) in ("longrope", "dynamic"):
+                positions = min(positions, scaling[TRAINED]) if kind == "longrope" else positions
+                if asked > positions:
+                    raise UnfitError(f"its {kind} scaling is followed only up to max_model_len={positions}")
+        return ModelShape(
+            *(size("vocab_size"), width, size("num_hidden_layers"), size("num_key_value_heads", default=queries)),
+            *(dim, positions),
+            wide_cache="gemma" in self.config.model_type,
+        )
+
+
+def _name(config: dict[str, Any]) -> str:
+    model_type = str(config.get("model_type"))
+    return str((config.get("architectures") or [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type, model_type)])[0])
+
+
+def _as_data(config: dict[str, Any]) -> dict[str, Any]:
+    """An "implementation" may name a repository of kernels, which Transformers would fetch and import."""
+    return {
+        name: _as_data(value) if isinstance(value, dict) else copy.deepcopy(value)
+        for name, value in config.items()
+        if not (name in WITHHELD or str(name).startswith("_") or "implementation" in str(name))
+    }

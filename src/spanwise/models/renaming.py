@@ -1,0 +1,57 @@
+"""Presents a checkpoint's tensors under another family's names."""
+
+from typing import NamedTuple
+
+from spanwise.kernels.stored import Index, Stored
+from spanwise.layers.weights import Weights
+
+
+class Cut(NamedTuple):
+    """Some rows of a fused tensor, which has `total`."""
+
+    name: str
+    total: int
+    rows: Index
+
+
+def gate_and_up(name: str, inner: int) -> dict[str, str | Cut]:
+    return {"gate_proj": Cut(name, 2 * inner, slice(inner)), "up_proj": Cut(name, 2 * inner, slice(inner, None))}
+
+
+def renamed(weights: Weights, names: dict[str, str | Cut]) -> Weights:
+    """`names` maps parts of the names that will be asked for to what the checkpoint has in their place."""
+    return weights.seen_through(_Renamed(weights, names))
+
+
+def transposed(weights: Weights) -> Weights:
+    """For a checkpoint whose matrices are `[inputs, outputs]`."""
+    return weights.seen_through(_Transposed(weights, {}))
+
+
+class _Renamed:
+    def __init__(self, weights: Weights, names: dict[str, str | Cut]) -> None:
+        self._weights, self._names = weights, names
+
+    def __contains__(self, name: str) -> bool:
+        return self._weights.has(self._stored_as(name)[0])
+
+    def find(self, name: str, shape: tuple[int, ...]) -> Stored:
+        name, cut = self._stored_as(name)
+        if cut is None:
+            return self._weights.get(name, *shape)
+        return self._weights.get(name, cut.total, *shape[1:]).rows(cut.rows)
+
+    def _stored_as(self, name: str) -> tuple[str, Cut | None]:
+        stored, cut = name, None
+        for asked, own in self._names.items():
+            if asked in name:
+                if isinstance(own, Cut):
+                    cut, own = own, own.name
+                stored = stored.replace(asked, own)
+        return stored, cut
+
+
+class _Transposed(_Renamed):
+    def find(self, name: str, shape: tuple[int, ...]) -> Stored:
+        stored = super().find(name, shape[::-1])
+        return stored.transposed() if len(shape) == 2 else stored

@@ -1,0 +1,79 @@
+"""Turns a SentencePiece `tokenizer.model` into a tokenizer of the `tokenizers` library, which grammars need."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tokenizers
+from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
+
+SPACE = "▁"
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = range(1, 6)
+UNIGRAM, BPE = 1, 2
+NEVER = -1e6  # the score of a piece that no text spells
+
+
+class Piece(NamedTuple):
+    text: str
+    score: float = 0
+    kind: int = UNUSED
+
+
+def read_sentencepiece(path: Path, config: dict[str, Any], added: dict[int, str]) -> Any:
+    """An added token takes its id, even from a piece: InternLM2 names its chat markers so."""
+    from sentencepiece import sentencepiece_model_pb2  # slow to import
+
+    saved = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())
+    trained, text = saved.trainer_spec, saved.normalizer_spec
+    if not saved.HasField("normalizer_spec"):
+        raise ValueError("it ends before its settings")
+    if trained.model_type not in (UNIGRAM, BPE) or trained.treat_whitespace_as_suffix:
+        raise ValueError("only BPE and unigram models that put spaces before words are read")
+    pieces = [Piece(piece.piece, piece.score, piece.type) for piece in saved.pieces]
+    for name in ("unk", "bos", "eos"):
+        if (id := getattr(trained, f"{name}_id")) >= 0:
+            config.setdefault(f"{name}_token", pieces[id].text)
+    for id, content in sorted(added.items()):
+        if id == len(pieces) or pieces[id].text != content:
+            pieces[id : id + 1] = [Piece(content)]
+
+    whole = sorted((piece.text for piece in pieces if piece.kind == USER_DEFINED), key=len, reverse=True)
+    if trained.model_type == BPE:
+        model = _merging_by_score(pieces, pieces[trained.unk_id].text, trained.byte_fallback, bool(whole))
+    else:
+        scores = [(piece.text, piece.score if piece.kind in (NORMAL, USER_DEFINED) else NEVER) for piece in pieces]
+        model = models.Unigram(scores, trained.unk_id, trained.byte_fallback)
+    backend = tokenizers.Tokenizer(model)
+    has_prefix = text.add_dummy_prefix and config.get("add_prefix_space") is not False
+    backend.normalizer = _normalizer(text, has_prefix)
+    if whole:
+        spelled = ("".join(f"\\x{{{ord(character):x}}}" for character in symbol) for symbol in whole)
+        backend.pre_tokenizer = pre_tokenizers.Split(Regex("|".join(spelled)), "isolated")
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)] if has_prefix else steps)
+    backend.add_special_tokens([piece.text for piece in pieces if piece.kind in (UNKNOWN, CONTROL)])
+    return backend
+
+
+def _merging_by_score(pieces: list[Piece], unknown: str, byte_fallback: bool, takes_whole: bool) -> Any:
+    """SentencePiece joins the neighbours that make the best piece, leftmost first, so every split of one is a merge."""
+    scores = {piece.text: piece.score for piece in pieces if piece.kind == NORMAL}
+    merges = [
+        (text[:at], text[at:])
+        for text in scores
+        for at in range(1, len(text))
+        if text[:at] in scores and text[at:] in scores
+    ]
+    merges.sort(key=lambda pair: (-scores[pair[0] + pair[1]], -len(pair[0])))
+    ids = {piece.text: id for id, piece in enumerate(pieces)}
+    return models.BPE(
+        ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=byte_fallback, ignore_merges=takes_whole
+    )
+
+
+def _normalizer(settings: Any, has_prefix: bool) -> Any:
+    steps: list[Any] = [normalizers.Precompiled(settings.precompiled_charsmap)] if settings.precompiled_charsmap else []
+    if settings.remove_extra_whitespaces:
+        steps.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
+    if has_prefix:
+        steps.append(normalizers.Prepend(SPACE))
+    return normalizers.Sequence([*steps, normalizers.Replace(" ", SPACE)])
