@@ -1,4 +1,4 @@
-"""Times one engine on the standard workloads, and prints its seconds as a line of JSON.
+"""Times one engine on the standard workloads, as the JSON on its input asks, and prints its seconds as a line of JSON.
 
 compare.py runs this under each engine's own Python, so it needs only the standard library and that engine.
 """
@@ -6,6 +6,7 @@ compare.py runs this under each engine's own Python, so it needs only the standa
 import functools
 import importlib
 import json
+import math
 import os
 import sys
 import time
@@ -24,15 +25,23 @@ from spanwise.bench.workloads import (
 )
 
 Runner = Callable[[Workload], None]
+Scorer = Callable[[list[int]], list[float]]
+"""Gives the logprob of each token after the first."""
 
 
-def vllm_like(package: str, model: str, **options: Any) -> Runner:
+def vllm_like(package: str, model: str, **options: Any) -> tuple[Runner, Scorer]:
     module = importlib.import_module(package)
     llm = module.LLM(model, max_model_len=LONGEST_CONTEXT, **options)
-    return functools.partial(run_offline, llm, module.SamplingParams)
+
+    def score(ids: list[int]) -> list[float]:
+        params = module.SamplingParams(max_tokens=1, prompt_logprobs=0)
+        entries = llm.generate([{"prompt_token_ids": ids}], params, use_tqdm=False)[0].prompt_logprobs
+        return [entry[token].logprob for entry, token in zip(entries[1:], ids[1:], strict=True)]
+
+    return functools.partial(run_offline, llm, module.SamplingParams), score
 
 
-def transformers(model: str, dtype: str = "float32") -> Runner:
+def transformers(model: str, dtype: str = "float32") -> tuple[Runner, Scorer]:
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -48,7 +57,11 @@ def transformers(model: str, dtype: str = "float32") -> Runner:
             ids, most = torch.nn.utils.rnn.pad_sequence(rows, True, padding_side="left"), max(workload.counts)
             network.generate(ids, attention_mask=ids.sign(), do_sample=False, min_new_tokens=most, max_new_tokens=most)
 
-    return run
+    @torch.inference_mode()
+    def score(ids: list[int]) -> list[float]:
+        return network(torch.tensor([ids])).logits[0].float().log_softmax(-1)[range(len(ids) - 1), ids[1:]].tolist()
+
+    return run, score
 
 
 class LlamaCpp:
@@ -80,6 +93,26 @@ class LlamaCpp:
             self._advance(context, texts, fed)
             texts = {at: text for at, text in texts.items() if len(text) < len(prompts[at]) + workload.counts[at]}
 
+    def score(self, ids: list[int]) -> list[float]:
+        import numpy as np
+
+        context, batch, scores = self.context(True), self.batch, []
+        self.api.llama_memory_clear(self.api.llama_get_memory(context), False)
+        for start in range(0, len(ids) - 1, self.BATCH):
+            places = range(start, min(start + self.BATCH, len(ids) - 1))
+            batch.n_tokens = len(places)
+            for row, place in enumerate(places):
+                batch.seq_id[row][0], batch.n_seq_id[row], batch.pos[row] = 0, 1, place
+                batch.token[row], batch.logits[row] = ids[place], True
+            if self.api.llama_decode(context, batch):
+                raise RuntimeError("llama_decode failed")
+            for row, place in enumerate(places):
+                logits = np.ctypeslib.as_array(self.api.llama_get_logits_ith(context, row), [self.vocab_size])
+                scores.append(
+                    float(logits[ids[place + 1]] - logits.max() - np.log(np.exp(logits - logits.max()).sum()))
+                )
+        return scores
+
     def _new_context(self, one_cache: bool) -> Any:
         """Unrelated sequences run faster with a cache each."""
         settings = self.api.llama_context_default_params()
@@ -107,20 +140,22 @@ class LlamaCpp:
                     texts[at].append(int(logits.argmax()))
 
 
-ENGINES: dict[str, Callable[..., Runner]] = {
+ENGINES: dict[str, Callable[..., tuple[Runner, Scorer]]] = {
     "spanwise": functools.partial(vllm_like, "spanwise"),
     "vllm": functools.partial(vllm_like, "vllm"),
     "transformers": transformers,
-    "llama.cpp": LlamaCpp,
+    "llama.cpp": lambda path: (peer := LlamaCpp(path), peer.score),
 }
 
 if __name__ == "__main__":
-    engine, model, options, rounds = sys.argv[1:]
-    began = time.perf_counter()
-    runner = ENGINES[engine](model, **json.loads(options))
+    job, began = json.load(sys.stdin), time.perf_counter()
+    runner, scorer = ENGINES[job["engine"]](job["model"], **job["options"])
     runner(Workload([[5, 6, 7]], [1]))
-    seconds = {"start": time.perf_counter() - began}
+    row = {"start": time.perf_counter() - began}
     for name in DESCRIPTIONS:
-        if (engine, name) != ("llama.cpp", "score"):  # its server reports no prompt logprobs
-            seconds[name] = median_seconds(runner, name, SAFE_VOCABULARY, int(rounds))
-    print(json.dumps(seconds), flush=True)
+        if name in job["only"] and (job["engine"], name) != ("llama.cpp", "score"):  # its server has no prompt logprobs
+            row[name] = median_seconds(runner, name, SAFE_VOCABULARY, job["rounds"])
+    if "perplexity" in job["only"]:
+        scores = [score for ids in job["passages"] for score in scorer(ids)]
+        row["perplexity"] = math.exp(-sum(scores) / len(scores))
+    print(json.dumps(row), flush=True)

@@ -207,7 +207,17 @@ void multiply(const Linear& call, Worker& worker) {
   else Product<IntegerTile<BITS, Exact<BITS>>>(call).run(worker);
 }
 
+template <int BITS>
+void add_products(const MultiplyAdds& call, Worker& worker) {
+  auto add = [](Ints sums, Ints x) { return settled(Rounding<BITS>::add(sums, x, x)); };
+  only_multiply<Ints>(call, worker, Rounding<BITS>::WIDE ? 2 : 4, add);
+}
+
 }  // namespace
+
+void add_integer_products(const MultiplyAdds& call, Worker& worker) {
+  call.dtype == INT8 ? add_products<8>(call, worker) : add_products<4>(call, worker);
+}
 
 void multiply_integers(const Linear& call, Worker& worker) {
   call.matrix.dtype == INT8 ? multiply<8>(call, worker) : multiply<4>(call, worker);

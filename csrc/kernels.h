@@ -158,6 +158,7 @@ struct ReadMemory {
 struct MultiplyAdds {
   int64_t rows;
   int64_t count;  // of scalar multiply-adds in each task
+  Dtype dtype;    // by the instructions that meet such weights, when they may round
   float* output;
 };
 
@@ -174,6 +175,7 @@ void run(const Score&, Worker&);
 void run(const ReadMemory&, Worker&);
 void run(const MultiplyAdds&, Worker&);
 
-// The integer halves of Linear and Lookup.
+// The halves of Linear, Lookup and MultiplyAdds that depend on the instructions for integers.
 void multiply_integers(const Linear&, Worker&);
 void look_up_integers(const Lookup&, Worker&);
+void add_integer_products(const MultiplyAdds&, Worker&);

@@ -128,3 +128,11 @@ void run(const Lookup& call, Worker& worker) {
     });
   });
 }
+
+void run(const MultiplyAdds& call, Worker& worker) {
+  if (call.dtype >= INT8) return add_integer_products(call, worker);
+#ifdef SPANWISE_BF16_DOT
+  if (call.dtype == BFLOAT16) return only_multiply<Vec>(call, worker, 2, [](Vec sum, Vec x) { return dot_pairs(x, x, sum); });
+#endif
+  only_multiply<Vec>(call, worker, 1, [](Vec sum, Vec x) { return multiply_add(x, x, sum); });
+}

@@ -134,3 +134,17 @@ class Product {
   const Rows rows_;
   const int64_t tiles_;
 };
+
+// Does nothing but `add`, which makes `each` multiply-adds a lane, so that benchmarks know the hardware's limit.
+template <class Sum, class Add>
+void only_multiply(const MultiplyAdds& call, Worker& worker, int each, Add add) {
+  worker.for_each(call.rows, [&](int64_t row) {
+    Sum sums[ACCUMULATORS], total{};
+    UNROLLED for (int at = 0; at < ACCUMULATORS; at++) sums[at] = (Sum)broadcast(row + at);
+    Ints factor = (Ints)broadcast(1.0f / (row + 2));
+    for (int64_t done = 0; done < call.count; done += ACCUMULATORS * LANES * each)
+      UNROLLED for (int at = 0; at < ACCUMULATORS; at++) sums[at] = add(sums[at], (Sum)(factor = settled(factor)));
+    UNROLLED for (int at = 0; at < ACCUMULATORS; at++) total += sums[at];
+    call.output[row] = sum_of((Vec)total);
+  });
+}

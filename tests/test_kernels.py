@@ -90,7 +90,7 @@ def test_only_the_bfloat16_dot_product_rounds_activations_and_for_every_row_coun
 def test_packed_weights_keep_their_precision_and_values(kernels, dtype):
     table, ids = torch.randn(128, 48).to(dtype), [127, 0, 33, 33]
     matrix = kernels.pack(stored(table))
-    assert [storage.nbytes() for storage in matrix.fields.storages.values()] == [table.nbytes]
+    assert matrix.bytes == table.nbytes
     assert torch.equal(kernels.lookup(matrix, ids), table[ids].float())
     assert torch.equal(kernels.lookup(kernels.pack(stored(table[:, :21])), ids), table[ids, :21].float())
 

@@ -25,7 +25,7 @@ using Ints = int32_t __attribute__((vector_size(32)));
 
 // Keeps the compiler from regrouping a chain of integer sums, which would spill them.
 inline Ints settled(Ints value) {
-  asm("" : "+x"(value));
+  asm volatile("" : "+x"(value));
   return value;
 }
 

@@ -31,7 +31,7 @@ using Ints = int32_t __attribute__((vector_size(64)));
 // Keeps the compiler from regrouping a chain of integer sums, which would spill them.
 inline Ints settled(Ints value) {
 #ifdef __AVX512F__
-  asm("" : "+v"(value));
+  asm volatile("" : "+v"(value));
 #endif
   return value;
 }

@@ -23,7 +23,7 @@ using Ints = int32_t __attribute__((vector_size(16)));
 
 // Keeps the compiler from regrouping a chain of integer sums, which would spill them.
 inline Ints settled(Ints value) {
-  asm("" : "+w"(value));
+  asm volatile("" : "+w"(value));
   return value;
 }
 

@@ -3,10 +3,12 @@
 import argparse
 import functools
 import json
+from typing import Any
 
 from spanwise.bench import workloads
 from spanwise.cli.options import add_engine_flags, engine_options
 from spanwise.core import checks
+from spanwise.core.engine_args import EngineArgs
 from spanwise.core.sampling_params import SamplingParams
 
 USAGE = "MODEL [options]"
@@ -16,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     names = ",".join(workloads.DESCRIPTIONS)
     parser.add_argument("--only", default=names, metavar="NAMES", help=f"the workloads to run (default: {names})")
     parser.add_argument("--rounds", type=int, default=3, metavar="N", help="report the median of N (default: 3)")
-    parser.add_argument("--json", action="store_true", help="print one JSON object of seconds and ceilings")
+    parser.add_argument("--json", action="store_true", help="print one JSON object of seconds, ceilings and shares")
     add_engine_flags(parser)
 
 
@@ -25,22 +27,35 @@ def run(options: argparse.Namespace) -> None:
     checks.integer("--rounds", options.rounds, 1)
 
     from spanwise.bench.ceilings import measure_ceilings
+    from spanwise.bench.roofline import Roofline
     from spanwise.engine.llm import LLM
+    from spanwise.kernels.cpu.backend import CpuKernels
 
-    report: dict[str, float] = {}
-    with LLM(**engine_options(options)) as llm:
-        vocab_size = llm._engine.intake.parser.vocab_size
+    report: dict[str, Any] = {}
+    with LLM(**(keywords := engine_options(options))) as llm:
+        loaded, args = llm._engine.runner.loaded, EngineArgs(**keywords)
+        roofline = None
+        if isinstance(loaded.kernels, CpuKernels) and hasattr(loaded.model, "head") and args.tensor_parallel_size == 1:
+            ceilings = measure_ceilings(loaded.kernels)
+            roofline, rates = Roofline.of(loaded, args, ceilings), ceilings.operations_per_second
+            report = {"gigabytes_per_second": ceilings.bytes_per_second / 1e9, "shares": {}}
+            report |= {f"{name}_gigaflops": rate / 1e9 for name, rate in rates.items()}
+            if not options.json:
+                each = ", ".join(f"{rate / 1e9:.0f} for {name}" for name, rate in rates.items())
+                print(
+                    f"Ceilings: {report['gigabytes_per_second']:.1f} GB/s; in billions of operations a second, {each}."
+                )
         for name in names:
             runner = functools.partial(workloads.run_offline, llm, SamplingParams)
-            report[name] = seconds = workloads.median_seconds(runner, name, vocab_size, options.rounds)
-            workload = workloads.make_workload(name, vocab_size, 0)
+            report[name] = seconds = workloads.median_seconds(runner, name, loaded.shape.vocab_size, options.rounds)
+            workload, share = workloads.make_workload(name, loaded.shape.vocab_size, 0), ""
+            if roofline is not None:
+                report["shares"][name] = roofline.seconds(workload) / seconds
+                share = f"{report['shares'][name]:5.0%} of its ceiling"
             generates = max(workload.counts) > 1
             tokens = sum(workload.counts) if generates else sum(map(len, workload.prompts))
             if not options.json:
                 rate = f"{tokens / seconds:7.0f} {'output' if generates else 'prompt'} tokens/s"
-                print(f"{name:8}{seconds:7.2f} s {rate}   {workloads.DESCRIPTIONS[name]}", flush=True)
-    ceilings = measure_ceilings()
+                print(f"{name:8}{seconds:7.2f} s {rate}{share}   {workloads.DESCRIPTIONS[name]}", flush=True)
     if options.json:
-        print(json.dumps(report | (ceilings._asdict() if ceilings else {})))
-    elif ceilings:
-        print("This machine reads {:.1f} GB/s and multiplies at {:.0f} GFLOP/s in float32.".format(*ceilings))
+        print(json.dumps(report))

@@ -13,7 +13,7 @@ class Mlp:
     def __init__(
         self, weights: Weights, names: tuple[str, ...], width: int, inner: int, activation: str, bias: bool = False
     ) -> None:
-        share = weights.shard and weights.shard.share(inner)
+        share = weights.shard.share(inner) if weights.shard else None
         self._up = _widening(Projection, weights, names[:-1], width, inner, activation, bias)
         self._down = SummedProjection(weights, names[-1], inner, width, bias, share)
 
@@ -44,7 +44,7 @@ class Experts:
         normalise: bool,
     ) -> None:
         self._kernels, self._shard = experts[0].kernels, experts[0].shard
-        share = self._shard and self._shard.share(inner)
+        share = self._shard.share(inner) if self._shard else None
         self._router, self._picks, self._normalise = router, picks, normalise
         self._width, self._inner = width, len(range(inner)[share or slice(None)])
         self._ups = [_widening(_ExpertProjection, own, names[:-1], width, inner, activation, False) for own in experts]
@@ -62,5 +62,5 @@ class Experts:
 def _widening(
     kind: type[Linear], weights: Weights, names: tuple[str, ...], width: int, inner: int, activation: str, bias: bool
 ) -> Linear:
-    rows: list[Index] | None = weights.shard and [weights.shard.share(inner)] * len(names)
+    rows: list[Index] | None = [weights.shard.share(inner)] * len(names) if weights.shard else None
     return kind(weights, width, dict.fromkeys(names, inner), bias, activation, len(names) == 2, rows)

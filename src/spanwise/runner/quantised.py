@@ -25,7 +25,7 @@ class Scheme:
         self.group_sizes = [config.get("group_size"), config.get("q_group_size")]
         self.zero_shift, self.bits = 0, [4, 8]
         if method == "gptq":
-            self.bits = [checks.choice("GPTQ's bits", config.get("bits"), (4, 8)), 4, 8]
+            self.bits = [checks.choice("GPTQ's bits", config.get("bits", 0), (4, 8)), 4, 8]
             layout = (
                 "marlin" if config.get("is_marlin_format") else config.get("checkpoint_format") or config.get("format")
             )
@@ -110,7 +110,8 @@ class QuantisedCheckpoint:
         scales, groups = self._checkpoint.find(stem + "scales", (count, outputs)), self._groups("", inputs, count)
 
         def by_output(words: Tensor) -> Tensor:
-            return _unpacked(words, 4).unflatten(1, (-1, 8))[:, :, AWQ_PLACES].flatten(1).T[:outputs]
+            eights: Tensor = _unpacked(words, 4).unflatten(1, (-1, 8))
+            return eights[:, :, AWQ_PLACES].flatten(1).T[:outputs]
 
         return 4, lambda: Integers(
             by_output(values()), scales.read().T.float(), by_output(zeros()).float(), groups(), 4
@@ -134,7 +135,7 @@ class QuantisedCheckpoint:
             )
 
         def integers() -> Integers:
-            middle, saved = torch.full((outputs, count), 2.0 ** (bits - 1)), zeros and zeros.read()
+            middle, saved = torch.full((outputs, count), 2.0 ** (bits - 1)), zeros.read() if zeros else None
             if saved is not None:
                 middle = middle + saved if saved.shape == found else _unpacked(saved.T, bits).T[:outputs].float()
             unsigned = _unpacked(values(), bits)[:, :inputs] if is_packed else values().view(torch.uint8) ^ 128

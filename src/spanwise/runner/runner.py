@@ -28,7 +28,7 @@ IDLE_ADAPTERS = 7
 class Runner:
     def __init__(self, loaded: LoadedModel, args: EngineArgs, capacity: Capacity) -> None:
         self._model, self._kernels, self._shape = loaded.model, loaded.kernels, loaded.shape
-        self._ranks, shape = None, self._shape
+        self.loaded, self._ranks, shape = loaded, None, self._shape
         if args.tensor_parallel_size > 1:
             from spanwise.runner.ranks.group import RankGroup
 
@@ -89,7 +89,7 @@ class Runner:
     @property
     def failure(self) -> str | None:
         """Why it can execute no more steps, if it cannot."""
-        return self._ranks and self._ranks.failure
+        return self._ranks.failure if self._ranks else None
 
     def states(self, reads: list[tuple[Sequence, range]]) -> Tensor:
         return self.cache.states(reads)

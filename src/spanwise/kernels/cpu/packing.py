@@ -31,6 +31,10 @@ class PackedMatrix:
     width: int
     depth: int
     staged_depth: int
+    code: int
+    """Of its weights' type."""
+    outputs: int
+    bytes: int
 
 
 class _Panels:
@@ -38,13 +42,14 @@ class _Panels:
 
     def __init__(self, outputs: int, gated: bool, lanes: int, allocate: Allocate) -> None:
         self.width, self._columns, self._allocate = outputs // 2 if gated else outputs, 2 * lanes, allocate
-        self._places = torch.arange(self.width)
+        self._places, self.bytes = torch.arange(self.width), 0
         if gated:
             gate = self._places // lanes * 2 * lanes + self._places % lanes
             self._places = torch.cat([gate, gate + lanes])
         self.count = 2 * math.ceil((int(self._places[-1]) + 1) / (2 * self._columns))
 
     def empty(self, depth: int, dtype: torch.dtype) -> Tensor:
+        self.bytes += self.count * depth * self._columns * dtype.itemsize
         return self._allocate((self.count, depth, self._columns), dtype)
 
     def put(self, panels: Tensor, rows: Tensor, first: int = 0) -> Tensor:
@@ -73,7 +78,7 @@ def pack(
         panels, staged = _float_panels(weights, layout), depth + -depth % CHUNK
     ending = layout.of(None if bias is None else bias[:, None]), ACTIVATIONS.index(activation), gated
     fields = Words(panels, code, layout.count, depth, layout.width, *ending, *integer)
-    return PackedMatrix(fields, layout.width, depth, staged)
+    return PackedMatrix(fields, layout.width, depth, staged, code, layout.width * (1 + gated), layout.bytes)
 
 
 def _float_panels(parts: list[Stored], layout: _Panels) -> Tensor:

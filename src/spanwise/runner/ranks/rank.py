@@ -9,6 +9,7 @@ import numpy as np
 import psutil
 import torch
 from torch import Tensor, distributed
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from spanwise.core.adapters import Adapter
 from spanwise.core.config import Capacity
@@ -48,16 +49,14 @@ class Rank:
             return host, 0
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         port = listener.getsockname()[1]
-        self._store = distributed.TCPStore(
-            host, port, self._size, True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
+        self._store = TCPStore(host, port, self._size, True, wait_for_workers=False, master_listen_fd=listener.detach())
         return host, port
 
     def load(self, args: EngineArgs, meeting: tuple[str, int]) -> Capacity | None:
         """Gives what its GPU has room for, if it has one."""
         if (device := select_kernels(False, args.device).device).type == "cuda":
             torch.cuda.set_device(self._rank % torch.cuda.device_count())  # under Ray it sees only its own
-        store = distributed.TCPStore(*meeting, self._size) if self._rank else self._store
+        store = TCPStore(*meeting, self._size) if self._rank else self._store
         distributed.init_process_group(
             "nccl" if device.type == "cuda" else "gloo", store=store, rank=self._rank, world_size=self._size
         )
