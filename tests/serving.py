@@ -115,8 +115,20 @@ def say(ids, tokenizer):
     return force
 
 
+def begin(text, tokenizer):
+    """The same, for the start of an output alone."""
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    force = say(ids, tokenizer)
+    return lambda output_ids, logits: force(output_ids, logits) if len(output_ids) < len(ids) else logits
+
+
 def slow(seconds=0.05):
     return lambda output_ids, logits: time.sleep(seconds) or logits
 
 
-PROCESSORS = ["--logits-processors", "say=serving:say", "slow=serving:slow"]
+PROCESSORS = ["--logits-processors", "say=serving:say", "begin=serving:begin", "slow=serving:slow"]
+
+
+def saying(text, ending="</s>"):
+    """The fields of a body that make the model say this, and then end."""
+    return {"logits_processors": [{"name": "say", "args": [text + ending]}]}

@@ -32,7 +32,13 @@ HELP = {
     "allowed_media_domains": "hosts that requests may have images and scenes fetched from",
     "allowed_output_path": "a folder that requests may have masks written to",
     "trust_request_chat_template": "let requests bring a chat template",
+    "tool_call_parser": "hermes, llama3_json or mistral (default: chosen from the chat template)",
+    "enable_auto_tool_choice": "let the model decide whether to call a tool (default: on)",
+    "reasoning_parser": "qwen3 or deepseek_r1 if the model always thinks, or none to leave <think> in the content",
+    "lora_modules": "name=path, for requests to pick as their model",
+    "allow_runtime_lora_updating": "let requests load and unload adapters (or $VLLM_ALLOW_RUNTIME_LORA_UPDATING=1)",
     "enable_prompt_tokens_details": "report cached tokens in usage",
+    "enable_tokenizer_info_endpoint": "serve /tokenizer_info, so that lm-evaluation-harness needs no tokenizer",
     "max_queued_requests": "answer 503 once this many prompts are open (default: 2048)",
     "max_body_bytes": "default: 256M",
     "shutdown_timeout": "seconds that open requests get after SIGTERM (default: 30)",
@@ -60,6 +66,8 @@ def run(options: argparse.Namespace) -> None:
     server = given(options, field_names(ServerArgs))
     if key := os.environ.get("SPANWISE_API_KEY") or os.environ.get("VLLM_API_KEY"):
         server.setdefault("api_key", [key])
+    if os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in ("1", "true"):
+        server.setdefault("allow_runtime_lora_updating", True)
     for name in {"allowed_origins", "allowed_methods", "allowed_headers"} & server.keys():
         server[name] = _unwrapped(name, server[name])
     engine = {name: value for name, value in engine_options(options).items() if name != "logits_processors"}
@@ -101,5 +109,6 @@ def _read_config(path: Path) -> dict[str, Any]:
         elif isinstance(value, dict):
             flags.append(f"--{flag}={json.dumps(value, default=str)}")
         elif value is not None:
-            flags += [f"--{flag}={item}" for item in (text if isinstance(text, list) else [text])]
+            items = text if isinstance(text, list) else [text]
+            flags += [f"--{flag}={json.dumps(item) if isinstance(item, dict) else item}" for item in items]
     return vars(parser.parse_args(flags))

@@ -32,9 +32,15 @@ class ServerArgs:
     allowed_output_path: str = ""
     trust_request_chat_template: bool = False
     default_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    tool_call_parser: str | None = None
+    enable_auto_tool_choice: bool = True
+    reasoning_parser: str | None = None
+    lora_modules: list[str] = field(default_factory=list)
+    allow_runtime_lora_updating: bool = False
     response_role: str = "assistant"
     return_tokens_as_token_ids: bool = False
     enable_prompt_tokens_details: bool = False
+    enable_tokenizer_info_endpoint: bool = False
 
     max_queued_requests: int = 2048
     max_body_bytes: int = 256 << 20
@@ -55,6 +61,8 @@ class ServerArgs:
         checks.choice("chat_template_content_format", self.chat_template_content_format, ("auto", "string"))
         if not isinstance(self.default_chat_template_kwargs, dict):
             raise checks.invalid("default_chat_template_kwargs", "a JSON object", self.default_chat_template_kwargs)
+        checks.choice("tool_call_parser", self.tool_call_parser, (None, "hermes", "llama3_json", "mistral"))
+        checks.choice("reasoning_parser", self.reasoning_parser, (None, "qwen3", "deepseek_r1", "none"))
         checks.integer("port", self.port, 0, 65535)
         checks.integer("max_queued_requests", self.max_queued_requests, 1)
         checks.integer("max_body_bytes", self.max_body_bytes, 1)

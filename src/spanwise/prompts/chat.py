@@ -8,6 +8,8 @@ from typing import Any
 
 from spanwise.core import checks
 from spanwise.core.errors import InvalidInputError
+from spanwise.prompts import tool_messages
+from spanwise.prompts.chat_template import check_ending, chosen_source
 from spanwise.prompts.embeddings import as_tensor, holds_floats
 from spanwise.prompts.tokenizer import Tokenizer
 from spanwise.prompts.wire import decode_tensor
@@ -28,6 +30,12 @@ class Conversation:
     continue_final_message: bool = False
     tools: list[dict[str, Any]] | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)
+    spells_tools: bool = False
+    """Whether tools and calls go into the messages' text even if the template has a format of its own for them."""
+    answer_opening: str = ""
+
+    def template(self, tokenizer: Tokenizer) -> str:
+        return chosen_source(tokenizer.chat_template, self.chat_template, bool(self.tools) and not self.spells_tools)
 
     def render(self, tokenizer: Tokenizer, placeholder: str | None) -> tuple[list[Any], list[Any]]:
         """The prompt's parts, with the model's placeholder for each image, and the images, not yet opened."""
@@ -37,15 +45,16 @@ class Conversation:
         messages, images = checks.items("messages", self.messages, "messages"), list[Any]()
         if not messages:
             raise InvalidInputError("messages is empty: send at least one.", "messages")
+        tools = checks.items("tools", self.tools, "tools") if self.tools else None
+        messages = tool_messages.for_template(messages, tools, "" if self.spells_tools else self.template(tokenizer))
         contents = [_content(message, images if placeholder else None) for message in messages]
         if self.chat_template or tokenizer.chat_template:
             return self._templated(tokenizer, messages, contents, placeholder or ""), images
 
-        if self.tools or (self.add_generation_prompt and self.continue_final_message):
-            message = "This model has no chat template: tools need one, and a continued message no generation prompt."
-            raise InvalidInputError(message, "chat_template")
+        check_ending(self.add_generation_prompt, self.continue_final_message)
         turns = [(message["role"], content) for message, content in zip(messages, contents, strict=True)]
         parts = tokenizer.built_in_chat(turns, self.add_generation_prompt)
+        parts += [self.answer_opening] if self.answer_opening else []
         return [placeholder if part is None else part for part in parts], images
 
     def _templated(
@@ -76,14 +85,14 @@ class Conversation:
 
         text = tokenizer.apply_chat_template(
             [{**message, "content": written(content)} for message, content in zip(messages, contents, strict=True)],
-            self.tools,
+            None if self.spells_tools else self.tools,
             chat_template=self.chat_template,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
             tokenize=False,
             **self.variables,
         )
-        pieces = re.split(rf"<{mark}:(\d+)>", text)
+        pieces = re.split(rf"<{mark}:(\d+)>", text + self.answer_opening)
         if len(set(pieces[1::2])) < len(tensors):
             message = "The chat template drops a message that holds prompt_embeds: move them to another message."
             raise InvalidInputError(message, "messages")
@@ -93,7 +102,8 @@ class Conversation:
 def image_tensors(messages: Any) -> dict[str, Any]:
     """The named tensors of a conversation's one `image_embeds` part, for a model that reads nothing else."""
     images: list[Any] = []
-    contents = [_content(message, images) for message in checks.items("messages", messages, "messages")]
+    checked = map(tool_messages.normalised, checks.items("messages", messages, "messages"))
+    contents = [_content(message, images) for message in checked]
     if contents != [[None]] or not isinstance(images[0], dict):
         expected = 'one "image_embeds" part that maps names to tensors, as this model has no tokenizer'
         raise InvalidInputError(f"messages must hold {expected} and reads no text.", "messages")
@@ -102,8 +112,6 @@ def image_tensors(messages: Any) -> dict[str, Any]:
 
 def _content(message: Any, images: list[Any] | None) -> list[Any]:
     """A message's text and tensors, with None for each image, which goes to `images` if the model sees."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise checks.invalid("messages", 'dictionaries with a "role" and a "content"', message)
     content = message.get("content")
     if content is None or isinstance(content, str):
         return [content or ""]

@@ -41,6 +41,19 @@ def template_source(file_or_source: str | None) -> str | None:
     return read_text(Path(file_or_source))
 
 
+def chosen_source(saved: Templates, requested: str | None, with_tools: bool) -> str:
+    """Empty if there is no template."""
+    named = saved if isinstance(saved, dict) else {"default": saved or ""}
+    name = requested or ("tool_use" if with_tools and "tool_use" in named else "default")
+    return named.get(name, requested or "")
+
+
+def check_ending(add_generation_prompt: bool, continue_final_message: bool) -> None:
+    if add_generation_prompt and continue_final_message:
+        message = "continue_final_message needs add_generation_prompt to be false."
+        raise InvalidInputError(message, "continue_final_message")
+
+
 class ChatTemplate:
     def __init__(self, source: str) -> None:
         environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
@@ -55,18 +68,14 @@ class ChatTemplate:
 
     @staticmethod
     def choose(saved: Templates, requested: str | None, with_tools: bool) -> "ChatTemplate":
-        named = saved if isinstance(saved, dict) else {"default": saved or ""}
-        name = requested or ("tool_use" if with_tools and "tool_use" in named else "default")
-        if not (source := named.get(name, requested)):
+        if not (source := chosen_source(saved, requested, with_tools)):
             raise InvalidInputError(NO_TEMPLATE, "chat_template")
         return _compiled(source)
 
     def render(
         self, messages: list[Any], add_generation_prompt: bool, continue_final_message: bool, variables: dict[str, Any]
     ) -> str:
-        if add_generation_prompt and continue_final_message:
-            message = "continue_final_message needs add_generation_prompt to be false."
-            raise InvalidInputError(message, "continue_final_message")
+        check_ending(add_generation_prompt, continue_final_message)
         mark = secrets.token_hex(16)
         if continue_final_message:  # the mark shows where to cut, and its space whether the template trims
             messages = [*messages[:-1], {**messages[-1], "content": _extended(messages[-1].get("content"), f"{mark} ")}]

@@ -2,7 +2,7 @@
 
 import asyncio
 import codecs
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
@@ -53,6 +53,10 @@ def _parse(data: bytearray, schema: type[B]) -> B:
         fields = from_json(data[3:] if data.startswith(codecs.BOM_UTF8) else data)  # it refuses nesting past 200
     except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON: {error}.", "body", "Bad Request") from None
+    return validated(schema, fields)
+
+
+def validated(schema: type[B], fields: Any) -> B:
     try:
         return schema.model_validate(fields)
     except RefusedFieldError as error:

@@ -1,40 +1,27 @@
 """/v1/chat/completions."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
-from spanwise.core import checks
-from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.core.outputs import CompletionOutput, Logprob, RequestOutput
 from spanwise.engine.generation import GenerationRequest
+from spanwise.server.answers.parser import AnswerParser
+from spanwise.server.answers.pieces import new_call_id
 from spanwise.server.choices import ChoicesReply, finite
 from spanwise.server.replies import Json
 from spanwise.server.schemas import ChatBody
 from spanwise.server.service import Service
-
-
-def chat(service: Service, reply_id: str, body: ChatBody) -> "ChatReply":
-    if body.tool_choice != "none" and (body.tools or body.tool_choice not in (None, "auto")):
-        raise unsupported("tool_choice", 'replies are not parsed for calls, so send "none" to only show the tools')
-    if body.prompt_embeds is not None:
-        raise unsupported("prompt_embeds", 'send them in a message, as {"type": "prompt_embeds", "data": ...}')
-    if body.top_logprobs and not body.logprobs:
-        raise InvalidInputError("top_logprobs needs logprobs to be true.", "top_logprobs")
-    service.intake.top_count("top_logprobs", checks.integer("top_logprobs", body.top_logprobs, -1))
-    checks.optional_integer("max_completion_tokens", body.max_completion_tokens, 0, service.parser.max_model_len)
-    requests = service.generation_requests(
-        reply_id,
-        [{"prompt": service.conversation(body.messages, body)}],
-        body,
-        max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
-        logprobs=body.top_logprobs if body.logprobs else None,
-        prompt_logprobs=body.prompt_logprobs,
-    )
-    return ChatReply(service, reply_id, body, requests)
+from spanwise.server.turn import take_turn
 
 
 class ChatReply(ChoicesReply):
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
     fields: ChatBody
+
+    def __init__(self, service: Service, reply_id: str, body: ChatBody) -> None:
+        request, form = take_turn(service, reply_id, body)
+        super().__init__(service, reply_id, body, [request])
+        self._parsers: dict[int, AnswerParser] = defaultdict(lambda: AnswerParser(form))
 
     def whole(self, results: list[RequestOutput]) -> Json:
         return super().whole(results) | self.prompt_fields(self.requests[0])
@@ -45,14 +32,35 @@ class ChatReply(ChoicesReply):
         yield chunk | self.prompt_fields(request) if index == 0 else chunk
 
     def content(self, request: GenerationRequest, output: CompletionOutput, index: int, is_first: bool) -> Json:
-        last = self.fields.messages[-1]
-        echoes = is_first and self.fields.echo and last["role"] == self._role() and isinstance(last.get("content"), str)
-        text = last["content"] + output.text if echoes else output.text
+        parser, last = self._parsers[index], self.fields.messages[-1]
+        said = self._delta(parser, output)
+        if is_first and self.fields.echo and last["role"] == self._role() and isinstance(last.get("content"), str):
+            said["content"] = last["content"] + said.get("content", "")
         logprobs = None if output.logprobs is None else {"content": list(map(self._position, output.logprobs))}
+        choice: Json = {"logprobs": logprobs}
+        is_named = isinstance(self.fields.tool_choice, dict) and "function" in self.fields.tool_choice
+        if output.finish_reason == "stop" and parser.calls and not is_named:
+            choice["finish_reason"] = "tool_calls"
         if self.fields.stream:
-            return {"delta": {"content": text}, "logprobs": logprobs}
-        message: Json = {"role": self._role(), "content": text, "reasoning": None, "tool_calls": []}
-        return {"message": message, "logprobs": logprobs}
+            return {"delta": said or {"content": ""}} | choice
+        for call in said.get("tool_calls", ()):
+            del call["index"]
+        empty = {"role": self._role(), "content": None if parser.calls else "", "reasoning": None, "tool_calls": []}
+        return {"message": empty | said} | choice
+
+    def _delta(self, parser: AnswerParser, output: CompletionOutput) -> Json:
+        said: Json = {}
+        calls: dict[int, Json] = {}
+        at = parser.calls - 1
+        for kind, text in parser.feed(output.text, output.finished()):
+            if kind == "call":
+                at, function = at + 1, {"name": text, "arguments": ""}
+                calls[at] = {"index": at, "id": new_call_id(), "type": "function", "function": function}
+            elif kind == "arguments":
+                calls.setdefault(at, {"index": at, "function": {}})["function"]["arguments"] = text
+            else:
+                said[kind] = said.get(kind, "") + text
+        return said | {"tool_calls": list(calls.values())} if calls else said
 
     def _role(self) -> str:
         continues = self.fields.continue_final_message or self.fields.add_generation_prompt is False

@@ -52,7 +52,11 @@ class ChoicesReply(Reply[GenerationRequest]):
     ) -> None:
         super().__init__(service, requests, body.stream)
         self.fields = body
-        self._envelope = {"id": reply_id, "created": int(time.time()), "model": service.names[0]}
+        self._envelope = {
+            "id": reply_id,
+            "created": int(time.time()),
+            "model": service.adapters.served_name(body.model),
+        }
         self._options = body.stream_options or StreamOptions()
         as_ids = body.return_tokens_as_token_ids
         self._tokens_as_ids = service.args.return_tokens_as_token_ids if as_ids is None else as_ids
@@ -97,7 +101,7 @@ class ChoicesReply(Reply[GenerationRequest]):
         index = prompt_index * request.params.n + output.index
         choice = {"index": index, **self.content(request, output, index, index not in self._generated)}
         self._generated[index] = self._generated.get(index, 0) + len(output.token_ids)
-        choice.update(finish_reason=output.finish_reason, stop_reason=output.stop_reason)
+        choice.update(finish_reason=choice.get("finish_reason", output.finish_reason), stop_reason=output.stop_reason)
         if self.fields.return_token_ids or self.service.parser.tokenizer is None:
             choice["token_ids"] = output.token_ids
         if output.hidden_states is not None:

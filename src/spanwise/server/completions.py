@@ -13,6 +13,7 @@ from spanwise.prompts.parser import split_prompts
 from spanwise.prompts.wire import decode_tensor, split_tensors
 from spanwise.server import limits
 from spanwise.server.choices import ChoicesReply, finite, narrowed
+from spanwise.server.constraints import constraint_of
 from spanwise.server.replies import Json
 from spanwise.server.schemas import CompletionBody
 from spanwise.server.service import Service
@@ -60,6 +61,7 @@ def complete(service: Service, reply_id: str, body: CompletionBody) -> "Completi
         reply_id,
         prompts_of(service, "prompt", body.prompt, body.prompt_embeds),
         body,
+        constraint_of(body),
         max_tokens=max_tokens_of(service, body),
         logprobs=body.logprobs,
         prompt_logprobs=-1 if -1 in tops else max(tops, default=None),

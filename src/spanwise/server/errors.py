@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors in OpenAI's shape, or on its routes in Anthropic's."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from starlette.responses import Response
 from spanwise.core.errors import EngineStoppedError, InvalidInputError
 
 TYPES = {400: "BadRequestError", 404: "NotFoundError", 500: "InternalServerError", 503: "ServiceUnavailableError"}
+ANTHROPIC_TYPES = {404: "not_found_error", 500: "api_error", 503: "overloaded_error"}
 
 
 class ApiError(Exception):
@@ -32,8 +33,14 @@ class ApiError(Exception):
         message = str(self).encode(errors="replace").decode()
         return {"error": {"message": message, "type": self.kind, "param": self.field, "code": self.status}}
 
-    def response(self) -> Response:
-        return json_response(self.body(), self.status, {"Retry-After": "1"} if self.status == 503 else None)
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": self.body()["error"]["message"]}}
+
+    def response(self, path: str = "") -> Response:
+        is_anthropic = path.removesuffix("/count_tokens").endswith("/v1/messages")
+        body = self.anthropic_body() if is_anthropic else self.body()
+        return json_response(body, self.status, {"Retry-After": "1"} if self.status == 503 else None)
 
 
 def encode_json(content: Any) -> bytes:

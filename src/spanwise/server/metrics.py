@@ -25,6 +25,8 @@ class Metrics(Observer):
         self._preemptions = self._counter("num_preemptions", "Sequences that lost their blocks to another.")
         self._cache_queries = self._counter("prefix_cache_queries", "Prompt positions looked for in the cache.")
         self._cache_hits = self._counter("prefix_cache_hits", "Prompt positions found in the cache.")
+        self._guessed = self._counter("spec_decode_num_draft_tokens", "Tokens guessed ahead.")
+        self._accepted = self._counter("spec_decode_num_accepted_tokens", "Guessed tokens that were right.")
         ended = prometheus.Counter(
             "vllm:request_success", "Choices finished.", ["model_name", "finished_reason"], registry=self.registry
         )
@@ -62,6 +64,10 @@ class Metrics(Observer):
         self._generation_tokens.inc(tokens)
         histogram = self._first_token if previous_time is None else self._between_tokens
         histogram.observe((request.metrics.last_token_time or 0) - (previous_time or request.metrics.arrival_time))
+
+    def speculated(self, guessed: int, accepted: int) -> None:
+        self._guessed.inc(guessed)
+        self._accepted.inc(accepted)
 
     def finished(self, request: Request) -> None:
         self._latency.observe((request.metrics.finished_time or 0) - request.metrics.arrival_time)

@@ -8,6 +8,7 @@ from spanwise.core.sampling_params import RequestOutputKind
 from spanwise.engine.generation import GenerationRequest
 from spanwise.server.choices import hidden_states_json, scores_json
 from spanwise.server.completions import echo_text, max_tokens_of, prompts_of
+from spanwise.server.constraints import constraint_of
 from spanwise.server.errors import encode_json
 from spanwise.server.replies import Json, Reply
 from spanwise.server.schemas import GenerateBody
@@ -22,6 +23,7 @@ def generate(service: Service, reply_id: str, body: GenerateBody) -> "PlainReply
         reply_id,
         prompts,
         body,
+        constraint_of(body),
         max_tokens=max_tokens_of(service, body),
         logprobs=body.logprobs,
         prompt_logprobs=body.prompt_logprobs,

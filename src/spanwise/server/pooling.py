@@ -48,11 +48,11 @@ class PooledReply(Reply[PoolingRequest]):
         if body.normalize is not None:
             raise unsupported("normalize", "send use_activation")
         params.use_activation, requests, values = body.use_activation, [], 0
+        adapter = service.adapters.find(body.model)
         for index, prompt in enumerate(prompts):
             name = service.request_id(reply_id, index)
-            requests.append(
-                request := service.intake.pooling_request(name, prompt, params, body.priority, reading(body))
-            )
+            request = service.intake.pooling_request(name, prompt, params, body.priority, reading(body), adapter)
+            requests.append(request)
             if isinstance(request.readout, Pooling):
                 recipe = request.readout.recipe
                 values += recipe.width * (len(request.first.prompt) if recipe.poolings == ("all",) else 1)
@@ -61,14 +61,14 @@ class PooledReply(Reply[PoolingRequest]):
                     f"The reply would hold over {limits.MOST_HIDDEN_VALUES} numbers: send less input.", "input"
                 )
         super().__init__(service, requests)
-        self._id, self._fields = reply_id, fields
+        self._id, self._fields, self._model = reply_id, fields, service.adapters.served_name(body.model)
 
     def whole(self, results: Results) -> Json:
         if not all(result.outputs.data.isfinite().all() for result in results):
             raise InvalidInputError("The result is not finite: the input's values are too large.", "input")
         tokens = sum(len(result.prompt_token_ids) for result in results)
         usage = {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens}
-        envelope = {"id": self._id, "object": "list", "created": int(time.time()), "model": self.service.names[0]}
+        envelope = {"id": self._id, "object": "list", "created": int(time.time()), "model": self._model}
         return envelope | self._fields(results) | {"usage": usage}
 
 
@@ -118,7 +118,7 @@ def pool(service: Service, reply_id: str, body: PoolingBody) -> Response:
     if body.dimensions is not None:
         raise unsupported("dimensions", "use /v1/embeddings")
     if body.data is not None:
-        return SceneReply(service, reply_id, body.data, body.priority)
+        return SceneReply(service, reply_id, body.data, body.priority, service.adapters.find(body.model))
     return TensorsReply(service, reply_id, body, body.task, "pooling", "data")
 
 
@@ -140,7 +140,13 @@ def classify(service: Service, reply_id: str, body: ClassifyBody) -> Response:
 
 def _prompts(service: Service, body: ClassifyBody) -> list[dict[str, Any]]:
     if body.messages is None:
-        prompts = prompts_of(service, "input", body.input, body.prompt_embeds, limits.MOST_POOLED_PROMPTS)
+        try:
+            prompts = prompts_of(service, "input", body.input, body.prompt_embeds, limits.MOST_POOLED_PROMPTS)
+        except InvalidInputError as error:
+            if "vocabulary" not in str(error):
+                raise
+            remedy = "Ids must be this model's own: from LangChain, pass check_embedding_ctx_length=False to send text."
+            raise InvalidInputError(f"{error} {remedy}", "input") from None
     elif body.input or body.prompt_embeds:
         raise InvalidInputError("Send either input or messages.", "input")
     else:

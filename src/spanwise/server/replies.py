@@ -43,6 +43,9 @@ class Reply(Response, ABC, Generic[R]):
     def last_events(self) -> Iterable[Json]:
         return ()
 
+    def error_events(self, error: ApiError) -> Iterable[Json]:
+        return [error.body()]
+
     def frame(self, event: Json) -> bytes:
         return b"data: " + encode_json(event) + b"\n\n"
 
@@ -76,7 +79,7 @@ class Reply(Response, ABC, Generic[R]):
         except Exception as error:
             if ApiError.of(error).status == 500:
                 logger.exception("A stream failed.")
-            last = [ApiError.of(error).body()]
+            last = self.error_events(ApiError.of(error))
         await send({"type": "http.response.body", "body": b"".join(map(self.frame, last)) + self.closing})
 
     def _frames(self, result: RequestOutput) -> bytes:

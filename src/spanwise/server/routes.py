@@ -5,7 +5,11 @@ from typing import Any, NamedTuple
 
 from starlette.responses import Response
 
-from spanwise.server import chat, completions, plain, pooling, schemas, scoring, tokens
+from spanwise.server import chat, completions, models, plain, pooling, schemas, scoring, tokens
+from spanwise.server.messages.body import CountTokensBody, MessagesBody
+from spanwise.server.messages.reply import MessagesReply, count_tokens
+from spanwise.server.responses.body import ResponsesBody
+from spanwise.server.responses.reply import ResponsesReply
 from spanwise.server.service import Service
 
 
@@ -19,7 +23,10 @@ class Route(NamedTuple):
 
 ROUTES = {
     "/v1/completions": Route(schemas.CompletionBody, completions.complete, "Complete or score prompts", "cmpl-"),
-    "/v1/chat/completions": Route(schemas.ChatBody, chat.chat, "Answer a conversation", "chatcmpl-"),
+    "/v1/chat/completions": Route(schemas.ChatBody, chat.ChatReply, "Answer a conversation", "chatcmpl-"),
+    "/v1/responses": Route(ResponsesBody, ResponsesReply, "The same, in OpenAI's Responses format", "resp_"),
+    "/v1/messages": Route(MessagesBody, MessagesReply, "The same, in Anthropic's format", "msg_"),
+    "/v1/messages/count_tokens": Route(CountTokensBody, count_tokens, "Count the tokens of such a conversation"),
     "/generate": Route(schemas.GenerateBody, plain.generate, "Complete one prompt, in a plain format"),
     "/tokenize": Route(schemas.TokenizeBody, tokens.tokenize, "Read a prompt or messages as token ids"),
     "/detokenize": Route(schemas.DetokenizeBody, tokens.detokenize, "Turn token ids into text"),
@@ -30,4 +37,6 @@ ROUTES = {
     **dict.fromkeys(
         ("/rerank", "/v1/rerank", "/v2/rerank"), Route(schemas.RerankBody, scoring.rerank, "Rank documents", "rerank-")
     ),
+    "/v1/load_lora_adapter": Route(schemas.LoadAdapterBody, models.load_adapter, "Serve an adapter, if allowed"),
+    "/v1/unload_lora_adapter": Route(schemas.UnloadAdapterBody, models.unload_adapter, "Stop serving one"),
 }

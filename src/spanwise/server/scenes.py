@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from spanwise.core.adapters import LoRARequest
 from spanwise.core.errors import InvalidInputError
 from spanwise.core.scene_options import SceneOptions
 from spanwise.geo import require_extra
@@ -33,10 +34,13 @@ T = TypeVar("T")
 
 
 class SceneReply(Response):
-    def __init__(self, service: Service, reply_id: str, data: SceneData, priority: int) -> None:
+    def __init__(
+        self, service: Service, reply_id: str, data: SceneData, priority: int, adapter: LoRARequest | None
+    ) -> None:
         super().__init__()
         require_extra()
         self._service, self._id, self._data, self._priority = service, reply_id, data, priority
+        self._adapter = adapter
         args, self._path, self._folder = service.args, None, None
         if data.data_format == "path":
             self._path = confined(data.data, args.allowed_local_media_path, "--allowed-local-media-path", "data")
@@ -97,7 +101,9 @@ class SceneReply(Response):
         service, build = self._service, self._service.intake.pooling_request
         names = [service.request_id(self._id, index) for index in range(len(prompts))]
         requests = await _in_thread(
-            lambda: [build(n, p, None, self._priority) for n, p in zip(names, prompts, strict=True)]
+            lambda: [
+                build(n, p, None, self._priority, None, self._adapter) for n, p in zip(names, prompts, strict=True)
+            ]
         )
         outputs = service.llm._submit(requests)
         try:

@@ -66,6 +66,7 @@ class TemplateFields(BaseModel):
     chat_template_kwargs: dict[str, Any] | None = None
     documents: list[dict[str, Any]] | None = None
     tools: list[dict[str, Any]] | None = None
+    reasoning_effort: str | None = None
 
 
 class SamplingFields(BaseModel):
@@ -98,6 +99,7 @@ class SamplingFields(BaseModel):
     skip_reading_prefix_cache: bool | None = None
     use_beam_search: bool | None = None
     length_penalty: float | None = None
+    early_stopping: bool | Literal["never"] | None = None
 
 
 class GenerationBody(Body, ReadingFields, SamplingFields):
@@ -106,6 +108,13 @@ class GenerationBody(Body, ReadingFields, SamplingFields):
     logit_bias: dict[str, float] | None = None
     logits_processors: list[str | ProcessorCall] = Field([], max_length=limits.MOST_PROCESSORS)
     vllm_xargs: dict[str, Any] | None = Field(None, validation_alias=AliasChoices("vllm_xargs", "extra_args"))
+    response_format: dict[str, Any] | None = None
+    structured_outputs: dict[str, Any] | None = None
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    structural_tag: dict[str, Any] | str | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
     echo: bool = False
@@ -122,15 +131,13 @@ class RefusedFieldError(Exception):
 
 
 REFUSED: dict[str, Any] = {
-    "response_format": {"type": "text"},
     "suffix": "",
     "functions": [],
     "modalities": ["text"],
-    **dict.fromkeys(("early_stopping", "flat_logprobs"), False),
-    **dict.fromkeys(("structural_tag", "stream_interval", "prompt_logprob_start", "watermarking")),
+    "flat_logprobs": False,
+    **dict.fromkeys(("guided_whitespace_pattern", "stream_interval", "prompt_logprob_start", "watermarking")),
     "mm_processor_kwargs": {},
     "multi_modal_data": {},
-    **dict.fromkeys(("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar")),
     **dict.fromkeys(("thinking_token_budget", "repetition_detection", "prompt_logprob_token_ids")),
 }
 """Fields that would change the answer and that the server cannot honour, each with a value that asks for nothing."""
@@ -153,6 +160,39 @@ class ChatBody(GenerationBody, TemplateFields):
     top_logprobs: int = 0
     prompt_embeds: Any = Field(None, description="Refused: send them as a content part.")
     tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+
+
+class TranslatedBody(Body):
+    """The fields that other APIs' bodies pass to a chat body as they are."""
+
+    stream: bool = False
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+    ignore_eos: bool | None = None
+    logits_processors: list[str | ProcessorCall] = []
+    structured_outputs: dict[str, Any] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    priority: int = 0
+    cache_salt: str | None = None
+    request_id: str | None = None
+
+
+class UnloadAdapterBody(Body):
+    lora_name: str
+
+
+class LoadAdapterBody(UnloadAdapterBody):
+    lora_path: str = Field(min_length=1)
+    load_inplace: bool = Field(False, description="Replace the adapter that has this name.")
 
 
 class TokenizeBody(Body, ReadingFields, TemplateFields):

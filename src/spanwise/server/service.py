@@ -1,9 +1,11 @@
 """What the routes share: the engine, the operator's settings, and the way from a body to requests."""
 
+import copy
 import itertools
 import math
 import time
 import uuid
+from collections.abc import Collection
 from typing import Any, TypeVar
 
 from starlette.requests import Request as HttpRequest
@@ -17,7 +19,9 @@ from spanwise.engine.generation import GenerationRequest
 from spanwise.engine.request_logger import RequestLogger
 from spanwise.prompts.chat import Conversation
 from spanwise.server import limits
+from spanwise.server.adapters import ServedAdapters
 from spanwise.server.bodies import BodyReader
+from spanwise.server.constraints import Constraint, naming
 from spanwise.server.errors import ApiError
 from spanwise.server.metrics import Metrics
 from spanwise.server.processors import ProcessorRegistry
@@ -32,6 +36,7 @@ class Service:
         engine = self.background.engine
         self.intake, self.parser = engine.intake, engine.intake.parser
         self.names = args.served_model_name or [self.parser.model]
+        self.adapters = ServedAdapters(self.intake.adapters, self.names, args.lora_modules)
         self.metrics = engine.observer = Metrics(engine, self.names[0])
         self.output_logger = RequestLogger(args.max_log_len) if args.enable_log_outputs else None
         self.created = int(time.time())
@@ -41,12 +46,8 @@ class Service:
 
     async def read(self, request: HttpRequest, schema: type[B]) -> B:
         body = await self._bodies.read(request, schema)
-        self.check_model(body.model)
+        self.adapters.find(body.model)
         return body
-
-    def check_model(self, name: str | None) -> None:
-        if name and name not in self.names:
-            raise ApiError(404, f"The model {name[:200]!r} does not exist: ask for {self.names[0]!r}.", "model")
 
     def check_room(self) -> None:
         if not self.llm.is_running:
@@ -58,7 +59,9 @@ class Service:
         if body.chat_template is not None and not self.args.trust_request_chat_template:
             message = "chat_template in a request needs a server started with --trust-request-chat-template."
             raise InvalidInputError(message, "chat_template")
-        documents = {"documents": body.documents} if body.documents else {}
+        variables: dict[str, Any] = {"documents": body.documents} if body.documents else {}
+        if effort := body.reasoning_effort:
+            variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         by_default = add_generation_prompt and not body.continue_final_message
         return Conversation(
             messages,
@@ -66,42 +69,64 @@ class Service:
             by_default if body.add_generation_prompt is None else body.add_generation_prompt,
             body.continue_final_message,
             body.tools or None,
-            self.args.default_chat_template_kwargs | documents | (body.chat_template_kwargs or {}),
+            self.args.default_chat_template_kwargs | variables | (body.chat_template_kwargs or {}),
         )
 
     def generation_requests(
-        self, reply_id: str, prompts: list[dict[str, Any]], body: GenerationBody, **fields: Any
+        self,
+        reply_id: str,
+        prompts: list[dict[str, Any]],
+        body: GenerationBody,
+        constraint: Constraint | None,
+        markers: Collection[str] = (),
+        **fields: Any,
     ) -> list[GenerationRequest]:
-        """`fields` are the parameters that each route reads in its own way."""
+        """`fields` are the parameters that each route reads in its own way. `markers` are never skipped as special."""
         if body.stream_options and not body.stream:
             raise InvalidInputError("stream_options needs stream to be true.", "stream_options")
         checks.optional_integer("max_tokens", fields.get("max_tokens"), 0, self.parser.max_model_len)
         given = {name: getattr(body, name) for name in SamplingFields.model_fields} | fields
         given["stop"] = body.stop or None  # clients send "" for none
         given["logit_bias"] = {key: _clamped(bias) for key, bias in (body.logit_bias or {}).items()} or None
+        given["structured_outputs"] = constraint and constraint.options
         given["extra_args"] = body.vllm_xargs
         given.setdefault("output_kind", RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY)
         defaults: dict[str, Any] = {"max_tokens": None, **self.intake.defaults}
-        params = SamplingParams(**defaults | {name: value for name, value in given.items() if value is not None})
-        if len(prompts) * params.n > limits.MOST_CHOICES:
-            raise checks.invalid("n", f"at most {limits.MOST_CHOICES} over all the prompts", params.n)
+        if body.use_beam_search:  # the checkpoint's defaults are for sampling
+            defaults |= {"temperature": 0, "top_p": 1, "top_k": 0, "min_p": 0, "best_of": body.n}
+        with naming(constraint):
+            params = SamplingParams(**defaults | {name: value for name, value in given.items() if value is not None})
+        if len(prompts) * (width := params.best_of or params.n) > limits.MOST_CHOICES:
+            field = "best_of" if body.best_of else "n"
+            raise checks.invalid(field, f"at most {limits.MOST_CHOICES} over all the prompts", width)
         _check_list_sizes(params, len(prompts))
 
-        requests = []
+        requests, adapter = [], self.adapters.find(body.model)
         for index, prompt in enumerate(prompts):
             params.logits_processors = [
                 self._processors.build(call, self.parser.tokenizer) for call in body.logits_processors
             ]
-            salted = prompt | {"cache_salt": body.cache_salt}
-            requests.append(
-                self.intake.request(self.request_id(reply_id, index), salted, params, body.priority, reading(body))
-            )
+            name, salted = self.request_id(reply_id, index), prompt | {"cache_salt": body.cache_salt}
+            with naming(constraint):
+                request = self.intake.request(name, salted, params, body.priority, reading(body), adapter)
+            requests.append(self._keeping(markers, request))
         self._check_hidden_size(requests, params)
         return requests
 
     def request_id(self, reply_id: str, index: int) -> str:
         """Clients choose reply ids, and may repeat them."""
         return f"{reply_id}-{index}-{next(self._serials)}"
+
+    def _keeping(self, markers: Collection[str], request: GenerationRequest) -> GenerationRequest:
+        """The request, made to write these special tokens into its text, and still to skip the others."""
+        tokenizer, detokenizer = self.parser.tokenizer, copy.copy(self.intake.detokenizer)
+        if tokenizer is None or detokenizer is None:
+            return request
+        ids = set(tokenizer.convert_tokens_to_ids(markers)) - {tokenizer.unk_token_id}
+        if not (kept := ids & detokenizer.special_ids):
+            return request
+        detokenizer.special_ids -= kept
+        return type(request)(request.first, request.params, detokenizer, request.lora_request)
 
     def _check_hidden_size(self, requests: list[GenerationRequest], params: SamplingParams) -> None:
         if params.hidden_states is None:
@@ -111,7 +136,7 @@ class Service:
             min(most, len(r.first.prompt) + (most if params.max_tokens is None else params.max_tokens))
             for r in requests
         ]
-        rows = (sum(lengths) if params.hidden_states == "all" else len(requests)) * params.n
+        rows = (sum(lengths) if params.hidden_states == "all" else len(requests)) * (params.best_of or params.n)
         if (values := rows * len(params.hidden_layers or [0]) * self.parser.hidden_size) > limits.MOST_HIDDEN_VALUES:
             message = f"hidden_states would hold up to {values} numbers, and the limit is {limits.MOST_HIDDEN_VALUES}"
             raise InvalidInputError(f"{message}: ask for fewer tokens, layers or samples.", "hidden_states")

@@ -1,0 +1,91 @@
+"""What /v1/responses and /v1/messages share: one answer, as a list of blocks that open, grow and close in turn."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from spanwise.core.outputs import CompletionOutput, RequestOutput
+from spanwise.engine.generation import GenerationRequest
+from spanwise.server.answers.parser import AnswerParser
+from spanwise.server.answers.pieces import Kind, new_call_id
+from spanwise.server.bodies import validated
+from spanwise.server.errors import encode_json
+from spanwise.server.replies import Json, Reply
+from spanwise.server.schemas import ChatBody, TranslatedBody
+from spanwise.server.service import Service
+from spanwise.server.turn import take_turn
+
+
+@dataclass
+class Block:
+    kind: Kind
+    index: int
+    tool: str
+    id: str = field(default_factory=new_call_id)
+    parts: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.parts)
+
+
+def as_chat(body: TranslatedBody, thinks: bool | None, **fields: object) -> ChatBody:
+    shared = {name: getattr(body, name) for name in TranslatedBody.model_fields}
+    if thinks is not None:
+        shared["chat_template_kwargs"] = {"enable_thinking": thinks} | (body.chat_template_kwargs or {})
+    return validated(ChatBody, shared | fields)
+
+
+class BlocksReply(Reply[GenerationRequest]):
+    closing = b""
+
+    def __init__(self, service: Service, reply_id: str, chat: ChatBody) -> None:
+        request, form = take_turn(service, reply_id, chat)
+        super().__init__(service, [request], chat.stream)
+        self.id, self.model = reply_id, service.adapters.served_name(chat.model)
+        self.blocks: list[Block] = []
+        self.ending: CompletionOutput | None = None
+        self.prompt_tokens, self.cached_tokens, self.output_tokens = len(request.first.prompt), 0, 0
+        self._parser, self.has_begun = AnswerParser(form), False
+
+    @abstractmethod
+    def summary(self) -> Json:
+        """The answer so far, which at the end is the plain reply."""
+
+    @abstractmethod
+    def begun(self) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def opened(self, block: Block) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def grown(self, block: Block, text: str) -> Json: ...
+
+    @abstractmethod
+    def closed(self, block: Block) -> Iterable[Json]: ...
+
+    def frame(self, event: Json) -> bytes:
+        return f"event: {event['type']}\ndata: ".encode() + encode_json(event) + b"\n\n"
+
+    def whole(self, results: list[RequestOutput]) -> Json:
+        list(self.events(0, results[0]))
+        return self.summary()
+
+    def events(self, prompt_index: int, result: RequestOutput) -> Iterator[Json]:
+        (output,), blocks = result.outputs, self.blocks
+        if not self.has_begun:
+            self.has_begun = True
+            self.cached_tokens = result.num_cached_tokens if self.service.args.enable_prompt_tokens_details else 0
+            yield from self.begun()
+        self.output_tokens += len(output.token_ids)
+        for kind, text in self._parser.feed(output.text, output.finished()):
+            if kind == "call" or (kind != "arguments" and (not blocks or blocks[-1].kind != kind)):
+                yield from self.closed(blocks[-1]) if blocks else ()
+                blocks.append(Block(kind, len(blocks), text if kind == "call" else ""))
+                yield from self.opened(blocks[-1])
+            if kind != "call":
+                blocks[-1].parts.append(text)
+                yield self.grown(blocks[-1], text)
+        if output.finished():
+            self.ending = output
+            yield from self.closed(blocks[-1]) if blocks else ()

@@ -1,0 +1,1 @@
+"""The stateless part of OpenAI's Responses API, as a translation onto chat."""
