@@ -255,7 +255,7 @@ BAD_REQUESTS = [
     (COMPLETE, {"early_stopping": True}, "early_stopping"),
     (CHAT, {"prompt_embeds": [[0.0] * tiny.WIDTH]}, "prompt_embeds"),
     (COMPLETE, {"suffix": "end"}, "suffix"),
-    (COMPLETE, {"use_beam_search": True}, "use_beam_search"),
+    (COMPLETE, {"use_beam_search": True, "best_of": 129}, "best_of"),
     (COMPLETE, {"guided_regex": "a("}, "guided_regex"),
     (COMPLETE, {"hidden_states": "all", "n": 16000, "max_tokens": 600}, "hidden_states"),
     (COMPLETE, {"logits_processors": ["serving:slow"]}, "logits_processors"),

@@ -93,12 +93,12 @@ class Service:
         given.setdefault("output_kind", RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY)
         defaults: dict[str, Any] = {"max_tokens": None, **self.intake.defaults}
         if body.use_beam_search:  # the checkpoint's defaults are for sampling
-            defaults |= {"temperature": 0, "top_p": 1, "top_k": 0, "min_p": 0, "best_of": body.n}
+            defaults |= {"temperature": 0, "top_p": 1, "top_k": 0, "min_p": 0}
         with naming(constraint):
             params = SamplingParams(**defaults | {name: value for name, value in given.items() if value is not None})
-        if len(prompts) * (width := params.best_of or params.n) > limits.MOST_CHOICES:
+        if len(prompts) * params.width > limits.MOST_CHOICES:
             field = "best_of" if body.best_of else "n"
-            raise checks.invalid(field, f"at most {limits.MOST_CHOICES} over all the prompts", width)
+            raise checks.invalid(field, f"at most {limits.MOST_CHOICES} over all the prompts", params.width)
         _check_list_sizes(params, len(prompts))
 
         requests, adapter = [], self.adapters.find(body.model)
@@ -136,7 +136,7 @@ class Service:
             min(most, len(r.first.prompt) + (most if params.max_tokens is None else params.max_tokens))
             for r in requests
         ]
-        rows = (sum(lengths) if params.hidden_states == "all" else len(requests)) * (params.best_of or params.n)
+        rows = (sum(lengths) if params.hidden_states == "all" else len(requests)) * params.width
         if (values := rows * len(params.hidden_layers or [0]) * self.parser.hidden_size) > limits.MOST_HIDDEN_VALUES:
             message = f"hidden_states would hold up to {values} numbers, and the limit is {limits.MOST_HIDDEN_VALUES}"
             raise InvalidInputError(f"{message}: ask for fewer tokens, layers or samples.", "hidden_states")
