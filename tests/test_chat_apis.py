@@ -20,6 +20,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from PIL import Image
 from serving import CHAT, COMPLETE, saying, wait_for
 
+from spanwise.server.adapters import ServedAdapters
 from spanwise.server.errors import ApiError
 from spanwise.server.messages import body as messages_body
 from spanwise.server.responses import body as responses_body
@@ -470,6 +471,7 @@ def test_a_bad_request_gets_a_400_that_names_the_cause(running, route, fields, n
     assert named in reply.json()["error"]["message"]
 
 
+@pytest.mark.slow
 def test_no_odd_value_gives_a_500(server):
     server.assert_no_500(RESPONSES, "ResponsesBody", input="a", max_output_tokens=1, logit_bias={"2": 100})
     server.assert_no_500(MESSAGES, "MessagesBody", messages=ASK, max_tokens=1)
@@ -543,6 +545,12 @@ def test_adapters_load_and_unload_while_requests_run(server, checkpoint):
     assert open_request.result()["model"] == "new"
     assert open_request.result()["choices"] == server.post(COMPLETE, model="b", **body)["choices"]
     assert server.send(COMPLETE, model="new", **body).status_code == 404
+
+
+@pytest.mark.parametrize("entry", ["tuned", "=path", '{"name": "a"}', "{", "tiny=path"])
+def test_a_bad_entry_of_lora_modules_is_refused(offline, entry):
+    with pytest.raises(ValueError, match=r"--lora-modules|already served"):
+        ServedAdapters(offline._engine.intake.adapters, ["tiny"], [entry])
 
 
 def test_tokenizer_info_gives_what_a_remote_tokenizer_needs(server):

@@ -223,6 +223,12 @@ def test_tokenize_and_detokenize(server, tokenizer):
     assert server.post("/detokenize", tokens=ids[1:]) == {"prompt": TEXTS[1]}
 
 
+def test_adapters_cannot_change_unless_the_operator_allows_it(server, folder):
+    for action in ("load", "unload"):
+        reply = server.send(f"/v1/{action}_lora_adapter", lora_name="a", lora_path=str(folder))
+        assert (reply.status_code, "--allow-runtime-lora-updating" in reply.text) == (404, True)
+
+
 BAD_REQUESTS = [
     (COMPLETE, {"prompt": None}, "prompt"),
     (COMPLETE, {"prompt": ""}, "prompt"),

@@ -45,8 +45,10 @@ class ChatReply(ChoicesReply):
             return {"delta": said or {"content": ""}} | choice
         for call in said.get("tool_calls", ()):
             del call["index"]
-        empty = {"role": self._role(), "content": None if parser.calls else "", "reasoning": None, "tool_calls": []}
-        return {"message": empty | said} | choice
+        content = None if parser.calls else ""
+        return {
+            "message": {"role": self._role(), "content": content, "reasoning": None, "tool_calls": [], **said}
+        } | choice
 
     def _delta(self, parser: AnswerParser, output: CompletionOutput) -> Json:
         said: Json = {}

@@ -126,8 +126,8 @@ def _part(field: str, block: Any) -> Any:
             raise unsupported("file_id", "this server stores nothing, so send the content itself")
         case {"type": "prompt_embeds"}:
             return block
-    kind = block.get("type") if isinstance(block, dict) else block
-    raise checks.invalid(field, "made of whole text, image, thinking, tool_use and tool_result blocks", kind)
+    shown = block.get("type") if isinstance(block, dict) else block
+    raise checks.invalid(field, "made of whole text, image, thinking, tool_use and tool_result blocks", shown)
 
 
 def _tool(tool: Json) -> Json:

@@ -43,7 +43,7 @@ class ResponsesReply(BlocksReply):
         return ({"type": f"response.{name}", "response": self.summary()} for name in ("created", "in_progress"))
 
     def opened(self, block: Block) -> Iterator[Json]:
-        item = self._item(block) | {"status": "in_progress"} | ({} if block.kind == "call" else {"content": []})
+        item: Json = self._item(block) | {"status": "in_progress"} | ({} if block.kind == "call" else {"content": []})
         yield {"type": "response.output_item.added", "output_index": block.index, "item": item}
         if block.kind != "call":
             yield self._event(block, "content_part.added", part=_part(block))
