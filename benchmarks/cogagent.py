@@ -27,7 +27,7 @@ if __name__ == "__main__":
     (result,) = llm.generate(prompt, SamplingParams(temperature=0, max_tokens=32, ignore_eos=True), use_tqdm=False)
     times, tokens = result.metrics, len(result.outputs[0].token_ids)
     print(
-        f"{len(result.prompt_token_ids)} positions: first token after {times.first_token_time - times.arrival_time:.0f} s"
+        f"{len(result.prompt_token_ids)} positions, then a token at {times.first_token_time - times.arrival_time:.0f} s"
     )
     print(f"{tokens} tokens, {(times.last_token_time - times.first_token_time) / (tokens - 1):.2f} s each")
     print(f"Peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f} GiB")
