@@ -69,7 +69,7 @@ class BackgroundEngine:
 
     @property
     def alive(self) -> bool:
-        return self._ending is None and self._thread.is_alive()
+        return self._ending is None and self._thread.is_alive() and not self.engine.runner.failure
 
     def submit(self, requests: Sequence[Request]) -> OutputStream:
         stream = OutputStream(requests)

@@ -35,15 +35,19 @@ class Engine:
     def __init__(self, args: EngineArgs) -> None:
         speculation = None if args.speculative_config is None else SpeculativeConfig.read(args.speculative_config)
         model = load_model(args)
-        self.capacity = capacity = plan_capacity(args, model.shape)
-        self.speculator = speculation and _speculator(speculation, args, model, capacity)
-        self.runner = Runner(model, args, capacity)
-        self.intake = Intake(args, model, capacity)
+        self.runner = Runner(model, args, plan_capacity(args, model.shape))
+        self.capacity = capacity = self.runner.capacity
+        try:
+            self.speculator = speculation and _speculator(speculation, args, model, capacity)
+            self.intake = Intake(args, model, capacity)
+        except BaseException:
+            self.runner.close()
+            raise
         self.scheduler = Scheduler(capacity)
         self.requests: dict[str, Request] = {}
         self.observer = Observer()
         self._arrivals = itertools.count()
-        size = f"a cache of {self.runner.cache.bytes / 2**30:.2f} GiB ({capacity.blocks * capacity.block_size} tokens)"
+        size = f"a cache of {self.runner.cache_bytes / 2**30:.2f} GiB ({capacity.blocks * capacity.block_size} tokens)"
         cache = size if capacity.blocks else "no cache, as an encoder needs none"
         logger.info(
             "%s on %s kernels, %d threads, with %s", args.model, model.kernels.name, model.kernels.threads, cache
