@@ -9,7 +9,6 @@ from typing import Any
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from spanwise.core import checks
 from spanwise.core.config import ModelShape
 from spanwise.core.errors import CheckpointError, InvalidInputError
 from spanwise.layers.rotary import TRAINED
@@ -58,6 +57,8 @@ class Architecture:
             raise UnfitError(
                 f"Transformers {transformers.__version__} does not have it, and a checkpoint's own code is never run"
             )
+        if getattr(self.kind, "_is_stateful", False):
+            raise UnfitError("it keeps a state other than keys and values, as state-space and linear attention do")
         self.generates = self.name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
         self.config: Any = self.kind.config_class.from_dict(_as_data(config))
         self._check()
@@ -73,18 +74,22 @@ class Architecture:
             raise UnfitError(f"it has {others[0]} layers")
         if getattr(config, "attn_temperature_tuning", False):  # it starts too far out for the trial to see
             raise UnfitError("attn_temperature_tuning scales its queries by the length of Transformers' own cache")
-        if getattr(self.kind, "_is_stateful", False):
-            raise UnfitError("it keeps a state other than keys and values")
         if not hasattr(sys.modules[self.kind.__module__], "ALL_ATTENTION_FUNCTIONS"):
             raise UnfitError("it does not attend through Transformers' attention interface")
 
     def _shape(self, asked: int) -> ModelShape:
         def size(*names: str, default: int | None = None) -> int:
-            name = next((name for name in names if getattr(self.config, name, None)), names[0])
-            return checks.integer(name, getattr(self.config, name, None) or default, 1)
+            value = next(filter(None, (getattr(self.config, name, None) for name in names)), default)
+            if not isinstance(value, int) or value < 1:
+                raise UnfitError(f"its config has no single, positive {names[0]}")
+            return value
 
         width, queries = size("hidden_size"), size("num_attention_heads")
         dim = max(size("qk_head_dim", "head_dim", default=width // queries), size("v_head_dim", default=1))
+        shares_one = getattr(self.config, "multi_query", False) and not getattr(
+            self.config, "new_decoder_architecture", False
+        )
+        keys = 1 if shares_one else size("num_key_value_heads", default=queries)
         positions = size("max_position_embeddings", default=UNSTATED_POSITIONS)
         scalings = getattr(self.config, "rope_parameters", None) or {}
         for scaling in (scalings, *scalings.values()):
@@ -93,11 +98,8 @@ class Architecture:
                 positions = min(positions, scaling[TRAINED]) if kind == "longrope" else positions
                 if asked > positions:
                     raise UnfitError(f"its {kind} scaling is followed only up to max_model_len={positions}")
-        return ModelShape(
-            *(size("vocab_size"), width, size("num_hidden_layers"), size("num_key_value_heads", default=queries)),
-            *(dim, positions),
-            wide_cache="gemma" in self.config.model_type,
-        )
+        sizes = size("vocab_size"), width, size("num_hidden_layers"), keys, dim, positions
+        return ModelShape(*sizes, wide_cache="gemma" in self.config.model_type)
 
 
 def _name(config: dict[str, Any]) -> str:

@@ -6,18 +6,18 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from spanwise.core.config import ModelShape
 from spanwise.core.logs import logger
 from spanwise.kernels.interface import PAGE, Batch, page_shape
-from spanwise.layers.weights import Weights
+from spanwise.layers.weights import Listed, Weights
 from spanwise.models.fallback import attention
 from spanwise.models.fallback.architecture import Architecture, UnfitError, refusing
-from spanwise.models.fallback.modules import KEPT_IDS, Modules
+from spanwise.models.fallback.modules import Modules, Product
 from spanwise.models.model import Model, head_of
 
-TRIAL_IDS = range(KEPT_IDS - 19, KEPT_IDS)
+TRIAL_IDS = range(13, 32)
 TOLERANCE = 1e-3
 
 
@@ -34,11 +34,16 @@ class Fallback(Model):
                 self.head = self._logits
             elif head_of(config) in ("sequence", "token"):
                 self.add_decoder_head(config, weights, self._shape, tied=False)
-            rows_met = self._try(modules)
-        for name, product in modules.products.items():
-            if ".experts." in name or rows_met.get(product) != len(TRIAL_IDS):  # an adapter is chosen row by row
-                del weights.tuning.targets[name]
-        logger.info("%s runs on the Transformers fallback, which is slower than a native family.", architecture.name)
+
+        def finish() -> None:
+            with refusing(config), torch.no_grad():
+                rows_met = self._try()
+            for name, product in modules.tunable.items():
+                if ".experts." in name or rows_met.get(product) != len(TRIAL_IDS):  # an adapter is chosen row by row
+                    del weights.tuning.targets[name]
+            logger.info("%s runs on the Transformers fallback, slower than a native family.", architecture.name)
+
+        weights.listed.append(Listed(lambda _: 0, False, finish))  # last, once the matrices are known to fit
 
     @classmethod
     def shape(cls, config: dict[str, Any]) -> ModelShape:
@@ -65,7 +70,7 @@ class Fallback(Model):
         logits: Tensor = self._model(inputs_embeds=x[None].clone(), use_cache=False).logits[0]
         return logits if out is None else out.copy_(logits)
 
-    def _try(self, modules: Modules) -> dict[Any, int]:
+    def _try(self) -> dict[Any, int]:
         """Runs a short prompt on the model's own attention, then on Spanwise's. Gives the rows that each product met.
 
         A product whose second input is all but its first is given the first again. Otherwise, kernels that round
@@ -78,9 +83,11 @@ class Fallback(Model):
             first = inputs.setdefault(module, (x := arguments[0]).clone())
             return first.reshape(x.shape) if _agree(x, first) else x
 
+        rows = self._kernels.lookup(self.embedding.matrix, list(range(TRIAL_IDS.stop)))
+        self._model.get_input_embeddings().weight = nn.Parameter(rows, requires_grad=False)
         with ExitStack() as hooks:
-            for module in (*modules.products.values(), modules.output_layer):
-                if module is not None:
+            for module in self._model.modules():
+                if isinstance(module, Product):
                     hooks.enter_context(module.register_forward_pre_hook(steady))
             hooks.enter_context(self._body.register_forward_hook(lambda *call: outputs.append(call[2])))
             ids = torch.tensor([TRIAL_IDS], device=self._kernels.device)

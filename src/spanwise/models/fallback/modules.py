@@ -16,21 +16,20 @@ from spanwise.models.renaming import transposed
 
 ROUTERS = {"gate", "router"}
 """Modules that stay PyTorch's: they are small, and their owners read their weights."""
-KEPT_IDS = 32
-"""The ids that the model's own embedding module can still look up."""
 
 
 class Product(nn.Module):
     """Takes the place of an `nn.Linear`. Its `weight` is NaN, so a model that bypasses it fails its trial."""
 
-    def __init__(self, layer: Linear, outputs: int, inputs: int) -> None:
+    def __init__(self, layer: Linear, outputs: int, inputs: int, added: Tensor | None = None) -> None:
         super().__init__()
         self._layer, self.out_features, self.in_features = layer, outputs, inputs
-        self.weight = _placeholder(outputs, inputs)
+        self.weight, self._added = _placeholder(outputs, inputs), added
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, self.in_features).float().contiguous()
-        return (self._layer(rows) if len(rows) else rows).view(*x.shape[:-1], self.out_features)
+        x = (self._layer(rows) if len(rows) else rows).view(*x.shape[:-1], self.out_features)
+        return x if self._added is None else x + self._added
 
 
 class Modules:
@@ -47,14 +46,18 @@ class Modules:
         layout = min(layouts, key=lambda layout: sum(not weights.has(self._stored(name)) for name in layout))
         self._saved_as = {tensor: name for name, tensor in layout.items()}
 
-        table = outline.get_input_embeddings()
+        table, head = outline.get_input_embeddings(), outline.get_output_embeddings()
         if not isinstance(table, nn.Embedding) or table.weight not in self._saved_as:
             raise UnfitError("its tokens are not looked up in one table")
-        matrices = {name: module for name, module in outline.named_modules() if self._replaceable(name, module)}
-        packed = {table.weight, *(module.weight for module in matrices.values())}
-        buffers = dict(outline.named_buffers())
+        matrices = self._replaceable(outline)
+        packed, buffers = (
+            {table.weight, *(module.weight for module in matrices.values())},
+            dict(outline.named_buffers()),
+        )
         tensors = {
-            name: _placeholder(*tensor.shape) if tensor in packed else self._floats(name, tensor)
+            name: _placeholder(*tensor.shape)
+            if tensor in packed
+            else weights.get(self._stored(name), *tensor.shape).read().to(torch.float32, copy=True)
             for name, tensor in layout.items()
             if name not in buffers or weights.has(self._stored(name))
         }
@@ -67,18 +70,27 @@ class Modules:
             experts_implementation="eager",
             use_kernels=False,
         )
-        self.embedding = self._embedding(table)
-        self.products: dict[str, Product] = {}
+        is_tied = any(module is head and f"{name}.weight" in self._tied for name, module in matrices.items())
+        self.embedding = self._embedding(table, is_tied)
+        self.tunable: dict[str, Product] = {}
         """By the name of the checkpoint's matrix."""
         for name, module in matrices.items():
-            self.model.set_submodule(name, self._product(name, module, outline.get_output_embeddings()))
-        self.output_layer = self.model.get_output_embeddings()
+            self.model.set_submodule(name, self._product(name, module, module is head))
         self.model.requires_grad_(False).to(weights.kernels.device)
 
-    def _replaceable(self, name: str, module: Any) -> bool:
-        if type(module) not in (nn.Linear, Conv1D) or ROUTERS & set(name.split(".")):
-            return False
-        return module.weight in self._saved_as or f"{name}.weight" in self._tied
+    def _replaceable(self, outline: Any) -> dict[str, Any]:
+        matrices = {}
+        for name, module in outline.named_modules():
+            is_matrix = isinstance(module, nn.Linear | Conv1D) and not ROUTERS & set(name.split("."))
+            if (
+                is_matrix
+                and _only_multiplies(module)
+                and (module.weight in self._saved_as or f"{name}.weight" in self._tied)
+            ):
+                matrices[name] = module
+            elif self._weights.bits and (is_matrix or any(own.dim() > 2 for own in module.parameters(recurse=False))):
+                raise unsupported("quantization", f"the Transformers fallback keeps {name} in float32, so leave it out")
+        return matrices
 
     def _stored(self, name: str) -> str:
         """A model's body is saved with or without the name that it has under a head."""
@@ -88,39 +100,39 @@ class Modules:
     def _module_name(self, weight: Tensor) -> str:
         return self._stored(self._saved_as[weight]).removesuffix(".weight")
 
-    def _floats(self, name: str, like: Tensor) -> Tensor:
-        if self._weights.bits and ".experts." in name:
-            raise unsupported("quantization", "the Transformers fallback keeps experts in float32, so leave it out")
-        return self._weights.get(self._stored(name), *like.shape).read().to(torch.float32, copy=True)
-
-    def _embedding(self, table: nn.Embedding) -> Embedding:
-        name, (count, width), module = (
-            self._module_name(table.weight),
-            table.weight.shape,
-            self.model.get_input_embeddings(),
-        )
-        module.padding_idx, module.weight = None, nn.Parameter(torch.ones(1, width))
+    def _embedding(self, table: nn.Embedding, is_tied: bool) -> Embedding:
+        """The model's own module is left with one row of ones, which shows whether it scales them."""
+        module, (count, width) = self.model.get_input_embeddings(), table.weight.shape
+        module.padding_idx, module.weight = None, nn.Parameter(torch.ones(1, width, dtype=torch.float32))
         scale = module(torch.zeros(1, 1, dtype=torch.int64)).flatten()[0].item()
-        is_tied = any(self.model.get_submodule(key.rpartition(".")[0]) is module for key in self._tied.values())
-        embedding = Embedding(self._weights, name, count, width, is_tied, scale)
-        rows = self._weights.kernels.lookup(embedding.matrix, list(range(min(count, KEPT_IDS))))
-        module.weight = nn.Parameter(rows)
-        return embedding
+        return Embedding(self._weights, self._module_name(table.weight), count, width, is_tied, scale)
 
-    def _product(self, name: str, module: Any, head: Any) -> nn.Module:
+    def _product(self, name: str, module: Any, is_head: bool) -> Product:
         weights, (outputs, inputs), has_bias = self._weights, module.weight.shape, module.bias is not None
         if isinstance(module, Conv1D):
             weights, outputs, inputs = transposed(weights), inputs, outputs
         if f"{name}.weight" in self._tied:
-            if module is not head or has_bias:
+            if not is_head:
                 raise UnfitError(f"{name} shares its weights with another layer")
-            return Product(self.embedding, outputs, inputs)
+            return Product(self.embedding, outputs, inputs, self.model.get_submodule(name).bias)
         stored = self._module_name(module.weight)
-        if module is head:
+        if is_head:
             return Product(OutputLayer(weights, stored, outputs, inputs, has_bias), outputs, inputs)
         product = Product(Projection(weights, inputs, {stored: outputs}, has_bias), outputs, inputs)
-        self.products[f"{stored}.weight"] = product
+        self.tunable[f"{stored}.weight"] = product
         return product
+
+
+def _only_multiplies(module: Any) -> bool:
+    """A subclass of `nn.Linear` may be one in all but name, as Falcon's is, or may do more."""
+    if type(module) in (nn.Linear, Conv1D):
+        return True
+    x, weight = torch.linspace(-9, 7, 32).view(2, 4, 4)
+    tensors = {"weight": weight} | ({} if module.bias is None else {"bias": x[0]})
+    try:
+        return torch.allclose(torch.func.functional_call(module, tensors, x), nn.functional.linear(x, **tensors))
+    except (RuntimeError, TypeError, ValueError):  # it has other inputs or shapes
+        return False
 
 
 def _placeholder(*shape: int) -> Tensor:
