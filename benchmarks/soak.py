@@ -28,6 +28,7 @@ import psutil
 import soak_mix
 
 BLOCKS = 32  # one context takes 24
+SPECULATION = {"method": "ngram", "prompt_lookup_min": 1, "disable_by_batch_size": 256}
 MOST_GROWTH_MIB = 16
 SECONDS_FOR_A_REPLY, SECONDS_TO_SETTLE = 600, 30
 HABITS = {"good": 70, "slow reader": 5, "disconnect": 10, "malformed": 10, "raising processor": 5}
@@ -229,6 +230,7 @@ def soak(requests: int, clients: int, seed: int) -> Report:
     with tempfile.TemporaryDirectory(prefix="spanwise-soak-") as scratch:
         soak_mix.save_model(folder := Path(scratch))
         crowded = [f"--num-gpu-blocks-override={BLOCKS}", "--max-num-batched-tokens=96"]
+        crowded += ["--speculative-config", json.dumps(SPECULATION)]
         with serve(folder, *crowded, f"--max-queued-requests={clients * 7 // 8}") as server:
             crowd, started = Clients(server, seed, report), time.monotonic()
             asyncio.run(crowd.run(list(range(requests)), clients))

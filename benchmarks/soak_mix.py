@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 Request = tuple[str, dict[str, Any]]
 COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"
-WIDTH, LAYERS, VOCABULARY, CONTEXT = 64, 2, 257, 384
+WIDTH, LAYERS, VOCABULARY, CONTEXT, RANK = 64, 2, 257, 384, 4
 TEMPLATE = (
     "{% for tool in tools or [] %}[tool] {{ tool.function.name }}\n{% endfor %}"
     "{% for message in messages %}[{{ message.role }}] {{ message.content }}\n{% endfor %}[assistant] "
@@ -23,7 +23,7 @@ OPENINGS = ["", "You are a careful assistant, and you answer briefly. ", "Here i
 
 
 def save_model(folder: Path) -> None:
-    """A random Llama that reads bytes."""
+    """A random Llama that reads bytes, and an adapter for it."""
     normal = np.random.default_rng(0).normal
     projections = [*(f"self_attn.{n}_proj" for n in "qkvo"), *(f"mlp.{n}_proj" for n in ("gate", "up", "down"))]
     layers = [f"model.layers.{layer}" for layer in range(LAYERS)]
@@ -36,6 +36,13 @@ def save_model(folder: Path) -> None:
     config |= {"hidden_size": WIDTH, "intermediate_size": WIDTH, "num_hidden_layers": LAYERS, "num_attention_heads": 4}
     (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": CONTEXT, "eos_token_id": 0}))
 
+    (adapter := folder / "adapter").mkdir()
+    tuned = [f"base_model.model.{layer}.{name}" for layer in layers for name in projections]
+    shapes = {"lora_A": (RANK, WIDTH), "lora_B": (WIDTH, RANK)}
+    halves = {f"{name}.{half}.weight": normal(0, 0.2, shapes[half]).astype("f4") for name in tuned for half in shapes}
+    save_file(halves, adapter / "adapter_model.safetensors")
+    (adapter / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": RANK, "lora_alpha": RANK}))
+
     pieces = ["</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
@@ -45,7 +52,8 @@ def save_model(folder: Path) -> None:
 
 
 def server_flags(folder: Path) -> list[str]:
-    return [str(folder), "--served-model-name=tiny", "--logits-processors", "raising=soak_mix:raising"]
+    features = ["--enable-lora", f"--lora-modules=tuned={folder / 'adapter'}", "--tool-call-parser=hermes"]
+    return [str(folder), "--served-model-name=tiny", "--logits-processors=raising=soak_mix:raising", *features]
 
 
 def raising(after: int) -> Callable[[list[int], Any], Any]:
@@ -78,10 +86,21 @@ def messages(random: Random) -> list[dict[str, Any]]:
     return [{"role": "user", "content": [{"type": "text", "text": text(random)}, *embedded]}]
 
 
+def model(random: Random) -> str:
+    return random.choice(["tiny", "tiny", "tuned"])
+
+
+def schema(random: Random) -> dict[str, Any]:
+    random = one_of(10, random)
+    fields = {"n": {"type": "integer", "minimum": 0, "maximum": random.randint(1, 999)}, "word": {"enum": WORDS}}
+    return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+
+
 def sampling(random: Random) -> dict[str, Any]:
     options = {"n": random.randint(2, 3), "top_p": 0.9, "top_k": 20, "repetition_penalty": 1.2, "stop": ["e", "th"]}
     options |= {"frequency_penalty": 0.5, "logits_processors": ["dry"], "priority": random.randint(-2, 2)}
     fields = {"seed": random.getrandbits(32), "max_tokens": random.randint(1, 40), "stream": random.random() < 0.5}
+    fields["model"] = model(random)
     return fields | {name: value for name, value in options.items() if random.random() < 0.2}
 
 
@@ -93,6 +112,29 @@ def chat(random: Random, **fields: Any) -> Request:
     return CHAT, {"messages": messages(random), "logprobs": True, "top_logprobs": 2, **sampling(random), **fields}
 
 
+def constrained(random: Random) -> Request:
+    grammars = [{"json": schema(random)}, {"regex": "[a-f]{2,9}( [0-9]+)*"}, {"choice": WORDS}]
+    return completion(random, structured_outputs=random.choice(grammars), stop=None)
+
+
+def beams(random: Random) -> Request:
+    search = {"use_beam_search": True, "n": random.randint(2, 4), "max_tokens": random.randint(1, 16)}
+    return COMPLETE, {"model": model(random), "prompt": text(random), "logprobs": 1, **search}
+
+
+def tool_call(random: Random) -> Request:
+    tools = [{"type": "function", "function": {"name": name, "parameters": schema(random)}} for name in ("f", "g")]
+    choice = random.choice(["auto", "required", {"type": "function", "function": {"name": "g"}}])
+    return chat(random, tools=tools, tool_choice=choice, parallel_tool_calls=False, stop=None, max_tokens=90)
+
+
+def translated(random: Random) -> Request:
+    fields, turns = {"model": model(random), "seed": random.getrandbits(32)}, [{"role": "user", "content": text(random)}]
+    if random.random() < 0.5:
+        return "/v1/responses", fields | {"input": turns, "max_output_tokens": 20}
+    return "/v1/messages", fields | {"messages": turns, "max_tokens": 20}
+
+
 GOOD: dict[str, Callable[[Random], Request]] = {
     "text": completion,
     "chat": chat,
@@ -102,7 +144,11 @@ GOOD: dict[str, Callable[[Random], Request]] = {
         r, prompt=text(one_of(40, r)), echo=True, prompt_logprobs=2, max_tokens=r.choice([0, 5])
     ),
     "hidden states": lambda r: completion(r, hidden_states=r.choice(["last", "all"]), encoding_format="base64"),
-    "pooling": lambda r: ("/v1/embeddings", {"input": [text(r), text(r)]}),
+    "grammar": constrained,
+    "beams": beams,
+    "tool call": tool_call,
+    "responses or messages": translated,
+    "pooling": lambda r: ("/v1/embeddings", {"model": model(r), "input": [text(r), text(r)]}),
     "scoring": lambda r: ("/v1/rerank", {"query": text(r), "documents": [text(r), text(r)]}),
 }
 """Requests that must be answered, exactly as they are when alone."""
@@ -120,5 +166,6 @@ def failing(random: Random) -> Request:
 def malformed(random: Random) -> tuple[str, bytes]:
     spoilers = [{"prompt": [VOCABULARY]}, {"prompt": "a" * CONTEXT}, {"temperature": "hot"}, {"n": 10**9}]
     spoilers += [{"prompt_embeds": rows(random)[:40]}, {"prompt_embeds": rows(random, WIDTH + 1)}]
+    spoilers += [{"structured_outputs": {"regex": "(" + text(random)}}]
     data = json.dumps(completion(random, **random.choice(spoilers))[1]).encode()
     return COMPLETE, random.choice([data, data, data[: random.randrange(len(data))], random.randbytes(99)])

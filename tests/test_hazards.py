@@ -29,6 +29,7 @@ from spanwise.core import machine
 from spanwise.core.server_args import ServerArgs
 from spanwise.engine.engine import Engine
 from spanwise.prompts.parser import PromptParser
+from spanwise.readouts.grammars import Grammars
 from spanwise.server.app import build_app
 from spanwise.server.processors import ProcessorRegistry
 from spanwise.server.run import start_service
@@ -263,6 +264,27 @@ def test_health_answers_while_a_prompt_is_parsed_and_a_step_runs(folder, monkeyp
             assert pool.submit(client.get, "/health").result(30).status_code == 200
             release.release()
         assert reply.result()["usage"]["completion_tokens"] == 1
+
+
+def test_a_grammar_that_is_being_compiled_stalls_no_other_request(folder, monkeypatch):
+    entered, release, build = threading.Event(), threading.Event(), Grammars._build
+
+    def held(*arguments):
+        if not entered.is_set():
+            entered.set()
+            release.wait(60)
+        return build(*arguments)
+
+    def ask(pattern):
+        return post(client, COMPLETE, prompt="a", structured_outputs={"regex": pattern})["choices"][0]["text"]
+
+    monkeypatch.setattr(Grammars, "_build", held)
+    with served(folder) as client, ThreadPoolExecutor(2) as pool:
+        slow = pool.submit(ask, "first")
+        assert entered.wait(60)
+        assert pool.submit(ask, "second").result(30) == "second"
+        release.set()
+        assert slow.result() == "first"
 
 
 def test_the_caches_of_scores_and_images_are_bounded(monkeypatch):

@@ -123,6 +123,6 @@ def _describe_bodies(app: FastAPI, guarded: bool) -> None:
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
-    response = ApiError.of(error).response()
+    response = ApiError.of(error).response(request.scope["path"])
     response.headers.update(getattr(error, "headers", None) or {})
     return response
