@@ -17,14 +17,20 @@ def local_cluster(nodes=1, cpus=2, gpus=0):
     from ray._private.parameter import RayParams
 
     assert not ray.is_initialized(), "another test has left its cluster running"
-    size = dict(num_cpus=cpus, num_gpus=gpus, object_store_memory=OBJECT_STORE_BYTES)
+    size = {"num_cpus": cpus, "num_gpus": gpus, "object_store_memory": OBJECT_STORE_BYTES}
     with ExitStack() as stack:
         stack.enter_context(patch.dict(os.environ, RAY_ADDRESS="local", RAY_enable_worker_prestart="0"))
         stack.enter_context(ray_session(**size))
         head = ray._private.worker.global_worker.node
         for _ in range(nodes - 1):
-            ports = dict(node_manager_port=0, min_worker_port=0, max_worker_port=0, dashboard_agent_listen_port=None)
-            params = RayParams(gcs_address=head.gcs_address, include_log_monitor=False, **ports, **size)
+            ports = dict.fromkeys(("node_manager_port", "min_worker_port", "max_worker_port"), 0)
+            params = RayParams(
+                gcs_address=head.gcs_address,
+                include_log_monitor=False,
+                dashboard_agent_listen_port=None,
+                **ports,
+                **size,
+            )
             node = Node(params, shutdown_at_exit=False)
             stack.callback(node.kill_all_processes, check_alive=False, allow_graceful=True, wait=True)
         yield ray
