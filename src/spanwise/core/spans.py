@@ -5,7 +5,7 @@ import struct
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
 from typing import TYPE_CHECKING
@@ -16,6 +16,8 @@ from numpy.typing import NDArray
 from spanwise.core.errors import InvalidInputError
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from spanwise.core.adapters import Adapter
 
 
@@ -89,6 +91,20 @@ class Vectors(Span):
     def identity(self) -> bytes:
         tag = np.int64(-1).tobytes()
         return b"".join(tag + row.tobytes() for row in self.rows)
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceVectors(Vectors):
+    """Rows that were given on a GPU, where the model reads them. Their copy on the host identifies them."""
+
+    rows: "Tensor"  # type: ignore[assignment]
+    host: NDArray[np.float32] = field(kw_only=True)
+
+    def cut(self, start: int, stop: int) -> "DeviceVectors":
+        return DeviceVectors(self.rows[start:stop], self.segment, host=self.host[start:stop])
+
+    def identity(self) -> bytes:
+        return Vectors(self.host).identity()
 
 
 @dataclass(frozen=True, eq=False)

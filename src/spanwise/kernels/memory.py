@@ -1,6 +1,7 @@
-"""Large buffers that take memory only where they are written, and give it back when dropped."""
+"""Large buffers. On the CPU they take memory only where they are written, and give it back when dropped."""
 
 import contextlib
+import gc
 import math
 import mmap
 
@@ -11,12 +12,21 @@ from spanwise.kernels.interface import page_shape
 
 SLAB_BYTES = 256 << 20
 ALIGNMENT = 128
+CPU = torch.device("cpu")
 
 
-def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def gpu_room(device: torch.device, share: float) -> tuple[int, int]:
+    """The bytes that are free, and those that this process may still take if it keeps to a share of the whole."""
+    gc.collect()  # an engine that was dropped may still hold its cache
+    torch.cuda.empty_cache()
+    free, whole = torch.cuda.mem_get_info(device)
+    return free, min(free, int(whole * share) - torch.cuda.memory_reserved(device))
+
+
+def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device = CPU) -> Tensor:
     size = math.prod(shape) * dtype.itemsize
-    if not hasattr(mmap, "MAP_PRIVATE"):
-        return torch.zeros(shape, dtype=dtype)
+    if device != CPU or not hasattr(mmap, "MAP_PRIVATE"):
+        return torch.zeros(shape, dtype=dtype, device=device)
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)  # streaming through small pages stalls on address translation
@@ -28,10 +38,12 @@ def page_bytes(layers: int, kv_heads: int, head_dim: int, dtype: torch.dtype) ->
     return (layers * kv_heads | 1) * math.prod(page_shape(1, head_dim)) * dtype.itemsize
 
 
-def lazy_pages(count: int, layers: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> Tensor:
+def lazy_pages(
+    count: int, layers: int, kv_heads: int, head_dim: int, dtype: torch.dtype, device: torch.device
+) -> Tensor:
     """`[count, layers, *page_shape]`."""
     shape = layers, *page_shape(kv_heads, head_dim)
-    padded = lazy_zeros((count, page_bytes(layers, kv_heads, head_dim, dtype) // dtype.itemsize), dtype)
+    padded = lazy_zeros((count, page_bytes(layers, kv_heads, head_dim, dtype) // dtype.itemsize), dtype, device)
     return padded[:, : math.prod(shape)].view(count, *shape)
 
 

@@ -1,4 +1,4 @@
-"""Chooses the kernel set for this machine."""
+"""Chooses the device and the kernel set for this machine."""
 
 import os
 from typing import Any
@@ -6,11 +6,27 @@ from typing import Any
 import torch
 
 from spanwise.core import checks, machine
+from spanwise.core.errors import InvalidInputError
 from spanwise.core.logs import logger
 from spanwise.kernels.cpu.backend import CpuKernels
 from spanwise.kernels.cpu.library import runnable_libraries
 from spanwise.kernels.interface import Kernels
+from spanwise.kernels.memory import CPU
 from spanwise.kernels.portable import PortableKernels
+
+TRITON = "triton"
+LEAST_CAPABILITY = (8, 0)
+
+
+def select_device(device: str = "auto") -> torch.device:
+    """The current GPU if it can be used, unless `device` or SPANWISE_KERNELS asks for the CPU."""
+    if device == "cpu":
+        return CPU
+    if (obstacle := _gpu_obstacle()) is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    if device == "cuda":
+        raise InvalidInputError(f'device="cuda" cannot be used. {obstacle}, or pass device="cpu".', "device")
+    return CPU
 
 
 def select_kernels(may_round: bool, device: str = "auto") -> Kernels[Any]:
@@ -18,9 +34,14 @@ def select_kernels(may_round: bool, device: str = "auto") -> Kernels[Any]:
     threads = machine.thread_count()
     if torch.get_num_threads() > threads:  # PyTorch shares these threads, and knows nothing of CPU quotas
         torch.set_num_threads(threads)
+    place, asked = select_device(device), os.environ.get("SPANWISE_KERNELS")
+    if place != CPU or asked == TRITON:
+        return _triton_kernels(place, threads, may_round)
+    if device == "auto" and not asked and torch.cuda.is_available():
+        logger.warning('There is a GPU, but the CPU is used. %s, or pass device="cpu".', _gpu_obstacle())
     libraries = runnable_libraries()
     names = [*libraries, PortableKernels.name]
-    name = checks.choice("SPANWISE_KERNELS on this machine", os.environ.get("SPANWISE_KERNELS") or names[0], names)
+    name = checks.choice("SPANWISE_KERNELS on this machine", asked or names[0], names)
     if name in libraries:
         return CpuKernels(libraries[name], threads, may_round)
     if not libraries:
@@ -29,3 +50,40 @@ def select_kernels(may_round: bool, device: str = "auto") -> Kernels[Any]:
             "across batches. On Linux with AVX2 or NEON, install a C++ compiler with OpenMP and reinstall Spanwise."
         )
     return PortableKernels(threads)
+
+
+def _triton_kernels(device: torch.device, threads: int, may_round: bool) -> Kernels[Any]:
+    if device == CPU and (_triton_obstacle() or not _is_interpreted()):
+        obstacle = _triton_obstacle() or "On the CPU they run only in Triton's interpreter: set TRITON_INTERPRET=1"
+        raise InvalidInputError(f"The triton kernels cannot run. {obstacle}, or unset SPANWISE_KERNELS.", "device")
+    from spanwise.kernels.triton.backend import TritonKernels
+
+    setting = checks.choice("SPANWISE_BATCH_INVARIANT", os.environ.get("SPANWISE_BATCH_INVARIANT") or "1", ("0", "1"))
+    return TritonKernels(device, threads, may_round, invariant=setting == "1")
+
+
+def _gpu_obstacle() -> str | None:
+    """Why no GPU can be used, with the remedy."""
+    if (asked := os.environ.get("SPANWISE_KERNELS") or TRITON) != TRITON:
+        return f"SPANWISE_KERNELS is {asked!r}, and only the triton kernels run on a GPU: unset it"
+    if not torch.version.cuda:
+        return f"PyTorch {torch.__version__} was built without CUDA: install a build that has it"
+    if not torch.cuda.is_available():
+        return "PyTorch finds no GPU: check the driver with nvidia-smi, and CUDA_VISIBLE_DEVICES"
+    if (capability := torch.cuda.get_device_capability()) < LEAST_CAPABILITY:
+        return "The GPU has compute capability {}.{}: use one with {}.{} or more".format(*capability, *LEAST_CAPABILITY)
+    return _triton_obstacle() or ("TRITON_INTERPRET runs kernels on the CPU: unset it" if _is_interpreted() else None)
+
+
+def _triton_obstacle() -> str | None:
+    try:
+        import triton  # noqa: F401
+    except ImportError as error:
+        return f"Triton cannot be imported ({error}): run pip install 'spanwise[cuda]'"
+    return None
+
+
+def _is_interpreted() -> bool:
+    import triton
+
+    return bool(triton.knobs.runtime.interpret)

@@ -2,7 +2,6 @@
 
 from itertools import product
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -23,7 +22,7 @@ def _folded(norm: Weights, weight: Tensor, bias: Tensor | float) -> tuple[Tensor
 
 
 class Pointwise:
-    """A convolution whose stride is its size, over inputs already laid out as one row each."""
+    """A convolution whose stride is its size, over inputs already laid out as one row each, on any device."""
 
     def __init__(self, weights: Weights, *shape: int) -> None:
         weight = weights.get("weight", *shape).read().flatten(1)
@@ -31,7 +30,7 @@ class Pointwise:
         self._matrix = self._kernels.pack([Stored.of(weight)], weights.floats("bias", shape[0]))
 
     def __call__(self, rows: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self._kernels.linear(rows.contiguous(), self._matrix, residual)
+        return self._kernels.linear(rows.contiguous().to(self._kernels.device), self._matrix, residual)
 
 
 class ConvNormRelu:
@@ -50,8 +49,8 @@ class ConvNormRelu:
         flat = (
             (functional.pad(x, (0, 0, margin, margin, margin, margin + 1)) if margin else x).flatten(0, 1).contiguous()
         )
-        total = torch.zeros(height * pitch, self._outputs, dtype=torch.float32)
-        for strip, sums in enumerate(total.split(STRIP)):
+        total = x.new_zeros(height * pitch, self._outputs)
+        for strip, sums in enumerate(total.split(STRIP if x.is_cpu else len(total))):
             for (down, right), tap in zip(product(range(self._size), repeat=2), self._taps, strict=True):
                 self._kernels.linear(flat.narrow(0, strip * STRIP + down * pitch + right, len(sums)), tap, sums, sums)
         return total.relu_().view(height, pitch, -1)[:, :width]

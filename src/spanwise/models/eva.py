@@ -79,7 +79,7 @@ class EvaLayer:
 
 class Eva(Tower):
     STRIP = 384
-    """Rows that pass through an MLP between pauses. It also bounds the widest activation."""
+    """Rows that pass through an MLP between pauses, on a CPU. It also bounds the widest activation."""
 
     def __init__(self, config: dict[str, Any], weights: Weights) -> None:
         self._config = eva = EvaConfig(config)
@@ -104,15 +104,16 @@ class Eva(Tower):
             torch.cat([self.class_row, self.patches(patches_of(pixels, config.patch, MEANS, DEVIATIONS))])
             + self.positions
         )
-        scratch, batch = lone_sequence(len(x), config.heads)
+        scratch, batch = lone_sequence(len(x), config.heads, x.device)
+        strip = self.STRIP if x.is_cpu else len(x)
         for layer in self.layers:  # each normalises a branch's output, not its input
             x += layer.attention_norm(layer.attention(x, None, scratch, batch))
-            for rows in x.split(self.STRIP):
+            for rows in x.split(strip):
                 yield
                 rows += layer.mlp_norm(layer.mlp(rows))
             yield
         half, adapted = config.grid // 2, [self.opening]
-        for quads in x[1:].view(half, 2, half, 2, -1).permute(0, 2, 4, 1, 3).reshape(half**2, -1).split(self.STRIP):
+        for quads in x[1:].view(half, 2, half, 2, -1).permute(0, 2, 4, 1, 3).reshape(half**2, -1).split(strip):
             adapted.append(self._adapt(quads))
             yield
         return torch.cat([*adapted, self.closing]).div(config.divisor)

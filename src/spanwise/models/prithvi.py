@@ -93,7 +93,7 @@ class Prithvi(Model):
         self.patches = Pointwise(encoder.under("patch_embed.proj"), width, prithvi.bands, 1, PATCH, PATCH)
         self.class_row = encoder.floats("cls_token", 1, 1, width)[0]
         self.location_scale = encoder.floats("location_embed_enc.scale", 1) if prithvi.located else None
-        self.positions = _position_table(width, prithvi.grid)
+        self.positions = _position_table(width, prithvi.grid).to(weights.kernels.device)
         self.blocks = [Block(prithvi, encoder.under(f"blocks.{at}")) for at in range(prithvi.shape.layers)]
         self.norm = LayerNorm(encoder.under("norm"), width, EPSILON)
         self.decoder = UperNet(root, width, prithvi.channels, prithvi.classes)
@@ -124,7 +124,8 @@ class Prithvi(Model):
             functional.interpolate(self.positions, (rows, columns), mode="bicubic", align_corners=True)[0].flatten(1).T
         )
         if self.location_scale is not None and "location_coords" in media.tensors:
-            added = added + self.location_scale * _waves(width // 2, media.tensors["location_coords"].ravel()).flatten()
+            place = _waves(width // 2, media.tensors["location_coords"].ravel()).flatten()
+            added = added + self.location_scale * place.to(added.device)
         return torch.cat([self.class_row, self.patches(patches, residual=added.contiguous())])
 
     def states(self, x: Tensor, batch: Batch, caches: list[Tensor]) -> Iterator[Tensor]:

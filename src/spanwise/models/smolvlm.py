@@ -132,7 +132,7 @@ class Siglip(Tower):
     def encode(self, pixels: NDArray[np.uint8]) -> Stages:
         config = self._config
         x = self.patches(patches_of(pixels, config.patch, *self._statistics), residual=self.positions)
-        scratch, batch = lone_sequence(len(x), config.heads)
+        scratch, batch = lone_sequence(len(x), config.heads, x.device)
         for layer in self.layers:
             x = layer(x, scratch, batch)
             yield

@@ -60,16 +60,9 @@ def patches_of(pixels: NDArray[np.uint8], size: int, means: Any, deviations: Any
     return torch.from_numpy(values.reshape(count, size, count, size, 3).transpose(0, 2, 4, 1, 3).reshape(count**2, -1))
 
 
-def lone_sequence(length: int, heads: Heads) -> tuple[Tensor, Batch]:
+def lone_sequence(length: int, heads: Heads, device: torch.device) -> tuple[Tensor, Batch]:
     """Scratch pages and a batch in which every row sees every other. Its memory is linear in the rows."""
-    pages, indices = math.ceil(length / PAGE), torch.arange(length, dtype=torch.int32)
-    batch = Batch(
-        indices,
-        indices * 0,
-        indices,
-        indices * 0 + length,
-        indices * 0,
-        indices * 0,
-        torch.arange(pages, dtype=torch.int32),
-    )
-    return lazy_pages(pages, 1, heads.keys, heads.dim, torch.float32)[:, 0], batch
+    pages, indices = math.ceil(length / PAGE), torch.arange(length, dtype=torch.int32, device=device)
+    zeros = indices * 0
+    batch = Batch(indices, zeros, indices, zeros + length, zeros, zeros, indices[:pages])
+    return lazy_pages(pages, 1, heads.keys, heads.dim, torch.float32, device)[:, 0], batch

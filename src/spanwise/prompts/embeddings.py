@@ -9,7 +9,7 @@ from torch import Tensor
 
 from spanwise.core import checks
 from spanwise.core.errors import InvalidInputError
-from spanwise.core.spans import Vectors
+from spanwise.core.spans import DeviceVectors, Vectors
 
 
 def holds_floats(value: Any) -> bool:
@@ -46,4 +46,7 @@ def finite_copy(field: str, tensor: Tensor) -> NDArray[np.float32]:
 
 
 def vectors(field: str, rows: Tensor) -> Vectors:
-    return Vectors(finite_copy(field, rows))
+    if not rows.is_cuda:
+        return Vectors(finite_copy(field, rows))
+    own = rows.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    return DeviceVectors(own, host=finite_copy(field, own))  # reading it back also waits for the caller's stream

@@ -22,9 +22,9 @@ class Cache:
         self._pages_a_block = capacity.block_size // PAGE
         pages = capacity.blocks * self._pages_a_block
         # A block's layers lie together, so memory is touched only for the blocks that were used.
-        self._pages = lazy_pages(pages, shape.layers, shape.kv_heads, shape.head_dim, dtype)
+        self._pages = lazy_pages(pages, shape.layers, shape.kv_heads, shape.head_dim, dtype, kernels.device)
         self.layers = list(self._pages.unbind(1))
-        self._states = lazy_zeros((pages * PAGE, shape.hidden_size), torch.float32)
+        self._states = lazy_zeros((pages * PAGE, shape.hidden_size), torch.float32, kernels.device)
         self.bytes = self._pages.untyped_storage().nbytes() + self._states.nbytes
 
     def pages(self, run: Run, taken: int) -> Iterable[int]:
@@ -56,7 +56,8 @@ class Scratch:
 
     def __init__(self, shape: ModelShape, capacity: Capacity, kernels: Kernels[Any]) -> None:
         pages = capacity.most_rows // PAGE + min(capacity.max_sequences, capacity.most_rows)
-        self.layers = [lazy_pages(pages, 1, shape.kv_heads, shape.head_dim, torch.float32)[:, 0]] * shape.layers
+        memory = lazy_pages(pages, 1, shape.kv_heads, shape.head_dim, torch.float32, kernels.device)
+        self.layers = [memory[:, 0]] * shape.layers
         self._kernels, self._states = kernels, torch.empty(0)
 
     def pages(self, run: Run, taken: int) -> Iterable[int]:

@@ -1,0 +1,190 @@
+"""Attention over the paged cache, in which keys lie as values do: `[PAGE, dim]`.
+
+A context is cut into segments at fixed slots, and they are dealt in turn to a fixed number of lanes. Each lane takes
+its own softmax, and the lanes are merged in order. With few rows they are spread over programs, to the same bits.
+Prefill and decode run one compiled kernel, and a step in which a row sees nothing leaves its sums exactly as they are.
+
+A row whose index is negative is padding: it writes nothing to the cache.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from spanwise.kernels import interface
+from spanwise.kernels.interface import Batch, HeadNorms, Heads
+from spanwise.kernels.triton.arithmetic import dot, narrow, tanh
+from spanwise.kernels.triton.launching import launch, power_of_two, tiles
+
+PAGE, SEGMENT, LANES = tl.constexpr(interface.PAGE), tl.constexpr(256), tl.constexpr(32)
+LOG2_E = tl.constexpr(math.log2(math.e))
+NO_PEAK = tl.constexpr(-1e30)  # finite, so that two of them differ by zero
+TAIL = tl.constexpr(4)  # after a lane's sums come its peak and its mass, and room to stay aligned
+PROGRAMS = 512
+TILE_BYTES = 16 << 10
+NO_WINDOW = 1 << 30
+
+
+def attention(
+    qkv: Tensor, angles: Tensor | None, heads: Heads, cache: Tensor, batch: Batch, norms: HeadNorms | None, exact: bool
+) -> Tensor:
+    rows, group, wide = len(qkv), heads.queries // heads.keys, max(16, power_of_two(heads.dim))
+    queries = qkv.new_empty(rows, heads.queries, wide, dtype=torch.float32 if exact else cache.dtype)
+    sizes = {"QUERIES": heads.queries, "DIM": heads.dim, "WIDE": wide}
+    paging = {"KEYS": heads.keys, "STORED": cache.shape[-1] // interface.PAGE}
+    at_once = max(1, 1024 // wide)
+    launch(
+        _write,
+        (rows, tiles(heads.queries + 2 * heads.keys, at_once)),
+        *(qkv, queries, cache, cache.stride(0), batch.indices, batch.tables, batch.pages, angles),
+        *((None, 0.0) if norms is None else (norms.weights, float(norms.epsilon))),
+        **sizes | paging | {"HALF": 0 if angles is None else angles.shape[1] // 2, "HEADS": at_once},
+    )
+
+    out, spread = qkv.new_empty(rows, heads.queries * heads.dim), max(1, PROGRAMS // (rows * heads.keys))
+    spread = min(spread, LANES.value)
+    partials = out if spread == 1 else qkv.new_empty(rows, heads.queries, LANES.value, wide + TAIL.value)
+    fitting = min(64, max(16, TILE_BYTES // (wide * queries.element_size())))
+    launch(
+        _attend,
+        (rows, heads.keys, spread),
+        *(queries, cache, cache.stride(0), batch.visible, batch.tables, batch.pages, partials, out, rows),
+        *(float(heads.scale), float(heads.softcap) or None, heads.window or NO_WINDOW),
+        **sizes | paging | {"LINES": max(fitting, power_of_two(group)), "SLOTS": fitting, "EXACT": exact},
+        num_warps=4,
+        num_stages=5 if wide * queries.element_size() <= 1024 else 1,  # half go to reading the table of pages
+    )
+    if spread > 1:
+        launch(_merge, (rows, tiles(heads.queries, at_once)), partials, batch.visible, out, **sizes, HEADS=at_once)
+    return out
+
+
+@triton.jit(do_not_specialize=["indices", "tables", "pages"])
+def _write(
+    qkv, queries, cache, page_stride, indices, tables, pages, angles, norms, epsilon,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, DIM: tl.constexpr, WIDE: tl.constexpr, STORED: tl.constexpr,
+    HALF: tl.constexpr, HEADS: tl.constexpr,
+):  # fmt: skip
+    """Norms and rotates some of a row's heads. Queries go to `queries`, and the rest to the cache."""
+    row = tl.program_id(0).to(tl.int64)
+    heads, dims = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None], tl.arange(0, WIDE)[None, :]
+    is_query, is_value, is_head = heads < QUERIES, heads >= QUERIES + KEYS, heads < QUERIES + 2 * KEYS
+    starts, turning = qkv + (row * (QUERIES + 2 * KEYS) + heads) * DIM, dims < 2 * HALF
+    partners = tl.where(dims < HALF, dims + HALF, dims - HALF)
+    plain = tl.load(starts + dims, is_head & (dims < DIM), 0.0)
+    x, other = plain, tl.load(starts + partners, is_head & turning, 0.0)
+    if norms is not None:
+        weights = norms + tl.where(is_query, 0, DIM)
+        size = tl.sqrt_rn(tl.sum(x * x, 1, keep_dims=True) / DIM + epsilon)
+        x = x / size * tl.load(weights + dims, dims < DIM, 0.0)
+        other = other / size * tl.load(weights + partners, turning, 0.0)
+    if angles is not None:
+        cosines = angles + row * 2 * HALF + tl.minimum(dims, partners)
+        sines = tl.load(cosines + HALF, turning, 0.0)
+        x = x * tl.load(cosines, turning, 1.0) + other * tl.where(dims < HALF, -sines, sines)
+    tl.store(queries + (row * QUERIES + heads) * WIDE + dims, narrow(x, queries.dtype.element_ty), is_query)
+
+    index = tl.load(indices + row)
+    if index >= 0:
+        page = tl.load(pages + tl.load(tables + row) + index // PAGE).to(tl.int64)
+        part = tl.where(is_value, 2 * (heads - QUERIES - KEYS) + 1, 2 * (heads - QUERIES))
+        places = cache + page * page_stride + (part * PAGE + index % PAGE) * STORED + dims
+        kept = narrow(tl.where(is_value, plain, x), cache.dtype.element_ty)
+        tl.store(places, kept, is_head & (heads >= QUERIES) & (dims < STORED))
+
+
+@triton.jit
+def _steps_before(step, lane, STEPS: tl.constexpr):
+    """How many of a context's first steps are this lane's, with `STEPS` in a segment."""
+    return step // (STEPS * LANES) * STEPS + tl.minimum(tl.maximum(step % (STEPS * LANES) - lane * STEPS, 0), STEPS)
+
+
+@triton.jit
+def _merged(peak, mass, sums, other_peak, other_mass, other_sums):
+    higher = tl.maximum(peak, other_peak)
+    share, other_share = tl.exp2(peak - higher), tl.exp2(other_peak - higher)
+    return higher, mass * share + other_mass * other_share, sums * share[:, None] + other_sums * other_share[:, None]
+
+
+@triton.jit
+def _store_means(out, places, live, mass, sums, DIM: tl.constexpr):
+    dims = tl.arange(0, sums.shape[1])[None, :]
+    means = sums / tl.where(mass == 0, 1.0, mass)[:, None]
+    tl.store(out + places[:, None] * DIM + dims, means, live[:, None] & (dims < DIM))
+
+
+@triton.jit(do_not_specialize=["visible", "tables", "pages", "row_count"])
+def _attend(
+    queries, cache, page_stride, visible, tables, pages, partials, out, row_count, scale, softcap, window,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, DIM: tl.constexpr, WIDE: tl.constexpr, STORED: tl.constexpr,
+    LINES: tl.constexpr, SLOTS: tl.constexpr, EXACT: tl.constexpr,
+):  # fmt: skip
+    """A tile's lines are the queries of one key head, for adjacent rows of one sequence. Its first row runs it."""
+    GROUP: tl.constexpr = QUERIES // KEYS
+    ROWS: tl.constexpr = LINES // GROUP
+    STEPS: tl.constexpr = SEGMENT // SLOTS
+    first, head, spread = tl.program_id(0), tl.program_id(1), tl.num_programs(2)
+    table = tl.load(tables + first)
+    if (first % ROWS != 0) & (tl.load(tables + tl.maximum(first - 1, 0)) == table):
+        return
+    lines, dims = tl.arange(0, LINES), tl.arange(0, WIDE)[None, :]
+    rows = first + lines // GROUP
+    live = rows < tl.minimum(row_count, (first // ROWS + 1) * ROWS)
+    live &= tl.load(tables + rows, live, 0) == table
+    stops = tl.load(visible + rows, live, 0)
+    start, stop = tl.maximum(tl.load(visible + first) - window, 0), tl.max(stops)
+    places = rows.to(tl.int64) * QUERIES + head * GROUP + lines % GROUP
+    query = tl.load(queries + places[:, None] * WIDE + dims, live[:, None], 0.0)
+
+    no_peak, no_mass = tl.full((LINES,), NO_PEAK, tl.float32), tl.full((LINES,), 0, tl.float32)
+    no_sums = tl.full((LINES, WIDE), 0, tl.float32)
+    all_peak, all_mass, all_sums = no_peak, no_mass, no_sums
+    for lane in range(tl.program_id(2), tl.minimum((stop + SEGMENT - 1) // SEGMENT, LANES), spread):
+        peak, mass, sums = no_peak, no_mass, no_sums
+        last = _steps_before((stop + SLOTS - 1) // SLOTS, lane, STEPS)
+        for step in range(_steps_before(start // SLOTS, lane, STEPS), last):
+            skipped = step // STEPS * (LANES - 1) + lane  # the other lanes' segments
+            slots = tl.arange(0, SLOTS) + step * SLOTS + skipped * SEGMENT
+            written = (slots >= start) & (slots < stop)
+            page = tl.load(pages + table + slots // PAGE, written, 0).to(tl.int64)
+            keys = cache + (page * page_stride + (2 * head * PAGE + slots % PAGE) * STORED)[:, None] + dims
+            real = written[:, None] & (dims < STORED)
+            key = tl.load(keys, real, 0.0).to(query.dtype)
+            scores = dot(query, tl.trans(key), tl.full((LINES, SLOTS), 0, tl.float32), EXACT)
+            if softcap is None:
+                scores *= scale * LOG2_E
+            else:
+                scores = tanh(scores * (scale / softcap)) * (softcap * LOG2_E)
+            behind = stops[:, None] - slots[None, :]
+            scores = tl.where((behind > 0) & (behind <= window), scores, -float("inf"))
+            higher = tl.maximum(peak, tl.max(scores, 1))
+            share, weights = tl.exp2(peak - higher), tl.exp2(scores - higher[:, None])
+            peak, mass = higher, mass * share + tl.sum(weights, 1)
+            value = tl.load(keys + PAGE * STORED, real, 0.0).to(query.dtype)
+            sums = dot(narrow(weights, query.dtype), value, sums * share[:, None], EXACT)
+        if spread == 1:
+            all_peak, all_mass, all_sums = _merged(all_peak, all_mass, all_sums, peak, mass, sums)
+        else:
+            kept = partials + (places * LANES + lane) * (WIDE + TAIL)
+            tl.store(kept[:, None] + dims, sums, live[:, None])
+            tl.store(kept + WIDE, peak, live)
+            tl.store(kept + WIDE + 1, mass, live)
+    if spread == 1:
+        _store_means(out, places, live, all_mass, all_sums, DIM)
+
+
+@triton.jit(do_not_specialize=["visible"])
+def _merge(partials, visible, out, QUERIES: tl.constexpr, DIM: tl.constexpr, WIDE: tl.constexpr, HEADS: tl.constexpr):
+    row, heads = tl.program_id(0), tl.program_id(1) * HEADS + tl.arange(0, HEADS)
+    places, live = row * QUERIES + heads, heads < QUERIES
+    peak, mass = tl.full((HEADS,), NO_PEAK, tl.float32), tl.full((HEADS,), 0, tl.float32)
+    sums = tl.full((HEADS, WIDE), 0, tl.float32)
+    for lane in tl.range(tl.minimum((tl.load(visible + row) + SEGMENT - 1) // SEGMENT, LANES), num_stages=4):
+        kept = partials + (places * LANES + lane) * (WIDE + TAIL)
+        own_sums = tl.load(kept[:, None] + tl.arange(0, WIDE)[None, :], live[:, None], 0.0)
+        own_peak, own_mass = tl.load(kept + WIDE, live, 0.0), tl.load(kept + WIDE + 1, live, 0.0)
+        peak, mass, sums = _merged(peak, mass, sums, own_peak, own_mass, own_sums)
+    _store_means(out, places, live, mass, sums, DIM)

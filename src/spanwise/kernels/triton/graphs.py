@@ -1,0 +1,79 @@
+"""Replays small steps as CUDA graphs, so that a decode step is one launch and not several hundred."""
+
+import gc
+from bisect import bisect_left
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from spanwise.kernels.interface import Batch, Forward
+
+BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+MOST_PAGES = 1 << 20
+PADDING = {"indices": -1, "tables": -1, "adapters": -1}
+"""A padding row is of no sequence and takes no adapter. Its other fields are 0, so it sees nothing."""
+
+Work = Callable[[], list[Tensor]]
+Capture = Callable[[Work], Work]
+"""Records work, and gives a function that does it again on the same memory."""
+
+
+class Graphs:
+    """A forward pass with a graph for each bucket of row counts, captured when a step first needs it."""
+
+    def __init__(self, forward: Forward, width: int, most_rows: int, device: torch.device, capture: Capture) -> None:
+        self._forward, self._capture = forward, capture
+        self._buckets = BUCKETS[: bisect_left(BUCKETS, most_rows) + 1]
+        self._replays: dict[int, Work] = {}
+        padding = [[PADDING.get(name, 0)] for name in Batch._fields[:-1]]
+        with torch.inference_mode(False):  # or they could never be written outside that mode
+            self._padding = torch.tensor(padding, dtype=torch.int32, device=device)
+            self._columns = self._padding.repeat(1, self._buckets[-1])
+            self._pages = torch.zeros(MOST_PAGES, dtype=torch.int32, device=device)
+            self._x = torch.zeros(self._buckets[-1], width, dtype=torch.float32, device=device)
+
+    def __call__(self, x: Tensor, batch: Batch) -> list[Tensor]:
+        rows = len(x)
+        if rows > self._buckets[-1] or len(batch.pages) > len(self._pages):
+            return self._forward(x, batch)
+        bucket = self._buckets[bisect_left(self._buckets, rows)]
+        self._x[:rows] = x
+        self._columns[:, :rows] = torch.stack(batch[:-1])
+        self._pages[: len(batch.pages)] = batch.pages
+        if rows < bucket:
+            self._x[rows:bucket].zero_()  # all alike, so that they wake few experts
+            self._columns[:, rows:bucket] = self._padding
+        if bucket not in self._replays:
+            self._replays[bucket] = self._record(bucket)
+        return [output[:rows] for output in self._replays[bucket]()]
+
+    def _record(self, bucket: int) -> Work:
+        forward, x, batch = self._forward, self._x[:bucket], Batch._make([*self._columns[:, :bucket], self._pages])
+        forward(x, batch)  # compiles, packs and connects, which a capture may not; the cache gets the same values twice
+        return self._capture(lambda: forward(x, batch))
+
+
+class CudaCapture:
+    """Its graphs share their memory, so one's results last only until another runs."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._pool, self._stream = device, torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+
+    def __call__(self, work: Work) -> Work:
+        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        gc.disable()  # freeing an older graph would spoil the capture
+        try:
+            # Other threads may go on using the device.
+            capturing = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
+            with torch.cuda.device(self._device), torch.inference_mode(False), capturing:
+                outputs = work()
+        finally:
+            if collecting:
+                gc.enable()
+
+        def replay() -> list[Tensor]:
+            graph.replay()
+            return outputs
+
+        return replay

@@ -1,0 +1,156 @@
+"""Products with one matrix.
+
+A matrix's shape alone cuts its depth into segments, whose sums are added in order. With few rows each segment has
+programs of its own, which keeps the memory busy. With many, one program takes them all, to the same bits.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from spanwise.kernels.triton.arithmetic import TYPES
+from spanwise.kernels.triton.launching import launch, tiles
+from spanwise.kernels.triton.packing import DEPTH_UNIT, DeviceMatrix
+from spanwise.kernels.triton.tiles import BLOCK, finish, multiply, read_block, read_inputs
+
+WEIGHT_PROGRAMS = {0: 256, 8: 384, 4: 512}  # by bits: enough loads in flight for the largest GPUs
+LEAST_SEGMENT = 512
+MOST_SPLIT_ROWS = 128
+STRIP_ROWS, STRIP = 16, 128
+
+
+class Tile(NamedTuple):
+    rows: int
+    outputs: int
+    warps: int
+    stages: int
+
+
+SMALL, MEDIUM, LARGE = Tile(16, 64, 4, 5), Tile(64, 64, 4, 3), Tile(128, 128, 8, 3)
+
+
+def operand_type(matrix: DeviceMatrix, exact: bool) -> torch.dtype:
+    return torch.float32 if exact else torch.bfloat16 if matrix.bits else matrix.values.dtype
+
+
+def settings_of(matrix: DeviceMatrix, tile: Tile, exact: bool) -> dict[str, Any]:
+    arithmetic = {"BITS": matrix.bits, "TYPE": TYPES[operand_type(matrix, exact)], "EXACT": exact}
+    sizes = {"ROWS": tile.rows, "OUTPUTS": tile.outputs, "num_warps": tile.warps, "num_stages": tile.stages}
+    return arithmetic | sizes | {"ACTIVATION": matrix.activation, "GATED": matrix.gated}
+
+
+def linear(
+    x: Tensor,
+    matrix: DeviceMatrix,
+    added: Tensor | None,
+    residual: Tensor | None,
+    out: Tensor,
+    exact: bool,
+    invariant: bool,
+) -> None:
+    rows, dtype, order, inputs = len(x), operand_type(matrix, exact), matrix.order, matrix.inputs
+    tile = SMALL if rows <= SMALL.rows else MEDIUM if rows <= MOST_SPLIT_ROWS or exact else LARGE
+    if order is not None or (tile is not SMALL and dtype != torch.float32):
+        # Once, and not again for every tile of outputs.
+        staged = x.new_empty(rows, matrix.depth, dtype=dtype)
+        grid = tiles(rows, STRIP_ROWS), matrix.depth // DEPTH_UNIT
+        launch(_stage, grid, x, order, staged, rows, inputs, matrix.depth, STRIP_ROWS, DEPTH_UNIT)
+        x, order, inputs = staged, None, matrix.depth
+
+    ending = matrix.bias, added, residual, out, rows, matrix.outputs, matrix.pitch, matrix.width
+    if not invariant and x.dtype == matrix.values.dtype != torch.float32:
+        partials: Tensor | None = _library_product(x, matrix.values)[None]
+    else:
+        segment = _segment_depth(matrix)
+        parts = tiles(matrix.depth, segment) if rows <= MOST_SPLIT_ROWS else 1
+        partials = out.new_empty(parts, rows, matrix.pitch) if parts > 1 else None
+        launch(
+            _linear,
+            (tiles(rows, tile.rows), tiles(matrix.outputs, tile.outputs), parts),
+            *(x, matrix.values, matrix.scales, matrix.zeros, order, partials, *ending, inputs, matrix.depth, segment),
+            **settings_of(matrix, tile, exact),
+        )
+    if partials is not None:
+        grid = tiles(rows, STRIP_ROWS), tiles(matrix.outputs, STRIP)
+        launch(_add_up, grid, partials, len(partials), *ending, matrix.activation, matrix.gated, STRIP_ROWS, STRIP)
+
+
+def lookup(matrix: DeviceMatrix, ids: Tensor) -> Tensor:
+    if not matrix.bits:
+        return matrix.values[:, : matrix.inputs].index_select(0, ids).float()
+    out = ids.new_empty(len(ids), matrix.inputs, dtype=torch.float32)
+    grid = tiles(len(ids), STRIP_ROWS), matrix.depth // DEPTH_UNIT
+    launch(_lookup, grid, *matrix.tensors, ids, out, len(ids), matrix.pitch, matrix.inputs, matrix.bits, STRIP_ROWS)
+    return out
+
+
+def _segment_depth(matrix: DeviceMatrix) -> int:
+    wanted = tiles(WEIGHT_PROGRAMS[matrix.bits], tiles(matrix.outputs, SMALL.outputs))
+    segments = max(1, min(wanted, matrix.depth // LEAST_SEGMENT))
+    return tiles(matrix.depth, segments * DEPTH_UNIT) * DEPTH_UNIT
+
+
+def _library_product(x: Tensor, weights: Tensor) -> Tensor:
+    """Only cuBLAS gives float32 sums of 16-bit operands."""
+    return torch.mm(x, weights.T, out_dtype=torch.float32) if x.is_cuda else x.float() @ weights.float().T
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def _stage(x, order, staged, row_count, inputs, depth, ROWS: tl.constexpr, PLACES: tl.constexpr):
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    places, live = tl.program_id(1) * PLACES + tl.arange(0, PLACES), rows < row_count
+    tile = read_inputs(x + rows * inputs, live, order, places, inputs, staged.dtype.element_ty)
+    tl.store(staged + rows[:, None] * depth + places[None, :], tile, live[:, None])
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def _linear(
+    x, values, scales, zeros, order, partials, bias, added, residual, out,
+    row_count, count, pitch, width, inputs, depth, segment,
+    BITS: tl.constexpr, TYPE: tl.constexpr, EXACT: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
+    ROWS: tl.constexpr, OUTPUTS: tl.constexpr,
+):  # fmt: skip
+    rows, tile = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
+    outputs, live = tile.to(tl.int64) * OUTPUTS + tl.arange(0, OUTPUTS), rows < row_count
+    first = tl.program_id(2) * segment
+    total = tl.full((OUTPUTS, ROWS), 0, tl.float32)
+    for begin in range(first, depth if partials is None else first + segment, segment):
+        total += multiply(
+            x + rows * inputs, live, values, scales, zeros, order, outputs, pitch, depth, inputs,
+            begin, tl.minimum(begin + segment, depth), BITS, TYPE, EXACT,
+        )  # fmt: skip
+    if partials is None:
+        finish(tl.trans(total), bias, added, residual, out, rows, live, tile, count, width, ACTIVATION, GATED)
+    else:
+        places = (tl.program_id(2) * row_count + rows)[None, :] * pitch + outputs[:, None]
+        tl.store(partials + places, total, live[None, :] & (outputs < pitch)[:, None])
+
+
+@triton.jit(do_not_specialize=["parts", "row_count"])
+def _add_up(
+    partials, parts, bias, added, residual, out, row_count, count, pitch, width,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr,
+):  # fmt: skip
+    rows, tile = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
+    outputs, live = tile * OUTPUTS + tl.arange(0, OUTPUTS), rows < row_count
+    total = tl.full((ROWS, OUTPUTS), 0, tl.float32)
+    for part in range(parts):
+        places = (part * row_count + rows)[:, None] * pitch + outputs[None, :]
+        total += tl.load(partials + places, live[:, None] & (outputs < pitch)[None, :], 0.0)
+    finish(total, bias, added, residual, out, rows, live, tile, count, width, ACTIVATION, GATED)
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def _lookup(values, scales, zeros, order, ids, out, row_count, pitch, inputs, BITS: tl.constexpr, ROWS: tl.constexpr):
+    rows, pair = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
+    outputs = tl.load(ids + rows, rows < row_count, 0)
+    for half in tl.static_range(2):
+        places = (2 * pair + half) * BLOCK + tl.arange(0, BLOCK)
+        if order is not None:
+            places = tl.load(order + places)
+        real = (rows < row_count)[:, None] & ((places >= 0) & (places < inputs))[None, :]
+        weights = read_block(values, scales, zeros, outputs, pitch, pair, half, BITS)
+        tl.store(out + rows[:, None] * inputs + places[None, :], weights, real)

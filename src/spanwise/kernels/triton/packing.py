@@ -1,0 +1,84 @@
+"""Lays weights out on the device."""
+
+import itertools
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from spanwise.kernels.stored import BLOCK, Blocks, Stored
+
+DEPTH_UNIT = 2 * BLOCK
+OUTPUT_UNIT = 16
+"""Inputs and outputs are padded to multiples of these, so that loads are whole and aligned."""
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceMatrix:
+    """A gated matrix's outputs alternate between gate and up, so that a tile holds both."""
+
+    values: Tensor
+    """Floats are `[outputs, depth]`, and 8 bits `[blocks, outputs, BLOCK]`. At 4 bits, two blocks share their bytes."""
+    scales: Tensor | None
+    zeros: Tensor | None
+    """Both are `[blocks, outputs]`."""
+    order: Tensor | None
+    bias: Tensor | None
+    outputs: int
+    inputs: int
+    depth: int
+    """The inputs, with their padding."""
+    bits: int
+    """0 for floats."""
+    activation: str
+    gated: bool
+    serial: int = field(default_factory=itertools.count().__next__)
+    """Unlike its address, never another matrix's."""
+
+    @property
+    def tensors(self) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+        return self.values, self.scales, self.zeros, self.order
+
+    @property
+    def width(self) -> int:
+        return self.outputs // 2 if self.gated else self.outputs
+
+    @property
+    def pitch(self) -> int:
+        """The outputs, with their padding."""
+        return self.outputs + -self.outputs % OUTPUT_UNIT
+
+
+def pack(
+    weights: list[Stored] | Blocks, bias: Tensor | None, activation: str, gated: bool, device: torch.device
+) -> DeviceMatrix:
+    def arranged(tensor: Tensor, length: int = 0) -> Tensor:
+        """A copy with its outputs in order and padded, and its second dimension padded to `length`."""
+        tensor = tensor.to(device)
+        if gated:
+            tensor = tensor.unflatten(0, (2, -1)).transpose(0, 1).flatten(0, 1)
+        margins = [0, 0] * (tensor.dim() - 2) + ([0, length - tensor.shape[1]] if length else [])
+        return functional.pad(tensor, [*margins, 0, -len(tensor) % OUTPUT_UNIT]).contiguous()
+
+    bias = None if bias is None else arranged(bias)
+    if not isinstance(weights, Blocks):
+        outputs, inputs = sum(part.shape[0] for part in weights), weights[0].shape[1]
+        depth = inputs + -inputs % DEPTH_UNIT
+        values = arranged(torch.cat([part.read().to(device) for part in weights]), depth)
+        return DeviceMatrix(values, None, None, None, bias, outputs, inputs, depth, 0, activation, gated)
+
+    outputs, blocks = weights.scales.shape
+    blocks += blocks % 2
+    depth, values = blocks * BLOCK, arranged(weights.values, blocks)
+    if weights.bits == 4:
+        values = values[:, ::2] | values[:, 1::2] << 4
+    scales, zeros = (
+        None if part is None else arranged(part, blocks).T.contiguous() for part in (weights.scales, weights.zeros)
+    )
+    order = weights.order
+    order = None if order is None else functional.pad(order.to(device), (0, depth - len(order)), value=-1)
+    values = values.transpose(0, 1).contiguous()
+    return DeviceMatrix(
+        values, scales, zeros, order, bias, outputs, weights.inputs, depth, weights.bits, activation, gated
+    )

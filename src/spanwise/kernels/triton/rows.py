@@ -1,0 +1,91 @@
+"""Kernels that read little but their own row. A sum over a row is one program's, so no batch changes its order."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from spanwise.kernels.triton.launching import launch, power_of_two, tiles
+
+ELEMENTS = 1024
+
+
+def norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, residual: Tensor | None) -> Tensor:
+    out, padded = torch.empty_like(x), power_of_two(x.shape[1])
+    warps = min(16, max(1, padded // 512))
+    launch(_norm, (len(x),), x, weight, bias, residual, out, x.shape[1], float(epsilon), padded, num_warps=warps)
+    return out
+
+
+def route(logits: Tensor, picks: int, normalise: bool) -> tuple[Tensor, Tensor]:
+    rows, count = logits.shape
+    choices, shares = logits.new_empty(rows, picks, dtype=torch.int32), logits.new_empty(rows, picks)
+    launch(_route, (rows,), logits, choices, shares, count, picks, normalise, power_of_two(count), num_warps=1)
+    return choices, shares
+
+
+def blend(x: Tensor, shares: Tensor, residual: Tensor | None) -> Tensor:
+    rows, picks = shares.shape
+    out = x.new_empty(rows, x.shape[1] // picks)
+    launch(_blend, (rows, tiles(out.shape[1], ELEMENTS)), x, shares, residual, out, out.shape[1], picks, ELEMENTS)
+    return out
+
+
+def rotary_angles(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+    rows, count = len(positions), len(frequencies)
+    out = frequencies.new_empty(rows, 2 * count)
+    launch(_angles, (tiles(rows * count, 128),), positions, frequencies, out, rows, count, float(scale), 128)
+    return out
+
+
+@triton.jit
+def _norm(x, weight, bias, residual, out, width, epsilon, PADDED: tl.constexpr):
+    columns = tl.arange(0, PADDED)
+    places, real = tl.program_id(0).to(tl.int64) * width + columns, columns < width
+    row = tl.load(x + places, real, 0.0)
+    if bias is not None:
+        row = tl.where(real, row - tl.sum(row) / width, 0.0)
+    row = row / tl.sqrt_rn(tl.sum(row * row) / width + epsilon) * tl.load(weight + columns, real)
+    if bias is not None:
+        row += tl.load(bias + columns, real)
+    if residual is not None:
+        row += tl.load(residual + places, real)
+    tl.store(out + places, row, real)
+
+
+@triton.jit
+def _route(logits, choices, shares, count, picks, NORMALISE: tl.constexpr, PADDED: tl.constexpr):
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    values = tl.load(logits + row * count + columns, columns < count, -float("inf"))
+    ordered = tl.where(values == values, values, float("inf"))  # a row of NaN must still pick distinct columns
+    ranks = tl.full((PADDED,), -1, tl.int32)
+    for pick in range(picks):
+        best = tl.max(tl.where(ranks < 0, ordered, -float("inf")))
+        column = tl.min(tl.where((ranks < 0) & (ordered == best), columns, PADDED))
+        ranks = tl.where(columns == column, pick, ranks)
+    weights = tl.exp(values - tl.max(ordered))
+    if NORMALISE:
+        weights = tl.where(ranks < 0, 0.0, weights)
+    tl.store(choices + row * picks + ranks, columns, ranks >= 0)
+    tl.store(shares + row * picks + ranks, weights / tl.sum(weights), ranks >= 0)
+
+
+@triton.jit
+def _blend(x, shares, residual, out, width, picks, ELEMENTS: tl.constexpr):
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * ELEMENTS + tl.arange(0, ELEMENTS)
+    total, real = tl.full((ELEMENTS,), 0, tl.float32), columns < width
+    for pick in range(picks):
+        total += tl.load(x + (row * picks + pick) * width + columns, real) * tl.load(shares + row * picks + pick)
+    if residual is not None:
+        total += tl.load(residual + row * width + columns, real)
+    tl.store(out + row * width + columns, total, real)
+
+
+@triton.jit(do_not_specialize=["positions", "row_count"])
+def _angles(positions, frequencies, out, row_count, count, scale, ELEMENTS: tl.constexpr):
+    places = tl.program_id(0) * ELEMENTS + tl.arange(0, ELEMENTS)
+    rows, columns = places // count, places % count
+    live = rows < row_count
+    angles = tl.load(positions + rows, live, 0).to(tl.float32) * tl.load(frequencies + columns)
+    tl.store(out + 2 * rows * count + columns, tl.cos(angles) * scale, live)
+    tl.store(out + (2 * rows + 1) * count + columns, tl.sin(angles) * scale, live)
