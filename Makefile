@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/isa/*.h)
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test test-gpu lint bench
 
 install: .venv/installed
 
@@ -11,6 +11,10 @@ demo: install
 
 test: install
 	$(BIN)/pytest
+
+test-gpu: install
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -m gpu
+	HF_HUB_OFFLINE=1 $(BIN)/python benchmarks/gpu.py
 
 lint: install
 	$(BIN)/ruff check .
