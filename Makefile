@@ -1,16 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/isa/*.h)
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt $(PIP_FLAGS)
 
-.PHONY: install demo test test-gpu lint bench
+.PHONY: install demo test test-slow test-gpu lint bench
 
 install: .venv/installed
 
 demo: install
 	$(BIN)/python examples/demo.py
 
+# By file, since a file's tests share their models and servers. tests/conftest.py orders the files.
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+test-slow: .venv/clients-installed
+	$(BIN)/pytest -m slow
 
 test-gpu: install
 	HF_HUB_OFFLINE=1 $(BIN)/pytest -m gpu
@@ -28,5 +33,9 @@ bench: install
 # An editable install: Python edits apply at once, and a change under csrc/ rebuilds the kernels.
 .venv/installed: pyproject.toml constraints.txt $(NATIVE)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,cuda,geo,ray]'
+	$(INSTALL) --editable '.[dev,cuda,geo,ray]'
+	touch $@
+
+.venv/clients-installed: tests/clients.txt .venv/installed
+	$(INSTALL) --requirement $<
 	touch $@

@@ -1,6 +1,6 @@
 """Times lm-evaluation-harness through the server, beside its own `hf` backend, and compares their results.
 
-It needs the `clients` dependency group. The tasks are made here, so no data set is downloaded: five-shot questions
+It needs the packages in tests/clients.txt. The tasks are made here, so no data set is downloaded: five-shot questions
 with four answers to score, and a smaller set to answer by generating. Loading the model is not timed on either side.
 """
 

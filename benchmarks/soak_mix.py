@@ -129,7 +129,10 @@ def tool_call(random: Random) -> Request:
 
 
 def translated(random: Random) -> Request:
-    fields, turns = {"model": model(random), "seed": random.getrandbits(32)}, [{"role": "user", "content": text(random)}]
+    fields, turns = (
+        {"model": model(random), "seed": random.getrandbits(32)},
+        [{"role": "user", "content": text(random)}],
+    )
     if random.random() < 0.5:
         return "/v1/responses", fields | {"input": turns, "max_output_tokens": 20}
     return "/v1/messages", fields | {"messages": turns, "max_tokens": 20}

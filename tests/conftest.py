@@ -1,21 +1,58 @@
-import pytest
-import tiny
-import transformers
-from hypothesis import settings
+"""Fixtures, and how the suite runs. PyTorch is imported late, since xdist's controller has no use for it."""
 
-from spanwise.kernels.cpu.library import runnable_libraries
+import os
+
+import pytest
+from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+LONGEST_FIRST = ["ray", "kernels", "device", "triton", "real_model", "pooling", "ranks", "chat_apis", "server"]
+LONGEST_FIRST += ["server_pooling", "families", "vision", "playground", "operation", "matrix", "soak", "fuzzing"]
+
+
+def pytest_configure(config):
+    """Threads spin as they wait, so each worker keeps to one. Tests of threads set SPANWISE_NUM_THREADS, which wins."""
+    if config.getoption("numprocesses", None):
+        os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_collection_modifyitems(items):
+    """So that no worker starts a long file while the other runs out of work."""
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        places = {f"test_{name}": place for place, name in enumerate(LONGEST_FIRST)}
+        items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+
 
 def pytest_runtest_setup(item):
+    from spanwise.kernels.cpu.library import runnable_libraries
+
     if item.get_closest_marker("native") and not runnable_libraries():
         pytest.skip("no native kernels were built for this CPU")
 
 
+def without_skipping(report):
+    if report.skipped and not hasattr(report, "wasxfail") and os.environ.get("SPANWISE_TEST_ALL") == "1":
+        report.outcome, report.longrepr = "failed", f"SPANWISE_TEST_ALL=1 allows no skip. {report.longrepr[2]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return without_skipping((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    return report if item.get_closest_marker("gpu") else without_skipping(report)
+
+
 @pytest.fixture(scope="session")
 def folder(tmp_path_factory):
+    import tiny
+
     path = tmp_path_factory.mktemp("tiny")
     tiny.save_model(path)
     tiny.save_tokenizer(path, tiny.byte_level_tokenizer())
@@ -24,17 +61,23 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def reference(folder):
+    import transformers
+
     return transformers.AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
 
 
 @pytest.fixture(scope="session")
 def tokenizer(folder):
+    import transformers
+
     return transformers.AutoTokenizer.from_pretrained(folder)
 
 
 @pytest.fixture
 def llm(folder):
     """A new engine on the tiny model. Whatever the test did, it must end idle and usable."""
+    import tiny
+
     with tiny.load(folder) as engine:
         yield engine
         assert tiny.held_blocks(engine) == 0

@@ -160,7 +160,8 @@ def test_added_lines_run_alone_and_repeat_no_sample(job):
     assert len({choice["text"] for _, choices in job.answers() for choice in choices}) == 4
 
 
-def test_a_full_disk_stops_the_run_and_loses_nothing(job, capsys):
+def test_a_full_disk_stops_the_run_and_loses_nothing(job, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # the limit would cut that short too
     job.write(samples(30))
     soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (4000, hard))

@@ -1,4 +1,4 @@
-"""LangChain and lm-evaluation-harness, unmodified, against a server of a real model. See the `clients` group."""
+"""LangChain and lm-evaluation-harness, unmodified, against a server of a real model. See clients.txt."""
 
 import json
 import subprocess

@@ -3,7 +3,6 @@
 import base64
 import json
 import math
-import os
 import re
 import shutil
 from pathlib import Path
@@ -36,7 +35,7 @@ def glm():
 @pytest.fixture(scope="module")
 def tab():
     if (chromium := shutil.which("chromium") or shutil.which("chromium-browser")) is None:
-        (pytest.fail if os.environ.get("SPANWISE_TEST_ALL") == "1" else pytest.skip)("Chromium is not installed")
+        pytest.skip("Chromium is not installed")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium, args=FLAGS).new_page()
 

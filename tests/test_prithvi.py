@@ -83,7 +83,7 @@ def test_any_size_is_padded_and_cropped_back(prithvi):
 def test_tiles_are_bit_identical_in_any_batch(prithvi, monkeypatch):
     tiles = [{"pixel_values": torch.randn(6, side, 300), "location_coords": PLACE} for side in (512, 40, 300)]
     together = logits(prithvi, *tiles)
-    monkeypatch.setenv("SPANWISE_NUM_THREADS", "1")
+    monkeypatch.setenv("SPANWISE_NUM_THREADS", "3")
     threads = torch.get_num_threads()
     try:
         assert_close(logits(LLM(PRITHVI, max_num_batched_tokens=1), *tiles), together, atol=0, rtol=0)
