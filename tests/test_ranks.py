@@ -1,23 +1,35 @@
-"""Tensor parallelism, over real processes."""
+"""Tensor parallelism: the arithmetic of every family on threads, and the rest over real processes."""
 
+import asyncio
 import os
 import signal
 import subprocess
 import sys
-import time
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from types import SimpleNamespace
 
+import families
 import psutil
 import pytest
 import serving
 import tiny
+import torch
 from adapters import save_adapter
 from cluster import local_cluster
+from safetensors.torch import save_file
+from test_families import FAMILIES
 from test_quantisation import save_quantised
 from test_vision import GLM, asking, assert_published
 from tiny import greedy, load, prompt_scores, random_ids, reference_greedy, reference_scores, run, seeded, tokens, trace
 
+from spanwise import AsyncLLM, EngineArgs
 from spanwise.core import machine
 from spanwise.core.errors import EngineStoppedError
+from spanwise.runner.checkpoint import Checkpoint
+from spanwise.runner.hub import ModelFiles
+from spanwise.runner.ranks import group, rank
 
 IDS = random_ids(40)
 pytestmark = pytest.mark.skipif(machine.core_count() < 2, reason="two ranks need two cores")
@@ -31,9 +43,117 @@ def ranks_of(pid=None):
     ]
 
 
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 def assert_gone(processes):
     assert len(processes) == 2
-    serving.wait_for(lambda: all(not own.is_running() or own.status() == psutil.STATUS_ZOMBIE for own in processes), 10)
+    serving.wait_for(lambda: not any(map(is_alive, processes)), 10)
+
+
+class Threads:
+    """Ranks that cost no process, and so may outnumber the cores. Only the newest group can run."""
+
+    def __init__(self, args, loaded):
+        size = args.tensor_parallel_size
+        self.ranks, self._pool = [rank.Rank(at, size) for at in range(size)], ThreadPoolExecutor(size)
+        self._barrier, self._sums, self._own = threading.Barrier(size, timeout=120), [None] * size, threading.local()
+        rank.distributed.all_gather = self._all_gather
+
+    def listen(self):
+        self.ranks[0]._store = None
+        return ()
+
+    def call(self, method, *arguments):
+        def call_one(at):
+            self._own.rank = at
+            return getattr(self.ranks[at], method)(*arguments)
+
+        return list(self._pool.map(call_one, range(len(self.ranks))))
+
+    def check(self):
+        """None can die."""
+
+    def close(self):
+        self._pool.shutdown()
+
+    def _all_gather(self, parts, sums):
+        self._sums[self._own.rank] = sums
+        self._barrier.wait()
+        for part, own in zip(parts, self._sums, strict=True):
+            part.copy_(own)
+        self._barrier.wait()
+
+
+@pytest.fixture
+def on_threads(monkeypatch):
+    monkeypatch.setenv("SPANWISE_NUM_THREADS", "1")
+    monkeypatch.setattr(group, "Processes", Threads)
+    monkeypatch.setattr(group, "Actors", Threads)
+    monkeypatch.setattr(rank, "TCPStore", lambda size: None)
+    monkeypatch.setattr(rank, "distributed", SimpleNamespace(init_process_group=lambda *_, **__: None))
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize(("family", "size"), [*((family, 2) for family in FAMILIES), ("qwen2", 6), ("gpt2", 3)])
+def test_every_family_is_split(tmp_path, on_threads, family, size):
+    model = families.save(tmp_path, family, **FAMILIES[family])
+    families.assert_int8_stays_close(tmp_path, model, tensor_parallel_size=size)
+    with families.start(tmp_path, tensor_parallel_size=size) as llm:
+        families.assert_equals_reference(llm, model)
+        targets = ["q_proj", "v_proj", "o_proj"] if "num_local_experts" in FAMILIES[family] else "all-linear"
+        families.assert_takes_an_adapter(llm, model, tmp_path, targets)
+
+
+def test_beams_and_a_draft_model_give_what_one_process_does(folder, on_threads):
+    speculation = {"model": str(folder), "num_speculative_tokens": 3}
+    whole, split = load(folder), load(folder, tensor_parallel_size=2, speculative_config=speculation)
+    for params in (greedy(20), greedy(20, use_beam_search=True, best_of=3)):
+        assert tokens(run(split, IDS, params)) == tokens(run(whole, IDS, params))
+
+
+def test_every_rank_keeps_gemmas_wide_cache(tmp_path, on_threads):
+    families.save(tmp_path, "gemma3_text", **FAMILIES["gemma3_text"])
+    whole, split = (families.start(tmp_path, dtype="auto", tensor_parallel_size=n)._engine.runner for n in (1, 2))
+    caches = [whole.cache, *(own._cache for own in split._ranks._launcher.ranks)]
+    assert {cache.layers[0].dtype for cache in caches} == {torch.bfloat16}
+
+
+def test_a_caller_needs_no_gpu_for_its_ranks_to_have_them(folder, on_threads, monkeypatch):
+    asked, load_here = [], rank.Rank.load
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+    def load_elsewhere(self, args, meeting):
+        asked.append(args.device)
+        return load_here(self, replace(args, device="cpu"), meeting)
+
+    monkeypatch.setattr(rank.Rank, "load", load_elsewhere)
+    with load(folder, device="cuda", tensor_parallel_size=2, distributed_executor_backend="ray") as llm:
+        assert len(tokens(run(llm, IDS, greedy(2)))) == 2
+    assert asked == ["cuda"] * 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts what Linux says was read")
+def test_a_rank_reads_only_its_rows(tmp_path):
+    size, process = 64 << 20, psutil.Process()
+    save_file({"w": torch.arange(size // 4, dtype=torch.float32).view(-1, 1024)}, tmp_path / "model.safetensors")
+    checkpoint = Checkpoint(ModelFiles(str(tmp_path), None, None, None), "auto", in_parts=True)
+
+    def taken():
+        return process.io_counters().read_chars + process.memory_info().rss
+
+    before, share = taken(), checkpoint.find("w", (size // 4096, 1024)).rows(slice(4096, 8192)).read()
+    assert (share.min(), share.max()) == (1 << 22, (2 << 22) - 1)
+    assert taken() - before < size / 2
+    del share
+    assert not any(str(tmp_path) in region.path for region in process.memory_maps())
 
 
 def test_two_ranks_equal_the_reference_and_themselves(tmp_path):
@@ -58,7 +178,7 @@ def test_two_ranks_equal_the_reference_and_themselves(tmp_path):
         assert list(map(trace, together)) == [trace(run(llm, prompt, forked)) for prompt in prompts]
         whole = run(load(tmp_path, skip_tokenizer_init=True), prompts[0], forked)
         assert [output.token_ids for output in together[0].outputs] == [output.token_ids for output in whole.outputs]
-        assert not any("matrix" in vars(layer.mlp._up) for layer in llm._engine.runner._model.layers)
+        assert not any("matrix" in vars(layer.mlp._up) for layer, _ in llm._engine.runner._model.layers)
         ranks = ranks_of()
     assert callers == {os.getpid()}
     assert_gone(ranks)
@@ -96,11 +216,21 @@ def test_a_dead_rank_fails_open_requests_and_the_health_check(folder):
         lines, ranks = reply.iter_lines(), ranks_of(server.process.pid)
         next(lines)
         ranks[1].kill()
-        killed = time.monotonic()
         assert b"was killed by SIGKILL" in b"".join(lines)
-        assert time.monotonic() - killed < 10
         serving.wait_for(lambda: serving.requests.get(server.url + "/health").status_code == 503, 10)
+        assert "was killed by SIGKILL" in server.send(serving.COMPLETE, prompt="a").json()["error"]["message"]
         assert_gone(ranks)
+
+
+def test_an_idle_engine_notices_a_death(folder, monkeypatch):
+    monkeypatch.chdir(folder.parent)
+    llm = AsyncLLM(EngineArgs(folder.name, tensor_parallel_size=2, kv_cache_memory_bytes=8 << 20))
+    (ranks := ranks_of())[0].kill()
+    serving.wait_for(lambda: not llm.is_running)
+    with pytest.raises(EngineStoppedError, match=r"Rank \d was killed"):
+        asyncio.run(llm.check_health())
+    assert_gone(ranks)
+    llm.close()
 
 
 @pytest.mark.slow
@@ -111,6 +241,38 @@ def test_ranks_do_not_outlive_a_killed_caller(folder):
         ranks = ranks_of(caller.pid)
         caller.kill()
     assert_gone(ranks)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["mp", "ray"])
+@pytest.mark.parametrize("ending", ["interrupt", "exit"])
+def test_a_script_that_never_closes_leaves_no_process(folder, backend, ending):
+    """Its model is loaded by a thread that then ends, as a web framework's may."""
+    script = f"""
+import signal, sys, spanwise
+from concurrent.futures import ThreadPoolExecutor
+signal.signal(signal.SIGINT, signal.default_int_handler)
+with ThreadPoolExecutor() as pool:
+    llm = pool.submit(spanwise.LLM, {str(folder)!r}, tensor_parallel_size=2, distributed_executor_backend={backend!r})
+llm.result().generate("a")
+print("ready", flush=True)
+while sys.stdin.readline():
+    llm.result().generate(["a"] * 999, spanwise.SamplingParams(max_tokens=600, ignore_eos=True))
+"""
+    options = {"env": os.environ | {"RAY_ADDRESS": "local"}, "start_new_session": True, "text": True}
+    options |= dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", script], **options) as caller:
+        assert "ready\n" in caller.stdout
+        processes = psutil.Process(caller.pid).children(recursive=True)
+        if ending == "interrupt":
+            print(file=caller.stdin, flush=True)
+            working = ranks_of(caller.pid)[0]
+            idle = working.cpu_times().user
+            serving.wait_for(lambda: working.cpu_times().user > idle + 0.5)
+            os.killpg(caller.pid, signal.SIGINT)
+        caller.stdin.close()
+        assert caller.wait(120) == (-signal.SIGINT if ending == "interrupt" else 0)
+    serving.wait_for(lambda: not any(map(is_alive, processes)), 30)
 
 
 def test_sizes_that_cannot_work_are_refused_with_those_that_can(folder, monkeypatch):

@@ -115,6 +115,26 @@ def test_what_a_replica_reserves(monkeypatch):
         split = plan(num_cpus=3, num_gpus=1, tensor_parallel_size=2, distributed_executor_backend=backend)
         split.take_threads()
         assert (list(split.resources.values()), os.environ["SPANWISE_NUM_THREADS"]) == (resources, threads)
+    assert plan(num_gpus=1, distributed_executor_backend="ray").resources == {"num_cpus": 1, "num_gpus": 1}
+
+
+def test_a_slow_start_is_tried_again_and_leaves_nothing(monkeypatch):
+    nodes, errors = [], [Exception("The current node timed out during startup.")] * 2
+
+    def init(address, _temp_dir, **options):
+        nodes.append(subprocess.Popen([sys.executable, "-c", "input()", _temp_dir], stdin=subprocess.PIPE))
+        if errors:
+            raise errors.pop()
+
+    monkeypatch.setenv("RAY_ADDRESS", "local")
+    monkeypatch.setattr(ray, "init", init)
+    with ray_session():
+        assert [psutil.pid_exists(node.pid) for node in nodes] == [False, False, True]
+        nodes[-1].communicate(b"\n")
+    errors += [ValueError("a bad option")]
+    with pytest.raises(ValueError, match="a bad option"), ray_session():
+        pass
+    assert (len(nodes), psutil.pid_exists(nodes[-1].pid)) == (4, False)
 
 
 def test_options_are_read_from_text(monkeypatch):

@@ -35,7 +35,7 @@ class Roofline:
     @classmethod
     def of(cls, loaded: LoadedModel, args: EngineArgs, ceilings: Ceilings) -> "Roofline":
         """Watches one row go through the model, so that it needs to know no family."""
-        kernels, model, shape, dtype = loaded.kernels, loaded.model, loaded.shape, cache_dtype(args)
+        kernels, model, shape, dtype = loaded.kernels, loaded.model, loaded.shape, cache_dtype(args, loaded.shape)
         rates = {CODES[name]: rate for name, rate in ceilings.operations_per_second.items() if not args.exact}
         float32 = ceilings.operations_per_second["float32"]
 

@@ -131,6 +131,11 @@ class EngineArgs:
         """What to round the weights to, while loading."""
         return QUANTISED_BITS.get(self.quantization or "")
 
+    @property
+    def ranks_are_actors(self) -> bool:
+        """Whether Ray places the layers. A model that is not split stays in the caller's process."""
+        return self.distributed_executor_backend == "ray" and self.tensor_parallel_size > 1
+
     def __post_init__(self) -> None:
         for name in ("model", "tokenizer", "download_dir", "chat_template", "generation_config"):
             if isinstance(value := getattr(self, name), os.PathLike):

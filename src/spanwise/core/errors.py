@@ -18,4 +18,4 @@ def unsupported(field: str, remedy: str = "leave it out") -> InvalidInputError:
 
 
 class EngineStoppedError(RuntimeError):
-    """The engine was shut down before the request could end."""
+    """The engine was shut down, or lost a rank, before the request could end."""

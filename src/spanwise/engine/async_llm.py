@@ -107,9 +107,9 @@ class AsyncLLM:
 
     @property
     def _background(self) -> BackgroundEngine:
-        if self._running is None or not self._running.alive:
-            raise EngineStoppedError("This AsyncLLM has stopped: make a new one.")
-        return self._running
+        if (running := self._running) is None or not running.alive:
+            raise EngineStoppedError((running and running.stop_cause) or "This AsyncLLM has stopped: make a new one.")
+        return running
 
     async def _run(self, build: Callable[..., Request], request_id: str, *arguments: Any) -> AsyncGenerator[Any, None]:
         background, ticket = self._background, object()

@@ -69,7 +69,12 @@ class BackgroundEngine:
 
     @property
     def alive(self) -> bool:
-        return self._ending is None and self._thread.is_alive() and not self.engine.runner.failure
+        return self.stop_cause is None and self._thread.is_alive()
+
+    @property
+    def stop_cause(self) -> str | None:
+        """A rank may die while the engine is idle."""
+        return self.engine.runner.failure or self._ending
 
     def submit(self, requests: Sequence[Request]) -> OutputStream:
         stream = OutputStream(requests)

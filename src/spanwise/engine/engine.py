@@ -4,6 +4,7 @@ import itertools
 import time
 from collections import defaultdict
 from collections.abc import Generator, Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,7 +19,6 @@ from spanwise.core.sequence import Sequence
 from spanwise.engine.intake import Intake
 from spanwise.engine.observer import Observer
 from spanwise.engine.request import Request
-from spanwise.runner.capacity import plan_capacity
 from spanwise.runner.loading import LoadedModel, load_model
 from spanwise.runner.runner import Runner
 from spanwise.scheduling.scheduler import Scheduler
@@ -34,16 +34,18 @@ class Engine:
     @torch.inference_mode(False)  # or the cache could never be written outside that mode
     def __init__(self, args: EngineArgs) -> None:
         speculation = None if args.speculative_config is None else SpeculativeConfig.read(args.speculative_config)
-        model = load_model(args)
-        self.runner = Runner(model, args, plan_capacity(args, model.shape))
+        # The GPUs that are asked for may all be on other machines.
+        own = replace(args, device="auto") if args.ranks_are_actors and args.device == "cuda" else args
+        model = load_model(own)
+        self.runner = Runner(model, args)
         self.capacity = capacity = self.runner.capacity
         try:
-            self.speculator = speculation and _speculator(speculation, args, model, capacity)
+            self.speculator = speculation and _speculator(speculation, own, model, capacity)
             self.intake = Intake(args, model, capacity)
+            self.scheduler = Scheduler(capacity)
         except BaseException:
             self.runner.close()
             raise
-        self.scheduler = Scheduler(capacity)
         self.requests: dict[str, Request] = {}
         self.observer = Observer()
         self._arrivals = itertools.count()
@@ -52,6 +54,8 @@ class Engine:
         logger.info(
             "%s on %s kernels, %d threads, with %s", args.model, model.kernels.name, model.kernels.threads, cache
         )
+        if args.distributed_executor_backend == "ray" and not args.ranks_are_actors:
+            logger.warning("With tensor_parallel_size=1 there are no ranks for Ray to place: the model runs here.")
 
     def add(self, request: Request) -> None:
         if request.id in self.requests:

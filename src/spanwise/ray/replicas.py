@@ -35,7 +35,7 @@ class Replicas:
         if unknown := sorted(engine.keys() - {field.name for field in fields(EngineArgs)}):
             raise InvalidInputError(f"There is no option {unknown[0]!r}: see docs/ray.md.", unknown[0])
         args = EngineArgs(engine.pop("model", None), **engine)
-        if 0 < gpus < 1 and (args.tensor_parallel_size > 1 or args.distributed_executor_backend == "ray"):
+        if 0 < gpus < 1 and args.tensor_parallel_size > 1:
             raise checks.invalid("num_gpus", "0 or 1, as each rank needs a whole GPU", gpus)
         return cls(args, count, cpus, gpus)
 
@@ -47,7 +47,7 @@ class Replicas:
     def resources(self) -> dict[str, Any]:
         """Of one replica's actor. Ranks that are actors reserve their own, which may be on other nodes."""
         args = self.engine_args
-        ranks = 0 if args.distributed_executor_backend == "ray" else args.tensor_parallel_size
+        ranks = 0 if args.ranks_are_actors else args.tensor_parallel_size
         return {"num_cpus": self.num_cpus * ranks, "num_gpus": self.num_gpus * ranks}
 
     def take_threads(self) -> None:

@@ -23,9 +23,9 @@ GPU_WORKING_STATES = 32  # a row's activations, in hidden states
 MOST_GPU_TOKENS = 1 << 23  # a tiny model would get millions of blocks, each an entry for the scheduler
 
 
-def cache_dtype(args: EngineArgs, shape: ModelShape | None = None) -> torch.dtype:
+def cache_dtype(args: EngineArgs, shape: ModelShape) -> torch.dtype:
     if args.kv_cache_dtype == "auto":
-        return torch.float32 if args.exact else torch.bfloat16 if shape and shape.wide_cache else torch.float16
+        return torch.float32 if args.exact else torch.bfloat16 if shape.wide_cache else torch.float16
     dtype: torch.dtype = getattr(torch, args.kv_cache_dtype)
     return dtype
 

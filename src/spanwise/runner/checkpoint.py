@@ -1,5 +1,6 @@
 """Reads a checkpoint's tensors one at a time, as data only."""
 
+import functools
 import pickle
 import zipfile
 import zlib
@@ -24,11 +25,14 @@ SAFETENSORS_DTYPES |= {"I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
 
 
 class Checkpoint:
-    def __init__(self, files: ModelFiles, load_format: str, subfolder: str = "") -> None:
+    def __init__(self, files: ModelFiles, load_format: str, subfolder: str = "", in_parts: bool = False) -> None:
+        """With `in_parts`, cutting a tensor reads only the pages of the file that the cut lies in."""
         self._name = files.name
         self._tensors: dict[str, tuple[tuple[int, ...], Any, Any]] = {}
         for path in _shards(files, load_format, subfolder):
-            self._tensors.update({name: (shape, dtype, read) for name, shape, dtype, read in open_tensors(path)})
+            for name, shape, dtype, read in open_tensors(path):
+                is_mapped = in_parts and path.suffix == ".safetensors"  # a pickled file is mapped anyway, if it can be
+                self._tensors[name] = shape, dtype, functools.partial(_mapped, path, name) if is_mapped else read
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -108,6 +112,13 @@ def _open_safetensors(path: Path) -> Iterator[tuple[str, tuple[int, ...], Any, A
         header = file.get_slice(name)
         dtype = SAFETENSORS_DTYPES.get(header.get_dtype(), header.get_dtype())
         yield name, tuple(header.get_shape()), dtype, lambda name=name: file.get_tensor(name)
+
+
+def _mapped(path: Path, name: str) -> Tensor:
+    """Each has a mapping of its own, so the pages that were read leave the process with it."""
+    with safe_open(path, framework="pt", backend="mmap") as file:
+        tensor: Tensor = file.get_tensor(name)
+    return tensor
 
 
 def _open_pickled(path: Path) -> Iterator[tuple[str, tuple[int, ...], Any, Any]]:

@@ -85,7 +85,7 @@ def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
     def weights(subfolder: str = "") -> Weights:
         if args.load_format == "dummy":
             return Weights(kernels, DummyCheckpoint(config), bits=scheme.bits[0] if scheme else args.bits)
-        checkpoint = Checkpoint(files, args.load_format, subfolder)
+        checkpoint = Checkpoint(files, args.load_format, subfolder, in_parts=shard is not None)
         return Weights(kernels, QuantisedCheckpoint(checkpoint, scheme) if scheme else checkpoint, bits=args.bits)
 
     root = weights()
@@ -93,7 +93,7 @@ def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
         root = replace(root, shard=shard or Shard(0, args.tensor_parallel_size, lambda sums: None))
     model = family(config, root)
     own = [matrix for matrix in root.listed if matrix.is_shard == (shard is not None)]
-    shares_memory = shard is None and kernels.device.type == "cpu" and args.distributed_executor_backend != "ray"
+    shares_memory = shard is None and kernels.device.type == "cpu" and not args.ranks_are_actors
     others = [matrix for matrix in root.listed if matrix.is_shard] * args.tensor_parallel_size if shares_memory else []
     pack_all(args.model, own, root.bits, kernels.device, others)
     pooler = build_pooler(model, shape, config, args, modules, weights)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from spanwise.core.adapters import Adapter
-from spanwise.core.config import Capacity
 from spanwise.core.engine_args import EngineArgs
 from spanwise.core.readout import Draw, Scores
 from spanwise.core.sequence import Sequence
@@ -17,7 +16,7 @@ from spanwise.core.step import Run, Step
 from spanwise.kernels.interface import Batch
 from spanwise.models.vision import Stages
 from spanwise.runner.cache import Cache, Scratch
-from spanwise.runner.capacity import cache_dtype
+from spanwise.runner.capacity import cache_dtype, plan_capacity
 from spanwise.runner.loading import LoadedModel
 from spanwise.runner.passes import Passes
 
@@ -26,16 +25,16 @@ IDLE_ADAPTERS = 7
 
 
 class Runner:
-    def __init__(self, loaded: LoadedModel, args: EngineArgs, capacity: Capacity) -> None:
+    def __init__(self, loaded: LoadedModel, args: EngineArgs) -> None:
         self._model, self._kernels, self._shape = loaded.model, loaded.kernels, loaded.shape
         self.loaded, self._ranks, shape = loaded, None, self._shape
         if args.tensor_parallel_size > 1:
             from spanwise.runner.ranks.group import RankGroup
 
             self._ranks, shape = RankGroup(loaded, args), replace(shape, layers=0)  # only final states are kept here
-        self.capacity = capacity = self._ranks.capacity if self._ranks else capacity
+        self.capacity = capacity = self._ranks.capacity if self._ranks else plan_capacity(args, shape)
         self.cache: Cache | Scratch = (
-            Cache(shape, cache_dtype(args), capacity, self._kernels)
+            Cache(shape, cache_dtype(args, shape), capacity, self._kernels)
             if shape.causal
             else Scratch(shape, capacity, self._kernels)
         )

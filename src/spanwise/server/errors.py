@@ -24,7 +24,7 @@ class ApiError(Exception):
         if isinstance(error, InvalidInputError):
             return cls(400, str(error), error.field)
         if isinstance(error, EngineStoppedError):
-            return cls(503, "The server is shutting down: retry.")
+            return cls(503, str(error))
         if isinstance(error, HTTPException):
             return cls(error.status_code, error.detail)
         return cls(500, "The server failed. Its log has the cause.")

@@ -51,7 +51,7 @@ class Service:
 
     def check_room(self) -> None:
         if not self.llm.is_running:
-            raise ApiError(503, "The engine has stopped.")
+            raise ApiError(503, self.background.stop_cause or "The engine was shut down.")
         if self.open_requests >= self.args.max_queued_requests:
             raise ApiError(503, f"The queue is full, with {self.open_requests} prompts open: retry shortly.")
 

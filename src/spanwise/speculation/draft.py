@@ -8,7 +8,6 @@ from spanwise.core.errors import CheckpointError, InvalidInputError
 from spanwise.core.sequence import Sequence
 from spanwise.core.spans import Prompt, Tokens
 from spanwise.readouts.sampling import Sampler
-from spanwise.runner.capacity import plan_capacity
 from spanwise.runner.loading import LoadedModel, load_model
 from spanwise.runner.runner import Runner
 from spanwise.scheduling.scheduler import Scheduler
@@ -37,8 +36,8 @@ class DraftGuesser(Guesser):
         length = min(capacity.max_model_len, draft.shape.max_positions, config.max_model_len or capacity.max_model_len)
         blocks = min(capacity.blocks, config.disable_by_batch_size * -(-length // capacity.block_size))
         own = replace(own, max_model_len=length, num_gpu_blocks_override=blocks)
-        self._capacity = plan_capacity(own, draft.shape)
-        self._runner = Runner(draft, own, self._capacity)
+        self._runner = Runner(draft, own)
+        self._capacity = self._runner.capacity
         self._vocab_size = min(draft.shape.vocab_size, target.shape.vocab_size)
         self.reset()
 

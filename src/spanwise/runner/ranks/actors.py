@@ -1,6 +1,7 @@
 """Ranks as Ray actors, anywhere in a cluster."""
 
 import os
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -33,7 +34,7 @@ class Actors:
             size, needs = args.tensor_parallel_size, self._needs(args, loaded)
             self._threads = int(needs["CPU"])
             group = ray.util.placement_group([needs] * size, "PACK")
-            stack.callback(ray.util.remove_placement_group, group)
+            stack.callback(self._release, ray.util.remove_placement_group, group)
             if not group.wait(SECONDS_TO_PLACE):
                 message = f"The Ray cluster has no room for {size} ranks of {needs}: free some, or lower {FIELD}."
                 raise InvalidInputError(message, FIELD)
@@ -41,7 +42,7 @@ class Actors:
             place = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy
             self._actors = [kind.options(scheduling_strategy=place(group, at)).remote(at, size) for at in range(size)]
             for actor in self._actors:
-                stack.callback(ray.kill, actor)
+                stack.callback(self._release, ray.kill, actor)
             self._pings: list[Any] = []
             self._held = stack.pop_all()
 
@@ -50,6 +51,7 @@ class Actors:
         return meeting
 
     def call(self, method: str, *arguments: Any) -> list[Any]:
+        self._check_cluster()
         results = waiting = [getattr(actor, method).remote(*arguments) for actor in self._actors]
         while waiting:  # the others may wait for ever on one that failed
             ready, waiting = self._ray.wait(waiting)
@@ -57,6 +59,7 @@ class Actors:
         return list(self._ray.get(results))
 
     def check(self) -> None:
+        self._check_cluster()
         self._pings = self._pings or [actor.__ray_ready__.remote() for actor in self._actors]
         ready, waiting = self._ray.wait(self._pings, num_returns=len(self._pings), timeout=0)
         for ping in ready:
@@ -64,8 +67,17 @@ class Actors:
         self._pings = self._pings if waiting else []
 
     def close(self) -> None:
-        with suppress(self._ray.exceptions.RayError):  # the cluster may be gone
-            self._held.close()
+        self._held.close()
+
+    def _check_cluster(self) -> None:
+        """After `ray.shutdown()`, as at exit, any call to Ray would start a new cluster, and not a private one."""
+        if not self._ray.is_initialized():
+            raise EngineStoppedError("Ray was shut down under the ranks, so the engine has stopped: start it again.")
+
+    def _release(self, release: Callable[[Any], None], held: Any) -> None:
+        with suppress(EngineStoppedError, self._ray.exceptions.RayError):  # the cluster may be gone
+            self._check_cluster()
+            release(held)
 
     def _result(self, rank: int, reference: Any) -> None:
         try:

@@ -5,13 +5,14 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from spanwise.core.adapters import Adapter
-from spanwise.core.config import Capacity
+from spanwise.core.config import Capacity, ModelShape
 from spanwise.core.engine_args import EngineArgs
 from spanwise.core.errors import EngineStoppedError
 from spanwise.core.logs import logger
@@ -32,30 +33,47 @@ class Launcher(Protocol):
         """Calls a method of every `Rank`. It raises as soon as one fails, with `EngineStoppedError` if one died."""
 
     def check(self) -> None:
-        """Raises `EngineStoppedError` if a rank has died. Any thread may call it."""
+        """Raises `EngineStoppedError` if a rank has died."""
 
     def close(self) -> None: ...
 
 
 class RankGroup:
-    """A failure or an interrupt leaves the ranks out of step, so it ends them all."""
+    """A failure or an interrupt leaves the ranks out of step, so it ends them all.
+
+    One thread at a time uses the launcher: Ray must not be shut down under a call.
+    """
 
     def __init__(self, loaded: LoadedModel, args: EngineArgs) -> None:
-        kind = Actors if args.distributed_executor_backend == "ray" else Processes
+        kind = Actors if args.ranks_are_actors else Processes
         self._launcher: Launcher = kind(args, loaded)
         self.failure: str | None = None
-        self._closed, self._device = threading.Event(), loaded.kernels.device
-        self.close = weakref.finalize(self, _close, self._launcher, self._closed)
+        self._closed, self._turn, self._device = threading.Event(), threading.RLock(), loaded.kernels.device
+        self._close = weakref.finalize(self, _close, self._launcher, self._closed, self._turn)
         self._sent: tuple[Adapter, ...] = ()
         self._copies: list[tuple[int, int]] = []
         with self._closing_on_failure():
-            own = replace(args, hf_overrides=loaded.config, skip_tokenizer_init=True, speculative_config=None)
-            plans = self._launcher.call("load", own, self._launcher.listen())
-            on_gpus = [plan for plan in plans if plan is not None]
-            self.capacity: Capacity = min(on_gpus or [plan_capacity(args, loaded.shape)], key=lambda plan: plan.blocks)
+            plans = self._launcher.call("load", _for_ranks(args, loaded), self._launcher.listen())
+            plans = [plan for plan in plans if plan is not None] or [_plan_for_cpus(args, loaded.shape)]
+            self.capacity: Capacity = min(plans, key=lambda plan: plan.blocks)
             self.cache_bytes: int = sum(self._launcher.call("allocate", self.capacity))
-        watched = weakref.ref(self), self._launcher, self._closed
+        watched = weakref.ref(self), self._closed
         threading.Thread(target=_watch, args=watched, name="spanwise-ranks", daemon=True).start()
+
+    def close(self) -> None:
+        """It returns once they are gone, even if another thread began to end them."""
+        with self._turn:
+            self._close()
+
+    def check(self) -> None:
+        """Ends the others if one has died."""
+        with self._turn:
+            try:
+                if not self._closed.is_set():
+                    self._launcher.check()
+            except Exception as error:
+                logger.error("%s", error)
+                self._fail(error)
 
     def copy(self, copies: tuple[tuple[int, int], ...]) -> None:
         """They are made before the next pass."""
@@ -66,7 +84,7 @@ class RankGroup:
     ) -> list[Tensor]:
         """As `Passes`."""
         try:
-            with self._closing_on_failure():
+            with self._turn, self._closing_on_failure():
                 if self._closed.is_set():
                     raise EngineStoppedError("The ranks were stopped: load the model again.")
                 named = [adapter.digest if adapter in self._sent else adapter for adapter in adapters]
@@ -85,22 +103,40 @@ class RankGroup:
             raise
 
     def _fail(self, error: BaseException) -> None:
-        other = f"The ranks were stopped by {type(error).__name__}: {error}"
+        other = f"The ranks were stopped by {type(error).__name__}: {str(error) or 'load the model again.'}"
         self.failure = self.failure or (str(error) if isinstance(error, EngineStoppedError) else other)
         self.close()
 
 
-def _close(launcher: Launcher, closed: threading.Event) -> None:
-    closed.set()
-    launcher.close()
+def _for_ranks(args: EngineArgs, loaded: LoadedModel) -> EngineArgs:
+    """They need none of the caller's functions or files but the checkpoint, and may have another working folder."""
+    folder = Path(args.model).expanduser()
+    return replace(
+        args,
+        model=str(folder.absolute()) if folder.is_dir() else args.model,
+        download_dir=args.download_dir and str(Path(args.download_dir).expanduser().absolute()),
+        hf_overrides=loaded.config,
+        skip_tokenizer_init=True,
+        generation_config="auto",
+        speculative_config=None,
+        compilation_config=None,
+    )
 
 
-def _watch(reference: "weakref.ref[RankGroup]", launcher: Launcher, closed: threading.Event) -> None:
+def _plan_for_cpus(args: EngineArgs, shape: ModelShape) -> Capacity:
+    """Their caches may share one memory, so they are planned as one, with every copy of a KV head."""
+    held = replace(shape, kv_heads=max(shape.kv_heads, args.tensor_parallel_size))
+    return plan_capacity(replace(args, device="cpu"), held)
+
+
+def _close(launcher: Launcher, closed: threading.Event, turn: "threading.RLock") -> None:
+    with turn:
+        closed.set()
+        launcher.close()
+
+
+def _watch(reference: "weakref.ref[RankGroup]", closed: threading.Event) -> None:
     """Notices a death while the engine is idle."""
-    while not closed.wait(WATCH_SECONDS):
-        try:
-            launcher.check()
-        except Exception as error:
-            if not closed.is_set() and (group := reference()) is not None:
-                logger.error("%s", error)
-                group._fail(error)
+    while not closed.wait(WATCH_SECONDS) and (group := reference()) is not None:
+        group.check()
+        del group  # or it could never be collected

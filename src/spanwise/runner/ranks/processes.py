@@ -80,8 +80,9 @@ class Processes:
     def close(self) -> None:
         for process in self._processes:
             process.kill()
-        for process in self._processes:
+        for process, link in zip(self._processes, self._links, strict=True):
             process.communicate()
+            link.close()
 
 
 def _serve(rank: int, size: int, link: Connection) -> None:

@@ -66,8 +66,8 @@ class Rank:
 
     def allocate(self, capacity: Capacity) -> int:
         """Gives the bytes of its cache."""
-        loaded = self._loaded
-        self._cache = Cache(replace(self._shape, hidden_size=1), cache_dtype(self._args), capacity, loaded.kernels)
+        loaded, dtype = self._loaded, cache_dtype(self._args, self._shape)
+        self._cache = Cache(replace(self._shape, hidden_size=1), dtype, capacity, loaded.kernels)
         size = None if self._args.enforce_eager else (capacity.most_rows, self._shape.hidden_size)
         self._passes = Passes(loaded.model, loaded.kernels, loaded.tuning, self._cache.layers, size)
         return self._cache.bytes
