@@ -218,6 +218,16 @@ def test_tokens_that_print_alike_keep_their_own_scores_however_many_are_asked_fo
     assert few == pytest.approx({key: every[key] for key in few}, abs=1e-6)
 
 
+def test_the_operator_sets_the_cap_on_stop_strings(folder):
+    """Some of lm-evaluation-harness's tasks have more than OpenAI allows."""
+    with served(folder, {"max_stop_strings": 6}) as client:
+        for route, field in ((CHAT, "stop"), ("/v1/messages", "stop_sequences")):
+            body = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
+            post(client, route, **body | {field: list("abcdef")})
+            message = post(client, route, 400, **body | {field: list("abcdefg")})["error"]["message"]
+            assert message.startswith(f"{field} holds over 6")
+
+
 def test_threads_follow_the_affinity_mask(monkeypatch):
     for name in ("SPANWISE_NUM_THREADS", "OMP_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)

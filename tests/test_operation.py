@@ -90,7 +90,7 @@ def parsed(monkeypatch):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_config_file_gives_way_to_flags(parsed, tmp_path, encoding):
     lines = ["model: saved", "port: 1234", "max_model_len: 2k", "api-key: [007, no]", "served-model-name: a"]
-    lines += ["enable-prefix-caching: false", "enforce-eager: true", "hf-overrides: {rope_theta: 5}", "seed:"]
+    lines += ["enable-prefix-caching: false", "enforce-eager: true", "hf-overrides: {rope_theta: 5e0}", "seed:"]
     (tmp_path / "server.yaml").write_text("\n".join(lines), encoding=encoding, newline="\r\n")
     engine, server = parsed("--config", tmp_path / "server.yaml", "--port=0", "--served_model_name", "b")
     assert (engine.model, engine.max_model_len, engine.hf_overrides) == ("saved", 2000, {"rope_theta": 5})
@@ -102,6 +102,22 @@ def test_a_config_file_gives_way_to_flags(parsed, tmp_path, encoding):
         ["b"],
     )
     assert parsed("named", "--config", tmp_path / "server.yaml")[0].model == "named"
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("api-key:", "is empty"),
+        ("api_key: []", "is empty"),
+        ("api-key: a\napi_key: b", "api_key is given again on line 2"),
+        ("hf-overrides:\n\ta: 1", "at line 2"),
+        ("seed: 0x_", "not valid YAML"),
+    ],
+)
+def test_a_mistake_in_a_config_file_is_named(tmp_path, capsys, text, named):
+    (tmp_path / "server.yaml").write_text(text)
+    assert main(["serve", "/no/such/model", "--config", str(tmp_path / "server.yaml")]) == 1
+    assert named in capsys.readouterr().err
 
 
 def test_the_key_may_come_from_the_environment(parsed, monkeypatch):

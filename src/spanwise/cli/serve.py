@@ -9,7 +9,6 @@ from typing import Any
 from spanwise.cli.options import add_engine_flags, add_fields, engine_options, field_names, given
 from spanwise.core.engine_args import EngineArgs
 from spanwise.core.errors import InvalidInputError
-from spanwise.core.files import read_text
 from spanwise.core.server_args import ServerArgs
 
 USAGE = "MODEL [options]"
@@ -41,6 +40,7 @@ HELP = {
     "enable_tokenizer_info_endpoint": "serve /tokenizer_info, so that lm-evaluation-harness needs no tokenizer",
     "max_queued_requests": "answer 503 once this many prompts are open (default: 2048)",
     "max_body_bytes": "default: 256M",
+    "max_stop_strings": "in one request (default: 4)",
     "shutdown_timeout": "seconds that open requests get after SIGTERM (default: 30)",
     "enable_log_requests": "log each request, with its prompt",
     "enable_log_outputs": "log each response too",
@@ -88,27 +88,8 @@ def _unwrapped(name: str, values: list[str]) -> list[str]:
 
 def _read_config(path: Path) -> dict[str, Any]:
     """Each entry is read as the flag of its name."""
-    import yaml
-
-    try:
-        entries = yaml.load(read_text(path), yaml.BaseLoader) or {}  # all text, so a key of 007 or "no" stays as typed
-        typed = yaml.safe_load(read_text(path)) or {}
-    except yaml.YAMLError as error:
-        raise InvalidInputError(f"{path} is not valid YAML: {' '.join(str(error).split())}", "config") from None
-    if not isinstance(entries, dict):
-        raise InvalidInputError(f"{path} must map option names to values, as in `port: 8000`.", "config")
+    from spanwise.cli.config_file import read_flags
 
     parser = argparse.ArgumentParser(prog=f"spanwise serve: {path}", usage=argparse.SUPPRESS, allow_abbrev=False)
     add_arguments(parser)
-    switches = {action.dest for action in parser._actions if isinstance(action, argparse.BooleanOptionalAction)}
-    flags = []
-    for name, text in entries.items():
-        flag, value = name.replace("_", "-"), typed.get(name)
-        if flag.replace("-", "_").removeprefix("no_") in switches and isinstance(value, bool):
-            flags.append(f"--{'' if value != flag.startswith('no-') else 'no-'}{flag.removeprefix('no-')}")
-        elif isinstance(value, dict):
-            flags.append(f"--{flag}={json.dumps(value, default=str)}")
-        elif value is not None:
-            items = text if isinstance(text, list) else [text]
-            flags += [f"--{flag}={json.dumps(item) if isinstance(item, dict) else item}" for item in items]
-    return vars(parser.parse_args(flags))
+    return vars(parser.parse_args(read_flags(path, parser)))

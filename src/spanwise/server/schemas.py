@@ -87,7 +87,7 @@ class SamplingFields(BaseModel):
         None, max_length=limits.MOST_BAD_WORDS
     )
     min_tokens: int | None = None
-    stop: str | Annotated[list[str], Field(max_length=limits.MOST_STOPS)] | None = None
+    stop: str | Annotated[list[str], Field(fail_fast=True)] | None = None
     stop_token_ids: Ids | None = None
     ignore_eos: bool | None = None
     logprob_token_ids: Ids | None = None

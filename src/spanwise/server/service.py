@@ -55,6 +55,12 @@ class Service:
         if self.open_requests >= self.args.max_queued_requests:
             raise ApiError(503, f"The queue is full, with {self.open_requests} prompts open: retry shortly.")
 
+    def check_stops(self, field: str, stops: str | list[str] | None) -> None:
+        if isinstance(stops, list) and len(stops) > (most := self.args.max_stop_strings):
+            raise InvalidInputError(
+                f"{field} holds over {most} strings: send fewer, or raise --max-stop-strings.", field
+            )
+
     def conversation(self, messages: Any, body: TemplateFields, add_generation_prompt: bool = True) -> Conversation:
         if body.chat_template is not None and not self.args.trust_request_chat_template:
             message = "chat_template in a request needs a server started with --trust-request-chat-template."
@@ -85,6 +91,7 @@ class Service:
         if body.stream_options and not body.stream:
             raise InvalidInputError("stream_options needs stream to be true.", "stream_options")
         checks.optional_integer("max_tokens", fields.get("max_tokens"), 0, self.parser.max_model_len)
+        self.check_stops("stop", body.stop)
         given = {name: getattr(body, name) for name in SamplingFields.model_fields} | fields
         given["stop"] = body.stop or None  # clients send "" for none
         given["logit_bias"] = {key: _clamped(bias) for key, bias in (body.logit_bias or {}).items()} or None

@@ -7,7 +7,6 @@ from pydantic import BaseModel, Field, SkipValidation
 
 from spanwise.core import checks
 from spanwise.core.errors import unsupported
-from spanwise.server import limits
 from spanwise.server.blocks import as_chat
 from spanwise.server.replies import Json
 from spanwise.server.schemas import ChatBody, Messages, TranslatedBody
@@ -43,7 +42,7 @@ class CountTokensBody(TranslatedBody):
 
 class MessagesBody(CountTokensBody):
     max_tokens: int
-    stop_sequences: list[str] | None = Field(None, max_length=limits.MOST_STOPS)
+    stop_sequences: list[str] | None = Field(None, fail_fast=True)
 
 
 def translated(body: CountTokensBody, **fields: object) -> ChatBody:

@@ -26,6 +26,7 @@ def count_tokens(service: Service, reply_id: str, body: CountTokensBody) -> Resp
 
 class MessagesReply(BlocksReply):
     def __init__(self, service: Service, reply_id: str, body: MessagesBody) -> None:
+        service.check_stops("stop_sequences", body.stop_sequences)
         super().__init__(service, reply_id, translated(body, max_tokens=body.max_tokens, stop=body.stop_sequences))
 
     def summary(self) -> Json:

@@ -1,0 +1,56 @@
+"""Reads a YAML file of options as the flags that it stands for."""
+
+import argparse
+import json
+import re
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from spanwise.core.errors import InvalidInputError
+from spanwise.core.files import read_text
+
+
+class _Loader(yaml.SafeLoader):
+    """Follows YAML 1.2 where PyYAML does not: 1e-5 is a number, and a key may not be repeated."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if (name := str(key.value).replace("_", "-")) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given again on line {key.start_mark.line + 1}.")
+            seen.add(name)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)  # no option is a date
+
+
+def read_flags(path: Path, parser: argparse.ArgumentParser) -> list[str]:
+    source = read_text(path)
+    try:
+        entries = yaml.load(source, yaml.BaseLoader) or {}  # all text, so a key of 007 or "no" stays as typed
+        typed = yaml.load(source, _Loader) or {}
+    except (yaml.YAMLError, ValueError) as error:
+        reason = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
+        raise InvalidInputError(f"{path} is not valid YAML: {reason}", "config") from None
+    if not isinstance(entries, dict):
+        raise InvalidInputError(f"{path} must map option names to values, as in `port: 8000`.", "config")
+
+    switches = {action.dest for action in parser._actions if isinstance(action, argparse.BooleanOptionalAction)}
+    flags = []
+    for name, text in entries.items():
+        flag, value = name.replace("_", "-"), typed.get(name)
+        if flag == "api-key" and value in (None, []):  # as a template leaves it, and the server would be open
+            raise InvalidInputError(f"{name} in {path} is empty: give a key, or remove the line.", "api_key")
+        if flag.replace("-", "_").removeprefix("no_") in switches and isinstance(value, bool):
+            flags.append(f"--{'' if value != flag.startswith('no-') else 'no-'}{flag.removeprefix('no-')}")
+        elif isinstance(value, dict):
+            flags.append(f"--{flag}={json.dumps(value, default=str)}")
+        elif value is not None:
+            items = text if isinstance(text, list) else [text]
+            flags += [f"--{flag}={json.dumps(item) if isinstance(item, dict) else item}" for item in items]
+    return flags
