@@ -45,10 +45,10 @@ def run_batch(engine_args: EngineArgs, args: ServerArgs, source: Path, destinati
     if source.is_file() and destination.exists() and source.samefile(destination):
         raise InvalidInputError(f"{destination} is the input: name another output file.", "output_file")
     processors, total = ProcessorRegistry(args.logits_processors), count_lines(source, args.max_body_bytes)
-    lines = read_lines(source, next(iter(args.served_model_name), engine_args.model), args.max_body_bytes)
-    with contextlib.closing(ResultsFile(destination)) as results:
+    reader = read_lines(source, next(iter(args.served_model_name), engine_args.model), args.max_body_bytes)
+    with contextlib.closing(reader), contextlib.closing(ResultsFile(destination)) as results:
         try:
-            lines = itertools.chain(results.resume(lines), lines)
+            lines = itertools.chain(results.resume(reader), reader)
             if (first := next(lines, None)) is not None:
                 seed = engine_args.seed
                 if results.written:

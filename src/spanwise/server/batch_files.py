@@ -8,7 +8,7 @@ import io
 import json
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -43,7 +43,7 @@ def count_lines(path: Path, most_characters: int) -> int | None:
     return sum(1 for _ in _texts(path, most_characters)) if path.is_file() else None
 
 
-def read_lines(path: Path, model: str, most_characters: int) -> Iterator[Line]:
+def read_lines(path: Path, model: str, most_characters: int) -> Generator[Line, None, None]:
     chain = hashlib.sha256(model.encode(errors="replace"))
     with contextlib.closing(sqlite3.connect("")) as seen:  # it spills to disk, however many ids there are
         seen.execute("CREATE TABLE ids (id TEXT PRIMARY KEY, line INTEGER) WITHOUT ROWID")
@@ -138,9 +138,8 @@ class ResultsFile:
             for text in file:
                 line = next(lines, None)
                 opening = encode_json({"id": line.id})[:-1] if line else b""
-                if line is None or not opening.startswith(
-                    text[: len(opening)].rstrip(b"\0")
-                ):  # a power cut leaves zeros
+                found = text[: len(opening)].rstrip(b"\0")  # a power cut leaves zeros
+                if line is None or not opening.startswith(found):
                     raise self._foreign(line)
                 if not text.endswith(b"\n"):
                     self._file.truncate(file.tell() - len(text))
