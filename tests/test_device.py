@@ -154,7 +154,7 @@ def test_a_wide_cache_is_bfloat16_unless_asked_otherwise():
 @pytest.mark.parametrize(
     ("spoil", "cause", "warns"),
     [
-        (lambda patch: patch.setitem(sys.modules, "triton", None), "pip install 'spanwise[cuda]'", True),
+        (lambda patch: patch.setitem(sys.modules, "triton", None), "pip install '.[cuda]'", True),
         (lambda patch: patch.setattr(torch.cuda, "get_device_capability", lambda: (7, 5)), "capability 7.5", True),
         (lambda patch: patch.setattr(selection, "_is_interpreted", lambda: True), "TRITON_INTERPRET", True),
         (lambda patch: patch.setattr(torch.cuda, "is_available", lambda: False), "finds no GPU", False),

@@ -4,7 +4,7 @@ import math
 import random
 import threading
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -183,13 +183,13 @@ class Intake:
         from spanwise.readouts.grammars import Grammars, Guide
 
         self.parser.require_tokenizer("structured_outputs", "use allowed_token_ids")
-        assert self.detokenizer is not None
+        detokenizer = cast(Detokenizer, self.detokenizer)
         vocab_size = self._shape.vocab_size
         with self._grammars_lock:
             if self._grammars is None:
                 # The bytes are the detokenizer's, so a grammar judges exactly the text that is returned.
-                pieces = [self.detokenizer.bytes_of(token) for token in range(vocab_size)]
-                controls = {name: id for name, id in self.detokenizer.control_ids().items() if id < vocab_size}
+                pieces = [detokenizer.bytes_of(token) for token in range(vocab_size)]
+                controls = {name: id for name, id in detokenizer.control_ids().items() if id < vocab_size}
                 for name, token in controls.items():
                     pieces[token] = name.encode()
                 self._grammars = Grammars(pieces, controls)

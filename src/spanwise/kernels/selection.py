@@ -79,7 +79,7 @@ def _triton_obstacle() -> str | None:
     try:
         import triton  # noqa: F401
     except ImportError as error:
-        return f"Triton cannot be imported ({error}): run pip install 'spanwise[cuda]'"
+        return f"Triton cannot be imported ({error}): run pip install '.[cuda]' in Spanwise's folder"
     return None
 
 

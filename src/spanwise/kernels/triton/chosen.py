@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -56,8 +56,7 @@ def chosen_linear(
     launch(_find_members, (len(matrices),), choices, members, counts, rows, picks, SCANNED_AT_ONCE)
     tile = SMALL if rows * picks <= SMALL.rows * len(matrices) else MEDIUM
     for table in tables:
-        first = matrices[table.first]
-        assert first is not None
+        first = cast(DeviceMatrix, matrices[table.first])
         launch(
             _chosen_linear,
             (tiles(rows, tile.rows), tiles(table.most_outputs, tile.outputs), len(table.entries)),
