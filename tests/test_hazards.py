@@ -17,6 +17,7 @@ import pytest
 import tiny
 import torch
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from serving import CHAT, COMPLETE, strict_json, wait_for, wire
 from starlette.testclient import TestClient
 from test_server_pooling import mock_site
@@ -24,7 +25,7 @@ from test_vision import GLM, asking, noise, saved, url_part
 from tiny import greedy, load, random_ids, run, seeded, tokens, trace
 
 import spanwise
-from spanwise import AsyncEngineArgs, SamplingParams
+from spanwise import AsyncEngineArgs, LoRARequest, SamplingParams
 from spanwise.core import machine
 from spanwise.core.server_args import ServerArgs
 from spanwise.engine.engine import Engine
@@ -175,6 +176,36 @@ def test_an_exif_rotation_is_applied_on_every_route(tmp_path):
         sources = [url, url_part(data)["image_url"]["url"], (tmp_path / "photo.jpg").as_uri()]
         for source in (*sources, data, Image.open(tmp_path / "photo.jpg")):
             assert first_score(source) == pytest.approx(shown, abs=1e-6)
+
+
+def test_a_vision_chat_over_http_has_the_offline_ids():
+    messages = [{"role": "system", "content": "Be brief"}, *seeing(url_part(saved(noise(9, 9))))]
+    expected = load(GLM).chat(messages, greedy(0), use_tqdm=False)[0].prompt_token_ids
+    with served(GLM) as client:
+        reply = post(client, CHAT, messages=messages, max_tokens=1, return_token_ids=True)
+    assert reply["prompt_token_ids"] == expected
+    assert expected.count(expected[0]) == 1
+
+
+def test_an_image_is_encoded_again_for_new_tower_weights_under_the_same_name(tmp_path):
+    weights = {name: tensor for path in GLM.glob("*.safetensors") for name, tensor in load_file(path).items()}
+    name = next(name for name in weights if name.endswith("fc2.weight"))
+    shapes = {"lora_A": (2, weights[name].shape[1]), "lora_B": (len(weights[name]), 2)}
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 2, "lora_alpha": 2}')
+
+    def state(llm):
+        result = run(llm, asking(), greedy(1, hidden_states="last"), lora_request=LoRARequest("same", 1, tmp_path))
+        return result.outputs[0].hidden_states
+
+    warm, states = load(GLM), []
+    for seed in (1, 2):
+        torch.manual_seed(seed)
+        stem = "base_model.model." + name.removesuffix("weight")
+        halves = {f"{stem}{half}.weight": torch.randn(shape) for half, shape in shapes.items()}
+        save_file(halves, tmp_path / "adapter_model.safetensors")
+        states.append(state(warm))
+    torch.testing.assert_close(states[1], state(load(GLM)), atol=1e-5, rtol=1e-5)
+    assert not torch.allclose(*states, atol=1e-3)
 
 
 def test_base64_embeddings_are_little_endian_float32_from_a_16_bit_model(folder, tmp_path):

@@ -128,6 +128,8 @@ def test_prithvi_tensors_and_closed_sources(tmp_path):
             logits = np.frombuffer(base64.b64decode(reply["data"][0]["data"]), np.float32).reshape(1, 2, 96, 64)
             np.testing.assert_allclose(logits, result.outputs.data, atol=1e-5)
         assert "6 bands" in refusal(server, "/pooling", **tensors_message(pixel_values=torch.zeros(5, 32, 32)))
+        for unsafe in (torch.zeros(6, 32, 32).to_sparse(), torch.zeros(1).expand(6, 512, 512)):
+            assert "pixel_values" in refusal(server, "/pooling", **tensors_message(pixel_values=unsafe))
         assert "no tokenizer" in refusal(server, "/pooling", input="text")
         assert "no tokenizer" in refusal(server, "/pooling", messages=[{"role": "user", "content": "text"}])
         server.assert_no_500("/pooling", "PoolingBody", **tensors_message(pixel_values=torch.zeros(6, 8, 8)))
