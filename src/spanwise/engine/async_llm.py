@@ -19,6 +19,7 @@ from spanwise.engine.background import BackgroundEngine, OutputStream
 from spanwise.engine.intake import Intake
 from spanwise.engine.request import Request
 from spanwise.engine.request_logger import RequestLogger
+from spanwise.kernels.memory import release_gpu_memory
 from spanwise.prompts.forms import PromptType
 from spanwise.prompts.tokenizer import Tokenizer
 
@@ -102,6 +103,7 @@ class AsyncLLM:
         """Fails the open requests, stops the thread, and frees the weights and the cache."""
         self._running = None
         self._stop()
+        release_gpu_memory()
 
     close = shutdown
 

@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
+import torch
+
 from spanwise.core.engine_args import EngineArgs
 from spanwise.core.errors import EngineStoppedError, InvalidInputError
 from spanwise.core.logs import logger
@@ -129,7 +131,7 @@ class BackgroundEngine:
                     command()
                     del command  # or an idle engine would keep its last request alive
                 self._deliver(self.engine.step())
-            except EngineStoppedError as error:
+            except (EngineStoppedError, torch.AcceleratorError) as error:  # a fault on a GPU spoils all later work
                 logger.error("The engine has stopped: %s", error)
                 return str(error)
             except BaseException as error:  # a processor may even call sys.exit

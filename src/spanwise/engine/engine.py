@@ -23,7 +23,7 @@ from spanwise.runner.loading import LoadedModel, load_model
 from spanwise.runner.runner import Runner
 from spanwise.scheduling.scheduler import Scheduler
 from spanwise.speculation.config import SpeculativeConfig
-from spanwise.speculation.draft import DraftGuesser
+from spanwise.speculation.draft import DraftGuesser, load_draft
 from spanwise.speculation.ngram import NgramGuesser
 from spanwise.speculation.speculator import Speculator
 
@@ -37,10 +37,11 @@ class Engine:
         # The GPUs that are asked for may all be on other machines.
         own = replace(args, device="auto") if args.ranks_are_actors and args.device == "cuda" else args
         model = load_model(own)
-        self.runner = Runner(model, args)
+        draft = speculation and _draft(speculation, own, model)  # before the cache takes the rest of a GPU
+        self.runner = Runner(model, args, draft)
         self.capacity = capacity = self.runner.capacity
         try:
-            self.speculator = speculation and _speculator(speculation, own, model, capacity)
+            self.speculator = speculation and _speculator(speculation, own, model, draft, capacity)
             self.intake = Intake(args, model, capacity)
             self.scheduler = Scheduler(capacity)
         except BaseException:
@@ -182,11 +183,17 @@ class Engine:
         return output
 
 
-def _speculator(config: SpeculativeConfig, args: EngineArgs, model: LoadedModel, capacity: Capacity) -> Speculator:
+def _draft(config: SpeculativeConfig, args: EngineArgs, model: LoadedModel) -> LoadedModel | None:
     if not hasattr(model.model, "head"):
         raise InvalidInputError(
             f"{args.model} cannot generate text: leave speculative_config out.", "speculative_config"
         )
-    if config.method == "ngram":
+    return None if config.method == "ngram" else load_draft(config, args, model)
+
+
+def _speculator(
+    config: SpeculativeConfig, args: EngineArgs, model: LoadedModel, draft: LoadedModel | None, capacity: Capacity
+) -> Speculator:
+    if draft is None:
         return Speculator(config, NgramGuesser(config.prompt_lookup_min, config.prompt_lookup_max))
-    return Speculator(config, DraftGuesser(config, args, model, capacity))
+    return Speculator(config, DraftGuesser(config, args, model, draft, capacity))

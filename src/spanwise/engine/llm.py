@@ -32,6 +32,7 @@ from spanwise.core.sampling_params import RequestOutputKind, SamplingParams
 from spanwise.engine.engine import Engine
 from spanwise.engine.request import Request
 from spanwise.engine.scoring import Scoring
+from spanwise.kernels.memory import release_gpu_memory
 from spanwise.prompts.chat import Conversation
 from spanwise.prompts.chat_template import template_source
 from spanwise.prompts.forms import PromptType
@@ -188,6 +189,8 @@ class LLM:
             engine, self._loaded = self._loaded, None
             if engine is not None:
                 engine.close()
+                del engine
+                release_gpu_memory()
 
     def __enter__(self) -> Self:
         return self

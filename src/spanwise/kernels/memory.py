@@ -4,6 +4,7 @@ import contextlib
 import gc
 import math
 import mmap
+import threading
 
 import torch
 from torch import Tensor
@@ -13,14 +14,30 @@ from spanwise.kernels.interface import page_shape
 SLAB_BYTES = 256 << 20
 ALIGNMENT = 128
 CPU = torch.device("cpu")
+CAPTURING = threading.Lock()
+"""Held while a CUDA graph is captured, and by work on a whole GPU, which would spoil another thread's capture."""
 
 
-def gpu_room(device: torch.device, share: float) -> tuple[int, int]:
-    """The bytes that are free, and those that this process may still take if it keeps to a share of the whole."""
-    gc.collect()  # an engine that was dropped may still hold its cache
-    torch.cuda.empty_cache()
-    free, whole = torch.cuda.mem_get_info(device)
-    return free, min(free, int(whole * share) - torch.cuda.memory_reserved(device))
+def release_gpu_memory() -> None:
+    """Gives the driver what PyTorch keeps for reuse, which would otherwise count as taken."""
+    if torch.cuda.is_initialized():
+        gc.collect()  # an engine that was dropped may still hold its cache
+        with CAPTURING:
+            torch.cuda.empty_cache()
+
+
+def gpu_bytes_held(device: torch.device) -> int:
+    """By this process."""
+    if device == CPU:
+        return 0
+    release_gpu_memory()
+    return torch.cuda.memory_reserved(device)
+
+
+def gpu_bytes(device: torch.device) -> tuple[int, int]:
+    """Those that are free, and all."""
+    release_gpu_memory()
+    return torch.cuda.mem_get_info(device)
 
 
 def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device = CPU) -> Tensor:

@@ -1,6 +1,7 @@
 """How long a context, how large a step and how many blocks an engine gets."""
 
 import math
+from typing import NamedTuple
 
 import torch
 
@@ -10,17 +11,34 @@ from spanwise.core.engine_args import EngineArgs
 from spanwise.core.errors import InvalidInputError
 from spanwise.core.logs import logger
 from spanwise.kernels.interface import PAGE
-from spanwise.kernels.memory import CPU, gpu_room, page_bytes
-from spanwise.kernels.selection import select_device
+from spanwise.kernels.memory import CPU, gpu_bytes, page_bytes
 
 DEFAULT_CACHE_BYTES = 4 << 30
 DEFAULT_TOKEN_BUDGET = 256  # products are at full speed well below this, and larger steps stall streams
 ENCODER_TOKEN_BUDGET = 512  # more, and a step's activations outgrow the CPU's caches
 GPU_TOKEN_BUDGET, GPU_ENCODER_TOKEN_BUDGET = 2048, 8192
 DEFAULT_SEQUENCES = 256
-GPU_WORKING_BYTES = 1 << 30  # for logits, graphs and towers
+GPU_WORKING_BYTES = 1 << 30  # for graphs, towers and adapters
 GPU_WORKING_STATES = 32  # a row's activations, in hidden states
+GPU_WORKING_LOGITS = 5  # a row of logits, with the copies and keys that sampling and scoring make
 MOST_GPU_TOKENS = 1 << 23  # a tiny model would get millions of blocks, each an entry for the scheduler
+
+
+class GpuRoom(NamedTuple):
+    """In bytes, once the weights are there."""
+
+    allowed: int
+    """What is left of the engine's share."""
+    free: int
+    states_on_host: bool = False
+    """Whether final hidden states are kept in this machine's memory, by a caller whose ranks have the GPUs."""
+
+
+def gpu_room(args: EngineArgs, device: torch.device, weight_bytes: int) -> GpuRoom | None:
+    if device == CPU:
+        return None
+    free, whole = gpu_bytes(device)
+    return GpuRoom(min(free, int(whole * args.gpu_memory_utilization) - weight_bytes), free)
 
 
 def cache_dtype(args: EngineArgs, shape: ModelShape) -> torch.dtype:
@@ -43,35 +61,37 @@ def context_length(args: EngineArgs, shape: ModelShape) -> int | None:
     return args.max_model_len
 
 
-def plan_capacity(args: EngineArgs, shape: ModelShape) -> Capacity:
-    """On a GPU, call it once the weights are there."""
-    asked_length, device = context_length(args, shape), select_device(args.device)
+def plan_capacity(
+    args: EngineArgs, shape: ModelShape, gpu: GpuRoom | None = None, draft: ModelShape | None = None
+) -> Capacity:
+    """For the CPU, or for a `gpu`, which is left room for as many blocks of a `draft` model."""
+    asked_length = context_length(args, shape)
     length = asked_length or shape.default_positions or shape.max_positions
     sequences = args.max_num_seqs or DEFAULT_SEQUENCES
     if not shape.causal:
-        budget = args.max_num_batched_tokens or max(
-            ENCODER_TOKEN_BUDGET if device == CPU else GPU_ENCODER_TOKEN_BUDGET, length
-        )
+        budget = args.max_num_batched_tokens or max(GPU_ENCODER_TOKEN_BUDGET if gpu else ENCODER_TOKEN_BUDGET, length)
         return Capacity(length, 0, PAGE, budget, sequences, prefix_caching=False)
 
     asked_size = args.block_size or PAGE
     block_size = asked_size + -asked_size % PAGE
     if block_size != asked_size:
         logger.warning("block_size=%d is rounded up to %d, which changes no result.", asked_size, block_size)
-    page = page_bytes(shape.layers, shape.kv_heads, shape.head_dim, cache_dtype(args, shape))
-    block_bytes = page * block_size // PAGE + block_size * shape.hidden_size * 4
+    block_bytes = _block_bytes(args, shape, block_size)
 
-    budget = args.max_num_batched_tokens or (DEFAULT_TOKEN_BUDGET if device == CPU else GPU_TOKEN_BUDGET)
-    if device == CPU:
+    budget = args.max_num_batched_tokens or (GPU_TOKEN_BUDGET if gpu else DEFAULT_TOKEN_BUDGET)
+    if gpu is None:
         available = machine.available_memory()
         wanted = max(min(DEFAULT_CACHE_BYTES, available // 4) // block_bytes, math.ceil(length / block_size))
         limit, blocks = "the memory available", min(wanted, available * 3 // 4 // block_bytes)
     else:
-        available, allowed = gpu_room(device, args.gpu_memory_utilization)
-        allowed -= GPU_WORKING_BYTES + budget * GPU_WORKING_STATES * shape.hidden_size * 4
+        floats = budget * GPU_WORKING_STATES * shape.hidden_size + sequences * GPU_WORKING_LOGITS * shape.vocab_size
+        available, allowed = gpu.free, max(0, gpu.allowed - GPU_WORKING_BYTES - 4 * floats)
         wanted = math.ceil(max(MOST_GPU_TOKENS, length) / block_size)
         limit = f"gpu_memory_utilization={args.gpu_memory_utilization} with {available >> 20} MiB free on the GPU"
-        blocks = min(wanted, max(0, allowed) // block_bytes)
+        blocks = min(wanted, allowed // (block_bytes + (_block_bytes(args, draft, block_size) if draft else 0)))
+        if gpu.states_on_host:
+            fitting = machine.available_memory() // 2 // (block_size * shape.hidden_size * 4)
+            limit, blocks = ("the caller's memory", fitting) if fitting < blocks else (limit, blocks)
     if args.num_gpu_blocks_override:
         limit, blocks = "num_gpu_blocks_override", math.ceil(args.num_gpu_blocks_override * asked_size / block_size)
     elif args.kv_cache_memory_bytes:
@@ -96,3 +116,8 @@ def plan_capacity(args: EngineArgs, shape: ModelShape) -> Capacity:
         max_sequences=sequences,
         prefix_caching=args.enable_prefix_caching is not False,
     )
+
+
+def _block_bytes(args: EngineArgs, shape: ModelShape, block_size: int) -> int:
+    page = page_bytes(shape.layers, shape.kv_heads, shape.head_dim, cache_dtype(args, shape))
+    return page * block_size // PAGE + block_size * shape.hidden_size * 4

@@ -5,6 +5,7 @@ import torch
 from spanwise.core import machine
 from spanwise.core.engine_args import QUANTISED_BITS
 from spanwise.core.errors import InvalidInputError
+from spanwise.kernels.memory import gpu_bytes
 from spanwise.layers.weights import Listed
 
 SPARE_SHARE = 0.05  # for a matrix being read, activations and the least cache
@@ -12,7 +13,7 @@ SPARE_SHARE = 0.05  # for a matrix being read, activations and the least cache
 
 def pack_all(name: str, matrices: list[Listed], bits: int | None, device: torch.device, beside: list[Listed]) -> None:
     """`beside` are matrices that other processes will put in the same memory."""
-    room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else machine.available_memory()
+    room = gpu_bytes(device)[0] if device.type == "cuda" else machine.available_memory()
     room = int(room * (1 - SPARE_SHARE))
 
     def needed(bits: int | None) -> int:

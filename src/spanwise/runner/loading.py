@@ -10,6 +10,7 @@ from spanwise.core.engine_args import EngineArgs
 from spanwise.core.errors import CheckpointError, InvalidInputError
 from spanwise.core.files import read_json
 from spanwise.kernels.interface import Kernels
+from spanwise.kernels.memory import gpu_bytes_held
 from spanwise.kernels.selection import select_kernels
 from spanwise.layers.shard import Shard
 from spanwise.layers.tuning import Tuning
@@ -54,6 +55,8 @@ class LoadedModel:
     generation: GenerationConfig
     tuning: Tuning
     adapters: AdapterStore
+    gpu_bytes: int
+    """What loading it took of a GPU."""
 
 
 def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
@@ -62,6 +65,7 @@ def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
     Under tensor parallelism, a rank gives its `shard` and holds only that, and the caller holds the rest.
     """
     kernels = select_kernels(may_round=not args.exact, device=args.device)
+    held_before = gpu_bytes_held(kernels.device)
     files = ModelFiles(args.model, args.revision, args.download_dir, args.hf_token)
     folder = files.fetch([*CONFIG_FILES, *SentenceModules.FILES])
     config = _read_config(folder, args)
@@ -98,7 +102,8 @@ def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
     pack_all(args.model, own, root.bits, kernels.device, others)
     pooler = build_pooler(model, shape, config, args, modules, weights)
     adapters = AdapterStore(args, shape, root.tuning.targets)
-    return LoadedModel(model, config, pooler, shape, kernels, tokenizer, generation, root.tuning, adapters)
+    taken = max(0, gpu_bytes_held(kernels.device) - held_before)
+    return LoadedModel(model, config, pooler, shape, kernels, tokenizer, generation, root.tuning, adapters, taken)
 
 
 def _check_quantization(args: EngineArgs, scheme: Scheme | None) -> None:

@@ -16,7 +16,7 @@ from spanwise.core.step import Run, Step
 from spanwise.kernels.interface import Batch
 from spanwise.models.vision import Stages
 from spanwise.runner.cache import Cache, Scratch
-from spanwise.runner.capacity import cache_dtype, plan_capacity
+from spanwise.runner.capacity import cache_dtype, gpu_room, plan_capacity
 from spanwise.runner.loading import LoadedModel
 from spanwise.runner.passes import Passes
 
@@ -25,14 +25,20 @@ IDLE_ADAPTERS = 7
 
 
 class Runner:
-    def __init__(self, loaded: LoadedModel, args: EngineArgs) -> None:
+    def __init__(self, loaded: LoadedModel, args: EngineArgs, draft: LoadedModel | None = None) -> None:
+        """A `draft` model on the same GPU is left room for a cache of its own."""
         self._model, self._kernels, self._shape = loaded.model, loaded.kernels, loaded.shape
         self.loaded, self._ranks, shape = loaded, None, self._shape
+        draft_shape, draft_bytes = (draft.shape, draft.gpu_bytes) if draft else (None, 0)
         if args.tensor_parallel_size > 1:
             from spanwise.runner.ranks.group import RankGroup
 
-            self._ranks, shape = RankGroup(loaded, args), replace(shape, layers=0)  # only final states are kept here
-        self.capacity = capacity = self._ranks.capacity if self._ranks else plan_capacity(args, shape)
+            self._ranks = RankGroup(replace(loaded, gpu_bytes=loaded.gpu_bytes + draft_bytes), args, draft_shape)
+            capacity, shape = self._ranks.capacity, replace(shape, layers=0)  # only final states are kept here
+        else:
+            gpu = gpu_room(args, self._kernels.device, loaded.gpu_bytes + draft_bytes)
+            capacity = plan_capacity(args, shape, gpu, draft_shape)
+        self.capacity = capacity
         self.cache: Cache | Scratch = (
             Cache(shape, cache_dtype(args, shape), capacity, self._kernels)
             if shape.causal
@@ -44,8 +50,10 @@ class Runner:
         self._tuning, self._device = loaded.tuning, self._kernels.device
         self._adapters: tuple[Adapter, ...] = ()
         vocabulary = self._shape.vocab_size
+        # On a GPU, each slice of a step's logits would be one more wait for the device.
+        least_rows = capacity.max_sequences if self._device.type == "cuda" and shape.causal else 1
         self._logits = torch.empty(
-            max(1, LOGITS_BYTES // (4 * vocabulary)), vocabulary, dtype=torch.float32, device=self._device
+            max(least_rows, LOGITS_BYTES // (4 * vocabulary)), vocabulary, dtype=torch.float32, device=self._device
         )
         self._layer_states: dict[int, Tensor] = {}
         self._begun: tuple[View, Stages] | None = None

@@ -20,22 +20,20 @@ SHARED_OPTIONS = ("download_dir", "hf_token", "load_format", "skip_tokenizer_ini
 class DraftGuesser(Guesser):
     """Each sequence has a shadow, made of those of its positions that have token ids."""
 
-    def __init__(self, config: SpeculativeConfig, args: EngineArgs, target: LoadedModel, capacity: Capacity) -> None:
-        own = EngineArgs(
-            str(config.model),
-            revision=config.revision,
-            quantization=config.quantization,
-            enforce_eager=config.enforce_eager or args.enforce_eager,
+    def __init__(
+        self, config: SpeculativeConfig, args: EngineArgs, target: LoadedModel, draft: LoadedModel, capacity: Capacity
+    ) -> None:
+        length = min(capacity.max_model_len, draft.shape.max_positions, config.max_model_len or capacity.max_model_len)
+        blocks = min(capacity.blocks, config.disable_by_batch_size * -(-length // capacity.block_size))
+        own = replace(
+            _draft_args(config, args),
             block_size=capacity.block_size,
             enable_prefix_caching=capacity.prefix_caching,
             max_num_batched_tokens=capacity.token_budget,
             max_num_seqs=capacity.max_sequences,
-            **{name: getattr(args, name) for name in SHARED_OPTIONS},
+            max_model_len=length,
+            num_gpu_blocks_override=blocks,
         )
-        draft = _load(own, target)
-        length = min(capacity.max_model_len, draft.shape.max_positions, config.max_model_len or capacity.max_model_len)
-        blocks = min(capacity.blocks, config.disable_by_batch_size * -(-length // capacity.block_size))
-        own = replace(own, max_model_len=length, num_gpu_blocks_override=blocks)
         self._runner = Runner(draft, own)
         self._capacity = self._runner.capacity
         self._vocab_size = min(draft.shape.vocab_size, target.shape.vocab_size)
@@ -111,7 +109,18 @@ class DraftGuesser(Guesser):
         return [token for rows, logits in runner.logits(states) for token in runner.sample(logits, draws[rows])]
 
 
-def _load(args: EngineArgs, target: LoadedModel) -> LoadedModel:
+def _draft_args(config: SpeculativeConfig, args: EngineArgs) -> EngineArgs:
+    return EngineArgs(
+        str(config.model),
+        revision=config.revision,
+        quantization=config.quantization,
+        enforce_eager=config.enforce_eager or args.enforce_eager,
+        **{name: getattr(args, name) for name in SHARED_OPTIONS},
+    )
+
+
+def load_draft(config: SpeculativeConfig, target_args: EngineArgs, target: LoadedModel) -> LoadedModel:
+    args = _draft_args(config, target_args)
     try:
         draft = load_model(args)
     except CheckpointError:  # it needs no tokenizer of its own, and any other fault will come again

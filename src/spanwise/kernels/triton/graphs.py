@@ -2,12 +2,14 @@
 
 import gc
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from spanwise.kernels.interface import Batch, Forward
+from spanwise.kernels.memory import CAPTURING
 
 BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 MOST_PAGES = 1 << 20
@@ -61,19 +63,26 @@ class CudaCapture:
         self._device, self._pool, self._stream = device, torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
 
     def __call__(self, work: Work) -> Work:
-        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
-        gc.disable()  # freeing an older graph would spoil the capture
-        try:
-            # Other threads may go on using the device.
-            capturing = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
-            with torch.cuda.device(self._device), torch.inference_mode(False), capturing:
-                outputs = work()
-        finally:
-            if collecting:
-                gc.enable()
+        graph = torch.cuda.CUDAGraph()
+        # Other threads may go on using the device.
+        capturing = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
+        with CAPTURING, _no_collection(), torch.cuda.device(self._device), torch.inference_mode(False), capturing:
+            outputs = work()
 
         def replay() -> list[Tensor]:
             graph.replay()
             return outputs
 
         return replay
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Freeing an older graph would spoil a capture."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()

@@ -16,11 +16,12 @@ from spanwise.core.config import Capacity, ModelShape
 from spanwise.core.engine_args import EngineArgs
 from spanwise.core.errors import EngineStoppedError
 from spanwise.core.logs import logger
-from spanwise.runner.capacity import plan_capacity
+from spanwise.runner.capacity import GpuRoom, plan_capacity
 from spanwise.runner.loading import LoadedModel
 from spanwise.runner.ranks.actors import Actors
 from spanwise.runner.ranks.processes import Processes
 from spanwise.runner.ranks.rank import Order
+from spanwise.runner.ranks.sizes import rank_shape
 
 WATCH_SECONDS = 0.5
 
@@ -44,7 +45,7 @@ class RankGroup:
     One thread at a time uses the launcher: Ray must not be shut down under a call.
     """
 
-    def __init__(self, loaded: LoadedModel, args: EngineArgs) -> None:
+    def __init__(self, loaded: LoadedModel, args: EngineArgs, draft: ModelShape | None = None) -> None:
         kind = Actors if args.ranks_are_actors else Processes
         self._launcher: Launcher = kind(args, loaded)
         self.failure: str | None = None
@@ -53,9 +54,9 @@ class RankGroup:
         self._sent: tuple[Adapter, ...] = ()
         self._copies: list[tuple[int, int]] = []
         with self._closing_on_failure():
-            plans = self._launcher.call("load", _for_ranks(args, loaded), self._launcher.listen())
-            plans = [plan for plan in plans if plan is not None] or [_plan_for_cpus(args, loaded.shape)]
-            self.capacity: Capacity = min(plans, key=lambda plan: plan.blocks)
+            rooms = self._launcher.call("load", _for_ranks(args, loaded), self._launcher.listen())
+            gpus = [room for room in rooms if room is not None]
+            self.capacity = _plan_for_gpus(args, loaded, gpus, draft) if gpus else _plan_for_cpus(args, loaded.shape)
             self.cache_bytes: int = sum(self._launcher.call("allocate", self.capacity))
         watched = weakref.ref(self), self._closed
         threading.Thread(target=_watch, args=watched, name="spanwise-ranks", daemon=True).start()
@@ -123,10 +124,18 @@ def _for_ranks(args: EngineArgs, loaded: LoadedModel) -> EngineArgs:
     )
 
 
+def _plan_for_gpus(args: EngineArgs, loaded: LoadedModel, gpus: list[GpuRoom], draft: ModelShape | None) -> Capacity:
+    """By the fullest. The caller may share any of them, so each is left room for what the caller holds."""
+    allowed, free = min(gpu.allowed for gpu in gpus) - loaded.gpu_bytes, min(gpu.free for gpu in gpus)
+    on_host = loaded.kernels.device.type == "cpu"
+    shape = rank_shape(loaded.shape, args.tensor_parallel_size)
+    return plan_capacity(args, shape, GpuRoom(allowed, free, on_host), None if on_host else draft)
+
+
 def _plan_for_cpus(args: EngineArgs, shape: ModelShape) -> Capacity:
     """Their caches may share one memory, so they are planned as one, with every copy of a KV head."""
     held = replace(shape, kv_heads=max(shape.kv_heads, args.tensor_parallel_size))
-    return plan_capacity(replace(args, device="cpu"), held)
+    return plan_capacity(args, held)
 
 
 def _close(launcher: Launcher, closed: threading.Event, turn: "threading.RLock") -> None:

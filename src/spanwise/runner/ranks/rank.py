@@ -14,12 +14,13 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 from spanwise.core.adapters import Adapter
 from spanwise.core.config import Capacity
 from spanwise.core.engine_args import EngineArgs
-from spanwise.kernels.selection import select_kernels
+from spanwise.kernels.selection import select_device
 from spanwise.layers.shard import Shard
 from spanwise.runner.cache import Cache
-from spanwise.runner.capacity import cache_dtype, plan_capacity
+from spanwise.runner.capacity import GpuRoom, cache_dtype, gpu_room
 from spanwise.runner.loading import load_model
 from spanwise.runner.passes import Passes
+from spanwise.runner.ranks.sizes import rank_shape
 
 
 class Order(NamedTuple):
@@ -52,17 +53,20 @@ class Rank:
         self._store = TCPStore(host, port, self._size, True, wait_for_workers=False, master_listen_fd=listener.detach())
         return host, port
 
-    def load(self, args: EngineArgs, meeting: tuple[str, int]) -> Capacity | None:
-        """Gives what its GPU has room for, if it has one."""
-        if (device := select_kernels(False, args.device).device).type == "cuda":
-            torch.cuda.set_device(self._rank % torch.cuda.device_count())  # under Ray it sees only its own
+    def load(self, args: EngineArgs, meeting: tuple[str, int]) -> GpuRoom | None:
+        """Gives the room on its GPU, if it has one."""
+        gpu = None
+        if select_device(args.device).type == "cuda":
+            gpu = torch.device("cuda", self._rank % torch.cuda.device_count())  # under Ray it sees only its own
+            torch.cuda.set_device(gpu)
         store = TCPStore(*meeting, self._size) if self._rank else self._store
+        # Told its device, NCCL starts at once, and not after the cache has taken the memory.
         distributed.init_process_group(
-            "nccl" if device.type == "cuda" else "gloo", store=store, rank=self._rank, world_size=self._size
+            "nccl" if gpu else "gloo", store=store, rank=self._rank, world_size=self._size, device_id=gpu
         )
         self._args, self._loaded = args, load_model(args, Shard(self._rank, self._size, self._add_up))
-        self._shape = replace(self._loaded.shape, kv_heads=max(1, self._loaded.shape.kv_heads // self._size))
-        return plan_capacity(args, self._shape) if device.type == "cuda" else None
+        self._shape = rank_shape(self._loaded.shape, self._size)
+        return gpu_room(args, self._loaded.kernels.device, self._loaded.gpu_bytes)
 
     def allocate(self, capacity: Capacity) -> int:
         """Gives the bytes of its cache."""

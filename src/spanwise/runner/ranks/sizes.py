@@ -1,5 +1,7 @@
 """Which numbers of ranks a model and a machine allow."""
 
+from dataclasses import replace
+
 import torch
 
 from spanwise.core import machine
@@ -25,6 +27,11 @@ def check_devices(args: EngineArgs, shape: ModelShape, count: int, kind: str) ->
         sizes = [size for size in _sizes(shape) if size <= max(1, count)]
         message = f"{FIELD}={args.tensor_parallel_size} is more than the {kind} at hand ({count}): use one of {sizes}."
         raise InvalidInputError(message, FIELD)
+
+
+def rank_shape(shape: ModelShape, size: int) -> ModelShape:
+    """With the KV heads that one of `size` ranks holds."""
+    return replace(shape, kv_heads=max(1, shape.kv_heads // size))
 
 
 def local_devices(device: torch.device) -> tuple[int, str]:
