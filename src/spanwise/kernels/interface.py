@@ -163,6 +163,10 @@ class Kernels(ABC, Generic[Matrix]):
         Among equal logits, the lower id ranks first.
         """
 
+    def with_exact_attention(self) -> "Kernels[Matrix]":
+        """Kernels whose attention over a float32 cache rounds nothing to fewer bits."""
+        return self
+
     def batch(self, columns: list[list[int]]) -> Batch:
         return Batch(*(torch.from_numpy(np.array(column, np.int32)) for column in columns))
 

@@ -24,9 +24,17 @@ def narrow(x, TYPE: tl.constexpr):
 
 
 @triton.jit
+def _as_tf32(x):
+    """What a tensor core reads of a float32."""
+    return (x.to(tl.uint32, bitcast=True) >> 13 << 13).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def dot(left, right, total, EXACT: tl.constexpr):
     """`total + left @ right`. Float32 operands go through tensor cores as TF32 unless it is `EXACT`."""
     if INTERPRETED:  # in float64, as the order of NumPy's sums depends on the shapes
+        if left.dtype == tl.float32 and not EXACT:
+            left, right = _as_tf32(left), _as_tf32(right)
         total += tl.dot(left.to(tl.float32).to(tl.float64), right.to(tl.float32).to(tl.float64)).to(tl.float32)
     else:
         total = tl.dot(left, right, total, input_precision="ieee" if EXACT else "tf32")

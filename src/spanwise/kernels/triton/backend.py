@@ -98,6 +98,9 @@ class TritonKernels(Kernels[DeviceMatrix]):
     def score(self, logits: Tensor, ids: Tensor, top: int, normalise: bool) -> tuple[Tensor, Tensor, Tensor]:
         return sampling.score(logits.contiguous(), ids.contiguous(), top, normalise)
 
+    def with_exact_attention(self) -> "TritonKernels":
+        return TritonKernels(self.device, self.threads, may_round=False)
+
     def batch(self, columns: list[list[int]]) -> Batch:
         joined = upload(np.fromiter(chain.from_iterable(columns), np.int32), self.device)
         return Batch(*joined.split([len(column) for column in columns]))

@@ -21,10 +21,10 @@ ROUTERS = {"gate", "router"}
 class Product(nn.Module):
     """Takes the place of an `nn.Linear`. Its `weight` is NaN, so a model that bypasses it fails its trial."""
 
-    def __init__(self, layer: Linear, outputs: int, inputs: int, added: Tensor | None = None) -> None:
+    def __init__(self, layer: Linear, weight: Tensor, added: Tensor | None = None) -> None:
         super().__init__()
-        self._layer, self.out_features, self.in_features = layer, outputs, inputs
-        self.weight, self._added = _placeholder(outputs, inputs), added
+        self._layer, self.weight, self._added = layer, weight, added
+        self.out_features, self.in_features = weight.shape
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, self.in_features).float().contiguous()
@@ -111,14 +111,15 @@ class Modules:
         weights, (outputs, inputs), has_bias = self._weights, module.weight.shape, module.bias is not None
         if isinstance(module, Conv1D):
             weights, outputs, inputs = transposed(weights), inputs, outputs
+        weight = _placeholder(outputs, inputs, device=weights.kernels.device)  # some models send their rows to it
         if f"{name}.weight" in self._tied:
             if not is_head:
                 raise UnfitError(f"{name} shares its weights with another layer")
-            return Product(self.embedding, outputs, inputs, self.model.get_submodule(name).bias)
+            return Product(self.embedding, weight, self.model.get_submodule(name).bias)
         stored = self._module_name(module.weight)
         if is_head:
-            return Product(OutputLayer(weights, stored, outputs, inputs, has_bias), outputs, inputs)
-        product = Product(Projection(weights, inputs, {stored: outputs}, has_bias), outputs, inputs)
+            return Product(OutputLayer(weights, stored, outputs, inputs, has_bias), weight)
+        product = Product(Projection(weights, inputs, {stored: outputs}, has_bias), weight)
         self.tunable[f"{stored}.weight"] = product
         return product
 
@@ -135,6 +136,6 @@ def _only_multiplies(module: Any) -> bool:
         return False
 
 
-def _placeholder(*shape: int) -> Tensor:
+def _placeholder(*shape: int, device: torch.device | None = None) -> Tensor:
     """It takes no memory."""
-    return torch.tensor(math.nan, dtype=torch.float32).expand(shape)
+    return torch.tensor(math.nan, dtype=torch.float32, device=device).expand(shape)
