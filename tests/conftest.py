@@ -16,6 +16,8 @@ def pytest_configure(config):
     """Threads spin as they wait, so each worker keeps to one. Tests of threads set SPANWISE_NUM_THREADS, which wins."""
     if config.getoption("numprocesses", None):
         os.environ["OMP_NUM_THREADS"] = "1"
+    if "gpu" not in config.getoption("markexpr"):  # the other tests are of the CPU, and device="auto" would leave it
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def pytest_collection_modifyitems(items):
@@ -26,8 +28,12 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
+    import torch
+
     from spanwise.kernels.cpu.library import runnable_libraries
 
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU, and `make test-gpu`")
     if item.get_closest_marker("native") and not runnable_libraries():
         pytest.skip("no native kernels were built for this CPU")
 

@@ -35,6 +35,8 @@ class Gpu(TorchFunctionMode):
             return ANSWERS[name]
         if is_there and name in ("numpy", "__array__"):
             raise TypeError("can't convert cuda:0 device type tensor to numpy")
+        if is_there and name == "_has_compatible_shallow_copy_type":
+            return False  # or a module that is moved would keep its parameters, and only swap their data
         if name == "pin_memory":
             return args[0].clone()
         if name == "mm" and is_there and (dtype := kwargs.pop("out_dtype", None)):
@@ -44,13 +46,13 @@ class Gpu(TorchFunctionMode):
         if name == "to" and len(args) > 1 and isinstance(args[1], torch.device | str | Tensor):
             is_tensor = isinstance(args[1], Tensor)
             target = (GPU if isinstance(args[1], OnGpu) else "cpu") if is_tensor else args[1]
-            args = args if is_tensor else (args[0], "cpu", *args[2:])
+            args = args if is_tensor else (args[0], _on_host(args[1]), *args[2:])
         elif name in ("copy_", "__setitem__") and isinstance(args[-1], OnGpu) and not isinstance(args[0], OnGpu):
             self._wait(name)
         elif is_there and name != "copy_":
             self._check_together(name, args, tensors)
         if kwargs.get("device") is not None:
-            kwargs["device"] = "cpu"
+            kwargs["device"] = _on_host(kwargs["device"])
         goes_there = is_there if target is None else torch.device(target).type == "cuda"
         crosses = target is not None and goes_there != isinstance(next(iter(tensors), None), OnGpu)
         if is_there and (name in WAITING or not goes_there):
@@ -81,6 +83,10 @@ class Gpu(TorchFunctionMode):
             raise RuntimeError(f"Expected all tensors to be on the same device in {name}, but found cuda:0 and cpu")
 
 
+def _on_host(device):
+    return "cpu" if torch.device(device).type == "cuda" else device
+
+
 class Recapture:
     """Stands in for a CUDA graph: the work runs again with the host out of reach, and fills the same outputs."""
 
@@ -105,10 +111,10 @@ class Recapture:
 
 
 @contextlib.contextmanager
-def gpu(monkeypatch, free=6 << 30, whole=8 << 30, held=1 << 30):
+def gpu(monkeypatch, free=6 << 30, whole=8 << 30):
     """Makes PyTorch report a GPU. Interpreted kernels insist that their tensors are on it."""
     answers = {"is_available": True, "current_device": 0, "get_device_capability": (8, 0), "empty_cache": None}
-    for name, answer in (answers | {"mem_get_info": (free, whole), "memory_reserved": held}).items():
+    for name, answer in (answers | {"mem_get_info": (free, whole), "memory_reserved": 0}).items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     _guard_kernels(monkeypatch)

@@ -1,5 +1,6 @@
-"""The engine on a stand-in GPU, behind the portable kernels: where tensors lie, the cache's size, and graphs."""
+"""The engine on a GPU: where tensors lie, the cache's size, and graphs. A stand-in runs the portable kernels."""
 
+import asyncio
 import json
 import logging
 import subprocess
@@ -7,32 +8,39 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import families
 import pytest
 import stand_in
 import tiny
 import torch
+import transformers
+from adapters import save_adapter
 from PIL import Image
 from safetensors.torch import load_file
 from stand_in import GPU
 from tiny import greedy, load, random_ids, run, seeded, tokens
 from torch.testing import assert_close
 
-from spanwise import LLM
+from spanwise import LLM, AsyncEngineArgs, AsyncLLM, DryProcessor
+from spanwise.core import machine
 from spanwise.core.config import ModelShape
 from spanwise.core.engine_args import EngineArgs
-from spanwise.core.errors import InvalidInputError
+from spanwise.core.errors import EngineStoppedError, InvalidInputError
 from spanwise.core.spans import DeviceVectors
-from spanwise.kernels import selection
+from spanwise.kernels import memory, selection
 from spanwise.kernels.interface import Batch
 from spanwise.kernels.portable import PortableKernels
 from spanwise.kernels.triton import graphs
-from spanwise.runner.capacity import cache_dtype, plan_capacity
+from spanwise.runner.capacity import GpuRoom, gpu_room, plan_capacity
+from spanwise.runner.ranks import group
 from spanwise.runner.runner import Runner
+from spanwise.sampling_params import BeamSearchParams
 
 pytest.importorskip("triton")
 
 DATA, IDS, CLOSE = Path(__file__).parent / "data", random_ids(37), {"atol": 2e-4, "rtol": 1e-4}
 EIGHT_BILLION = ModelShape(128256, 4096, 32, 8, 128, 8192)
+A_TOKEN = 32 * 8 * 128 * 2 * 2 + 4096 * 4
 
 
 class PortableOnGpu(PortableKernels):
@@ -54,6 +62,12 @@ def gpu(monkeypatch):
     monkeypatch.setattr(selection, "_triton_kernels", lambda device, threads, may_round: PortableOnGpu(threads))
     with stand_in.gpu(monkeypatch) as mode:
         yield mode
+
+
+@pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
+def any_gpu(request):
+    if request.param == "stand-in":
+        request.getfixturevalue("gpu")
 
 
 def on_both(folder, work, **options):
@@ -78,10 +92,12 @@ def test_the_stand_in_refuses_what_cuda_does(gpu):
         {"repetition_penalty": 1.5, "presence_penalty": 1, "frequency_penalty": 1, "logprobs": 0},
         {"logit_bias": {5: 3}, "allowed_token_ids": [2, 5, 6, 7], "min_tokens": 2, "logprobs": 0},
         {"bad_words": ["the"], "logits_processors": [tiny.script([9, 8, 7, 6])], "logprobs": 0},
+        {"logits_processors": [DryProcessor(allowed_length=1)], "logprobs": 0},
+        {"structured_outputs": {"regex": "[a-m]{20}"}, "logprobs": 0},
     ],
-    ids=["scores", "penalties", "masks", "processors"],
+    ids=["scores", "penalties", "masks", "processors", "dry", "grammar"],
 )
-def test_text(gpu, folder, options):
+def test_text(any_gpu, folder, options):
     def work(llm):
         result = run(llm, tiny.STORY, seeded(4, **options))
         entries = [*(result.prompt_logprobs or [None])[1:], *(e for output in result.outputs for e in output.logprobs)]
@@ -90,12 +106,99 @@ def test_text(gpu, folder, options):
     on_both(folder, work)
 
 
-def test_pooling(gpu, folder):
+def test_pooling(any_gpu, folder):
     on_both(folder, lambda llm: [result.outputs.embedding for result in llm.embed(["a", tiny.STORY], use_tqdm=False)])
 
 
+def test_beams_and_hidden_states(any_gpu, folder):
+    def work(llm):
+        (found,) = llm.beam_search([IDS], BeamSearchParams(3, 4, ignore_eos=True))
+        states = run(llm, IDS, greedy(2, hidden_states="all", hidden_layers=[1, -1])).outputs[0].hidden_states
+        return [(beam.tokens, beam.cum_logprob) for beam in found.sequences], states
+
+    on_both(folder, work)
+
+
+@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+def test_speculation(any_gpu, folder, method):
+    config = {"method": method} | ({"prompt_lookup_min": 1} if method == "ngram" else {"model": str(folder)})
+
+    def work(llm):
+        guesses = []
+        llm._engine.observer.speculated = lambda guessed, accepted: guesses.append(guessed)
+        found = tokens(run(llm, IDS, greedy(8, allowed_token_ids=IDS[:3])))
+        assert guesses
+        return found
+
+    on_both(folder, work, speculative_config=config)
+
+
+def test_adapters(any_gpu, folder, reference, tmp_path):
+    prompts, adapters = [{"prompt_token_ids": IDS}] * 2, [save_adapter(reference, tmp_path)[0], None]
+
+    def work(llm):
+        results = llm.generate(prompts, greedy(2, prompt_logprobs=0), lora_request=adapters, use_tqdm=False)
+        return [(tiny.prompt_scores(result)[1:], tokens(result)) for result in results]
+
+    on_both(folder, work)
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),
+        ("gpt2", {}),
+        ("gemma2", {"head_dim": 16, "sliding_window": 11}),
+        ("granitemoe", {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    ],
+)
+def test_other_families_and_the_fallback(any_gpu, tmp_path, family, config):
+    model, llm = families.save(tmp_path, family, **config), families.start(tmp_path)
+    assert llm._engine.runner.cache.layers[0].is_cuda
+    families.assert_equals_reference(llm, model)
+
+
+def test_an_encoder_with_a_classifier(any_gpu, tmp_path):
+    families.save(tmp_path, "bert", transformers.AutoModelForSequenceClassification)
+
+    def work(llm):
+        return [result.outputs.probs for result in llm.classify([IDS, IDS[:5]], use_tqdm=False)]
+
+    on_both(tmp_path, work, skip_tokenizer_init=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("eager", [False, True])
+def test_two_ranks_over_nccl(folder, reference, eager):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    with load(folder, tensor_parallel_size=2, enforce_eager=eager, enable_prefix_caching=False) as llm:
+        together = llm.generate([IDS, IDS[5:]], greedy(6, logprobs=1), use_tqdm=False)
+        assert tiny.trace(together[0]) == tiny.trace(run(llm, IDS, greedy(6, logprobs=1)))
+    assert tokens(together[0]) == tiny.reference_greedy(reference, IDS, 6)
+
+
+@pytest.mark.gpu
+def test_closing_gives_the_memory_back(folder):
+    before = memory.gpu_bytes_held(GPU)
+    with load(folder, kv_cache_memory_bytes=1 << 30) as llm:
+        run(llm, IDS, greedy(2))
+    assert torch.cuda.memory_reserved(GPU) - before < 100 << 20
+
+
+def test_a_fault_on_the_gpu_stops_a_server(folder, monkeypatch):
+    def fault(self, step):
+        raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
+
+    monkeypatch.setattr(Runner, "execute", fault)
+    engine = AsyncLLM(AsyncEngineArgs(model=folder, num_gpu_blocks_override=44))
+    with pytest.raises(EngineStoppedError, match="illegal memory access"):
+        asyncio.run(anext(engine.generate("a", greedy(), "0")))
+    assert not engine.is_running
+
+
 def test_embeddings_stay_on_the_device_and_share_the_cache_with_those_from_the_host(
-    gpu, folder, reference, monkeypatch
+    any_gpu, folder, reference, monkeypatch
 ):
     llm, rows, seen, embed = (
         load(folder, max_num_batched_tokens=20),
@@ -116,38 +219,75 @@ def test_embeddings_stay_on_the_device_and_share_the_cache_with_those_from_the_h
         run(llm, {"prompt_embeds": there}, greedy(1))
 
 
-def test_images(gpu):
+def test_images(any_gpu):
     case, image = json.loads((DATA / "glm4v-tiny/case.json").read_text()), Image.open(DATA / "glm4v-tiny/case.png")
     prompt = {"prompt": case["prompt"], "multi_modal_data": {"image": image.convert("RGB")}}
     assert tokens(run(load(DATA / "glm4v-tiny"), prompt, greedy(3))) == case["token_ids"][:3]
 
 
-def test_prithvi(gpu):
+def test_prithvi(any_gpu):
     case = load_file(DATA / "prithvi-tiny/case.safetensors")
     tile = {"pixel_values": case["pixel_values_small"].to(GPU), "location_coords": case["location_coords"]}
     on_both(DATA / "prithvi-tiny", lambda llm: llm.encode({"multi_modal_data": tile}, use_tqdm=False)[0].outputs.data)
 
 
-@pytest.mark.parametrize(("share", "free", "gibibytes"), [(0.9, 64, 54), (0.5, 64, 22), (0.9, 30, 28)])
+def plan(weights=0, **options):
+    args = EngineArgs("model", **options)
+    return plan_capacity(args, EIGHT_BILLION, gpu_room(args, GPU, weights))
+
+
+@pytest.mark.parametrize(("share", "free", "gibibytes"), [(0.9, 64, 53.4), (0.5, 64, 21.4), (0.9, 30, 27.4)])
 def test_the_cache_takes_what_is_left_of_its_share(monkeypatch, share, free, gibibytes):
-    """Of 80 GiB, the weights hold 16 and a step is left 2."""
-    with stand_in.gpu(monkeypatch, free << 30, 80 << 30, 16 << 30):
-        capacity = plan_capacity(EngineArgs("model", gpu_memory_utilization=share), EIGHT_BILLION)
-    a_token = 32 * 8 * 128 * 2 * 2 + 4096 * 4
-    assert capacity.blocks * 16 * a_token == pytest.approx(gibibytes << 30, rel=0.005)
+    """Of 80 GiB, the weights hold 16 and a step is left 2.6."""
+    with stand_in.gpu(monkeypatch, free << 30, 80 << 30):
+        capacity = plan(16 << 30, gpu_memory_utilization=share)
+    assert capacity.blocks * 16 * A_TOKEN == pytest.approx(gibibytes * 2**30, rel=0.005)
     assert capacity.token_budget == 2048
 
 
 def test_a_cache_that_does_not_fit_is_refused(gpu):
     with pytest.raises(InvalidInputError, match=r"limited by gpu_memory_utilization=0\.2 with 6144 MiB free"):
-        plan_capacity(EngineArgs("model", gpu_memory_utilization=0.2), EIGHT_BILLION)
+        plan(gpu_memory_utilization=0.2)
     with pytest.raises(InvalidInputError, match=r"kv_cache_memory_bytes asks for .* 6144 MiB is available"):
-        plan_capacity(EngineArgs("model", kv_cache_memory_bytes=7 << 30), EIGHT_BILLION)
+        plan(kv_cache_memory_bytes=7 << 30)
 
 
-def test_a_wide_cache_is_bfloat16_unless_asked_otherwise():
-    wide, options = replace(EIGHT_BILLION, wide_cache=True), ({}, {"dtype": "float32"}, {"kv_cache_dtype": "float16"})
-    chosen = [cache_dtype(EngineArgs("model", **each), wide) for each in options]
+def test_an_engine_has_a_share_of_its_own_and_divides_it_with_a_draft(gpu, folder, monkeypatch):
+    def blocks(**options):
+        return load(folder, kv_cache_memory_bytes=None, gpu_memory_utilization=0.14, **options)._engine.capacity.blocks
+
+    alone = blocks()
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 1 << 30)  # by another engine
+    assert blocks() == alone
+    assert blocks(speculative_config={"model": str(folder)}) == alone // 2
+
+
+class RanksOnGpus:
+    """Stands in for ranks elsewhere, of which the second has less room."""
+
+    def __init__(self, args, loaded):
+        self.listen = self.check = self.close = lambda: None
+
+    def call(self, method, *arguments):
+        return [GpuRoom(size << 20, 2 << 30) for size in (1200, 1100)] if method == "load" else [0, 0]
+
+
+def test_ranks_size_the_cache_for_a_caller_with_no_gpu(folder, monkeypatch):
+    monkeypatch.setattr(group, "Actors", RanksOnGpus)
+    split = {"device": "cuda", "tensor_parallel_size": 2, "distributed_executor_backend": "ray"}
+    runner = LLM(folder, **split)._engine.runner
+    one_head = replace(runner.loaded.shape, kv_heads=1)
+    assert runner.capacity == plan_capacity(EngineArgs("model"), one_head, GpuRoom(1100 << 20, 2 << 30))
+
+    monkeypatch.setattr(machine, "available_memory", lambda: 4 << 20)
+    assert LLM(folder, kv_cache_memory_bytes=9 << 20, **split)._engine.capacity.blocks
+    assert LLM(folder, **split)._engine.capacity.blocks == (2 << 20) // (16 * tiny.WIDTH * 4)
+
+
+def test_a_wide_cache_is_bfloat16_unless_asked_otherwise(tmp_path):
+    families.save(tmp_path, "gemma3_text", head_dim=16)
+    options = {"dtype": "auto"}, {"dtype": "float32"}, {"dtype": "auto", "kv_cache_dtype": "float16"}
+    chosen = [families.start(tmp_path, **each)._engine.runner.cache.layers[0].dtype for each in options]
     assert chosen == [torch.bfloat16, torch.float32, torch.float16]
 
 
@@ -186,11 +326,10 @@ def test_settings_that_cannot_work_are_refused(monkeypatch):
 
 
 def test_the_cpu_imports_no_triton(folder):
-    script = "import sys, spanwise; spanwise.LLM(sys.argv[1], device=sys.argv[2]).generate('a'); print(*sys.modules)"
-    device = "cpu" if torch.cuda.is_available() else "auto"
-    done = subprocess.run([sys.executable, "-c", script, folder, device], capture_output=True, text=True, check=True)
+    script = "import sys, spanwise; spanwise.LLM(sys.argv[1]).generate('a'); print(*sys.modules)"
+    done = subprocess.run([sys.executable, "-c", script, folder], capture_output=True, text=True, check=True)
     assert "spanwise.kernels.selection" in done.stdout
-    assert "triton" not in done.stdout
+    assert not {"triton", "spanwise.kernels.triton"} & set(done.stdout.split())
 
 
 def test_graphs_are_bucketed_padded_and_fed_through_fixed_buffers(gpu, monkeypatch):

@@ -28,6 +28,8 @@ from spanwise.lora.request import LoRARequest
 INTERPRETED = bool(os.environ.get("TRITON_INTERPRET"))
 ORACLE, GPU = PortableKernels(1), stand_in.GPU
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
+SIZES = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+SMALL = {"skip_tokenizer_init": True, "num_gpu_blocks_override": 4, "max_model_len": 16}
 
 
 @pytest.fixture(autouse=True)
@@ -287,8 +289,7 @@ def test_padding_rows_write_nothing_and_change_nothing(stood_in, monkeypatch):
 def model(tmp_path_factory):
     """A random Llama in bfloat16, with an adapter in a subfolder."""
     folder, random = tmp_path_factory.mktemp("model"), torch.Generator().manual_seed(0)
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 50, "num_hidden_layers": 1}
-    config = sizes | {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_attention_heads": 2}
+    config = SIZES | {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
     (folder / "config.json").write_text(json.dumps(config))
     matrices = [f"self_attn.{letter}_proj" for letter in "qkvo"] + [
         f"mlp.{name}_proj" for name in ("gate", "up", "down")
@@ -308,10 +309,22 @@ def model(tmp_path_factory):
     return folder
 
 
+@pytest.fixture
+def capture(stood_in, monkeypatch):
+    """Lets an engine take the stand-in for a GPU, and gives what stands in for its graphs."""
+    if not INTERPRETED:
+        return None
+    recapture = stand_in.Recapture(stood_in)
+    monkeypatch.setattr(graphs, "CudaCapture", lambda device: recapture)
+    monkeypatch.setattr(selection, "_is_interpreted", lambda: False)
+    monkeypatch.setattr(attention, "PROGRAMS", 1)
+    return recapture
+
+
 def generate(model, prompts, adapters, **options):
     """Each request's tokens, and the scores of its prompt and of its tokens."""
     params = SamplingParams(seed=1, max_tokens=2, logprobs=0, prompt_logprobs=0)
-    with LLM(model, skip_tokenizer_init=True, num_gpu_blocks_override=4, max_model_len=16, **options) as llm:
+    with LLM(model, **SMALL | options) as llm:
         results = llm.generate(
             [{"prompt_token_ids": ids} for ids in prompts], params, lora_request=adapters, use_tqdm=False
         )
@@ -323,21 +336,63 @@ def generate(model, prompts, adapters, **options):
 @pytest.mark.parametrize(
     ("options", "tolerance"), [({"dtype": "float32"}, 1e-4), ({"quantization": "int4"}, 0.05)], ids=["exact", "int4"]
 )
-def test_a_model_with_an_adapter_on_the_gpu_with_and_without_graphs(model, options, tolerance, stood_in, monkeypatch):
+def test_a_model_with_an_adapter_on_the_gpu_with_and_without_graphs(model, options, tolerance, capture, monkeypatch):
     prompts, adapters = [[5, 6, 7], [5, 6]], [LoRARequest("tuned", 1, str(model / "lora")), None]
-    expected = generate(model, prompts, adapters, device="cpu", **options)
+    with monkeypatch.context() as patch:
+        patch.setenv("SPANWISE_KERNELS", "portable")
+        expected = generate(model, prompts, adapters, **options)
     assert abs(expected[1][0][0] - expected[1][1][0]) > 2 * tolerance  # the adapter shows
-    if INTERPRETED:
-        capture = stand_in.Recapture(stood_in)
-        monkeypatch.setattr(graphs, "CudaCapture", lambda device: capture)
-        monkeypatch.setattr(selection, "_is_interpreted", lambda: False)
-        monkeypatch.setattr(attention, "PROGRAMS", 1)
     tokens, scores = generate(model, prompts, adapters, device="cuda", **options)
     assert tokens == expected[0]
     assert_close(scores, expected[1], atol=tolerance, rtol=0)
     alone = generate(model, prompts[1:], None, device="cuda", enforce_eager=True, max_num_batched_tokens=1, **options)
     assert alone == (tokens[1:], scores[1:])
     assert not INTERPRETED or (capture.captures, capture.replays) == (2, 2)
+
+
+def assert_states_agree(folder, tolerance, **options):
+    """Of two prompts, which leave their graph some padding."""
+
+    def states(device):
+        with LLM(folder, device=device, **SMALL | options) as llm:
+            results = llm.encode([[5, 6, 7], [8, 9]], pooling_task="token_embed", use_tqdm=False)
+        return [result.outputs.data for result in results]
+
+    assert_close(states("cuda"), states("cpu"), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"architectures": ["MixtralForCausalLM"], "num_local_experts": 3, "num_experts_per_tok": 2},
+        {"architectures": ["Gemma3ForCausalLM"], "head_dim": 16, "sliding_window": 2},
+        {"architectures": ["BertModel"]},
+    ],
+    ids=["experts", "windows", "encoder"],
+)
+def test_other_families_fit_in_a_graph(tmp_path, capture, config):
+    (tmp_path / "config.json").write_text(json.dumps(SIZES | {"num_key_value_heads": 1} | config))
+    assert_states_agree(tmp_path, 1e-5, load_format="dummy", dtype="float32")
+    assert not INTERPRETED or capture.replays == 1
+
+
+def test_the_fallback_passes_its_trial_though_products_round(tmp_path, capture):
+    import transformers
+
+    config = transformers.Olmo2Config(**SIZES, initializer_range=0.3, eos_token_id=2)
+    transformers.Olmo2ForCausalLM(config).bfloat16().save_pretrained(tmp_path)
+    assert_states_agree(tmp_path, 0.02)
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="only the stand-in counts copies")
+def test_a_step_makes_one_copy_to_the_host(model, stood_in, capture, monkeypatch):
+    monkeypatch.setattr("spanwise.runner.runner.LOGITS_BYTES", 1)
+    plain = SamplingParams(temperature=0, max_tokens=2, ignore_eos=True)
+    edited = SamplingParams(max_tokens=2, ignore_eos=True, top_k=5, repetition_penalty=1.2, logit_bias={3: 1})
+    with LLM(model, device="cuda", **SMALL) as llm:
+        before = stood_in.reads
+        llm.generate([[5], [6]], [plain, edited], use_tqdm=False)
+    assert (capture.replays, stood_in.reads - before) == (2, 2)
 
 
 @pytest.mark.skipif(not INTERPRETED, reason="needs Triton's interpreter")

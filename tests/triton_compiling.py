@@ -91,7 +91,8 @@ def every_variant():
         heads = Heads(32, 8, dim, 0.1, *((4096, 50) if dim in (80, 256) else ()))
         yield f"attention {dim} {dtype} {exact=}", lambda h=heads, d=dtype, e=exact: attend(h, d, e, h.window)
     for queries, keys, window in ((12, 12, 1), (28, 4, 0), (71, 1, 0)):
-        yield f"attention {queries}/{keys}", lambda h=Heads(queries, keys, 64, 0.1, window): attend(h, F16, True)
+        heads = Heads(queries, keys, 64, 0.1, window)
+        yield f"attention {queries}/{keys}", lambda h=heads: attend(h, F16, True)
     for extras in (False, True):
         yield "rows", lambda e=extras: row_kernels(e)
     for vocabulary in (1, 50257, 128256):
