@@ -82,12 +82,27 @@ def test_a_bad_or_duplicate_request_harms_no_other(engine):
     assert len(tokens(asyncio.run(main()))) == 30
 
 
-def test_a_failed_step_fails_the_open_requests_and_the_engine_goes_on(engine):
+@pytest.mark.parametrize("error", [SystemExit, KeyboardInterrupt, asyncio.CancelledError])
+def test_a_processor_that_exits_ends_its_request_alone(engine, error):
     def leave(output_ids, logits):
-        raise SystemExit
+        raise error
 
-    with pytest.raises(RuntimeError, match="SystemExit"):
-        asyncio.run(collect(engine.generate(IDS, greedy(logits_processors=[leave]), "a")))
+    async def main():
+        other = engine.generate(IDS, ENDLESS, "other")
+        await anext(other)
+        (failed,) = await collect(engine.generate(IDS, greedy(logits_processors=[leave]), "a"))
+        await engine.abort("other")
+        return failed.outputs[0], (await collect(other))[-1].outputs[0]
+
+    failed, other = asyncio.run(main())
+    assert (failed.finish_reason, failed.stop_reason, other.finish_reason) == ("error", f"{error.__name__}: ", "abort")
+
+
+def test_a_failed_step_fails_the_open_requests_and_the_engine_goes_on(engine, monkeypatch):
+    monkeypatch.setattr(engine._background.engine.runner, "execute", lambda step: 1 / 0)
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        asyncio.run(collect(engine.generate(IDS, greedy(), "a")))
+    monkeypatch.undo()
     assert asyncio.run(collect(engine.generate(IDS, greedy(), "a")))[-1].finished
 
 

@@ -136,5 +136,7 @@ class AsyncLLM:
                 tensors = [span.rows for span in prompt.spans if isinstance(span, Vectors)]
                 tensors += [t for span in prompt.spans if isinstance(span, Media) for t in span.tensors.values()]
                 ids = [token for token in prompt.token_ids if token is not None] or None
-                self._request_logger.log_inputs(request.id, prompt.text, ids, tensors, request.params, None)
+                self._request_logger.log_inputs(
+                    request.id, prompt.text, ids, tensors, request.params, request.lora_request
+                )
         return self._background.submit(requests)

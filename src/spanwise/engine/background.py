@@ -134,7 +134,7 @@ class BackgroundEngine:
             except (EngineStoppedError, torch.AcceleratorError) as error:  # a fault on a GPU spoils all later work
                 logger.error("The engine has stopped: %s", error)
                 return str(error)
-            except BaseException as error:  # a processor may even call sys.exit
+            except BaseException as error:  # such as a panic in a compiled library
                 logger.exception("A step failed, and with it every open request.")
                 self.engine.reset()
                 self._fail_all(RuntimeError, f"A step of the engine failed: {type(error).__name__}: {error}")

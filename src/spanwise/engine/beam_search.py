@@ -28,7 +28,7 @@ class BeamRequest(GenerationRequest):
         if cut is None and not self.open:
             try:
                 cut = self._select()
-            except Exception as error:  # such as from a processor's `clone`
+            except BaseException as error:  # such as from a processor's `clone`
                 fail(cut := self._live[0].sequence, error)
         if self.open:
             return []

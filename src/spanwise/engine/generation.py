@@ -20,8 +20,7 @@ class GenerationRequest(Request):
         detokenizer: Detokenizer | None,
         lora_request: LoRARequest | None = None,
     ) -> None:
-        super().__init__(sequence)
-        self.lora_request = lora_request
+        super().__init__(sequence, lora_request)
         self.params, self._detokenizer = params, detokenizer
         self._choices = {0: Choice(sequence, params, detokenizer)}
         self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None

@@ -127,9 +127,8 @@ class Intake:
         reading = Reading.from_options(tokenization or {}, params.truncate_prompt_tokens, pooling=True)
         reading = replace(reading, adapter=self.adapters.load(adapter))
         parsed, reads_cache = self.parser.parse(prompt, reading, max_tokens=0), not params.skip_reading_prefix_cache
-        return PoolingRequest(
-            self._sequence(request_id, parsed, [readout], priority, reads_cache, reading.adapter), params, readout
-        )
+        sequence = self._sequence(request_id, parsed, [readout], priority, reads_cache, reading.adapter)
+        return PoolingRequest(sequence, params, readout, adapter)
 
     def _sequence(
         self,
@@ -179,8 +178,9 @@ class Intake:
         guide = params.structured_outputs and self._guide(params.structured_outputs, plan.ending_ids, bans)
         return (Beam if params.use_beam_search else Sampler)(plan, Adjustments(params, prompt, bans), guide)
 
-    def _guide(self, structure: StructuredOutputsParams, ending_ids: frozenset[int], bans: Bans) -> "Guide":
-        from spanwise.readouts.grammars import Grammars, Guide
+    def grammars(self) -> "Grammars":
+        """The vocabulary is indexed when the first grammar comes."""
+        from spanwise.readouts.grammars import Grammars
 
         self.parser.require_tokenizer("structured_outputs", "use allowed_token_ids")
         detokenizer = cast(Detokenizer, self.detokenizer)
@@ -193,9 +193,15 @@ class Intake:
                 for name, token in controls.items():
                     pieces[token] = name.encode()
                 self._grammars = Grammars(pieces, controls)
-        guide = Guide(self._grammars, self._grammars.compile(structure), ending_ids)
+            return self._grammars
+
+    def _guide(self, structure: StructuredOutputsParams, ending_ids: frozenset[int], bans: Bans) -> "Guide":
+        from spanwise.readouts.grammars import Guide
+
+        grammars = self.grammars()
+        guide = Guide(grammars, grammars.compile(structure), ending_ids)
         # NumPy's, as PyTorch would start a second pool of threads beside the engine's.
-        first = np.zeros(vocab_size, np.float32)
+        first = np.zeros(self._shape.vocab_size, np.float32)
         guide.apply(torch.from_numpy(first))
         first[bans.banned_after([])] = -math.inf
         if first[bans.allowed or slice(None)].max() < 0:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from spanwise.core.adapters import LoRARequest
 from spanwise.core.outputs import Output, PoolingOutput, PoolingRequestOutput, RequestMetrics
 from spanwise.core.pooling_params import PoolingParams
 from spanwise.core.sequence import Sequence
@@ -15,7 +16,8 @@ from spanwise.readouts.pooling import TensorReadout
 class Request(ABC):
     params: Any
 
-    def __init__(self, sequence: Sequence) -> None:
+    def __init__(self, sequence: Sequence, lora_request: LoRARequest | None) -> None:
+        self.lora_request = lora_request
         self.id, self.first, self.sequences = sequence.request_id, sequence, [sequence]
         self.open = {sequence}
         """Its sequences whose end has not been reported."""
@@ -56,8 +58,10 @@ class Request(ABC):
 
 
 class PoolingRequest(Request):
-    def __init__(self, sequence: Sequence, params: PoolingParams, readout: TensorReadout) -> None:
-        super().__init__(sequence)
+    def __init__(
+        self, sequence: Sequence, params: PoolingParams, readout: TensorReadout, lora_request: LoRARequest | None
+    ) -> None:
+        super().__init__(sequence, lora_request)
         self.params, self.readout = params, readout
 
     def update(self, sequences: list[Sequence]) -> PoolingRequestOutput[PoolingOutput] | None:

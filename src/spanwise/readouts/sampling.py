@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import threading
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
@@ -114,7 +115,7 @@ class Sampler(Readout):
             try:
                 if sampler._adjustments.active:
                     sampler._adjustments.apply(sequence, logits[row], sampler.guide)
-            except Exception as error:
+            except BaseException as error:
                 fail(sequence, error)
         return raw
 
@@ -140,7 +141,7 @@ class Sampler(Readout):
                 self._adjustments = self._adjustments.clone()  # the caller's own processors keep their state
                 for index in range(1, self.plan.params.samples):
                     sequence.fork(index)
-            except Exception as error:
+            except BaseException as error:
                 return fail(sequence, error)
         if self.plan.max_tokens == 0:
             sequence.finish("length")
@@ -168,7 +169,10 @@ class Sampler(Readout):
             sequence.finish("length")
 
 
-def fail(sequence: Sequence, error: Exception) -> None:
+def fail(sequence: Sequence, error: BaseException) -> None:
+    """Ends it alone. On the main thread, where signals arrive, an interrupt or an exit is the program's own."""
+    if isinstance(error, KeyboardInterrupt | SystemExit) and threading.current_thread() is threading.main_thread():
+        raise error
     cause = f"{type(error).__name__}: {error}"
     logger.warning("Request %r failed: %r", sequence.request_id, cause, exc_info=error.__traceback__ and error)
     sequence.finish("error", cause)
