@@ -202,13 +202,15 @@ def test_structural_tags(llm, parts, admitted):
     [
         ({}, "exactly one"),
         ({"regex": "a", "choice": ["a"]}, "exactly one"),
-        ({"schema": {}}, "A key of structured_outputs"),
+        ({"schema": {}}, "structured_outputs must be .* keys among"),
         ({"json": "{"}, "not valid JSON"),
         ({"json": [1]}, "a JSON schema"),
         ({"json": {"type": "float"}}, "float"),
         ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "oneOf"),
         ({"json": {"$ref": "#/$defs/none"}}, "none"),
+        ({"json": {"type": "string", "format": "isbn"}}, "supported: failed .* format: isbn$"),
+        ({"json": {"items": {"enum": [1, 2**60 + 1]}}}, "would be rounded"),
         ({"json": {"enum": []}}, "Unsatisfiable"),
         ({"json": {"x-guidance": {"lenient": True}}}, "x-guidance"),
         ({"regex": "(a"}, "unclosed"),
@@ -231,6 +233,16 @@ def test_structural_tags(llm, parts, admitted):
 def test_refusals_name_the_cause(llm, structure, cause):
     with pytest.raises(InvalidInputError, match=cause):
         sample(llm, structure)
+
+
+def test_a_grammar_that_would_end_the_process_is_refused_and_a_large_one_works(llm):
+    links = {f"d{at}": {"items": {"$ref": f"#/$defs/d{at + 1}"}} for at in range(9000)}
+    rules = "start: <call> a0\n" + "".join(f'a{at}: "x" a{at + 1}\n' for at in range(40000)) + 'a40000: "y"'
+    for structure in ({"json": {"$defs": links | {"d9000": {}}, "$ref": "#/$defs/d0"}}, {"grammar": rules}):
+        with pytest.raises(InvalidInputError, match="too deep"):
+            sample(llm, structure)
+    words = [f"word {number}." for number in range(2000)]
+    assert {output.text for output in sample(llm, {"choice": words})} <= set(words)
 
 
 def test_a_grammar_needs_a_tokenizer(folder):

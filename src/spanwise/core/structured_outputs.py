@@ -90,8 +90,8 @@ def checked_structure(field: str, value: Any) -> StructuredOutputsParams:
         raise checks.invalid(field, "a StructuredOutputsParams, or a dictionary of its fields", value)
     known = [each.name for each in fields(GuidedDecodingParams)]
     given = {name: item for name, item in value.items() if item is not None}
-    for name in given:
-        checks.choice(f"A key of {field}", name, known)
+    for name in given.keys() - known:
+        raise checks.invalid(field, f"a dictionary with keys among {', '.join(known)}", name)
     return (GuidedDecodingParams if "backend" in given else StructuredOutputsParams)(**given)
 
 
@@ -101,3 +101,17 @@ def json_copy(field: str, value: Any) -> Any:
         return json.loads(value if isinstance(value, str) else json.dumps(value, allow_nan=False))
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidInputError(f"{field} is not valid JSON: {error}.", field) from None
+
+
+def check_constants(field: str, schema: Any) -> None:
+    """llguidance holds a number as a double, so for a longer integer it would write a neighbour."""
+    pending = [(schema, False)]
+    while pending:
+        value, is_constant = pending.pop()
+        if isinstance(value, dict):
+            pending += [(item, is_constant or key in ("const", "enum")) for key, item in value.items()]
+        elif isinstance(value, list):
+            pending += [(item, is_constant) for item in value]
+        elif is_constant and isinstance(value, int) and abs(value) > 2**53:
+            message = f"{field} has an integer beyond 2**53 in a const or enum, which would be rounded: use a string."
+            raise InvalidInputError(message, field)

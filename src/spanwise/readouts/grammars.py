@@ -3,26 +3,27 @@
 import copy
 import functools
 import math
+import re
 import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from types import SimpleNamespace
 
 import numpy as np
 import torch
 from cachetools import LRUCache
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher
 from torch import Tensor
 
 from spanwise.core.errors import InvalidInputError
 from spanwise.core.structured_outputs import StructuredOutputsParams
 from spanwise.readouts.lark import MOST_CHARACTERS, write_lark
+from spanwise.readouts.matchers import index_tokens, is_survivable, new_matcher
 
 MOST_KEPT_GRAMMARS = 128
 KEPT_MASK_BYTES = 32 << 20
 
-# Otherwise fixed text has one spelling in tokens, which another of the request's bans may rule out.
-_ANY_SPELLING = '\n%llguidance {"no_forcing": true}\n'
+_PLACE_IN_SOURCE = re.compile(r"\Aat \d+\(\d+\): |\n +\d+ \| .*(\n +\^)?")
+"""In an error, it would only confuse a caller who wrote no grammar."""
 
 
 @dataclass(frozen=True)
@@ -44,14 +45,7 @@ class Grammars:
     def __init__(self, pieces: list[bytes], special_ids: Mapping[str, int]) -> None:
         """`pieces` has the bytes of each output of the model, and none for those that the tokenizer lacks."""
         self.pieces, self._special_ids = pieces, special_ids
-        # The library's end token is one past the model's, so that each request may choose its own.
-        tokens = SimpleNamespace(
-            tokens=[*pieces, b"<end of the grammar>"],
-            eos_token_id=len(pieces),
-            bos_token_id=None,
-            special_token_ids=[*special_ids.values(), len(pieces)],
-        )
-        self.tokenizer = LLTokenizer(_NeverEncoding(tokens), slices=LLTokenizer.json_slices())
+        self.tokenizer = index_tokens(pieces, list(special_ids.values()))
         self.end_mask = (1 << len(pieces)).to_bytes(4 * (len(pieces) // 32 + 1), "little")
         least = 2 * MOST_CHARACTERS // MOST_KEPT_GRAMMARS
         self._kept: LRUCache[tuple[str, str], Grammar] = LRUCache(
@@ -73,11 +67,14 @@ class Grammars:
         return grammar
 
     def _build(self, field: str, source: str, after: str) -> Grammar:
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self.tokenizer, f" {source}{_ANY_SPELLING}", log_level=0, limits=limits)
+        if not is_survivable(source, self.pieces, list(self._special_ids.values())):
+            message = f"{field} is too deep, or takes too much time or memory, to compile: send a simpler one."
+            raise InvalidInputError(message, field)
+        matcher = new_matcher(self.tokenizer, source)
         # A warning means that some part would not be enforced.
         if problems := [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings():
-            raise InvalidInputError(f"{field} is malformed or not supported: {_cause(problems[0])}", field)
+            cause = problems[0] if field == "grammar" else _PLACE_IN_SOURCE.sub("", problems[0])
+            raise InvalidInputError(f"{field} is malformed or not supported: {_cause(cause)}", field)
         first_mask = matcher.compute_bitmask()
         if matcher.is_error() or first_mask == self.end_mask:
             cause = _cause(matcher.get_error()) or "it matches only the empty string"
@@ -146,13 +143,6 @@ class Guide:
         else:
             self._begun = max(filter(tail.endswith, grammar.free_masks), key=len)
             self._mask = grammar.free_masks[self._begun]
-
-
-class _NeverEncoding(TokenizerWrapper):
-    """The library tokenises only to force a spelling, which is turned off."""
-
-    def __call__(self, s: str) -> list[int]:
-        return []
 
 
 def _ceiling(vocab_size: int, mask: bytes, ending_ids: Iterable[int], device: torch.device) -> Tensor:

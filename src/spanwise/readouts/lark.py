@@ -10,7 +10,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from spanwise.core import checks
 from spanwise.core.errors import InvalidInputError
-from spanwise.core.structured_outputs import JSON_WHITESPACE, StructuredOutputsParams, json_copy
+from spanwise.core.structured_outputs import JSON_WHITESPACE, StructuredOutputsParams, check_constants, json_copy
 
 MOST_CHARACTERS = 1 << 20
 
@@ -58,6 +58,7 @@ def _json_rule(given: Any, params: StructuredOutputsParams) -> str:
         raise checks.invalid(params.kind, "a JSON schema, which is an object", given)
     if "x-guidance" in schema:
         raise InvalidInputError("x-guidance is not supported in a schema: use whitespace_pattern.", params.kind)
+    check_constants(params.kind, schema)
     if params.disable_additional_properties:
         _close_objects(schema)
     spacing = {"whitespace_pattern": params.whitespace_pattern or JSON_WHITESPACE}

@@ -1,0 +1,81 @@
+"""Builds llguidance's matchers, and tries a large grammar in a process of its own first.
+
+The library recurses along references, and some patterns take it memory by the square of their length. Either would
+end the engine's process, and neither can be caught.
+"""
+
+import contextlib
+import marshal
+import os
+import subprocess
+import sys
+import threading
+from types import SimpleNamespace
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+SAFE_CHARACTERS = 8192
+MOST_SECONDS, MOST_BYTES = 10, 2 << 30
+STACK_BYTES = 2 << 20  # less than the engine's threads have
+
+
+class _NeverEncoding(TokenizerWrapper):
+    """The library tokenises only to force a spelling, which is turned off."""
+
+    def __call__(self, s: str) -> list[int]:
+        return []
+
+
+def index_tokens(pieces: list[bytes], special_ids: list[int]) -> LLTokenizer:
+    # The library's end token is one past the model's, so that each request may choose its own.
+    tokens = SimpleNamespace(
+        tokens=[*pieces, b"<end of the grammar>"],
+        eos_token_id=len(pieces),
+        bos_token_id=None,
+        special_token_ids=[*special_ids, len(pieces)],
+    )
+    return LLTokenizer(_NeverEncoding(tokens), slices=LLTokenizer.json_slices())
+
+
+def new_matcher(tokenizer: LLTokenizer, source: str) -> LLMatcher:
+    # With forcing, fixed text has one spelling in tokens, which another of the request's bans may rule out.
+    grammar = f' {source}\n%llguidance {{"no_forcing": true}}\n'
+    return LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+
+
+def is_survivable(source: str, pieces: list[bytes], special_ids: list[int]) -> bool:
+    """Whether compiling it ends within the limits, even if with an error."""
+    if len(source) <= SAFE_CHARACTERS:
+        return True
+    special = set(special_ids)
+    few = [piece if len(piece) == 1 or token in special else b"" for token, piece in enumerate(pieces)]  # to index fast
+    trial = subprocess.run(
+        [sys.executable, "-P", "-m", __name__],
+        input=marshal.dumps((source, few, special_ids)),
+        capture_output=True,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        check=False,
+    )
+    if trial.returncode > 0:
+        raise RuntimeError(f"A grammar's trial could not run: {trial.stderr.decode(errors='replace')[-500:]}")
+    return trial.returncode == 0
+
+
+def _try() -> None:
+    import resource
+
+    source, pieces, special_ids = marshal.load(sys.stdin.buffer)
+    tokenizer = index_tokens(pieces, special_ids)
+    for kind, most in (
+        (resource.RLIMIT_CPU, MOST_SECONDS),
+        (resource.RLIMIT_DATA, MOST_BYTES),
+        (resource.RLIMIT_CORE, 0),
+    ):
+        with contextlib.suppress(ValueError):  # it is lower already
+            resource.setrlimit(kind, (most, most))
+    threading.stack_size(STACK_BYTES)
+    threading.Thread(target=lambda: new_matcher(tokenizer, source).compute_bitmask()).start()
+
+
+if __name__ == "__main__":
+    _try()
