@@ -77,7 +77,7 @@ def test_a_copy_takes_a_step_and_a_product_for_several_tokens_and_is_cached(fold
         return row
 
     assert tokens(run(llm, copied, greedy(61, logits_processors=[script(copied), watch]))) == copied
-    assert products == [1] + [6] * 10
+    assert products == [1, 2, 3, *[6] * 9, 1]
     assert seen == [copied[:length] for length in range(61)]
     assert run(llm, copied * 2, greedy(1)).num_cached_tokens == 112
 
@@ -139,7 +139,9 @@ def test_lookup_copies_what_followed_the_longest_and_latest_match(prompt, output
         for at in range(size, len(ids))
         if ids[at - size : at] == ids[-size:] and None not in ids[at - size : at + 1]
     ]
-    while matches and len(expected) < 4 and (token := (ids + expected)[max(matches)[1] + len(expected)]):
+    while (
+        matches and len(expected) < max(matches)[0] - 1 and (token := (ids + expected)[max(matches)[1] + len(expected)])
+    ):
         expected.append(token)
     assert Lookup(prompt, range(3, 1, -1)).guess(output, 4) == expected
 
@@ -147,7 +149,12 @@ def test_lookup_copies_what_followed_the_longest_and_latest_match(prompt, output
 def test_lookup_stays_with_a_source_that_is_right():
     lookup = Lookup([1, 2, 3, 4, 5, 3, 4, 6], range(2, 1, -1))
     assert lookup.guess([1, 2], 1) == [3]
-    assert lookup.guess([1, 2, 3, 4], 1) == [5]
+    assert lookup.guess([1, 2, 3, 4], 9) == [5, 3, 4]
+
+
+def test_lookup_runs_on_into_its_own_copy_and_stops_at_an_embedding():
+    assert Lookup([0, 7] * 4, range(6, 1, -1)).guess([0], 9) == [7, 0, 7, 0, 7]
+    assert Lookup([1, 2, 3, 4, 5, None, 6], range(4, 1, -1)).guess([1, 2, 3, 4], 9) == [5]
 
 
 @pytest.mark.parametrize(

@@ -1,45 +1,52 @@
 """Guesses that the text goes on as it did when its last few tokens came before."""
 
+import sys
+from collections.abc import Iterable
+
 from spanwise.core.sequence import Sequence
 from spanwise.speculation.guesser import Guesser
 
+GAP = "\0"
+
+
+def _spelled(ids: Iterable[int | None]) -> str:
+    """A character for each position, so that a search runs in C and needs no index."""
+    return "".join([GAP if token is None else chr(1 + token % sys.maxunicode) for token in ids])
+
 
 class Lookup:
-    """An index of one sequence's n-grams, which takes in each token once."""
+    """Searches one sequence for its own last tokens."""
 
     def __init__(self, prompt_ids: list[int | None], sizes: range) -> None:
-        self._ids, self._prompt_length, self._sizes = list(prompt_ids), len(prompt_ids), sizes
-        self._following: dict[int, int] = {}
-        """By an n-gram's hash, the latest position that followed it."""
-        self._indexed = 0
+        self._text, self._prompt_length, self._sizes = _spelled(prompt_ids), len(prompt_ids), sizes
+        self._matched = 0
+        """How many tokens before the source are known to equal the last ones."""
         self._source: int | None = None
         """The position that the next token would copy. It is followed for as long as it is right."""
 
     def guess(self, output_ids: list[int], count: int) -> list[int]:
-        ids = self._ids
-        for token in output_ids[len(ids) - self._prompt_length :]:
-            self._source = self._source + 1 if self._source is not None and ids[self._source] == token else None
-            ids.append(token)
-        for position in range(self._indexed, len(ids)):
-            if ids[position] is not None:
-                self._following.update(dict.fromkeys(self._keys(position), position))
-        self._indexed = len(ids)
-        if self._source is None or ids[self._source] is None:
-            found = (self._following[key] for key in self._keys(len(ids)) if key in self._following)
-            self._source = next(found, None)
-        if self._source is None:
+        new, source = _spelled(output_ids[len(self._text) - self._prompt_length :]), self._source
+        text = self._text = self._text + new
+        if source is not None and text.startswith(new, source) and text[source + len(new)] != GAP:
+            self._source, self._matched = source + len(new), self._matched + len(new)
+        else:
+            self._source, self._matched = self._find()
+        if (source := self._source) is None:
             return []
-        guesses = []
-        for ahead in range(count):  # a repeat may run on into its own copy
-            if (following := ids[self._source + ahead % (len(ids) - self._source)]) is None:
-                break
-            guesses.append(following)
-        return guesses
+        count = min(count, max(1, self._matched - 1))  # a short match is most often chance
+        following = (text[source : source + count] * count)[:count]  # a repeat may run on into its own copy
+        return [ord(character) - 1 for character in following.partition(GAP)[0]]
 
-    def _keys(self, position: int) -> list[int]:
-        """Of the n-grams that end before it, longest first."""
-        grams = (tuple(self._ids[position - size : position]) for size in self._sizes if size <= position)
-        return [hash(gram) for gram in grams if None not in gram]
+    def _find(self) -> tuple[int | None, int]:
+        """The position that followed the longest match, and of those the latest, with its length."""
+        text = self._text
+        for size in self._sizes:
+            gram, end = text[-size:], len(text) - 1
+            while GAP not in gram and (start := text.rfind(gram, 0, end)) >= 0:
+                if text[start + size] != GAP:
+                    return start + size, size
+                end = start + size - 1
+        return None, 0
 
 
 class NgramGuesser(Guesser):
