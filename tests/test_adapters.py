@@ -132,9 +132,9 @@ def test_what_is_not_supported_is_refused_by_name(llm, reference, tmp_path, opti
         run(llm, IDS, greedy(), lora_request=save_adapter(reference, tmp_path, **options)[0])
 
 
-@pytest.mark.parametrize("change", [{"hidden_size": 48}, {"num_hidden_layers": 3}], ids=str)
+@pytest.mark.parametrize("change", [{"hidden_size": 48}, {"num_hidden_layers": 3}, {"num_hidden_layers": 1}], ids=str)
 def test_an_adapter_for_another_model_is_refused(llm, tmp_path, change):
-    request, _ = save_adapter(tiny.save_model(tmp_path, **change), tmp_path / "lora")
+    request, _ = save_adapter(tiny.save_model(tmp_path, **change), tmp_path / "lora", target_modules=["q_proj"])
     with pytest.raises(ValueError, match=r"for (another|this) model"):
         run(llm, IDS, greedy(), lora_request=request)
 

@@ -2,8 +2,10 @@
 
 import hashlib
 import math
+import os
 import re
 import threading
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +70,7 @@ class AdapterStore:
             raise InvalidInputError(message, "lora_request") from error
 
     def _paths(self, name: str) -> tuple[Path, Path]:
-        if (folder := Path(name).expanduser()).is_dir() or not name:
+        if (folder := Path(os.path.expanduser(name))).is_dir() or not name:
             folder = folder.absolute()
         elif folder.exists() or name.startswith((".", "/", "~")):
             raise CheckpointError(f"{name!r} is not a folder: name the one that holds {CONFIG}.")
@@ -122,7 +124,20 @@ class AdapterStore:
                 updates[target] = LowRank(down, up * _scale(config, module, len(down)))
         if not updates:
             raise CheckpointError("It holds no tensors: save it again.")
+        self._check_depth(config, updates.keys())
         return updates
+
+    def _check_depth(self, config: dict[str, Any], changed: Collection[str]) -> None:
+        """Some families have sizes of one width. Unless layers were picked, PEFT tunes a module in every layer."""
+        modules = config.get("target_modules")
+        is_picked = config.get("layers_to_transform") is not None or config.get("exclude_modules")
+        if is_picked or "peft_version" not in config or not isinstance(modules, list):
+            return
+        endings = tuple(f".{module}.weight" for module in modules if not re.search(r"(^|\.)\d+\.", str(module)))
+        kinds = {re.sub(r"\.\d+\.", ".", name) for name in changed}
+        for name in self._targets:
+            if name not in changed and name.endswith(endings) and re.sub(r"\.\d+\.", ".", name) in kinds:
+                raise CheckpointError(f"It is for another model, with fewer layers: it has no update for {name}.")
 
     def _target(self, module: str) -> str:
         """A model's body is saved with or without the name that it has under a head."""
