@@ -16,6 +16,7 @@ import requests
 import serving
 import tiny
 import torch
+from adapters import save_adapter
 from openai.types.responses import Response, ResponseStreamEvent
 from PIL import Image
 from serving import CHAT, COMPLETE, saying, wait_for
@@ -65,6 +66,7 @@ def tool(name, parameters, **fields):
 
 PLACE = Place.model_json_schema()
 TRIP = Trip.model_json_schema() | {"$defs": {"Place": PLACE | {"additionalProperties": False}}}
+TRIP["$schema"] = "http://json-schema.org/draft-04/schema#"
 TOOLS = [tool("weather", PLACE), tool("book", TRIP)]
 ASK = [{"role": "user", "content": "Weather?"}]
 OSLO, LIMA = (f'{{"name": "weather", "arguments": {{"city": "{city}"}}}}' for city in ("Oslo", "Lima"))
@@ -72,6 +74,7 @@ BOTH = [("weather", '{"city": "Oslo"}'), ("weather", '{"city": "Lima"}')]
 FULL_ANSWER = f"<think>\nHm, 太阳.\n</think>\n\nWait.\n<tool_call>{OSLO}</tool_call>\n<tool_call>{LIMA}</tool_call>"
 PLAIN = {CHAT: {"messages": ASK}, MESSAGES: {"messages": ASK}, RESPONSES: {"input": "a"}, "/v1/embeddings": {}}
 PLAIN |= {COMPLETE: {"prompt": "a"}, "/generate": {"prompt": "a"}, "/score": {"text_1": "a", "text_2": "b"}}
+MALFORMED = {"type": "json_schema", "json_schema": {"schema": {"type": 5}}}
 NAMED = {"type": "function", "function": {"name": "book"}}
 
 
@@ -260,7 +263,7 @@ def test_auto_keeps_strict_calls_valid_and_leaves_a_choice_beside_a_response_for
         return answer(server, chat_template=source, logits_processors=processors, **body, **fields)
 
     shape = {"type": "json_schema", "json_schema": {"schema": PLACE | {"additionalProperties": False}}}
-    for fields in ({}, {"response_format": shape}):
+    for fields in ({}, {"response_format": shape}, {"guided_json": json.dumps(PLACE)}):
         _, content, [(_, arguments)], reason = begun(opening, **fields)
         assert (content, reason) == (None, "tool_calls")
         jsonschema.validate(json.loads(arguments), TRIP)
@@ -273,6 +276,15 @@ def test_every_field_for_structured_output_works_on_every_route(server):
     for fields, is_right in [
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": closed}}}, Place.model_validate_json),
         ({"guided_json": json.dumps(closed)}, Place.model_validate_json),
+        (
+            {"guided_json": {"const": [1]}, "guided_whitespace_pattern": "x"},
+            lambda text: text.replace("x", "") == "[1]",
+        ),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"const": [1, 2]}}}}
+            | {"structured_outputs": {"disable_any_whitespace": True}, "logit_bias": {"223": 50}},
+            lambda text: text == "[1,2]",
+        ),
         ({"response_format": {"type": "json_object"}, "max_tokens": 1}, lambda text: text.startswith("{")),
         ({"structured_outputs": {"regex": "[0-9]{3}", "json": None}}, str.isdigit),
         ({"guided_regex": "[0-9]{3}", "response_format": {"type": "text"}}, str.isdigit),
@@ -339,6 +351,7 @@ def test_responses_are_chat_in_another_form(server, client):
     assert (second.output_text, second.usage.input_tokens, second.usage.output_tokens) == same
     assert (second.status, second.incomplete_details.reason) == ("incomplete", "max_output_tokens")
 
+    assert client.responses.create(model="tiny", input="a", extra_body=saying("abc") | {"stop": "b"}).output_text == "a"
     plain = {"model": "tiny", "input": "Go", "reasoning": {"effort": "none"}, "extra_body": {"seed": 1}}
     assert isinstance(client.responses.parse(text_format=Trip, **plain).output_parsed, Trip)
     (call,) = client.responses.create(tools=tools, tool_choice={"type": "function", "name": "book"}, **plain).output
@@ -436,18 +449,22 @@ def with_call(arguments):
         (CHAT, {"tools": [{"type": "custom", "custom": {}}]}, "tools"),
         (CHAT, {"tools": [tool('a"b', PLACE)]}, "tools"),
         (CHAT, {"tools": [tool("f", {"type": "array"})]}, "tools"),
+        (CHAT, {"tools": [tool("f", {"properties": {"id": {"const": 2**60 + 1}}}, strict=True)]}, "rounded"),
         (CHAT, {"tools": TOOLS * 2}, "twice"),
         (CHAT, {"tools": [tool("f", {"$ref": "#/$defs/absent"})], "tool_choice": "required"}, "tools cannot be used"),
         (CHAT, {"tools": TOOLS[:1], "tool_choice": NAMED}, "'book', which is not among"),
         (CHAT, {"tool_choice": "required"}, "send tools"),
         (CHAT, {"tools": TOOLS, "tool_choice": "any"}, "tool_choice"),
         (CHAT, {"tools": TOOLS, "tool_choice": NAMED, "structured_outputs": {"regex": "a"}}, "structured_outputs"),
+        (CHAT, {"tools": TOOLS, "tool_choice": NAMED, "response_format": MALFORMED}, "response_format"),
         (CHAT, {"tools": TOOLS, "guided_regex": "a"}, "no way to call"),
         (CHAT, {"messages": with_call("{")}, "arguments"),
         (CHAT, {"messages": with_call("[1]")}, "arguments"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "json_schema.schema"),
-        (CHAT, {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": 5}}}}, "response_format"),
+        (CHAT, {"response_format": MALFORMED}, "response_format"),
         (CHAT, {"response_format": {"type": "json_object"}, "guided_regex": "a"}, "send one"),
+        (COMPLETE, {"guided_whitespace_pattern": " "}, "add one of json"),
+        (COMPLETE, {"structured_outputs": {}}, "one of json"),
         (COMPLETE, {"guided_regex": "("}, "guided_regex"),
         (COMPLETE, {"structured_outputs": {"jason": {}}}, "jason"),
         (COMPLETE, {"prompt": ["a"] * 1000, "best_of": 17}, "best_of"),
@@ -459,6 +476,7 @@ def with_call(arguments):
         (RESPONSES, {"tools": [{"type": "web_search"}]}, "web_search"),
         (RESPONSES, {"max_output_tokens": 10**6}, "max_output_tokens"),
         (MESSAGES, {"max_tokens": None}, "max_tokens"),
+        (MESSAGES, {"messages": [], "system": "a"}, "at least one"),
         (MESSAGES, {"container": "a"}, "container"),
         (MESSAGES, {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash_20250124"),
         (MESSAGES, {"messages": [{"role": "user", "content": [{"type": "document"}]}]}, "document"),
@@ -479,8 +497,14 @@ def test_no_odd_value_gives_a_500(server):
 
 def test_beams_and_best_of_equal_the_offline_engines(server, offline):
     beams = {"use_beam_search": True, "length_penalty": 0.5, "early_stopping": True, "max_tokens": 6}
+    ending = {"logit_bias": {tiny.EOS: 4}, "max_tokens": 12}
     for fields, more in [
-        (beams | {"n": 3}, {"best_of": 3, "temperature": 0}),
+        (beams | {"n": 3, "length_norm": "total"}, {"best_of": 3, "temperature": 0}),
+        (
+            {"use_beam_search": True, "n": 3} | ending,
+            {"temperature": 0, "length_norm": "output", "early_stopping": "never"},
+        ),
+        ({"use_beam_search": True, "n": 3, "best_of": 3} | ending, {"temperature": 0}),
         (beams | {"best_of": 4}, {"temperature": 0}),
         ({"n": 2, "best_of": 5, "seed": 1, "max_tokens": 6}, {}),
     ]:
@@ -523,6 +547,8 @@ def test_model_names_an_adapter_on_every_route(server, checkpoint):
         base, adapted = (server.post(route, model=m, **PLAIN[route], **body) for m in ("tiny", "tuned"))
         assert without_ids(base[key]) != without_ids(adapted[key])
         assert adapted.get("model", "tuned") == "tuned"
+    logged = [line for line in server.log.read_text().splitlines() if "LoRARequest(lora_name='tuned'" in line]
+    assert all(any(f"request {prefix}" in line for line in logged) for prefix in ("chatcmpl-", "embd-"))
 
 
 def test_adapters_load_and_unload_while_requests_run(server, checkpoint):
@@ -533,7 +559,7 @@ def test_adapters_load_and_unload_while_requests_run(server, checkpoint):
     assert status("load", lora_name="new", lora_path=tuned) == 200
     assert scores(server, "new") == scores(server, "tuned")
     assert status("load", lora_name="new", lora_path=other) == status("load", lora_name="tiny", lora_path=other) == 400
-    assert status("load", lora_name="bad", lora_path=str(checkpoint[0])) == 400
+    assert {status("load", lora_name="bad", lora_path=path) for path in (str(checkpoint[0]), "~no-one/a")} == {400}
     assert status("load", lora_name="new", lora_path=other, load_inplace=True) == 200
     assert scores(server, "new") == scores(server, "b")
 
@@ -545,6 +571,21 @@ def test_adapters_load_and_unload_while_requests_run(server, checkpoint):
     assert open_request.result()["model"] == "new"
     assert open_request.result()["choices"] == server.post(COMPLETE, model="b", **body)["choices"]
     assert server.send(COMPLETE, model="new", **body).status_code == 404
+
+
+def test_a_tuned_prompt_composes_with_beams_a_grammar_and_scores(server, offline, reference, tmp_path):
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=5)
+    adapter, _ = save_adapter(reference, tmp_path, config)
+    assert server.send("/v1/load_lora_adapter", lora_name="soft", lora_path=str(tmp_path)).status_code == 200
+    search = {"use_beam_search": True, "best_of": 3, "temperature": 0, "structured_outputs": {"regex": "(ab|c){5}"}}
+    expected = tiny.run(offline, IDS, tiny.SamplingParams(**search, prompt_logprobs=0), lora_request=adapter)
+    (choice,) = server.post(COMPLETE, model="soft", prompt=IDS, echo=True, logprobs=0, **search)["choices"]
+    assert choice["text"].endswith(expected.outputs[0].text)
+    assert choice["logprobs"]["token_logprobs"][:40] == pytest.approx(tiny.prompt_scores(expected)[5:], abs=1e-4)
+    base, soft = (server.post(f"{MESSAGES}/count_tokens", model=name, messages=ASK) for name in ("tiny", "soft"))
+    usage = server.post(MESSAGES, model="soft", messages=ASK, max_tokens=1)["usage"]
+    assert usage["input_tokens"] == soft["input_tokens"] == base["input_tokens"] + 5
+    assert server.send("/v1/unload_lora_adapter", lora_name="soft").status_code == 200
 
 
 @pytest.mark.parametrize("entry", ["tuned", "=path", '{"name": "a"}', "{", "tiny=path"])

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from spanwise.core import checks
 from spanwise.core.errors import InvalidInputError
+from spanwise.core.structured_outputs import KINDS
 from spanwise.server.schemas import GenerationBody
 
 OLDER_FIELDS = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")} | {
@@ -23,15 +24,24 @@ class Constraint(NamedTuple):
 def constraint_of(body: GenerationBody) -> Constraint | None:
     asked = {field: {kind: getattr(body, field)} for field, kind in OLDER_FIELDS.items()}
     asked |= {"structured_outputs": body.structured_outputs or {}, "response_format": _options(body.response_format)}
+    asked["guided_whitespace_pattern"] = {"whitespace_pattern": body.guided_whitespace_pattern}
     found = [
         Constraint(field, given)
         for field, options in asked.items()
         if (given := {name: value for name, value in options.items() if value is not None})
     ]
-    if len(found) > 1:
-        message = f"{found[0].field} and {found[1].field} both shape the output: send one of them."
-        raise InvalidInputError(message, found[0].field)
-    return found[0] if found else None
+    if not found:
+        if body.structured_outputs is not None:
+            raise checks.invalid("structured_outputs", f"given one of {', '.join(KINDS)}", body.structured_outputs)
+        return None
+    # A field that holds only options, such as for whitespace, adjusts the one that gives the form.
+    first, *others = [each for each in found if each.options.keys() & KINDS] or found[:1]
+    if others:
+        raise InvalidInputError(f"{first.field} and {others[0].field} both shape the output: send one.", first.field)
+    if not first.options.keys() & KINDS:
+        message = f"{first.field} gives only {', '.join(first.options)[:200]}: add one of {', '.join(KINDS)}."
+        raise InvalidInputError(message, first.field)
+    return Constraint(first.field, {name: value for each in found for name, value in each.options.items()})
 
 
 @contextlib.contextmanager

@@ -99,6 +99,7 @@ class SamplingFields(BaseModel):
     skip_reading_prefix_cache: bool | None = None
     use_beam_search: bool | None = None
     length_penalty: float | None = None
+    length_norm: Literal["total", "output"] | None = None
     early_stopping: bool | Literal["never"] | None = None
 
 
@@ -114,6 +115,7 @@ class GenerationBody(Body, ReadingFields, SamplingFields):
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
     guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
     structural_tag: dict[str, Any] | str | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
@@ -135,7 +137,7 @@ REFUSED: dict[str, Any] = {
     "functions": [],
     "modalities": ["text"],
     "flat_logprobs": False,
-    **dict.fromkeys(("guided_whitespace_pattern", "stream_interval", "prompt_logprob_start", "watermarking")),
+    **dict.fromkeys(("stream_interval", "prompt_logprob_start", "watermarking")),
     "mm_processor_kwargs": {},
     "multi_modal_data": {},
     **dict.fromkeys(("thinking_token_budget", "repetition_detection", "prompt_logprob_token_ids")),

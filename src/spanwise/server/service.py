@@ -101,6 +101,8 @@ class Service:
         defaults: dict[str, Any] = {"max_tokens": None, **self.intake.defaults}
         if body.use_beam_search:  # the checkpoint's defaults are for sampling
             defaults |= {"temperature": 0, "top_p": 1, "top_k": 0, "min_p": 0}
+            if body.best_of is None:  # it is `LLM.beam_search`, but with no length given it must not fill the context
+                defaults |= {"length_norm": "output", "early_stopping": given["max_tokens"] is not None and "never"}
         with naming(constraint):
             params = SamplingParams(**defaults | {name: value for name, value in given.items() if value is not None})
         if len(prompts) * params.width > limits.MOST_CHOICES:

@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 from spanwise.core import checks
 from spanwise.core.errors import InvalidInputError, unsupported
+from spanwise.core.structured_outputs import checked_structure
 from spanwise.engine.generation import GenerationRequest
 from spanwise.prompts.chat import Conversation
 from spanwise.prompts.tool_messages import normalised, shows_tools
 from spanwise.server.answers import grammars
 from spanwise.server.answers.formats import FORMATS, CallFormat, Reader, format_of, read_named, read_required
 from spanwise.server.answers.parser import END_THINK, THINK, AnswerForm, Thinking
-from spanwise.server.constraints import Constraint, constraint_of
+from spanwise.server.constraints import Constraint, constraint_of, naming
 from spanwise.server.schemas import ChatBody
 from spanwise.server.service import Service
 from spanwise.server.tools import Offer, offer_of
@@ -68,7 +69,7 @@ def plan_turn(service: Service, body: ChatBody) -> Plan:
             read, markers = call_format.read, call_format.markers
             constraint = grammars.optional_calls(offer, call_format, constraint, tokenizer)
         else:
-            read, constraint = _forced(offer, constraint)
+            read, constraint = _forced(service, offer, constraint)
         form = replace(form, read=read, tools=offer.schemas.keys(), parallel=offer.parallel)
 
     thinking, is_expected = _thinking(service, conversation, template)
@@ -92,10 +93,13 @@ def _call_format(service: Service, template: str) -> CallFormat | None:
     return format_of(template) if shows_tools(template) else None
 
 
-def _forced(offer: Offer, constraint: Constraint | None) -> tuple[Reader, Constraint]:
-    if constraint is not None and constraint.field != "response_format":  # which only shapes content
-        message = f"{constraint.field} cannot shape a call that tool_choice forces: use the tool's parameters."
-        raise InvalidInputError(message, constraint.field)
+def _forced(service: Service, offer: Offer, constraint: Constraint | None) -> tuple[Reader, Constraint]:
+    if constraint is not None:
+        if constraint.field != "response_format":
+            message = f"{constraint.field} cannot shape a call that tool_choice forces: use the tool's parameters."
+            raise InvalidInputError(message, constraint.field)
+        with naming(constraint):  # it shapes only content, of which there will be none, but a bad one is refused
+            service.intake.grammars().compile(checked_structure("structured_outputs", constraint.options))
     if offer.choice == "required":
         return read_required, grammars.required_calls(offer)
     (name,) = offer.schemas

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from spanwise.core.errors import InvalidInputError
-from spanwise.core.structured_outputs import JSON_WHITESPACE
+from spanwise.core.structured_outputs import JSON_WHITESPACE, check_constants, json_copy
 from spanwise.prompts.tokenizer import Tokenizer
 from spanwise.server.answers.formats import CallFormat
 from spanwise.server.constraints import Constraint
@@ -32,15 +32,16 @@ def optional_calls(
     spelled, token = _spellings(form.markers[0], tokenizer)
     closing = f"({' | '.join(filter(None, _spellings(form.closing, tokenizer)))})" if form.closing else ""
     more = "(GAP? opening body)*" if offer.parallel and not form.in_array else ""
+    calls = _json("tools", _array(call, offer.parallel) if form.in_array else call)
     rules = [
         f"opening: {' | '.join(filter(None, (spelled, token)))}" + ("" if form.needs_opening else ' | ";"'),
         f"calls: body {more} GAP?",
-        f"body: GAP? {_json(_array(call, offer.parallel) if form.in_array else call)} {closing and 'GAP? ' + closing}",
+        f"body: GAP? {calls} {closing and 'GAP? ' + closing}",
         r"GAP: /[ \n]{1,2}/",
     ]
     opening = "opening" if form.needs_opening else "opening?"
     if answer is not None:
-        start = f"GAP? ({_json(_answer_schema(answer))} | {opening} calls)"
+        start = f"GAP? ({_json(answer.field, _answer_schema(answer))} | {opening} calls)"
     elif form.needs_opening:
         start = "TEXT | lead calls" + (token and f" | TEXT {token} calls")
         rules += ["TEXT: /(?s:.*)/", f"lead[lazy]: TEXT {spelled}"]
@@ -50,12 +51,12 @@ def optional_calls(
 
 
 def _answer_schema(answer: Constraint) -> Schema:
-    match answer.options:
-        case {"json": dict(schema), **others} if not others:
+    match {name: value for name, value in answer.options.items() if value is not False}:
+        case {"json": given, **others} if not others and isinstance(schema := json_copy(answer.field, given), dict):
             return schema
         case {"json_object": True, **others} if not others:
             return {"type": "object"}
-    message = f'{answer.field} would leave no way to call a tool: send a JSON response_format, or tool_choice "none".'
+    message = f'{answer.field} would leave no way to call a tool: send plain JSON, or tool_choice "none".'
     raise InvalidInputError(message, answer.field)
 
 
@@ -71,6 +72,7 @@ def _call(offer: Offer, key: str, only_strict: bool = False) -> Schema:
     def of(index: int, name: str) -> Schema:
         # With an $id of its own, a tool's schema stays the root that its references start from.
         own = {"$id": f"https://tools.invalid/{index}", **_arguments(offer.schemas[name])}
+        own.pop("$schema", None)  # the oldest drafts know no $id
         properties = {
             "name": {"const": name},
             key: own if name in offer.strict or not only_strict else {"type": "object"},
@@ -84,7 +86,8 @@ def _array(call: Schema, parallel: bool) -> Schema:
     return {"type": "array", "items": call, "minItems": 1} | ({} if parallel else {"maxItems": 1})
 
 
-def _json(schema: Schema) -> str:
+def _json(field: str, schema: Schema) -> str:
+    check_constants(field, schema)
     return "%json " + json.dumps(schema | {"x-guidance": {"whitespace_pattern": JSON_WHITESPACE}})
 
 

@@ -80,6 +80,8 @@ def _turns(messages: Any) -> list[tuple[str, list[Any]]]:
                 turns[-1][1].extend(_blocks("messages", content))
             case _:
                 raise checks.invalid("messages", 'given a "role" of user or assistant, and a "content"', message)
+    if not turns:
+        raise checks.invalid("messages", "at least one message", [])
     return turns
 
 

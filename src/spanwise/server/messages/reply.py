@@ -21,7 +21,8 @@ DELTAS = {
 
 def count_tokens(service: Service, reply_id: str, body: CountTokensBody) -> Response:
     prompt = service.parser.read(plan_turn(service, translated(body)).conversation)
-    return json_response({"input_tokens": len(prompt)})
+    adapter = service.intake.adapters.load(service.adapters.find(body.model))
+    return json_response({"input_tokens": len(prompt) + len((adapter and adapter.opening) or ())})
 
 
 class MessagesReply(BlocksReply):

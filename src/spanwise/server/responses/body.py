@@ -26,6 +26,7 @@ class ResponsesBody(TranslatedBody):
     input: str | Messages
     instructions: str | None = None
     max_output_tokens: int | None = None
+    stop: str | list[str] | None = None
     tools: list[dict[str, Any]] = Field([])
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
@@ -62,6 +63,7 @@ def translated(body: ResponsesBody, max_model_len: int) -> ChatBody:
         thinks=None,
         messages=messages,
         max_tokens=checks.optional_integer("max_output_tokens", body.max_output_tokens, 0, max_model_len),
+        stop=body.stop,
         tools=[_tool("tools", tool) for tool in body.tools],
         tool_choice=_choice(body.tool_choice),
         parallel_tool_calls=body.parallel_tool_calls,
