@@ -1,6 +1,7 @@
 """Times beams, a grammar, adapters and speculation on SmolLM2-135M, each beside what it is measured against.
 
 The two sides take turns in each round, so that drift affects both alike, and they generate equally many tokens.
+"whole" includes the prompt, and "decode" runs from a lone request's first token to its last.
 """
 
 import argparse
@@ -12,9 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import peft
 import torch
-import transformers
 
 from spanwise import LLM, LoRARequest, SamplingParams
 
@@ -36,8 +35,9 @@ PERSON = {
     "required": ["name", "age", "hobbies", "biography"],
     "additionalProperties": False,
 }
+NGRAM: dict[str, Any] = {"method": "ngram"}
 
-Sides = dict[str, Callable[[], object]]
+Sides = dict[str, Callable[[], Any]]
 
 
 def load(**options: Any) -> LLM:
@@ -54,12 +54,15 @@ def asking(llm: LLM, question: str, opening: str = "") -> str:
 
 
 def beams(tokens: int) -> Sides:
+    import transformers
+
     llm, peer = load(), transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     ids = llm.get_tokenizer().encode("The old bridge over the river")
     options = {"num_beams": 5, "do_sample": False, "max_new_tokens": tokens, "min_new_tokens": tokens}
+    params = greedy(tokens, use_beam_search=True, best_of=5, repetition_penalty=1.1)
     return {
-        "five beams": lambda: llm.generate(ids, greedy(tokens, use_beam_search=True, best_of=5), use_tqdm=False),
-        "Transformers, float32": lambda: peer.generate(torch.tensor([ids]), **options),
+        "five beams": lambda: llm.generate(ids, params, use_tqdm=False),
+        "Transformers, float32": lambda: peer.generate(torch.tensor([ids]), repetition_penalty=1.1, **options),
     }
 
 
@@ -74,6 +77,9 @@ def schema(tokens: int) -> Sides:
 
 
 def adapters(tokens: int) -> Sides:
+    import peft
+    import transformers
+
     llm, scratch = load(), tempfile.TemporaryDirectory()
     for seed in range(4):
         torch.manual_seed(seed)
@@ -94,7 +100,7 @@ def adapters(tokens: int) -> Sides:
 
 
 def speculating(tokens: int, question: str, opening: str = "", **options: Any) -> Sides:
-    plain, fast = load(), load(speculative_config={"method": "ngram"})
+    plain, fast = load(), load(speculative_config=NGRAM)
     prompt = asking(plain, question, opening)
     params = SamplingParams(max_tokens=tokens, ignore_eos=True, seed=0, **options)
     expected, output = (llm.generate(prompt, params, use_tqdm=False)[0].outputs[0] for llm in (plain, fast))
@@ -117,28 +123,37 @@ def unguessable(tokens: int) -> Sides:
     return speculating(tokens, "Tell me a long story about the sea.", temperature=1)
 
 
+def timed(work: Callable[[], Any]) -> dict[str, float]:
+    time.sleep(0.3)  # lets the other side's threads stop spinning
+    began = time.perf_counter()
+    results = work()
+    seconds = {"whole": time.perf_counter() - began}
+    if isinstance(results, list) and len(results) == 1 and (times := results[0].metrics):
+        seconds["decode"] = times.last_token_time - times.first_token_time
+    return seconds
+
+
 def race(sides: Sides, rounds: int) -> None:
-    times: dict[str, list[float]] = {name: [] for name in sides}
-    for _ in range(1 + rounds):  # the first warms up
-        for name, work in sides.items():
-            time.sleep(0.3)  # lets the other side's threads stop spinning
-            began = time.perf_counter()
-            work()
-            times[name].append(time.perf_counter() - began)
-    (name, own), (peer, other) = ((name, values[1:]) for name, values in times.items())
-    ratios = [theirs / ours for ours, theirs in zip(own, other, strict=True)]
-    print(
-        f"{name}: {statistics.median(own):.3f} s; {peer}: {statistics.median(other):.3f} s; "
-        f"speed {statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
-    )
+    runs = [[timed(work) for work in sides.values()] for _ in range(1 + rounds)][1:]  # the first warms up
+    print(" against ".join(sides))
+    for span in (span for span in runs[0][0] if span in runs[0][1]):
+        own, other = ([run[side][span] for run in runs] for side in range(2))
+        ratios = [theirs / ours for ours, theirs in zip(own, other, strict=True)]
+        print(
+            f"  {span}: {statistics.median(own):.3f} s against {statistics.median(other):.3f} s, "
+            f"speed {statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (beams, schema, adapters, editing, unguessable)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, help="by default 3 for beams and adapters, and 9 for the shorter parts")
     parser.add_argument("--tokens", type=int, default=90)
+    parser.add_argument("--guesses", type=int, help="num_speculative_tokens, in place of the default")
     arguments = parser.parse_args()
+    NGRAM["num_speculative_tokens"] = arguments.guesses
     for chosen in arguments.only:
-        race(parts[chosen](arguments.tokens), arguments.rounds)
+        race(parts[chosen](arguments.tokens), arguments.rounds or (3 if chosen in ("beams", "adapters") else 9))
