@@ -8,6 +8,7 @@ import torch
 import transformers
 from families import (
     IDS,
+    SIZES,
     WINDOW,
     assert_equals_reference,
     assert_int8_stays_close,
@@ -19,16 +20,19 @@ from families import (
 )
 from tiny import greedy, reference_scores, run, tokens
 from torch.testing import assert_close
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.models.olmo2 import modeling_olmo2
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 12}
 ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "moe_intermediate_size": 24}
+SMALL = EXPERTS | LATENT | ROUTED | {"num_experts": 4, "sliding_window": WINDOW, "first_k_dense_replace": 1}
+SMALL |= dict.fromkeys(("ffn_dim", "decoder_ffn_dim", "shared_expert_intermediate_size", "word_embed_proj_dim"), 96)
 DENSE = {
     "gemma2": {"head_dim": 16, "sliding_window": WINDOW, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
     "granite": {"logits_scaling": 0.5, "embedding_multiplier": 3.0, "attention_multiplier": 0.2},
     "falcon": {},
-    "gpt2": {"num_key_value_heads": None},
+    "gpt2": {"head_dim": 8},  # it reads neither this nor num_key_value_heads
 }
 
 
@@ -79,6 +83,7 @@ def test_classifiers_and_bare_models(tmp_path):
         ("falcon", {"alibi": True}, "FalconForCausalLM"),
         ("gpt_oss", EXPERTS, "sinks"),
         ("mamba", {}, "linear_attention layers|state-space"),
+        ("nemotron_h", {}, "linear_attention layers|state-space"),  # its config holds an infinity
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv layers"),
         ("olmo2", {"is_causal": False}, "causal"),
         ("doge", {}, "computes with its attention mask"),
@@ -89,6 +94,34 @@ def test_other_attention_is_refused_by_name(tmp_path, family, config, cause):
     with pytest.raises(ValueError, match=cause) as refusal:
         start(tmp_path)
     assert f"{name!r} cannot run on the Transformers fallback" in str(refusal.value)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("family", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+def test_every_decoder_in_transformers_is_right_or_refused(tmp_path, family, record_property):
+    try:
+        usual = transformers.AutoConfig.for_model(family).to_dict()
+        config = {name: value for name, value in SMALL.items() if name in usual}
+        config |= {"num_key_value_heads": 6} if "kv_lora_rank" in usual else {}
+        config |= {"head_dim": 16} if "head_dim" in usual and "kv_lora_rank" not in usual else {}
+        with torch.device("meta"):
+            outline = transformers.AutoModelForCausalLM.from_config(
+                transformers.AutoConfig.for_model(family, **SIZES | config)
+            )
+        assert outline.num_parameters() < 20_000_000, "it stays large"
+        model = save(tmp_path, family, **config)
+        assert model(torch.tensor([IDS]), use_cache=False).logits.isfinite().all()
+    except Exception as error:
+        pytest.skip(f"no tiny model: {type(error).__name__}: {str(error)[:80]}")
+    try:
+        llm = start(tmp_path, model_impl="transformers")
+    except ValueError as error:
+        refusal = str(error)
+    else:
+        return assert_equals_reference(llm, model)
+    record_property("refusal", refusal)
+    assert f"{type(model).__name__!r} cannot run on the Transformers fallback" in refusal
 
 
 def test_the_trial_finds_what_no_config_shows(tmp_path, monkeypatch):

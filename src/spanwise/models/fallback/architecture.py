@@ -1,6 +1,5 @@
 """Finds a checkpoint's class in Transformers, and refuses what its config alone rules out."""
 
-import copy
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -89,7 +88,10 @@ class Architecture:
         shares_one = getattr(self.config, "multi_query", False) and not getattr(
             self.config, "new_decoder_architecture", False
         )
-        keys = 1 if shares_one else size("num_key_value_heads", default=queries)
+        # A config may carry sizes that its model never reads. A cache that is too large does no harm.
+        known = {*dir(type(self.config)), *self.config.attribute_map}
+        keys = size("num_key_value_heads", default=queries) if "num_key_value_heads" in known else queries
+        keys, dim = 1 if shares_one else keys, dim if "head_dim" in known else max(dim, width // queries)
         positions = size("max_position_embeddings", default=UNSTATED_POSITIONS)
         scalings = getattr(self.config, "rope_parameters", None) or {}
         for scaling in (scalings, *scalings.values()):
@@ -110,7 +112,13 @@ def _name(config: dict[str, Any]) -> str:
 def _as_data(config: dict[str, Any]) -> dict[str, Any]:
     """An "implementation" may name a repository of kernels, which Transformers would fetch and import."""
     return {
-        name: _as_data(value) if isinstance(value, dict) else copy.deepcopy(value)
+        name: _copied(value)
         for name, value in config.items()
         if not (name in WITHHELD or str(name).startswith("_") or "implementation" in str(name))
     }
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, dict):  # JSON has no infinity, so Transformers spells it as an object
+        return float(value["__float__"]) if value.keys() == {"__float__"} else _as_data(value)
+    return [_copied(item) for item in value] if isinstance(value, list) else value
