@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import peft
 import pytest
@@ -59,6 +61,19 @@ def test_the_cache_follows_an_adapters_content_and_not_its_name(llm, reference, 
         assert prompt_scores(result) == pytest.approx(reference_scores(tuned, IDS), abs=3e-4)
     twin = LoRARequest("twin", 2, shutil.copytree(tmp_path / "same", tmp_path / "twin"))
     assert run(llm, IDS, greedy(1), lora_request=twin).num_cached_tokens == 32
+
+
+def test_an_adapter_in_memory_does_not_wait_for_one_being_read(llm, adapters, monkeypatch):
+    store, (known, _), (new, _) = llm._engine.intake.adapters, *adapters[:2]
+    kept, read, begun, served = store.load(known), store._read, threading.Event(), threading.Event()
+    monkeypatch.setattr(store, "_read", lambda *paths: begun.set() or (served.wait(60) and read(*paths)))
+    with ThreadPoolExecutor(2) as pool:
+        first, second = (pool.submit(store.load, new) for _ in range(2))
+        assert begun.wait(60)
+        assert store.load(known) is kept
+        served.set()
+    assert first.result().updates
+    assert first.result() is second.result()
 
 
 def test_pooling_takes_an_adapter(llm, adapters):

@@ -18,6 +18,8 @@ SAFE_CHARACTERS = 8192
 MOST_SECONDS, MOST_BYTES = 10, 2 << 30
 STACK_BYTES = 2 << 20  # less than the engine's threads have
 
+_TRIALS = threading.Semaphore(2)
+
 
 class _NeverEncoding(TokenizerWrapper):
     """The library tokenises only to force a spelling, which is turned off."""
@@ -45,17 +47,18 @@ def new_matcher(tokenizer: LLTokenizer, source: str) -> LLMatcher:
 
 def is_survivable(source: str, pieces: list[bytes], special_ids: list[int]) -> bool:
     """Whether compiling it ends within the limits, even if with an error."""
-    if len(source) <= SAFE_CHARACTERS:
+    if len(source) <= SAFE_CHARACTERS or os.name != "posix":
         return True
     special = set(special_ids)
     few = [piece if len(piece) == 1 or token in special else b"" for token, piece in enumerate(pieces)]  # to index fast
-    trial = subprocess.run(
-        [sys.executable, "-P", "-m", __name__],
-        input=marshal.dumps((source, few, special_ids)),
-        capture_output=True,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-        check=False,
-    )
+    with _TRIALS:
+        trial = subprocess.run(
+            [sys.executable, "-P", "-m", __name__],
+            input=marshal.dumps((source, few, special_ids)),
+            capture_output=True,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            check=False,
+        )
     if trial.returncode > 0:
         raise RuntimeError(f"A grammar's trial could not run: {trial.stderr.decode(errors='replace')[-500:]}")
     return trial.returncode == 0

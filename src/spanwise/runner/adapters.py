@@ -5,9 +5,9 @@ import math
 import os
 import re
 import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from cachetools import LRUCache
 from torch import Tensor
@@ -22,6 +22,8 @@ from spanwise.core.spans import Vectors
 from spanwise.layers.tuning import LowRank
 from spanwise.runner.checkpoint import open_tensors
 from spanwise.runner.hub import ModelFiles
+
+T = TypeVar("T")
 
 CONFIG, WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 KEPT_ADAPTERS = 32
@@ -49,6 +51,8 @@ class AdapterStore:
     def __init__(self, args: EngineArgs, shape: ModelShape, targets: dict[str, tuple[int, ...]]) -> None:
         self._args, self._width, self._targets = args, shape.hidden_size, targets
         self._lock = threading.Lock()
+        self._reading = threading.Lock()
+        """Held for a download or a read, which the adapters in memory must not wait for."""
         self._folders: LRUCache[str, Path] = LRUCache(KEPT_ADAPTERS)
         self._known: LRUCache[tuple[Any, ...], Adapter] = LRUCache(max(KEPT_ADAPTERS, args.max_cpu_loras or 0))
 
@@ -59,26 +63,34 @@ class AdapterStore:
         if not isinstance(request, LoRARequest):
             raise checks.invalid("lora_request", "a LoRARequest", request)
         try:
-            with self._lock:
-                paths = self._paths(request.lora_path)
-                key = tuple((path, (info := path.stat()).st_size, info.st_mtime_ns, info.st_ctime_ns) for path in paths)
-                if key not in self._known:
-                    self._known[key] = self._read(*paths)
-                return self._known[key]
+            paths = self._paths(request.lora_path)
+            key = tuple((path, (info := path.stat()).st_size, info.st_mtime_ns, info.st_ctime_ns) for path in paths)
+            return self._kept(self._known, key, lambda: self._read(*paths))
         except (InvalidInputError, CheckpointError, OSError) as error:
             message = f"The adapter {request.lora_name!r} cannot be used. {error}"
             raise InvalidInputError(message, "lora_request") from error
+
+    def _kept(self, cache: LRUCache[Any, T], key: Any, make: Callable[[], T]) -> T:
+        with self._lock:
+            if key in cache:
+                return cache[key]
+        with self._reading:
+            with self._lock:
+                if key in cache:
+                    return cache[key]
+            value = make()
+            with self._lock:
+                cache[key] = value
+            return value
 
     def _paths(self, name: str) -> tuple[Path, Path]:
         if (folder := Path(os.path.expanduser(name))).is_dir() or not name:
             folder = folder.absolute()
         elif folder.exists() or name.startswith((".", "/", "~")):
             raise CheckpointError(f"{name!r} is not a folder: name the one that holds {CONFIG}.")
-        elif name in self._folders:
-            folder = self._folders[name]
         else:
-            files = ModelFiles(name, None, self._args.download_dir, self._args.hf_token)
-            folder = self._folders[name] = files.fetch([CONFIG, *WEIGHTS])
+            place = name, None, self._args.download_dir, self._args.hf_token
+            folder = self._kept(self._folders, name, lambda: ModelFiles(*place).fetch([CONFIG, *WEIGHTS]))
         weights = [folder / file for file in WEIGHTS if (folder / file).exists()]
         if not weights or not (folder / CONFIG).exists():
             raise CheckpointError(f"{name!r} lacks {CONFIG} or {WEIGHTS[0]}: name a folder that PEFT saved.")
