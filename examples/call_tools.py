@@ -1,4 +1,4 @@
-"""Calls a tool and answers from its result. First run: spanwise serve HuggingFaceTB/SmolLM2-135M-Instruct"""
+"""Calls a tool and answers from its result. First run: spanwise serve HuggingFaceTB/SmolLM2-360M-Instruct"""
 
 import sys
 from typing import Literal
@@ -29,4 +29,5 @@ for call in reply.choices[0].message.tool_calls:
     print(f"{call.function.name}({city!r})")
     messages.append({"role": "tool", "tool_call_id": call.id, "content": f"It is {DEGREES[city]} degrees in {city}."})
 
+messages.append({"role": "user", "content": "So how warm is it? Say it in plain words."})  # a small model needs telling
 print(client.chat.completions.create(messages=messages, **options).choices[0].message.content)

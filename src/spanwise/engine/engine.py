@@ -37,11 +37,12 @@ class Engine:
         # The GPUs that are asked for may all be on other machines.
         own = replace(args, device="auto") if args.ranks_are_actors and args.device == "cuda" else args
         model = load_model(own)
-        draft = speculation and _draft(speculation, own, model)  # before the cache takes the rest of a GPU
+        # The draft loads before the cache takes the rest of a GPU.
+        draft = _draft(speculation, own, model) if speculation else None
         self.runner = Runner(model, args, draft)
         self.capacity = capacity = self.runner.capacity
         try:
-            self.speculator = speculation and _speculator(speculation, own, model, draft, capacity)
+            self.speculator = _speculator(speculation, own, model, draft, capacity) if speculation else None
             self.intake = Intake(args, model, capacity)
             self.scheduler = Scheduler(capacity)
         except BaseException:

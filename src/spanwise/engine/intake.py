@@ -175,7 +175,7 @@ class Intake:
             top_logprobs=0 if params.logprob_token_ids else top,
             logprobs_mode=self._args.logprobs_mode,
         )
-        guide = params.structured_outputs and self._guide(params.structured_outputs, plan.ending_ids, bans)
+        guide = self._guide(params.structured_outputs, plan.ending_ids, bans) if params.structured_outputs else None
         return (Beam if params.use_beam_search else Sampler)(plan, Adjustments(params, prompt, bans), guide)
 
     def grammars(self) -> "Grammars":
