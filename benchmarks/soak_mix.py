@@ -91,7 +91,7 @@ def model(random: Random) -> str:
 
 
 def schema(random: Random) -> dict[str, Any]:
-    random = one_of(10, random)
+    random = one_of(4, random)
     fields = {"n": {"type": "integer", "minimum": 0, "maximum": random.randint(1, 999)}, "word": {"enum": WORDS}}
     return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
 
@@ -123,7 +123,8 @@ def beams(random: Random) -> Request:
 
 
 def tool_call(random: Random) -> Request:
-    tools = [{"type": "function", "function": {"name": name, "parameters": schema(random)}} for name in ("f", "g")]
+    pair = one_of(4, random)
+    tools = [{"type": "function", "function": {"name": name, "parameters": schema(pair)}} for name in ("f", "g")]
     choice = random.choice(["auto", "required", {"type": "function", "function": {"name": "g"}}])
     return chat(random, tools=tools, tool_choice=choice, parallel_tool_calls=False, stop=None, max_tokens=90)
 
@@ -144,7 +145,7 @@ GOOD: dict[str, Callable[[Random], Request]] = {
     "token ids": lambda r: completion(r, prompt=[r.choices(range(VOCABULARY), k=r.randint(1, 99)) for _ in range(2)]),
     "embeddings prompt": lambda r: completion(r, prompt=None, prompt_embeds=rows(r)),
     "prompt scores": lambda r: completion(
-        r, prompt=text(one_of(40, r)), echo=True, prompt_logprobs=2, max_tokens=r.choice([0, 5])
+        r, prompt=text(one_of(10, r)), echo=True, prompt_logprobs=2, max_tokens=r.choice([0, 5])
     ),
     "hidden states": lambda r: completion(r, hidden_states=r.choice(["last", "all"]), encoding_format="base64"),
     "grammar": constrained,

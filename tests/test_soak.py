@@ -11,7 +11,8 @@ import soak
 import soak_mix
 
 SABOTEURS = """
-import random, sys
+import random
+from spanwise.runner.runner import Runner
 from spanwise.scheduling.block_pool import BlockPool
 
 kept, release = [], BlockPool.release
@@ -23,8 +24,9 @@ def leaking():
     kept.append(b"x" * (4 << 20))
     return lambda ids, logits: logits
 
-def exiting():
-    return lambda ids, logits: sys.exit()
+def crashing():
+    Runner.execute = None
+    return lambda ids, logits: logits
 
 def holding():
     BlockPool.release = lambda pool, blocks: release(pool, blocks if kept else kept.extend(blocks[:1]) or blocks[1:])
@@ -61,7 +63,7 @@ def test_each_fault_fails_the_report(fault, named):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("saboteur", "named"),
-    [("noisy", "lone runs"), ("leaking", "Memory grew"), ("exiting", "server errors"), ("holding", "still held")],
+    [("noisy", "lone runs"), ("leaking", "Memory grew"), ("crashing", "server errors"), ("holding", "still held")],
 )
 def test_a_sabotaged_server_fails(monkeypatch, tmp_path, saboteur, named):
     (tmp_path / "saboteurs.py").write_text(SABOTEURS)
