@@ -112,6 +112,11 @@ def test_every_family_is_split(tmp_path, on_threads, family, size):
         families.assert_takes_an_adapter(llm, model, tmp_path, targets)
 
 
+def test_stacked_experts_are_split(tmp_path, on_threads):
+    model = families.save(tmp_path, "mixtral", original_format=False, **FAMILIES["mixtral"])
+    families.assert_equals_reference(families.start(tmp_path, tensor_parallel_size=2), model)
+
+
 def test_beams_and_a_draft_model_give_what_one_process_does(folder, on_threads):
     speculation = {"model": str(folder), "num_speculative_tokens": 3}
     whole, split = load(folder), load(folder, tensor_parallel_size=2, speculative_config=speculation)
@@ -231,6 +236,15 @@ def test_an_idle_engine_notices_a_death(folder, monkeypatch):
         asyncio.run(llm.check_health())
     assert_gone(ranks)
     llm.close()
+
+
+@pytest.mark.slow
+def test_an_interrupted_server_leaves_no_rank(folder):
+    with serving.serve(folder, "-tp", "2") as server:
+        ranks = ranks_of(server.process.pid)
+        server.process.send_signal(signal.SIGINT)
+        server.process.wait(60)
+    assert_gone(ranks)
 
 
 @pytest.mark.slow

@@ -53,7 +53,7 @@ class Gemma3(Llama):
         llama.heads = replace(llama.heads, scale=checks.size(text, "query_pre_attn_scalar", 256) ** -0.5)
         llama.head_norms, llama.norm_offset, llama.embedding_scale = True, 1, llama.width**0.5
         # Its max_position_embeddings already counts the scaling.
-        llama.shape = replace(llama.shape, max_positions=text["max_position_embeddings"], wide_cache=True)
+        llama.shape = replace(llama.shape, max_positions=checks.size(text, "max_position_embeddings"), wide_cache=True)
         return llama
 
     def as_llama(self, config: dict[str, Any], llama: LlamaConfig, weights: Weights) -> Weights:

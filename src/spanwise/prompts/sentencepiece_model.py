@@ -22,7 +22,7 @@ def read_sentencepiece(path: Path, config: dict[str, Any], added: dict[int, str]
     """An added token takes its id, even from a piece: InternLM2 names its chat markers so."""
     from sentencepiece import sentencepiece_model_pb2  # slow to import
 
-    saved = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())
+    saved = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())  # type: ignore[attr-defined]
     trained, text = saved.trainer_spec, saved.normalizer_spec
     if not saved.HasField("normalizer_spec"):
         raise ValueError("it ends before its settings")

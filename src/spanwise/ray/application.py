@@ -40,13 +40,14 @@ def build_app(args: Mapping[str, Any]) -> Application:
     from spanwise.ray.front import Front
     from spanwise.ray.replica import Replica
 
+    router: dict[str, Any] = {"request_router_class": "spanwise.ray.router:PrefixRouter"}
     most = server.max_queued_requests + SPARE_REQUESTS
     engines = serve.deployment(
         Replica,
         num_replicas=replicas.num_replicas,
         ray_actor_options=replicas.resources,
         max_ongoing_requests=most,
-        request_router_config=RequestRouterConfig(request_router_class="spanwise.ray.router:PrefixRouter"),
+        request_router_config=RequestRouterConfig(**router),
         health_check_period_s=2,
         graceful_shutdown_timeout_s=server.shutdown_timeout,
     )
@@ -56,7 +57,8 @@ def build_app(args: Mapping[str, Any]) -> Application:
         max_ongoing_requests=most * replicas.num_replicas,
         graceful_shutdown_timeout_s=server.shutdown_timeout,
     )
-    return front.bind(engines.bind(replicas, server), server.max_body_bytes)
+    application: Application = front.bind(engines.bind(replicas, server), server.max_body_bytes)
+    return application
 
 
 def _read(args: Mapping[str, Any]) -> tuple[Replicas, ServerArgs]:

@@ -4,7 +4,7 @@ Ray's proxy routes before it reads a body, so it cannot see a prefix. This does,
 """
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from types import SimpleNamespace
 from typing import Any
@@ -54,7 +54,7 @@ class Front:
                         await send(message)
         except (RayActorError, TimeoutError):
             error = ApiError(503, "No replica could finish this request, and Ray is starting another: retry.")
-            await (_end_stream(opening, error, send) if opening else error.response()(scope, receive, send))
+            await (_end_stream(opening, error, send) if opening else error.response(route)(scope, receive, send))
 
     async def _read(self, request: Request) -> bytes:
         body = bytearray()
@@ -65,7 +65,7 @@ class Front:
                 return b""
         return bytes(body)
 
-    async def _reply(self, scope: Scope, body: bytes) -> AsyncIterator[Message]:
+    async def _reply(self, scope: Scope, body: bytes) -> AsyncGenerator[Message, None]:
         """A request whose replica dies goes to another, unless the client has seen some of the reply."""
         digests, began = prefixes(body), False
         for tries_left in reversed(range(TRIES)):

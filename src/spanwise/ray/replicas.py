@@ -23,7 +23,7 @@ class Replicas:
     def from_options(cls, options: Mapping[str, Any]) -> Self:
         """`options` holds this class's fields and the engine's."""
         require_ray()
-        engine = {"seed": None, **options}  # with one seed, every replica would draw the same samples
+        engine: dict[str, Any] = {"seed": None, **options}  # with one seed, every replica would draw the same samples
         count = checks.integer("num_replicas", engine.pop("num_replicas", 1), 1)
         cpus = checks.integer("num_cpus", engine.pop("num_cpus", 1), 1, 256)
         device = engine.get("device", "auto")

@@ -146,9 +146,9 @@ class Generation(Work):
         if (extras := extras + ["n"] * (params.n > 1)) and not self.extract:
             message = f"No column holds what {extras[0]} adds: pass extract, a function of the RequestOutput."
             raise InvalidInputError(message, "extract")
-        params = params.clone()
-        params.output_kind = RequestOutputKind.FINAL_ONLY
-        return params
+        final = params.clone()
+        final.output_kind = RequestOutputKind.FINAL_ONLY
+        return final
 
 
 @dataclass

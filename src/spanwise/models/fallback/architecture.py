@@ -51,15 +51,17 @@ def refusing(config: dict[str, Any]) -> Iterator[None]:
 class Architecture:
     def __init__(self, config: dict[str, Any]) -> None:
         self.name = _name(config)
-        self.kind: Any = getattr(transformers, self.name, None)
-        if not (isinstance(self.kind, type) and issubclass(self.kind, transformers.PreTrainedModel)):
+        kind = getattr(transformers, self.name, None)
+        if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
             raise UnfitError(
                 f"Transformers {transformers.__version__} does not have it, and a checkpoint's own code is never run"
             )
+        self.kind: Any = kind
         if getattr(self.kind, "_is_stateful", False):
             raise UnfitError("it keeps a state other than keys and values, as state-space and linear attention do")
         self.generates = self.name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
-        self.config: Any = self.kind.config_class.from_dict(_as_data(config))
+        config_class: Any = self.kind.config_class
+        self.config: Any = config_class.from_dict(_as_data(config))
         self._check()
         self.shape = self._shape(config.get("max_model_len") or 0)
 
