@@ -46,7 +46,7 @@ def test_no_request_made_from_the_openapi_description_gets_a_5xx(folder, example
         response = case.call(session=session)
         statuses[response.status_code] += 1
         case.validate_response(response, checks=[schemathesis.checks.not_a_server_error])
-        assert '"code":500' not in response.text  # a stream's status is sent before it can fail
+        assert b'"code":500' not in response.content  # a stream's status is sent before it can fail
 
     @settings(max_examples=examples, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
     @given(st.data())
