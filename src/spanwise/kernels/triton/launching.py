@@ -12,7 +12,7 @@ from torch import Tensor
 _interpreter = threading.Lock()  # it keeps the running program's place in a global
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any, **settings: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, /, *arguments: Any, **settings: Any) -> None:
     """Multiplies and adds are not fused: the compiler would fuse other pairs in each variant of a kernel."""
     if triton.knobs.runtime.interpret:
         with _interpreter, np.errstate(all="ignore"):

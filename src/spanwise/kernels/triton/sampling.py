@@ -73,7 +73,7 @@ def _amount(weights, count, cutoff, COUNTING: tl.constexpr, AT_ONCE: tl.constexp
 @triton.jit
 def _highest_cutoff(weights, count, needed, COUNTING: tl.constexpr, AT_ONCE: tl.constexpr):
     """The highest that keeps the amount needed, found bit by bit: floats up to 1 rank as their low 30 bits do."""
-    bits = 0
+    bits = tl.full((), 0, tl.int32)
     for place in range(30):
         tried = bits | 0x20000000 >> place
         enough = _amount(weights, count, tried.to(tl.float32, bitcast=True), COUNTING, AT_ONCE) >= needed
