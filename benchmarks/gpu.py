@@ -87,7 +87,8 @@ def main(options: argparse.Namespace) -> None:
     invariant, free = results
     print(f"{'':24}{'ms':>10}{'tokens/s':>10}{'of bandwidth':>14}{'ms, not invariant':>19}{'cost':>8}")
     for count, taken in invariant.items():
-        read = step_bytes(options.model, QUANTISED_BITS.get(options.quantization), count * options.context)
+        positions = count * (options.context + options.tokens // 2)
+        read = step_bytes(options.model, QUANTISED_BITS.get(options.quantization), positions)
         label = f"decode, batch {count}" if count else f"prefill, {options.prefill} tokens"
         share = f"{read / taken / bandwidth:.0%}" if count else ""
         rate, cost = (count or options.prefill) / taken, taken / free[count] - 1

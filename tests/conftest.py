@@ -16,7 +16,7 @@ def pytest_configure(config):
     """Threads spin as they wait, so each worker keeps to one. Tests of threads set SPANWISE_NUM_THREADS, which wins."""
     if config.getoption("numprocesses", None):
         os.environ["OMP_NUM_THREADS"] = "1"
-    if "gpu" not in config.getoption("markexpr"):  # the other tests are of the CPU, and device="auto" would leave it
+    if config.getoption("markexpr") != "gpu":  # the other tests are of the CPU, and device="auto" would leave it
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 

@@ -92,7 +92,7 @@ def every_variant():
         yield f"attention {dim} {dtype} {exact=}", lambda h=heads, d=dtype, e=exact: attend(h, d, e, h.window)
     for queries, keys, window in ((12, 12, 1), (28, 4, 0), (71, 1, 0)):
         heads = Heads(queries, keys, 64, 0.1, window)
-        yield f"attention {queries}/{keys}", lambda h=heads: attend(h, F16, True)
+        yield f"attention {queries}/{keys}", lambda h=heads: [attend(h, F16, exact) for exact in (False, True)]
     for extras in (False, True):
         yield "rows", lambda e=extras: row_kernels(e)
     for vocabulary in (1, 50257, 128256):

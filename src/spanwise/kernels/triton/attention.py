@@ -47,15 +47,17 @@ def attention(
     out, spread = qkv.new_empty(rows, heads.queries * heads.dim), max(1, PROGRAMS // (rows * heads.keys))
     spread = min(spread, LANES.value)
     partials = out if spread == 1 else qkv.new_empty(rows, heads.queries, LANES.value, wide + TAIL.value)
-    fitting = min(64, max(16, TILE_BYTES // (wide * queries.element_size())))
+    line_bytes = wide * queries.element_size()
+    fitting = min(64, max(16, TILE_BYTES // line_bytes))
+    lines = max(fitting, power_of_two(group))
     launch(
         _attend,
         (rows, heads.keys, spread),
         *(queries, cache, cache.stride(0), batch.visible, batch.tables, batch.pages, partials, out, rows),
         *(float(heads.scale), float(heads.softcap) or None, heads.window or NO_WINDOW),
-        **sizes | paging | {"LINES": max(fitting, power_of_two(group)), "SLOTS": fitting, "EXACT": exact},
+        **sizes | paging | {"LINES": lines, "SLOTS": fitting, "EXACT": exact},
         num_warps=4,
-        num_stages=5 if wide * queries.element_size() <= 1024 else 1,  # half go to reading the table of pages
+        num_stages=5 if lines * line_bytes <= TILE_BYTES else 1,  # half go to reading the table of pages
     )
     if spread > 1:
         launch(_merge, (rows, tiles(heads.queries, at_once)), partials, batch.visible, out, **sizes, HEADS=at_once)
