@@ -26,7 +26,7 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)  # no option is a date
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)  # no option is a date
 
 
 def read_flags(path: Path, parser: argparse.ArgumentParser) -> list[str]:
