@@ -39,8 +39,32 @@ INLINE Vec lane_numbers() {
   return numbers;
 }
 
-template <class Stored>
+// A method says how queries and weights, its operands, meet STEP rows of keys or values at a time.
+template <class Cached>
+struct Widened {
+  using Stored = Cached;
+  using Operand = float;
+  static constexpr int STEP = 1;
+  static INLINE Vec rows(const Stored* first, int64_t) { return load(first); }
+  static INLINE Vec add(Vec operand, Vec rows, Vec sums) { return multiply_add(operand, rows, sums); }
+};
+
+#ifdef SPANWISE_BF16_DOT
+struct Paired {
+  using Stored = BFloat;
+  using Operand = BFloat;
+  static constexpr int STEP = 2;
+  static INLINE Vec rows(const Stored* first, int64_t apart) { return load_pairs(first, first + apart); }
+  static INLINE Vec add(Vec operands, Vec rows, Vec sums) { return dot_pairs(operands, rows, sums); }
+};
+#endif
+
+template <class Method>
 class PagedAttention {
+  using Stored = typename Method::Stored;
+  using Operand = typename Method::Operand;
+  static constexpr int STEP = Method::STEP;
+
  public:
   explicit PagedAttention(const Attention& call)
       : call_(call), dim_(call.head_dim), padded_(ceil_div(dim_, PAGE) * PAGE), group_(call.heads / call.kv_heads) {}
@@ -157,6 +181,7 @@ class PagedAttention {
     for (int64_t at = 0; at < count; at++) {
       Query& query = queries[at];
       rotate(row_of(at), head_at(at), call_.scale, query.rotated);
+      for (int64_t d = 0; STEP > 1 && d < dim_; d += LANES) store(operands(query.rotated) + d, load_some(query.rotated + d, dim_ - d));
       begin(query);
       query.visible = call_.visible[row_of(at)];
       query.first = call_.window ? std::max<int64_t>(0, query.visible - call_.window) : 0;
@@ -184,6 +209,26 @@ class PagedAttention {
     }
   }
 
+  // Operands take the place of the floats that they are made from.
+  static Operand* operands(float* floats) { return reinterpret_cast<Operand*>(floats); }
+
+  // Adds the products of some operands with `count` rows, `apart` from each other. An odd last row is paired with
+  // itself and an operand of zero, since what follows it may be NaN.
+  template <int ROWS, int COLUMNS, class Operands, class Rows, class Each>
+  static INLINE void multiply(Vec (&sums)[ROWS][COLUMNS], Operands operands, Rows rows, int64_t count, int64_t apart, Each each) {
+    auto step = [&](int64_t at, int64_t next) __attribute__((always_inline)) {
+      each(at);
+      Vec column[COLUMNS];
+      UNROLLED for (int c = 0; c < COLUMNS; c++) column[c] = Method::rows(rows(c) + at * apart, next);
+      UNROLLED for (int r = 0; r < ROWS; r++) {
+        const Vec operand = (Vec)spread(operands(r) + at);
+        UNROLLED for (int c = 0; c < COLUMNS; c++) sums[r][c] = Method::add(operand, column[c], sums[r][c]);
+      }
+    };
+    _Pragma("GCC unroll 4") for (int64_t at = 0; at < count / STEP * STEP; at += STEP) step(at, apart);
+    if (count % STEP) step(count - 1, 0);
+  }
+
   template <int ROWS>
   void add_segment(Query* queries, const Stored* const* pages, int64_t start, bool cold) const {
     constexpr int COLUMNS = columns_for(ROWS);
@@ -204,7 +249,7 @@ class PagedAttention {
   }
 
   template <int ROWS, int COLUMNS>
-  void match_keys(const Query* queries, const Stored* const* pages, int64_t first, float (*scores)[SEGMENT],
+  void match_keys(Query* queries, const Stored* const* pages, int64_t first, float (*scores)[SEGMENT],
                   bool cold) const {
     constexpr int PAGES = ceil_div(COLUMNS, PAGE_VECTORS);
     const Stored* const* next = pages + first / PAGE_VECTORS + PAGES;
@@ -212,16 +257,11 @@ class PagedAttention {
     UNROLLED for (int c = 0; c < COLUMNS; c++)
       keys[c] = pages[(first + c) / PAGE_VECTORS] + (first + c) % PAGE_VECTORS * LANES;
     Vec sums[ROWS][COLUMNS] = {};
-    _Pragma("GCC unroll 4") for (int64_t d = 0; d < dim_; d++) {
-      // Pages are scattered, so the CPU cannot guess the next ones. This fetches their keys and values.
-      if (cold) UNROLLED for (int p = 0; p < PAGES; p++) __builtin_prefetch(next[p] + d * 2 * PAGE, 0, 2);
-      Vec column[COLUMNS];
-      UNROLLED for (int c = 0; c < COLUMNS; c++) column[c] = load(keys[c] + d * PAGE);
-      UNROLLED for (int r = 0; r < ROWS; r++) {
-        const Vec value = broadcast(queries[r].rotated[d]);
-        UNROLLED for (int c = 0; c < COLUMNS; c++) sums[r][c] = multiply_add(value, column[c], sums[r][c]);
-      }
-    }
+    // Pages are scattered, so the CPU cannot guess the next ones. This fetches their keys and values.
+    auto prefetch = [&](int64_t d) {
+      if (cold) UNROLLED for (int at = 0; at < PAGES * STEP; at++) __builtin_prefetch(next[at / STEP] + (d + at % STEP) * 2 * PAGE, 0, 2);
+    };
+    multiply(sums, [&](int r) { return operands(queries[r].rotated); }, [&](int c) { return keys[c]; }, dim_, PAGE, prefetch);
     UNROLLED for (int r = 0; r < ROWS; r++)
       UNROLLED for (int c = 0; c < COLUMNS; c++) store(scores[r] + (first + c) * LANES, sums[r][c]);
   }
@@ -240,7 +280,7 @@ class PagedAttention {
     const float peak = max_of(peaks);
     for (int64_t at = 0; at < slots; at += LANES) {
       const Vec weights = exp(load(scores + at) - (peak == -INFINITY ? 0 : peak));
-      store(scores + at, weights);
+      store(operands(scores) + at, weights);
       totals += weights;
     }
     merge(query, peak, sum_of(totals), kept, added);
@@ -248,20 +288,13 @@ class PagedAttention {
 
   template <int ROWS, int COLUMNS>
   void mix_values(Query* queries, const Stored* const* pages, int64_t slots, int64_t d,
-                  const float (*weights)[SEGMENT], const float* kept, const float* added) const {
+                  float (*weights)[SEGMENT], const float* kept, const float* added) const {
     const int64_t padded = padded_;
     Vec sums[ROWS][COLUMNS] = {};
     for (int64_t first = 0; first < slots; first += PAGE) {
       const Stored* values = pages[first / PAGE] + PAGE * padded + d;
-      const int64_t end = std::min(first + PAGE, slots);
-      _Pragma("GCC unroll 4") for (int64_t slot = first; slot < end; slot++, values += padded) {
-        Vec column[COLUMNS];
-        UNROLLED for (int c = 0; c < COLUMNS; c++) column[c] = load(values + c * LANES);
-        UNROLLED for (int r = 0; r < ROWS; r++) {
-          const Vec weight = broadcast(weights[r][slot]);
-          UNROLLED for (int c = 0; c < COLUMNS; c++) sums[r][c] = multiply_add(weight, column[c], sums[r][c]);
-        }
-      }
+      multiply(sums, [&](int r) { return operands(weights[r]) + first; }, [&](int c) { return values + c * LANES; },
+               std::min<int64_t>(PAGE, slots - first), padded, [](int64_t) {});
     }
     UNROLLED for (int r = 0; r < ROWS; r++)
       UNROLLED for (int c = 0; c < COLUMNS; c++) {
@@ -277,5 +310,8 @@ class PagedAttention {
 }  // namespace
 
 void run(const Attention& call, Worker& worker) {
-  with_dtype(call.dtype, [&](auto stored) { PagedAttention<decltype(stored)>(call).run(worker); });
+#ifdef SPANWISE_BF16_DOT
+  if (call.may_round && call.dtype == BFLOAT16) return PagedAttention<Paired>(call).run(worker);
+#endif
+  with_dtype(call.dtype, [&](auto stored) { PagedAttention<Widened<decltype(stored)>>(call).run(worker); });
 }

@@ -7,12 +7,6 @@ namespace {
 
 constexpr int QUADS = BLOCK / 4;  // a lane holds four depths
 
-INLINE Ints spread(const void* lane) {
-  int32_t bits;
-  std::memcpy(&bits, lane, sizeof bits);
-  return Ints{} + bits;
-}
-
 // One quad of a block's weights, for one of a panel's two vectors, as unsigned bytes.
 template <int BITS>
 INLINE Ints quad_of(const char* block, int quad, int half) {
@@ -23,18 +17,20 @@ INLINE Ints quad_of(const char* block, int quad, int half) {
 
 // Rounds a block to [-127, 127], and gives its scale. NaN and infinity end up in the scale.
 INLINE float round_block(const Vec* inputs, Ints* rounded, int32_t& total) {
-  Vec peaks{}, faults{};
-  UNROLLED for (int at = 0; at < BLOCK / LANES; at++) peaks = max(peaks, max(inputs[at], -inputs[at])), faults += inputs[at] * 0.0f;
-  const float scale = max_of(peaks) / 127 + sum_of(faults), inverse = scale > 1e-30f ? 1 / scale : 0;
-  const Vec rounder = broadcast(12582912.0f);  // 1.5 * 2^23 pushes the fraction out of a float
-  Vec totals{};
+  Ints peaks{};  // as bits, magnitudes keep their order, and NaN is the greatest
   UNROLLED for (int at = 0; at < BLOCK / LANES; at++) {
-    const Vec shifted = inverse ? multiply_add(inputs[at], broadcast(inverse), rounder) : rounder;
-    rounded[at] = (Ints)shifted - (Ints)rounder;
-    totals += shifted - rounder;
+    const Ints magnitudes = (Ints)inputs[at] & 0x7FFFFFFF;
+    peaks = peaks > magnitudes ? peaks : magnitudes;
+  }
+  const float peak = __builtin_bit_cast(float, max_of(peaks)), inverse = peak > 1e-28f ? 127 / peak : 0;
+  const Vec rounder = broadcast(12582912.0f);  // 1.5 * 2^23 pushes the fraction out of a float
+  Ints totals{};
+  UNROLLED for (int at = 0; at < BLOCK / LANES; at++) {
+    rounded[at] = inverse ? (Ints)multiply_add(inputs[at], broadcast(inverse), rounder) - (Ints)rounder : Ints{};
+    totals += rounded[at];
   }
   total = sum_of(totals);
-  return scale;
+  return peak * (1.0f / 127);
 }
 
 // A method says how a block of inputs is staged, and how it meets the weights, less their middle value.
@@ -156,9 +152,10 @@ struct IntegerTile {
       : matrix(matrix), row_bytes(matrix.blocks * sizeof(Staged)), panel_bytes(matrix.blocks * BLOCK_BYTES) {}
 
   // As [block][row].
-  void stage(const float* const* inputs, int rows, char* staged) const {
-    Staged* to = reinterpret_cast<Staged*>(staged);
-    for (int64_t start = 0; start < matrix.blocks * BLOCK; start += BLOCK)
+  void stage(const float* const* inputs, int rows, char* staged, int64_t part, int64_t parts) const {
+    const int64_t first = matrix.blocks * part / parts, end = matrix.blocks * (part + 1) / parts;
+    Staged* to = reinterpret_cast<Staged*>(staged) + first * rows;
+    for (int64_t start = first * BLOCK; start < end * BLOCK; start += BLOCK)
       for (int r = 0; r < rows; r++) {
         Vec block[BLOCK / LANES];
         UNROLLED for (int at = 0; at < BLOCK / LANES; at++) block[at] = gather(inputs[r], start + at * LANES);

@@ -113,6 +113,7 @@ struct Attention {
   // For each page and KV head: keys [padded head_dim][PAGE], then values [PAGE][padded head_dim].
   void* cache;
   Dtype dtype;
+  int64_t may_round;  // queries and weights may be rounded to bfloat16
   int64_t page_stride;
   const int32_t* indices;  // each row's index in its sequence
   const int32_t* visible;  // how many of its sequence's slots it attends to

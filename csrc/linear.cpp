@@ -45,9 +45,7 @@ struct Rounded {
     UNROLLED for (int c = 0; c < COLUMNS; c++)
       std::memcpy(&weights[c], pair + c / 2 * stride + c % 2 * PANEL, sizeof(Vec));
     UNROLLED for (int r = 0; r < ROWS; r++) {
-      uint32_t both;
-      std::memcpy(&both, input + r * CHUNK, sizeof both);
-      const Vec values = (Vec)(Bits{} + both);
+      const Vec values = (Vec)spread(input + r * CHUNK);
       UNROLLED for (int c = 0; c < COLUMNS; c++) sums[r][c] = dot_pairs(values, weights[c], sums[r][c]);
     }
   }
@@ -69,9 +67,10 @@ struct FloatTile {
         row_bytes(padded * sizeof(Input)), panel_bytes(padded * PANEL * sizeof(Weight)) {}
 
   // As [chunk][row][CHUNK].
-  void stage(const float* const* inputs, int rows, char* staged) const {
-    Input* to = reinterpret_cast<Input*>(staged);
-    for (int64_t start = 0; start < depth; start += CHUNK)
+  void stage(const float* const* inputs, int rows, char* staged, int64_t part, int64_t parts) const {
+    const int64_t first = padded / CHUNK * part / parts * CHUNK, end = padded / CHUNK * (part + 1) / parts * CHUNK;
+    Input* to = reinterpret_cast<Input*>(staged) + first * rows;
+    for (int64_t start = first; start < end; start += CHUNK)
       for (int r = 0; r < rows; r++)
         for (int64_t k = start; k < start + CHUNK; k += LANES, to += LANES) store(to, load_some(inputs[r] + k, depth - k));
   }

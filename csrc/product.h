@@ -26,6 +26,16 @@ class Rows {
   }
   float* output(int64_t row) const { return call_.output + slot(row) * call_.output_stride; }
 
+  // Fetches the lines that `finish` will need, which may be in another core's cache.
+  __attribute__((noinline)) void expect(int64_t first, int rows, int64_t panel) const {
+    const int64_t columns = call_.matrix.gated ? LANES : PANEL;
+    for (int64_t row = first; row < first + rows; row++)
+      for (int64_t at = panel * columns; at < (panel + 1) * columns; at += LINE / sizeof(float)) {
+        __builtin_prefetch(output(row) + at, 1);
+        if (call_.residual) __builtin_prefetch(call_.residual + row * call_.matrix.width + at);
+      }
+  }
+
   __attribute__((noinline)) void finish(Vec (*sums)[2], int64_t first, int rows, int64_t panel) const {
     const bool gated = call_.matrix.gated;
     const int64_t width = call_.matrix.width, column = panel * (gated ? LANES : PANEL);
@@ -57,13 +67,14 @@ class Rows {
   std::vector<int32_t> slots_;
 };
 
-// A Tile knows a format. It has TILE_ROWS, row_bytes and panel_bytes; stage(), which lays out some rows
-// as one stream; and multiply(), which adds their products with one or two panels to the sums while it
+// A Tile knows a format. It has TILE_ROWS, row_bytes and panel_bytes; stage(), which lays out a part of
+// some rows as one stream; and multiply(), which adds their products with one or two panels to the sums while it
 // prefetches from `ahead`, `pace` bytes for each line of weights that it reads.
 template <class Tile>
 class Product {
   static constexpr int TILE_ROWS = Tile::TILE_ROWS;
   static constexpr int64_t ROW_BLOCK_BYTES = 256 << 10;  // of staged input, to stay in L2 while weights stream past
+  static constexpr int64_t OWN_ROWS = 96;                // enough to repay a thread for reading every weight
   static constexpr int64_t STREAM_LEAD = 1024;           // bytes that a prefetch runs ahead of a stream
 
  public:
@@ -73,15 +84,15 @@ class Product {
 
   void run(Worker& worker) const {
     if (!tiles_) return;
-    worker.for_each(tiles_, [&](int64_t tile) {
-      const int64_t first = first_row(tile), count = first_row(tile + 1) - first;
-      const float* inputs[TILE_ROWS];
-      for (int r = 0; r < count; r++) inputs[r] = rows_.input(first + r);
-      tile_.stage(inputs, count, staged(first));
-    });
     if (rows_.count <= TILE_ROWS / 2) return run_few_rows(worker);
+    const int64_t parts = tiles_ < 4 * worker.threads ? std::min(worker.threads, 8) : 1;  // so that all have a share
+    worker.for_each(tiles_ * parts, [&](int64_t task) {
+      stage(task % tiles_, staged(first_row(task % tiles_)), task / tiles_, parts);
+    });
 
-    const int64_t blocks = ceil_div(tiles_, std::max<int64_t>(8, ROW_BLOCK_BYTES / (TILE_ROWS * tile_.row_bytes)));
+    int64_t blocks = ceil_div(tiles_, std::max<int64_t>(8, ROW_BLOCK_BYTES / (TILE_ROWS * tile_.row_bytes)));
+    // With enough rows, each thread keeps to its own from one kernel to the next, and so to its own cache.
+    if (rows_.count >= OWN_ROWS * worker.threads) blocks = ceil_div(blocks, worker.threads) * worker.threads;
     worker.for_each(blocks * matrix_.panels, [&](int64_t task) {
       const int64_t block = task / matrix_.panels, panel = task % matrix_.panels;
       const int64_t first = tiles_ * block / blocks, count = tiles_ * (block + 1) / blocks - first;
@@ -91,7 +102,7 @@ class Product {
       for (int64_t index = 0; index < count; index++) {
         const int64_t row = first_row(first + index);
         with_constant<TILE_ROWS>(first_row(first + index + 1) - row, [&](auto rows) {
-          multiply<rows, 1>(row, panel, next + index * pace * tile_.panel_bytes / LINE, pace);
+          multiply<rows, 1>(staged(row), row, panel, next + index * pace * tile_.panel_bytes / LINE, pace);
         });
       }
     });
@@ -100,12 +111,25 @@ class Product {
  private:
   // So few rows leave registers for two panels, and need them to hide the multiply-add's latency.
   // The two lie half the matrix apart, so each is an unbroken stream from one task to the next.
+  // Each thread stages them for itself, which takes less time than waiting for another to.
   void run_few_rows(Worker& worker) const {
-    worker.for_each(matrix_.panels / 2, [&](int64_t task) {
+    const int64_t pairs = matrix_.panels / 2;
+    for (int64_t panel : {worker.first_task(pairs), worker.first_task(pairs) + pairs})
+      for (int64_t at = 0; at < STREAM_LEAD; at += LINE) __builtin_prefetch(weights(panel) + at, 0, 2);
+    char* own = worker.scratch(rows_.count * tile_.row_bytes);
+    stage(0, own, 0, 1);
+    worker.for_each(pairs, [&](int64_t task) {
       with_constant<TILE_ROWS / 2>(rows_.count, [&](auto rows) {
-        multiply<rows, 2>(0, task, weights(task) + STREAM_LEAD, LINE);
+        multiply<rows, 2>(own, 0, task, weights(task) + STREAM_LEAD, LINE);
       });
     });
+  }
+
+  __attribute__((noinline)) void stage(int64_t tile, char* to, int64_t part, int64_t parts) const {
+    const int64_t first = first_row(tile), count = first_row(tile + 1) - first;
+    const float* inputs[TILE_ROWS];
+    for (int r = 0; r < count; r++) inputs[r] = rows_.input(first + r);
+    tile_.stage(inputs, count, to, part, parts);
   }
 
   // Tiles are as even as they can be: a last tile of one row would be bound by latency.
@@ -114,14 +138,16 @@ class Product {
   char* staged(int64_t row) const { return staging_ + row * tile_.row_bytes; }
 
   template <int ROWS, int PANELS>
-  __attribute__((noinline)) void multiply(int64_t row, int64_t panel, const char* ahead, int64_t pace) const {
+  __attribute__((noinline)) void multiply(const char* inputs, int64_t row, int64_t panel, const char* ahead,
+                                          int64_t pace) const {
     const int64_t apart = matrix_.panels / PANELS;
+    for (int p = 0; p < PANELS; p++) rows_.expect(row, ROWS, panel + p * apart);
     Vec sums[ROWS][2 * PANELS];
     UNROLLED for (int c = 0; c < 2 * PANELS; c++) {
       const Vec bias = matrix_.bias ? load(matrix_.bias + (panel + c / 2 * apart) * PANEL + c % 2 * LANES) : Vec{};
       UNROLLED for (int r = 0; r < ROWS; r++) sums[r][c] = bias;
     }
-    tile_.multiply(sums, staged(row), panel, apart, ahead, pace);
+    tile_.multiply(sums, inputs, panel, apart, ahead, pace);
     Vec finished[PANELS][ROWS][2];
     UNROLLED for (int r = 0; r < ROWS; r++)
       UNROLLED for (int c = 0; c < 2 * PANELS; c++) finished[c / 2][r][c % 2] = sums[r][c];

@@ -4,6 +4,7 @@
 #include <sched.h>
 
 #include <atomic>
+#include <vector>
 
 #include "vector.h"
 
@@ -42,7 +43,19 @@ class Worker {
     wait_for_team();
   }
 
+  int64_t first_task(int64_t count) const { return ceil_div(count * id, threads); }
+
+  // Memory of this thread's own, until it next asks.
+  char* scratch(int64_t bytes) {
+    if (scratch_.size() * sizeof(Line) < size_t(bytes)) scratch_.resize(ceil_div(bytes, sizeof(Line)));
+    return reinterpret_cast<char*>(scratch_.data());
+  }
+
  private:
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+
   // OpenMP's own barrier makes a system call each time, and a token passes hundreds.
   void wait_for_team() {
     std::atomic<int64_t>& arrivals = team_.arrivals.value;
@@ -55,4 +68,5 @@ class Worker {
 
   Team& team_;
   int64_t phase_ = 0;
+  std::vector<Line> scratch_;
 };

@@ -71,10 +71,21 @@ INLINE void store(Half* to, Vec value) {
 
 // Rounds to nearest, ties to even.
 INLINE void store(BFloat* to, Vec value) {
+#ifdef SPANWISE_BF16_DOT
+  store_bfloat(to, value);
+#else
   Bits bits = (Bits)value;
   bits = value == value ? (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 : Bits{} + 0x7FC0;
   Shorts narrow = __builtin_convertvector(bits, Shorts);
   std::memcpy(to, &narrow, sizeof narrow);
+#endif
+}
+
+// The 32 bits at an address, in every lane.
+INLINE Ints spread(const void* lane) {
+  int32_t bits;
+  std::memcpy(&bits, lane, sizeof bits);
+  return Ints{} + bits;
 }
 
 // Loads up to `count` values, so that a row's tail takes the same arithmetic as its body.
@@ -92,17 +103,30 @@ INLINE void store_some(float* to, Vec value, int64_t count) {
   for (int lane = 0; lane < count; lane++) to[lane] = lanes[lane];
 }
 
-template <class Combine>
-INLINE float reduce(Vec value, Combine combine) {
-  float lanes[LANES];
-  store(lanes, value);
-  UNROLLED for (int width = LANES / 2; width; width /= 2)
-    UNROLLED for (int lane = 0; lane < width; lane++) lanes[lane] = combine(lanes[lane], lanes[lane + width]);
-  return lanes[0];
+template <class Lane, int COUNT>
+struct Lanes {
+  typedef Lane Type __attribute__((vector_size(COUNT * sizeof(Lane))));
+};
+
+// Folds the upper half of the lanes onto the lower, until one is left.
+template <class Vector, class Combine>
+INLINE auto reduce(Vector value, Combine combine) {
+  using Lane = std::decay_t<decltype(value[0])>;
+  constexpr int COUNT = sizeof value / sizeof(Lane);
+  if constexpr (COUNT == 4) {
+    const Vector pairs = combine(value, Vector{value[2], value[3], value[0], value[1]});
+    return Lane(combine(pairs, Vector{pairs[1], pairs[0], pairs[3], pairs[2]})[0]);
+  } else {
+    typename Lanes<Lane, COUNT / 2>::Type halves[2];
+    std::memcpy(halves, &value, sizeof value);
+    return reduce(combine(halves[0], halves[1]), combine);
+  }
 }
 
-INLINE float sum_of(Vec value) { return reduce(value, [](float a, float b) { return a + b; }); }
-INLINE float max_of(Vec value) { return reduce(value, [](float a, float b) { return a > b ? a : b; }); }
+template <class Vector>
+INLINE auto sum_of(Vector value) { return reduce(value, [](auto a, auto b) { return a + b; }); }
+template <class Vector>
+INLINE auto max_of(Vector value) { return reduce(value, [](auto a, auto b) { return a > b ? a : b; }); }
 
 // exp(x) for x up to 88, as 2^n * exp(r) with |r| <= ln(2) / 2. Exactly 0 below -87 and 1 at 0.
 INLINE Vec exp(Vec x) {

@@ -24,6 +24,19 @@ inline void spin_hint() { _mm_pause(); }
 #ifdef SPANWISE_BF16_DOT
 // Each lane of a and b holds two bfloat16 values; both products are added to the lane of c.
 inline Vec dot_pairs(Vec a, Vec b, Vec c) { return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b); }
+
+// Two runs of bfloat16 values, as one pair in each lane.
+inline Vec load_pairs(const void* first, const void* second) {
+  using Places = int16_t __attribute__((vector_size(64)));
+  constexpr Places ORDER = {0, 32, 1, 33, 2,  34, 3,  35, 4,  36, 5,  37, 6,  38, 7,  39,
+                            8, 40, 9, 41, 10, 42, 11, 43, 12, 44, 13, 45, 14, 46, 15, 47};
+  auto run = [](const void* from) { return _mm512_castsi256_si512(_mm256_loadu_si256(static_cast<const __m256i*>(from))); };
+  return (Vec)_mm512_permutex2var_epi16(run(first), (__m512i)ORDER, run(second));
+}
+
+inline void store_bfloat(void* to, Vec value) {
+  _mm256_storeu_si256(static_cast<__m256i*>(to), (__m256i)_mm512_cvtneps_pbh(value));
+}
 #endif
 
 using Ints = int32_t __attribute__((vector_size(64)));

@@ -21,9 +21,9 @@ SOURCES = sorted(path for path in (ROOT / "csrc").glob("*.cpp") if path.name != 
 FLAGS = ["-std=c++17", "-ffp-contract=off", "-fopenmp", "-fPIC", "-Wno-psabi"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 FOREIGN = {"neon": ("aarch64", 4, ["-DSPANWISE_NEON"]), "avx2": ("x86_64", 8, ["-DSPANWISE_AVX2", *AVX2])}
-BYTE_DOT = "-DSPANWISE_BYTE_DOT"
+BYTE_DOT, BF16_DOT = "-DSPANWISE_BYTE_DOT", "-DSPANWISE_BF16_DOT"
 VARIANTS = {
-    "avx512_bf16": {"linear": ["-DSPANWISE_BF16_DOT"], "integers": [BYTE_DOT]},
+    "avx512_bf16": {"attention": [BF16_DOT], "linear": [BF16_DOT], "integers": [BYTE_DOT]},
     "avx512_vnni": {"integers": [BYTE_DOT]},
     "avx2_vnni": {"integers": [BYTE_DOT, "-include", str(HERE / "avx_vnni.h")]},
     "neon_dot": {"integers": [BYTE_DOT, "-march=armv8.2-a+dotprod"]},

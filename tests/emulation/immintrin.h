@@ -79,3 +79,30 @@ OUT_OF_LINE __m512i _mm512_maddubs_epi16(__m512i a, __m512i b) {
   std::memcpy(&a, sums, 64);
   return a;
 }
+
+inline __m512i _mm512_castsi256_si512(__m256i low) {
+  __m512i whole{};
+  std::memcpy(&whole, &low, sizeof low);
+  return whole;
+}
+
+OUT_OF_LINE __m512i _mm512_permutex2var_epi16(__m512i a, __m512i order, __m512i b) {
+  const Parts<uint16_t> x(a), y(b), places(order);
+  __m512bh result;
+  for (int at = 0; at < 32; at++) result[at] = (places.at[at] & 32 ? y : x).at[places.at[at] & 31];
+  return (__m512i)result;
+}
+
+using __m256bh = uint16_t __attribute__((vector_size(32)));
+
+OUT_OF_LINE __m256bh _mm512_cvtneps_pbh(__m512 floats) {
+  __m256bh result;
+  for (int lane = 0; lane < 16; lane++) {
+    const float value = floats[lane];
+    const uint32_t bits = __builtin_bit_cast(uint32_t, value);
+    if (std::isnan(value)) result[lane] = bits >> 16 | 0x40;
+    else if (std::fpclassify(value) == FP_SUBNORMAL) result[lane] = bits >> 16 & 0x8000;
+    else result[lane] = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  }
+  return result;
+}

@@ -46,7 +46,7 @@ class Roofline:
         def watch(name: str) -> Any:
             return patch.object(kernels, name, wraps=getattr(kernels, name))
 
-        pages = lazy_pages(1, shape.layers, shape.kv_heads, shape.head_dim, dtype)
+        pages = lazy_pages(1, shape.layers, shape.kv_heads, shape.head_dim, dtype, kernels.device)
         batch = kernels.batch([[int(name == "visible")] for name in Batch._fields])
         with watch("linear") as plain, watch("chosen_linear") as chosen, watch("attention") as attention:
             list(model.states(model.embedding.lookup([0]), batch, list(pages.unbind(1))))

@@ -133,10 +133,9 @@ class CpuKernels(Kernels[PackedMatrix]):
         sizes = heads.queries, heads.keys, heads.dim, float(heads.scale), heads.window, float(heads.softcap)
         turning = angles, 0 if angles is None else angles.shape[1]
         norming = (None, 0) if norms is None else (norms.weights, float(norms.epsilon))
-        paging = cache, cache.dtype, cache.stride(0), batch.indices, batch.visible, batch.tables, batch.pages
-        self.call(
-            Kernel.ATTENTION, len(qkv), qkv, *turning, *norming, *sizes, *paging, self._partials, PARTIAL_FLOATS, out
-        )
+        storage = cache, cache.dtype, self._may_round, cache.stride(0)
+        paging = batch.indices, batch.visible, batch.tables, batch.pages, self._partials, PARTIAL_FLOATS
+        self.call(Kernel.ATTENTION, len(qkv), qkv, *turning, *norming, *sizes, *storage, *paging, out)
         return out
 
     def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
