@@ -45,6 +45,27 @@ struct Linear {
   int64_t split;  // each pick has an input too
 };
 
+// An adapter's two matrices, as strips of LANES outputs: see kernels/cpu/low_rank.py.
+struct Update {
+  const void* weights;   // or null, to give zeros
+  const int64_t* bands;  // for each strip of the second matrix, the first input that it reads and their number
+  int64_t strips;        // of the first matrix
+  double scale;
+};
+
+struct LowRank {
+  static constexpr int UPDATES = 4;
+  int64_t rows;
+  const float* input;
+  int64_t depth;
+  float* output;
+  int64_t width;
+  Dtype dtype;
+  const int32_t* choices;  // or null, if all are 0. The call whose `first` is 0 gives zeros for -1
+  int64_t first, count;    // the choices that `updates` stand for
+  Update updates[UPDATES];
+};
+
 struct Lookup {
   int64_t rows;
   Matrix matrix;
@@ -164,6 +185,7 @@ struct MultiplyAdds {
 };
 
 void run(const Linear&, Worker&);
+void run(const LowRank&, Worker&);
 void run(const Lookup&, Worker&);
 void run(const Route&, Worker&);
 void run(const Blend&, Worker&);

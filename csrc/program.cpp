@@ -24,6 +24,7 @@ constexpr void (*KERNELS[])(const Call&, Worker&) = {
     unpack_and_run<Attention>,  unpack_and_run<Sample>,       unpack_and_run<Score>,
     unpack_and_run<ReadMemory>, unpack_and_run<MultiplyAdds>, unpack_and_run<Lookup>,
     unpack_and_run<AddRows>,    unpack_and_run<Route>,        unpack_and_run<Blend>,
+    unpack_and_run<LowRank>,
 };
 
 }  // namespace

@@ -1,5 +1,6 @@
 """Every native kernel set against the portable one, and against itself under other batches and threads."""
 
+import itertools
 import math
 
 import pytest
@@ -12,7 +13,7 @@ from spanwise.kernels import memory
 from spanwise.kernels.cpu import backend
 from spanwise.kernels.cpu.backend import CpuKernels
 from spanwise.kernels.cpu.library import FASTEST_FIRST, runnable_libraries
-from spanwise.kernels.interface import ACTIVATIONS, PAGE, Batch, HeadNorms, Heads, page_shape
+from spanwise.kernels.interface import ACTIVATIONS, PAGE, Batch, HeadNorms, Heads, LowRank, page_shape
 from spanwise.kernels.portable import PortableKernels
 from spanwise.kernels.stored import BLOCK, Blocks, Stored
 
@@ -171,6 +172,26 @@ def test_routed_products(kernels, normalise):
     assert torch.equal(mixed(kernels, slice(3, 4)), mixed(kernels)[3:4])
 
 
+@pytest.mark.parametrize("may_round", [False, True])
+def test_low_rank_updates(kernels, may_round):
+    def update(ranks, size=1.0):
+        pairs = zip(ranks, (37, 16, 5), strict=True)
+        return [LowRank(torch.randn(rank, 21) * size, torch.randn(outputs, rank) / size) for rank, outputs in pairs]
+
+    kernels = CpuKernels(kernels._library, threads=2, may_round=may_round)
+    updates = [update((4, 0, 20)), None, update((0, 1, 0)), update((16, 16, 16), 1e-9), update((2, 2, 2), 1e7)]
+    updates[4][0].up.zero_()
+    x, choices = torch.randn(60, 21), torch.tensor([0] * 12 + [-1, 0, 1, 2, 3, 4] * 8).int()
+    packed = [parts and kernels.pack_update(parts) for parts in updates]
+    whole, tolerance = kernels.low_rank(x, packed, choices, 58), 0.03 if may_round else 1e-4
+    for row, choice in enumerate(choices.tolist()):
+        parts = updates[choice] if choice >= 0 else None
+        expected = torch.cat([up @ (down @ x[row]) for down, up in parts]) if parts else torch.zeros(58)
+        assert_close(whole[row], expected, atol=tolerance, rtol=0)
+    assert torch.equal(kernels.low_rank(x[-2:], packed, choices[-2:], 58), whole[-2:])
+    assert torch.equal(kernels.low_rank(x[:3], packed[:1], None, 58), whole[:3])
+
+
 def test_rotary_angles(kernels):
     positions, frequencies = torch.tensor([0, 1, 77, 131071], dtype=torch.int32), torch.rand(9)
     assert_close(kernels.rotary_angles(positions, frequencies, 1.2), ORACLE.rotary_angles(positions, frequencies, 1.2))
@@ -227,6 +248,22 @@ def test_attention(kernels, heads, dtype, length):
     cuts = [0, 1, 2, 17, length - 20, length - 2, length - 1, length]
     chunked = [[(1, step, step + 1), (0, cuts[step], cuts[step + 1])] for step in range(7)] + [[(1, 7, 19)]]
     assert_close(attend(kernels, heads, dtype, sequences, chunked, norms), whole, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("kernels", ["avx512_bf16"], indirect=True)
+@pytest.mark.parametrize("heads", [Heads(3, 1, 64, 0.125), Heads(2, 2, 21, 0.2, window=40, softcap=5)], ids=str)
+def test_attention_by_the_bfloat16_dot_product(kernels, heads):
+    rounding = CpuKernels(kernels._library, threads=2, may_round=True)
+    rounding.pack(stored(torch.ones(1, 1).half()))
+    assert rounding.attention_dtype(torch.float16) == torch.float16
+    rounding.pack(stored(torch.ones(1, 1).bfloat16()))
+    assert rounding.attention_dtype(torch.float16) == torch.bfloat16
+
+    sequences = [torch.randn(275, (heads.queries + 2 * heads.keys) * heads.dim)]
+    whole, widened = (attend(own, heads, torch.bfloat16, sequences, [[(0, 0, 275)]])[0] for own in (rounding, kernels))
+    assert 0 < (whole - widened).abs().max() < 2 * torch.finfo(torch.bfloat16).eps
+    chunked = [[(0, start, stop)] for start, stop in itertools.pairwise([0, 1, 2, 3, 17, 256, 257, 274, 275])]
+    assert torch.equal(attend(rounding, heads, torch.bfloat16, sequences, chunked)[0], whole)
 
 
 def test_attention_both_ways_with_no_rotation(kernels):

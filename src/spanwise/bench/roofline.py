@@ -9,6 +9,7 @@ from spanwise.bench.ceilings import CODES, Ceilings
 from spanwise.bench.workloads import Workload
 from spanwise.core.engine_args import EngineArgs
 from spanwise.kernels.cpu.packing import PackedMatrix
+from spanwise.kernels.cpu.program import DTYPE_CODES
 from spanwise.kernels.interface import PAGE, Batch
 from spanwise.kernels.memory import lazy_pages
 from spanwise.runner.capacity import cache_dtype
@@ -53,7 +54,8 @@ class Roofline:
         used = [call.args[1] for call in plain.call_args_list]
         used += [own for call in chosen.call_args_list for own in call.args[1][: call.args[2].numel()]]
         width = sum(call.args[2].queries * call.args[2].dim for call in attention.call_args_list)
-        attended = Cost(math.prod(pages.shape) / PAGE * dtype.itemsize / ceilings.bytes_per_second, 4 * width / float32)
+        reading = math.prod(pages.shape) / PAGE * dtype.itemsize / ceilings.bytes_per_second
+        attended = Cost(reading, 4 * width / rates.get(DTYPE_CODES[dtype], float32))
         return cls(cost(used), cost([model.head.matrix]), attended)
 
     def step(self, rows: int, logits: int, attended: int, held: int) -> float:

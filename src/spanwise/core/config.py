@@ -22,7 +22,7 @@ class ModelShape:
     query_heads: int = 0
     """0 if the model cannot be split across ranks."""
     wide_cache: bool = False
-    """Whether its keys or values may outgrow float16."""
+    """Whether its keys and values are kept in bfloat16: they may outgrow float16, or the kernels are faster so."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -56,6 +56,13 @@ class HeadNorms(NamedTuple):
     weights: Tensor
     """`[2, dim]`."""
     epsilon: float
+
+
+class LowRank(NamedTuple):
+    """A change of `up @ down` to a matrix."""
+
+    down: Tensor
+    up: Tensor
 
 
 Forward = Callable[[Tensor, Batch], list[Tensor]]
@@ -166,6 +173,22 @@ class Kernels(ABC, Generic[Matrix]):
     def with_exact_attention(self) -> "Kernels[Matrix]":
         """Kernels whose attention over a float32 cache rounds nothing to fewer bits."""
         return self
+
+    def pack_update(self, parts: Sequence[LowRank]) -> Any:
+        """Joins float32 changes to the parts of a fused product. Some may have rank 0."""
+        down, up = torch.cat([part.down for part in parts]), torch.block_diag(*(part.up for part in parts))
+        return *(self.pack([Stored.of(matrix)], lasting=False) for matrix in (down, up)), len(down)
+
+    def low_rank(self, x: Tensor, updates: Sequence[Any | None], choices: Tensor | None, width: int) -> Tensor:
+        """The product of each row with the update that it chooses, or else the first. None and -1 give zeros."""
+        downs, ups, ranks = zip(*(update or (None, None, 0) for update in updates), strict=True)
+        if choices is None:
+            return self.linear(self.linear(x, downs[0]), ups[0])
+        return self.chosen_linear(self.chosen_linear(x, downs, choices, max(ranks)), ups, choices, width)
+
+    def attention_dtype(self, usual: torch.dtype) -> torch.dtype:
+        """For keys and values, once the model is packed: the usual one, or one that these kernels are faster on."""
+        return usual
 
     def batch(self, columns: list[list[int]]) -> Batch:
         return Batch(*(torch.from_numpy(np.array(column, np.int32)) for column in columns))

@@ -2,22 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from spanwise.core.adapters import Adapter
-from spanwise.kernels.interface import Kernels
+from spanwise.kernels.interface import Kernels, LowRank
 from spanwise.kernels.stored import Stored
-
-
-class LowRank(NamedTuple):
-    """A change of `up @ down` to a matrix."""
-
-    down: Tensor
-    up: Tensor
 
 
 class Tuning:
@@ -39,37 +32,26 @@ class Tuning:
             self.adapters, self.choices = (), None
 
 
-class _Packed(NamedTuple):
-    down: Any
-    up: Any
-    rank: int
-
-
 class Updates:
     """What the adapters in use add to one fused product. An adapter is packed when it is first used."""
 
     def __init__(self, kernels: Kernels[Any], tuning: Tuning, parts: list[Stored]) -> None:
         self._kernels, self._tuning = kernels, tuning
         self._parts = [(part.origin, part.shape) for part in parts]
-        self._packed: WeakKeyDictionary[Adapter, _Packed | None] = WeakKeyDictionary()
+        self._packed: WeakKeyDictionary[Adapter, Any] = WeakKeyDictionary()
         tuning.targets.update({part.origin.name: part.origin.shape for part in parts if part.origin})
 
     def __call__(self, x: Tensor) -> Tensor | None:
-        kernels, choices = self._kernels, self._tuning.choices
         for adapter in self._tuning.adapters:
             if adapter not in self._packed:
                 self._packed[adapter] = self._pack(adapter)
         packed = [self._packed[adapter] for adapter in self._tuning.adapters]
-        if not (present := [pair for pair in packed if pair is not None]):
+        if all(update is None for update in packed):
             return None
-        if choices is None:
-            return kernels.linear(kernels.linear(x, present[0].down), present[0].up)
-        rank, width = max(pair.rank for pair in present), sum(shape[0] for _, shape in self._parts)
-        narrow = kernels.chosen_linear(x, [pair and pair.down for pair in packed], choices, rank)
-        return kernels.chosen_linear(narrow, [pair and pair.up for pair in packed], choices, width)
+        return self._kernels.low_rank(x, packed, self._tuning.choices, sum(shape[0] for _, shape in self._parts))
 
-    def _pack(self, adapter: Adapter) -> _Packed | None:
-        downs, ups = [], []
+    def _pack(self, adapter: Adapter) -> Any:
+        parts = []
         for origin, (outputs, inputs) in self._parts:
             down, up = adapter.updates.get((origin and origin.name) or "", (None, None))
             if origin is None or down is None:
@@ -79,12 +61,5 @@ class Updates:
                     down = down[:, index]
                 for index in origin.rows:
                     up = up[index]
-            downs.append(down.float())
-            ups.append(up.float())
-        if not (rank := sum(map(len, downs))):
-            return None
-        down, up = (
-            self._kernels.pack([Stored.of(matrix)], lasting=False)
-            for matrix in (torch.cat(downs), torch.block_diag(*ups))
-        )
-        return _Packed(down, up, rank)
+            parts.append(LowRank(down.float(), up.float()))
+        return self._kernels.pack_update(parts) if any(len(part.down) for part in parts) else None

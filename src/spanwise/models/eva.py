@@ -104,7 +104,7 @@ class Eva(Tower):
             torch.cat([self.class_row, self.patches(patches_of(pixels, config.patch, MEANS, DEVIATIONS))])
             + self.positions
         )
-        scratch, batch = lone_sequence(len(x), config.heads, x.device)
+        scratch, batch = lone_sequence(len(x), config.heads, self._kernels)
         strip = self.STRIP if x.is_cpu else len(x)
         for layer in self.layers:  # each normalises a branch's output, not its input
             x += layer.attention_norm(layer.attention(x, None, scratch, batch))

@@ -119,6 +119,7 @@ class SiglipLayer:
 class Siglip(Tower):
     def __init__(self, config: dict[str, Any], weights: Weights, text_width: int) -> None:
         self._config = siglip = SiglipConfig(config)
+        self._kernels = weights.kernels
         vision, width, saved = weights.under("vision_model"), siglip.width, config["preprocessor_config"]
         self._statistics = saved.get("image_mean", 0.5), saved.get("image_std", 0.5)
         self.patches = Pointwise(vision.under("embeddings.patch_embedding"), width, 3, siglip.patch, siglip.patch)
@@ -132,7 +133,7 @@ class Siglip(Tower):
     def encode(self, pixels: NDArray[np.uint8]) -> Stages:
         config = self._config
         x = self.patches(patches_of(pixels, config.patch, *self._statistics), residual=self.positions)
-        scratch, batch = lone_sequence(len(x), config.heads, x.device)
+        scratch, batch = lone_sequence(len(x), config.heads, self._kernels)
         for layer in self.layers:
             x = layer(x, scratch, batch)
             yield

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from spanwise.kernels.interface import PAGE, Batch, Heads
+from spanwise.kernels.interface import PAGE, Batch, Heads, Kernels
 from spanwise.kernels.memory import lazy_pages
 
 if TYPE_CHECKING:
@@ -60,9 +60,10 @@ def patches_of(pixels: NDArray[np.uint8], size: int, means: Any, deviations: Any
     return torch.from_numpy(values.reshape(count, size, count, size, 3).transpose(0, 2, 4, 1, 3).reshape(count**2, -1))
 
 
-def lone_sequence(length: int, heads: Heads, device: torch.device) -> tuple[Tensor, Batch]:
+def lone_sequence(length: int, heads: Heads, kernels: Kernels[Any]) -> tuple[Tensor, Batch]:
     """Scratch pages and a batch in which every row sees every other. Its memory is linear in the rows."""
+    device, dtype = kernels.device, kernels.attention_dtype(torch.float32)
     pages, indices = math.ceil(length / PAGE), torch.arange(length, dtype=torch.int32, device=device)
     zeros = indices * 0
     batch = Batch(indices, zeros, indices, zeros + length, zeros, zeros, indices[:pages])
-    return lazy_pages(pages, 1, heads.keys, heads.dim, torch.float32, device)[:, 0], batch
+    return lazy_pages(pages, 1, heads.keys, heads.dim, dtype, device)[:, 0], batch

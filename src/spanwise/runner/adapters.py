@@ -19,7 +19,7 @@ from spanwise.core.engine_args import EngineArgs
 from spanwise.core.errors import CheckpointError, InvalidInputError, unsupported
 from spanwise.core.files import read_json
 from spanwise.core.spans import Vectors
-from spanwise.layers.tuning import LowRank
+from spanwise.kernels.interface import LowRank
 from spanwise.runner.checkpoint import open_tensors
 from spanwise.runner.hub import ModelFiles
 

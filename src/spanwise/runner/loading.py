@@ -5,6 +5,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import torch
+
 from spanwise.core.config import ModelShape
 from spanwise.core.engine_args import EngineArgs
 from spanwise.core.errors import CheckpointError, InvalidInputError
@@ -100,6 +102,8 @@ def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
     shares_memory = shard is None and kernels.device.type == "cpu" and not args.ranks_are_actors
     others = [matrix for matrix in root.listed if matrix.is_shard] * args.tensor_parallel_size if shares_memory else []
     pack_all(args.model, own, root.bits, kernels.device, others)
+    if kernels.attention_dtype(torch.float16) == torch.bfloat16:
+        shape = replace(shape, wide_cache=True)
     pooler = build_pooler(model, shape, config, args, modules, weights)
     adapters = AdapterStore(args, shape, root.tuning.targets)
     taken = max(0, gpu_bytes_held(kernels.device) - held_before)

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from spanwise.core.errors import CheckpointError
 from spanwise.core.readout import Draw
-from spanwise.kernels.cpu import packing
+from spanwise.kernels.cpu import low_rank, packing
 from spanwise.kernels.cpu.library import Library
 from spanwise.kernels.cpu.packing import PackedMatrix
-from spanwise.kernels.cpu.program import Argument, Kernel, Program, Words
+from spanwise.kernels.cpu.program import DTYPE_CODES, Argument, Kernel, Program, Words
 from spanwise.kernels.cpu.recording import Recording
-from spanwise.kernels.interface import Batch, Forward, HeadNorms, Heads, Kernels
+from spanwise.kernels.interface import Batch, Forward, HeadNorms, Heads, Kernels, LowRank
 from spanwise.kernels.memory import Slabs
 from spanwise.kernels.stored import Blocks, Stored
 
@@ -27,6 +27,8 @@ class CpuKernels(Kernels[PackedMatrix]):
         self.name, self.threads = library.name, threads
         self._library = library
         self._may_round = may_round
+        self._has_rounded_products = False
+        self._update_dtype = torch.float16 if may_round else torch.float32
         self._slabs = Slabs()
         self._partials = torch.empty(PARTIAL_FLOATS, dtype=torch.float32)
         self._recording: Recording | None = None
@@ -40,7 +42,13 @@ class CpuKernels(Kernels[PackedMatrix]):
         lasting: bool = True,
     ) -> PackedMatrix:
         allocate = self._slabs.zeros if lasting else _own_zeros
-        return packing.pack(weights, bias, activation, gated, self._library.lanes, allocate)
+        matrix = packing.pack(weights, bias, activation, gated, self._library.lanes, allocate)
+        self._has_rounded_products |= self._may_round and matrix.code >= DTYPE_CODES[torch.bfloat16]
+        return matrix
+
+    def attention_dtype(self, usual: torch.dtype) -> torch.dtype:
+        # Where products round their inputs anyway, the bfloat16 dot product adds little error to attention.
+        return torch.bfloat16 if self._has_rounded_products and self.name.endswith("bf16") else usual
 
     def lookup(self, matrix: PackedMatrix, ids: list[int]) -> Tensor:
         out, program = np.empty((len(ids), matrix.depth), np.float32), Program()
@@ -82,6 +90,17 @@ class CpuKernels(Kernels[PackedMatrix]):
             program.add(Kernel.LINEAR, rows, fields, places, choices, picks, choice, split)
         if self._recording is None:
             self._library.run(program, self.threads)
+        return out
+
+    def pack_update(self, parts: Sequence[LowRank]) -> Words:
+        return low_rank.pack(parts, self._library.lanes, self._update_dtype)
+
+    def low_rank(self, x: Tensor, updates: Sequence[Words | None], choices: Tensor | None, width: int) -> Tensor:
+        out = self._buffer(len(x), width)
+        places = x, x.shape[1], out, width, self._update_dtype, choices
+        for first in range(0, len(updates), low_rank.UPDATES_A_CALL):
+            own = [update or low_rank.NO_UPDATE for update in updates[first : first + low_rank.UPDATES_A_CALL]]
+            self.call(Kernel.LOW_RANK, len(x), *places, first, len(own), *own)
         return out
 
     def route(self, logits: Tensor, picks: int, normalise: bool) -> tuple[Tensor, Tensor]:

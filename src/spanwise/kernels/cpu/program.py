@@ -26,6 +26,7 @@ class Kernel(IntEnum):
     ADD_ROWS = 9
     ROUTE = 10
     BLEND = 11
+    LOW_RANK = 12
 
 
 class Words:
