@@ -1,13 +1,20 @@
 import io
 import json
+import math
 import subprocess
 import sys
 
 import pytest
 import tiny
+from safetensors.torch import load_file
 from tiny import greedy, run
 
+from spanwise.bench.ceilings import Ceilings
+from spanwise.bench.roofline import Roofline
+from spanwise.bench.workloads import Workload
 from spanwise.cli.main import COMMANDS, main
+from spanwise.core.engine_args import EngineArgs
+from spanwise.runner.loading import load_model
 
 GREEDY = ["--temperature", "0", "--max_tokens=6", "--ignore-eos", "--dtype", "float32"]
 
@@ -42,7 +49,20 @@ def test_chat_keeps_the_conversation_until_cleared(llm, folder, capsys, monkeypa
 def test_bench(tmp_path, capsys):
     tiny.save_model(tmp_path, max_position_embeddings=2048)
     assert main(["bench", str(tmp_path), "--skip-tokenizer-init", "--rounds", "1", "--json"]) == 0
-    assert json.loads(capsys.readouterr().out).keys() >= {"single", "prefill", "batch", "prefix", "score"}
+    report = json.loads(capsys.readouterr().out)
+    assert report.keys() >= report["shares"].keys() == {"single", "prefill", "batch", "prefix", "score"}
+
+
+def test_a_ceiling_counts_each_weight_and_each_shared_position_once(tmp_path):
+    tiny.save_model(tmp_path)
+    args = EngineArgs(tmp_path, dtype="float32", skip_tokenizer_init=True)
+    loaded, stored = load_model(args), load_file(tmp_path / "model.safetensors")
+    layers = sum(own.numel() for name, own in stored.items() if "_proj.weight" in name)
+    roofline = Roofline.of(loaded, args, Ceilings(math.inf, {"float32": 2}))  # a multiply-add takes a second
+    assert roofline.layers.multiplying == layers
+    attention = (1 + 2 + 3 + 3) * roofline.attended.multiplying
+    expected = 4 * layers + 2 * stored["model.embed_tokens.weight"].numel() + attention
+    assert roofline.seconds(Workload([[1, 2, 3], [1, 2, 4]], [1, 1])) == expected
 
 
 @pytest.mark.parametrize(
