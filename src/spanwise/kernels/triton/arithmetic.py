@@ -3,6 +3,7 @@
 import torch
 import triton
 import triton.language as tl
+from triton.language import tensor as Value
 
 TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
@@ -11,7 +12,7 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
-def narrow(x, TYPE: tl.constexpr):
+def narrow(x: Value, TYPE: tl.constexpr) -> Value:
     """Rounds to the nearest. Float16 saturates."""
     if x.dtype != TYPE:
         x = x.to(tl.float32)
@@ -24,13 +25,13 @@ def narrow(x, TYPE: tl.constexpr):
 
 
 @triton.jit
-def _as_tf32(x):
+def _as_tf32(x: Value) -> Value:
     """What a tensor core reads of a float32."""
     return (x.to(tl.uint32, bitcast=True) >> 13 << 13).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def dot(left, right, total, EXACT: tl.constexpr):
+def dot(left: Value, right: Value, total: Value, EXACT: tl.constexpr) -> Value:
     """`total + left @ right`. Float32 operands go through tensor cores as TF32 unless it is `EXACT`."""
     if INTERPRETED:  # in float64, as the order of NumPy's sums depends on the shapes
         if left.dtype == tl.float32 and not EXACT:
@@ -42,12 +43,12 @@ def dot(left, right, total, EXACT: tl.constexpr):
 
 
 @triton.jit
-def tanh(x):
+def tanh(x: Value) -> Value:
     return 1 - 2 / (tl.exp(2 * x) + 1)
 
 
 @triton.jit
-def activate(x, NAME: tl.constexpr):
+def activate(x: Value, NAME: tl.constexpr) -> Value:
     if NAME == "silu":
         x = x / (1 + tl.exp(-x))
     elif NAME == "gelu":

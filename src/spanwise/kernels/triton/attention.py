@@ -13,6 +13,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language import tensor as Value
 
 from spanwise.kernels import interface
 from spanwise.kernels.interface import Batch, HeadNorms, Heads
@@ -66,10 +67,10 @@ def attention(
 
 @triton.jit(do_not_specialize=["indices", "tables", "pages"])
 def _write(
-    qkv, queries, cache, page_stride, indices, tables, pages, angles, norms, epsilon,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, DIM: tl.constexpr, WIDE: tl.constexpr, STORED: tl.constexpr,
-    HALF: tl.constexpr, HEADS: tl.constexpr,
-):  # fmt: skip
+    qkv: Value, queries: Value, cache: Value, page_stride: Value, indices: Value, tables: Value, pages: Value,
+    angles: Value, norms: Value, epsilon: Value, QUERIES: tl.constexpr, KEYS: tl.constexpr, DIM: tl.constexpr,
+    WIDE: tl.constexpr, STORED: tl.constexpr, HALF: tl.constexpr, HEADS: tl.constexpr,
+) -> None:  # fmt: skip
     """Norms and rotates some of a row's heads. Queries go to `queries`, and the rest to the cache."""
     row = tl.program_id(0).to(tl.int64)
     heads, dims = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None], tl.arange(0, WIDE)[None, :]
@@ -99,20 +100,22 @@ def _write(
 
 
 @triton.jit
-def _steps_before(step, lane, STEPS: tl.constexpr):
+def _steps_before(step: Value, lane: Value, STEPS: tl.constexpr) -> Value:
     """How many of a context's first steps are this lane's, with `STEPS` in a segment."""
     return step // (STEPS * LANES) * STEPS + tl.minimum(tl.maximum(step % (STEPS * LANES) - lane * STEPS, 0), STEPS)
 
 
 @triton.jit
-def _merged(peak, mass, sums, other_peak, other_mass, other_sums):
+def _merged(
+    peak: Value, mass: Value, sums: Value, other_peak: Value, other_mass: Value, other_sums: Value
+) -> tuple[Value, Value, Value]:
     higher = tl.maximum(peak, other_peak)
     share, other_share = tl.exp2(peak - higher), tl.exp2(other_peak - higher)
     return higher, mass * share + other_mass * other_share, sums * share[:, None] + other_sums * other_share[:, None]
 
 
 @triton.jit
-def _store_means(out, places, live, mass, sums, DIM: tl.constexpr):
+def _store_means(out: Value, places: Value, live: Value, mass: Value, sums: Value, DIM: tl.constexpr) -> None:
     dims = tl.arange(0, sums.shape[1])[None, :]
     means = sums / tl.where(mass == 0, 1.0, mass)[:, None]
     tl.store(out + places[:, None] * DIM + dims, means, live[:, None] & (dims < DIM))
@@ -120,10 +123,11 @@ def _store_means(out, places, live, mass, sums, DIM: tl.constexpr):
 
 @triton.jit(do_not_specialize=["visible", "tables", "pages", "row_count"])
 def _attend(
-    queries, cache, page_stride, visible, tables, pages, partials, out, row_count, scale, softcap, window,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, DIM: tl.constexpr, WIDE: tl.constexpr, STORED: tl.constexpr,
-    LINES: tl.constexpr, SLOTS: tl.constexpr, EXACT: tl.constexpr,
-):  # fmt: skip
+    queries: Value, cache: Value, page_stride: Value, visible: Value, tables: Value, pages: Value, partials: Value,
+    out: Value, row_count: Value, scale: Value, softcap: Value, window: Value, QUERIES: tl.constexpr,
+    KEYS: tl.constexpr, DIM: tl.constexpr, WIDE: tl.constexpr, STORED: tl.constexpr, LINES: tl.constexpr,
+    SLOTS: tl.constexpr, EXACT: tl.constexpr,
+) -> None:  # fmt: skip
     """A tile's lines are the queries of one key head, for adjacent rows of one sequence. Its first row runs it."""
     GROUP: tl.constexpr = QUERIES // KEYS
     ROWS: tl.constexpr = LINES // GROUP
@@ -179,7 +183,10 @@ def _attend(
 
 
 @triton.jit(do_not_specialize=["visible"])
-def _merge(partials, visible, out, QUERIES: tl.constexpr, DIM: tl.constexpr, WIDE: tl.constexpr, HEADS: tl.constexpr):
+def _merge(
+    partials: Value, visible: Value, out: Value, QUERIES: tl.constexpr, DIM: tl.constexpr, WIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+) -> None:  # fmt: skip
     row, heads = tl.program_id(0), tl.program_id(1) * HEADS + tl.arange(0, HEADS)
     places, live = row * QUERIES + heads, heads < QUERIES
     peak, mass = tl.full((HEADS,), NO_PEAK, tl.float32), tl.full((HEADS,), 0, tl.float32)

@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language import tensor as Value
 
 from spanwise.kernels.triton import packing
 from spanwise.kernels.triton.launching import launch, tiles, upload
@@ -81,7 +82,9 @@ def _place(tensor: Tensor | None) -> int:
 
 
 @triton.jit(do_not_specialize=["choices", "row_count"])
-def _find_members(choices, members, counts, row_count, picks, SCANNED: tl.constexpr):
+def _find_members(
+    choices: Value, members: Value, counts: Value, row_count: Value, picks: Value, SCANNED: tl.constexpr
+) -> None:
     """Lists the picks that fall on one matrix."""
     number, count = tl.program_id(0), 0
     for start in range(0, row_count * picks, SCANNED):
@@ -93,16 +96,17 @@ def _find_members(choices, members, counts, row_count, picks, SCANNED: tl.conste
 
 
 @triton.jit
-def _moved(pointer, distance):
+def _moved(pointer: Value, distance: Value) -> Value:
     return pointer + tl.load(distance) * ALIGNMENT
 
 
 @triton.jit(do_not_specialize=["row_count"])
 def _chosen_linear(
-    x, values, scales, zeros, order, bias, out, entries, members, counts, row_count, width, stride, picks_an_input,
-    INPUT_UNIT: tl.constexpr, BITS: tl.constexpr, TYPE: tl.constexpr, EXACT: tl.constexpr,
-    ACTIVATION: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr,
-):  # fmt: skip
+    x: Value, values: Value, scales: Value, zeros: Value, order: Value, bias: Value, out: Value, entries: Value,
+    members: Value, counts: Value, row_count: Value, width: Value, stride: Value, picks_an_input: Value,
+    INPUT_UNIT: tl.constexpr, BITS: tl.constexpr, TYPE: tl.constexpr, EXACT: tl.constexpr, ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr,
+) -> None:  # fmt: skip
     entry, first, tile = entries + tl.program_id(2) * FIELDS, tl.program_id(0) * ROWS, tl.program_id(1)
     number, count = tl.load(entry), tl.load(entry + 1).to(tl.int32)
     member_count = tl.load(counts + number)

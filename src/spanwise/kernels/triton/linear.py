@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language import tensor as Value
 
 from spanwise.kernels.triton.arithmetic import TYPES
 from spanwise.kernels.triton.launching import launch, tiles
@@ -99,7 +100,10 @@ def _library_product(x: Tensor, weights: Tensor) -> Tensor:
 
 
 @triton.jit(do_not_specialize=["row_count"])
-def _stage(x, order, staged, row_count, inputs, depth, ROWS: tl.constexpr, PLACES: tl.constexpr):
+def _stage(
+    x: Value, order: Value, staged: Value, row_count: Value, inputs: Value, depth: Value, ROWS: tl.constexpr,
+    PLACES: tl.constexpr,
+) -> None:  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     places, live = tl.program_id(1) * PLACES + tl.arange(0, PLACES), rows < row_count
     tile = read_inputs(x + rows * inputs, live, order, places, inputs, staged.dtype.element_ty)
@@ -108,11 +112,11 @@ def _stage(x, order, staged, row_count, inputs, depth, ROWS: tl.constexpr, PLACE
 
 @triton.jit(do_not_specialize=["row_count"])
 def _linear(
-    x, values, scales, zeros, order, partials, bias, added, residual, out,
-    row_count, count, pitch, width, inputs, depth, segment,
-    BITS: tl.constexpr, TYPE: tl.constexpr, EXACT: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
-    ROWS: tl.constexpr, OUTPUTS: tl.constexpr,
-):  # fmt: skip
+    x: Value, values: Value, scales: Value, zeros: Value, order: Value, partials: Value, bias: Value, added: Value,
+    residual: Value, out: Value, row_count: Value, count: Value, pitch: Value, width: Value, inputs: Value,
+    depth: Value, segment: Value, BITS: tl.constexpr, TYPE: tl.constexpr, EXACT: tl.constexpr, ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr,
+) -> None:  # fmt: skip
     rows, tile = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
     outputs, live = tile.to(tl.int64) * OUTPUTS + tl.arange(0, OUTPUTS), rows < row_count
     first = tl.program_id(2) * segment
@@ -131,9 +135,10 @@ def _linear(
 
 @triton.jit(do_not_specialize=["parts", "row_count"])
 def _add_up(
-    partials, parts, bias, added, residual, out, row_count, count, pitch, width,
-    ACTIVATION: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr,
-):  # fmt: skip
+    partials: Value, parts: Value, bias: Value, added: Value, residual: Value, out: Value, row_count: Value,
+    count: Value, pitch: Value, width: Value, ACTIVATION: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+) -> None:  # fmt: skip
     rows, tile = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
     outputs, live = tile * OUTPUTS + tl.arange(0, OUTPUTS), rows < row_count
     total = tl.full((ROWS, OUTPUTS), 0, tl.float32)
@@ -144,7 +149,10 @@ def _add_up(
 
 
 @triton.jit(do_not_specialize=["row_count"])
-def _lookup(values, scales, zeros, order, ids, out, row_count, pitch, inputs, BITS: tl.constexpr, ROWS: tl.constexpr):
+def _lookup(
+    values: Value, scales: Value, zeros: Value, order: Value, ids: Value, out: Value, row_count: Value, pitch: Value,
+    inputs: Value, BITS: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
     rows, pair = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
     outputs = tl.load(ids + rows, rows < row_count, 0)
     for half in tl.static_range(2):

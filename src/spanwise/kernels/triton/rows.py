@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language import tensor as Value
 
 from spanwise.kernels.triton.launching import launch, power_of_two, tiles
 
@@ -39,7 +40,10 @@ def rotary_angles(positions: Tensor, frequencies: Tensor, scale: float) -> Tenso
 
 
 @triton.jit
-def _norm(x, weight, bias, residual, out, width, epsilon, PADDED: tl.constexpr):
+def _norm(
+    x: Value, weight: Value, bias: Value, residual: Value, out: Value, width: Value, epsilon: Value,
+    PADDED: tl.constexpr,
+) -> None:  # fmt: skip
     columns = tl.arange(0, PADDED)
     places, real = tl.program_id(0).to(tl.int64) * width + columns, columns < width
     row = tl.load(x + places, real, 0.0)
@@ -54,7 +58,10 @@ def _norm(x, weight, bias, residual, out, width, epsilon, PADDED: tl.constexpr):
 
 
 @triton.jit
-def _route(logits, choices, shares, count, picks, NORMALISE: tl.constexpr, PADDED: tl.constexpr):
+def _route(
+    logits: Value, choices: Value, shares: Value, count: Value, picks: Value, NORMALISE: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:  # fmt: skip
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
     values = tl.load(logits + row * count + columns, columns < count, -float("inf"))
     ordered = tl.where(values == values, values, float("inf"))  # a row of NaN must still pick distinct columns
@@ -71,7 +78,9 @@ def _route(logits, choices, shares, count, picks, NORMALISE: tl.constexpr, PADDE
 
 
 @triton.jit
-def _blend(x, shares, residual, out, width, picks, ELEMENTS: tl.constexpr):
+def _blend(
+    x: Value, shares: Value, residual: Value, out: Value, width: Value, picks: Value, ELEMENTS: tl.constexpr
+) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * ELEMENTS + tl.arange(0, ELEMENTS)
     total, real = tl.full((ELEMENTS,), 0, tl.float32), columns < width
     for pick in range(picks):
@@ -82,7 +91,10 @@ def _blend(x, shares, residual, out, width, picks, ELEMENTS: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["positions", "row_count"])
-def _angles(positions, frequencies, out, row_count, count, scale, ELEMENTS: tl.constexpr):
+def _angles(
+    positions: Value, frequencies: Value, out: Value, row_count: Value, count: Value, scale: Value,
+    ELEMENTS: tl.constexpr,
+) -> None:  # fmt: skip
     places = tl.program_id(0) * ELEMENTS + tl.arange(0, ELEMENTS)
     rows, columns = places // count, places % count
     live = rows < row_count

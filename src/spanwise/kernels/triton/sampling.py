@@ -5,6 +5,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language import tensor as Value
 
 from spanwise.core.readout import Draw
 from spanwise.kernels.triton.launching import launch, power_of_two, upload
@@ -46,7 +47,7 @@ def _sizes(logits: Tensor) -> dict[str, int]:
 
 
 @triton.jit
-def _peak(row, count, AT_ONCE: tl.constexpr):
+def _peak(row: Value, count: Value, AT_ONCE: tl.constexpr) -> tuple[Value, Value, Value]:
     """The greatest logit, the first token that has it, and whether any is NaN."""
     peaks, tokens = tl.full((AT_ONCE,), -INFINITY, tl.float32), tl.arange(0, AT_ONCE)
     faults = tl.full((AT_ONCE,), 0, tl.int32)
@@ -60,7 +61,7 @@ def _peak(row, count, AT_ONCE: tl.constexpr):
 
 
 @triton.jit
-def _amount(weights, count, cutoff, COUNTING: tl.constexpr, AT_ONCE: tl.constexpr):
+def _amount(weights: Value, count: Value, cutoff: Value, COUNTING: tl.constexpr, AT_ONCE: tl.constexpr) -> Value:
     """The number or the mass of the weights that reach `cutoff`."""
     total = tl.full((AT_ONCE,), 0, tl.float32)
     for start in range(0, count, AT_ONCE):
@@ -71,7 +72,9 @@ def _amount(weights, count, cutoff, COUNTING: tl.constexpr, AT_ONCE: tl.constexp
 
 
 @triton.jit
-def _highest_cutoff(weights, count, needed, COUNTING: tl.constexpr, AT_ONCE: tl.constexpr):
+def _highest_cutoff(
+    weights: Value, count: Value, needed: Value, COUNTING: tl.constexpr, AT_ONCE: tl.constexpr
+) -> Value:
     """The highest that keeps the amount needed, found bit by bit: floats up to 1 rank as their low 30 bits do."""
     bits = tl.full((), 0, tl.int32)
     for place in range(30):
@@ -82,13 +85,13 @@ def _highest_cutoff(weights, count, needed, COUNTING: tl.constexpr, AT_ONCE: tl.
 
 
 @triton.jit
-def _masses(weights, ids, count, cutoff):
+def _masses(weights: Value, ids: Value, count: Value, cutoff: Value) -> Value:
     values = tl.load(weights + ids, ids < count, 0.0)
     return tl.where(values >= cutoff, tl.ceil(values * WHOLE), 0.0).to(tl.int64)
 
 
 @triton.jit
-def _sample(logits, draws, weights, tokens, count, AT_ONCE: tl.constexpr):
+def _sample(logits: Value, draws: Value, weights: Value, tokens: Value, count: Value, AT_ONCE: tl.constexpr) -> None:
     index = tl.program_id(0).to(tl.int64)
     row, draw, weights = logits + index * count, draws + index * DRAW_FIELDS, weights + index * count
     temperature, top_k, top_p = tl.load(draw).to(tl.float32), tl.load(draw + 1), tl.load(draw + 2)
@@ -127,7 +130,7 @@ def _sample(logits, draws, weights, tokens, count, AT_ONCE: tl.constexpr):
 
 
 @triton.jit
-def _summarise(logits, keys, summary, count, AT_ONCE: tl.constexpr):
+def _summarise(logits: Value, keys: Value, summary: Value, count: Value, AT_ONCE: tl.constexpr) -> None:
     """A row's peak, the logarithm of its mass, and distinct keys that rank as its tokens do."""
     index = tl.program_id(0).to(tl.int64)
     peak, _, _ = _peak(logits + index * count, count, AT_ONCE)
@@ -144,7 +147,7 @@ def _summarise(logits, keys, summary, count, AT_ONCE: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["given"])
-def _rank(keys, asked, ranks, given, count, AT_ONCE: tl.constexpr):
+def _rank(keys: Value, asked: Value, ranks: Value, given: Value, count: Value, AT_ONCE: tl.constexpr) -> None:
     index = tl.program_id(0).to(tl.int64)
     row = keys + index // given * count
     own, above = tl.load(row + tl.load(asked + index)), tl.full((AT_ONCE,), 0, tl.int32)

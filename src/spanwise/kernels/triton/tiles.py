@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language import tensor as Value
 
 from spanwise.kernels import stored
 from spanwise.kernels.triton import packing
@@ -11,7 +12,7 @@ BLOCK, DEPTH_UNIT, OUTPUT_UNIT = map(tl.constexpr, (stored.BLOCK, packing.DEPTH_
 
 
 @triton.jit
-def read_inputs(starts, live, order, places, inputs, TYPE: tl.constexpr):
+def read_inputs(starts: Value, live: Value, order: Value, places: Value, inputs: Value, TYPE: tl.constexpr) -> Value:
     """`[rows, places]`: the inputs that the weights meet at these places, from the rows that begin at `starts`."""
     if order is None:
         real = places < inputs
@@ -22,7 +23,10 @@ def read_inputs(starts, live, order, places, inputs, TYPE: tl.constexpr):
 
 
 @triton.jit
-def read_block(values, scales, zeros, outputs, pitch, pair, HALF: tl.constexpr, BITS: tl.constexpr):
+def read_block(
+    values: Value, scales: Value, zeros: Value, outputs: Value, pitch: Value, pair: Value, HALF: tl.constexpr,
+    BITS: tl.constexpr,
+) -> Value:  # fmt: skip
     """`[outputs, BLOCK]` in float32: one of a pair of blocks of integer weights."""
     real, places = outputs < pitch, (2 * pair + HALF) * pitch + outputs
     lines = pair * pitch + outputs if BITS == 4 else places
@@ -39,9 +43,9 @@ def read_block(values, scales, zeros, outputs, pitch, pair, HALF: tl.constexpr, 
 
 @triton.jit
 def multiply(
-    starts, live, values, scales, zeros, order, outputs, pitch, depth, inputs, begin, end,
-    BITS: tl.constexpr, TYPE: tl.constexpr, EXACT: tl.constexpr,
-):  # fmt: skip
+    starts: Value, live: Value, values: Value, scales: Value, zeros: Value, order: Value, outputs: Value, pitch: Value,
+    depth: Value, inputs: Value, begin: Value, end: Value, BITS: tl.constexpr, TYPE: tl.constexpr, EXACT: tl.constexpr,
+) -> Value:  # fmt: skip
     """`[outputs, rows]`, summed in order over the depth from `begin` to `end`.
 
     The weights are the left operand. Its height decides which instruction multiplies, and the rows' count does not.
@@ -64,8 +68,9 @@ def multiply(
 
 @triton.jit
 def finish(
-    sums, bias, added, residual, out, rows, live, tile, count, width, ACTIVATION: tl.constexpr, GATED: tl.constexpr
-):
+    sums: Value, bias: Value, added: Value, residual: Value, out: Value, rows: Value, live: Value, tile: Value,
+    count: Value, width: Value, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
+) -> None:  # fmt: skip
     """Turns `[rows, outputs]` sums, of `count` outputs in all, into results in rows of `width`."""
     OUTPUTS: tl.constexpr = sums.shape[1]
     outputs = tile * OUTPUTS + tl.arange(0, OUTPUTS)
