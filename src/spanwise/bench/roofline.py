@@ -50,13 +50,15 @@ class Roofline:
         pages = lazy_pages(1, shape.layers, shape.kv_heads, shape.head_dim, dtype, kernels.device)
         batch = kernels.batch([[int(name == "visible")] for name in Batch._fields])
         with watch("linear") as plain, watch("chosen_linear") as chosen, watch("attention") as attention:
-            list(model.states(model.embedding.lookup([0]), batch, list(pages.unbind(1))))
+            *_, final = model.states(model.embedding.lookup([0]), batch, list(pages.unbind(1)))
+        with watch("linear") as head:
+            model.head(final)
         used = [call.args[1] for call in plain.call_args_list]
         used += [own for call in chosen.call_args_list for own in call.args[1][: call.args[2].numel()]]
         width = sum(call.args[2].queries * call.args[2].dim for call in attention.call_args_list)
         reading = math.prod(pages.shape) / PAGE * dtype.itemsize / ceilings.bytes_per_second
         attended = Cost(reading, 4 * width / rates.get(DTYPE_CODES[dtype], float32))
-        return cls(cost(used), cost([model.head.matrix]), attended)
+        return cls(cost(used), cost([call.args[1] for call in head.call_args_list]), attended)
 
     def step(self, rows: int, logits: int, attended: int, held: int) -> float:
         """A pass whose rows attend to `attended` positions between them, of which `held` are distinct."""
