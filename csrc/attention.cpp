@@ -178,6 +178,11 @@ class PagedAttention {
     Query queries[MOST_QUERIES];
     auto row_of = [&](int64_t at) { return (first + at) / group_; };
     auto head_at = [&](int64_t at) { return kv_head * group_ + (first + at) % group_; };
+    for (int64_t at = 0; at < count; at++)
+      for (int64_t d = 0; d < dim_; d += PAGE) {  // the rows lie apart, and likely in another core's cache
+        __builtin_prefetch(head_of(row_of(at), head_at(at)) + d, 0, 2);
+        __builtin_prefetch(call_.output + (row_of(at) * call_.heads + head_at(at)) * dim_ + d, 1);
+      }
     for (int64_t at = 0; at < count; at++) {
       Query& query = queries[at];
       rotate(row_of(at), head_at(at), call_.scale, query.rotated);
