@@ -24,9 +24,8 @@ from spanwise.engine.beam_search import BeamRequest
 from spanwise.engine.detokenizer import Detokenizer
 from spanwise.engine.generation import GenerationRequest
 from spanwise.engine.request import PoolingRequest
-from spanwise.prompts.media import MediaParser
-from spanwise.prompts.parser import PromptParser, Reading
-from spanwise.prompts.pictures import Pictures
+from spanwise.prompts.assembly import build_parser
+from spanwise.prompts.parser import Reading
 from spanwise.readouts.adjustments import Adjustments, Bans
 from spanwise.readouts.beams import Beam
 from spanwise.readouts.hidden_states import HiddenStates
@@ -43,27 +42,7 @@ class Intake:
 
     def __init__(self, args: EngineArgs, model: LoadedModel, capacity: Capacity) -> None:
         shape, tokenizer = model.shape, model.tokenizer
-        self.parser: PromptParser = PromptParser(
-            args.model,
-            tokenizer,
-            shape.vocab_size,
-            shape.hidden_size,
-            capacity.max_model_len,
-            args.enable_prompt_embeds,
-        )
-        if tokenizer is not None:
-            tokenizer.most_characters = max(tokenizer.most_characters, 64 * capacity.max_model_len)
-        if (images := model.model.images) is not None:
-            plain = self.parser
-
-            def encode(text: str) -> list[int]:
-                return list(plain.require_tokenizer("image").encode(text, add_special_tokens=False))
-
-            self.parser = replace(plain, pictures=Pictures(images, args, shape.hidden_size, encode))
-        if not model.model.reads_text:
-            self.parser = MediaParser(
-                **vars(self.parser), measure=model.model.measure_media, takes_media=args.enable_mm_embeds
-            )
+        self.parser = build_parser(args, model.model, shape, tokenizer, capacity.max_model_len)
         self.pooler, self.adapters, self._model = model.pooler, model.adapters, model.model
         self.detokenizer = None if tokenizer is None else Detokenizer(tokenizer)
         self.score_cache = ScoreCache(capacity.block_size) if capacity.prefix_caching else None

@@ -1,0 +1,33 @@
+"""Builds the kind of prompt parser that a model needs."""
+
+from dataclasses import replace
+
+from spanwise.core.config import ModelShape
+from spanwise.core.engine_args import EngineArgs
+from spanwise.models.model import Model
+from spanwise.prompts.media import MediaParser
+from spanwise.prompts.parser import PromptParser
+from spanwise.prompts.pictures import Pictures
+from spanwise.prompts.tokenizer import Tokenizer
+
+MOST_CHARACTERS_A_TOKEN = 64
+
+
+def build_parser(
+    args: EngineArgs, model: Model, shape: ModelShape, tokenizer: Tokenizer | None, max_model_len: int
+) -> PromptParser:
+    """One for text and embeddings, for those and images, or for named tensors alone."""
+    if tokenizer is not None:
+        tokenizer.most_characters = max(tokenizer.most_characters, MOST_CHARACTERS_A_TOKEN * max_model_len)
+    plain = PromptParser(
+        args.model, tokenizer, shape.vocab_size, shape.hidden_size, max_model_len, args.enable_prompt_embeds
+    )
+    if not model.reads_text:
+        return MediaParser(**vars(plain), measure=model.measure_media, takes_media=args.enable_mm_embeds)
+    if model.images is None:
+        return plain
+
+    def encode(text: str) -> list[int]:
+        return list(plain.require_tokenizer("image").encode(text, add_special_tokens=False))
+
+    return replace(plain, pictures=Pictures(model.images, args, shape.hidden_size, encode))
