@@ -9,7 +9,7 @@ from typing import Any
 from spanwise.cli.options import add_engine_flags, add_fields, engine_options, field_names, given
 from spanwise.core.engine_args import EngineArgs
 from spanwise.core.errors import InvalidInputError
-from spanwise.core.server_args import ServerArgs
+from spanwise.core.server_args import ServerArgs, keys_in_environment
 
 USAGE = "MODEL [options]"
 HELP = {
@@ -64,8 +64,7 @@ def run(options: argparse.Namespace) -> None:
             **vars(options) | {k: v for k, v in saved.items() if getattr(options, k, None) is None}
         )
     server = given(options, field_names(ServerArgs))
-    if key := os.environ.get("SPANWISE_API_KEY") or os.environ.get("VLLM_API_KEY"):
-        server.setdefault("api_key", [key])
+    server.setdefault("api_key", keys_in_environment())
     if os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in ("1", "true"):
         server.setdefault("allow_runtime_lora_updating", True)
     for name in {"allowed_origins", "allowed_methods", "allowed_headers"} & server.keys():

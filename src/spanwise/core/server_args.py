@@ -1,5 +1,6 @@
 """The options of a server, beside its engine's."""
 
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,13 +49,13 @@ class ServerArgs:
     shutdown_timeout: int = 30
 
     enable_log_requests: bool = False
-    disable_log_requests: bool = False
     enable_log_outputs: bool = False
     max_log_len: int | None = None
     disable_uvicorn_access_log: bool = False
     uvicorn_log_level: str = "info"
 
-    # Accepted so that vLLM's commands run. Neither can change a result here.
+    # Accepted so that vLLM's commands run. None of them can change a result here.
+    disable_log_requests: bool = False
     chat_template_content_format: str = "auto"
     disable_frontend_multiprocessing: bool = False
 
@@ -77,3 +78,9 @@ class ServerArgs:
             raise InvalidInputError("--enable-log-outputs needs --enable-log-requests.", "enable_log_outputs")
         if not self.ssl_certfile and (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs):
             raise InvalidInputError("The TLS flags need --ssl-certfile.", "ssl_certfile")
+
+
+def keys_in_environment() -> list[str]:
+    """For a server that is given no `api_key`."""
+    key = os.environ.get("SPANWISE_API_KEY") or os.environ.get("VLLM_API_KEY")
+    return [key] if key else []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import typing
 from collections.abc import Mapping
 from dataclasses import fields
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from spanwise.core import checks
 from spanwise.core.engine_args import EngineArgs
 from spanwise.core.errors import InvalidInputError, unsupported
-from spanwise.core.server_args import ServerArgs
+from spanwise.core.server_args import ServerArgs, keys_in_environment
 from spanwise.ray.replicas import Replicas
 
 if TYPE_CHECKING:
@@ -72,8 +71,7 @@ def _read(args: Mapping[str, Any]) -> tuple[Replicas, ServerArgs]:
         if name in options:
             raise unsupported(f"Under Ray Serve, {name}", remedy)
     server = {name: value for name, value in options.items() if name in server_kinds}
-    if key := os.environ.get("SPANWISE_API_KEY") or os.environ.get("VLLM_API_KEY"):
-        server.setdefault("api_key", [key])
+    server.setdefault("api_key", keys_in_environment())
     shared = {field.name for field in fields(EngineArgs)} - {"logits_processors"}
     engine = {name: value for name, value in options.items() if name in shared or name not in server}
     return Replicas.from_options(engine), ServerArgs(**server)

@@ -69,11 +69,9 @@ class TemplateFields(BaseModel):
     reasoning_effort: str | None = None
 
 
-class SamplingFields(BaseModel):
-    """The fields that go to `SamplingParams` as they are."""
+class CommonSamplingFields(BaseModel):
+    """Those of `SamplingFields` that every API takes."""
 
-    n: int | None = None
-    best_of: int | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -82,6 +80,14 @@ class SamplingFields(BaseModel):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
+    ignore_eos: bool | None = None
+
+
+class SamplingFields(CommonSamplingFields):
+    """The fields that go to `SamplingParams` as they are."""
+
+    n: int | None = None
+    best_of: int | None = None
     allowed_token_ids: Ids | None = None
     bad_words: list[Annotated[str, Field(max_length=limits.MOST_BAD_WORD_CHARACTERS)]] | None = Field(
         None, max_length=limits.MOST_BAD_WORDS
@@ -89,7 +95,6 @@ class SamplingFields(BaseModel):
     min_tokens: int | None = None
     stop: str | Annotated[list[str], Field(fail_fast=True)] | None = None
     stop_token_ids: Ids | None = None
-    ignore_eos: bool | None = None
     logprob_token_ids: Ids | None = None
     hidden_states: Literal["last", "all"] | None = None
     hidden_layers: list[int] | None = Field(None, max_length=limits.MOST_LAYERS)
@@ -166,20 +171,11 @@ class ChatBody(GenerationBody, TemplateFields):
     include_reasoning: bool = True
 
 
-class TranslatedBody(Body):
+class TranslatedBody(Body, CommonSamplingFields):
     """The fields that other APIs' bodies pass to a chat body as they are."""
 
     stream: bool = False
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
     logit_bias: dict[str, float] | None = None
-    ignore_eos: bool | None = None
     logits_processors: list[str | ProcessorCall] = []
     structured_outputs: dict[str, Any] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
