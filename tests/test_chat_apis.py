@@ -75,6 +75,8 @@ FULL_ANSWER = f"<think>\nHm, 太阳.\n</think>\n\nWait.\n<tool_call>{OSLO}</tool
 PLAIN = {CHAT: {"messages": ASK}, MESSAGES: {"messages": ASK}, RESPONSES: {"input": "a"}, "/v1/embeddings": {}}
 PLAIN |= {COMPLETE: {"prompt": "a"}, "/generate": {"prompt": "a"}, "/score": {"text_1": "a", "text_2": "b"}}
 MALFORMED = {"type": "json_schema", "json_schema": {"schema": {"type": 5}}}
+FLAT_MALFORMED = {"type": "json_schema", "schema": {"type": 5}}
+FORCED_RESPONSE = {"tools": [{"type": "function", "name": "weather", "parameters": PLACE}], "tool_choice": "required"}
 NAMED = {"type": "function", "function": {"name": "book"}}
 
 
@@ -475,6 +477,11 @@ def with_call(arguments):
         (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image", "file_id": "a"}]}]}, "file_id"),
         (RESPONSES, {"tools": [{"type": "web_search"}]}, "web_search"),
         (RESPONSES, {"max_output_tokens": 10**6}, "max_output_tokens"),
+        (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "text.format must be"),
+        (RESPONSES, {"text": {"format": FLAT_MALFORMED}}, "text.format cannot be used"),
+        (RESPONSES, {"text": {"format": FLAT_MALFORMED}, **FORCED_RESPONSE}, "text.format cannot be used"),
+        (MESSAGES, {"output_config": {"format": FLAT_MALFORMED}}, "output_config.format cannot be used"),
+        (MESSAGES, {"output_format": {"type": "yaml"}}, "output_format must be"),
         (MESSAGES, {"max_tokens": None}, "max_tokens"),
         (MESSAGES, {"messages": [], "system": "a"}, "at least one"),
         (MESSAGES, {"container": "a"}, "container"),

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from spanwise.core import checks
 from spanwise.core.outputs import CompletionOutput, RequestOutput
 from spanwise.engine.generation import GenerationRequest
 from spanwise.server.answers.parser import AnswerParser
@@ -11,7 +12,7 @@ from spanwise.server.answers.pieces import Kind, new_call_id
 from spanwise.server.bodies import validated
 from spanwise.server.errors import encode_json
 from spanwise.server.replies import Json, Reply
-from spanwise.server.schemas import ChatBody, TranslatedBody
+from spanwise.server.schemas import ChatBody, TranslatedBody, TranslatedChat
 from spanwise.server.service import Service
 from spanwise.server.turn import take_turn
 
@@ -29,11 +30,23 @@ class Block:
         return "".join(self.parts)
 
 
-def as_chat(body: TranslatedBody, thinks: bool | None, **fields: object) -> ChatBody:
+def as_chat(
+    body: TranslatedBody, thinks: bool | None, format_field: str, shape: Json | None, **fields: object
+) -> ChatBody:
+    """`shape` is the format that the answer must take, as the body gives it in `format_field`."""
     shared = {name: getattr(body, name) for name in TranslatedBody.model_fields}
     if thinks is not None:
         shared["chat_template_kwargs"] = {"enable_thinking": thinks} | (body.chat_template_kwargs or {})
-    return validated(ChatBody, shared | fields)
+    shared |= {"format_field": format_field, "response_format": _response_format(format_field, shape)}
+    return validated(TranslatedChat, shared | fields)
+
+
+def _response_format(format_field: str, shape: Json | None) -> Json | None:
+    if shape is None or shape.get("type") in ("text", "json_object"):
+        return shape
+    if shape.get("type") != "json_schema" or not isinstance(shape.get("schema"), dict):
+        raise checks.invalid(format_field, 'of type "text" or "json_object", or "json_schema" with a schema', shape)
+    return {"type": "json_schema", "json_schema": shape}
 
 
 class BlocksReply(Reply[GenerationRequest]):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from spanwise.core import checks
 from spanwise.core.errors import InvalidInputError
 from spanwise.core.structured_outputs import KINDS
-from spanwise.server.schemas import GenerationBody
+from spanwise.server.schemas import GenerationBody, TranslatedChat
 
 OLDER_FIELDS = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")} | {
     "structural_tag": "structural_tag"
@@ -21,9 +21,14 @@ class Constraint(NamedTuple):
     """The keywords of `StructuredOutputsParams`."""
 
 
+def format_field_of(body: GenerationBody) -> str:
+    return body.format_field if isinstance(body, TranslatedChat) else "response_format"
+
+
 def constraint_of(body: GenerationBody) -> Constraint | None:
     asked = {field: {kind: getattr(body, field)} for field, kind in OLDER_FIELDS.items()}
-    asked |= {"structured_outputs": body.structured_outputs or {}, "response_format": _options(body.response_format)}
+    asked["structured_outputs"] = body.structured_outputs or {}
+    asked[format_field_of(body)] = _options(body.response_format)
     asked["guided_whitespace_pattern"] = {"whitespace_pattern": body.guided_whitespace_pattern}
     found = [
         Constraint(field, given)

@@ -184,6 +184,13 @@ class TranslatedBody(Body, CommonSamplingFields):
     request_id: str | None = None
 
 
+class TranslatedChat(ChatBody):
+    """The chat body that another API's body stands for."""
+
+    format_field: str
+    """What that API calls `response_format`, which errors name."""
+
+
 class UnloadAdapterBody(Body):
     lora_name: str
 

@@ -13,7 +13,7 @@ from spanwise.prompts.tool_messages import normalised, shows_tools
 from spanwise.server.answers import grammars
 from spanwise.server.answers.formats import FORMATS, CallFormat, Reader, format_of, read_named, read_required
 from spanwise.server.answers.parser import END_THINK, THINK, AnswerForm, Thinking
-from spanwise.server.constraints import Constraint, constraint_of, naming
+from spanwise.server.constraints import Constraint, constraint_of, format_field_of, naming
 from spanwise.server.schemas import ChatBody
 from spanwise.server.service import Service
 from spanwise.server.tools import Offer, offer_of
@@ -69,7 +69,7 @@ def plan_turn(service: Service, body: ChatBody) -> Plan:
             read, markers = call_format.read, call_format.markers
             constraint = grammars.optional_calls(offer, call_format, constraint, tokenizer)
         else:
-            read, constraint = _forced(service, offer, constraint)
+            read, constraint = _forced(service, offer, constraint, format_field_of(body))
         form = replace(form, read=read, tools=offer.schemas.keys(), parallel=offer.parallel)
 
     thinking, is_expected = _thinking(service, conversation, template)
@@ -93,9 +93,11 @@ def _call_format(service: Service, template: str) -> CallFormat | None:
     return format_of(template) if shows_tools(template) else None
 
 
-def _forced(service: Service, offer: Offer, constraint: Constraint | None) -> tuple[Reader, Constraint]:
+def _forced(
+    service: Service, offer: Offer, constraint: Constraint | None, format_field: str
+) -> tuple[Reader, Constraint]:
     if constraint is not None:
-        if constraint.field != "response_format":
+        if constraint.field != format_field:
             message = f"{constraint.field} cannot shape a call that tool_choice forces: use the tool's parameters."
             raise InvalidInputError(message, constraint.field)
         with naming(constraint):  # it shapes only content, of which there will be none, but a bad one is refused

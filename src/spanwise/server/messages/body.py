@@ -52,17 +52,18 @@ def translated(body: CountTokensBody, **fields: object) -> ChatBody:
     messages: list[Json] = [{"role": "system", "content": _parts("system", body.system)}] if body.system else []
     for role, blocks in _turns(body.messages):
         messages += _messages(role, blocks)
-    choice, shape = body.tool_choice, body.output_config.format or body.output_format
+    choice = body.tool_choice
     named = {"type": "function", "function": {"name": choice.name}}
     return as_chat(
         body,
         thinks=body.thinking.type and body.thinking.type != "disabled",
+        format_field="output_config.format" if body.output_config.format else "output_format",
+        shape=body.output_config.format or body.output_format,
         messages=messages,
         continue_final_message=bool(messages) and messages[-1]["role"] == "assistant",
         tools=list(map(_tool, body.tools)),
         tool_choice={"any": "required", "tool": named}.get(choice.type, choice.type),
         parallel_tool_calls=not choice.disable_parallel_tool_use,
-        response_format=shape and {"type": shape.get("type"), "json_schema": shape},
         reasoning_effort=body.output_config.effort,
         include_reasoning=body.thinking.display != "omitted",
         **fields,

@@ -57,17 +57,17 @@ def translated(body: ResponsesBody, max_model_len: int) -> ChatBody:
         _add(messages, item)
     if not messages:
         raise checks.invalid("input", "a string or at least one item", [])
-    shape = body.text.format
     return as_chat(
         body,
         thinks=None,
+        format_field="text.format",
+        shape=body.text.format,
         messages=messages,
         max_tokens=checks.optional_integer("max_output_tokens", body.max_output_tokens, 0, max_model_len),
         stop=body.stop,
         tools=[_tool("tools", tool) for tool in body.tools],
         tool_choice=_choice(body.tool_choice),
         parallel_tool_calls=body.parallel_tool_calls,
-        response_format=shape and {"type": shape.get("type"), "json_schema": shape},
         reasoning_effort=body.reasoning.effort,
         truncate_prompt_tokens=-1 if body.truncation == "auto" else None,
     )
