@@ -57,9 +57,8 @@ def _prompts(options: argparse.Namespace, seed: int) -> tuple[list[Any], list[in
         workload = workloads.make_workload(options.workload, workloads.SAFE_VOCABULARY, seed)
         return workload.prompts, workload.counts
     words, count = random.Random(seed), options.num_prompts
-    return [" ".join(words.choices(WORDS.split(), k=options.input_len)) for _ in range(count)], [
-        options.output_len
-    ] * count
+    prompts = [" ".join(words.choices(WORDS.split(), k=options.input_len)) for _ in range(count)]
+    return prompts, [options.output_len] * count
 
 
 def _table(report: dict[str, Any]) -> str:

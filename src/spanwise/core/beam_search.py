@@ -37,7 +37,7 @@ class BeamSearchParams:
 @dataclass
 class BeamSearchSequence:
     tokens: list[int | None]
-    """The prompt's, then the output's. None where a position came from an embedding."""
+    """The prompt's, then the output's. None where a position came from an embedding or an image."""
     logprobs: list[dict[int, Logprob]]
     lora_request: LoRARequest | None = None
     cum_logprob: float = 0.0

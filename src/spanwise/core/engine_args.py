@@ -38,9 +38,6 @@ _POSITIVE = (
     "num_gpu_blocks_override",
     "max_cpu_loras",
 )
-_REFUSED = {
-    "logits_processors": "pass callables with each request, as SamplingParams(logits_processors=[...])",
-}
 
 
 @dataclass(frozen=True)
@@ -156,9 +153,9 @@ class EngineArgs:
                 raise checks.invalid(name, "a dictionary", getattr(self, name))
         checks.integer("max_logprobs", self.max_logprobs, -1)
         checks.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above_low=True)
-        for name, remedy in _REFUSED.items():
-            if getattr(self, name):
-                raise unsupported(name, remedy)
+        if self.logits_processors:
+            remedy = "pass callables with each request, as SamplingParams(logits_processors=[...])"
+            raise unsupported("logits_processors", remedy)
         checks.integer(
             "tensor_parallel_size",
             self.tensor_parallel_size,

@@ -13,9 +13,9 @@ class CheckpointError(ValueError):
     """A model that cannot be found, read or run."""
 
 
-def unsupported(field: str, remedy: str = "leave it out") -> InvalidInputError:
-    return InvalidInputError(f"{field} is not supported: {remedy}.", field)
-
-
 class EngineStoppedError(RuntimeError):
     """The engine was shut down, or lost a rank, before the request could end."""
+
+
+def unsupported(field: str, remedy: str = "leave it out") -> InvalidInputError:
+    return InvalidInputError(f"{field} is not supported: {remedy}.", field)

@@ -51,7 +51,7 @@ class RequestOutput:
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int | None]
-    """None where a position came from an embedding."""
+    """None where a position came from an embedding or an image."""
     prompt_logprobs: list[dict[int, Logprob] | None] | None
     outputs: list[CompletionOutput]
     finished: bool

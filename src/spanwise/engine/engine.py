@@ -134,8 +134,6 @@ class Engine:
     def close(self) -> None:
         """Ends what the runner started, such as the other ranks' processes."""
         self.runner.close()
-        if self.speculator is not None:
-            self.speculator.guesser.close()
 
     def _read_out(self, sequences: list[Sequence]) -> list[Output]:
         run_readouts(sequences, self.runner)

@@ -102,7 +102,6 @@ class Llama(Model):
         llama = self.settings(config)
         weights = self.as_llama(config, llama, weights)
         body, shape = weights.holding("embed_tokens.weight", *self.bodies), llama.shape
-        # The largest tensors come first, while there is most room for their unpacked copies.
         self.embedding = Embedding(
             body, "embed_tokens", shape.vocab_size, llama.width, llama.tied, llama.embedding_scale
         )

@@ -1,1 +1,1 @@
-"""The HTTP protocol, over `AsyncLLM`."""
+"""The HTTP protocol, over `AsyncLLM`, and the batch files that run through its routes."""

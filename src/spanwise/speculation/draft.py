@@ -71,9 +71,6 @@ class DraftGuesser(Guesser):
         self._shadows: dict[Sequence, tuple[Sequence, int]] = {}
         """Each with how many of its output tokens are known to be right."""
 
-    def close(self) -> None:
-        self._runner.close()
-
     def _follow(self, sequence: Sequence) -> Sequence | None:
         """Its shadow, rid of wrong guesses and given the new tokens; or None if that would outgrow the context."""
         if sequence not in self._shadows:

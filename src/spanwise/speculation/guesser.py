@@ -16,6 +16,3 @@ class Guesser(ABC):
     @abstractmethod
     def reset(self) -> None:
         """Forgets every sequence and prefix, in whatever state an interrupt left them."""
-
-    def close(self) -> None:  # noqa: B027  (only a draft model has a runner)
-        """Ends what it started."""
