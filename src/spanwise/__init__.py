@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from spanwise.core.engine_args import AsyncEngineArgs as AsyncEngineArgs
     from spanwise.core.engine_args import EngineArgs as EngineArgs
     from spanwise.core.errors import CheckpointError as CheckpointError
+    from spanwise.core.errors import EngineStoppedError as EngineStoppedError
     from spanwise.core.errors import InvalidInputError as InvalidInputError
     from spanwise.core.outputs import ClassificationOutput as ClassificationOutput
     from spanwise.core.outputs import ClassificationRequestOutput as ClassificationRequestOutput
@@ -48,7 +49,7 @@ _EXPORTS = {
     "core.adapters": ["LoRARequest"],
     "core.beam_search": ["BeamSearchOutput", "BeamSearchParams", "BeamSearchSequence"],
     "core.engine_args": ["AsyncEngineArgs", "EngineArgs"],
-    "core.errors": ["CheckpointError", "InvalidInputError"],
+    "core.errors": ["CheckpointError", "EngineStoppedError", "InvalidInputError"],
     "core.outputs": [
         "ClassificationOutput",
         "ClassificationRequestOutput",
