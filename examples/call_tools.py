@@ -1,4 +1,7 @@
-"""Calls a tool and answers from its result. First run: spanwise serve HuggingFaceTB/SmolLM2-360M-Instruct"""
+"""Calls a tool and answers from its result: python call_tools.py [BASE_URL]
+
+It needs the openai package, and a server: spanwise serve HuggingFaceTB/SmolLM2-360M-Instruct
+"""
 
 import sys
 from typing import Literal

@@ -1,4 +1,4 @@
-"""What one request may ask for. docs/server.md states these."""
+"""What one request may ask for. docs/limits.md states these, or links to the page that does."""
 
 MOST_JSON_VALUES = 1 << 24
 MOST_PROMPTS = 1024
