@@ -1,10 +1,12 @@
 """SmolLM2-135M-Instruct against Transformers, and the examples that run on it."""
 
+import contextlib
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import serving
 from tiny import SMOL, STORY, greedy, prompt_scores, real_reference, reference_greedy, reference_scores, run, tokens
 
 from spanwise import LLM
@@ -38,7 +40,9 @@ def test_the_default_precision_chats_and_takes_embeddings():
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_the_examples_run(example):
-    finished = subprocess.run([sys.executable, example], capture_output=True, text=True)
+    with serving.serve(SMOL) if example.stem == "call_tools" else contextlib.nullcontext() as server:
+        arguments = [f"{server.url}/v1"] if server else []
+        finished = subprocess.run([sys.executable, example, *arguments], capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
     assert finished.stdout.strip()
     assert "WARNING" not in finished.stderr
