@@ -12,6 +12,7 @@ constexpr int QUERY_BLOCK = 32;  // positions to a task; divides SEGMENT, so all
 constexpr int MOST_QUERIES = 96;
 constexpr int TILE_ROWS = 6;
 constexpr int PAGE_VECTORS = PAGE / LANES;
+constexpr float MOST_BFLOAT = 0x1.FEp127f;
 constexpr int PAGES_AHEAD = 4;  // the most that one tile spans
 
 struct Query {
@@ -166,10 +167,17 @@ class PagedAttention {
     Stored rounded[MOST_HEAD_DIM];
     rotate(row, call_.heads + kv_head, 1, key);
     const float* value = head_of(row, call_.heads + call_.kv_heads + kv_head);
+    // Earlier queries give this value a weight of zero, which hides no NaN. So the key, whose score they
+    // drop, carries the fault instead.
+    Ints faults{};
     for (int64_t d = 0; d < padded_; d += LANES) {
-      store(rounded + d, load_some(key + d, dim_ - d));
-      store(page + (PAGE + slot) * padded_ + d, load_some(value + d, dim_ - d));
+      const Vec values = load_some(value + d, dim_ - d);
+      const Ints is_finite = max(values, -values) <= MOST_BFLOAT;
+      store(page + (PAGE + slot) * padded_ + d, is_finite ? values : Vec{});
+      faults |= ~is_finite;
     }
+    if (sum_of(faults)) key[0] = NAN;
+    for (int64_t d = 0; d < padded_; d += LANES) store(rounded + d, load_some(key + d, dim_ - d));
     for (int64_t d = 0; d < dim_; d++) page[d * PAGE + slot] = rounded[d];
   }
 

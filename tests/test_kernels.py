@@ -282,6 +282,16 @@ def test_attention_both_ways_with_no_rotation(kernels):
     )
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("column", [17, 40], ids=["key", "value"])
+def test_a_nan_reaches_only_the_rows_that_see_it(kernels, dtype, column):
+    qkv = torch.randn(9, 48)
+    qkv[7, column] = math.nan
+    for own in (kernels, ORACLE):
+        (mixed,) = attend(own, Heads(1, 1, 16, 1), dtype, [qkv], [[(0, 0, 9)]])
+        assert mixed.isnan().any(1).tolist() == [False] * 7 + [True] * 2
+
+
 def test_a_float16_cache_saturates(kernels):
     (mixed,) = attend(kernels, Heads(1, 1, 16, 1), torch.float16, [torch.full((2, 48), 1e6)], [[(0, 0, 2)]])
     assert mixed.unique().tolist() == [65504]

@@ -241,6 +241,14 @@ def test_attention_both_ways(monkeypatch):
     assert_close(attend(TritonKernels(GPU, 1, False), *arguments), attend(ORACLE, *arguments))
 
 
+@pytest.mark.parametrize("column", [17, 40], ids=["key", "value"])
+def test_a_nan_reaches_only_the_rows_that_see_it(column):
+    qkv = torch.randn(4, 48)
+    qkv[2, column] = math.nan
+    (mixed,) = attend(TritonKernels(GPU, 1, True), Heads(1, 1, 16, 1), torch.float16, [qkv], [[(0, 0, 4)]])
+    assert mixed.isnan().any(1).tolist() == [False, False, True, True]
+
+
 def test_a_float16_cache_saturates():
     arguments = Heads(1, 1, 16, 1), torch.float16, [torch.full((2, 48), 1e6)], [[(0, 0, 2)]]
     assert attend(TritonKernels(GPU, 1, True), *arguments)[0].unique().tolist() == [65504]

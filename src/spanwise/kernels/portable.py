@@ -150,7 +150,10 @@ class PortableKernels(Kernels[DenseMatrix]):
             seen = [part[pages].flatten(0, 1)[:length].float().transpose(0, 1) for part in (key_cache, value_cache)]
             behind = reach[:, None] - torch.arange(length, device=reach.device)
             visible = (behind > 0) & (behind <= (heads.window or length))
-            outputs.append(_attend(query.transpose(0, 1), seen[0], seen[1], visible, heads).transpose(0, 1).flatten(1))
+            # A mask hides no NaN, so it is taken out, and given to the rows that see its position.
+            faulty = ~(seen[0] + seen[1] * 0).isfinite().all(2).all(0)
+            mixed = _attend(query.transpose(0, 1), seen[0].nan_to_num(0), seen[1].nan_to_num(0), visible, heads)
+            outputs.append(mixed.transpose(0, 1).flatten(1).masked_fill((visible & faulty).any(1, True), math.nan))
         return torch.cat(outputs)
 
     def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:

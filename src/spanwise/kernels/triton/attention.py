@@ -23,6 +23,7 @@ from spanwise.kernels.triton.launching import launch, power_of_two, tiles
 PAGE, SEGMENT, LANES = tl.constexpr(interface.PAGE), tl.constexpr(256), tl.constexpr(32)
 LOG2_E = tl.constexpr(math.log2(math.e))
 NO_PEAK = tl.constexpr(-1e30)  # finite, so that two of them differ by zero
+MOST_BFLOAT = tl.constexpr(torch.finfo(torch.bfloat16).max)
 TAIL = tl.constexpr(4)  # after a lane's sums come its peak and its mass, and room to stay aligned
 PROGRAMS = 512
 TILE_BYTES = 16 << 10
@@ -95,7 +96,10 @@ def _write(
         page = tl.load(pages + tl.load(tables + row) + index // PAGE).to(tl.int64)
         part = tl.where(is_value, 2 * (heads - QUERIES - KEYS) + 1, 2 * (heads - QUERIES))
         places = cache + page * page_stride + (part * PAGE + index % PAGE) * STORED + dims
-        kept = narrow(tl.where(is_value, plain, x), cache.dtype.element_ty)
+        # Earlier queries give a value a weight of zero, which hides no NaN. So its key carries the fault instead.
+        values = tl.load(starts + KEYS * DIM + dims, (heads >= QUERIES) & ~is_value & (dims < DIM), 0.0)
+        x = tl.where(tl.abs(values) <= MOST_BFLOAT, x, float("nan"))
+        kept = narrow(tl.where(is_value, tl.where(tl.abs(plain) <= MOST_BFLOAT, plain, 0.0), x), cache.dtype.element_ty)
         tl.store(places, kept, is_head & (heads >= QUERIES) & (dims < STORED))
 
 
