@@ -87,7 +87,7 @@ def test_an_encoder_takes_an_adapter(tmp_path):
     sizes = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 30}
     model = transformers.BertModel(transformers.BertConfig(vocab_size=tiny.VOCABULARY, **sizes)).eval()
     model.save_pretrained(tmp_path)
-    request, tuned = save_adapter(model, tmp_path / "lora", target_modules=["query", "output.dense"])
+    request, tuned = save_adapter(model, tmp_path / "lora", target_modules=["query", "dense"])
     (result,) = load(tmp_path, skip_tokenizer_init=True).embed([IDS], lora_request=request, use_tqdm=False)
     expected = tuned(torch.tensor([IDS])).last_hidden_state[0, 0]
     assert result.outputs.embedding == pytest.approx((expected / expected.norm()).tolist(), abs=1e-5)

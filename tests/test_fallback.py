@@ -18,10 +18,13 @@ from families import (
     scores,
     start,
 )
+from safetensors.torch import load_file, save_file
 from tiny import greedy, reference_scores, run, tokens
 from torch.testing import assert_close
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.models.olmo2 import modeling_olmo2
+
+from spanwise.core import machine
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 12}
@@ -166,3 +169,19 @@ def test_without_the_fallback(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(ValueError, match=r"Olmo2ForCausalLM.*pip install '\.\[transformers\]'"):
         start(folder, hf_overrides=other)
+
+
+def test_experts_that_would_not_fit_are_refused_before_they_are_read(tmp_path, monkeypatch):
+    save(tmp_path, "mixtral", **EXPERTS)
+    monkeypatch.setattr(machine, "available_memory", lambda: 100_000)
+    with pytest.raises(ValueError, match="in float32, such as its experts"):
+        start(tmp_path, model_impl="transformers")
+
+
+def test_an_activation_that_awq_scaled_is_refused(tmp_path):
+    save(tmp_path, "starcoder2")
+    tensors = load_file(path := tmp_path / "model.safetensors")
+    save_file(tensors | {"model.layers.0.mlp.act.scales": torch.ones(SIZES["intermediate_size"])}, path)
+    edit_config(tmp_path, quantization_config={"quant_method": "awq", "bits": 4})
+    with pytest.raises(ValueError, match=r"scaled activation, model\.layers\.0\.mlp\.act"):
+        start(tmp_path)

@@ -107,8 +107,9 @@ def test_the_text_part_of_gemma_3(tmp_path, caplog, original_format):
     parts = {"text_config": SIZES | GEMMA, "vision_config": vision | {"image_size": 32}, "mm_tokens_per_image": 4}
     model = save(tmp_path, "gemma3", original_format=original_format, **parts)
     with caplog.at_level(logging.INFO):
-        assert_equals_reference(start(tmp_path), model)
+        assert_equals_reference(llm := start(tmp_path), model)
     assert "images are not taken" in caplog.text
+    assert_takes_an_adapter(llm, model, tmp_path, ["q_proj", "v_proj"])  # the tower has these too
     assert family_of(config := json.loads((tmp_path / "config.json").read_text())).shape(config).wide_cache
 
 

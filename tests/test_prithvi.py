@@ -101,7 +101,9 @@ def test_the_full_size_has_the_published_parameters():
             self[name.removeprefix("model.")] = shape
             return Stored(shape, torch.float32, lambda: torch.empty(shape, device="meta"))
 
-    Prithvi(FULL_SIZE, Weights(PortableKernels(1), asked := Source()))
+    kernels = PortableKernels(1)
+    kernels.device = torch.device("meta")
+    Prithvi(FULL_SIZE, Weights(kernels, asked := Source()))
     unused = ("num_batches_tracked", "pos_embed", "temporal_embed_enc.scale")
     assert asked == {name: tensor.shape for name, tensor in plain.state_dict().items() if not name.endswith(unused)}
 

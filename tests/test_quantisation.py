@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import families
 import pytest
 import tiny
 import torch
@@ -108,9 +109,36 @@ def test_an_older_gptq_checkpoint_names_its_scheme_in_another_file(tmp_path):
             load(tmp_path, skip_tokenizer_init=True, quantization=other)
 
 
+@pytest.mark.parametrize("scheme", ["awq", "packed"])
+def test_other_older_places_for_a_scheme(tmp_path, scheme):
+    model = save_quantised(tmp_path, scheme)
+    older = {"compression_config": SCHEMES[scheme][3]} if scheme == "packed" else {}
+    families.edit_config(tmp_path, "quantization_config", **older)
+    if scheme == "awq":
+        (tmp_path / "quant_config.json").write_text('{"w_bit": 4, "q_group_size": 64, "version": "GEMM"}')
+    result = run(load(tmp_path, skip_tokenizer_init=True), IDS, greedy(1, prompt_logprobs=0))
+    assert prompt_scores(result) == pytest.approx(reference_scores(model, IDS), abs=5e-4)
+
+
+def test_gptq_packs_the_matrices_of_gpt2_as_it_does_any_other(tmp_path):
+    model = families.save(tmp_path, "gpt2")
+    tensors = load_file(path := tmp_path / "model.safetensors")
+    for name, weight in model.named_parameters():
+        if ".c_" in name and weight.dim() == 2:
+            values, scales = torch.randint(16, weight.T.shape), (torch.rand(weight.shape[1], 1) / 50).half()
+            weight.copy_(((values - 8) * scales.float()).T)
+            del tensors[name]
+            written = gptq(values, scales, torch.full(scales.shape, 8), torch.zeros(len(weight)), 4)
+            tensors |= {name.removesuffix("weight") + key: own.contiguous() for key, own in written.items()}
+    save_file(tensors, path)
+    families.edit_config(tmp_path, quantization_config={"quant_method": "gptq", "bits": 4, "group_size": -1})
+    families.assert_equals_reference(families.start(tmp_path), model)
+
+
 @pytest.mark.parametrize(
     ("config", "named"),
     [
+        ({"group_size": 64, "bits": 4}, "quant_method"),
         ({"quant_method": "bitsandbytes"}, "'compressed-tensors', not 'bitsandbytes'"),
         ({"quant_method": "gptq", "bits": 3}, "4, 8, not 3"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "marlin"),

@@ -144,11 +144,12 @@ def _packed(
 def _size(
     parts: list[tuple[int, int, int | None]], bits_for: Callable[[int | None], int | None], asked: int | None
 ) -> int:
-    total = 0.0
-    for count, itemsize, stored_bits in parts:
-        bits = stored_bits or bits_for(asked)
-        total += count * (bits / 8 + 2 / BLOCK if bits else itemsize)
-    return int(total)
+    """It follows `_packed`. A block has a float16 scale, and a checkpoint's own may have a zero too."""
+    counts, itemsizes, stored_bits = zip(*parts, strict=True)
+    if all(stored_bits):
+        return int(sum(counts) * (max(stored_bits) / 8 + 4 / BLOCK))
+    bits = bits_for(asked)
+    return int(sum(counts) * (bits / 8 + 2 / BLOCK if bits else max(itemsizes)))
 
 
 def _widened(part: Stored, dtype: torch.dtype) -> Stored:

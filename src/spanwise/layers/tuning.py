@@ -19,6 +19,8 @@ class Tuning:
     def __init__(self) -> None:
         self.targets: dict[str, tuple[int, ...]] = {}
         """The shapes of the checkpoint's matrices that an adapter may change."""
+        self.unused: list[str] = []
+        """The checkpoint's modules that are never run. What an adapter does to them can change no result."""
         self.adapters: tuple[Adapter, ...] = ()
         self.choices: Tensor | None = None
 

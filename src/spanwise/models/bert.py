@@ -62,7 +62,9 @@ class Bert(Model):
         labels = labels_of(config)
         if head_of(config) == "sequence":
             self.classifier = Classifier(self.sequence_head(weights, body, width, len(labels)), labels, "cls", False)
-        elif head_of(config) == "token":
+        else:
+            weights.tuning.unused.append("pooler")
+        if head_of(config) == "token":
             self.classifier = Classifier(
                 [Linear(weights, width, {"classifier": len(labels)}, True)], labels, None, True
             )

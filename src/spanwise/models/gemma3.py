@@ -59,5 +59,6 @@ class Gemma3(Llama):
     def as_llama(self, config: dict[str, Any], llama: LlamaConfig, weights: Weights) -> Weights:
         if config.get("vision_config"):
             logger.info("Only Gemma 3's text model is loaded: images are not taken.")
+            weights.tuning.unused += ["vision_tower", "multi_modal_projector"]
         is_nested = weights.has("language_model.lm_head.weight")
         return renamed(weights, {"lm_head": "language_model.lm_head"}) if is_nested else weights

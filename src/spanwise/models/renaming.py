@@ -53,5 +53,7 @@ class _Renamed:
 
 class _Transposed(_Renamed):
     def find(self, name: str, shape: tuple[int, ...]) -> Stored:
+        if name.removesuffix("weight") + "qweight" in self:  # GPTQ has turned it already
+            return super().find(name, shape)
         stored = super().find(name, shape[::-1])
         return stored.transposed() if len(shape) == 2 else stored

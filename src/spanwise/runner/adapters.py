@@ -20,6 +20,7 @@ from spanwise.core.errors import CheckpointError, InvalidInputError, unsupported
 from spanwise.core.files import read_json
 from spanwise.core.spans import Vectors
 from spanwise.kernels.interface import LowRank
+from spanwise.layers.tuning import Tuning
 from spanwise.runner.checkpoint import open_tensors
 from spanwise.runner.hub import ModelFiles
 
@@ -48,8 +49,8 @@ KEEPS_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 
 
 class AdapterStore:
-    def __init__(self, args: EngineArgs, shape: ModelShape, targets: dict[str, tuple[int, ...]]) -> None:
-        self._args, self._width, self._targets = args, shape.hidden_size, targets
+    def __init__(self, args: EngineArgs, shape: ModelShape, tuning: Tuning) -> None:
+        self._args, self._width, self._targets, self._unused = args, shape.hidden_size, tuning.targets, tuning.unused
         self._lock = threading.Lock()
         self._reading = threading.Lock()
         """Held for a download or a read, which the adapters in memory must not wait for."""
@@ -128,6 +129,8 @@ class AdapterStore:
         for name in sorted(tensors):
             if not (match := re.fullmatch(r"(?:base_model\.model\.)?(.+)\.lora_[AB]\.weight", name)):
                 raise unsupported(f"The tensor {name} (modules_to_save, or LoRA on embeddings or the head)", remedy)
+            if any(f".{unused}." in f".{name}" for unused in self._unused):
+                continue
             if (target := self._target(module := match[1])) not in updates:
                 down, up = (tensors.get(f"{name[: match.end(1)]}.lora_{part}.weight") for part in "AB")
                 outputs, inputs = self._targets[target]
@@ -135,7 +138,7 @@ class AdapterStore:
                     raise CheckpointError(f"It is for another model: here {module} is {outputs} by {inputs}.")
                 updates[target] = LowRank(down, up * _scale(config, module, len(down)))
         if not updates:
-            raise CheckpointError("It holds no tensors: save it again.")
+            raise CheckpointError("It holds no tensor for any layer that this model runs: save it again.")
         self._check_depth(config, updates.keys())
         return updates
 
@@ -154,7 +157,8 @@ class AdapterStore:
     def _target(self, module: str) -> str:
         """A model's body is saved with or without the name that it has under a head."""
         name = f"{module}.weight"
-        for known in (name, name.partition(".")[2], *(t for t in self._targets if t.partition(".")[2] == name)):
+        older = name.replace("model.language_model.", "language_model.model.", 1)  # as Transformers 4 nested it
+        for known in (name, older, name.partition(".")[2], *(t for t in self._targets if t.partition(".")[2] == name)):
             if known in self._targets:
                 return known
         raise CheckpointError(

@@ -11,7 +11,9 @@ from spanwise.layers.weights import Listed
 SPARE_SHARE = 0.05  # for a matrix being read, activations and the least cache
 
 
-def pack_all(name: str, matrices: list[Listed], bits: int | None, device: torch.device, beside: list[Listed]) -> None:
+def pack_all(
+    name: str, matrices: list[Listed], bits: int | None, device: torch.device, beside: list[Listed], may_quantise: bool
+) -> None:
     """`beside` are matrices that other processes will put in the same memory."""
     room = gpu_bytes(device)[0] if device.type == "cuda" else machine.available_memory()
     room = int(room * (1 - SPARE_SHARE))
@@ -23,7 +25,7 @@ def pack_all(name: str, matrices: list[Listed], bits: int | None, device: torch.
         ways = [
             f'quantization="{kind}" needs {_gib(size)}'
             for kind, own in QUANTISED_BITS.items()
-            if (size := needed(own)) <= room
+            if may_quantise and (size := needed(own)) <= room
         ]
         remedy = "; ".join(ways) or "use a smaller model, more memory, or tensor_parallel_size over more devices"
         message = (

@@ -32,7 +32,8 @@ from spanwise.runner.quantised import QuantisedCheckpoint, Scheme
 from spanwise.runner.ranks.sizes import check_split
 from spanwise.runner.sentence_modules import SentenceModules
 
-CONFIG_FILES = ("config.json", "generation_config.json", "preprocessor_config.json", "quantize_config.json")
+OLDER_SCHEME_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+CONFIG_FILES = ("config.json", "generation_config.json", "preprocessor_config.json", *OLDER_SCHEME_FILES)
 SAMPLING_DEFAULTS = (
     *("temperature", "top_p", "top_k", "min_p", "skip_special_tokens"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
@@ -101,11 +102,11 @@ def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
     own = [matrix for matrix in root.listed if matrix.is_shard == (shard is not None)]
     shares_memory = shard is None and kernels.device.type == "cpu" and not args.ranks_are_actors
     others = [matrix for matrix in root.listed if matrix.is_shard] * args.tensor_parallel_size if shares_memory else []
-    pack_all(args.model, own, root.bits, kernels.device, others)
+    pack_all(args.model, own, root.bits, kernels.device, others, may_quantise=scheme is None)
     if kernels.attention_dtype(torch.float16) == torch.bfloat16:
         shape = replace(shape, wide_cache=True)
     pooler = build_pooler(model, shape, config, args, modules, weights)
-    adapters = AdapterStore(args, shape, root.tuning.targets)
+    adapters = AdapterStore(args, shape, root.tuning)
     taken = max(0, gpu_bytes_held(kernels.device) - held_before)
     return LoadedModel(model, config, pooler, shape, kernels, tokenizer, generation, root.tuning, adapters, taken)
 
@@ -136,8 +137,12 @@ def _read_config(folder: Path, args: EngineArgs) -> dict[str, Any]:
     else:
         config |= args.hf_overrides or {}
     config.setdefault("preprocessor_config", read_json(folder / "preprocessor_config.json"))
-    if older := read_json(folder / "quantize_config.json"):
-        config.setdefault("quantization_config", older)
+    if "compression_config" in config:
+        config.setdefault("quantization_config", config["compression_config"])
+    for name, method in OLDER_SCHEME_FILES.items():
+        if older := read_json(folder / name):
+            named = config.get("quantization_config") or older
+            config["quantization_config"] = {"quant_method": method} | named if isinstance(named, dict) else named
     # Some rotary scalings depend on it.
     return config | {"max_model_len": None if args.max_model_len == -1 else args.max_model_len}
 

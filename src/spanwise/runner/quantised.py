@@ -20,7 +20,7 @@ class Scheme:
     def __init__(self, config: Any) -> None:
         if not isinstance(config, dict):
             raise checks.invalid("quantization_config", "a JSON object", config)
-        method = str(config.get("quant_method", "gptq")).lower()
+        method = str(config.get("quant_method")).lower()
         self.method = checks.choice("quantization_config's quant_method", method, ("gptq", "awq", "compressed-tensors"))
         self.group_sizes = [config.get("group_size"), config.get("q_group_size")]
         self.zero_shift, self.bits = 0, [4, 8]

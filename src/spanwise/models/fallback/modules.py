@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.pytorch_utils import Conv1D
 
-from spanwise.core.errors import unsupported
+from spanwise.core import machine
+from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.layers.linear import Embedding, Linear, OutputLayer, Projection
 from spanwise.layers.weights import Weights
 from spanwise.models.fallback.architecture import Architecture, UnfitError
@@ -54,6 +55,7 @@ class Modules:
             {table.weight, *(module.weight for module in matrices.values())},
             dict(outline.named_buffers()),
         )
+        self._check_room([tensor for tensor in layout.values() if tensor not in packed])
         tensors = {
             name: _placeholder(*tensor.shape)
             if tensor in packed
@@ -81,6 +83,10 @@ class Modules:
     def _replaceable(self, outline: Any) -> dict[str, Any]:
         matrices = {}
         for name, module in outline.named_modules():
+            if not module.state_dict() and self._weights.has(self._stored(f"{name}.scales")):
+                raise unsupported(
+                    f"AWQ's scaled activation, {name},", 'use the 16-bit checkpoint with quantization="int4"'
+                )
             is_matrix = isinstance(module, nn.Linear | Conv1D) and not ROUTERS & set(name.split("."))
             if (
                 is_matrix
@@ -91,6 +97,15 @@ class Modules:
             elif self._weights.bits and (is_matrix or any(own.dim() > 2 for own in module.parameters(recurse=False))):
                 raise unsupported("quantization", f"the Transformers fallback keeps {name} in float32, so leave it out")
         return matrices
+
+    def _check_room(self, kept: list[Tensor]) -> None:
+        """These are read at once, before the loader sees whether the matrices fit."""
+        if (needed := 4 * sum(tensor.numel() for tensor in kept)) > (available := machine.available_memory()):
+            raise InvalidInputError(
+                f"The Transformers fallback keeps {needed >> 20} MiB of this model in float32, such as its experts, "
+                f"and {available >> 20} MiB of memory is available: use a smaller model, or a native family.",
+                "model",
+            )
 
     def _stored(self, name: str) -> str:
         """A model's body is saved with or without the name that it has under a head."""
