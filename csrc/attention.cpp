@@ -4,6 +4,7 @@
 // fixed segments of a sequence, merged in order, so a query's result does not depend on how the
 // sequence was chunked or on the queries beside it.
 #include "activations.h"
+#include "attention_tile.h"
 
 namespace {
 
@@ -13,7 +14,7 @@ constexpr int MOST_QUERIES = 96;
 constexpr int TILE_ROWS = 6;
 constexpr int PAGE_VECTORS = PAGE / LANES;
 constexpr float MOST_BFLOAT = 0x1.FEp127f;
-constexpr int PAGES_AHEAD = 4;  // the most that one tile spans
+constexpr int SEGMENT_PAGES = SEGMENT / PAGE;
 
 struct Query {
   float rotated[MOST_HEAD_DIM];
@@ -39,26 +40,6 @@ INLINE Vec lane_numbers() {
   UNROLLED for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
   return numbers;
 }
-
-// A method says how queries and weights, its operands, meet STEP rows of keys or values at a time.
-template <class Cached>
-struct Widened {
-  using Stored = Cached;
-  using Operand = float;
-  static constexpr int STEP = 1;
-  static INLINE Vec rows(const Stored* first, int64_t) { return load(first); }
-  static INLINE Vec add(Vec operand, Vec rows, Vec sums) { return multiply_add(operand, rows, sums); }
-};
-
-#ifdef SPANWISE_BF16_DOT
-struct Paired {
-  using Stored = BFloat;
-  using Operand = BFloat;
-  static constexpr int STEP = 2;
-  static INLINE Vec rows(const Stored* first, int64_t apart) { return load_pairs(first, first + apart); }
-  static INLINE Vec add(Vec operands, Vec rows, Vec sums) { return dot_pairs(operands, rows, sums); }
-};
-#endif
 
 template <class Method>
 class PagedAttention {
@@ -201,13 +182,15 @@ class PagedAttention {
     }
     const int64_t visible = queries[count - 1].visible, end = parts > 1 ? (part + 1) * SEGMENT : visible;
     for (int64_t start = std::max(part, queries[0].first / SEGMENT) * SEGMENT; start < std::min(end, visible); start += SEGMENT) {
-      const Stored* pages[SEGMENT / PAGE + PAGES_AHEAD];
-      for (int64_t page = 0; page < SEGMENT / PAGE + PAGES_AHEAD; page++)
-        pages[page] = page_of(first / group_, std::min(start + page * PAGE, visible - 1), kv_head);
+      const Stored* pages[2 * SEGMENT_PAGES];
+      const int64_t known = std::min<int64_t>(2 * SEGMENT_PAGES, ceil_div(visible - start, PAGE));
+      for (int64_t page = 0; page < known; page++) pages[page] = page_of(first / group_, start + page * PAGE, kv_head);
+      // The first tile fetches pages as fast as it reads them. In a sequence's first segment it has a lead to gain.
+      const int64_t lead = start ? 3 * SEGMENT_PAGES / 4 : SEGMENT_PAGES / 4;
       for (int64_t tile = 0, tiles = ceil_div(count, TILE_ROWS); tile < tiles; tile++) {
         const int64_t at = count * tile / tiles;
         with_constant<TILE_ROWS>(count * (tile + 1) / tiles - at, [&](auto rows) {
-          add_segment<rows>(queries + at, pages, start, tile == 0);
+          add_segment<rows>(queries + at, pages, start, {pages + lead, tile ? 0 : known - lead, 2 * PAGE * padded_});
         });
       }
     }
@@ -225,31 +208,14 @@ class PagedAttention {
   // Operands take the place of the floats that they are made from.
   static Operand* operands(float* floats) { return reinterpret_cast<Operand*>(floats); }
 
-  // Adds the products of some operands with `count` rows, `apart` from each other. An odd last row is paired with
-  // itself and an operand of zero, since what follows it may be NaN.
-  template <int ROWS, int COLUMNS, class Operands, class Rows, class Each>
-  static INLINE void multiply(Vec (&sums)[ROWS][COLUMNS], Operands operands, Rows rows, int64_t count, int64_t apart, Each each) {
-    auto step = [&](int64_t at, int64_t next) __attribute__((always_inline)) {
-      each(at);
-      Vec column[COLUMNS];
-      UNROLLED for (int c = 0; c < COLUMNS; c++) column[c] = Method::rows(rows(c) + at * apart, next);
-      UNROLLED for (int r = 0; r < ROWS; r++) {
-        const Vec operand = (Vec)spread(operands(r) + at);
-        UNROLLED for (int c = 0; c < COLUMNS; c++) sums[r][c] = Method::add(operand, column[c], sums[r][c]);
-      }
-    };
-    _Pragma("GCC unroll 4") for (int64_t at = 0; at < count / STEP * STEP; at += STEP) step(at, apart);
-    if (count % STEP) step(count - 1, 0);
-  }
-
   template <int ROWS>
-  void add_segment(Query* queries, const Stored* const* pages, int64_t start, bool cold) const {
+  void add_segment(Query* queries, const Stored* const* pages, int64_t start, Fetcher<Stored> next) const {
     constexpr int COLUMNS = columns_for(ROWS);
     const int64_t slots = std::min<int64_t>(SEGMENT, queries[ROWS - 1].visible - start);
     alignas(64) float scores[ROWS][SEGMENT];
     for (int64_t vector = 0, vectors = ceil_div(slots, LANES); vector < vectors; vector += COLUMNS)
       with_constant<COLUMNS>(vectors - vector, [&](auto n) {
-        match_keys<ROWS, n>(queries, pages, vector, scores, cold);
+        match_keys<ROWS, n>(queries, pages, vector, scores, next, !start);
       });
 
     float kept[ROWS], added[ROWS];
@@ -257,24 +223,18 @@ class PagedAttention {
 
     for (int64_t vector = 0, vectors = padded_ / LANES; vector < vectors; vector += COLUMNS)
       with_constant<COLUMNS>(vectors - vector, [&](auto n) {
-        mix_values<ROWS, n>(queries, pages, slots, vector * LANES, scores, kept, added);
+        mix_values<ROWS, n>(queries, pages, slots, vector * LANES, scores, kept, added, next);
       });
   }
 
   template <int ROWS, int COLUMNS>
   void match_keys(Query* queries, const Stored* const* pages, int64_t first, float (*scores)[SEGMENT],
-                  bool cold) const {
-    constexpr int PAGES = ceil_div(COLUMNS, PAGE_VECTORS);
-    const Stored* const* next = pages + first / PAGE_VECTORS + PAGES;
+                  Fetcher<Stored>& next, bool hurry) const {
     const Stored* keys[COLUMNS];
     UNROLLED for (int c = 0; c < COLUMNS; c++)
       keys[c] = pages[(first + c) / PAGE_VECTORS] + (first + c) % PAGE_VECTORS * LANES;
     Vec sums[ROWS][COLUMNS] = {};
-    // Pages are scattered, so the CPU cannot guess the next ones. This fetches their keys and values.
-    auto prefetch = [&](int64_t d) {
-      if (cold) UNROLLED for (int at = 0; at < PAGES * STEP; at++) __builtin_prefetch(next[at / STEP] + (d + at % STEP) * 2 * PAGE, 0, 2);
-    };
-    multiply(sums, [&](int r) { return operands(queries[r].rotated); }, [&](int c) { return keys[c]; }, dim_, PAGE, prefetch);
+    multiply<Method>(sums, [&](int r) { return operands(queries[r].rotated); }, [&](int c) { return keys[c]; }, dim_, PAGE, next, hurry);
     UNROLLED for (int r = 0; r < ROWS; r++)
       UNROLLED for (int c = 0; c < COLUMNS; c++) store(scores[r] + (first + c) * LANES, sums[r][c]);
   }
@@ -301,13 +261,13 @@ class PagedAttention {
 
   template <int ROWS, int COLUMNS>
   void mix_values(Query* queries, const Stored* const* pages, int64_t slots, int64_t d,
-                  float (*weights)[SEGMENT], const float* kept, const float* added) const {
+                  float (*weights)[SEGMENT], const float* kept, const float* added, Fetcher<Stored>& next) const {
     const int64_t padded = padded_;
     Vec sums[ROWS][COLUMNS] = {};
     for (int64_t first = 0; first < slots; first += PAGE) {
       const Stored* values = pages[first / PAGE] + PAGE * padded + d;
-      multiply(sums, [&](int r) { return operands(weights[r]) + first; }, [&](int c) { return values + c * LANES; },
-               std::min<int64_t>(PAGE, slots - first), padded, [](int64_t) {});
+      multiply<Method>(sums, [&](int r) { return operands(weights[r]) + first; }, [&](int c) { return values + c * LANES; },
+                       std::min<int64_t>(PAGE, slots - first), padded, next, false);
     }
     UNROLLED for (int r = 0; r < ROWS; r++)
       UNROLLED for (int c = 0; c < COLUMNS; c++) {
