@@ -2,6 +2,7 @@
 
 import os
 import socket
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -59,6 +60,9 @@ class Rank:
         if select_device(args.device).type == "cuda":
             gpu = torch.device("cuda", self._rank % torch.cuda.device_count())  # under Ray it sees only its own
             torch.cuda.set_device(gpu)
+        else:  # Gloo's threads share the rank's cores, and an exchange takes twice as long if they preempt each other
+            with suppress(AttributeError, OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         store = TCPStore(*meeting, self._size) if self._rank else self._store
         # Told its device, NCCL starts at once, and not after the cache has taken the memory.
         distributed.init_process_group(
