@@ -35,6 +35,7 @@ PERSON = {
     "required": ["name", "age", "hobbies", "biography"],
     "additionalProperties": False,
 }
+PEER: dict[str, str] = {}
 NGRAM: dict[str, Any] = {"method": "ngram"}
 
 Sides = dict[str, Callable[[], Any]]
@@ -56,13 +57,13 @@ def asking(llm: LLM, question: str, opening: str = "") -> str:
 def beams(tokens: int) -> Sides:
     import transformers
 
-    llm, peer = load(), transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    llm, peer = load(), transformers.AutoModelForCausalLM.from_pretrained(MODEL, **PEER)
     ids = llm.get_tokenizer().encode("The old bridge over the river")
     options = {"num_beams": 5, "do_sample": False, "max_new_tokens": tokens, "min_new_tokens": tokens}
     params = greedy(tokens, use_beam_search=True, best_of=5, repetition_penalty=1.1)
     return {
         "five beams": lambda: llm.generate(ids, params, use_tqdm=False),
-        "Transformers, float32": lambda: peer.generate(torch.tensor([ids]), repetition_penalty=1.1, **options),
+        f"Transformers, {peer.dtype}": lambda: peer.generate(torch.tensor([ids]), repetition_penalty=1.1, **options),
     }
 
 
@@ -153,7 +154,9 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, help="by default 3 for beams and adapters, and 9 for the shorter parts")
     parser.add_argument("--tokens", type=int, default=90)
     parser.add_argument("--guesses", type=int, help="num_speculative_tokens, in place of the default")
+    parser.add_argument("--peer-dtype", default="float32", help="try bfloat16 too, on a CPU that has it")
     arguments = parser.parse_args()
+    PEER["dtype"] = arguments.peer_dtype
     NGRAM["num_speculative_tokens"] = arguments.guesses
     for chosen in arguments.only:
         race(parts[chosen](arguments.tokens), arguments.rounds or (3 if chosen in ("beams", "adapters") else 9))
