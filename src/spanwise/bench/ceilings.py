@@ -32,7 +32,7 @@ def measure_ceilings(kernels: CpuKernels) -> Ceilings:
     memory = lazy_zeros((TASKS, FLOATS_A_TASK), torch.float32).fill_(1)
     sums, rates = torch.empty(TASKS, dtype=torch.float32), {}
     for name, code in CODES.items():
-        if name != "bfloat16" or kernels.name.endswith("bf16"):
+        if name != "bfloat16" or kernels.has_bfloat16_dot:
             multiply = functools.partial(kernels.call, Kernel.MULTIPLY_ADDS, TASKS, MULTIPLY_ADDS_A_TASK, code, sums)
             rates[name] = 2 * TASKS * MULTIPLY_ADDS_A_TASK / _best_seconds(multiply)
     reading = _best_seconds(lambda: kernels.call(Kernel.READ_MEMORY, TASKS, memory, FLOATS_A_TASK, sums))

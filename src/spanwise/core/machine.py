@@ -24,7 +24,7 @@ def thread_count() -> int:
 
 def core_count() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, math.floor(min(allowed, *_cpu_quotas(), math.inf)))  # spinning beyond a quota throttles every thread
+    return max(1, math.floor(min([allowed, *_cpu_quotas()])))  # spinning beyond a quota throttles every thread
 
 
 def available_memory() -> int:

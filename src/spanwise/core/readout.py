@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol, Self, cast
 
 from spanwise.core.sequence import Sequence
 
@@ -61,7 +61,7 @@ class Readout(ABC):
     @classmethod
     def of(cls, sequence: Sequence) -> Self:
         """The one of this kind that the sequence is known to have."""
-        return next(readout for readout in sequence.readouts if isinstance(readout, cls))
+        return cast(Self, sequence.readout(cls))
 
     def reusable(self, sequence: Sequence) -> int:
         """How many leading positions may come from the prefix cache."""

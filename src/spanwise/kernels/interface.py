@@ -86,12 +86,8 @@ class Kernels(ABC, Generic[Matrix]):
         bias: Tensor | None = None,
         activation: str = "identity",
         gated: bool = False,
-        lasting: bool = True,
     ) -> Matrix:
-        """Joins `[outputs, inputs]` weights of one dtype, keeping it. A gated matrix's halves are gate and up.
-
-        One that is not `lasting` may be dropped long before the model.
-        """
+        """Joins `[outputs, inputs]` weights of one dtype, keeping it. A gated matrix's halves are gate and up."""
 
     @abstractmethod
     def lookup(self, matrix: Matrix, ids: list[int]) -> Tensor:
@@ -177,7 +173,7 @@ class Kernels(ABC, Generic[Matrix]):
     def pack_update(self, parts: Sequence[LowRank]) -> Any:
         """Joins float32 changes to the parts of a fused product. Some may have rank 0."""
         down, up = torch.cat([part.down for part in parts]), torch.block_diag(*(part.up for part in parts))
-        return *(self.pack([Stored.of(matrix)], lasting=False) for matrix in (down, up)), len(down)
+        return *(self.pack([Stored.of(matrix)]) for matrix in (down, up)), len(down)
 
     def low_rank(self, x: Tensor, updates: Sequence[Any | None], choices: Tensor | None, width: int) -> Tensor:
         """The product of each row with the update that it chooses, or else the first. None and -1 give zeros."""

@@ -49,7 +49,6 @@ class PortableKernels(Kernels[DenseMatrix]):
         bias: Tensor | None = None,
         activation: str = "identity",
         gated: bool = False,
-        lasting: bool = True,
     ) -> DenseMatrix:
         if isinstance(weights, Blocks):
             return DenseMatrix(weights, (len(weights.values), weights.inputs), bias, activation, gated)

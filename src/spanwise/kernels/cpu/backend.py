@@ -25,6 +25,7 @@ NO_MATRIX = Words(*[0] * 13)
 class CpuKernels(Kernels[PackedMatrix]):
     def __init__(self, library: Library, threads: int, may_round: bool) -> None:
         self.name, self.threads = library.name, threads
+        self.has_bfloat16_dot = library.name.endswith("bf16")
         self._library = library
         self._may_round = may_round
         self._has_rounded_products = False
@@ -39,16 +40,14 @@ class CpuKernels(Kernels[PackedMatrix]):
         bias: Tensor | None = None,
         activation: str = "identity",
         gated: bool = False,
-        lasting: bool = True,
     ) -> PackedMatrix:
-        allocate = self._slabs.zeros if lasting else _own_zeros
-        matrix = packing.pack(weights, bias, activation, gated, self._library.lanes, allocate)
+        matrix = packing.pack(weights, bias, activation, gated, self._library.lanes, self._slabs.zeros)
         self._has_rounded_products |= self._may_round and matrix.code >= DTYPE_CODES[torch.bfloat16]
         return matrix
 
     def attention_dtype(self, usual: torch.dtype) -> torch.dtype:
         # Where products round their inputs anyway, the bfloat16 dot product adds little error to attention.
-        return torch.bfloat16 if self._has_rounded_products and self.name.endswith("bf16") else usual
+        return torch.bfloat16 if self._has_rounded_products and self.has_bfloat16_dot else usual
 
     def lookup(self, matrix: PackedMatrix, ids: list[int]) -> Tensor:
         out, program = np.empty((len(ids), matrix.depth), np.float32), Program()
@@ -206,7 +205,3 @@ class CpuKernels(Kernels[PackedMatrix]):
         if self._recording is None:
             return torch.from_numpy(np.empty((rows, width), np.float32 if dtype is torch.float32 else np.int32))
         return self._recording.buffer(rows, width, dtype)
-
-
-def _own_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    return torch.zeros(shape, dtype=dtype)

@@ -35,7 +35,6 @@ class TritonKernels(Kernels[DeviceMatrix]):
         bias: Tensor | None = None,
         activation: str = "identity",
         gated: bool = False,
-        lasting: bool = True,
     ) -> DeviceMatrix:
         return packing.pack(weights, bias, activation, gated, self.device)
 
