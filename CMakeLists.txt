@@ -1,4 +1,4 @@
-# Builds csrc/ once for each instruction set. Without a compiler or OpenMP it builds nothing,
+# Builds csrc/ once for each instruction set. Without a compiler it builds nothing,
 # and the package runs on its portable kernels.
 cmake_minimum_required(VERSION 3.20)
 project(spanwise LANGUAGES NONE)
@@ -7,10 +7,10 @@ include(CheckLanguage)
 check_language(CXX)
 if(CMAKE_CXX_COMPILER)
   enable_language(CXX)
-  find_package(OpenMP COMPONENTS CXX)
+  find_package(Threads)
 endif()
-if(NOT OpenMP_CXX_FOUND OR NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  message(WARNING "The native kernels need Linux and a C++ compiler with OpenMP: building without them.")
+if(NOT Threads_FOUND OR NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(WARNING "The native kernels need Linux and a C++ compiler: building without them.")
   return()
 endif()
 
@@ -28,19 +28,19 @@ function(add_objects name definitions flags)
   target_compile_options(${name} PRIVATE -O2 -ffp-contract=off -fno-exceptions -fno-math-errno ${flags})
   # GCC 12's own AVX-512 headers set off the two warnings left out.
   target_compile_options(${name} PRIVATE -Wall -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
-  target_link_libraries(${name} PRIVATE OpenMP::OpenMP_CXX)
+  target_link_libraries(${name} PRIVATE Threads::Threads)
 endfunction()
 
 function(add_kernel_set name definitions)
   add_objects(${name}_probe "${definitions}" "" supported)
   add_library(${name} MODULE)
-  target_link_libraries(${name} PRIVATE ${name}_probe ${ARGN} OpenMP::OpenMP_CXX)
+  target_link_libraries(${name} PRIVATE ${name}_probe ${ARGN} Threads::Threads)
   install(TARGETS ${name} LIBRARY DESTINATION spanwise/kernels/cpu)
 endfunction()
 
 # Adds the plain set, and a second with the dot product of bytes if the compiler knows that.
 function(add_family name definition flags dot_name dot_flag)
-  add_objects(${name}_shared ${definition} "${flags}" bandwidth low_rank program rowwise vocabulary)
+  add_objects(${name}_shared ${definition} "${flags}" bandwidth low_rank pool program rowwise vocabulary)
   add_objects(${name}_floats ${definition} "${flags}" attention linear)
   add_objects(${name}_integers ${definition} "${flags}" integers)
   add_kernel_set(${name} ${definition} ${name}_shared ${name}_floats ${name}_integers)

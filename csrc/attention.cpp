@@ -51,11 +51,11 @@ class PagedAttention {
   explicit PagedAttention(const Attention& call)
       : call_(call), dim_(call.head_dim), padded_(ceil_div(dim_, PAGE) * PAGE), group_(call.heads / call.kv_heads) {}
 
-  void run(Worker& worker) const {
+  void run(Team& team) const {
     const int64_t rows = call_.rows;
-    worker.for_each(call_.kv_heads * rows, [&](int64_t task) { write(task / call_.kv_heads, task % call_.kv_heads); });
-    const int64_t parts = parts_for(worker.threads);
-    worker.for_each(call_.kv_heads * rows * parts, [&](int64_t task) {
+    team.for_each(call_.kv_heads * rows, [&](int64_t task) { write(task / call_.kv_heads, task % call_.kv_heads); });
+    const int64_t parts = parts_for(team.threads);
+    team.for_each(call_.kv_heads * rows * parts, [&](int64_t task) {
       const int64_t first = task / parts % rows;
       if (!starts_block(first)) return;
       int64_t end = first + 1;
@@ -63,7 +63,7 @@ class PagedAttention {
       for (int64_t query = first * group_; query < end * group_; query += MOST_QUERIES)
         attend(query, std::min<int64_t>(MOST_QUERIES, end * group_ - query), task / parts / rows, task % parts, parts);
     });
-    if (parts > 1) worker.for_each(rows * call_.heads, [&](int64_t output) { join(output, parts); });
+    if (parts > 1) team.for_each(rows * call_.heads, [&](int64_t output) { join(output, parts); });
   }
 
  private:
@@ -282,9 +282,9 @@ class PagedAttention {
 
 }  // namespace
 
-void run(const Attention& call, Worker& worker) {
+void run(const Attention& call, Team& team) {
 #ifdef SPANWISE_BF16_DOT
-  if (call.may_round && call.dtype == BFLOAT16) return PagedAttention<Paired>(call).run(worker);
+  if (call.may_round && call.dtype == BFLOAT16) return PagedAttention<Paired>(call).run(team);
 #endif
-  with_dtype(call.dtype, [&](auto stored) { PagedAttention<Widened<decltype(stored)>>(call).run(worker); });
+  with_dtype(call.dtype, [&](auto stored) { PagedAttention<Widened<decltype(stored)>>(call).run(team); });
 }

@@ -1,9 +1,9 @@
 // A loop that does nothing but read memory, so that benchmarks know the hardware's limit.
 #include "kernels.h"
 
-void run(const ReadMemory& call, Worker& worker) {
+void run(const ReadMemory& call, Team& team) {
   constexpr int STREAMS = 4, LINE = 16;
-  worker.for_each(call.rows, [&](int64_t row) {
+  team.for_each(call.rows, [&](int64_t row) {
     const float* input = call.input + row * call.width;
     const int64_t length = call.width / STREAMS;
     Vec sums[STREAMS] = {};

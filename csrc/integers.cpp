@@ -199,31 +199,31 @@ struct IntegerTile {
 };
 
 template <int BITS>
-void multiply(const Linear& call, Worker& worker) {
-  if (call.may_round) Product<IntegerTile<BITS, Rounding<BITS>>>(call).run(worker);
-  else Product<IntegerTile<BITS, Exact<BITS>>>(call).run(worker);
+void multiply(const Linear& call, Team& team) {
+  if (call.may_round) Product<IntegerTile<BITS, Rounding<BITS>>>(call).run(team);
+  else Product<IntegerTile<BITS, Exact<BITS>>>(call).run(team);
 }
 
 template <int BITS>
-void add_products(const MultiplyAdds& call, Worker& worker) {
+void add_products(const MultiplyAdds& call, Team& team) {
   auto add = [](Ints sums, Ints x) { return settled(Rounding<BITS>::add(sums, x, x)); };
-  only_multiply<Ints>(call, worker, Rounding<BITS>::WIDE ? 2 : 4, add);
+  only_multiply<Ints>(call, team, Rounding<BITS>::WIDE ? 2 : 4, add);
 }
 
 }  // namespace
 
-void add_integer_products(const MultiplyAdds& call, Worker& worker) {
-  call.dtype == INT8 ? add_products<8>(call, worker) : add_products<4>(call, worker);
+void add_integer_products(const MultiplyAdds& call, Team& team) {
+  call.dtype == INT8 ? add_products<8>(call, team) : add_products<4>(call, team);
 }
 
-void multiply_integers(const Linear& call, Worker& worker) {
-  call.matrix.dtype == INT8 ? multiply<8>(call, worker) : multiply<4>(call, worker);
+void multiply_integers(const Linear& call, Team& team) {
+  call.matrix.dtype == INT8 ? multiply<8>(call, team) : multiply<4>(call, team);
 }
 
-void look_up_integers(const Lookup& call, Worker& worker) {
+void look_up_integers(const Lookup& call, Team& team) {
   const Matrix& matrix = call.matrix;
   const int bits = matrix.dtype == INT8 ? 8 : 4;
-  worker.for_each(call.rows, [&](int64_t row) {
+  team.for_each(call.rows, [&](int64_t row) {
     const int64_t panel = call.ids[row] / PANEL, column = call.ids[row] % PANEL, lane = column % LANES;
     for (int64_t index = 0; index < matrix.blocks; index++) {
       const int64_t block = panel * matrix.blocks + index, at = block * PANEL + column - lane;

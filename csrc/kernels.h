@@ -154,7 +154,6 @@ struct Sample {
   float* logits;  // left divided by the temperature, and -inf where filtered out
   int64_t vocabulary;
   const Draw* draws;
-  float* weights;   // room for one row a thread
   int64_t* tokens;  // -1 where a row has NaN or nothing above -inf
 };
 
@@ -184,21 +183,21 @@ struct MultiplyAdds {
   float* output;
 };
 
-void run(const Linear&, Worker&);
-void run(const LowRank&, Worker&);
-void run(const Lookup&, Worker&);
-void run(const Route&, Worker&);
-void run(const Blend&, Worker&);
-void run(const Norm&, Worker&);
-void run(const AddRows&, Worker&);
-void run(const RotaryAngles&, Worker&);
-void run(const Attention&, Worker&);
-void run(const Sample&, Worker&);
-void run(const Score&, Worker&);
-void run(const ReadMemory&, Worker&);
-void run(const MultiplyAdds&, Worker&);
+void run(const Linear&, Team&);
+void run(const LowRank&, Team&);
+void run(const Lookup&, Team&);
+void run(const Route&, Team&);
+void run(const Blend&, Team&);
+void run(const Norm&, Team&);
+void run(const AddRows&, Team&);
+void run(const RotaryAngles&, Team&);
+void run(const Attention&, Team&);
+void run(const Sample&, Team&);
+void run(const Score&, Team&);
+void run(const ReadMemory&, Team&);
+void run(const MultiplyAdds&, Team&);
 
 // The halves of Linear, Lookup and MultiplyAdds that depend on the instructions for integers.
-void multiply_integers(const Linear&, Worker&);
-void look_up_integers(const Lookup&, Worker&);
-void add_integer_products(const MultiplyAdds&, Worker&);
+void multiply_integers(const Linear&, Team&);
+void look_up_integers(const Lookup&, Team&);
+void add_integer_products(const MultiplyAdds&, Team&);

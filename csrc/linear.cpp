@@ -93,30 +93,30 @@ struct FloatTile {
   }
 };
 
-void give_zeros(const Linear& call, Worker& worker) {
+void give_zeros(const Linear& call, Team& team) {
   const Rows rows(call);
-  if (rows.count) worker.for_each(rows.count, [&](int64_t row) { std::fill_n(rows.output(row), call.output_stride, 0); });
+  if (rows.count) team.for_each(rows.count, [&](int64_t row) { std::fill_n(rows.output(row), call.output_stride, 0); });
 }
 
 }  // namespace
 
-void run(const Linear& call, Worker& worker) {
+void run(const Linear& call, Team& team) {
   const Dtype dtype = call.matrix.dtype;
-  if (!call.matrix.weights) return give_zeros(call, worker);
-  if (dtype >= INT8) return multiply_integers(call, worker);
+  if (!call.matrix.weights) return give_zeros(call, team);
+  if (dtype >= INT8) return multiply_integers(call, team);
 #ifdef SPANWISE_BF16_DOT
-  if (call.may_round && dtype == BFLOAT16) return Product<FloatTile<Rounded>>(call).run(worker);
+  if (call.may_round && dtype == BFLOAT16) return Product<FloatTile<Rounded>>(call).run(team);
 #endif
-  with_dtype(dtype, [&](auto stored) { Product<FloatTile<Widened<decltype(stored)>>>(call).run(worker); });
+  with_dtype(dtype, [&](auto stored) { Product<FloatTile<Widened<decltype(stored)>>>(call).run(team); });
 }
 
-void run(const Lookup& call, Worker& worker) {
-  if (call.matrix.dtype >= INT8) return look_up_integers(call, worker);
+void run(const Lookup& call, Team& team) {
+  if (call.matrix.dtype >= INT8) return look_up_integers(call, team);
   with_dtype(call.matrix.dtype, [&](auto stored) {
     using Weight = decltype(stored);
     constexpr int PAIR = std::is_same_v<Weight, BFloat> ? 2 : 1;
     const int64_t depth = call.matrix.depth, stride = ceil_div(depth, CHUNK) * CHUNK * PANEL;
-    worker.for_each(call.rows, [&](int64_t row) {
+    team.for_each(call.rows, [&](int64_t row) {
       const int64_t id = call.ids[row];
       const Weight* column = static_cast<const Weight*>(call.matrix.weights) + id / PANEL * stride + id % PANEL * PAIR;
       for (int64_t start = 0; start < depth; start += LANES) {
@@ -128,10 +128,10 @@ void run(const Lookup& call, Worker& worker) {
   });
 }
 
-void run(const MultiplyAdds& call, Worker& worker) {
-  if (call.dtype >= INT8) return add_integer_products(call, worker);
+void run(const MultiplyAdds& call, Team& team) {
+  if (call.dtype >= INT8) return add_integer_products(call, team);
 #ifdef SPANWISE_BF16_DOT
-  if (call.dtype == BFLOAT16) return only_multiply<Vec>(call, worker, 2, [](Vec sum, Vec x) { return dot_pairs(x, x, sum); });
+  if (call.dtype == BFLOAT16) return only_multiply<Vec>(call, team, 2, [](Vec sum, Vec x) { return dot_pairs(x, x, sum); });
 #endif
-  only_multiply<Vec>(call, worker, 1, [](Vec sum, Vec x) { return multiply_add(x, x, sum); });
+  only_multiply<Vec>(call, team, 1, [](Vec sum, Vec x) { return multiply_add(x, x, sum); });
 }

@@ -1,5 +1,7 @@
 // What adapters add to a product. One task takes a few rows of one adapter through both of its
 // matrices, which are too small to be worth sharing between threads.
+#include <vector>
+
 #include "kernels.h"
 
 namespace {
@@ -39,11 +41,11 @@ INLINE void multiply(Vec (&sums)[ROWS], Inputs inputs, const Weight*& weights, i
 }
 
 template <int ROWS, class Weight>
-void apply(const LowRank& call, const Task& task, Worker& worker) {
+void apply(const LowRank& call, const Task& task) {
   const Update update = *task.update;
   const Weight* weights = static_cast<const Weight*>(update.weights);
   const int64_t rank = update.strips * LANES, width = call.width;
-  float* narrow = reinterpret_cast<float*>(worker.scratch(ROWS * rank * sizeof(float)));
+  float* narrow = reinterpret_cast<float*>(scratch(ROWS * rank * sizeof(float)));
   Vec sums[ROWS];
   for (int64_t at = 0; at < rank; at += LANES) {
     multiply(sums, [&](int r) { return call.input + task.rows[r] * call.depth; }, weights, call.depth);
@@ -58,17 +60,17 @@ void apply(const LowRank& call, const Task& task, Worker& worker) {
 
 }  // namespace
 
-void run(const LowRank& call, Worker& worker) {
+void run(const LowRank& call, Team& team) {
   const std::vector<Task> tasks = tasks_of(call);
   if (tasks.empty()) return;
-  worker.for_each(tasks.size(), [&](int64_t index) {
+  team.for_each(tasks.size(), [&](int64_t index) {
     const Task& task = tasks[index];
     if (!task.update->weights) {
       for (int r = 0; r < task.count; r++) std::fill_n(call.output + task.rows[r] * call.width, call.width, 0.0f);
       return;
     }
     with_constant<TILE_ROWS>(task.count, [&](auto rows) {
-      call.dtype == FLOAT16 ? apply<rows, Half>(call, task, worker) : apply<rows, float>(call, task, worker);
+      call.dtype == FLOAT16 ? apply<rows, Half>(call, task) : apply<rows, float>(call, task);
     });
   });
 }

@@ -82,18 +82,18 @@ class Product {
       : matrix_(call.matrix), staging_(reinterpret_cast<char*>(call.staging)), tile_(call.matrix), rows_(call),
         tiles_(ceil_div(rows_.count, TILE_ROWS)) {}
 
-  void run(Worker& worker) const {
+  void run(Team& team) const {
     if (!tiles_) return;
-    if (rows_.count <= TILE_ROWS / 2) return run_few_rows(worker);
-    const int64_t parts = tiles_ < 4 * worker.threads ? std::min(worker.threads, 8) : 1;  // so that all have a share
-    worker.for_each(tiles_ * parts, [&](int64_t task) {
+    if (rows_.count <= TILE_ROWS / 2) return run_few_rows(team);
+    const int64_t parts = tiles_ < 4 * team.threads ? std::min(team.threads, 8) : 1;  // so that all have a share
+    team.for_each(tiles_ * parts, [&](int64_t task) {
       stage(task % tiles_, staged(first_row(task % tiles_)), task / tiles_, parts);
     });
 
     int64_t blocks = ceil_div(tiles_, std::max<int64_t>(8, ROW_BLOCK_BYTES / (TILE_ROWS * tile_.row_bytes)));
     // With enough rows, each thread keeps to its own from one kernel to the next, and so to its own cache.
-    if (rows_.count >= OWN_ROWS * worker.threads) blocks = ceil_div(blocks, worker.threads) * worker.threads;
-    worker.for_each(blocks * matrix_.panels, [&](int64_t task) {
+    if (rows_.count >= OWN_ROWS * team.threads) blocks = ceil_div(blocks, team.threads) * team.threads;
+    team.for_each(blocks * matrix_.panels, [&](int64_t task) {
       const int64_t block = task / matrix_.panels, panel = task % matrix_.panels;
       const int64_t first = tiles_ * block / blocks, count = tiles_ * (block + 1) / blocks - first;
       // Between them, the tiles fetch the next panel from memory at an even pace.
@@ -112,13 +112,16 @@ class Product {
   // So few rows leave registers for two panels, and need them to hide the multiply-add's latency.
   // The two lie half the matrix apart, so each is an unbroken stream from one task to the next.
   // Each thread stages them for itself, which takes less time than waiting for another to.
-  void run_few_rows(Worker& worker) const {
+  void run_few_rows(Team& team) const {
     const int64_t pairs = matrix_.panels / 2;
-    for (int64_t panel : {worker.first_task(pairs), worker.first_task(pairs) + pairs})
-      for (int64_t at = 0; at < STREAM_LEAD; at += LINE) __builtin_prefetch(weights(panel) + at, 0, 2);
-    char* own = worker.scratch(rows_.count * tile_.row_bytes);
-    stage(0, own, 0, 1);
-    worker.for_each(pairs, [&](int64_t task) {
+    auto setup = [this, pairs](int64_t first) {
+      for (int64_t panel : {first, first + pairs})
+        for (int64_t at = 0; at < STREAM_LEAD; at += LINE) __builtin_prefetch(weights(panel) + at, 0, 2);
+      char* own = scratch(rows_.count * tile_.row_bytes);
+      stage(0, own, 0, 1);
+      return own;
+    };
+    team.for_each(pairs, setup, [this](const char* own, int64_t task) {
       with_constant<TILE_ROWS / 2>(rows_.count, [&](auto rows) {
         multiply<rows, 2>(own, 0, task, weights(task) + STREAM_LEAD, LINE);
       });
@@ -163,8 +166,8 @@ class Product {
 
 // Does nothing but `add`, which makes `each` multiply-adds a lane, so that benchmarks know the hardware's limit.
 template <class Sum, class Add>
-void only_multiply(const MultiplyAdds& call, Worker& worker, int each, Add add) {
-  worker.for_each(call.rows, [&](int64_t row) {
+void only_multiply(const MultiplyAdds& call, Team& team, int each, Add add) {
+  team.for_each(call.rows, [&](int64_t row) {
     Sum sums[ACCUMULATORS], total{};
     UNROLLED for (int at = 0; at < ACCUMULATORS; at++) sums[at] = (Sum)broadcast(row + at);
     Ints factor = (Ints)broadcast(1.0f / (row + 2));

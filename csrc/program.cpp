@@ -1,7 +1,6 @@
-// The library's entry point: runs a list of kernel calls in one OpenMP region.
-#include <omp.h>
-
+// The library's entry point: runs a list of kernel calls.
 #include "kernels.h"
+#include "pool.h"
 
 namespace {
 
@@ -11,15 +10,15 @@ struct Call {
 };
 
 template <class Arguments>
-void unpack_and_run(const Call& call, Worker& worker) {
+void unpack_and_run(const Call& call, Team& team) {
   static_assert(sizeof(Arguments) <= sizeof call.arguments);
   Arguments arguments;
   std::memcpy(&arguments, call.arguments, sizeof arguments);
-  run(arguments, worker);
+  run(arguments, team);
 }
 
 // The order of Kernel in kernels/cpu/program.py.
-constexpr void (*KERNELS[])(const Call&, Worker&) = {
+constexpr void (*KERNELS[])(const Call&, Team&) = {
     unpack_and_run<Linear>,     unpack_and_run<Norm>,         unpack_and_run<RotaryAngles>,
     unpack_and_run<Attention>,  unpack_and_run<Sample>,       unpack_and_run<Score>,
     unpack_and_run<ReadMemory>, unpack_and_run<MultiplyAdds>, unpack_and_run<Lookup>,
@@ -27,18 +26,19 @@ constexpr void (*KERNELS[])(const Call&, Worker&) = {
     unpack_and_run<LowRank>,
 };
 
+void run_call(const void* calls, int index, Team& team) {
+  const Call& call = static_cast<const Call*>(calls)[index];
+  KERNELS[call.kernel](call, team);
+}
+
 }  // namespace
 
-extern "C" __attribute__((visibility("default"))) int spanwise_lanes() { return LANES; }
+#define EXPORTED extern "C" __attribute__((visibility("default")))
 
-extern "C" __attribute__((visibility("default"))) void spanwise_run(const void* calls, int count, int threads) {
-  Team team;
-#pragma omp parallel num_threads(std::min(threads, Team::MOST_THREADS))
-  {
-    Worker worker(team, omp_get_thread_num(), omp_get_num_threads());
-    for (int index = 0; index < count; index++) {
-      const Call& call = static_cast<const Call*>(calls)[index];
-      KERNELS[call.kernel](call, worker);
-    }
-  }
+EXPORTED int spanwise_lanes() { return LANES; }
+
+EXPORTED int spanwise_usable_threads(int threads) { return usable_threads(threads); }
+
+EXPORTED void spanwise_run(const void* calls, int count, int threads, ParallelRegion borrowed) {
+  run_stages(run_call, calls, count, threads, borrowed);
 }

@@ -1,9 +1,9 @@
 // Kernels that map each row by itself.
 #include "kernels.h"
 
-void run(const Norm& call, Worker& worker) {
+void run(const Norm& call, Team& team) {
   const int64_t width = call.width;
-  worker.for_each(call.rows, [&](int64_t row) {
+  team.for_each(call.rows, [&](int64_t row) {
     const float* input = call.input + row * width;
     Vec sums{}, squares{};
     for (int64_t at = 0; call.bias && at < width; at += LANES) sums += load_some(input + at, width - at);
@@ -22,9 +22,9 @@ void run(const Norm& call, Worker& worker) {
   });
 }
 
-void run(const AddRows& call, Worker& worker) {
+void run(const AddRows& call, Team& team) {
   const int64_t width = call.width;
-  worker.for_each(call.rows, [&](int64_t row) {
+  team.for_each(call.rows, [&](int64_t row) {
     const float *input = call.input + row * width, *added = call.table + call.indices[row] * width;
     for (int64_t at = 0; at < width; at += LANES) {
       const Vec sum = load_some(input + at, width - at) + load_some(added + at, width - at);
@@ -33,8 +33,8 @@ void run(const AddRows& call, Worker& worker) {
   });
 }
 
-void run(const RotaryAngles& call, Worker& worker) {
-  worker.for_each(call.rows, [&](int64_t row) {
+void run(const RotaryAngles& call, Team& team) {
+  team.for_each(call.rows, [&](int64_t row) {
     float* output = call.output + row * 2 * call.count;
     for (int64_t at = 0; at < call.count; at++) {
       const float angle = call.positions[row] * call.frequencies[at];
@@ -44,8 +44,8 @@ void run(const RotaryAngles& call, Worker& worker) {
   });
 }
 
-void run(const Route& call, Worker& worker) {
-  worker.for_each(call.rows, [&](int64_t row) {
+void run(const Route& call, Team& team) {
+  team.for_each(call.rows, [&](int64_t row) {
     const float* logits = call.logits + row * call.count;
     int32_t* choices = call.choices + row * call.picks;
     for (int64_t pick = 0; pick < call.picks; pick++) {
@@ -63,9 +63,9 @@ void run(const Route& call, Worker& worker) {
   });
 }
 
-void run(const Blend& call, Worker& worker) {
+void run(const Blend& call, Team& team) {
   const int64_t width = call.width;
-  worker.for_each(call.rows, [&](int64_t row) {
+  team.for_each(call.rows, [&](int64_t row) {
     for (int64_t at = 0; at < width; at += LANES) {
       Vec sum{};
       for (int64_t part = row * call.picks; part < (row + 1) * call.picks; part++)

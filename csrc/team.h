@@ -1,72 +1,96 @@
 // How threads share a kernel. A task is never split, so no result depends on who runs it.
+//
+// The calling thread runs a kernel's own code, and deals out its tasks. It then waits for the tasks, not for the
+// threads: one that is asleep or descheduled holds nothing up, since the others take its share.
 #pragma once
 
-#include <sched.h>
-
 #include <atomic>
-#include <vector>
 
 #include "vector.h"
 
-struct alignas(128) Counter {
-  std::atomic<int64_t> value{0};
-};
+constexpr int MAX_THREADS = 256;
 
-struct Team {
-  static constexpr int MOST_THREADS = 256;
-  Counter arrivals;
-  Counter taken[2][MOST_THREADS];  // alternate phases, so that one set is cleared while the other is used
-};
+class Claims;
 
-class Worker {
- public:
-  const int id, threads;
+// One thread's contiguous part of a job's tasks, which keeps its reads sequential.
+struct alignas(128) Share {
+  std::atomic<uint64_t> range{0};  // the next task in the low half, and the end in the high half
+  std::atomic<uint32_t> asleep{0};
+  // The job. It may be read only by a thread that holds one of its tasks, since that keeps it from ending.
+  int threads = 0;
+  void (*work)(const void* body, Claims&) = nullptr;
+  const void* body = nullptr;
 
-  Worker(Team& team, int id, int threads) : id(id), threads(threads), team_(team) {}
-
-  // Runs task(0) ... task(count - 1) across the team, and returns when all are done. A thread
-  // starts on its own contiguous share, which keeps its reads sequential, then helps the others.
-  template <class Task>
-  void for_each(int64_t count, Task task) {
-    Counter* taken = team_.taken[phase_ % 2];
-    for (int turn = 0; turn < threads; turn++) {
-      const int owner = (id + turn) % threads;
-      const int64_t first = ceil_div(count * owner, threads);
-      const int64_t share = ceil_div(count * (owner + 1), threads) - first;
-      std::atomic<int64_t>& cursor = taken[owner].value;
-      while (share && cursor.load(std::memory_order_relaxed) < share) {
-        const int64_t next = cursor.fetch_add(1, std::memory_order_relaxed);
-        if (next < share) task(first + next);
-      }
-    }
-    team_.taken[++phase_ % 2][id].value.store(0, std::memory_order_relaxed);
-    wait_for_team();
+  bool claim(int64_t& task) {
+    auto has_task = [](uint64_t range) { return uint32_t(range) < range >> 32; };
+    if (!has_task(range.load(std::memory_order_relaxed))) return false;
+    const uint64_t claimed = range.fetch_add(1, std::memory_order_acquire);
+    task = uint32_t(claimed);
+    return has_task(claimed);
   }
+};
 
-  int64_t first_task(int64_t count) const { return ceil_div(count * id, threads); }
+struct Board {
+  Share shares[MAX_THREADS];
+  alignas(128) std::atomic<int64_t> helped{0};  // tasks of the job that helpers have finished
 
-  // Memory of this thread's own, until it next asks.
-  char* scratch(int64_t bytes) {
-    if (scratch_.size() * sizeof(Line) < size_t(bytes)) scratch_.resize(ceil_div(bytes, sizeof(Line)));
-    return reinterpret_cast<char*>(scratch_.data());
+  // Runs tasks until none is left, if thread `id`'s own share still has one.
+  bool help(int id);
+};
+
+// The tasks that one thread takes: its own share, then what is left of the others'.
+class Claims {
+ public:
+  int64_t task, count = 1;
+
+  Claims(Board& board, int id, int threads, int64_t first) : task(first), board_(board), id_(id), threads_(threads) {}
+
+  bool next() {
+    for (; turn_ < threads_; turn_++)
+      if (board_.shares[id_ + turn_ - (id_ + turn_ < threads_ ? 0 : threads_)].claim(task)) return ++count;
+    return false;
   }
 
  private:
-  struct alignas(64) Line {
-    char bytes[64];
-  };
+  Board& board_;
+  const int id_, threads_;
+  int turn_ = 0;
+};
 
-  // OpenMP's own barrier makes a system call each time, and a token passes hundreds.
-  void wait_for_team() {
-    std::atomic<int64_t>& arrivals = team_.arrivals.value;
-    arrivals.fetch_add(1, std::memory_order_acq_rel);
-    for (int spins = 0; arrivals.load(std::memory_order_acquire) < phase_ * threads; spins++) {
-      if (spins < 2000) spin_hint();
-      else sched_yield();  // the thread awaited may need this core
-    }
+class Team {
+ public:
+  const int threads;
+
+  Team(Board* board, int threads) : threads(threads), board_(board) {}
+
+  // Runs task(0) ... task(count - 1) across the team, and returns when all are done.
+  template <class Task>
+  void for_each(int64_t count, Task task) {
+    for_each(count, [](int64_t) { return 0; }, [=](int, int64_t index) { task(index); });
   }
 
-  Team& team_;
-  int64_t phase_ = 0;
-  std::vector<Line> scratch_;
+  // The same, where each thread that takes part first calls state = setup(its first index), then task(state, index).
+  template <class Setup, class Task>
+  void for_each(int64_t count, Setup setup, Task task) {
+    if (count <= 0) return;
+    if (count == 1 || threads == 1) {
+      const auto state = setup(0);
+      for (int64_t index = 0; index < count; index++) task(state, index);
+      return;
+    }
+    const auto body = [=](Claims& claims) {
+      const auto state = setup(claims.task);
+      do task(state, claims.task);
+      while (claims.next());
+    };
+    deal(count, [](const void* own, Claims& claims) { (*static_cast<decltype(&body)>(own))(claims); }, &body);
+  }
+
+ private:
+  void deal(int64_t count, void (*work)(const void*, Claims&), const void* body);
+
+  Board* const board_;
 };
+
+// Memory of the calling thread's own, until it next asks.
+char* scratch(int64_t bytes);

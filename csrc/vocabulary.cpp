@@ -99,16 +99,17 @@ int64_t rank_of(const float* logits, int64_t count, int64_t id) {
 
 }  // namespace
 
-void run(const Sample& call, Worker& worker) {
+void run(const Sample& call, Team& team) {
   const int64_t count = call.vocabulary;
-  worker.for_each(call.rows, [&](int64_t row) {
-    call.tokens[row] = draw_token(call.logits + row * count, count, call.draws[row], call.weights + worker.id * count);
+  team.for_each(call.rows, [&](int64_t row) {
+    float* weights = reinterpret_cast<float*>(scratch(count * sizeof(float)));
+    call.tokens[row] = draw_token(call.logits + row * count, count, call.draws[row], weights);
   });
 }
 
-void run(const Score& call, Worker& worker) {
+void run(const Score& call, Team& team) {
   const int64_t count = call.vocabulary, width = call.given + call.top;
-  worker.for_each(call.rows, [&](int64_t row) {
+  team.for_each(call.rows, [&](int64_t row) {
     const float* logits = call.logits + row * count;
     int64_t* ids = call.ids + row * width;
     if (call.top) find_top(logits, count, ids + call.given, call.top);

@@ -18,7 +18,7 @@ from spanwise.kernels.cpu.library import Library, runnable_libraries
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
 SOURCES = sorted(path for path in (ROOT / "csrc").glob("*.cpp") if path.name != "supported.cpp")
-FLAGS = ["-std=c++17", "-ffp-contract=off", "-fopenmp", "-fPIC", "-Wno-psabi"]
+FLAGS = ["-std=c++17", "-ffp-contract=off", "-pthread", "-fPIC", "-Wno-psabi"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 FOREIGN = {"neon": ("aarch64", 4, ["-DSPANWISE_NEON"]), "avx2": ("x86_64", 8, ["-DSPANWISE_AVX2", *AVX2])}
 BYTE_DOT, BF16_DOT = "-DSPANWISE_BYTE_DOT", "-DSPANWISE_BF16_DOT"
@@ -36,7 +36,7 @@ class RemoteLibrary:
         self.name, self.lanes = name, lanes
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
-    def run(self, program, threads):
+    def run(self, program, threads, borrows=False):
         extents = {word: _extent(storage) for word, storage in program.storages.items()}
         sizes = dict(extents.values())
         starts = list(sizes)

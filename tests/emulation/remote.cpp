@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <vector>
 
-extern "C" void spanwise_run(const void* calls, int count, int threads);
+extern "C" void spanwise_run(const void* calls, int count, int threads, void* borrowed);
 
 static int64_t read_word() {
   int64_t word;
@@ -28,7 +28,7 @@ int main() {
       const int64_t word = read_word(), buffer = read_word();
       words[word] = reinterpret_cast<int64_t>(buffers[buffer].data() + read_word());
     }
-    spanwise_run(words.data(), calls, threads);
+    spanwise_run(words.data(), calls, threads, nullptr);
     for (auto& buffer : buffers) std::fwrite(buffer.data(), 1, buffer.size(), stdout);
     std::fflush(stdout);
   }

@@ -72,6 +72,10 @@ class Engine:
         return None if request is None else self._report(request, request.end("abort"))
 
     def step(self) -> list[Output]:
+        with self.runner.loaded.kernels.stepping():
+            return self._step()
+
+    def _step(self) -> list[Output]:
         guessing = [] if self.speculator is None else self.speculator.guess(self.scheduler)
         step, sequences = self.scheduler.schedule()
         started = time.time()

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -78,6 +79,13 @@ class Kernels(ABC, Generic[Matrix]):
     threads: int
     device = torch.device("cpu")
     """Where its activations live. Tensors passed to it must be there, but for weights to pack."""
+
+    def share_threads_with_torch(self) -> None:  # noqa: B027  (only the CPU's kernels have threads of their own)
+        """For a model that does heavy work in PyTorch between kernels, where two thread pools would fight."""
+
+    def stepping(self) -> AbstractContextManager[None]:
+        """The context in which the calling thread runs a step."""
+        return nullcontext()
 
     @abstractmethod
     def pack(

@@ -32,7 +32,7 @@ def select_device(device: str = "auto") -> torch.device:
 def select_kernels(may_round: bool, device: str = "auto") -> Kernels[Any]:
     """The fastest set, or the one that SPANWISE_KERNELS names. `may_round` lets products round their inputs."""
     threads = machine.thread_count()
-    if torch.get_num_threads() > threads:  # PyTorch shares these threads, and knows nothing of CPU quotas
+    if torch.get_num_threads() > threads:  # PyTorch knows nothing of CPU quotas
         torch.set_num_threads(threads)
     place, asked = select_device(device), os.environ.get("SPANWISE_KERNELS")
     if place != CPU or asked == TRITON:
@@ -47,7 +47,7 @@ def select_kernels(may_round: bool, device: str = "auto") -> Kernels[Any]:
     if not libraries:
         logger.warning(
             "No native kernels were built for this CPU, so the portable ones run: slower, and not bit-identical "
-            "across batches. On Linux with AVX2 or NEON, install a C++ compiler with OpenMP and reinstall Spanwise."
+            "across batches. On Linux with AVX2 or NEON, install a C++ compiler and reinstall Spanwise."
         )
     return PortableKernels(threads)
 

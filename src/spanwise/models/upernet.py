@@ -14,6 +14,7 @@ POOL_SIZES = (1, 2, 3, 6)
 
 class UperNet:
     def __init__(self, weights: Weights, width: int, channels: int, classes: int) -> None:
+        weights.kernels.share_threads_with_torch()
         decoder, pyramid = weights.under("decoder"), weights.holding("fpn1.0.weight", "decoder", "neck.2")
         self.quadruple = (
             Doubling(pyramid.under("fpn1.0"), width, width // 2, norm=pyramid.under("fpn1.1")),

@@ -1,6 +1,7 @@
 """The kernel interface on a compiled library. Results are bit-identical whatever the batch or thread count."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from spanwise.core.errors import CheckpointError
 from spanwise.core.readout import Draw
+from spanwise.kernels import openmp
 from spanwise.kernels.cpu import low_rank, packing
 from spanwise.kernels.cpu.library import Library
 from spanwise.kernels.cpu.packing import PackedMatrix
@@ -33,6 +35,15 @@ class CpuKernels(Kernels[PackedMatrix]):
         self._slabs = Slabs()
         self._partials = torch.empty(PARTIAL_FLOATS, dtype=torch.float32)
         self._recording: Recording | None = None
+        self._borrows_threads = False
+
+    def share_threads_with_torch(self) -> None:
+        self._borrows_threads = True
+
+    def stepping(self) -> AbstractContextManager[None]:
+        # PyTorch's idle threads spin for milliseconds after each operation, on the cores that the kernels need next.
+        shares = self._borrows_threads and openmp.parallel_region
+        return openmp.ThreadLimit(self._library.usable_threads(self.threads) if shares else 1)
 
     def pack(
         self,
@@ -52,7 +63,7 @@ class CpuKernels(Kernels[PackedMatrix]):
     def lookup(self, matrix: PackedMatrix, ids: list[int]) -> Tensor:
         out, program = np.empty((len(ids), matrix.depth), np.float32), Program()
         program.add(Kernel.LOOKUP, len(ids), matrix.fields, np.array(ids, np.int64), out)
-        self._library.run(program, 1)  # a team on the caller's thread would be a second pool
+        self._library.run(program, 1)  # alone, so that it never waits for a step to give up the pool
         return torch.from_numpy(out)
 
     # Each token's pass evicts everything from the CPU's caches, and NumPy has less code to fetch again.
@@ -88,7 +99,7 @@ class CpuKernels(Kernels[PackedMatrix]):
             fields = NO_MATRIX if matrix is None else matrix.fields
             program.add(Kernel.LINEAR, rows, fields, places, choices, picks, choice, split)
         if self._recording is None:
-            self._library.run(program, self.threads)
+            self._run(program)
         return out
 
     def pack_update(self, parts: Sequence[LowRank]) -> Words:
@@ -158,8 +169,8 @@ class CpuKernels(Kernels[PackedMatrix]):
 
     def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
         rows, vocabulary = logits.shape
-        weights, tokens = np.empty((self.threads, vocabulary), np.float32), np.empty(rows, np.int64)
-        self.call(Kernel.SAMPLE, rows, logits, vocabulary, np.array(draws, np.float64), weights, tokens)
+        tokens = np.empty(rows, np.int64)
+        self.call(Kernel.SAMPLE, rows, logits, vocabulary, np.array(draws, np.float64), tokens)
         drawn: list[int] = tokens.tolist()
         return drawn
 
@@ -186,10 +197,9 @@ class CpuKernels(Kernels[PackedMatrix]):
         finally:
             self._recording = None
         recording.finish()
-        library, threads = self._library, self.threads
 
         def replay(rows: Tensor, batch: Batch) -> list[Tensor]:
-            recording.replay([rows, *batch], library, threads)
+            recording.replay([rows, *batch], self._run)
             return [rows if output is x else output[: rows.shape[0]] for output in outputs]
 
         return replay
@@ -199,7 +209,10 @@ class CpuKernels(Kernels[PackedMatrix]):
         program = Program() if self._recording is None else self._recording.program
         program.add(kernel, rows, *arguments)
         if self._recording is None:
-            self._library.run(program, self.threads)
+            self._run(program)
+
+    def _run(self, program: Program) -> None:
+        self._library.run(program, self.threads, self._borrows_threads)
 
     def _buffer(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
         if self._recording is None:

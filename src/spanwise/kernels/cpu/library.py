@@ -5,8 +5,7 @@ import functools
 from importlib import import_module
 from pathlib import Path
 
-import torch  # noqa: F401  (loaded first, so that the kernels share its OpenMP runtime and threads)
-
+from spanwise.kernels import openmp
 from spanwise.kernels.cpu.program import Program
 
 FASTEST_FIRST = ("avx512_bf16", "avx512_vnni", "avx512", "avx2_vnni", "avx2", "neon_dot", "neon")
@@ -16,7 +15,7 @@ class Library:
     def __init__(self, name: str, path: Path) -> None:
         self.name = name
         self._native = ctypes.CDLL(str(path))  # calls through it release the GIL
-        self._native.spanwise_run.argtypes = (ctypes.c_void_p, ctypes.c_int, ctypes.c_int)
+        self._native.spanwise_run.argtypes = (ctypes.c_void_p, ctypes.c_int, ctypes.c_int, ctypes.c_void_p)
         self._native.spanwise_run.restype = None
 
     @property
@@ -27,8 +26,14 @@ class Library:
     def lanes(self) -> int:
         return int(self._native.spanwise_lanes())
 
-    def run(self, program: Program, threads: int) -> None:
-        self._native.spanwise_run(program.words.buffer_info()[0], len(program), threads)
+    def usable_threads(self, threads: int) -> int:
+        """How many of these threads it runs on now. It gives some up while other programs want the cores."""
+        return int(self._native.spanwise_usable_threads(threads))
+
+    def run(self, program: Program, threads: int, borrows: bool = False) -> None:
+        """Runs on the library's own threads, or if it `borrows`, on PyTorch's."""
+        region = openmp.parallel_region if borrows else None
+        self._native.spanwise_run(program.words.buffer_info()[0], len(program), threads, region)
 
 
 @functools.cache

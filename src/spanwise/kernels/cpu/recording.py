@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spanwise.kernels.cpu.library import Library
 from spanwise.kernels.cpu.program import CALL_WORDS, Program
 
 
@@ -53,7 +52,7 @@ class Recording:
             uses = (addresses[words == tensor.data_ptr()] for tensor in self._inputs)
             stretch.uses = [(index, found) for index, found in enumerate(uses) if len(found)]
 
-    def replay(self, inputs: list[Tensor], library: Library, threads: int) -> None:
+    def replay(self, inputs: list[Tensor], run: Callable[[Program], None]) -> None:
         """Runs the program, pointed at these inputs and cut to their rows."""
         rows = inputs[0].shape[0]
         for stretch in self._stretches:
@@ -61,7 +60,7 @@ class Recording:
             words[1::CALL_WORDS] = rows
             for index, uses in stretch.uses:
                 words[uses] = inputs[index].data_ptr()
-            library.run(stretch.program, threads)
+            run(stretch.program)
             if stretch.exchange is not None:
                 x, edit = stretch.exchange
                 edit(x[:rows])

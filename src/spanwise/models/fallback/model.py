@@ -25,6 +25,7 @@ class Fallback(Model):
     recordable = False
 
     def __init__(self, config: dict[str, Any], weights: Weights) -> None:
+        weights.kernels.share_threads_with_torch()
         with refusing(config), torch.no_grad():
             architecture = Architecture(config)
             modules = Modules(architecture, weights)
