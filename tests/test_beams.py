@@ -179,7 +179,7 @@ def test_an_abort_at_any_step_gives_n_outputs_and_frees_everything(folder, param
         assert not any(engine.step() for _ in range(steps))
         result = engine.abort("a")
         assert [(output.index, output.finish_reason) for output in result.outputs] == [(i, "abort") for i in range(3)]
-        assert (result.finished, engine.scheduler.pool.held, engine.scheduler.queue) == (True, 0, [])
+        assert (result.finished, engine.scheduler.pool.held, len(engine.scheduler.queue)) == (True, 0, 0)
 
 
 def test_best_of_keeps_the_likeliest_samples(llm):

@@ -5,6 +5,7 @@ import random
 from itertools import count
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -12,7 +13,8 @@ from spanwise.core.config import Capacity
 from spanwise.core.sequence import Sequence
 from spanwise.core.spans import Prompt, Tokens, Vectors
 from spanwise.scheduling.block_pool import BlockPool
-from spanwise.scheduling.scheduler import Scheduler
+from spanwise.scheduling.plan import SECONDS_A_ROW
+from spanwise.scheduling.scheduler import STEPS_A_TURN, Scheduler
 
 CONTEXT = 24
 
@@ -28,13 +30,14 @@ def next_token(history, index):
 class Simulation:
     """A slot holds the whole history that led to it, so a wrong or stale block cannot go unseen."""
 
-    def __init__(self, blocks, block_size, budget=100, seats=100, caching=True, guesses=()):
-        self.scheduler = Scheduler(Capacity(CONTEXT, blocks, block_size, budget, seats, caching))
+    def __init__(self, blocks, block_size, budget=100, seats=100, caching=True, guesses=(), **capacity):
+        self.scheduler = Scheduler(Capacity(CONTEXT, blocks, block_size, budget, seats, caching, **capacity))
         self.memory, self.size, self.computed, self.guesses = {}, block_size, 0, guesses
         self.goals, self.samples, self.finished, self.arrivals = {}, {}, [], count()
 
-    def add(self, ids, tokens, samples=1, priority=0, salt=None):
+    def add(self, ids, tokens, samples=1, priority=0, group=0, salt=None):
         sequence = make_sequence(ids, next(self.arrivals), priority, salt)
+        sequence.group = group
         self.goals[sequence.arrival], self.samples[sequence] = tokens, samples
         self.scheduler.add(sequence)
         return sequence
@@ -43,11 +46,13 @@ class Simulation:
         return blocks[position // self.size], position % self.size
 
     def step(self):
-        best, capacity = self.scheduler.queue[0], self.scheduler.capacity
+        best, capacity = self.scheduler.queue.first(1)[0], self.scheduler.capacity
         for sequence in self.scheduler.queue:
             sequence.guesses = list(self.guesses[: CONTEXT - len(sequence)] if sequence.output_ids else ())
+        holders = {sequence for sequence in self.scheduler.running if sequence.computed}
         step, sequences = self.scheduler.schedule()
-        assert sequences[0] is best, "the best sequence starved"
+        assert any(sequence.priority == best.priority for sequence in sequences), "the best priority starved"
+        assert best.computed or best not in holders, "the first in the queue lost its blocks"
         assert sum(run.length for run in step.runs) <= capacity.token_budget
         assert len(sequences) <= capacity.max_sequences
         for source, destination in step.copies:
@@ -60,6 +65,7 @@ class Simulation:
         for sequence in sequences:
             self.read_out(sequence)
         self.check_holders()
+        return sequences
 
     def read_out(self, sequence):
         known = (*sequence.prompt.token_ids, *sequence.output_ids)
@@ -99,6 +105,7 @@ requests = st.tuples(
     st.integers(1, 8),
     st.integers(1, 3),
     st.integers(-1, 1),
+    st.integers(0, 3),
 )
 
 
@@ -126,7 +133,7 @@ def test_no_leak_no_starvation_and_the_same_tokens_under_any_budget(
         elif event == "step" and scheduler.queue:
             simulation.step()
         elif scheduler.queue:
-            victim = scheduler.queue[len(scheduler.queue) // 2]
+            victim = list(scheduler.queue)[len(scheduler.queue) // 2]
             scheduler.remove(victim)
             expected -= simulation.samples.pop(victim, 1)
     simulation.drain()
@@ -218,6 +225,78 @@ def test_an_urgent_request_preempts_and_finishes_first():
     simulation.drain()
     assert simulation.finished == [urgent, patient]
     assert simulation.scheduler.preemptions == 1
+
+
+@pytest.mark.parametrize("wide", ["samples", "prompts"])
+@pytest.mark.parametrize("scarce", [{"seats": 4}, {"budget": 4}, {"blocks": 6}], ids=str)
+def test_a_wide_group_does_not_shut_a_later_one_out(wide, scarce):
+    simulation = Simulation(**{"blocks": 99, "block_size": 4} | scarce)
+    for number in range(8 if wide == "prompts" else 1):
+        simulation.add([number], tokens=20, samples=8 if wide == "samples" else 1)
+    for _ in range(3):
+        simulation.step()
+    late = simulation.add([9] * 5, tokens=3, group=1)
+    while not simulation.finished:
+        simulation.step()
+    assert simulation.finished == [late]
+    simulation.drain()
+    assert len(simulation.finished) == 9
+
+
+def test_a_wide_group_finishes_though_others_keep_every_slot_wanted():
+    simulation = Simulation(blocks=99, block_size=4, seats=2)
+    simulation.add([1], tokens=3, samples=4)
+    for group in range(1, 20):
+        simulation.add([2], tokens=3, group=group)
+        simulation.step()
+    assert sum(sequence.group == 0 for sequence in simulation.finished) == 4
+
+
+def test_an_earlier_groups_prompts_stall_neither_a_stream_nor_a_short_prompt():
+    simulation = Simulation(blocks=999, block_size=4, budget=4)
+    for number in range(30):
+        simulation.add([number] * 16, tokens=1)
+    stream = simulation.add([99] * 2, tokens=20, group=1)
+    assert any(stream in simulation.step() for _ in range(5))
+    assert all(stream in simulation.step() for _ in range(19))
+
+
+def test_long_prompts_take_turns_and_still_compute_a_shared_prefix_once():
+    simulation = Simulation(blocks=999, block_size=4, budget=4)
+    long = [simulation.add([7] * 200 + [group], tokens=1, group=group) for group in range(3)]
+    short = simulation.add([8] * 3, tokens=1, group=3)
+    simulation.drain()
+    assert simulation.finished[0] is short
+    turns = len(long[0]) // (STEPS_A_TURN * 4) + len(long)  # at each, part of a block may be computed twice
+    assert simulation.computed < len(long[0]) + len(short) + turns * 4
+
+
+@pytest.mark.parametrize("cause", ["attention", "overhead"])
+def test_costly_rows_are_fewer_only_while_the_engine_is_shared(cause):
+    simulation = Simulation(
+        blocks=999, block_size=4, budget=40, attention_break_even=2 if cause == "attention" else 1e9
+    )
+    simulation.add([1] * 8, tokens=16, samples=30)
+    simulation.step(), simulation.step()
+    for sequence in simulation.scheduler.queue:
+        sequence.overhead = 4 * SECONDS_A_ROW * (cause == "overhead")
+    assert len(simulation.step()) == 30
+    stream = simulation.add([2], tokens=8, group=1)
+    for _ in range(4):
+        assert stream in (stepped := simulation.step())
+        assert 2 < len(stepped) < 10
+
+
+def test_preempting_many_sequences_looks_at_each_a_bounded_number_of_times(monkeypatch):
+    looks, rank = [], Sequence.rank.fget
+    simulation = Simulation(blocks=1000, block_size=4, budget=1000, seats=1000)
+    simulation.add([1] * 4, tokens=9, samples=999)
+    for _ in range(5):
+        simulation.step()
+    monkeypatch.setattr(Sequence, "rank", property(lambda sequence: looks.append(1) or rank(sequence)))
+    simulation.step(), simulation.step()
+    assert simulation.scheduler.preemptions > 400
+    assert len(looks) < 5000
 
 
 def test_encoder_prompts_take_no_blocks_and_are_never_cut():

@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("mask", type=Path, metavar="MASK", help="the GeoTIFF to write: class numbers, and 255 where there is no data")
     add("--preview", type=Path, metavar="PNG", help="also draw the mask over the scene")
     add("--probabilities", nargs="?", const=True, type=Path, metavar="TIF", help="also write a band for each class")
+    add("--overwrite", action="store_true", help="replace existing files even if they are not earlier outputs")
     add("--bands", nargs="+", type=band_numbers, metavar="N,N,...", help="the bands to use, counted from 0")
     add(
         "--scale",

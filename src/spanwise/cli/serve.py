@@ -64,7 +64,8 @@ def run(options: argparse.Namespace) -> None:
             **vars(options) | {k: v for k, v in saved.items() if getattr(options, k, None) is None}
         )
     server = given(options, field_names(ServerArgs))
-    server.setdefault("api_key", keys_in_environment())
+    if "api_key" not in server:
+        server["api_key"] = keys_in_environment()
     if os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in ("1", "true"):
         server.setdefault("allow_runtime_lora_updating", True)
     for name in {"allowed_origins", "allowed_methods", "allowed_headers"} & server.keys():

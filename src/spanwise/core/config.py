@@ -1,5 +1,6 @@
 """What is settled once a model is loaded, and how its config is read."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +36,8 @@ class Capacity:
     max_sequences: int
     """Sequences served in one step."""
     prefix_caching: bool = True
+    attention_break_even: float = math.inf
+    """The context length at which a row's attention costs as much as its matrix multiplications."""
 
     @property
     def most_rows(self) -> int:

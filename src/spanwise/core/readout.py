@@ -11,6 +11,9 @@ from spanwise.core.sequence import Sequence
 if TYPE_CHECKING:
     from torch import Tensor
 
+READS_A_ROW = 16
+"""Reading this many positions' hidden states costs about as much as computing one."""
+
 
 class Draw(NamedTuple):
     """How to pick a token from one row of logits. `uniform` is in [0, 1), and is all the randomness."""
@@ -70,6 +73,10 @@ class Readout(ABC):
     @abstractmethod
     def due(self, sequence: Sequence) -> range:
         """The computed positions that it wants to read now."""
+
+    def backlog(self, sequence: Sequence) -> float:
+        """What serving `due` would cost, in rows of a step's token budget. The prefix cache can leave it much to read."""
+        return len(self.due(sequence)) / READS_A_ROW
 
     @abstractmethod
     def fork(self) -> Self:

@@ -20,12 +20,15 @@ class SceneOptions:
     overlap: int = 0
     probabilities: Path | None = None
     preview: Path | None = None
+    overwrite: bool = False
+    """Whether an output may replace a file that is not an earlier output."""
 
     most_pixels: int | None = None
     vllm_encoding: bool = False
     """255 for any class but 0, and 0 for the rest and for no data."""
 
     def __post_init__(self) -> None:
+        checks.choice("overwrite", self.overwrite, (True, False))
         checks.integer("tile", self.tile, 32)
         checks.integer("overlap", self.overlap, 0, self.tile - 1)
         checks.number("offset", self.offset, -1e30, 1e30)

@@ -1,8 +1,9 @@
 """The unit of scheduling."""
 
 import hashlib
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from spanwise.core.adapters import Adapter
 from spanwise.core.spans import Prompt, Span, Tokens
@@ -28,6 +29,10 @@ class Sequence:
     causal: bool = True
     """If not, its positions are computed in one step, and need no blocks."""
     adapter: Adapter | None = None
+    group: int = 0
+    """Names the requests that one caller submitted together. Groups of one priority share the engine equally."""
+    epoch: int = 0
+    """How often the prefix cache had been reset when it arrived. It shares blocks only within its epoch."""
     output_ids: list[int] = field(default_factory=list)
     guesses: list[int] = field(default_factory=list)
     """Tokens that may come next. A step computes those that it has room for, and they count only once confirmed."""
@@ -39,6 +44,10 @@ class Sequence:
     """Its position i is row `first_row + i` of the step that computes it."""
     cached: int | None = None
     """How many positions the cache supplied when it first ran."""
+    overhead: float = 0
+    """The seconds that its last token took in its own processors, penalties and grammar."""
+    waits_for: Future[Any] | None = None
+    """Work of a readout's on another thread. It sits out every step until that is done."""
 
     forks: list["Sequence"] = field(default_factory=list)
     """Made by a readout in this step, and not yet handed to the scheduler."""
@@ -50,7 +59,7 @@ class Sequence:
 
     @property
     def rank(self) -> tuple[int, int, int]:
-        """Lower runs first, and is preempted last."""
+        """Within its group, lower runs first and is preempted last."""
         return self.priority, self.arrival, self.index
 
     def cut(self, start: int, stop: int) -> list[Span]:
@@ -73,7 +82,8 @@ class Sequence:
 
     def _root(self) -> bytes:
         # Another hash than the blocks', so that no salt can spell out someone else's first block.
-        return hashlib.blake2s(repr((self.prompt.cache_salt, self.adapter and self.adapter.digest)).encode()).digest()
+        context = self.prompt.cache_salt, self.adapter and self.adapter.digest, self.epoch
+        return hashlib.blake2s(repr(context).encode()).digest()
 
     def readout(self, kind: type[R]) -> R | None:
         return next((readout for readout in self.readouts if isinstance(readout, kind)), None)

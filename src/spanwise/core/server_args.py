@@ -6,6 +6,7 @@ from typing import Any
 
 from spanwise.core import checks
 from spanwise.core.errors import InvalidInputError
+from spanwise.core.logs import logger
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +82,12 @@ class ServerArgs:
 
 
 def keys_in_environment() -> list[str]:
-    """For a server that is given no `api_key`."""
-    key = os.environ.get("SPANWISE_API_KEY") or os.environ.get("VLLM_API_KEY")
-    return [key] if key else []
+    """For a server that is given no `api_key`. A variable is empty when the secret behind it is missing."""
+    found = {name: os.environ[name] for name in ("SPANWISE_API_KEY", "VLLM_API_KEY") if name in os.environ}
+    keys = [key for key in found.values() if key.strip()][:1]
+    if not keys and "SPANWISE_API_KEY" in found:
+        message = "SPANWISE_API_KEY is set but empty, and the server would be open to all: give it a key, or unset it."
+        raise InvalidInputError(message, "api_key")
+    for name in (name for name, key in found.items() if not key.strip()):
+        logger.warning("%s is set but empty, so %s.", name, "it is ignored" if keys else "the server asks for no key")
+    return keys

@@ -141,11 +141,11 @@ class BackgroundEngine:
 
     def _add(self, requests: Sequence[Request], stream: OutputStream) -> None:
         try:
-            for request in requests:
-                self.engine.add(request)
-                self._streams[request.id] = stream
+            self.engine.add(*requests)
         except InvalidInputError as error:
             _send([(stream, error)])
+        finally:
+            self._streams |= {each.id: stream for each in requests if self.engine.requests.get(each.id) is each}
 
     def _deliver(self, outputs: list[Output]) -> None:
         items = [(self._streams[output.request_id], output) for output in outputs]

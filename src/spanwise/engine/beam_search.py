@@ -1,6 +1,8 @@
 """A request whose sequences compete. Each ends by proposing tokens, and the best of those go on as forks."""
 
 import itertools
+from collections.abc import Generator
+from concurrent.futures import Future
 from typing import Any
 
 from spanwise.core.sequence import Sequence
@@ -8,6 +10,8 @@ from spanwise.engine.choice import Choice
 from spanwise.engine.generation import GenerationRequest
 from spanwise.readouts.beams import PROPOSED, Beam
 from spanwise.readouts.sampling import NO_TOKEN, fail
+
+Selection = Generator[Future[bool], None, Sequence | None]
 
 
 class BeamRequest(GenerationRequest):
@@ -21,15 +25,22 @@ class BeamRequest(GenerationRequest):
         self._live = self.choices
         self._ended: list[tuple[float, Choice]] = []
         """The best so far, best first, with their scores."""
+        self._selection: Selection | None = None
 
     def _advance(self, sequences: list[Sequence]) -> list[Choice]:
         self.open.difference_update(sequence for sequence in sequences if sequence.finish_reason is not None)
         cut = next((sequence for sequence in sequences if sequence.finish_reason not in (None, PROPOSED)), None)
         if cut is None and not self.open:
+            self._selection = self._selection or self._select()
             try:
-                cut = self._select()
+                sequences[0].waits_for = next(self._selection)
+            except StopIteration as end:
+                cut, self._selection = end.value, None
             except BaseException as error:  # such as from a processor's `clone`
                 fail(cut := self._live[0].sequence, error)
+            else:  # a slow mask: one beam stays queued, to bring the request back when it is done
+                sequences[0].finish_reason = None
+                self.open.add(sequences[0])
         if self.open:
             return []
         if cut is not None:
@@ -41,13 +52,13 @@ class BeamRequest(GenerationRequest):
         self._note([], sum(len(sequence.output_ids) for sequence in self.sequences))
         return self.choices
 
-    def _select(self) -> Sequence | None:
+    def _select(self) -> Selection:
         """Starts the next beams, unless the search is over. If one fails, it gives that one."""
         width, plan, ended = self.params.width, Beam.of(self.first).plan, self._ended
         length = len(self._live[0].sequence.output_ids) + 1
         proposals = [(candidate, beam) for beam in self._live for candidate in Beam.of(beam.sequence).candidates]
         proposals.sort(key=lambda proposal: -proposal[0].cumulative)
-        live, indices = list[Choice](), itertools.count(self._live[-1].sequence.index + 1)
+        live, parents, indices = list[Choice](), list[Sequence](), itertools.count(self._live[-1].sequence.index + 1)
         for candidate, parent in proposals:
             is_ending = candidate.token in plan.ending_ids
             if len(live) == width and not is_ending:
@@ -55,12 +66,13 @@ class BeamRequest(GenerationRequest):
             score = self._score(candidate.cumulative, length, is_ending and candidate.token == plan.eos_id)
             if (is_ending or length == plan.max_tokens) and len(ended) == width and score <= ended[-1][0]:
                 continue
-            child = parent.fork(Beam.branch(parent.sequence, candidate, next(indices)))
+            child = parent.fork((yield from Beam.branch(parent.sequence, candidate, next(indices))))
             child.advance()
             if child.sequence.finish_reason == "error":
                 return child.sequence
             if child.sequence.finish_reason is None:
                 live.append(child)
+                parents.append(parent.sequence)
             else:
                 ended.append((score, child))
                 ended.sort(key=lambda pair: -pair[0])
@@ -68,6 +80,8 @@ class BeamRequest(GenerationRequest):
         if not live and not ended:
             raise ValueError(NO_TOKEN)
         if live and self._can_improve(Beam.of(live[0].sequence), length):
+            for beam, source in zip(live, parents, strict=True):  # which may have lost its blocks during a wait
+                beam.sequence.blocks, beam.sequence.computed = list(source.blocks), source.computed
             self._live = live
             self.unqueued += [beam.sequence for beam in live]
             self.open.update(self.unqueued)

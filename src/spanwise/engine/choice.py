@@ -2,40 +2,19 @@
 
 import copy
 
-from spanwise.core.outputs import CompletionOutput, Logprob
-from spanwise.core.readout import Scores
+from spanwise.core.outputs import CompletionOutput
 from spanwise.core.sampling_params import RequestOutputKind, SamplingParams
 from spanwise.core.sequence import Sequence
 from spanwise.engine.detokenizer import Detokenizer, TextStream
+from spanwise.engine.logprobs import LogprobWriter
 from spanwise.readouts.hidden_states import HiddenStates
 from spanwise.readouts.sampling import Sampler
 
 
-class LogprobWriter:
-    """Makes each position's entry. The tokens that stand in the text are given as they join to it."""
-
-    def __init__(self, detokenizer: Detokenizer | None, continues: bool = True) -> None:
-        self._detokenizer = detokenizer
-        self._stream = None if detokenizer is None else TextStream(detokenizer, continues)
-
-    def fork(self) -> "LogprobWriter":
-        other = copy.copy(self)
-        other._stream = copy.copy(self._stream)
-        return other
-
-    def advance(self, token: int | None) -> str | None:
-        return None if self._stream is None or token is None else self._stream.add(token)
-
-    def entry(self, scores: Scores) -> dict[int, Logprob]:
-        entry = {scores.ids[0]: Logprob(scores.values[0], scores.ranks[0], self.advance(scores.ids[0]))}
-        for token, value, rank in zip(*scores, strict=True):
-            if token not in entry:
-                entry[token] = Logprob(value, rank, self._detokenizer.piece(token) if self._detokenizer else None)
-        return entry
-
-
 class Choice:
-    def __init__(self, sequence: Sequence, params: SamplingParams, detokenizer: Detokenizer | None) -> None:
+    def __init__(
+        self, sequence: Sequence, params: SamplingParams, detokenizer: Detokenizer | None, packs: bool
+    ) -> None:
         self.sequence, self.index = sequence, sequence.index
         self._params, self._detokenizer = params, detokenizer
         self._stream = None if detokenizer is None else TextStream(detokenizer)
@@ -43,9 +22,8 @@ class Choice:
         # A stream holds back what may yet turn out to begin a stop string.
         self._held = 0 if params.include_stop_str_in_output else max(map(len, self._stops), default=1) - 1
         self.text = ""
-        self._writer = LogprobWriter(detokenizer)
         reports = params.logprobs is not None or bool(params.logprob_token_ids)
-        self._logprobs: list[dict[int, Logprob]] | None = [] if reports else None
+        self._logprobs = LogprobWriter(detokenizer, packs) if reports else None
         self.taken = self._sent_tokens = self._sent_text = 0
 
     @property
@@ -55,8 +33,8 @@ class Choice:
     def fork(self, sequence: Sequence) -> "Choice":
         """The choice of a fork of its sequence."""
         other = copy.copy(self)
-        other.sequence, other._logprobs = sequence, copy.copy(self._logprobs)
-        other._stream, other._writer = copy.copy(self._stream), self._writer.fork()
+        other.sequence, other._stream = sequence, copy.copy(self._stream)
+        other._logprobs = self._logprobs and self._logprobs.fork()
         return other
 
     def advance(self) -> bool:
@@ -65,8 +43,9 @@ class Choice:
         new = sequence.output_ids[self.taken :]
         for token in new:
             sampler = Sampler.of(sequence)
+            scores = sampler.scores.pop(0) if sampler.scores else None
             if self._logprobs is not None:
-                self._logprobs.append(self._writer.entry(sampler.scores[self.taken]))
+                self._logprobs.write(token, scores)
             self.taken += 1
             self._add_text(token, sampler)
         if sequence.finish_reason is not None and self._stream is not None:
@@ -86,7 +65,7 @@ class Choice:
             text=self.text[first_character:end],
             token_ids=sequence.output_ids[first_token:],
             cumulative_logprob=self.cumulative_logprob if is_scored else None,
-            logprobs=None if self._logprobs is None else self._logprobs[first_token:],
+            logprobs=None if self._logprobs is None else self._logprobs.entries[first_token:],
             finish_reason=sequence.finish_reason,
             stop_reason=sequence.stop_reason,
             hidden_states=None if states is None else states.result(),

@@ -1,11 +1,13 @@
 """Turns tokens into text as they arrive."""
 
+import codecs
 import re
 
 from spanwise.prompts.tokenizer import Tokenizer
 from spanwise.prompts.tokenizer_files import BYTE_OF
 
 INCOMPLETE = "\ufffd"
+codecs.register_error("spanwise.replace_each", lambda error: (INCOMPLETE * (error.end - error.start), error.end))
 
 
 class Detokenizer:
@@ -15,17 +17,23 @@ class Detokenizer:
         self._anchor = tokenizer.encode("a", add_special_tokens=False)
         self._anchor_length = len(tokenizer.decode(self._anchor))
         self._pieces: dict[int, str] = {}
+        # SentencePiece's byte tokens show a broken character as a U+FFFD for each byte, and byte-level BPE as one.
+        has_byte_tokens = tokenizer.convert_tokens_to_ids("<0x80>") != tokenizer.unk_token_id
+        self._errors = "spanwise.replace_each" if has_byte_tokens else "replace"
 
-    def decode(self, ids: list[int], continues: bool = True) -> str:
+    def decode(self, token: int, continues: bool = True) -> str:
         """As the continuation of some text, a word keeps its leading space."""
-        if not continues:
-            return self._tokenizer.decode(ids)
-        return self.piece(ids[0]) if len(ids) == 1 else self._after_anchor(ids)
+        return self.piece(token) if continues else self._tokenizer.decode([token])
+
+    def decode_bytes(self, data: bytes, final: bool = False) -> tuple[str, bytes]:
+        """The text of some tokens' bytes and, unless they are `final`, the last ones if those begin a character."""
+        text, used = codecs.utf_8_decode(data, self._errors, final)
+        return text, data[used:]
 
     def piece(self, token: int) -> str:
         """One token's text. Part of a character shows as U+FFFD."""
         if token not in self._pieces:
-            self._pieces[token] = self._after_anchor([token])
+            self._pieces[token] = self._tokenizer.decode([*self._anchor, token])[self._anchor_length :]
         return self._pieces[token]
 
     def bytes_of(self, token: int) -> bytes:
@@ -44,31 +52,22 @@ class Detokenizer:
         names = {token: tokenizer.convert_ids_to_tokens(token) or "" for token in (*self.special_ids, *added)}
         return {name: token for token, name in names.items() if token in self.special_ids or re.fullmatch("<.+>", name)}
 
-    def _after_anchor(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(self._anchor + ids)[self._anchor_length :]
-
 
 class TextStream:
     """Gives whole characters only. Joined, they equal the tokens decoded at once."""
 
     def __init__(self, detokenizer: Detokenizer, continues: bool = True) -> None:
         self._detokenizer, self._continues = detokenizer, continues
-        self._pending: list[int] = []  # tokens since the text last ended on a whole character
-        self._given = 0
+        self._pending = b""  # the start of a character, so never more than three bytes
 
     def add(self, token: int) -> str:
-        self._pending = [*self._pending, token]  # so that a shallow copy is a fork
-        text = self._detokenizer.decode(self._pending, self._continues)
-        whole = text.rstrip(INCOMPLETE)
-        new = whole[self._given :]
-        if whole == text:
-            self._pending, self._given, self._continues = [], 0, True
-        else:
-            self._given += len(new)
-        return new
+        detokenizer = self._detokenizer
+        text, self._continues = detokenizer.decode(token, self._continues), True
+        if self._pending or (INCOMPLETE in text and detokenizer.bytes_of(token) != detokenizer.piece(token).encode()):
+            text, self._pending = detokenizer.decode_bytes(self._pending + detokenizer.bytes_of(token))
+        return text
 
     def flush(self) -> str:
         """What is left of a character that was cut off."""
-        rest = self._detokenizer.decode(self._pending, self._continues)[self._given :] if self._pending else ""
-        self._pending, self._given = [], 0
+        rest, self._pending = self._detokenizer.decode_bytes(self._pending, final=True)
         return rest

@@ -4,6 +4,7 @@ import itertools
 import time
 from collections import defaultdict
 from collections.abc import Generator, Iterable
+from concurrent import futures
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +27,8 @@ from spanwise.speculation.config import SpeculativeConfig
 from spanwise.speculation.draft import DraftGuesser, load_draft
 from spanwise.speculation.ngram import NgramGuesser
 from spanwise.speculation.speculator import Speculator
+
+SECONDS_TO_IDLE = 0.005  # when every sequence waits for another thread: new requests wait no longer than this
 
 
 class Engine:
@@ -50,7 +53,7 @@ class Engine:
             raise
         self.requests: dict[str, Request] = {}
         self.observer = Observer()
-        self._arrivals = itertools.count()
+        self._arrivals, self._epoch = itertools.count(), 0
         size = f"a cache of {self.runner.cache_bytes / 2**30:.2f} GiB ({capacity.blocks * capacity.block_size} tokens)"
         cache = size if capacity.blocks else "no cache, as an encoder needs none"
         logger.info(
@@ -59,12 +62,15 @@ class Engine:
         if args.distributed_executor_backend == "ray" and not args.ranks_are_actors:
             logger.warning("With tensor_parallel_size=1 there are no ranks for Ray to place: the model runs here.")
 
-    def add(self, request: Request) -> None:
-        if request.id in self.requests:
-            raise InvalidInputError(f"request_id {request.id!r} is in use: choose another.", "request_id")
-        self.requests[request.id] = request
-        request.first.arrival = next(self._arrivals)
-        self.scheduler.add(request.first)
+    def add(self, *requests: Request) -> None:
+        """Queues one caller's requests. Together they get the same share of the engine as any other caller's."""
+        group = next(self._arrivals)
+        for request in requests:
+            if request.id in self.requests:
+                raise InvalidInputError(f"request_id {request.id!r} is in use: choose another.", "request_id")
+            self.requests[request.id] = request
+            request.first.arrival, request.first.group, request.first.epoch = next(self._arrivals), group, self._epoch
+            self.scheduler.add(request.first)
 
     def abort(self, request_id: str) -> Output | None:
         """Ends a request, if it is open, and gives its last output."""
@@ -78,6 +84,9 @@ class Engine:
     def _step(self) -> list[Output]:
         guessing = [] if self.speculator is None else self.speculator.guess(self.scheduler)
         step, sequences = self.scheduler.schedule()
+        if not sequences and step.preparing is None:
+            awaited = [each.waits_for for each in self.scheduler.queue.first(self.capacity.max_sequences)]
+            futures.wait(filter(None, awaited), SECONDS_TO_IDLE, futures.FIRST_COMPLETED)
         started = time.time()
         self.runner.execute(step)
         for sequence in sequences:
@@ -101,8 +110,7 @@ class Engine:
         if self.requests:  # a second interrupt cut the last reset short
             self.reset()
         try:
-            for request in requests:
-                self.add(request)
+            self.add(*requests)
             while self.requests:
                 yield from self.step()
         except BaseException:
@@ -117,6 +125,7 @@ class Engine:
         return self.runner.embed(prompt.spans).cpu()
 
     def forget_prefixes(self) -> None:
+        self._epoch += 1  # or open requests would go on to publish what they built on the forgotten blocks
         self.scheduler.pool.forget()
         if self.speculator is not None:
             self.speculator.reset()
@@ -151,7 +160,8 @@ class Engine:
         return [output for request, own in stepped.items() if (output := self._report(request, own))]
 
     def _confirm(self, sequence: Sequence) -> bool:
-        is_right = sequence.finish_reason is None and sequence.output_ids[-1] == sequence.guesses[0]
+        has_token = sequence.finish_reason is None and sequence.waits_for is None
+        is_right = has_token and sequence.output_ids[-1] == sequence.guesses[0]
         if is_right:
             del sequence.guesses[0]
             self.scheduler.advance(sequence, 1)
@@ -178,6 +188,8 @@ class Engine:
         for sequence in sequences:
             if sequence.finish_reason is not None:
                 self.scheduler.remove(sequence)
+                if sequence.waits_for is not None:
+                    sequence.waits_for.cancel()
                 if self.speculator is not None:
                     self.speculator.forget(sequence)
         if not request.open:

@@ -11,7 +11,9 @@ import numpy as np
 import rasterio
 from numpy.typing import NDArray
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 from rasterio.crs import CRS
+from rasterio.errors import RasterioError
 from rasterio.windows import Window
 
 from spanwise.core.errors import InvalidInputError
@@ -19,6 +21,8 @@ from spanwise.core.scene_options import SceneOptions
 from spanwise.geo.scene import Scene
 
 NO_DATA = 255
+SOFTWARE = "spanwise segment"
+"""In the Software tag of every output, by which a later run knows that it may replace the file."""
 SIDECARS = (".aux.xml", ".ovr", ".msk")
 PREVIEW_SIDE = 1024
 BRIGHT_REFLECTANCE = 0.3
@@ -32,7 +36,20 @@ def check_destinations(source: Path, mask: Path, options: SceneOptions) -> None:
             raise InvalidInputError(f"{path} is also the scene or another output: choose another name.", "output")
         if (path.exists() and not path.is_file()) or not os.access(path.resolve().parent, os.W_OK | os.X_OK):
             raise InvalidInputError(f"{path} cannot be written: name a file in a folder that exists.", "output")
+        if not options.overwrite and path.exists() and path.stat().st_size and not _is_earlier_output(path):
+            message = (
+                f"{path} exists, and is not marked as an earlier output: choose another name, or pass --overwrite."
+            )
+            raise InvalidInputError(message, "output")
         taken.add(path.resolve())
+
+
+def _is_earlier_output(path: Path) -> bool:
+    with contextlib.suppress(RasterioError), rasterio.open(path.resolve(), driver="GTiff") as file:
+        return bool(file.tags().get("TIFFTAG_SOFTWARE") == SOFTWARE)
+    with contextlib.suppress(OSError, Image.DecompressionBombError), Image.open(path, formats=["PNG"]) as picture:
+        return picture.info.get("Software") == SOFTWARE
+    return False
 
 
 class Products:
@@ -77,7 +94,9 @@ class Products:
 
     def commit(self) -> None:
         if self._options.preview:
-            Image.fromarray(self._picture).save(self._draft(self._options.preview), "PNG")
+            tags = PngInfo()
+            tags.add_text("Software", SOFTWARE)
+            Image.fromarray(self._picture).save(self._draft(self._options.preview), "PNG", pnginfo=tags)
         for file in filter(None, (self._mask, self._chances)):
             file.close()
             _read_back(Path(file.name))  # GDAL only logs a write that fails at closing, as on a full disk
@@ -110,9 +129,11 @@ class Products:
         )
         layout = {"tiled": True, "compress": "lzw", "bigtiff": "if_safer"}
         size = {"width": source.width, "height": source.height, "count": bands}
-        return rasterio.open(
+        file = rasterio.open(
             self._draft(path), "w", driver="GTiff", dtype=dtype, nodata=nodata, **size, **place, **layout
         )
+        file.update_tags(TIFFTAG_SOFTWARE=SOFTWARE)
+        return file
 
 
 def _read_back(path: Path) -> None:

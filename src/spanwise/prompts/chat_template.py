@@ -38,7 +38,10 @@ def template_source(file_or_source: str | None) -> str | None:
     if not os.path.isfile(file_or_source):
         message = f"chat_template {file_or_source!r} is neither a file nor a template: check the path."
         raise InvalidInputError(message, "chat_template")
-    return read_text(Path(file_or_source))
+    if not (source := read_text(Path(file_or_source))).strip():
+        message = f"chat_template {file_or_source!r} is an empty file: write the template in it, or leave it out."
+        raise InvalidInputError(message, "chat_template")
+    return source
 
 
 def chosen_source(saved: Templates, requested: str | None, with_tools: bool) -> str:

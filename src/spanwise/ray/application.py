@@ -71,7 +71,8 @@ def _read(args: Mapping[str, Any]) -> tuple[Replicas, ServerArgs]:
         if name in options:
             raise unsupported(f"Under Ray Serve, {name}", remedy)
     server = {name: value for name, value in options.items() if name in server_kinds}
-    server.setdefault("api_key", keys_in_environment())
+    if "api_key" not in server:
+        server["api_key"] = keys_in_environment()
     shared = {field.name for field in fields(EngineArgs)} - {"logits_processors"}
     engine = {name: value for name, value in options.items() if name in shared or name not in server}
     return Replicas.from_options(engine), ServerArgs(**server)

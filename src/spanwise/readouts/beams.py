@@ -1,6 +1,8 @@
 """A beam proposes next tokens, where a sampler would draw one."""
 
 import math
+from collections.abc import Generator
+from concurrent.futures import Future
 from typing import NamedTuple, Self
 
 from torch import Tensor
@@ -39,13 +41,21 @@ class Beam(Sampler):
                 )
 
     @classmethod
-    def branch(cls, parent: Sequence, candidate: Candidate, index: int) -> Sequence:
-        """The sequence that goes on with this candidate, or ends with it."""
+    def branch(cls, parent: Sequence, candidate: Candidate, index: int) -> Generator[Future[bool], None, Sequence]:
+        """Makes the sequence that goes on with this candidate, or ends with it. Yields what it must wait for."""
         child = parent.copy(index)
         beam = cls.of(child)
-        beam._accept(child, candidate.token, candidate.scores)
+        beam._offer(child, candidate.token, candidate.scores)
+        if child.waits_for is not None:
+            yield child.waits_for
+            beam._resume(child)
         beam.cumulative, beam.candidates = candidate.cumulative, ()
         return child
+
+    def _resume(self, sequence: Sequence) -> None:
+        if self._held is None:  # it waited on behalf of its request, whose selection can now go on
+            sequence.finish(PROPOSED)
+        super()._resume(sequence)
 
 
 def _one_of(scores: Scores | None, at: int, count: int) -> Scores | None:

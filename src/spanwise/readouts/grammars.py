@@ -5,8 +5,10 @@ import functools
 import math
 import re
 import threading
+import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -14,6 +16,7 @@ from cachetools import LRUCache
 from llguidance import LLMatcher
 from torch import Tensor
 
+from spanwise.core import machine
 from spanwise.core.errors import InvalidInputError
 from spanwise.core.structured_outputs import StructuredOutputsParams
 from spanwise.readouts.lark import MOST_CHARACTERS, write_lark
@@ -21,12 +24,15 @@ from spanwise.readouts.matchers import index_tokens, is_survivable, new_matcher
 
 MOST_KEPT_GRAMMARS = 128
 KEPT_MASK_BYTES = 32 << 20
+COSTLY_MASK_SECONDS = 0.01  # most take a hundredth of this, and an ambiguous grammar's take seconds
+
+_MASK_CORES = threading.Semaphore(max(1, machine.core_count() // 4))
 
 _PLACE_IN_SOURCE = re.compile(r"\Aat \d+\(\d+\): |\n +\d+ \| .*(\n +\^)?")
 """In an error, it would only confuse a caller who wrote no grammar."""
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Grammar:
     """A mask has a bit for each token, and one more that says whether the text may end."""
 
@@ -37,6 +43,10 @@ class Grammar:
     free_masks: Mapping[bytes, bytes]
     """Before the marker has passed, by how much of it the text ends with."""
     size: int
+    is_costly: bool = False
+    """Whether its latest mask, for any sequence, was slow."""
+    background: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "spanwise-masks"))
+    """Each grammar queues its slow masks apart, so that they take turns with another's."""
 
 
 class Grammars:
@@ -102,6 +112,14 @@ class Guide:
         self._matcher: LLMatcher | None = None
         self._begun = b"" if grammar.marker else None
         self._mask = grammar.free_masks.get(b"", grammar.first_mask)
+        self.seconds = 0.0
+        """What its latest mask took of the engine's thread."""
+        self._is_costly = False
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether the next mask is likely to be slow."""
+        return self._is_costly or self._grammar.is_costly
 
     def clone(self) -> "Guide":
         other = copy.copy(self)
@@ -121,12 +139,25 @@ class Guide:
         if self._begun is not None:
             self._seek_marker(self._begun + self._grammars.pieces[token])
             return False
+        began = time.thread_time()
         matcher = self._matcher = self._matcher or self._grammar.matcher.deep_copy()
         matcher.consume_token(token)
         self._mask = matcher.compute_bitmask()
+        self.seconds = time.thread_time() - began
+        self._is_costly = self._grammar.is_costly = self.seconds > COSTLY_MASK_SECONDS
         if matcher.is_error():
             raise ValueError(f"the grammar cannot go on: {_cause(matcher.get_error())}")
         return self._mask == self._grammars.end_mask
+
+    def advance_later(self, token: int) -> Future[bool]:
+        """`advance`, on another thread. Nothing else may use the guide until that is done."""
+
+        def advance() -> bool:
+            with _MASK_CORES:
+                is_complete, self.seconds = self.advance(token), 0
+            return is_complete
+
+        return self._grammar.background.submit(advance)
 
     def accepts(self, text: str) -> bool:
         if marker := self._grammar.marker.decode():

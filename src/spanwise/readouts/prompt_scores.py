@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 from cachetools import LRUCache
 
-from spanwise.core.readout import Head, Readout, Scores
+from spanwise.core.readout import READS_A_ROW, Head, Readout, Scores
 from spanwise.core.sequence import Sequence
 
 MOST_POSITIONS_A_STEP = 512  # a long cached prompt would otherwise stall every stream
@@ -20,7 +20,7 @@ class ScoreCache:
     """
 
     def __init__(self, block_size: int) -> None:
-        self._block_size = block_size
+        self.block_size = block_size
         self.clear()
 
     def clear(self) -> None:
@@ -29,10 +29,10 @@ class ScoreCache:
         )
 
     def key(self, sequence: Sequence, position: int) -> Hashable | None:
-        block, offset = divmod(position, self._block_size)
-        if block >= len(sequence.prompt) // self._block_size:
+        block, offset = divmod(position, self.block_size)
+        if block >= len(sequence.prompt) // self.block_size:
             return None
-        return sequence.digest(block, self._block_size), offset
+        return sequence.digest(block, self.block_size), offset
 
     def find(self, key: Hashable, top: int) -> Scores | None:
         scores = self._entries.get(key)
@@ -57,13 +57,22 @@ class PromptScorer(Readout):
     stage = 1
 
     def __init__(self, top: int, cache: ScoreCache | None) -> None:
-        self.scores: list[Scores | None] = [None]
-        """One a position so far. The first, and any with no token id, have none."""
+        self.scores: dict[int, Scores | None] = {0: None}
+        """By position, until the request takes them. The first position, and any with no token id, have none."""
+        self._read = 0
         self._top, self._cache = top, cache
 
     def due(self, sequence: Sequence) -> range:
-        start = len(self.scores) - 1  # a token is scored from the position before it
+        start = self._read  # a token is scored from the position before it
         return range(start, min(sequence.computed, len(sequence.prompt) - 1, start + MOST_POSITIONS_A_STEP))
+
+    def backlog(self, sequence: Sequence) -> float:
+        """A row for each score that is not cached. They are cached by the block, so it looks at one in each."""
+        if not (positions := self.due(sequence)) or (cache := self._cache) is None:
+            return len(positions)
+        samples = positions[:: cache.block_size]
+        missing = sum(not cache.find(cache.key(sequence, position + 1), self._top) for position in samples)
+        return len(positions) * max(missing / len(samples), 1 / READS_A_ROW)
 
     def fork(self) -> Self:
         return self  # forks come after the prompt, and share its scores
@@ -91,7 +100,7 @@ class PromptScorer(Readout):
                     cache.keep(item.key, scores)
 
     def _look_up(self, sequence: Sequence, position: int, needed: dict[Hashable, _Missing]) -> None:
-        self.scores.append(None)
+        self.scores[position], self._read = None, position
         if (token := sequence.prompt.token_ids[position]) is None:
             return
         key = None if self._cache is None else self._cache.key(sequence, position)

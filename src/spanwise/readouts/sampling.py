@@ -3,6 +3,8 @@
 import copy
 import hashlib
 import threading
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from spanwise.readouts.grammars import Guide
 
 GREEDY_BELOW, LEAST_TEMPERATURE = 1e-5, 0.01
+FORKS_A_STEP = 32  # each copies a block table, so thousands at once would stall a step
 NO_TOKEN = "no token can be drawn: every one is banned, or the logits hold NaN"
 
 
@@ -42,9 +45,14 @@ class Sampler(Readout):
 
     def __init__(self, plan: SamplingPlan, adjustments: Adjustments, guide: "Guide | None") -> None:
         self.scores: list[Scores] = []
+        """Those of its newest tokens, until the request takes them."""
         self.cumulative = 0.0
         self.plan, self._adjustments, self.guide = plan, adjustments, guide
         self._started = False
+        self._forker = 0
+        """The index of the sample that is to fork the next ones."""
+        self._held: tuple[int, Scores | None] | None = None
+        """A token that was drawn, and waits for the grammar to take it in."""
         self._ahead: list[tuple[int, Tensor]] = []
         """Guessed tokens, each with the logits that follow it."""
 
@@ -55,6 +63,13 @@ class Sampler(Readout):
             return range(0)
         return range(length - 1, length)
 
+    def backlog(self, sequence: Sequence) -> float:
+        return 0  # its one row of logits is part of what any sequence in a step is charged
+
+    def release(self) -> None:
+        """Drops what only further tokens need. A request may hold thousands of finished samples."""
+        self.guide, self._ahead = None, []
+
     def fork(self) -> Self:
         other = copy.copy(self)
         other.scores, other._adjustments, other._ahead = list(self.scores), self._adjustments.clone(), []
@@ -63,9 +78,12 @@ class Sampler(Readout):
 
     @classmethod
     def run(cls, reads: list[tuple[Self, Sequence, range]], head: Head) -> None:
+        batch = []
         for sampler, sequence, _ in reads:
-            sampler._prepare(sequence)
-        batch = [(sampler, sequence) for sampler, sequence, _ in reads if sequence.finish_reason is None]
+            if sequence.waits_for is not None:
+                sampler._resume(sequence)
+            elif sampler._prepare(sequence):
+                batch.append((sampler, sequence))
         if any(sequence.guesses or sampler._ahead for sampler, sequence in batch):
             cls._choose(batch, cls._newest_logits(batch, head), head)
         elif batch:
@@ -101,7 +119,7 @@ class Sampler(Readout):
         scores = cls._report(batch, raw, logits, [[max(token, 0)] for token in tokens], head)
         for row, (sampler, sequence) in enumerate(batch):
             if sequence.finish_reason is None:
-                sampler._accept(sequence, tokens[row], scores.get(row))
+                sampler._offer(sequence, tokens[row], scores.get(row))
 
     @classmethod
     def _adjust(cls, batch: list[tuple[Self, Sequence]], logits: Tensor) -> Tensor | None:
@@ -112,11 +130,14 @@ class Sampler(Readout):
         reporting = [row for row, (sampler, _) in enumerate(batch) if sampler.plan.top_logprobs is not None]
         raw = logits[reporting] if reporting and batch[0][0].plan.logprobs_mode.startswith("raw") else None
         for row, (sampler, sequence) in enumerate(batch):
-            try:
-                if sampler._adjustments.active:
+            sequence.overhead = 0 if sampler.guide is None else sampler.guide.seconds
+            if sampler._adjustments.active:
+                began = time.thread_time()
+                try:
                     sampler._adjustments.apply(sequence, logits[row], sampler.guide)
-            except BaseException as error:
-                fail(sequence, error)
+                except BaseException as error:
+                    fail(sequence, error)
+                sequence.overhead += time.thread_time() - began
         return raw
 
     @classmethod
@@ -133,20 +154,45 @@ class Sampler(Readout):
         found = head.score(logits[list(plans)] if raw is None else raw, ids, tops, normalise)
         return dict(zip(plans, found, strict=True))
 
-    def _prepare(self, sequence: Sequence) -> None:
-        """Once the prompt is computed, a request's one sequence becomes all its samples."""
-        if not self._started:
-            self._started = True
-            try:
-                self._adjustments = self._adjustments.clone()  # the caller's own processors keep their state
-                for index in range(1, self.plan.params.samples):
-                    sequence.fork(index)
-            except BaseException as error:
-                return fail(sequence, error)
-        if self.plan.max_tokens == 0:
-            sequence.finish("length")
+    def _prepare(self, sequence: Sequence) -> bool:
+        """Once the prompt is computed, forks some of the request's other samples. Tells whether to draw a token.
 
-    def _accept(self, sequence: Sequence, token: int, scores: Scores | None) -> None:
+        The last of them forks some more at its own first step, so few exist that have no slot.
+        """
+        try:
+            if not self._started:
+                self._started = True
+                self._adjustments = self._adjustments.clone()  # the caller's own processors keep their state
+            if sequence.index == self._forker:
+                self._forker = min(sequence.index + FORKS_A_STEP, self.plan.params.samples - 1)
+                for index in range(sequence.index + 1, self._forker + 1):
+                    sequence.fork(index)
+        except BaseException as error:
+            fail(sequence, error)
+        else:
+            if self.plan.max_tokens == 0:
+                sequence.finish("length")
+        return sequence.finish_reason is None
+
+    def _offer(self, sequence: Sequence, token: int, scores: Scores | None) -> None:
+        """Accepts a token now or, if the mask after it is likely to be slow, once another thread has computed that."""
+        guide = self.guide
+        if guide is None or token < 0 or token in self.plan.ending_ids:
+            self._accept(sequence, token, scores)
+        elif guide.is_costly:
+            sequence.waits_for, self._held, self._ahead = guide.advance_later(token), (token, scores), []
+        else:
+            self._accept(sequence, token, scores, lambda: guide.advance(token))
+
+    def _resume(self, sequence: Sequence) -> None:
+        advanced, held, sequence.waits_for, self._held = sequence.waits_for, self._held, None, None
+        if advanced is not None and held is not None:
+            self._accept(sequence, *held, advanced.result)
+
+    def _accept(
+        self, sequence: Sequence, token: int, scores: Scores | None, completes: Callable[[], bool] = lambda: False
+    ) -> None:
+        """`completes` tells whether the token ends the grammar."""
         plan = self.plan
         if token < 0:
             return fail(sequence, ValueError(NO_TOKEN))
@@ -160,7 +206,7 @@ class Sampler(Readout):
         if token in plan.ending_ids:
             return sequence.finish("stop", None if token == plan.eos_id else token)
         try:
-            is_complete = self.guide is not None and self.guide.advance(token)
+            is_complete = completes()
         except ValueError as error:
             return fail(sequence, error)
         if is_complete:

@@ -115,6 +115,7 @@ def plan_capacity(
         token_budget=min(budget, tokens),
         max_sequences=sequences,
         prefix_caching=args.enable_prefix_caching is not False,
+        attention_break_even=6 * shape.hidden_size,  # a layer has about 12 H² weights, and attends with 2 H a position
     )
 
 

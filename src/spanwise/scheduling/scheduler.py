@@ -1,6 +1,6 @@
 """Decides what each step computes."""
 
-from bisect import bisect_left, insort
+from itertools import groupby
 from operator import attrgetter
 
 from spanwise.core.config import Capacity
@@ -8,39 +8,42 @@ from spanwise.core.sequence import Sequence
 from spanwise.core.spans import Span, Tokens
 from spanwise.core.step import Run, Step
 from spanwise.scheduling.block_pool import BlockPool
+from spanwise.scheduling.fair_queue import FairQueue
+from spanwise.scheduling.plan import Plan
 
-_RANK = attrgetter("rank")
+# A group keeps the head of the line for prefill until one of its prompts is done, or for this long.
+STEPS_A_TURN, VIEWS_A_TURN = 8, 32
 
 
 class Scheduler:
-    """Each step narrows the gap between known and computed positions, best rank first, under one budget.
+    """Each step narrows the gap between known and computed positions, in the queue's order, under one budget.
 
-    Chunked prefill, decode, cache hits and resuming are all that one rule. A sequence takes blocks
-    only from those that rank below it, and the pool holds a whole context, so the best always advances.
+    Chunked prefill, decode, cache hits and resuming are all that one rule. A sequence takes blocks only
+    from those behind it in the queue, and the pool holds a whole context, so the first is never short of them.
     """
 
     def __init__(self, capacity: Capacity) -> None:
         self.capacity = capacity
         self.pool = BlockPool(capacity.blocks)
-        self.queue: list[Sequence] = []
-        """Every unfinished sequence, by rank."""
+        self.queue = FairQueue()
         self.running: set[Sequence] = set()
         """Those that hold blocks."""
         self.preemptions = 0
+        self._preparing: tuple[Sequence, Span] | None = None
 
     def add(self, sequence: Sequence) -> None:
         """Queues a new sequence, or a fork with its parent's blocks."""
-        insort(self.queue, sequence, key=_RANK)
+        self.queue.add(sequence)
         if sequence.blocks:
             self.pool.retain(sequence.blocks)
             self.running.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Drops a sequence, if it is queued, and releases its blocks."""
-        place = bisect_left(self.queue, sequence.rank, key=_RANK)
-        if self.queue[place : place + 1] == [sequence]:
-            del self.queue[place]
+        if self.queue.remove(sequence):
             self._release(sequence)
+        if self._preparing and self._preparing[0] is sequence:
+            self._preparing = None
 
     def schedule(self) -> tuple[Step, list[Sequence]]:
         """The next step and the sequences in it, whose positions count as computed from now on.
@@ -48,26 +51,62 @@ class Scheduler:
         Their blocks are findable at once: a layer writes all its keys and values before it reads
         any, so requests that arrive together compute a shared prefix once, even within one step.
         """
-        budget, rows = self.capacity.token_budget, 0
-        starts: dict[Sequence, int] = {}
-        copies: list[tuple[int, int]] = []
-        preparing = None
-        for sequence in self.queue[: self.capacity.max_sequences]:
-            if (unready := self._first_unready(sequence)) is not None:
-                preparing = unready if preparing is None else preparing
-                continue
-            # What cannot be cut waits for a step with room, or has one to itself.
-            if (rows and rows + (1 if sequence.causal else len(sequence)) > budget) or not self._reserve(
-                sequence, copies
-            ):
+        if self._preparing and self._preparing[1].is_ready:
+            self.queue.use_turn(self._preparing[0], 1 / VIEWS_A_TURN)
+        self._preparing = None
+        plan = Plan(self.capacity, self.queue.first(self.capacity.max_sequences), self.running)
+        for _, equals in groupby(plan.slots, attrgetter("priority")):
+            self._schedule_equals(plan, [each for each in equals if each.waits_for is None or each.waits_for.done()])
+        layers = {layer for sequence in plan.starts for readout in sequence.readouts for layer in readout.layers}
+        preparing = self._preparing and self._preparing[1]
+        return Step(self._runs(plan), tuple(plan.copies), tuple(sorted(layers)), preparing), list(plan.starts)
+
+    def _schedule_equals(self, plan: Plan, sequences: list[Sequence]) -> None:
+        """Decoding goes first, so that no prompt stalls a stream, but it leaves prefill a share of the budget."""
+        decoding, prefilling = list[Sequence](), list[Sequence]()
+        for sequence in sequences:
+            decodes = sequence.output_ids and len(sequence) - sequence.computed <= 1 and sequence in self.running
+            (decoding if decodes else prefilling).append(sequence)
+        kept = int(plan.share) if prefilling and plan.is_shared else 0
+        early = {sequence for sequence in decoding if self._admit_decode(plan, sequence, kept)}
+        for sequence in sorted(prefilling, key=self.queue.ticket):
+            if not self._schedule_prefill(plan, sequence):
                 break
-            starts[sequence] = sequence.computed
-            gap = len(sequence) - sequence.computed
-            length = min(gap, budget - rows) if sequence.causal else gap
-            self.advance(sequence, length)
-            rows += length
-        layers = {layer for sequence in starts for readout in sequence.readouts for layer in readout.layers}
-        return Step(self._runs(starts, budget - rows), tuple(copies), tuple(sorted(layers)), preparing), list(starts)
+        # Only now do they enter the step, so a prefill that is ahead of them in the queue could take their blocks.
+        for sequence in decoding:
+            if (sequence in early and sequence in self.running) or self._admit_decode(plan, sequence, 0):
+                self._enter(plan, sequence, len(sequence) - sequence.computed)
+
+    def _admit_decode(self, plan: Plan, sequence: Sequence, kept: int) -> bool:
+        """Pays for its row and reserves its blocks, if that leaves `kept` rows of the budget."""
+        is_admitted = plan.left >= kept + 1 and sequence in self.running and self._reserve(plan, sequence)
+        if is_admitted:
+            plan.charge_decode(sequence)
+        return is_admitted
+
+    def _schedule_prefill(self, plan: Plan, sequence: Sequence) -> bool:
+        """Gives it what is left of the budget, if it is ready and has blocks. False if the step is full."""
+        if (unready := self._first_unready(sequence)) is not None:
+            self._preparing = self._preparing or (sequence, unready)
+            return True
+        # An encoder's prompt cannot be cut, so it waits for a step with room, or has one to itself.
+        if plan.left < (1 if sequence.causal or not plan.starts else len(sequence)):
+            return False
+        if sequence not in self.running and not plan.may_start(sequence):
+            return True
+        found = self._take_cached_blocks(sequence)
+        if self._reserve(plan, sequence):
+            if sequence.cached is None:
+                sequence.cached = sequence.computed
+            length, cost = plan.charge_prefill(sequence, found)
+            self._enter(plan, sequence, length)
+            is_done = sequence.computed == len(sequence)
+            self.queue.use_turn(sequence, 1 if is_done else cost / (STEPS_A_TURN * self.capacity.token_budget))
+        return True
+
+    def _enter(self, plan: Plan, sequence: Sequence, length: int) -> None:
+        plan.starts[sequence] = sequence.computed
+        self.advance(sequence, length)
 
     def advance(self, sequence: Sequence, length: int) -> None:
         """Counts more of its known positions as computed, such as a guess that was confirmed."""
@@ -88,9 +127,9 @@ class Scheduler:
         for block in sequence.blocks[length // size :]:
             self.pool.withdraw(block)
 
-    def _runs(self, starts: dict[Sequence, int], spare_rows: int) -> tuple[Run, ...]:
-        runs, rows = [], 0
-        for sequence, start in starts.items():
+    def _runs(self, plan: Plan) -> tuple[Run, ...]:
+        runs, rows, spare_rows = [], 0, max(0, int(plan.left))
+        for sequence, start in plan.starts.items():
             spans = sequence.cut(start, sequence.computed)
             if sequence.guesses:
                 self._fit_guesses(sequence, spare_rows if start < sequence.computed == len(sequence) else 0)
@@ -110,16 +149,12 @@ class Scheduler:
         while len(sequence.blocks) * size < len(sequence) + len(sequence.guesses):
             sequence.blocks.append(self.pool.allocate())
 
-    def _reserve(self, sequence: Sequence, copies: list[tuple[int, int]]) -> bool:
-        """Gives it blocks for all its known positions, if it can."""
-        starting = sequence not in self.running
-        if starting:
-            self._take_cached_prefix(sequence)
+    def _reserve(self, plan: Plan, sequence: Sequence) -> bool:
+        """Reserves KV blocks for all its known positions, preempting those behind it. False if they do not fit."""
         missing = -(-len(sequence) // self.capacity.block_size) - len(sequence.blocks) if sequence.causal else 0
         while self.pool.free < missing + (self._shared_write(sequence) is not None):
-            victim = max(self.running, key=_RANK)
-            if victim is sequence:
-                if starting:
+            if (victim := plan.victim_for(sequence)) is None:
+                if sequence not in self.running:
                     self._release(sequence)
                 return False
             self._release(victim)
@@ -127,35 +162,39 @@ class Scheduler:
 
         if (index := self._shared_write(sequence)) is not None:
             shared, sequence.blocks[index] = sequence.blocks[index], self.pool.allocate()
-            copies.append((shared, sequence.blocks[index]))
+            plan.copies.append((shared, sequence.blocks[index]))
             self.pool.release([shared])
         sequence.blocks.extend(self.pool.allocate() for _ in range(missing))
-        if sequence.cached is None:
-            sequence.cached = sequence.computed
+        self.running.add(sequence)
         return True
 
     def _first_unready(self, sequence: Sequence) -> Span | None:
         """What it needs before it can start. A span that the cache holds need not be ready."""
         if sequence in self.running or all(span.is_ready for span in sequence.prompt.spans):
             return None
-        uncached = sequence.cut(len(self._cached_prefix(sequence)) * self.capacity.block_size, len(sequence))
+        uncached = sequence.cut(len(self._cached_blocks(sequence)) * self.capacity.block_size, len(sequence))
         return next((span for span in uncached if not span.is_ready), None)
 
-    def _cached_prefix(self, sequence: Sequence) -> list[int]:
+    def _cached_blocks(self, sequence: Sequence) -> list[int]:
+        """Those that the prefix cache has, from its first block that is not wholly computed."""
         blocks, size = list[int](), self.capacity.block_size
         if self.capacity.prefix_caching and sequence.reads_cache:
             reusable = min([len(sequence), *(readout.reusable(sequence) for readout in sequence.readouts)])
-            for index in range(reusable // size):
+            for index in range(sequence.computed // size, reusable // size):
                 if (block := self.pool.find(sequence.digest(index, size))) is None:
                     break
                 blocks.append(block)
         return blocks
 
-    def _take_cached_prefix(self, sequence: Sequence) -> None:
-        sequence.blocks = self._cached_prefix(sequence)
-        self.pool.retain(sequence.blocks)
-        sequence.computed = len(sequence.blocks) * self.capacity.block_size
-        self.running.add(sequence)
+    def _take_cached_blocks(self, sequence: Sequence) -> int:
+        """Gives how many. Some may have come since it started, from a prompt that took turns with it."""
+        if found := self._cached_blocks(sequence):
+            first = sequence.computed // self.capacity.block_size
+            places = slice(first, first + len(found))
+            self.pool.retain(found)
+            self.pool.release(sequence.blocks[places])
+            sequence.blocks[places], sequence.computed = found, places.stop * self.capacity.block_size
+        return len(found)
 
     def _shared_write(self, sequence: Sequence) -> int | None:
         """The place in its table of a block that it is about to write and that a fork also holds."""

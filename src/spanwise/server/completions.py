@@ -7,7 +7,7 @@ from spanwise.core import checks
 from spanwise.core.errors import InvalidInputError
 from spanwise.core.outputs import CompletionOutput, Logprob
 from spanwise.core.spans import Prompt
-from spanwise.engine.choice import LogprobWriter
+from spanwise.engine.detokenizer import TextStream
 from spanwise.engine.generation import GenerationRequest
 from spanwise.prompts.parser import split_prompts
 from spanwise.prompts.wire import decode_tensor, split_tensors
@@ -91,10 +91,11 @@ class CompletionReply(ChoicesReply):
 
     def _echoed(self, request: GenerationRequest) -> Iterator[Position]:
         """The prompt's tokens. Positions from embeddings have none, and are left out."""
-        writer, ids = LogprobWriter(self.service.intake.detokenizer, continues=False), request.first.prompt.token_ids
+        detokenizer, ids = self.service.intake.detokenizer, request.first.prompt.token_ids
+        stream = detokenizer and TextStream(detokenizer, continues=False)
         for token, entry in zip(ids, request.prompt_logprobs or [None] * len(ids), strict=True):
             if token is not None:
-                yield token, writer.advance(token), entry and narrowed(entry, self.fields.logprobs or 0)
+                yield token, stream and stream.add(token), entry and narrowed(entry, self.fields.logprobs or 0)
 
     def _logprobs(self, positions: list[Position], index: int) -> Json:
         tokens, offsets = [self.token_text(token, text) for token, text, _ in positions], []

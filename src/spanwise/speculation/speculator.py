@@ -26,13 +26,15 @@ class Speculator:
 
     def guess(self, scheduler: Scheduler) -> list[Sequence]:
         """Gives guesses to sequences that are about to decode in a step with rows to spare, and names those."""
-        batch = scheduler.queue[: scheduler.capacity.max_sequences]
+        batch = scheduler.queue.first(scheduler.capacity.max_sequences)
         if len(batch) > self._config.disable_by_batch_size:
             return []
         room, wanted = scheduler.capacity.token_budget - sum(len(each) - each.computed for each in batch), {}
         for sequence in batch:
             sampler, made = sequence.readout(Sampler), len(sequence.output_ids)
             if sampler is None or sampler.plan.params.use_beam_search or not made or sequence not in scheduler.running:
+                continue
+            if sequence.waits_for is not None:
                 continue
             record = self._records.setdefault(sequence, _Record(self._config.num_speculative_tokens))
             if made >= record.resumes_at and (count := min(record.depth, sampler.plan.max_tokens - made - 1, room)) > 0:
