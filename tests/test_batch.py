@@ -216,7 +216,7 @@ def test_the_engine_stays_full_while_little_is_read_ahead(job, monkeypatch):
 
 def test_reading_pauses_while_results_wait_for_a_slow_line(job, monkeypatch):
     held, write = [], batch._Batch._write_finished
-    monkeypatch.setattr(batch._Batch, "_write_finished", lambda self: (held.append(self._held_bytes), write(self)))
+    monkeypatch.setattr(batch._Batch, "_write_finished", lambda self: held.append(self._held_bytes) or write(self))
     monkeypatch.setattr(batch, "MOST_HELD_BYTES", 2000)
     assert job.run(lines=[*samples(1, logits_processors=["slow"]), *["not JSON"] * 500]) == 3
     assert 2000 <= max(held) < 4000

@@ -7,7 +7,7 @@ import pytest
 from test_server_pooling import mock_site
 
 from spanwise.prompts import fetching
-from spanwise.prompts.sources import fetch_blocking
+from spanwise.prompts.sources import read_url
 
 
 def test_an_allowed_name_may_not_lead_to_a_private_address(monkeypatch):
@@ -16,9 +16,9 @@ def test_an_allowed_name_may_not_lead_to_a_private_address(monkeypatch):
     with mock_site("127.0.0.1", lambda path: (200, "", b"data")) as (url, visits):
         named = url.replace("127.0.0.1", "media.test")
         with pytest.raises(ValueError, match="private address"):
-            fetch_blocking(named, ["media.test"], 100, "image_url")
+            read_url(named, ["media.test"], 100, "image_url")
         assert not visits
-        assert fetch_blocking(named, ["media.test", "127.0.0.1"], 100, "image_url") == b"data"
+        assert read_url(named, ["media.test", "127.0.0.1"], 100, "image_url") == b"data"
 
 
 @pytest.mark.parametrize(
@@ -32,4 +32,4 @@ def test_an_allowed_name_may_not_lead_to_a_private_address(monkeypatch):
 def test_size_redirects_and_time_are_capped(monkeypatch, answer, seconds, named):
     monkeypatch.setattr(fetching, "MOST_SECONDS", seconds)
     with mock_site("127.0.0.1", answer) as (url, _), pytest.raises(ValueError, match=named):
-        fetch_blocking(url, ["127.0.0.1"], 100, "image_url")
+        read_url(url, ["127.0.0.1"], 100, "image_url")

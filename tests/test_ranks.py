@@ -78,6 +78,9 @@ class Threads:
     def check(self):
         """None can die."""
 
+    def interrupt(self, stalled_only=False):
+        """Nor stall."""
+
     def close(self):
         self._pool.shutdown()
 

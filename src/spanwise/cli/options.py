@@ -36,6 +36,8 @@ HELP = {
     "max_num_seqs": "sequences served in one step",
     "max_num_batched_tokens": "positions computed in one step",
     "kv_cache_memory_bytes": "the size of the cache",
+    "request_memory_bytes": "a server's budget for inputs and replies; one request may take 70%% (default: 1280M)",
+    "step_timeout": "seconds after which a step counts as stuck (default: 20, and more for a large step)",
     "enable_prefix_caching": "reuse computed prefixes",
     "enforce_eager": "call kernels one by one, which changes no result",
     "generation_config": "auto, vllm to ignore the checkpoint's sampling defaults, or a folder",

@@ -11,7 +11,7 @@ from spanwise.core.server_args import ServerArgs
 USAGE = "MODEL -i FILE -o FILE [options]"
 SOME_LINES_FAILED = 3
 SERVE_ONLY = {
-    *("host", "port", "root_path", "api_key", "max_queued_requests", "shutdown_timeout"),
+    *("host", "port", "root_path", "api_key", "max_queued_requests", "client_timeout", "shutdown_timeout"),
     *("allowed_origins", "allowed_methods", "allowed_headers", "allow_credentials"),
     *("ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs"),
     *("disable_uvicorn_access_log", "uvicorn_log_level"),
@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-i", "--input-file", type=Path, required=True, metavar="FILE", help="one request on each line")
     add("-o", "--output-file", type=Path, required=True, metavar="FILE", help="gets the results, in the same order")
+    add("--overwrite", action="store_true", help="start afresh, and replace whatever the output file holds")
     names = [name for name in field_names(ServerArgs) if name not in SERVE_ONLY]
     add_fields(parser, "requests (as for serve)", ServerArgs, names, HELP)
     add_engine_flags(parser, but=field_names(ServerArgs))
@@ -35,4 +36,5 @@ def run(options: argparse.Namespace) -> int:
 
     from spanwise.server.batch import run_batch
 
-    return SOME_LINES_FAILED if run_batch(engine_args, args, options.input_file, options.output_file) else 0
+    failures = run_batch(engine_args, args, options.input_file, options.output_file, options.overwrite)
+    return SOME_LINES_FAILED if failures else 0

@@ -41,6 +41,7 @@ HELP = {
     "max_queued_requests": "answer 503 once this many prompts are open (default: 2048)",
     "max_body_bytes": "default: 256M",
     "max_stop_strings": "in one request (default: 4)",
+    "client_timeout": "seconds that a client may stall while it sends a request or reads a reply (default: 30)",
     "shutdown_timeout": "seconds that open requests get after SIGTERM (default: 30)",
     "enable_log_requests": "log each request, with its prompt",
     "enable_log_outputs": "log each response too",

@@ -2,7 +2,7 @@
 
 import math
 import reprlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
@@ -56,11 +56,27 @@ def text(field: str, value: Any) -> str:
     if not isinstance(value, str):
         raise invalid(field, "a string", value)
     try:
-        value.encode()
+        if not value.isascii():
+            value.encode()
     except UnicodeEncodeError as error:
         message = f"{field} holds a lone surrogate at character {error.start}: pass valid Unicode."
         raise InvalidInputError(message, field) from None
     return value
+
+
+def characters(field: str, value: Any, most: int, skip: Callable[[Any], bool] = lambda _: False) -> int:
+    """About how long nested lists and dictionaries are as text. Past `most`, it stops counting and refuses them."""
+    count, pending = 0, [value]
+    while pending:
+        if isinstance(item := pending.pop(), str):
+            count += len(item)
+        elif isinstance(item, list | tuple | dict) and not skip(item):
+            count += len(item)
+            if count <= most:
+                pending += [*item, *item.values()] if isinstance(item, dict) else item
+        if count > most:
+            raise InvalidInputError(f"{field} is too long: it takes over {most} characters. Send less.", field)
+    return count
 
 
 def strings(field: str, value: Any) -> list[str]:

@@ -1,5 +1,6 @@
 """The options of an engine, under vLLM's names."""
 
+import math
 import os
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
@@ -74,6 +75,8 @@ class EngineArgs:
     gpu_memory_utilization: float = 0.92
     speculative_config: dict[str, Any] | None = None
     max_cpu_loras: int | None = None
+    request_memory_bytes: int = 1280 << 20
+    step_timeout: float | None = None
     tensor_parallel_size: int = 1
     distributed_executor_backend: str | None = None
 
@@ -151,6 +154,9 @@ class EngineArgs:
         for name in ("override_generation_config", "limit_mm_per_prompt", "mm_processor_kwargs"):
             if not isinstance(getattr(self, name), dict | None):
                 raise checks.invalid(name, "a dictionary", getattr(self, name))
+        checks.integer("request_memory_bytes", self.request_memory_bytes, 1 << 20)
+        if self.step_timeout is not None:
+            checks.number("step_timeout", self.step_timeout, 0, math.inf, above_low=True)
         checks.integer("max_logprobs", self.max_logprobs, -1)
         checks.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above_low=True)
         if self.logits_processors:

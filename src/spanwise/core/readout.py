@@ -75,7 +75,7 @@ class Readout(ABC):
         """The computed positions that it wants to read now."""
 
     def backlog(self, sequence: Sequence) -> float:
-        """What serving `due` would cost, in rows of a step's token budget. The prefix cache can leave it much to read."""
+        """What serving `due` would cost, in rows of the token budget. A cached prefix can leave it much to read."""
         return len(self.due(sequence)) / READS_A_ROW
 
     @abstractmethod

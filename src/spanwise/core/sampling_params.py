@@ -223,6 +223,12 @@ class SamplingParams(_RefusedParams):
         self.truncate_prompt_tokens = checked_truncation(self.truncate_prompt_tokens)
 
 
+def list_sizes(params: SamplingParams) -> dict[str, int]:
+    """The lengths of the fields that can be long, of which each prompt gets its own copy."""
+    sizes = {name: len(getattr(params, name) or ()) for name in ("allowed_token_ids", "stop_token_ids", "logit_bias")}
+    return sizes | {"bad_words": sum(map(len, params.bad_words or ()))}
+
+
 def checked_truncation(value: Any) -> int | None:
     count = checks.optional_integer("truncate_prompt_tokens", value, -1)
     if count == 0:

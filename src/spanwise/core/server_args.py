@@ -47,6 +47,7 @@ class ServerArgs:
     max_queued_requests: int = 2048
     max_body_bytes: int = 256 << 20
     max_stop_strings: int = 4
+    client_timeout: int = 30
     shutdown_timeout: int = 30
 
     enable_log_requests: bool = False
@@ -70,6 +71,7 @@ class ServerArgs:
         checks.integer("max_queued_requests", self.max_queued_requests, 1)
         checks.integer("max_body_bytes", self.max_body_bytes, 1)
         checks.integer("max_stop_strings", self.max_stop_strings, 1)
+        checks.integer("client_timeout", self.client_timeout, 1)
         checks.integer("shutdown_timeout", self.shutdown_timeout, 0)
         checks.integer("ssl_cert_reqs", self.ssl_cert_reqs, 0, 2)
         checks.optional_integer("max_log_len", self.max_log_len, 0)

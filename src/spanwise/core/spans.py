@@ -4,7 +4,7 @@ import hashlib
 import struct
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
@@ -131,10 +131,11 @@ class Media(Span):
 
 @dataclass(eq=False)
 class View:
-    """A square of an image. It holds pixels until a tower has made its rows, and then those."""
+    """A square of an image. It can give its pixels until a tower has made its rows, and then holds those."""
 
     digest: bytes
-    pixels: NDArray[np.uint8] | None = None
+    pixels: Callable[[], NDArray[np.uint8]] | None = None
+    """It may decode the image again, so that a long batch need not keep every image's."""
     rows: NDArray[np.float32] | None = None
     pixel_bytes: int = 0
     adapter: "Adapter | None" = None
@@ -142,7 +143,7 @@ class View:
 
     @classmethod
     def of_pixels(cls, pixels: NDArray[np.uint8], adapter: "Adapter | None" = None) -> "View":
-        return cls(hashlib.sha256(b"pixels" + pixels.tobytes()).digest(), pixels, None, pixels.nbytes, adapter)
+        return cls(hashlib.sha256(b"pixels" + pixels.tobytes()).digest(), lambda: pixels, None, pixels.nbytes, adapter)
 
     @classmethod
     def of_rows(cls, rows: NDArray[np.float32]) -> "View":
@@ -192,8 +193,10 @@ class Prompt:
         return [token for span in self.spans for token in span.token_ids]
 
     @cached_property
-    def positions(self) -> list[int]:
+    def positions(self) -> Sequence[int]:
         """Each position's rotary position, and then that of the first token after the prompt."""
+        if all(all(span.advances) for span in self.spans):
+            return range(len(self) + 1)
         return list(accumulate((step for span in self.spans for step in span.advances), initial=0))
 
     @cached_property

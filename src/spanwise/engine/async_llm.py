@@ -1,6 +1,6 @@
 """The streaming interface."""
 
-import asyncio
+import math
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from typing import Any, Self
@@ -9,14 +9,17 @@ from torch import Tensor
 
 from spanwise.core import checks
 from spanwise.core.adapters import LoRARequest
+from spanwise.core.budget import Budget
 from spanwise.core.engine_args import EngineArgs
 from spanwise.core.errors import EngineStoppedError
 from spanwise.core.outputs import PoolingOutput, PoolingRequestOutput, RequestOutput
 from spanwise.core.pooling_params import PoolingParams
 from spanwise.core.sampling_params import SamplingParams
 from spanwise.core.spans import Media, Vectors
-from spanwise.engine.background import BackgroundEngine, OutputStream
+from spanwise.engine.background import BackgroundEngine
 from spanwise.engine.intake import Intake
+from spanwise.engine.output_stream import OutputStream
+from spanwise.engine.preparer import Preparer
 from spanwise.engine.request import Request
 from spanwise.engine.request_logger import RequestLogger
 from spanwise.kernels.memory import release_gpu_memory
@@ -33,6 +36,7 @@ class AsyncLLM:
         background = BackgroundEngine(engine_args)
         self._running: BackgroundEngine | None = background
         self._stop = weakref.finalize(self, background.stop)
+        self._budget, self._preparer = Budget(engine_args.request_memory_bytes, refuses=False), Preparer()
         self._parsing: dict[object, str] = {}
         """The ids of requests that are not queued yet. An abort takes them out."""
 
@@ -88,8 +92,9 @@ class AsyncLLM:
         return True
 
     async def check_health(self) -> None:
-        """Raises `RuntimeError` if the engine has stopped."""
-        _ = self._background
+        """Raises `RuntimeError` if the engine has stopped, or is stuck in a step."""
+        if complaint := self._background.engine.watchdog.complaint:
+            raise RuntimeError(complaint)
 
     @property
     def is_running(self) -> bool:
@@ -99,10 +104,15 @@ class AsyncLLM:
     def errored(self) -> bool:
         return not self.is_running
 
-    def shutdown(self) -> None:
-        """Fails the open requests, stops the thread, and frees the weights and the cache."""
-        self._running = None
-        self._stop()
+    def shutdown(self, timeout: float | None = None) -> None:
+        """Fails the open requests, stops the thread, and frees the weights and the cache.
+
+        It first waits for the step in hand, unless that is stuck or takes over `timeout` seconds.
+        """
+        running, self._running = self._running, None
+        if self._stop.detach() and running is not None:
+            running.stop(math.inf if timeout is None else timeout)
+        del running
         release_gpu_memory()
 
     close = shutdown
@@ -116,18 +126,22 @@ class AsyncLLM:
     async def _run(self, build: Callable[..., Request], request_id: str, *arguments: Any) -> AsyncGenerator[Any, None]:
         background, ticket = self._background, object()
         self._parsing[ticket] = checks.text("request_id", request_id)
-        try:
-            request = await asyncio.to_thread(build, background.engine.intake, request_id, *arguments)
-        finally:
-            aborted = self._parsing.pop(ticket, None) is None
-        stream = self._submit([request])
-        if aborted:
-            background.release(stream)
-        try:
-            async for output in stream:
-                yield output
-        finally:
-            background.release(stream)
+        with self._budget.claim() as claim:
+            try:
+                request = await self._preparer.run(claim, build, background.engine.intake, request_id, *arguments)
+            finally:
+                aborted = self._parsing.pop(ticket, None) is None
+            claim.settle()
+            stream = self._submit([request])
+            stream.on_finished = claim.close  # so that a caller who reads later, or never, keeps nobody waiting
+            del request
+            if aborted:
+                background.release(stream)
+            try:
+                async for output in stream:
+                    yield output
+            finally:
+                background.release(stream)
 
     def _submit(self, requests: Sequence[Request]) -> OutputStream:
         if self._request_logger is not None:

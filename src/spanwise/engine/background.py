@@ -2,12 +2,15 @@
 
 import asyncio
 import contextlib
+import math
 import queue
 import threading
-from collections import defaultdict, deque
+import time
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from typing import Any, Self, TypeVar
+from concurrent.futures import Future, InvalidStateError
+from typing import Any, TypeVar
 
 import torch
 
@@ -16,44 +19,11 @@ from spanwise.core.errors import EngineStoppedError, InvalidInputError
 from spanwise.core.logs import logger
 from spanwise.core.outputs import Output
 from spanwise.engine.engine import Engine
+from spanwise.engine.output_stream import OutputStream
 from spanwise.engine.request import Request
 
 T = TypeVar("T")
-
-
-class OutputStream:
-    """The outputs of some requests, in the order made. It belongs to the event loop that made it."""
-
-    def __init__(self, requests: Sequence[Request]) -> None:
-        self.loop = asyncio.get_running_loop()
-        self.unfinished = {request.id for request in requests}
-        self._cumulative = {r.id for r in requests if r.is_cumulative}
-        self._items: deque[Output | Exception] = deque()
-        self._arrived = asyncio.Event()
-
-    def put(self, item: Output | Exception) -> None:
-        last = self._items[-1] if self._items else None
-        if last is not None and not isinstance(item, Exception) and not isinstance(last, Exception):
-            is_outdated = last.request_id == item.request_id and item.request_id in self._cumulative
-            if is_outdated:  # or a slow reader would pile up ever longer copies
-                self._items.pop()
-        self._items.append(item)
-        self._arrived.set()
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Any:
-        if not self.unfinished:
-            raise StopAsyncIteration
-        while not self._items:
-            self._arrived.clear()
-            await self._arrived.wait()
-        if isinstance(item := self._items.popleft(), Exception):
-            raise item
-        if item.finished:
-            self.unfinished.discard(item.request_id)
-        return item
+SHUT_DOWN = "The engine was shut down."
 
 
 class BackgroundEngine:
@@ -65,6 +35,8 @@ class BackgroundEngine:
         self._streams: dict[str, OutputStream] = {}
         self._ending: str | None = None
         """Why it stopped, once it has."""
+        self._awaited: weakref.WeakSet[OutputStream | Future[Any]] = weakref.WeakSet()
+        """All that callers may be waiting on, including what its thread has yet to take up."""
         self._accepting = threading.Lock()
         self._thread = threading.Thread(target=self._work, name="spanwise-engine", daemon=True)
         self._thread.start()
@@ -80,7 +52,7 @@ class BackgroundEngine:
 
     def submit(self, requests: Sequence[Request]) -> OutputStream:
         stream = OutputStream(requests)
-        self._ask(lambda: self._add(requests, stream))
+        self._ask(lambda: self._add(requests, stream), stream)
         return stream
 
     def release(self, stream: OutputStream) -> None:
@@ -91,35 +63,56 @@ class BackgroundEngine:
     def call(self, command: Callable[[], T]) -> "asyncio.Future[T]":
         done: Future[T] = Future()
         done.set_running_or_notify_cancel()  # it runs even if its caller stops waiting
-        self._ask(lambda: done.set_result(command()))
+
+        def run() -> None:
+            try:
+                _settle(done.set_result, command())
+            except BaseException as error:
+                _settle(done.set_exception, RuntimeError(_failure(error)))
+                raise
+
+        self._ask(run, done)
         return asyncio.wrap_future(done)
 
     def abort(self, request_ids: list[str]) -> None:
         """A command: it must run on the engine's thread."""
         self._deliver([output for id in request_ids if (output := self.engine.abort(id))])
 
-    def stop(self) -> None:
+    def stop(self, seconds: float = math.inf) -> None:
+        """Waits for the step in hand, but no longer than this, nor once it is stuck. It then answers the callers."""
         self._commands.put(None)
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
+        if threading.current_thread() is self._thread:
+            return
+        deadline = time.monotonic() + seconds
+        while self._thread.is_alive() and time.monotonic() < deadline and not self.engine.watchdog.complaint:
+            self._thread.join(0.05)
+        if self._thread.is_alive():
+            self._end(SHUT_DOWN)
+            self._fail_awaited(SHUT_DOWN)
+            self.engine.runner.interrupt()
 
-    def _ask(self, command: Callable[[], object]) -> None:
+    def _ask(self, command: Callable[[], object], answer: OutputStream | Future[Any]) -> None:
         with self._accepting:
             if self._ending is not None:
                 raise EngineStoppedError(self._ending)
+            self._awaited.add(answer)
             self._commands.put(command)
 
     def _work(self) -> None:
         ending = self._serve()
-        with self._accepting:
-            self._ending = ending
+        self._end(ending)
         try:
             while not self._commands.empty():  # their senders are waiting
                 if (command := self._commands.get()) is not None:
                     command()
         finally:
-            self._fail_all(EngineStoppedError, ending)
+            self._fail_awaited(ending)
+            self._streams.clear()
             self.engine.close()
+
+    def _end(self, cause: str) -> None:
+        with self._accepting:
+            self._ending = self._ending or cause
 
     def _serve(self) -> str:
         """Runs commands and steps until it must stop, and says why."""
@@ -127,7 +120,7 @@ class BackgroundEngine:
             try:
                 while not (self.engine.requests and self._commands.empty()):
                     if (command := self._commands.get()) is None:
-                        return "The engine was shut down."
+                        return SHUT_DOWN
                     command()
                     del command  # or an idle engine would keep its last request alive
                 self._deliver(self.engine.step())
@@ -137,13 +130,17 @@ class BackgroundEngine:
             except BaseException as error:  # such as a panic in a compiled library
                 logger.exception("A step failed, and with it every open request.")
                 self.engine.reset()
-                self._fail_all(RuntimeError, f"A step of the engine failed: {type(error).__name__}: {error}")
+                _send([(stream, RuntimeError(_failure(error))) for stream in set(self._streams.values())])
+                self._streams.clear()
 
     def _add(self, requests: Sequence[Request], stream: OutputStream) -> None:
         try:
             self.engine.add(*requests)
         except InvalidInputError as error:
             _send([(stream, error)])
+        except BaseException as error:
+            _send([(stream, RuntimeError(_failure(error)))])
+            raise
         finally:
             self._streams |= {each.id: stream for each in requests if self.engine.requests.get(each.id) is each}
 
@@ -155,9 +152,21 @@ class BackgroundEngine:
         if orphans := _send(list(items)):
             self.abort([id for id, stream in self._streams.items() if stream.loop in orphans])
 
-    def _fail_all(self, kind: type[Exception], message: str) -> None:
-        _send([(stream, kind(message)) for stream in set(self._streams.values())])
-        self._streams.clear()
+    def _fail_awaited(self, cause: str) -> None:
+        with self._accepting:
+            awaited = list(self._awaited)
+        _send([(each, EngineStoppedError(cause)) for each in awaited if isinstance(each, OutputStream)])
+        for future in (each for each in awaited if isinstance(each, Future)):
+            _settle(future.set_exception, EngineStoppedError(cause))
+
+
+def _failure(error: BaseException) -> str:
+    return f"A step of the engine failed: {type(error).__name__}: {error}"
+
+
+def _settle(setter: Callable[[Any], None], outcome: Any) -> None:
+    with contextlib.suppress(InvalidStateError):  # a shutdown and the engine's thread may both answer
+        setter(outcome)
 
 
 def _send(items: list[tuple[OutputStream, Output | Exception]]) -> set[asyncio.AbstractEventLoop]:

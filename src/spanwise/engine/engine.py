@@ -20,6 +20,8 @@ from spanwise.core.sequence import Sequence
 from spanwise.engine.intake import Intake
 from spanwise.engine.observer import Observer
 from spanwise.engine.request import Request
+from spanwise.engine.watchdog import Watchdog
+from spanwise.prompts.parser import Reading
 from spanwise.runner.loading import LoadedModel, load_model
 from spanwise.runner.runner import Runner
 from spanwise.scheduling.scheduler import Scheduler
@@ -53,6 +55,7 @@ class Engine:
             raise
         self.requests: dict[str, Request] = {}
         self.observer = Observer()
+        self.watchdog = Watchdog(args, model, capacity)
         self._arrivals, self._epoch = itertools.count(), 0
         size = f"a cache of {self.runner.cache_bytes / 2**30:.2f} GiB ({capacity.blocks * capacity.block_size} tokens)"
         cache = size if capacity.blocks else "no cache, as an encoder needs none"
@@ -78,7 +81,7 @@ class Engine:
         return None if request is None else self._report(request, request.end("abort"))
 
     def step(self) -> list[Output]:
-        with self.runner.loaded.kernels.stepping():
+        with self.runner.loaded.kernels.stepping(), self.watchdog:
             return self._step()
 
     def _step(self) -> list[Output]:
@@ -87,6 +90,7 @@ class Engine:
         if not sequences and step.preparing is None:
             awaited = [each.waits_for for each in self.scheduler.queue.first(self.capacity.max_sequences)]
             futures.wait(filter(None, awaited), SECONDS_TO_IDLE, futures.FIRST_COMPLETED)
+        self.watchdog.allow(step)
         started = time.time()
         self.runner.execute(step)
         for sequence in sequences:
@@ -120,7 +124,7 @@ class Engine:
     def embed_tokens(self, text_or_ids: Any, add_special_tokens: bool) -> torch.Tensor:
         """It only reads weights, so any thread may call it."""
         form = {"prompt" if isinstance(text_or_ids, str) else "prompt_token_ids": text_or_ids}
-        if not len(prompt := self.intake.parser.read(form, add_special_tokens)):
+        if not len(prompt := self.intake.parser.read(form, Reading(add_special_tokens))):
             raise InvalidInputError("There is nothing to embed: pass at least one token.", "text_or_ids")
         return self.runner.embed(prompt.spans).cpu()
 

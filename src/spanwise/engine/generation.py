@@ -29,6 +29,8 @@ class GenerationRequest(Request):
         self._choices = {0: Choice(sequence, params, detokenizer, packs_logprobs)}
         self._scorer, self._prompt_writer = sequence.readout(PromptScorer), LogprobWriter(detokenizer, packs_logprobs)
         self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+        self.prompt_top = self._scorer.top if self._scorer else 0
+        """How many of the likeliest tokens are scored at each position of the prompt."""
         self._sent = False
 
     @property
@@ -71,7 +73,9 @@ class GenerationRequest(Request):
         """One for each of the n, even if it has yet to be forked."""
         outputs = [choice.output() for choice in self._choices.values()]
         unforked, is_scored = range(len(outputs), self.params.n if self.open else 0), outputs[0].logprobs is not None
-        return outputs + [CompletionOutput(at, "", [], *((0.0, []) if is_scored else ())) for at in unforked]
+        return outputs + [
+            CompletionOutput(at, "", [], 0.0, []) if is_scored else CompletionOutput(at, "", []) for at in unforked
+        ]
 
     def _advance(self, sequences: list[Sequence]) -> list[Choice]:
         """Gives the choices that have news."""
@@ -82,6 +86,7 @@ class GenerationRequest(Request):
         for sequence in sequences:
             if sequence.finish_reason is not None and (sampler := sequence.readout(Sampler)):
                 sampler.release()
+                sequence.digests = []
         if self.open or not self.params.is_ranked:
             return changed
         # Those that were cut short come first, or a failure could pass for a result.

@@ -9,17 +9,16 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 import torch
 
-from spanwise.core import checks
+from spanwise.core import checks, preparation
 from spanwise.core.adapters import Adapter
 from spanwise.core.config import Capacity
 from spanwise.core.engine_args import EngineArgs
 from spanwise.core.errors import InvalidInputError
 from spanwise.core.pooling_params import PoolingParams
 from spanwise.core.readout import Readout
-from spanwise.core.sampling_params import SamplingParams
+from spanwise.core.sampling_params import SamplingParams, list_sizes
 from spanwise.core.sequence import Sequence
 from spanwise.core.spans import Prompt
-from spanwise.core.structured_outputs import StructuredOutputsParams
 from spanwise.engine.beam_search import BeamRequest
 from spanwise.engine.detokenizer import Detokenizer
 from spanwise.engine.generation import GenerationRequest
@@ -34,7 +33,10 @@ from spanwise.readouts.sampling import Sampler, SamplingPlan
 from spanwise.runner.loading import LoadedModel
 
 if TYPE_CHECKING:
-    from spanwise.readouts.grammars import Grammars, Guide
+    from spanwise.readouts.grammars import Grammar, Grammars, Guide
+
+# A request's memory, beside its inputs and outputs: itself, each position of its prompt, and each item in its lists.
+REQUEST_BYTES, POSITION_BYTES, LISTED_BYTES = 8 << 10, 32, 128
 
 
 class Intake:
@@ -64,7 +66,10 @@ class Intake:
         priority: int = 0,
         tokenization: dict[str, Any] | None = None,
         adapter: Any = None,
+        detokenizer: Detokenizer | None = None,
+        packs_logprobs: bool = False,
     ) -> GenerationRequest:
+        """`detokenizer` takes the place of the model's own."""
         if not hasattr(self._model, "head"):
             tasks = ", ".join(self.pooler.tasks)
             raise InvalidInputError(f"{self.parser.model} cannot generate text: use it for pooling ({tasks}).", "model")
@@ -72,11 +77,17 @@ class Intake:
         if not isinstance(params, SamplingParams):
             raise checks.invalid("sampling_params", "a SamplingParams", params)
         params = params.clone()  # the caller may have edited it since it was checked, and may again
+        for field, count in list_sizes(params).items():
+            preparation.hold(count * LISTED_BYTES, field)
+        structure = params.structured_outputs
+        preparation.hold(8 * len(structure.choice or ()) if structure else 0, "structured_outputs")
+        grammar = None if structure is None else self.grammars().compile(structure)
         reading = Reading.from_options(tokenization or {}, params.truncate_prompt_tokens)
         reading = replace(reading, adapter=self.adapters.load(adapter))
         parsed = self.parser.parse(prompt, reading, params.max_tokens)
+        preparation.hold(REQUEST_BYTES + len(parsed) * POSITION_BYTES, "prompt")
         reads_cache = not params.skip_reading_prefix_cache
-        readouts: list[Readout] = [self._sampler(params, parsed)]
+        readouts: list[Readout] = [self._sampler(params, parsed, grammar)]
         if params.prompt_logprobs is not None:
             top = self.top_count("prompt_logprobs", params.prompt_logprobs)
             readouts.append(PromptScorer(top, self.score_cache if reads_cache else None))
@@ -86,7 +97,8 @@ class Intake:
             readouts.append(HiddenStates(params.hidden_states == "all", tuple(layer % count for layer in layers)))
         sequence = self._sequence(request_id, parsed, readouts, priority, reads_cache, reading.adapter)
         kind = BeamRequest if params.use_beam_search else GenerationRequest
-        return kind(sequence, params, self.detokenizer if params.detokenize else None, adapter)
+        detokenizer = (detokenizer or self.detokenizer) if params.detokenize else None
+        return kind(sequence, params, detokenizer, adapter, packs_logprobs)
 
     def pooling_request(
         self,
@@ -106,6 +118,7 @@ class Intake:
         reading = Reading.from_options(tokenization or {}, params.truncate_prompt_tokens, pooling=True)
         reading = replace(reading, adapter=self.adapters.load(adapter))
         parsed, reads_cache = self.parser.parse(prompt, reading, max_tokens=0), not params.skip_reading_prefix_cache
+        preparation.hold(REQUEST_BYTES + len(parsed) * POSITION_BYTES, "prompt")
         sequence = self._sequence(request_id, parsed, [readout], priority, reads_cache, reading.adapter)
         return PoolingRequest(sequence, params, readout, adapter)
 
@@ -131,7 +144,7 @@ class Intake:
             adapter=adapter,
         )
 
-    def _sampler(self, params: SamplingParams, prompt: Prompt) -> Sampler:
+    def _sampler(self, params: SamplingParams, prompt: Prompt, grammar: "Grammar | None") -> Sampler:
         vocab_size = self._shape.vocab_size
         for field in ("stop_token_ids", "allowed_token_ids", "logprob_token_ids", "logit_bias"):
             checks.token_ids(field, list(getattr(params, field) or ()), vocab_size)
@@ -154,7 +167,7 @@ class Intake:
             top_logprobs=0 if params.logprob_token_ids else top,
             logprobs_mode=self._args.logprobs_mode,
         )
-        guide = self._guide(params.structured_outputs, plan.ending_ids, bans) if params.structured_outputs else None
+        guide = None if grammar is None else self._guide(grammar, plan.ending_ids, bans)
         return (Beam if params.use_beam_search else Sampler)(plan, Adjustments(params, prompt, bans), guide)
 
     def grammars(self) -> "Grammars":
@@ -174,11 +187,10 @@ class Intake:
                 self._grammars = Grammars(pieces, controls)
             return self._grammars
 
-    def _guide(self, structure: StructuredOutputsParams, ending_ids: frozenset[int], bans: Bans) -> "Guide":
+    def _guide(self, grammar: "Grammar", ending_ids: frozenset[int], bans: Bans) -> "Guide":
         from spanwise.readouts.grammars import Guide
 
-        grammars = self.grammars()
-        guide = Guide(grammars, grammars.compile(structure), ending_ids)
+        guide = Guide(self.grammars(), grammar, ending_ids)
         # NumPy's, as PyTorch would start a second pool of threads beside the engine's.
         first = np.zeros(self._shape.vocab_size, np.float32)
         guide.apply(torch.from_numpy(first))

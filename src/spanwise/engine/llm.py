@@ -225,18 +225,20 @@ class LLM:
                 raise InvalidInputError(f"Prompt {index}: {error}", error.field) if len(batch) > 1 else error from None
         return requests
 
-    def _run(self, requests: Sequence[Request], use_tqdm: bool | Callable[..., Any]) -> list[Any]:
-        results, tokens = {}, 0
-        by_id = {request.id: request for request in requests}
-        bar = (use_tqdm if callable(use_tqdm) else tqdm)(total=len(requests), unit="prompt", disable=not use_tqdm)
-        with bar, self._take_turn(), closing(self._engine.run(requests)) as outputs:
+    def _run(self, requests: list[R], use_tqdm: bool | Callable[..., Any]) -> list[Any]:
+        """Empties `requests`, so that each is freed as it ends, with the rows of its images."""
+        by_id, tokens = {request.id: request for request in requests}, 0
+        results = dict.fromkeys(by_id)
+        requests.clear()
+        bar = (use_tqdm if callable(use_tqdm) else tqdm)(total=len(by_id), unit="prompt", disable=not use_tqdm)
+        with bar, self._take_turn(), closing(self._engine.run(by_id.values())) as outputs:
             for output in outputs:
                 results[output.request_id] = output
-                tokens += by_id[output.request_id].generated
+                tokens += by_id.pop(output.request_id).generated
                 if use_tqdm and tokens and (seconds := bar.format_dict["elapsed"]):
                     bar.set_postfix_str(f"{tokens / seconds:.0f} tokens/s", refresh=False)
                 bar.update()
-        return [results[request.id] for request in requests]
+        return list(results.values())
 
     @contextmanager
     def _take_turn(self) -> Iterator[None]:

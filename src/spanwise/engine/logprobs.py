@@ -12,15 +12,20 @@ from spanwise.engine.detokenizer import Detokenizer, TextStream
 class PackedLogprobs:
     """One position's entry in 12 bytes a token, where a dictionary of `Logprob` objects takes about 200."""
 
-    __slots__ = ("_data", "_text")
+    __slots__ = ("_data", "text")
 
     def __init__(self, scores: Scores, text: str | None) -> None:
-        self._data, self._text = struct.pack(_layout(len(scores.ids)), *scores.ids, *scores.values, *scores.ranks), text
+        self._data, self.text = struct.pack(_layout(len(scores.ids)), *scores.ids, *scores.values, *scores.ranks), text
+
+    @property
+    def logprob(self) -> float:
+        """Of the token that stands there, as `text` is its text."""
+        return float(struct.unpack_from("f", self._data, len(self._data) // 3)[0])
 
     def unpack(self, detokenizer: Detokenizer | None) -> dict[int, Logprob]:
         count = len(self._data) // 12
         numbers = list(struct.unpack(_layout(count), self._data))
-        return _entry(Scores(numbers[:count], numbers[count:-count], numbers[-count:]), self._text, detokenizer)
+        return _entry(Scores(numbers[:count], numbers[count:-count], numbers[-count:]), self.text, detokenizer)
 
 
 class LogprobWriter:

@@ -23,6 +23,7 @@ from spanwise.models.prithvi import LONGEST_SIDE, Prithvi
 from spanwise.runner.pooler import Pooler
 
 TILES_A_BATCH = 2
+WORKING_BYTES = 96 << 20  # for a window of the scene, and a batch of tiles on its way to the model
 GDAL_SETTINGS = {"GDAL_CACHEMAX": 64 << 20}  # by default its cache grows to 5% of the machine's memory
 SEALED_SETTINGS = {"GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR", "GDAL_PAM_ENABLED": "NO"}
 
@@ -42,6 +43,13 @@ class Job:
         self._closing = contextlib.ExitStack()
         self._waiting: list[tuple[Stretch, Stretch, Any, Any]] = []
         self.done = 0
+
+    def memory_needed(self) -> int:
+        """In bytes. It reads only the scene's header: GDAL holds a block whole, both compressed and not."""
+        with self._gdal():
+            scene = Scene(self._paths[0], self._name, self._options, self._config.bands)
+            scene.file.close()
+        return WORKING_BYTES + 2 * scene.block_bytes
 
     def open(self) -> None:
         options, config = self._options, self._config

@@ -33,7 +33,7 @@ class Scene:
         self.file = rasterio.open(path.resolve(), driver="GTiff")
         try:
             self.height, self.width = self.file.shape
-            self._check_size()
+            self.block_bytes = self._checked_block_bytes()
             self.bands = self._choose_bands(band_count)
         except BaseException:
             self.file.close()
@@ -86,7 +86,7 @@ class Scene:
             valid &= self.file.read_masks(indexes[0], window=window) > 0
         return np.where(valid, stored, 0).astype(np.float32), valid
 
-    def _check_size(self) -> None:
+    def _checked_block_bytes(self) -> int:
         most, dtype = self._options.most_pixels, self.file.dtypes[0]
         if dtype.startswith("complex"):
             raise InvalidInputError(f"{self._name} holds complex numbers: use integer or float reflectances.", "data")
@@ -96,6 +96,7 @@ class Scene:
             raise InvalidInputError(
                 f"{self._name} is too large: send at most {most} pixels in whole tiles, and blocks of 1 GiB.", "data"
             )
+        return int(block)
 
     def _choose_bands(self, wanted: int) -> list[int]:
         count, bands = self.file.count, self._options.bands

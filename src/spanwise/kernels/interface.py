@@ -80,7 +80,7 @@ class Kernels(ABC, Generic[Matrix]):
     device = torch.device("cpu")
     """Where its activations live. Tensors passed to it must be there, but for weights to pack."""
 
-    def share_threads_with_torch(self) -> None:  # noqa: B027  (only the CPU's kernels have threads of their own)
+    def share_threads_with_torch(self) -> None:
         """For a model that does heavy work in PyTorch between kernels, where two thread pools would fight."""
 
     def stepping(self) -> AbstractContextManager[None]:

@@ -46,7 +46,7 @@ class StretchedImage(ImageFormat):
 
     def __init__(self, config: dict[str, Any]) -> None:
         eva = EvaConfig(config)
-        self._side, self.rows_per_view = eva.side, (eva.grid // 2) ** 2 + 2
+        self.side, self.rows_per_view = eva.side, (eva.grid // 2) ** 2 + 2
         self.held_rows = range(1, self.rows_per_view - 2)  # the publishers give all patches one position
 
     def configured(self, options: Mapping[str, Any]) -> "StretchedImage":
@@ -61,7 +61,7 @@ class StretchedImage(ImageFormat):
         return 0, 0
 
     def views(self, image: "Image") -> list["Image"]:
-        return [image.resize((self._side, self._side), BICUBIC)]
+        return [image.resize((self.side, self.side), BICUBIC)]
 
     def layout(self, grid: Grid) -> list[str]:
         checks.choice("grid", grid, [(0, 0)])

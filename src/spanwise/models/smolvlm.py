@@ -51,8 +51,8 @@ class TiledImages(ImageFormat):
 
     def __init__(self, config: dict[str, Any]) -> None:
         siglip, saved = SiglipConfig(config), config["preprocessor_config"]
-        self._side, self.rows_per_view = siglip.side, (siglip.grid // siglip.shuffle) ** 2
-        self._longest = (saved.get("size") or {}).get("longest_edge", 4 * self._side)
+        self.side, self.rows_per_view = siglip.side, (siglip.grid // siglip.shuffle) ** 2
+        self._longest = (saved.get("size") or {}).get("longest_edge", 4 * self.side)
         self._splits, self._resample = saved.get("do_image_splitting", True), saved.get("resample", 1)  # 1 is Lanczos
 
     def configured(self, options: Mapping[str, Any]) -> "TiledImages":
@@ -60,7 +60,7 @@ class TiledImages(ImageFormat):
             checks.choice("mm_processor_kwargs", name, ("size", "do_image_splitting"))
         other, size = copy.copy(self), options.get("size", {"longest_edge": self._longest})
         longest = size.get("longest_edge") if isinstance(size, Mapping) else None
-        other._longest = checks.integer("size's longest_edge", longest, 1, MOST_TILES_A_SIDE * self._side)
+        other._longest = checks.integer("size's longest_edge", longest, 1, MOST_TILES_A_SIDE * self.side)
         other._splits = checks.choice(
             "do_image_splitting", options.get("do_image_splitting", self._splits), (True, False)
         )
@@ -71,7 +71,7 @@ class TiledImages(ImageFormat):
         return (rows, columns) if self._splits and rows * columns > 1 else (0, 0)
 
     def views(self, image: "Image") -> list["Image"]:
-        (rows, columns), side = self.grid(*image.size), self._side
+        (rows, columns), side = self.grid(*image.size), self.side
         image = image.resize(self._scaled(*image.size), self._resample)
         if rows:
             image = image.resize((columns * side, rows * side), self._resample)
@@ -97,9 +97,9 @@ class TiledImages(ImageFormat):
         return (self._longest, shorter) if width >= height else (shorter, self._longest)
 
     def _tiles(self, width: int, height: int) -> tuple[int, int]:
-        along = math.ceil(max(width, height) / self._side)
-        shorter = along * self._side / (width / height) if width >= height else along * self._side * (width / height)
-        across = max(1, math.ceil(int(shorter) / self._side))
+        along = math.ceil(max(width, height) / self.side)
+        shorter = along * self.side / (width / height) if width >= height else along * self.side * (width / height)
+        across = max(1, math.ceil(int(shorter) / self.side))
         return (along, across) if width >= height else (across, along)
 
 

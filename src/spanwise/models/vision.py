@@ -27,6 +27,8 @@ class ImageFormat(ABC):
     """How an image becomes square views, and where they stand in a prompt."""
 
     placeholder: str
+    side: int
+    """Of a view, in pixels."""
     rows_per_view: int
     most_images: int
     held_rows: range = range(0)

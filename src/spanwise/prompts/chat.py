@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from spanwise.core import checks
+from spanwise.core import checks, preparation
 from spanwise.core.errors import InvalidInputError
 from spanwise.prompts import tool_messages
 from spanwise.prompts.chat_template import check_ending, chosen_source
@@ -20,6 +20,9 @@ RESERVED_VARIABLES = frozenset(
 )
 TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 IMAGE_PARTS = ("image_url", "image_pil", "image", "image_embeds")
+BYTES_A_CHARACTER = (
+    24  # while a conversation is rendered: it is copied a few times, and a tool call's arguments are parsed
+)
 
 
 @dataclass(frozen=True)
@@ -37,8 +40,20 @@ class Conversation:
     def template(self, tokenizer: Tokenizer) -> str:
         return chosen_source(tokenizer.chat_template, self.chat_template, bool(self.tools) and not self.spells_tools)
 
+    def checked_length(self, tokenizer: Tokenizer) -> int:
+        """About how many characters it has, without its images and tensors."""
+        length = checks.characters("messages", self.messages, tokenizer.most_characters, _is_media)
+        others = [self.tools, dict(self.variables), self.chat_template]
+        return length + checks.characters(
+            "tools" if self.tools else "chat_template_kwargs", others, tokenizer.most_characters
+        )
+
     def render(self, tokenizer: Tokenizer, placeholder: str | None) -> tuple[list[Any], list[Any]]:
         """The prompt's parts, with the model's placeholder for each image, and the images, not yet opened."""
+        with preparation.scratch(self.checked_length(tokenizer) * BYTES_A_CHARACTER, "messages"):
+            return self._render(tokenizer, placeholder)
+
+    def _render(self, tokenizer: Tokenizer, placeholder: str | None) -> tuple[list[Any], list[Any]]:
         if reserved := sorted(RESERVED_VARIABLES & set(self.variables)):
             message = f"chat_template_kwargs may not set {reserved[0]!r}: it belongs to the renderer."
             raise InvalidInputError(message, "chat_template_kwargs")
@@ -108,6 +123,10 @@ def image_tensors(messages: Any) -> dict[str, Any]:
         expected = 'one "image_embeds" part that maps names to tensors, as this model has no tokenizer'
         raise InvalidInputError(f"messages must hold {expected} and reads no text.", "messages")
     return images[0]
+
+
+def _is_media(part: Any) -> bool:
+    return isinstance(part, dict) and "role" not in part and part.get("type") in ("prompt_embeds", *IMAGE_PARTS)
 
 
 def _content(message: Any, images: list[Any] | None) -> list[Any]:

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from spanwise.core import checks
+from spanwise.core import checks, preparation
 from spanwise.core.errors import InvalidInputError
 from spanwise.core.spans import DeviceVectors, Vectors
 
@@ -39,8 +39,9 @@ def shaped_rows(field: str, value: Any, width: int) -> Tensor:
 
 
 def finite_copy(field: str, tensor: Tensor) -> NDArray[np.float32]:
+    preparation.hold(4 * tensor.numel(), field)
     values: NDArray[np.float32] = torch.empty(tensor.shape, dtype=torch.float32).copy_(tensor).numpy()
-    if not np.isfinite(values).all():
+    if not np.isfinite([values.min(initial=0), values.max(initial=0)]).all():
         raise InvalidInputError(f"{field} holds NaN, or a value too large for float32: send finite numbers.", field)
     return values
 

@@ -1,6 +1,7 @@
 """The one fetcher of URLs that requests name. It reaches only the hosts that the operator allowed."""
 
 import asyncio
+import io
 import ipaddress
 import socket
 from urllib.parse import urljoin
@@ -9,9 +10,11 @@ import aiohttp
 from aiohttp.abc import ResolveResult
 from yarl import URL
 
+from spanwise.core.budget import Claim
 from spanwise.core.errors import InvalidInputError
 
 MOST_REDIRECTS, MOST_SECONDS = 5, 120
+MAX_URL_CHARACTERS = 1 << 16
 
 
 class _Resolver(aiohttp.ThreadedResolver):
@@ -33,13 +36,18 @@ class _Resolver(aiohttp.ThreadedResolver):
         return found
 
 
-async def fetch(url: str, domains: list[str], most_bytes: int, field: str) -> bytes:
+async def fetch(url: str, domains: list[str], most_bytes: int, field: str, claim: Claim | None = None) -> bytes:
+    """What arrives is added to `claim`."""
+    if len(url) > MAX_URL_CHARACTERS:
+        raise InvalidInputError(f"{field} has over {MAX_URL_CHARACTERS} characters: send a shorter URL.", field)
     allowed = {domain.lower() for domain in domains}
     try:
         connector = aiohttp.TCPConnector(resolver=_Resolver(allowed))
         async with (
-            asyncio.timeout(MOST_SECONDS),
-            aiohttp.ClientSession(connector=connector, auto_decompress=False) as session,
+            asyncio.timeout(MOST_SECONDS) as deadline,
+            aiohttp.ClientSession(
+                connector=connector, auto_decompress=False, timeout=aiohttp.ClientTimeout()
+            ) as session,
         ):
             for _ in range(1 + MOST_REDIRECTS):
                 target = URL(url)  # the very object that is checked is the one that is fetched
@@ -51,7 +59,7 @@ async def fetch(url: str, domains: list[str], most_bytes: int, field: str) -> by
                         continue
                     if reply.status != 200:
                         raise ValueError(f"it answered {reply.status}")
-                    return await _read(reply, most_bytes)
+                    return await _read(reply, most_bytes, field, claim, deadline)
         raise ValueError("it redirects too often")
     except InvalidInputError:
         raise
@@ -60,10 +68,17 @@ async def fetch(url: str, domains: list[str], most_bytes: int, field: str) -> by
         raise InvalidInputError(f"The URL in {field} cannot be fetched: {cause}.", field) from None
 
 
-async def _read(reply: aiohttp.ClientResponse, most_bytes: int) -> bytes:
-    data = bytearray()
+async def _read(
+    reply: aiohttp.ClientResponse, most_bytes: int, field: str, claim: Claim | None, deadline: asyncio.Timeout
+) -> bytes:
+    data, clock = io.BytesIO(), asyncio.get_running_loop().time
     async for chunk in reply.content.iter_any():
-        data += chunk
-        if len(data) > most_bytes:
+        if data.tell() + len(chunk) > most_bytes:
             raise ValueError(f"it is larger than {most_bytes} bytes")
-    return bytes(data)
+        if claim is not None and not claim.try_resize(claim.size + len(chunk), field):
+            left = (deadline.when() or 0) - clock()
+            deadline.reschedule(None)  # a wait for memory is not the host's fault
+            await claim.resize(claim.size + len(chunk), field)
+            deadline.reschedule(clock() + left)
+        data.write(chunk)
+    return data.getvalue()

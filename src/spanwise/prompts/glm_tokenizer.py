@@ -9,7 +9,7 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 
 from spanwise.core import checks
 from spanwise.core.errors import CheckpointError
-from spanwise.prompts.tokenizer import Tokenizer
+from spanwise.prompts.tokenizer import LiteralText, Tokenizer
 from spanwise.prompts.tokenizer_files import BYTE_OF
 
 SPLIT = (
@@ -49,13 +49,15 @@ class GlmTokenizer(Tokenizer):
         backend.decoder = decoders.ByteLevel()
         return backend
 
+    def encode_literal(self, text: str) -> list[int]:
+        return list(self._ordinary.encode_batch_fast([text])[0].ids)
+
     def built_in_chat(self, turns: list[tuple[str, list[Any]]], add_generation_prompt: bool) -> list[Any]:
         parts: list[Any] = [self.convert_tokens_to_ids(OPENING)]
         for role, content in turns:
             parts.append(self.encode(f"<|{ROLES[checks.choice('role', role, ROLES)]}|>\n", add_special_tokens=False))
             for part in sorted(content, key=lambda part: part is not None):  # the image comes first
-                is_text = isinstance(part, str)  # in which a special token's spelling is only text
-                parts.append(self._ordinary.encode_batch_fast([self.checked_text(part)])[0].ids if is_text else part)
+                parts.append(LiteralText(self.checked_text(part)) if isinstance(part, str) else part)
         return [*parts, self.convert_tokens_to_ids(["<|assistant|>"] * add_generation_prompt)]
 
 

@@ -1,22 +1,29 @@
 """Opens images as a viewer shows them."""
 
-import base64
 import contextlib
+import hashlib
 import io
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL.ImageFile import ImageFile
 from torch import Tensor
 
 from spanwise.core import checks
 from spanwise.core.errors import InvalidInputError
 from spanwise.prompts import sources
+from spanwise.prompts.base64_text import decode_base64
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 MOST_PIXELS = 1 << 26
+MAX_SIDE = 65535  # JPEG's own limit. Resizing takes memory by the length of a side, however thin the image
 MOST_BYTES = 256 << 20
+STRIP_PIXELS = 1 << 19  # converted at a time
+BYTES_A_PIXEL = {"JPEG": 10, "MPO": 10, "WEBP": 16}
+"""While an image is decoded, where that is not 12: four each as it is stored, flattened and turned."""
 BACKGROUND = "white"
 TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -48,38 +55,81 @@ class ImageOpener:
                 raise _damaged(error) from None
         elif isinstance(source, np.ndarray) or (isinstance(source, Tensor) and not source.is_sparse):
             source = _from_array(source.cpu().numpy() if isinstance(source, Tensor) else source)
+        elif isinstance(source, ImageFile):
+            source = _reopened(source)
         if not isinstance(source, Image.Image):
             raise checks.invalid("image", "a Pillow image, an array of bytes, a file's bytes or a URL", type(source))
-        if not 0 < source.width * source.height <= MOST_PIXELS:
-            message = f"The image has {source.width} × {source.height} pixels: send one with from 1 to {MOST_PIXELS}."
+        if not 0 < source.width * source.height <= MOST_PIXELS or max(source.size) > MAX_SIDE:
+            expected = f"from 1 to {MOST_PIXELS}, and at most {MAX_SIDE} on a side"
+            message = f"The image has {source.width} × {source.height} pixels: send one with {expected}."
             raise InvalidInputError(message, "image")
         return source
 
     def _read(self, url: str) -> bytes:
         if url.startswith("data:"):
-            head, _, content = url.partition(",")
+            start = url.find(",") + 1
             try:
-                if not head.endswith(";base64"):
+                if not url.endswith(";base64,", 0, start):
                     raise ValueError("it is not marked ;base64")
-                return base64.b64decode(content)
+                return decode_base64("image_url", url, start)
+            except InvalidInputError:
+                raise
             except ValueError as error:
                 raise InvalidInputError(f"image_url is not a valid data URL: {error}.", "image_url") from None
         if url.startswith("file://"):
             path = sources.confined(url, self.local_path, "--allowed-local-media-path", "image_url")
             return sources.read_file(path, MOST_BYTES, "image_url")
-        if not url.lower().startswith(("http://", "https://")):
+        if not url[:8].lower().startswith(("http://", "https://")):
             raise checks.invalid("image_url", "a data:, http:, https: or file: URL", url)
-        return sources.fetch_blocking(url, self.domains, MOST_BYTES, "image_url")
+        return sources.read_url(url, self.domains, MOST_BYTES, "image_url")
+
+
+def decoding_bytes(image: Image.Image) -> int:
+    return image.width * image.height * BYTES_A_PIXEL.get(image.format or "", 12)
 
 
 def as_shown(image: Image.Image) -> Image.Image:
     """Its first frame: upright, in 8-bit RGB, and laid over white. The caller's image is left as it is."""
     try:
-        flat = _narrowed(image) if image.mode.startswith(("I", "F")) else _over_background(image)
+        flat = _flattened(image)
     except Exception as error:  # each decoder has errors of its own
         raise _damaged(error) from None
     with contextlib.suppress(Exception):  # a viewer shows an image whose EXIF is damaged, too
         return flat.transpose(TURNS[image.getexif()[ExifTags.Base.Orientation]])
+    return flat
+
+
+def content_digest(image: Image.Image) -> bytes:
+    content = hashlib.sha256(repr(image.size).encode())
+    for _, strip in _strips(image):
+        content.update(strip.tobytes())
+    return content.digest()
+
+
+def _reopened(image: ImageFile) -> Image.Image:
+    """A caller's image keeps its pixels once it is loaded, so one that is not is decoded through another object."""
+    with contextlib.suppress(Exception):
+        if image.tile and image.fp and (other := Image.open(image.fp)).tile == image.tile and other.mode == image.mode:
+            other.info = image.info.copy()
+            return other
+    return image
+
+
+def _strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
+    """Each with the number of its first row."""
+    rows = max(1, STRIP_PIXELS // image.width)
+    for top in range(0, image.height, rows):
+        yield top, image.crop((0, top, image.width, min(top + rows, image.height)))
+
+
+def _flattened(image: Image.Image) -> Image.Image:
+    image.load()
+    if image.mode == "RGB" and not image.has_transparency_data:
+        return image
+    flat, tags = Image.new("RGB", image.size, None), getattr(image, "tag_v2", {})
+    white = _white(image, tags) if image.mode.startswith(("I", "F")) else None
+    for top, strip in _strips(image):
+        flat.paste(_over_background(strip) if white is None else _narrowed(strip, white, tags), (0, top))
     return flat
 
 
@@ -92,13 +142,18 @@ def _over_background(image: Image.Image) -> Image.Image:
     return Image.alpha_composite(Image.new("RGBA", image.size, BACKGROUND), coloured).convert("RGB")
 
 
-def _narrowed(image: Image.Image) -> Image.Image:
-    """Grey of more than 8 bits, which converting would clip at 255."""
-    values, tags = np.nan_to_num(np.asarray(image, np.float32)), getattr(image, "tag_v2", {})
+def _white(image: Image.Image, tags: Any) -> int:
+    """The value of white, in grey of more than 8 bits."""
     if image.mode.startswith("I;16"):
-        white = 2 ** tags.get(ExifTags.Base.BitsPerSample, (16,))[0] - 1
-    else:  # nothing says what white is, so take the usual range that holds the values
-        white = 1 if image.mode == "F" and values.max() < 2 else 255 if values.max() < 256 else 65535
+        return int(2 ** tags.get(ExifTags.Base.BitsPerSample, (16,))[0] - 1)
+    # Nothing says what it is, so take the usual range that holds the values.
+    top = max(np.nan_to_num(np.asarray(strip, np.float32)).max() for _, strip in _strips(image))
+    return 1 if image.mode == "F" and top < 2 else 255 if top < 256 else 65535
+
+
+def _narrowed(image: Image.Image, white: int, tags: Any) -> Image.Image:
+    """Grey of more than 8 bits, which converting would clip at 255."""
+    values = np.nan_to_num(np.asarray(image, np.float32))
     grey = np.rint(values.clip(0, white) * (255 / white))
     grey = 255 - grey if tags.get(ExifTags.Base.PhotometricInterpretation) == 0 else grey  # white is zero
     grey[values == image.info.get("transparency", np.nan)] = 255

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from spanwise.core import checks
-from spanwise.core.adapters import Adapter
 from spanwise.core.errors import InvalidInputError
 from spanwise.core.spans import Media, Prompt
 from spanwise.prompts.chat import Conversation, image_tensors
 from spanwise.prompts.embeddings import as_tensor, finite_copy
-from spanwise.prompts.parser import PromptParser
+from spanwise.prompts.parser import PromptParser, Reading
 from spanwise.prompts.tokenizer import Tokenizer
 
 
@@ -22,7 +21,7 @@ class MediaParser(PromptParser):
     def require_tokenizer(self, field: str, remedy: str = "") -> Tokenizer:
         raise self._no_text(field)
 
-    def read(self, prompt: Any, add_special_tokens: bool | None = None, adapter: Adapter | None = None) -> Prompt:
+    def read(self, prompt: Any, reading: Reading) -> Prompt:
         """vLLM needs a stand-in `prompt_token_ids` beside the tensors, so that is let pass."""
         form = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
         text, named = form.get("prompt"), form.get("multi_modal_data")

@@ -1,7 +1,9 @@
 """Reads every form of prompt into spans, and enforces the limits on it."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 from numbers import Number
 from typing import Any
@@ -10,17 +12,18 @@ import numpy as np
 from PIL.Image import Image
 from torch import Tensor
 
-from spanwise.core import checks
+from spanwise.core import checks, preparation
 from spanwise.core.adapters import Adapter
 from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.core.sampling_params import checked_truncation
 from spanwise.core.spans import Prompt, Span, Tokens
-from spanwise.prompts import embeddings, forms, truncation
+from spanwise.prompts import embeddings, forms, long_texts, truncation
 from spanwise.prompts.chat import Conversation
 from spanwise.prompts.pictures import Pictures, is_rows
-from spanwise.prompts.tokenizer import Tokenizer
+from spanwise.prompts.tokenizer import LiteralText, Tokenizer
 
 OPTIONS = ("add_special_tokens", "truncate_prompt_tokens", "truncation_side")
+BYTES_AN_ID = 32
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,8 @@ class Reading:
     keeps_frame: bool = False
     """Whether truncation spares the special tokens at the ends, which pooling reads."""
     adapter: Adapter | None = None
+    max_length: float = math.inf
+    """A long text is tokenised only until it passes this many tokens. It is then cut or, if none may be, refused."""
 
     @classmethod
     def from_options(
@@ -90,12 +95,13 @@ class PromptParser:
 
     def parse(self, prompt: Any, reading: Reading, max_tokens: int | None) -> Prompt:
         """A prompt that fits the context, with room for a token unless `max_tokens` is 0."""
-        parsed = self.read_truncated(prompt, reading, max_tokens)
+        most = self.max_model_len - (max_tokens != 0)
+        parsed = self.read_truncated(prompt, replace(reading, max_length=most), max_tokens)
         if not len(parsed):
             raise InvalidInputError("The prompt is empty: send at least one token or embedding.", "prompt")
         if reading.adapter and reading.adapter.opening:
             parsed = replace(parsed, spans=(reading.adapter.opening, *parsed.spans))
-        if len(parsed) > (most := self.max_model_len - (max_tokens != 0)):
+        if len(parsed) > most:
             raise self._too_long(len(parsed), most)
         return parsed
 
@@ -104,9 +110,10 @@ class PromptParser:
         if keep == -1:
             tuned = len(reading.adapter.opening or ()) if reading.adapter else 0
             keep = max(1, self.max_model_len - tuned - (1 if max_tokens is None else max_tokens))
+        reading = reading if keep is None else replace(reading, max_length=keep)
         if isinstance(prompt, Pair):
             return self._pair(prompt, reading, keep)
-        whole = self.read(prompt, reading.add_special_tokens, reading.adapter)
+        whole = self.read(prompt, reading)
         if keep is None or keep >= len(whole):
             return whole
         frame = self.tokenizer.frame if self.tokenizer and reading.keeps_frame else ([], [])
@@ -116,7 +123,7 @@ class PromptParser:
         layout = self.require_tokenizer("A pair", "frame it yourself and classify it").pair_frame
         if reading.add_special_tokens is False:
             layout = [(token, segment) for token, segment in layout if token is None]
-        sides = [self.read(side, False, reading.adapter) for side in (pair.first, pair.second)]
+        sides = [self.read(side, replace(reading, add_special_tokens=False)) for side in (pair.first, pair.second)]
         if keep is not None:
             sides = truncation.sharing(sides, max(0, keep - len(layout) + 2), reading.truncation_side)
         texts = iter(sides)
@@ -127,8 +134,9 @@ class PromptParser:
         ]
         return Prompt(tuple(spans), cache_salt=sides[0].cache_salt)
 
-    def read(self, prompt: Any, add_special_tokens: bool | None = None, adapter: Adapter | None = None) -> Prompt:
-        """A prompt of any length."""
+    def read(self, prompt: Any, reading: Reading) -> Prompt:
+        """A prompt that is not yet truncated, nor checked against the context."""
+        add_special_tokens = reading.add_special_tokens
         if not isinstance(prompt, Mapping):
             key = "prompt" if isinstance(prompt, str | Conversation) else "prompt_token_ids"
             prompt = {"prompt_embeds" if embeddings.holds_floats(prompt) else key: prompt}
@@ -146,10 +154,10 @@ class PromptParser:
             text = Conversation([{"role": "user", "content": [*shown, text]}])
         if isinstance(text, Conversation):
             parts, images = text.render(self.require_tokenizer("messages"), placeholder)
-            spans = self._parts(parts, bool(add_special_tokens))
+            spans = self._parts(parts, bool(add_special_tokens), _sparing(images, reading))
             text = form["prompt"] if isinstance(form["prompt"], str) else self._written(parts)
         elif not content and text is not None:
-            spans = [self._text(text, add_special_tokens is not False and text != "")]
+            spans = [self._text(text, add_special_tokens is not False and text != "", _sparing(images, reading))]
         elif content == {"prompt_token_ids"}:
             spans = [self._tokens("prompt_token_ids", form["prompt_token_ids"])]
         elif content == {"prompt_embeds"}:
@@ -162,9 +170,8 @@ class PromptParser:
             if own and images:
                 raise InvalidInputError("Send images either in parts or in multi_modal_data.", "parts")
             images += own
-            spans = self._parts(
-                [placeholder if isinstance(p, Image) else p for p in parts], add_special_tokens is not False
-            )
+            parts = [placeholder if isinstance(part, Image) else part for part in parts]
+            spans = self._parts(parts, add_special_tokens is not False, _sparing(images, reading))
         else:
             raise InvalidInputError(
                 f"A prompt with the keys {sorted(form)} cannot be read: send one of prompt, prompt_token_ids, "
@@ -174,7 +181,7 @@ class PromptParser:
         salt = form.get("cache_salt")
         if self.pictures and (images or self.tokenizer):
             options = form.get("mm_processor_kwargs", {})
-            spans = self.pictures.place(spans, images, options, salt, self.max_model_len, adapter)
+            spans = self.pictures.place(spans, images, options, salt, self.max_model_len, reading.adapter)
         return Prompt(
             tuple(span for span in spans if len(span)),
             None if text is None else checks.text("prompt", text),
@@ -200,16 +207,25 @@ class PromptParser:
             part if isinstance(part, str) else decode(part) for part in parts if isinstance(part, str | list)
         )
 
-    def _too_long(self, length: int, most: int) -> InvalidInputError:
+    def _too_long(self, length: int | str, most: float) -> InvalidInputError:
         return InvalidInputError(
             f"The prompt is too long: it has {length} tokens, and max_model_len is {self.max_model_len}, "
             f"which leaves room for {most}. Shorten it, set truncate_prompt_tokens, or raise max_model_len.",
             "prompt",
         )
 
-    def _text(self, text: Any, add_special_tokens: bool) -> Tokens:
-        tokenizer = self.require_tokenizer("prompt")
-        return self._tokens("prompt", tokenizer.encode(tokenizer.checked_text(text), add_special_tokens))
+    def _text(self, text: Any, add_special_tokens: bool, reading: Reading, before: int = 0) -> Tokens:
+        """`before` is how many positions the prompt's earlier parts took."""
+        tokenizer, may_cut = self.require_tokenizer("prompt"), reading.truncate_prompt_tokens is not None
+        encode: long_texts.Encode = partial(tokenizer.encode, add_special_tokens=add_special_tokens)
+        encode = tokenizer.encode_literal if isinstance(text, LiteralText) else encode
+        most, from_end = reading.max_length - (0 if may_cut else before), may_cut and reading.truncation_side == "left"
+        measure = long_texts.measured(tokenizer.checked_text(text), encode, most, from_end)
+        if not may_cut and (measure.is_over or most < 0):
+            raise self._too_long(f"over {reading.max_length}", reading.max_length)
+        ids = long_texts.encoded(measure, encode)
+        preparation.hold(len(ids) * BYTES_AN_ID, "prompt")
+        return self._tokens("prompt", ids)
 
     def _tokens(self, field: str, ids: Any) -> Tokens:
         return Tokens(tuple(checks.token_ids(field, ids, self.vocab_size)))
@@ -222,15 +238,16 @@ class PromptParser:
             raise self._too_long(len(rows), self.max_model_len)  # a broadcast view, of any size: never copy it
         return rows
 
-    def _parts(self, parts: list[Any], add_special_tokens: bool) -> list[Span]:
-        spans: list[Span] = []
+    def _parts(self, parts: list[Any], add_special_tokens: bool, reading: Reading) -> list[Span]:
+        spans, length = list[Span](), 0
         for part in parts:
             if isinstance(part, str):
-                spans.append(self._text(part, add_special_tokens=False))
+                spans.append(self._text(part, False, reading, length))
             elif embeddings.holds_floats(part):
                 spans.append(embeddings.vectors("parts", self._rows("parts", part)))
             else:
                 spans.append(self._tokens("parts", part))
+            length += len(spans[-1])
         if add_special_tokens and self.tokenizer is not None and any(map(len, spans)):
             # Ids and embeddings are used as given, so only an end that is text gets special tokens.
             opening, closing = self.tokenizer.frame
@@ -259,3 +276,8 @@ class PromptParser:
             else:
                 spans.append(embeddings.vectors("prompt_embeds", rows[start:stop]))
         return spans
+
+
+def _sparing(images: list[Any], reading: Reading) -> Reading:
+    """A text that holds placeholders is read whole before it is truncated, so that no image is lost unseen."""
+    return replace(reading, max_length=math.inf) if images and reading.truncate_prompt_tokens else reading

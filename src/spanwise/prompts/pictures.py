@@ -1,29 +1,36 @@
 """Puts images where a prompt's placeholders stand, as spans for a model's tower to fill."""
 
-import hashlib
 import threading
 from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 from cachetools import LRUCache
+from numpy.typing import NDArray
 from PIL.Image import Image
 
-from spanwise.core import checks
+from spanwise.core import checks, preparation
 from spanwise.core.adapters import Adapter
 from spanwise.core.engine_args import EngineArgs
 from spanwise.core.errors import InvalidInputError
 from spanwise.core.spans import Picture, Span, Tokens, View
 from spanwise.models.vision import Grid, ImageFormat
 from spanwise.prompts import embeddings
-from spanwise.prompts.images import ImageOpener, as_shown
+from spanwise.prompts.images import ImageOpener, as_shown, content_digest, decoding_bytes
 
 KEPT_BYTES = 256 << 20
 
+Tiles = list[NDArray[np.uint8]]
+
 
 class Pictures:
-    """Remembers an image's views by its content, so the tower sees it once. A prompt keeps its own alive."""
+    """Remembers an image's views by its content, so the tower sees it once. A prompt keeps its own alive.
+
+    Under a budget, a request waits for room before its images are decoded, and then holds their pixels. `LLM` checks a
+    whole batch before it runs any, so it keeps only the latest pixels, and decodes the rest again when they are due.
+    """
 
     def __init__(self, images: ImageFormat, args: EngineArgs, width: int, encode: Callable[[str], list[int]]) -> None:
         self._format, self._width, self._encode = images.configured(args.mm_processor_kwargs or {}), width, encode
@@ -40,6 +47,9 @@ class Pictures:
         rows_bytes = 4 * self._format.rows_per_view * self._width
         self._known: LRUCache[Any, list[View]] = LRUCache(
             KEPT_BYTES, lambda views: min(KEPT_BYTES, sum(max(rows_bytes, view.pixel_bytes) for view in views))
+        )
+        self._tiles: LRUCache[Any, Tiles] = LRUCache(
+            KEPT_BYTES, lambda tiles: min(KEPT_BYTES, sum(tile.nbytes for tile in tiles))
         )
 
     def place(
@@ -66,10 +76,10 @@ class Pictures:
                 raise InvalidInputError(
                     "The prompt's images do not fit max_model_len: send fewer, or raise it.", "image"
                 )
-        while opened:  # each is dropped once its views are made, so only one is ever held decoded
+        context = repr(options), repr(salt), adapter and adapter.digest
+        for source in images:  # each is dropped once its views are made, so only one is ever held decoded
             image = opened.pop(0)
-            context = repr(options), repr(salt), adapter and adapter.digest
-            grid, views = image if isinstance(image, tuple) else self._views(image, form, context, adapter)
+            grid, views = image if isinstance(image, tuple) else self._views(image, source, form, context, adapter)
             texts = [Tokens(tuple(self._encode(text))) for text in form.layout(grid)]
             shown = [Picture(view, range(form.rows_per_view), form.held_rows) for view in views]
             placed.append([*(span for pair in zip(texts, shown, strict=False) for span in pair), texts[-1]])
@@ -91,17 +101,38 @@ class Pictures:
         return pieces
 
     def _views(
-        self, image: Image, form: ImageFormat, context: tuple[Any, ...], adapter: Adapter | None
+        self, image: Image, source: Any, form: ImageFormat, context: tuple[Any, ...], adapter: Adapter | None
     ) -> tuple[Grid, list[View]]:
-        image = as_shown(image)
-        key = *context, image.size, hashlib.sha256(image.tobytes()).digest()
-        with self._lock:
-            views = self._known.get(key)
-        if views is None:
-            views = [View.of_pixels(np.asarray(view), adapter) for view in form.views(image)]
+        rows, columns = form.grid(*image.size)
+        size = (rows * columns + 1) * max(3 * form.side**2, 4 * form.rows_per_view * self._width)
+        preparation.hold(size, "image")
+        with preparation.scratch(decoding_bytes(image) + 4 * form.side * max(image.size) + 4 * size, "image"):
+            image = as_shown(image)
+            key = *context, content_digest(image)
             with self._lock:
-                views = self._known.setdefault(key, views)
+                views = self._known.get(key)
+            if views is None:
+                tiles = [np.asarray(view) for view in form.views(image)]
+                with self._lock:
+                    views = self._known.setdefault(key, [View.of_pixels(tile, adapter) for tile in tiles])
+                    if not preparation.is_budgeted():
+                        self._tiles[key] = tiles
+        for at, view in enumerate(() if preparation.is_budgeted() else views):
+            view.pixels = view.pixels and partial(self._tile, key, source, form, at)
         return form.grid(*image.size), views
+
+    def _tile(self, key: tuple[Any, ...], source: Any, form: ImageFormat, at: int) -> NDArray[np.uint8]:
+        with self._lock:
+            tiles = self._tiles.get(key)
+        if tiles is None:
+            if content_digest(image := as_shown(self._opener.open(source))) != key[-1]:
+                raise InvalidInputError(
+                    "An image changed while its batch ran: leave it until the call returns.", "image"
+                )
+            tiles = [np.asarray(view) for view in form.views(image)]
+            with self._lock:
+                self._tiles[key] = tiles
+        return tiles[at]
 
     def _given_rows(self, source: Any) -> tuple[Grid, list[View]]:
         if not self._takes_rows:

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import unquote
 
+from spanwise.core import preparation
 from spanwise.core.errors import InvalidInputError
 
 
@@ -21,15 +22,20 @@ def confined(path: str, root: str, flag: str, field: str) -> Path:
 
 def read_file(path: Path, most_bytes: int, field: str) -> bytes:
     try:
-        if path.is_file() and path.stat().st_size <= most_bytes:
+        if path.is_file() and (size := path.stat().st_size) <= most_bytes:
+            preparation.hold(size, field)
             return path.read_bytes()
     except OSError:
         pass
     raise InvalidInputError(f"{field} must name a readable file of at most {most_bytes} bytes.", field)
 
 
-def fetch_blocking(url: str, domains: list[str], most_bytes: int, field: str) -> bytes:
+def read_url(url: str, domains: list[str], most_bytes: int, field: str) -> bytes:
+    """On a server, no thread waits for it, and it ends if its client leaves."""
     from spanwise.prompts.fetching import fetch  # its HTTP client is slow to import
 
-    with ThreadPoolExecutor(1) as thread:  # the caller's may be running an event loop, as a notebook's is
-        return thread.submit(asyncio.run, fetch(url, domains, most_bytes, field)).result()
+    def blocking() -> bytes:
+        with ThreadPoolExecutor(1) as thread:  # the caller's may be running an event loop, as a notebook's is
+            return thread.submit(asyncio.run, fetch(url, domains, most_bytes, field)).result()
+
+    return preparation.awaited(url, blocking, lambda claim: fetch(url, domains, most_bytes, field, claim))

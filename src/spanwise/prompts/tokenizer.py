@@ -25,11 +25,15 @@ class Encoding(dict[str, Any]):
         return self[name]
 
 
+class LiteralText(str):
+    """Text in which a special token's spelling is only text."""
+
+
 class Tokenizer:
     """It has no settings that a call changes, so threads may share it."""
 
     most_characters = 1 << 22
-    """Of a prompt. Tokenising takes about 100 bytes of memory for each."""
+    """Of a prompt's text, and of a conversation with its tools."""
 
     def __init__(
         self, folder: Path, chat_template: str | None = None, model_type: str = "", lower_case: bool = False
@@ -118,6 +122,8 @@ class Tokenizer:
             raise unsupported("clean_up_tokenization_spaces")
         ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
         known = [ids] if isinstance(ids, int) else [id for id in ids if id is not None]
+        if len(known) >= LONG_TEXT:
+            return str(self._backend.decode_batch([known], skip_special_tokens=skip_special_tokens)[0])
         return str(self._backend.decode(known, skip_special_tokens=skip_special_tokens))
 
     def batch_decode(self, sequences: Iterable[Any], skip_special_tokens: bool = False, **options: Any) -> list[str]:
@@ -156,7 +162,8 @@ class Tokenizer:
         """One conversation or a list of them, as text or as token ids."""
         if not (chat_template or self.chat_template):
             turns = [(message["role"], [message["content"]]) for message in conversation]
-            ids = [id for part in self.built_in_chat(turns, add_generation_prompt) for id in part]
+            parts = self.built_in_chat(turns, add_generation_prompt)
+            ids = [id for part in parts for id in (self.encode_literal(part) if isinstance(part, str) else part)]
             return (
                 (ids if return_tensors is None else _as_tensor([ids], return_tensors)) if tokenize else self.decode(ids)
             )
@@ -178,9 +185,13 @@ class Tokenizer:
         raise InvalidInputError(NO_TEMPLATE, "chat_template")
 
     def checked_text(self, text: Any) -> str:
-        if len(checks.text("prompt", text)) > self.most_characters:
+        if isinstance(text, str) and len(text) > self.most_characters:
             raise InvalidInputError(f"The prompt is too long: it has over {self.most_characters} characters.", "prompt")
-        return str(text)
+        return checks.text("prompt", text)
+
+    def encode_literal(self, text: str) -> list[int]:
+        """Of a `LiteralText`. Only a tokenizer whose `built_in_chat` makes those has it."""
+        raise NotImplementedError
 
     def _load(self, folder: Path, config: dict[str, Any], model_type: str, lower_case: bool) -> Any:
         return load_backend(folder, config, model_type, lower_case)

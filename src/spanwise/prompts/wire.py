@@ -1,11 +1,11 @@
 """Decodes tensors from requests. They are data only: sizes are checked first, and no object is built."""
 
-import base64
 import io
 import math
 import pickle
 import pickletools
 import zipfile
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +13,11 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from spanwise.core import preparation
 from spanwise.core.errors import InvalidInputError
+from spanwise.prompts.base64_text import decode_base64
 
+PIECE = 1 << 18  # bytes or numbers at a time, so that no one call stalls the other threads
 MOST_DIMENSIONS = 6
 MOST_PICKLE_BYTES = 2048  # one tensor's description takes about 200
 MOST_ARCHIVE_ENTRIES = 32
@@ -32,13 +35,16 @@ OPCODES = frozenset(
 def decode_tensor(field: str, value: Any) -> Tensor:
     try:
         if isinstance(value, list):
-            return _from_list(value)
+            return _from_list(field, value)
         if not isinstance(value, str):
             raise ValueError(f"it is a JSON {type(value).__name__}")
-        data = base64.b64decode("".join(value.split()), validate=True)
-        if data.startswith(b"PK"):
-            return _from_torch_archive(data)
-        return _from_npy(data) if data.startswith(b"\x93NUMPY") else _from_safetensors(data)
+        data = decode_base64(field, value, strict=True)  # its claim then passes to the tensor, which is no larger
+        with preparation.scratch(len(data), field):
+            if data.startswith(b"PK"):
+                return _from_torch_archive(data)
+            return _from_npy(data) if data.startswith(b"\x93NUMPY") else _from_safetensors(data)
+    except InvalidInputError:
+        raise
     except Exception as error:  # four parsers of untrusted bytes, each with errors of its own
         raise InvalidInputError(f"{field} cannot be read ({str(error)[:200]}): send {FORMATS}.", field) from None
 
@@ -50,23 +56,29 @@ def split_tensors(value: Any) -> list[Any]:
     return list(value) if many else [value]
 
 
-def encode_tensor(tensor: Tensor) -> str:
-    """Base64 of .npy bytes."""
-    buffer = io.BytesIO()
-    np.save(buffer, tensor.numpy())
-    return base64.b64encode(buffer.getbuffer()).decode()
+def npy_pieces(tensor: Tensor) -> Iterator[bytes]:
+    """The bytes of its .npy file."""
+    values, header = np.ascontiguousarray(tensor.numpy()), io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, np.lib.format.header_data_from_array_1_0(values))
+    yield header.getvalue()
+    yield from (values.reshape(-1)[at : at + PIECE].tobytes() for at in range(0, values.size, PIECE))
 
 
-def _from_list(value: list[Any]) -> Tensor:
-    shape, level = [len(value)], value
-    while (kinds := set(map(type, level))) == {list}:
-        if len(lengths := set(map(len, level))) > 1 or len(shape) == MOST_DIMENSIONS:
+def _from_list(field: str, value: list[Any]) -> Tensor:
+    shape, rows = [len(value)], [value]
+    while rows[0] and isinstance(rows[0][0], list):
+        rows = [item for row in rows for item in row]
+        if set(map(type, rows)) != {list} or len(set(map(len, rows))) > 1 or len(shape) == MOST_DIMENSIONS:
             raise ValueError("its rows differ in length, or nest too deep")
-        shape.append(lengths.pop())
-        level = [item for row in level for item in row]
-    if not kinds <= {int, float}:
-        raise ValueError("it holds something other than numbers")
-    return torch.from_numpy(np.array(level, np.float64).reshape(shape))
+        shape.append(len(rows[0]))
+    preparation.hold(8 * math.prod(shape), field)
+    numbers = np.empty((len(rows), shape[-1]), np.float64)
+    for row, target in zip(rows, numbers, strict=True):
+        for at in range(0, len(row), PIECE):
+            if not set(map(type, piece := row[at : at + PIECE])) <= {int, float}:
+                raise ValueError("it holds something other than numbers")
+            target[at : at + PIECE] = piece
+    return torch.from_numpy(numbers.reshape(shape))
 
 
 def _from_npy(data: bytes) -> Tensor:
@@ -118,7 +130,7 @@ class _Describer(pickle.Unpickler):
 
 
 def _from_torch_archive(data: bytes) -> Tensor:
-    if data.count(b"PK\x01\x02") > MOST_ARCHIVE_ENTRIES:
+    if sum(data.count(b"PK\x01\x02", at, at + PIECE + 3) for at in range(0, len(data), PIECE)) > MOST_ARCHIVE_ENTRIES:
         raise ValueError("the archive has too many entries")
     archive = zipfile.ZipFile(io.BytesIO(data))
     entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
@@ -135,8 +147,11 @@ def _from_torch_archive(data: bytes) -> Tensor:
         raise ValueError("it holds no tensor")
 
     dtype, key = view.storage
-    values = archive.read(entries[f"data/{key}"])
-    storage = torch.frombuffer(bytearray(values), dtype=dtype) if values else torch.empty(0, dtype=dtype)
+    values = bytearray()
+    with archive.open(entries[f"data/{key}"]) as file:
+        while piece := file.read(PIECE):
+            values += piece
+    storage = torch.frombuffer(values, dtype=dtype) if values else torch.empty(0, dtype=dtype)
     tensor = storage.as_strided(view.shape, view.strides, view.offset)  # refuses a view that leaves its storage
     if math.prod(tensor.shape) > len(storage):
         raise ValueError("its shape is larger than its data")

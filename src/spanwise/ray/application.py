@@ -56,7 +56,9 @@ def build_app(args: Mapping[str, Any]) -> Application:
         max_ongoing_requests=most * replicas.num_replicas,
         graceful_shutdown_timeout_s=server.shutdown_timeout,
     )
-    application: Application = front.bind(engines.bind(replicas, server), server.max_body_bytes)
+    application: Application = front.bind(
+        engines.bind(replicas, server), server, replicas.engine_args.request_memory_bytes
+    )
     return application
 
 

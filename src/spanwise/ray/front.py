@@ -1,6 +1,6 @@
 """Passes each HTTP request to a replica, and its reply back.
 
-Ray's proxy routes before it reads a body, so it cannot see a prefix. This does, and leaves every check to the replica.
+Ray's proxy routes before it reads a body, so it cannot see a prefix. This does, and leaves parsing to the replica.
 """
 
 import asyncio
@@ -13,11 +13,15 @@ from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from ray.exceptions import RayActorError
 from starlette.datastructures import Headers, MutableHeaders
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from spanwise.core.budget import Budget
+from spanwise.core.errors import InvalidInputError
+from spanwise.core.server_args import ServerArgs
 from spanwise.ray.prefixes import prefixes
 from spanwise.server.errors import ApiError, encode_json
+from spanwise.server.uploads import receive_body
 
 SCOPE_KEYS = ("type", "http_version", "method", "scheme", "path", "root_path", "query_string", "client", "server")
 TRIES = 3  # few, in case it is the request that kills its replicas
@@ -25,8 +29,9 @@ HEALTH_SECONDS = 10
 
 
 class Front:
-    def __init__(self, replicas: Any, max_body_bytes: int) -> None:
-        self._replicas, self._streaming, self._most_bytes = replicas, replicas.options(stream=True), max_body_bytes
+    def __init__(self, replicas: Any, args: ServerArgs, memory_bytes: int) -> None:
+        self._replicas, self._streaming = replicas, replicas.options(stream=True)
+        self._args, self._budget = args, Budget(memory_bytes)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         async def app(scope: Scope, receive: Receive, send: Send) -> None:  # uvicorn mistakes a method for ASGI 2
@@ -37,16 +42,21 @@ class Front:
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         passed = {key: scope.get(key) for key in SCOPE_KEYS} | {"headers": list(scope["headers"])}
-        try:
-            body = await self._read(Request(passed, receive))
-        except ClientDisconnect:
-            return
         route = scope["path"].removeprefix(scope["root_path"])
+        with self._budget.claim() as claim:
+            try:
+                body = bytes(await receive_body(Request(passed, receive), self._args, claim))
+            except (ApiError, InvalidInputError) as error:
+                return await ApiError.of(error).response(route)(scope, receive, send)
+            claim.settle()
+            await self._relay(passed, route, body, receive, send)
+
+    async def _relay(self, scope: Scope, route: str, body: bytes, receive: Receive, send: Send) -> None:
         opening: Message | None = None
         try:
             # With no replica alive, other requests wait for a new one.
             async with asyncio.timeout(HEALTH_SECONDS if route == "/health" else None):
-                async with aclosing(self._reply(passed, body)) as messages:
+                async with aclosing(self._reply(scope, body)) as messages:
                     async for message in messages:
                         if route == "/metrics" and message.get("status") == 200:  # so the key was right
                             return await self._send_metrics(message, send)
@@ -55,15 +65,6 @@ class Front:
         except (RayActorError, TimeoutError):
             error = ApiError(503, "No replica could finish this request, and Ray is starting another: retry.")
             await (_end_stream(opening, error, send) if opening else error.response(route)(scope, receive, send))
-
-    async def _read(self, request: Request) -> bytes:
-        body = bytearray()
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > self._most_bytes:  # its length is enough for the replica to refuse it
-                MutableHeaders(scope=request.scope)["content-length"] = str(len(body))
-                return b""
-        return bytes(body)
 
     async def _reply(self, scope: Scope, body: bytes) -> AsyncGenerator[Message, None]:
         """A request whose replica dies goes to another, unless the client has seen some of the reply."""

@@ -5,7 +5,6 @@ import contextlib
 import gc
 import os
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
 
 from ray import serve
 from starlette.types import Message, Scope
@@ -20,18 +19,19 @@ class Replica:
         replicas.take_threads()
         from spanwise.server.app import build_app
         from spanwise.server.processors import ProcessorRegistry
-        from spanwise.server.run import PARSING_THREADS, start_service
+        from spanwise.server.run import start_service
 
         self._closing = contextlib.ExitStack()
         processors = ProcessorRegistry(args.logits_processors)
         self._service = self._closing.enter_context(start_service(replicas.engine_args, args, processors))
         self._app = build_app(self._service)
         self._name = serve.get_replica_context().replica_id.unique_id
-        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(PARSING_THREADS))
         gc.freeze()
 
     async def answer(self, scope: Scope, body: bytes, prefixes: list[bytes]) -> AsyncIterator[list[Message]]:
         """Yields the reply's ASGI messages, as many at a time as are ready. `prefixes` is for the router."""
+        from spanwise.server.json_writer import PIECE
+
         if not self._service.llm.is_running:
             # It would look idle, and so draw every request. Dead, it is replaced, and this one goes to another.
             logger.error("The engine has stopped, so its replica exits.")
@@ -40,12 +40,22 @@ class Replica:
         received: asyncio.Queue[Message] = asyncio.Queue()
         received.put_nowait({"type": "http.request", "body": body})
         sent: asyncio.Queue[Message | None] = asyncio.Queue()
-        work = asyncio.ensure_future(self._app(scope, received.get, sent.put))
+        taken = asyncio.Event()
+
+        async def send(message: Message) -> None:
+            sent.put_nowait(message)
+            if len(message.get("body", b"")) >= PIECE:  # a large reply is made no faster than Ray takes it
+                taken.clear()
+                await taken.wait()
+
+        work = asyncio.ensure_future(self._app(scope, received.get, send))
         work.add_done_callback(lambda _: sent.put_nowait(None))
         try:
             while first := await sent.get():
                 ready = [first, *(sent.get_nowait() for _ in range(sent.qsize()))]
                 yield [message for message in ready if message]
+                if sent.empty():
+                    taken.set()
                 if ready[-1] is None:
                     break
             if error := work.exception():  # the client has had its 500

@@ -74,7 +74,11 @@ class Adjustments:
         return other
 
     def record(self, token: int) -> None:
-        self._counts[token] += 1
+        if self._penalises:
+            self._counts[token] += 1
+
+    def release(self) -> None:
+        self._processors, self._counts = [], Counter()
 
     def apply(self, sequence: Sequence, logits: Tensor, guide: "Guide | None") -> None:
         if self._bias is not None:

@@ -1,14 +1,17 @@
 """Compiles grammars with llguidance, and follows one along a sequence."""
 
+import asyncio
 import copy
 import functools
 import math
+import os
 import re
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -16,13 +19,14 @@ from cachetools import LRUCache
 from llguidance import LLMatcher
 from torch import Tensor
 
-from spanwise.core import machine
+from spanwise.core import machine, preparation
 from spanwise.core.errors import InvalidInputError
 from spanwise.core.structured_outputs import StructuredOutputsParams
-from spanwise.readouts.lark import MOST_CHARACTERS, write_lark
-from spanwise.readouts.matchers import index_tokens, is_survivable, new_matcher
+from spanwise.readouts.lark import write_lark
+from spanwise.readouts.matchers import SAFE_CHARACTERS, index_tokens, is_survivable, new_matcher
 
-MOST_KEPT_GRAMMARS = 128
+MOST_KEPT_GRAMMARS, KEPT_GRAMMAR_BYTES = 128, 128 << 20
+BYTES_A_SECOND = 100 << 20  # the library does not tell a grammar's memory, so it is judged by the time to compile
 KEPT_MASK_BYTES = 32 << 20
 COSTLY_MASK_SECONDS = 0.01  # most take a hundredth of this, and an ambiguous grammar's take seconds
 
@@ -30,6 +34,10 @@ _MASK_CORES = threading.Semaphore(max(1, machine.core_count() // 4))
 
 _PLACE_IN_SOURCE = re.compile(r"\Aat \d+\(\d+\): |\n +\d+ \| .*(\n +\^)?")
 """In an error, it would only confuse a caller who wrote no grammar."""
+
+
+Key = tuple[str, str]
+"""A grammar's source, and the marker after which it applies."""
 
 
 @dataclass(eq=False)
@@ -42,11 +50,19 @@ class Grammar:
     marker: bytes
     free_masks: Mapping[bytes, bytes]
     """Before the marker has passed, by how much of it the text ends with."""
-    size: int
+    characters: int
+    seconds: float
+    """That it took to compile."""
     is_costly: bool = False
     """Whether its latest mask, for any sequence, was slow."""
-    background: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "spanwise-masks"))
-    """Each grammar queues its slow masks apart, so that they take turns with another's."""
+    _queues: dict[int, ThreadPoolExecutor] = field(default_factory=dict)
+
+    @property
+    def background(self) -> ThreadPoolExecutor:
+        """Each grammar queues its slow masks apart, so that they take turns with another's."""
+        if (process := os.getpid()) not in self._queues:  # a forked child does not have its parent's thread
+            self._queues[process] = ThreadPoolExecutor(1, "spanwise-masks")
+        return self._queues[process]
 
 
 class Grammars:
@@ -57,9 +73,11 @@ class Grammars:
         self.pieces, self._special_ids = pieces, special_ids
         self.tokenizer = index_tokens(pieces, list(special_ids.values()))
         self.end_mask = (1 << len(pieces)).to_bytes(4 * (len(pieces) // 32 + 1), "little")
-        least = 2 * MOST_CHARACTERS // MOST_KEPT_GRAMMARS
-        self._kept: LRUCache[tuple[str, str], Grammar] = LRUCache(
-            2 * MOST_CHARACTERS, lambda kept: max(kept.size, least)
+        self._kept: LRUCache[Key, Grammar] = LRUCache(KEPT_GRAMMAR_BYTES, _kept_bytes)
+        self._compiling: WeakValueDictionary[Key, Future[Grammar]] = WeakValueDictionary()
+        self._small, self._large = (
+            ThreadPoolExecutor(2, "spanwise-grammars"),
+            ThreadPoolExecutor(1, "spanwise-grammars"),
         )
         self._lock = threading.Lock()
         self.ceiling = functools.lru_cache(KEPT_MASK_BYTES // (4 * len(pieces)))(
@@ -67,11 +85,29 @@ class Grammars:
         )
 
     def compile(self, params: StructuredOutputsParams) -> Grammar:
-        key = write_lark(params, self._special_ids), params.after or ""
+        key, kind = (write_lark(params, self._special_ids), params.after or ""), params.kind
+        with self._lock:
+            grammar = self._kept.get(key)
+        return grammar or preparation.awaited(key, lambda: self._compile(kind, key), lambda _: self._shared(kind, key))
+
+    async def _shared(self, field: str, key: Key) -> Grammar:
+        """Compiles it once for all who ask meanwhile, and not at all if they leave first."""
+        while True:
+            with self._lock:
+                if (future := self._compiling.get(key)) is None or future.cancelled():
+                    threads = self._small if len(key[0]) <= SAFE_CHARACTERS else self._large
+                    future = self._compiling[key] = threads.submit(self._compile, field, key)
+            try:
+                return await asyncio.wrap_future(future)
+            except asyncio.CancelledError:
+                if (task := asyncio.current_task()) is None or task.cancelling():  # else it was another who left
+                    raise
+
+    def _compile(self, field: str, key: Key) -> Grammar:
         with self._lock:
             grammar = self._kept.get(key)
         if grammar is None:
-            grammar = self._build(params.kind, *key)
+            grammar = self._build(field, *key)
             with self._lock:
                 self._kept[key] = grammar
         return grammar
@@ -80,6 +116,7 @@ class Grammars:
         if not is_survivable(source, self.pieces, list(self._special_ids.values())):
             message = f"{field} is too deep, or takes too much time or memory, to compile: send a simpler one."
             raise InvalidInputError(message, field)
+        began = time.thread_time()
         matcher = new_matcher(self.tokenizer, source)
         # A warning means that some part would not be enforced.
         if problems := [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings():
@@ -89,7 +126,8 @@ class Grammars:
         if matcher.is_error() or first_mask == self.end_mask:
             cause = _cause(matcher.get_error()) or "it matches only the empty string"
             raise InvalidInputError(f"{field} admits no first token: {cause}", field)
-        return Grammar(matcher, first_mask, after.encode(), self._free_masks(after.encode()), len(source))
+        seconds, marker = time.thread_time() - began, after.encode()
+        return Grammar(matcher, first_mask, marker, self._free_masks(marker), len(source), seconds)
 
     def _free_masks(self, marker: bytes) -> dict[bytes, bytes]:
         """Any token may come but one that runs on past the marker, unseen by the grammar."""
@@ -108,7 +146,8 @@ class Guide:
     """One sequence's place in a grammar. A token that ends the sequence may come only where the text is valid."""
 
     def __init__(self, grammars: Grammars, grammar: Grammar, ending_ids: frozenset[int]) -> None:
-        self._grammars, self._grammar, self._ending_ids = grammars, grammar, ending_ids
+        self._grammars, self._grammar = grammars, grammar
+        self._ending_ids = np.array(sorted(ending_ids), np.int32).tobytes()  # it is kept in each cached mask's key
         self._matcher: LLMatcher | None = None
         self._begun = b"" if grammar.marker else None
         self._mask = grammar.free_masks.get(b"", grammar.first_mask)
@@ -120,6 +159,11 @@ class Guide:
     def is_costly(self) -> bool:
         """Whether the next mask is likely to be slow."""
         return self._is_costly or self._grammar.is_costly
+
+    @property
+    def size(self) -> int:
+        """About how much memory a copy of it takes."""
+        return (16 << 10) + 2 * self._grammar.characters
 
     def clone(self) -> "Guide":
         other = copy.copy(self)
@@ -176,10 +220,15 @@ class Guide:
             self._mask = grammar.free_masks[self._begun]
 
 
-def _ceiling(vocab_size: int, mask: bytes, ending_ids: Iterable[int], device: torch.device) -> Tensor:
+def _kept_bytes(grammar: Grammar) -> int:
+    size = max(KEPT_GRAMMAR_BYTES // MOST_KEPT_GRAMMARS, int(grammar.seconds * BYTES_A_SECOND))
+    return min(size, KEPT_GRAMMAR_BYTES // 2)
+
+
+def _ceiling(vocab_size: int, mask: bytes, ending_ids: bytes, device: torch.device) -> Tensor:
     """Plus infinity for each token allowed, and minus infinity for the rest."""
     allowed = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")
-    allowed[list(ending_ids)] = allowed[vocab_size]
+    allowed[np.frombuffer(ending_ids, np.int32)] = allowed[vocab_size]
     ceiling = np.subtract(allowed[:vocab_size], 0.5, dtype=np.float32)
     ceiling *= math.inf
     return torch.from_numpy(ceiling).to(device)

@@ -19,6 +19,7 @@ _SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf")
 
 
 def write_lark(params: StructuredOutputsParams, special_ids: Mapping[str, int]) -> str:
+    checks.characters(params.kind, getattr(params, params.kind), 4 * MOST_CHARACTERS)  # before it is copied or parsed
     if params.grammar is not None:
         source = _from_either_syntax(_bounded("grammar", params.grammar))
     elif params.regex is not None:

@@ -15,10 +15,10 @@ from types import SimpleNamespace
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 SAFE_CHARACTERS = 8192
-MOST_SECONDS, MOST_BYTES = 10, 2 << 30
+MOST_SECONDS, MOST_BYTES = 10, 384 << 20
 STACK_BYTES = 2 << 20  # less than the engine's threads have
 
-_TRIALS = threading.Semaphore(2)
+_TRIALS = threading.Semaphore(1)
 
 
 class _NeverEncoding(TokenizerWrapper):

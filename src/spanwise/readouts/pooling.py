@@ -17,6 +17,7 @@ from spanwise.layers.linear import Linear
 from spanwise.models.model import Model
 
 Array = np.ndarray[Any, Any]
+FINISHED_ROWS = 256  # at a time, since that takes several copies in float64
 
 # NumPy, on one request's rows at a time, so that no sum depends on the batch or the thread count.
 POOLINGS: dict[str, Callable[[Array], Array]] = {
@@ -84,10 +85,11 @@ class Pooling(TensorReadout):
                 rows = layer(rows.to(device))
             rows = rows.cpu()
             for (readout, _), own in zip(group, rows.split([len(pooled) for _, pooled in group]), strict=True):
-                values = FINISHES[readout._finish](own.numpy()[:, : readout._dimensions].astype(np.float64))
-                readout.result = torch.from_numpy(
-                    (values if recipe.poolings == ("all",) else values[0]).astype(np.float32)
-                )
+                values = own.numpy()[:, : readout._dimensions].copy()
+                for at in range(0, len(values), FINISHED_ROWS):
+                    part = values[at : at + FINISHED_ROWS]
+                    part[:] = FINISHES[readout._finish](part.astype(np.float64))
+                readout.result = torch.from_numpy(values if recipe.poolings == ("all",) else values[0])
 
 
 class MapDrawing(TensorReadout):

@@ -60,7 +60,7 @@ class PromptScorer(Readout):
         self.scores: dict[int, Scores | None] = {0: None}
         """By position, until the request takes them. The first position, and any with no token id, have none."""
         self._read = 0
-        self._top, self._cache = top, cache
+        self.top, self._cache = top, cache
 
     def due(self, sequence: Sequence) -> range:
         start = self._read  # a token is scored from the position before it
@@ -71,7 +71,7 @@ class PromptScorer(Readout):
         if not (positions := self.due(sequence)) or (cache := self._cache) is None:
             return len(positions)
         samples = positions[:: cache.block_size]
-        missing = sum(not cache.find(cache.key(sequence, position + 1), self._top) for position in samples)
+        missing = sum(not cache.find(cache.key(sequence, position + 1), self.top) for position in samples)
         return len(positions) * max(missing / len(samples), 1 / READS_A_ROW)
 
     def fork(self) -> Self:
@@ -92,7 +92,7 @@ class PromptScorer(Readout):
         states = head.states([(item.sequence, range(item.position - 1, item.position)) for item in missing])
         for rows, logits in head.logits(states):
             items = missing[rows]
-            tops = [max(scorer._top for scorer in item.waiting) for item in items]
+            tops = [max(scorer.top for scorer in item.waiting) for item in items]
             for item, scores in zip(items, head.score(logits, [[item.token] for item in items], tops), strict=True):
                 for scorer in item.waiting:
                     scorer.scores[item.position] = scorer._trimmed(scores)
@@ -104,7 +104,7 @@ class PromptScorer(Readout):
         if (token := sequence.prompt.token_ids[position]) is None:
             return
         key = None if self._cache is None else self._cache.key(sequence, position)
-        if self._cache is not None and (found := self._cache.find(key, self._top)):
+        if self._cache is not None and (found := self._cache.find(key, self.top)):
             self.scores[position] = self._trimmed(found)
         else:
             needed.setdefault(key or (self, position), _Missing(sequence, position, token, key, [])).waiting.append(
@@ -112,7 +112,7 @@ class PromptScorer(Readout):
             )
 
     def _trimmed(self, scores: Scores) -> Scores:
-        size = 1 + self._top
+        size = 1 + self.top
         return (
             scores if len(scores.ids) == size else Scores(scores.ids[:size], scores.values[:size], scores.ranks[:size])
         )

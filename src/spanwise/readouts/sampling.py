@@ -69,6 +69,7 @@ class Sampler(Readout):
     def release(self) -> None:
         """Drops what only further tokens need. A request may hold thousands of finished samples."""
         self.guide, self._ahead = None, []
+        self._adjustments.release()
 
     def fork(self) -> Self:
         other = copy.copy(self)

@@ -93,6 +93,11 @@ class Runner:
         if self._ranks:
             self._ranks.close()
 
+    def interrupt(self) -> None:
+        """Ends a step that waits for other processes, and them. Any thread may call it."""
+        if self._ranks:
+            self._ranks.interrupt()
+
     @property
     def failure(self) -> str | None:
         """Why it can execute no more steps, if it cannot."""
@@ -131,7 +136,7 @@ class Runner:
         """Runs the tower's next stage. Work on one view is dropped only when another comes first."""
         if isinstance(span, Picture) and (pixels := (view := span.view).pixels) is not None:
             begun, self._begun = self._begun, None  # so that an interrupted stage is never resumed
-            stages = begun[1] if begun and begun[0] is view else self._model.tower.encode(pixels)
+            stages = begun[1] if begun and begun[0] is view else self._model.tower.encode(pixels())
             try:
                 with self._tuning.using((view.adapter,) if view.adapter else ()):
                     next(stages)

@@ -86,14 +86,14 @@ class Scheduler:
 
     def _schedule_prefill(self, plan: Plan, sequence: Sequence) -> bool:
         """Gives it what is left of the budget, if it is ready and has blocks. False if the step is full."""
+        if sequence not in self.running and not plan.may_start(sequence):
+            return True
         if (unready := self._first_unready(sequence)) is not None:
             self._preparing = self._preparing or (sequence, unready)
             return True
         # An encoder's prompt cannot be cut, so it waits for a step with room, or has one to itself.
         if plan.left < (1 if sequence.causal or not plan.starts else len(sequence)):
             return False
-        if sequence not in self.running and not plan.may_start(sequence):
-            return True
         found = self._take_cached_blocks(sequence)
         if self._reserve(plan, sequence):
             if sequence.cached is None:

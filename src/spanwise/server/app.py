@@ -1,6 +1,5 @@
 """Puts the routes, the guards and the error handlers together."""
 
-import asyncio
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -16,8 +15,9 @@ from spanwise.core.errors import EngineStoppedError, InvalidInputError
 from spanwise.server import models, playground
 from spanwise.server.auth import STATIC_FILES, KeyGuard
 from spanwise.server.errors import ApiError, json_response
+from spanwise.server.exchange import Exchange
 from spanwise.server.routes import ROUTES, Route
-from spanwise.server.service import Service, reply_id
+from spanwise.server.service import Service
 
 SCHEMA_PATH = "#/components/schemas/{model}"
 
@@ -66,16 +66,9 @@ class _UnderRoot:
         await self._app(scope, receive, send)
 
 
-async def prepare_reply(service: Service, route: Route, request: Request) -> Response:
-    service.check_room()
-    body = await service.read(request, route.schema)
-    name = reply_id(route.id_prefix, request, getattr(body, "request_id", None))
-    return await asyncio.to_thread(route.prepare, service, name, body)
-
-
 def _add_route(app: FastAPI, service: Service, path: str, route: Route) -> None:
-    async def endpoint(request: Request) -> Response:
-        return await prepare_reply(service, route, request)
+    async def endpoint() -> Response:
+        return Exchange(service, route)
 
     content = {"application/json": {"schema": {"$ref": SCHEMA_PATH.format(model=route.schema.__name__)}}}
     app.post(
@@ -84,6 +77,7 @@ def _add_route(app: FastAPI, service: Service, path: str, route: Route) -> None:
         responses={
             400: {"description": "Bad input"},
             404: {"description": "Unknown model"},
+            408: {"description": "The body stalled"},
             503: {"description": "Full"},
         },
         openapi_extra={"requestBody": {"required": True, "content": content}},
@@ -91,9 +85,9 @@ def _add_route(app: FastAPI, service: Service, path: str, route: Route) -> None:
 
 
 def _add_status_routes(app: FastAPI, service: Service) -> None:
-    @app.get("/health", summary="200 while the engine runs")
+    @app.get("/health", summary="200 while the engine runs, and is not stuck")
     async def health() -> Response:
-        return Response(status_code=200 if service.llm.is_running else 503)
+        return ApiError(503, sickness).response() if (sickness := service.sickness) else Response()
 
     @app.get("/version", summary="The server's version")
     async def version() -> Response:

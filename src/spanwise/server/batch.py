@@ -4,15 +4,19 @@ import asyncio
 import contextlib
 import hashlib
 import itertools
+import math
+import os
 import sys
+import tempfile
+import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeVar
 
-from pydantic_core import from_json, to_json
-from starlette.requests import Request
+from pydantic_core import to_json
 from starlette.types import Message
 from tqdm import tqdm
 
@@ -22,44 +26,51 @@ from spanwise.core.errors import EngineStoppedError, InvalidInputError
 from spanwise.core.logs import logger
 from spanwise.core.server_args import ServerArgs
 from spanwise.prompts.parser import split_prompts
-from spanwise.server.app import prepare_reply
 from spanwise.server.batch_files import Line, ResultsFile, count_lines, read_lines
 from spanwise.server.errors import ApiError, encode_json
+from spanwise.server.exchange import Exchange
 from spanwise.server.processors import ProcessorRegistry
 from spanwise.server.routes import ROUTES
 from spanwise.server.run import start_service
 from spanwise.server.service import Service
 
-MOST_PARSING = 4  # lines, and no more than limits.BUFFERED_BODIES
+T = TypeVar("T")
+
+MOST_PARSING = 4  # lines
 MOST_WAITING = 64  # prompts that the engine has no room for yet: enough to fill any step that frees up
 MOST_HELD_BYTES = 64 << 20  # of results that wait for an earlier line
+MOST_RESULT_BYTES_IN_MEMORY = 1 << 20  # a longer one waits in the temporary folder
 SECONDS_BETWEEN_LOOKS = 0.05
 LINE_BREAKS = {character.encode(): rb"\u%04x" % ord(character) for character in "\x85\u2028\u2029"}
 """JSON lets these stand in a string, but `str.splitlines` and editors end a line at them."""
 
 
-def run_batch(engine_args: EngineArgs, args: ServerArgs, source: Path, destination: Path) -> int:
+def run_batch(
+    engine_args: EngineArgs, args: ServerArgs, source: Path, destination: Path, overwrite: bool = False
+) -> int:
     """Gives the number of lines that failed, in this run and those that it resumes."""
     if not source.exists() or source.is_dir():
         raise InvalidInputError(f"{source} is not a file: name a local file of JSON lines.", "input_file")
     if source.is_file() and destination.exists() and source.samefile(destination):
         raise InvalidInputError(f"{destination} is the input: name another output file.", "output_file")
     processors, total = ProcessorRegistry(args.logits_processors), count_lines(source, args.max_body_bytes)
-    reader = read_lines(source, next(iter(args.served_model_name), engine_args.model), args.max_body_bytes)
-    with contextlib.closing(reader), contextlib.closing(ResultsFile(destination)) as results:
+    names = args.served_model_name[:1] or _spellings(engine_args.model)
+    with contextlib.closing(ResultsFile(destination, overwrite)) as results:
+        reader = read_lines(source, names, results.first_id(), args.max_body_bytes)
         try:
             lines = itertools.chain(results.resume(reader), reader)
             if (first := next(lines, None)) is not None:
-                seed = engine_args.seed
+                seed, served = engine_args.seed, args.served_model_name or list(dict.fromkeys([first.model, *names]))
                 if results.written:
                     logger.info("Resuming after the %d results in %s.", results.written, destination)
                     # Or what the engine seeds would repeat the samples at the start of the file.
                     engine_args = replace(engine_args, seed=None if seed is None else (seed + results.written) % 2**64)
-                with (
-                    start_service(engine_args, replace(args, max_queued_requests=sys.maxsize), processors) as service,
-                    _progress(total, results.written) as progress,
-                ):
-                    asyncio.run(_Batch(service, results, progress, seed).run(itertools.chain([first], lines)))
+                # No client waits on a batch, so its queue is never full, and a slow step is no reason to stop.
+                engine_args = replace(engine_args, step_timeout=engine_args.step_timeout or math.inf)
+                args = replace(args, max_queued_requests=sys.maxsize, served_model_name=served)
+                with start_service(engine_args, args, processors) as service, _progress(total, results) as progress:
+                    batch = _Batch(service, results, progress, seed)
+                    asyncio.run(batch.run(itertools.chain([first], lines), may_pause=not source.is_file()))
             elif not results.written:
                 raise InvalidInputError(f"{source} holds no requests: write one on each line.", "input_file")
             results.sync()
@@ -68,16 +79,45 @@ def run_batch(engine_args: EngineArgs, args: ServerArgs, source: Path, destinati
         except (OSError, EngineStoppedError) as error:
             message = f"Stopped after {results.written} results ({error}): put that right, and run again to resume."
             raise InvalidInputError(message, "output_file") from None
+        finally:
+            with contextlib.suppress(ValueError):  # another thread is still in it, waiting for a pipe
+                reader.close()
     logger.info("%s holds %d results, of which %d are errors.", destination, results.written, results.failed)
     return results.failed
 
 
-def _progress(total: int | None, done: int) -> "tqdm[Any]":
-    return tqdm(total=total, initial=done, unit="line", mininterval=0.1 if sys.stderr.isatty() else 10)
+def _spellings(model: str) -> list[str]:
+    """The ways in which an earlier run may have named the same folder."""
+    if not os.path.isdir(model):
+        return [model]
+    paths = os.path.normpath(model), (relative := os.path.relpath(model)), f"./{relative}", os.path.abspath(model)
+    return list(dict.fromkeys([model, *(path + ending for path in paths for ending in ("", "/"))]))
+
+
+def _progress(total: int | None, results: ResultsFile) -> "tqdm[Any]":
+    """A bar has no line of its own, so there is none where the results go too."""
+    interval = 0.1 if sys.stderr.isatty() else 10
+    return tqdm(total=total, initial=results.written, unit="line", mininterval=interval, disable=results.has_the_log)
+
+
+def _call(may_pause: bool, work: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]":
+    """Work on a pipe gets a thread that nothing waits for at exit, so the run goes on meanwhile, and Ctrl-C ends it."""
+    done: Future[T] = Future()
+    done.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            done.set_result(work(*arguments))
+        except Exception as error:
+            done.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start() if may_pause else run()
+    return asyncio.wrap_future(done)
 
 
 class _Result(NamedTuple):
-    text: bytes
+    line: IO[bytes]
+    size: int
     failed: bool
 
 
@@ -87,15 +127,22 @@ class _Batch:
     def __init__(self, service: Service, results: ResultsFile, progress: "tqdm[Any]", seed: int | None) -> None:
         self._service, self._results, self._progress, self._seed = service, results, progress, seed
         self._unwritten: deque[asyncio.Task[_Result]] = deque()
-        self._parsing = self._held_bytes = 0
+        self._parsing: set[int] = set()
+        self._held_bytes = 0
         self._changed = asyncio.Event()
 
-    async def run(self, lines: Iterable[Line]) -> None:
-        for line in lines:
+    async def run(self, lines: Iterator[Line], may_pause: bool) -> None:
+        while True:
+            reading = _call(may_pause, next, lines, None)
+            reading.add_done_callback(lambda _: self._changed.set())
+            while not reading.done():
+                await self._wait()
+            if (line := reading.result()) is None:
+                break
             self._unwritten.append(task := asyncio.create_task(self._answer(line)))
             task.add_done_callback(lambda _: self._changed.set())
             await asyncio.sleep(0)  # it starts, and counts itself
-            self._write_finished()
+            await self._write_finished()
             while self._unwritten and self._is_full():
                 await self._wait()
         while self._unwritten:
@@ -103,71 +150,87 @@ class _Batch:
 
     def _is_full(self) -> bool:
         waiting = self._service.open_requests - self._service.metrics.running()
-        return self._parsing >= MOST_PARSING or waiting >= MOST_WAITING or self._held_bytes >= MOST_HELD_BYTES
+        return len(self._parsing) >= MOST_PARSING or waiting >= MOST_WAITING or self._held_bytes >= MOST_HELD_BYTES
 
     async def _wait(self) -> None:
         with contextlib.suppress(TimeoutError):  # the engine does not announce that it has taken up a prompt
             async with asyncio.timeout(SECONDS_BETWEEN_LOOKS):
                 await self._changed.wait()
         self._changed.clear()
-        self._write_finished()
+        await self._write_finished()
 
-    def _write_finished(self) -> None:
+    async def _write_finished(self) -> None:
         while self._unwritten and self._unwritten[0].done():
-            result = self._unwritten.popleft().result()
-            self._results.append(*result)
-            self._held_bytes -= len(result.text)
+            line, size, failed = self._unwritten.popleft().result()
+            await _call(not self._results.is_regular, self._results.append, line, failed)
+            line.close()
+            self._held_bytes -= size
 
     async def _answer(self, line: Line) -> _Result:
-        response, error = b"null", None
+        result = tempfile.SpooledTemporaryFile(MOST_RESULT_BYTES_IN_MEMORY)  # noqa: SIM115  (closed once it is written)
+
+        def write(text: bytes) -> None:
+            for character, escape in LINE_BREAKS.items():
+                text = text.replace(character, escape)
+            result.write(text)
+
+        def begin(status: int) -> None:
+            result.seek(0)
+            result.truncate()
+            write(opening + b'{"status_code":%d,"request_id":"%s","body":' % (status, line.id.encode()))
+
+        opening, error = encode_json({"id": line.id, "custom_id": line.custom_id})[:-1] + b',"response":', None
         if line.problem is not None:
             error = {"code": "invalid_line", "message": line.problem, "line": line.number}
+            write(opening + b"null")
         else:
-            status, body = await self._call(line)
-            response = b'{"status_code":%d,"request_id":"%s","body":%s}' % (status, line.id.encode(), body)
-            if status != 200:
-                error = {"code": "request_failed", "message": from_json(body)["error"]["message"], "line": line.number}
+            begin(200)
+            if refusal := await self._reply(line, write):
+                error = {"code": "request_failed", "message": refusal.body()["error"]["message"], "line": line.number}
+                begin(refusal.status)
+                write(encode_json(refusal.body()))
+            write(b"}")
+        write(b',"error":%s}\n' % encode_json(error))
         if error is not None:
             shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(error["message"]))
             self._progress.write(f"Line {line.number}: {shown}", sys.stderr)
-        fields = map(encode_json, (line.id, line.custom_id, error))
-        text = b'{"id":%s,"custom_id":%s,"response":%s,"error":%s}' % (next(fields), next(fields), response, *fields)
-        for character, escape in LINE_BREAKS.items():
-            text = text.replace(character, escape)
-        self._held_bytes += len(text)
+        self._held_bytes += (size := result.tell())
         self._progress.update()
-        return _Result(text, error is not None)
+        return _Result(result, size, error is not None)
 
-    async def _call(self, line: Line) -> tuple[int, bytes]:
-        """The status and body that the server would answer with."""
+    async def _reply(self, line: Line, write: Callable[[bytes], None]) -> ApiError | None:
+        """Writes the body that the server would answer with, or gives its refusal."""
         scope = {"type": "http", "method": "POST", "headers": [(b"content-type", b"application/json")]}
-        incoming, sent = asyncio.Queue[Message](), list[Message]()
+        incoming = asyncio.Queue[Message]()
 
         async def send(message: Message) -> None:
-            sent.append(message)
+            if "headers" in message and not dict(message["headers"])[b"content-type"].startswith(b"application/json"):
+                remedy = "ask for encoding_format float or base64"
+                raise InvalidInputError(f"A batch holds JSON: {remedy}.", "encoding_format")
+            try:
+                write(message.get("body", b""))
+            except OSError as error:
+                raise ApiError(503, f"{error}, in the temporary folder") from None
+
+        def prepared() -> None:
+            self._parsing.discard(line.number)
+            self._changed.set()
 
         try:
-            self._parsing += 1
-            try:
-                route = ROUTES[checks.choice("url", line.url, ROUTES)]
-                incoming.put_nowait({"type": "http.request", "body": to_json(self._seeded(line))})
-                line.body = {}
-                reply = await prepare_reply(self._service, route, Request(scope, incoming.get))
-            finally:
-                self._parsing -= 1
-                self._changed.set()
-            await reply(scope, incoming.get, send)
-            if not dict(sent[0]["headers"])[b"content-type"].startswith(b"application/json"):
-                raise InvalidInputError(
-                    "A batch holds JSON: ask for encoding_format float or base64.", "encoding_format"
-                )
-            return sent[0]["status"], b"".join(message.get("body", b"") for message in sent)
+            self._parsing.add(line.number)
+            route = ROUTES[checks.choice("url", line.url, ROUTES)]
+            incoming.put_nowait({"type": "http.request", "body": to_json(self._seeded(line))})
+            line.body = {}
+            await Exchange(self._service, route, prepared)(scope, incoming.get, send)
         except Exception as error:
             if (refusal := ApiError.of(error)).status == 503:  # no fault of the line's, so it is left for the next run
                 raise EngineStoppedError(str(refusal)) from error
             if refusal.status == 500:
                 logger.exception("Line %d failed.", line.number)
-            return refusal.status, encode_json(refusal.body())
+            return refusal
+        finally:
+            prepared()
+        return None
 
     def _seeded(self, line: Line) -> dict[str, Any]:
         """A seed of the line's own makes its result the same however the run is timed or resumed."""

@@ -7,17 +7,22 @@ import hashlib
 import io
 import json
 import os
+import re
 import sqlite3
-from collections.abc import Generator, Iterator
+import sys
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from pydantic_core import from_json
 
 from spanwise.core import checks
 from spanwise.core.errors import InvalidInputError
 from spanwise.server.errors import encode_json
+
+PIECE = 16 << 20  # of a result. One may be far longer than fits in memory
+RESULT_OPENING = re.compile(rb'\{"id":"(batch_req_[0-9a-f]{32})"')
 
 UNDECODABLE = "\udcff"  # no decoder makes a lone surrogate, so it can stand for bytes that are not text
 codecs.register_error("spanwise.mark", lambda error: (UNDECODABLE, error.end))
@@ -26,6 +31,7 @@ codecs.register_error("spanwise.mark", lambda error: (UNDECODABLE, error.end))
 @dataclass
 class Line:
     number: int
+    model: str
     digest: bytes
     """Of the model's name and the requests up to this one, however the file was saved."""
     custom_id: str | None = None
@@ -43,13 +49,20 @@ def count_lines(path: Path, most_characters: int) -> int | None:
     return sum(1 for _ in _texts(path, most_characters)) if path.is_file() else None
 
 
-def read_lines(path: Path, model: str, most_characters: int) -> Generator[Line, None, None]:
-    chain = hashlib.sha256(model.encode(errors="replace"))
-    with contextlib.closing(sqlite3.connect("")) as seen:  # it spills to disk, however many ids there are
+def read_lines(
+    path: Path, names: Sequence[str], first_id: str | None, most_characters: int
+) -> Generator[Line, None, None]:
+    """`names` are spellings of the model's name. It takes the one that gives `first_id`, or else the first."""
+    chains = {name: hashlib.sha256(name.encode(errors="replace")) for name in names}
+    # It spills to disk, however many ids there are.
+    with contextlib.closing(sqlite3.connect("", check_same_thread=False)) as seen:
         seen.execute("CREATE TABLE ids (id TEXT PRIMARY KEY, line INTEGER) WITHOUT ROWID")
         for number, text in _texts(path, most_characters):
-            chain.update(b"\n" + (text or "").encode(errors="replace"))
-            line = Line(number, chain.digest())
+            for chain in chains.values():
+                chain.update(b"\n" + (text or "").encode(errors="replace"))
+            candidates = [Line(number, name, chain.digest()) for name, chain in chains.items()]
+            line = next((each for each in candidates if each.id == first_id), candidates[0])
+            chains = {line.model: chains[line.model]}
             try:
                 fields = _fields(text)
                 line.custom_id = _claim(seen, fields.get("custom_id"), number)
@@ -115,49 +128,77 @@ def _request(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
 class ResultsFile:
     """Result n answers request n and bears its digest, so the file is the only record that resuming needs."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, overwrite: bool) -> None:
+        """With `overwrite`, what the file holds is dropped when there is a first result to replace it."""
         self.path, self.written, self.failed = path, 0, 0
-        self._resumable = path.is_file() or not path.exists()
+        self.is_regular = path.is_file() or not path.exists()
+        self._resumes, self._overwrites = self.is_regular and not overwrite, self.is_regular and overwrite
         try:
             self._file = path.open("ab", buffering=0)
         except OSError as error:
             message = f"{path} cannot be written ({error.strerror}): name another output file."
             raise InvalidInputError(message, "output_file") from None
         try:
-            if self._resumable:
+            if self.is_regular and self.has_the_log:
+                message = f"{path} is also standard error, and the log would spoil the results: send that elsewhere."
+                raise InvalidInputError(message, "output_file")
+            if self.is_regular:
                 fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             self.close()
             raise InvalidInputError(f"Another run is writing {path}: wait for it, or stop it.", "output_file") from None
+        except InvalidInputError:
+            self.close()
+            raise
+
+    @property
+    def has_the_log(self) -> bool:
+        """Whether standard error goes to the same place."""
+        with contextlib.suppress(OSError):
+            return os.path.sameopenfile(self._file.fileno(), sys.stderr.fileno())
+        return False
+
+    def first_id(self) -> str | None:
+        """Of the results that it would resume."""
+        if not self._resumes:
+            return None
+        with self.path.open("rb") as file:
+            found = RESULT_OPENING.match(file.read(64))
+        return found[1].decode() if found else None
 
     def resume(self, lines: Iterator[Line]) -> Iterator[Line]:
         """Passes over the lines that have results, and gives back the one whose result was cut off, if any."""
-        if not self._resumable:
+        if not self._resumes:
             return iter(())
         with self.path.open("rb") as file:
-            for text in file:
+            for start, head, tail, is_blank in _result_lines(file):
                 line = next(lines, None)
                 opening = encode_json({"id": line.id})[:-1] if line else b""
-                found = text[: len(opening)].rstrip(b"\0")  # a power cut leaves zeros
-                if line is None or not opening.startswith(found):
+                # A power cut leaves zeros, but nothing after them.
+                is_begun = opening.startswith(head.rstrip(b"\0")) and is_blank
+                if line is None or not (head.startswith(opening) or is_begun):
                     raise self._foreign(line)
-                if not text.endswith(b"\n"):
-                    self._file.truncate(file.tell() - len(text))
+                if not tail.endswith(b"\n"):
+                    self._file.truncate(start)
                     return iter([line])
                 try:
-                    self._count(from_json(text)["error"] is not None)
+                    self._count(_has_failed(head, tail))
                 except (ValueError, KeyError):
                     raise self._foreign(line) from None
         return iter(())
 
-    def append(self, result: bytes, failed: bool) -> None:
-        rest = memoryview(result + b"\n")
-        while rest:
-            rest = rest[self._file.write(rest) :]
+    def append(self, result: IO[bytes], failed: bool) -> None:
+        """`result` holds one whole line."""
+        if self._overwrites and not self.written:
+            self._file.truncate(0)
+        result.seek(0)
+        while rest := memoryview(result.read(PIECE)):
+            while rest:
+                rest = rest[self._file.write(rest) :]
         self._count(failed)
 
     def sync(self) -> None:
-        if self._resumable:
+        if self.is_regular:
             os.fsync(self._file.fileno())
 
     def close(self) -> None:
@@ -171,6 +212,22 @@ class ResultsFile:
         request = f"line {line.number} of the input" if line else "any line of the input"
         return InvalidInputError(
             f"Line {self.written + 1} of {self.path} does not answer {request}, so that file was written for another "
-            "input or model, or was edited: delete it, or name another output file.",
+            "input or model, or was edited: name another output file, or pass --overwrite.",
             "output_file",
         )
+
+
+def _result_lines(file: IO[bytes]) -> Iterator[tuple[int, bytes, bytes, bool]]:
+    """Where each begins, its first piece, its end, and whether all after that first piece is zeros."""
+    while head := file.readline(PIECE):
+        start, tail, is_blank = file.tell() - len(head), head, True
+        while not tail.endswith(b"\n") and (piece := file.readline(PIECE)):
+            tail, is_blank = tail[-64:] + piece, is_blank and not piece.strip(b"\0")
+        yield start, head, tail, is_blank
+
+
+def _has_failed(head: bytes, tail: bytes) -> bool:
+    """A result that fits in a piece is parsed, which finds damage. A longer one is judged by its end."""
+    if head.endswith(b"\n"):
+        return from_json(head)["error"] is not None
+    return not tail.rstrip().endswith(b'"error":null}')

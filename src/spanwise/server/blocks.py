@@ -10,7 +10,6 @@ from spanwise.engine.generation import GenerationRequest
 from spanwise.server.answers.parser import AnswerParser
 from spanwise.server.answers.pieces import Kind, new_call_id
 from spanwise.server.bodies import validated
-from spanwise.server.errors import encode_json
 from spanwise.server.replies import Json, Reply
 from spanwise.server.schemas import ChatBody, TranslatedBody, TranslatedChat
 from spanwise.server.service import Service
@@ -77,8 +76,9 @@ class BlocksReply(Reply[GenerationRequest]):
     @abstractmethod
     def closed(self, block: Block) -> Iterable[Json]: ...
 
-    def frame(self, event: Json) -> bytes:
-        return f"event: {event['type']}\ndata: ".encode() + encode_json(event) + b"\n\n"
+    def frame(self, event: Json) -> Iterator[bytes]:
+        yield f"event: {event['type']}\n".encode()
+        yield from super().frame(event)
 
     def whole(self, results: list[RequestOutput]) -> Json:
         list(self.events(0, results[0]))

@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
-from spanwise.core.outputs import CompletionOutput, Logprob, RequestOutput
+from spanwise.core.outputs import CompletionOutput, RequestOutput
 from spanwise.engine.generation import GenerationRequest
 from spanwise.server.answers.parser import AnswerParser
 from spanwise.server.answers.pieces import new_call_id
-from spanwise.server.choices import ChoicesReply, finite
+from spanwise.server.choices import ChoicesReply, finite, unpacked
+from spanwise.server.json_writer import array, items
 from spanwise.server.replies import Json
 from spanwise.server.schemas import ChatBody
 from spanwise.server.service import Service
@@ -34,9 +36,11 @@ class ChatReply(ChoicesReply):
     def content(self, request: GenerationRequest, output: CompletionOutput, index: int, is_first: bool) -> Json:
         parser, last = self._parsers[index], self.fields.messages[-1]
         said = self._delta(parser, output)
+        if output.finished():
+            del self._parsers[index]
         if is_first and self.fields.echo and last["role"] == self._role() and isinstance(last.get("content"), str):
             said["content"] = last["content"] + said.get("content", "")
-        logprobs = None if output.logprobs is None else {"content": list(map(self._position, output.logprobs))}
+        logprobs = None if output.logprobs is None else {"content": array(items(map(self._position, output.logprobs)))}
         choice: Json = {"logprobs": logprobs}
         is_named = isinstance(self.fields.tool_choice, dict) and "function" in self.fields.tool_choice
         if output.finish_reason == "stop" and parser.calls and not is_named:
@@ -68,15 +72,15 @@ class ChatReply(ChoicesReply):
         continues = self.fields.continue_final_message or self.fields.add_generation_prompt is False
         return str(self.fields.messages[-1]["role"]) if continues else self.service.args.response_role
 
-    def _position(self, entry: dict[int, Logprob]) -> Json:
-        detokenizer = self.service.intake.detokenizer
+    def _position(self, entry: Any) -> Json:
+        detokenizer = self.detokenizer
         tokens = [
             {
                 "token": self.token_text(token, value.decoded_token),
                 "logprob": finite(value.logprob),
                 "bytes": None if detokenizer is None else list(detokenizer.bytes_of(token)),
             }
-            for token, value in entry.items()
+            for token, value in unpacked(entry, detokenizer).items()
         ]
         keeps_all = self.fields.top_logprobs == -1 or self.fields.logprob_token_ids
         return tokens[0] | {"top_logprobs": tokens if keeps_all else tokens[: self.fields.top_logprobs]}

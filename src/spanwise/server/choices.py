@@ -3,11 +3,14 @@
 import time
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 from spanwise.core.outputs import CompletionOutput, Logprob, RequestOutput
+from spanwise.engine.detokenizer import Detokenizer
 from spanwise.engine.generation import GenerationRequest
-from spanwise.prompts.wire import encode_tensor
+from spanwise.engine.logprobs import PackedLogprobs
+from spanwise.prompts.wire import npy_pieces
+from spanwise.server.json_writer import Deferred, Shared, array, base64_json, items, tensor_json
 from spanwise.server.replies import Json, Reply
 from spanwise.server.schemas import GenerationBody, StreamOptions
 from spanwise.server.service import Service
@@ -26,21 +29,25 @@ def narrowed(entry: dict[int, Logprob], top: int) -> dict[int, Logprob]:
     return {token: value for at, (token, value) in pairs if at == 0 or top == -1 or (value.rank or 0) <= top}
 
 
-def scores_json(entries: list[dict[int, Logprob] | None] | list[dict[int, Logprob]], top: int = -1) -> list[Any]:
-    return [
-        entry
-        and {
+def unpacked(entry: Any, detokenizer: Detokenizer | None) -> dict[int, Logprob]:
+    """One position's logprobs, which the server's requests keep packed."""
+    return cast(PackedLogprobs, entry).unpack(detokenizer)
+
+
+def scores_json(entries: list[Any], detokenizer: Detokenizer | None, top: int = -1) -> Deferred:
+    def position(entry: Any) -> Json:
+        return {
             str(token): {"logprob": finite(value.logprob), "rank": value.rank, "decoded_token": value.decoded_token}
-            for token, value in narrowed(entry, top).items()
+            for token, value in narrowed(unpacked(entry, detokenizer), top).items()
         }
-        for entry in entries
-    ]
+
+    return array(items(entry and position(entry) for entry in entries))
 
 
 def hidden_states_json(output: CompletionOutput, body: GenerationBody) -> Any:
     if (states := output.hidden_states) is None:
         return None
-    return encode_tensor(states) if body.encoding_format == "base64" else states.tolist()
+    return base64_json(npy_pieces(states)) if body.encoding_format == "base64" else tensor_json(states)
 
 
 class ChoicesReply(Reply[GenerationRequest]):
@@ -61,6 +68,8 @@ class ChoicesReply(Reply[GenerationRequest]):
         as_ids = body.return_tokens_as_token_ids
         self._tokens_as_ids = service.args.return_tokens_as_token_ids if as_ids is None else as_ids
         self._generated: dict[int, int] = {}
+        self._prompt_scores: dict[GenerationRequest, Shared] = {}
+        self.detokenizer = service.intake.detokenizer
 
     @abstractmethod
     def content(self, request: GenerationRequest, output: CompletionOutput, index: int, is_first: bool) -> Json:
@@ -69,10 +78,13 @@ class ChoicesReply(Reply[GenerationRequest]):
     def opening_chunks(self, request: GenerationRequest, index: int) -> Iterable[Json]:
         return ()
 
-    def prompt_fields(self, request: GenerationRequest) -> Json:
-        top, scores = self.fields.prompt_logprobs, request.prompt_logprobs
+    def prompt_fields(self, request: GenerationRequest, uses: int = 1) -> Json:
+        """`uses` is how often the reply repeats them."""
+        top, scores, shared = self.fields.prompt_logprobs, request.prompt_logprobs, self._prompt_scores
+        if top is not None and scores is not None and request not in shared:
+            shared[request] = Shared(scores_json(scores, self.detokenizer, top).pieces, uses)
         return {
-            "prompt_logprobs": None if top is None or scores is None else scores_json(scores, top),
+            "prompt_logprobs": Deferred(shared[request]) if request in shared else None,
             "prompt_token_ids": request.first.prompt.token_ids if self.fields.return_token_ids else None,
         }
 
@@ -80,8 +92,16 @@ class ChoicesReply(Reply[GenerationRequest]):
         return f"token_id:{token}" if self._tokens_as_ids or decoded is None else decoded
 
     def whole(self, results: list[RequestOutput]) -> Json:
-        choices = [self._choice(at, output) for at, result in enumerate(results) for output in result.outputs]
-        return {**self._envelope, "object": self.whole_object, "choices": choices, "usage": self._total_usage()}
+        choices = array(items(self._choice(at, output) for at, each in enumerate(results) for output in each.outputs))
+        usage = self._usage(self.requests, sum(len(output.token_ids) for each in results for output in each.outputs))
+        return {**self._envelope, "object": self.whole_object, "choices": choices, "usage": usage}
+
+    def is_light(self, prompt_index: int, result: RequestOutput) -> bool:
+        fields, first = self.fields, prompt_index * self.requests[prompt_index].params.n
+        repeats_prompt = fields.echo or fields.return_token_ids or fields.prompt_logprobs is not None
+        if repeats_prompt and any(first + output.index not in self._generated for output in result.outputs):
+            return False
+        return super().is_light(prompt_index, result)
 
     def events(self, prompt_index: int, result: RequestOutput) -> Iterator[Json]:
         request = self.requests[prompt_index]
@@ -92,9 +112,10 @@ class ChoicesReply(Reply[GenerationRequest]):
             choice = self._choice(prompt_index, output)
             yield self._chunk(request, self._generated[index]) | {"choices": [choice]}
 
-    def last_events(self) -> Iterator[Json]:
-        if self._options.include_usage:
-            yield {**self._envelope, "object": self.chunk_object, "choices": [], "usage": self._total_usage()}
+    def last_events(self) -> list[Json]:
+        usage = self._usage(self.requests, sum(self._generated.values()))
+        last = {**self._envelope, "object": self.chunk_object, "choices": [], "usage": usage}
+        return [last] if self._options.include_usage else []
 
     def _choice(self, prompt_index: int, output: CompletionOutput) -> Json:
         request = self.requests[prompt_index]
@@ -113,9 +134,6 @@ class ChoicesReply(Reply[GenerationRequest]):
         if self._options.include_usage:
             chunk["usage"] = self._usage([request], generated) if self._options.continuous_usage_stats else None
         return chunk
-
-    def _total_usage(self) -> Json:
-        return self._usage(self.requests, sum(self._generated.values()))
 
     def _usage(self, requests: list[GenerationRequest], generated: int) -> Json:
         prompt = sum(len(request.first.prompt) for request in requests)

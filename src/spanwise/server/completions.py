@@ -1,7 +1,8 @@
 """/v1/completions."""
 
 from collections.abc import Iterator
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple, cast
 
 from spanwise.core import checks
 from spanwise.core.errors import InvalidInputError
@@ -9,19 +10,18 @@ from spanwise.core.outputs import CompletionOutput, Logprob
 from spanwise.core.spans import Prompt
 from spanwise.engine.detokenizer import TextStream
 from spanwise.engine.generation import GenerationRequest
+from spanwise.engine.logprobs import PackedLogprobs
 from spanwise.prompts.parser import split_prompts
 from spanwise.prompts.wire import decode_tensor, split_tensors
 from spanwise.server import limits
-from spanwise.server.choices import ChoicesReply, finite, narrowed
+from spanwise.server.choices import ChoicesReply, finite, narrowed, unpacked
 from spanwise.server.constraints import constraint_of
+from spanwise.server.json_writer import Shared, array, items, scalar_items
 from spanwise.server.replies import Json
 from spanwise.server.schemas import CompletionBody
 from spanwise.server.service import Service
 
 DEFAULT_MAX_TOKENS = 16
-
-Position = tuple[int, str | None, dict[int, Logprob] | None]
-"""A token, its text, and its scores if it has any."""
 
 
 def prompts_of(
@@ -69,6 +69,15 @@ def complete(service: Service, reply_id: str, body: CompletionBody) -> "Completi
     return CompletionReply(service, reply_id, body, requests)
 
 
+class _Echo(NamedTuple):
+    """What each of a prompt's choices begins with."""
+
+    text: str
+    logprobs: dict[str, Shared]
+    length: int
+    """Of its tokens' text."""
+
+
 class CompletionReply(ChoicesReply):
     whole_object = chunk_object = "text_completion"
     fields: CompletionBody
@@ -78,36 +87,47 @@ class CompletionReply(ChoicesReply):
     ) -> None:
         super().__init__(service, reply_id, body, requests)
         self._offsets: dict[int, int] = {}
+        self._echoes: dict[GenerationRequest, _Echo] = {}
 
     def content(self, request: GenerationRequest, output: CompletionOutput, index: int, is_first: bool) -> Json:
-        echoes = self.fields.echo and is_first
-        text = echo_text(self.service, request.first.prompt) + output.text if echoes else output.text
-        content: Json = {"text": text, "logprobs": None}
+        echo = self._echo(request) if self.fields.echo and is_first else _Echo("", {}, 0)
+        content: Json = {"text": echo.text + output.text, "logprobs": None}
         if output.logprobs is not None:
-            pairs = zip(output.token_ids, output.logprobs, strict=True)
-            generated: list[Position] = [(token, entry[token].decoded_token, entry) for token, entry in pairs]
-            content["logprobs"] = self._logprobs([*self._echoed(request), *generated] if echoes else generated, index)
-        return content | self.prompt_fields(request) if is_first else content
+            texts = [cast(PackedLogprobs, entry).text for entry in output.logprobs]
+            start = self._offsets.get(index, echo.length)
+            runs, self._offsets[index] = self._logprobs(output.token_ids, texts, output.logprobs, start)
+            content["logprobs"] = {name: array(echo.logprobs.get(name, ()), run) for name, run in runs.items()}
+        return content | self.prompt_fields(request, request.params.n) if is_first else content
 
-    def _echoed(self, request: GenerationRequest) -> Iterator[Position]:
-        """The prompt's tokens. Positions from embeddings have none, and are left out."""
-        detokenizer, ids = self.service.intake.detokenizer, request.first.prompt.token_ids
-        stream = detokenizer and TextStream(detokenizer, continues=False)
-        for token, entry in zip(ids, request.prompt_logprobs or [None] * len(ids), strict=True):
-            if token is not None:
-                yield token, stream and stream.add(token), entry and narrowed(entry, self.fields.logprobs or 0)
+    def _echo(self, request: GenerationRequest) -> _Echo:
+        """Positions from embeddings have no token, and are left out."""
+        if request not in self._echoes:
+            params, prompt, runs, length = request.params, request.first.prompt, dict[str, Iterator[bytes]](), 0
+            if params.logprobs is not None or params.logprob_token_ids:
+                pairs = zip(prompt.token_ids, request.prompt_logprobs or [None] * len(prompt), strict=True)
+                ids = [token for token in prompt.token_ids if token is not None]
+                entries = [entry for token, entry in pairs if token is not None]
+                stream = TextStream(self.detokenizer, continues=False) if self.detokenizer else None
+                texts = [stream.add(token) if stream else None for token in ids]
+                runs, length = self._logprobs(ids, texts, entries, 0, self.fields.logprobs or 0)
+            shared = {name: Shared(run, params.n) for name, run in runs.items()}
+            self._echoes[request] = _Echo(echo_text(self.service, prompt), shared, length)
+        return self._echoes[request]
 
-    def _logprobs(self, positions: list[Position], index: int) -> Json:
-        tokens, offsets = [self.token_text(token, text) for token, text, _ in positions], []
-        for text in tokens:
-            offsets.append(self._offsets.get(index, 0))
-            self._offsets[index] = offsets[-1] + len(text)
-        return {
-            "tokens": tokens,
-            "token_logprobs": [entry and finite(entry[token].logprob) for token, _, entry in positions],
-            "top_logprobs": [entry and self._by_text(entry) for _, _, entry in positions],
-            "text_offset": offsets,
+    def _logprobs(
+        self, ids: list[int], texts: list[str | None], entries: list[Any], start: int, top: int = -1
+    ) -> tuple[dict[str, Iterator[bytes]], int]:
+        """These positions' items of each list in `logprobs`, and the offset at which their text ends."""
+        tokens = list(map(self.token_text, ids, texts))
+        *offsets, end = accumulate(map(len, tokens), initial=start)
+        tops = (entry and self._by_text(narrowed(unpacked(entry, self.detokenizer), top)) for entry in entries)
+        runs = {
+            "tokens": scalar_items(tokens),
+            "token_logprobs": scalar_items([entry and finite(entry.logprob) for entry in entries]),
+            "top_logprobs": items(tops),
+            "text_offset": scalar_items(offsets),
         }
+        return runs, end
 
     def _by_text(self, entry: dict[int, Logprob]) -> dict[str, float]:
         found: dict[str, float] = {}

@@ -8,8 +8,14 @@ from starlette.responses import Response
 
 from spanwise.core.errors import EngineStoppedError, InvalidInputError
 
-TYPES = {400: "BadRequestError", 404: "NotFoundError", 500: "InternalServerError", 503: "ServiceUnavailableError"}
-ANTHROPIC_TYPES = {404: "not_found_error", 500: "api_error", 503: "overloaded_error"}
+TYPES = {
+    400: "BadRequestError",
+    404: "NotFoundError",
+    408: "RequestTimeoutError",
+    500: "InternalServerError",
+    503: "ServiceUnavailableError",
+}
+ANTHROPIC_TYPES = {404: "not_found_error", 408: "timeout_error", 500: "api_error", 503: "overloaded_error"}
 
 
 class ApiError(Exception):
@@ -40,7 +46,8 @@ class ApiError(Exception):
     def response(self, path: str = "") -> Response:
         is_anthropic = path.removesuffix("/count_tokens").endswith("/v1/messages")
         body = self.anthropic_body() if is_anthropic else self.body()
-        return json_response(body, self.status, {"Retry-After": "1"} if self.status == 503 else None)
+        headers = {408: {"Connection": "close"}, 503: {"Retry-After": "1"}}
+        return json_response(body, self.status, headers.get(self.status))
 
 
 def encode_json(content: Any) -> bytes:

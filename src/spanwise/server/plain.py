@@ -1,15 +1,16 @@
 """/generate: one prompt in, and the prompt with each completion out."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from spanwise.core.errors import InvalidInputError
-from spanwise.core.outputs import RequestOutput
+from spanwise.core.outputs import CompletionOutput, RequestOutput
 from spanwise.core.sampling_params import RequestOutputKind
 from spanwise.engine.generation import GenerationRequest
 from spanwise.server.choices import hidden_states_json, scores_json
 from spanwise.server.completions import echo_text, max_tokens_of, prompts_of
 from spanwise.server.constraints import constraint_of
-from spanwise.server.errors import encode_json
+from spanwise.server.json_writer import Deferred, array, items, json_pieces
 from spanwise.server.replies import Json, Reply
 from spanwise.server.schemas import GenerateBody
 from spanwise.server.service import Service
@@ -22,7 +23,7 @@ def generate(service: Service, reply_id: str, body: GenerateBody) -> "PlainReply
     requests = service.generation_requests(
         reply_id,
         prompts,
-        body,
+        body.model_copy(update={"echo": True}),  # as it is sized: each text begins with the prompt
         constraint_of(body),
         max_tokens=max_tokens_of(service, body),
         logprobs=body.logprobs,
@@ -42,21 +43,29 @@ class PlainReply(Reply[GenerationRequest]):
         self._fields = body
         self._opening = echo_text(service, requests[0].first.prompt)
 
-    def frame(self, event: Json) -> bytes:
-        return encode_json(event) + b"\n"
+    def frame(self, event: Json) -> Iterator[bytes]:
+        yield from json_pieces(event)
+        yield b"\n"
+
+    def is_light(self, prompt_index: int, result: RequestOutput) -> bool:
+        return False  # each line repeats the prompt
 
     def events(self, prompt_index: int, result: RequestOutput) -> Iterator[Json]:
         yield self.whole([result])
 
     def whole(self, results: list[RequestOutput]) -> Json:
-        (result,), body = results, self._fields
-        reply: Json = {"text": [self._opening + output.text for output in result.outputs]}
+        (result,), body, detokenizer = results, self._fields, self.service.intake.detokenizer
+
+        def each(part: Callable[[CompletionOutput], Any]) -> Deferred:
+            return array(items(map(part, result.outputs)))
+
+        reply: Json = {"text": each(lambda output: self._opening + output.text)}
         if body.return_token_ids or self.service.parser.tokenizer is None:
-            reply["token_ids"] = [output.token_ids for output in result.outputs]
+            reply["token_ids"] = each(lambda output: output.token_ids)
         if result.outputs[0].logprobs is not None:
-            reply["logprobs"] = [scores_json(output.logprobs or []) for output in result.outputs]
+            reply["logprobs"] = each(lambda output: scores_json(output.logprobs or [], detokenizer))
         if result.finished and result.prompt_logprobs is not None:
-            reply["prompt_logprobs"] = scores_json(result.prompt_logprobs)
+            reply["prompt_logprobs"] = scores_json(result.prompt_logprobs, detokenizer)
         if result.finished and body.hidden_states:
-            reply["hidden_states"] = [hidden_states_json(output, body) for output in result.outputs]
+            reply["hidden_states"] = each(lambda output: hidden_states_json(output, body))
         return reply

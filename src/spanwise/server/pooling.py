@@ -1,12 +1,12 @@
 """/v1/embeddings, /pooling and /classify."""
 
-import base64
 import json
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from starlette.responses import Response
 from torch import Tensor
@@ -15,10 +15,11 @@ from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.core.outputs import PoolingOutput, PoolingRequestOutput
 from spanwise.core.pooling_params import PoolingParams
 from spanwise.engine.request import PoolingRequest
-from spanwise.readouts.pooling import Pooling
 from spanwise.server import limits
 from spanwise.server.completions import prompts_of
-from spanwise.server.replies import Json, Reply
+from spanwise.server.json_writer import NUMBERS_A_PIECE, array, base64_json, items, tensor_json
+from spanwise.server.replies import Json, PiecesResponse, Reply
+from spanwise.server.reply_size import claim_pooled
 from spanwise.server.scenes import SceneReply
 from spanwise.server.schemas import ClassifyBody, EmbeddingBody, PoolingBody, PoolingFields
 from spanwise.server.service import Service, reading
@@ -47,24 +48,17 @@ class PooledReply(Reply[PoolingRequest]):
     ) -> None:
         if body.normalize is not None:
             raise unsupported("normalize", "send use_activation")
-        params.use_activation, requests, values = body.use_activation, [], 0
+        params.use_activation, requests = body.use_activation, []
         adapter = service.adapters.find(body.model)
         for index, prompt in enumerate(prompts):
             name = service.request_id(reply_id, index)
-            request = service.intake.pooling_request(name, prompt, params, body.priority, reading(body), adapter)
-            requests.append(request)
-            if isinstance(request.readout, Pooling):
-                recipe = request.readout.recipe
-                values += recipe.width * (len(request.first.prompt) if recipe.poolings == ("all",) else 1)
-            if values > limits.MOST_HIDDEN_VALUES:
-                raise InvalidInputError(
-                    f"The reply would hold over {limits.MOST_HIDDEN_VALUES} numbers: send less input.", "input"
-                )
+            requests.append(service.intake.pooling_request(name, prompt, params, body.priority, reading(body), adapter))
+        claim_pooled(requests)
         super().__init__(service, requests)
         self._id, self._fields, self._model = reply_id, fields, service.adapters.served_name(body.model)
 
     def whole(self, results: Results) -> Json:
-        if not all(result.outputs.data.isfinite().all() for result in results):
+        if not all(np.isfinite(result.outputs.data.numpy()).all() for result in results):
             raise InvalidInputError("The result is not finite: the input's values are too large.", "input")
         tokens = sum(len(result.prompt_token_ids) for result in results)
         usage = {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens}
@@ -76,38 +70,36 @@ class TensorsReply(PooledReply):
     def __init__(
         self, service: Service, reply_id: str, body: EmbeddingBody, task: str | None, kind: str, key: str
     ) -> None:
-        def items(results: Results) -> Json:
-            return {
-                "data": [
-                    {"index": at, "object": kind, key: self._encoded(r.outputs.data)} for at, r in enumerate(results)
-                ]
-            }
+        def data(results: Results) -> Json:
+            rows = ({"index": at, "object": kind, key: self._encoded(r.outputs.data)} for at, r in enumerate(results))
+            return {"data": array(items(rows))}
 
         params = PoolingParams(task=task, dimensions=body.dimensions)
-        super().__init__(service, reply_id, body, _prompts(service, body), params, items)
+        super().__init__(service, reply_id, body, _prompts(service, body), params, data)
         self._format = body
 
     def respond(self, results: Results) -> Response:
         body = self._format
         if not body.encoding_format.startswith("bytes"):
             return super().respond(results)
-        parts, items, start = [self._bytes(result.outputs.data) for result in results], [], 0
-        for index, (part, result) in enumerate(zip(parts, results, strict=True)):
-            place = {"start": start, "end": (start := start + len(part)), "shape": list(result.outputs.data.shape)}
-            items.append({"index": index, "embed_dtype": body.embed_dtype, "endianness": body.endianness, **place})
-        metadata = json.dumps(self.whole(results) | {"data": items})
+        tensors, places, start = [result.outputs.data for result in results], [], 0
+        for index, tensor in enumerate(tensors):
+            end = start + tensor.numel() * DTYPES[body.embed_dtype].itemsize
+            place, start = {"start": start, "end": end, "shape": list(tensor.shape)}, end
+            places.append({"index": index, "embed_dtype": body.embed_dtype, "endianness": body.endianness, **place})
+        metadata = json.dumps(self.whole(results) | {"data": places})
         headers = {"metadata": metadata} if body.encoding_format == "bytes" else None
-        return Response(b"".join(parts), headers=headers, media_type="application/octet-stream")
+        pieces = (piece for tensor in tensors for piece in self._bytes(tensor))
+        return PiecesResponse(pieces, "application/octet-stream", headers)
 
     def _encoded(self, tensor: Tensor) -> Any:
-        if self._format.encoding_format == "float":
-            return tensor.tolist()
-        return base64.b64encode(self._bytes(tensor)).decode() if self._format.encoding_format == "base64" else None
+        return tensor_json(tensor) if self._format.encoding_format == "float" else base64_json(self._bytes(tensor))
 
-    def _bytes(self, tensor: Tensor) -> bytes:
+    def _bytes(self, tensor: Tensor) -> Iterator[bytes]:
         dtype = DTYPES[self._format.embed_dtype]
-        values = tensor.to(dtype).flatten().view(torch.uint8).numpy().reshape(-1, dtype.itemsize)
-        return (values if self._format.endianness in ("native", sys.byteorder) else values[:, ::-1]).tobytes()
+        for part in tensor.flatten().split(NUMBERS_A_PIECE):  # too few for PyTorch to start threads
+            values = part.to(dtype).view(torch.uint8).numpy().reshape(-1, dtype.itemsize)
+            yield (values if self._format.endianness in ("native", sys.byteorder) else values[:, ::-1]).tobytes()
 
 
 def embed(service: Service, reply_id: str, body: EmbeddingBody) -> Response:
@@ -126,16 +118,14 @@ def classify(service: Service, reply_id: str, body: ClassifyBody) -> Response:
     classifier = service.intake.pooler.model.classifier
     labels = classifier.labels if classifier else []
 
-    def items(results: Results) -> Json:
-        rows = [result.outputs.data for result in results]
-        return {
-            "data": [
-                {"index": at, "label": labels[int(row.argmax())], "probs": row.tolist(), "num_classes": len(row)}
-                for at, row in enumerate(rows)
-            ]
-        }
+    def data(results: Results) -> Json:
+        rows = (
+            {"index": at, "label": labels[int(row.argmax())], "probs": row.tolist(), "num_classes": len(row)}
+            for at, row in enumerate(result.outputs.data.numpy() for result in results)
+        )
+        return {"data": array(items(rows))}
 
-    return PooledReply(service, reply_id, body, _prompts(service, body), PoolingParams(task="classify"), items)
+    return PooledReply(service, reply_id, body, _prompts(service, body), PoolingParams(task="classify"), data)
 
 
 def _prompts(service: Service, body: ClassifyBody) -> list[dict[str, Any]]:

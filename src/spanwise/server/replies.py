@@ -1,8 +1,8 @@
-"""Runs a body's requests and sends their results, whole or as a stream, for as long as the client stays."""
+"""Runs a body's requests and sends their results, whole or as a stream."""
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Coroutine, Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 from starlette.responses import Response
@@ -10,14 +10,38 @@ from starlette.types import Receive, Scope, Send
 
 from spanwise.core.logs import logger
 from spanwise.core.outputs import RequestOutput
-from spanwise.engine.background import OutputStream
 from spanwise.engine.generation import GenerationRequest
+from spanwise.engine.output_stream import OutputStream
 from spanwise.engine.request import Request
-from spanwise.server.errors import ApiError, encode_json, json_response
+from spanwise.server.errors import ApiError
+from spanwise.server.json_writer import PIECE, gathered, json_pieces
 from spanwise.server.service import Service
 
 Json = dict[str, Any]
 R = TypeVar("R", bound=Request)
+
+LIGHT_TOKENS = 32  # an output of no more is written on the event loop, which is quicker than a thread
+
+
+class PiecesResponse(Response):
+    """A body that is made on other threads, no faster than its client reads it."""
+
+    def __init__(
+        self, pieces: Iterator[bytes], media_type: str = "application/json", headers: dict[str, str] | None = None
+    ) -> None:
+        """It makes the first chunk at once, so it belongs off the event loop."""
+        super().__init__(gathered(pieces), headers=headers, media_type=media_type)
+        self._rest = pieces if len(self.body) >= PIECE else None
+        if self._rest is not None:
+            del self.headers["content-length"]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._rest is None:
+            return await super().__call__(scope, receive, send)
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        await send({"type": "http.response.body", "body": self.body, "more_body": True})
+        await _send_pieces(self._rest, send)
+        await send({"type": "http.response.body"})
 
 
 class Reply(Response, ABC, Generic[R]):
@@ -32,10 +56,11 @@ class Reply(Response, ABC, Generic[R]):
         self._index_of = {request.id: index for index, request in enumerate(requests)}
 
     @abstractmethod
-    def whole(self, results: list[Any]) -> Json: ...
+    def whole(self, results: list[Any]) -> Json:
+        """The reply, in which large parts are `Deferred`."""
 
     def respond(self, results: list[Any]) -> Response:
-        return json_response(self.whole(results))
+        return PiecesResponse(json_pieces(self.whole(results)))
 
     def events(self, prompt_index: int, result: RequestOutput) -> Iterable[Json]:
         return ()
@@ -46,44 +71,42 @@ class Reply(Response, ABC, Generic[R]):
     def error_events(self, error: ApiError) -> Iterable[Json]:
         return [error.body()]
 
-    def frame(self, event: Json) -> bytes:
-        return b"data: " + encode_json(event) + b"\n\n"
+    def frame(self, event: Json) -> Iterator[bytes]:
+        yield b"data: "
+        yield from json_pieces(event)
+        yield b"\n\n"
+
+    def is_light(self, prompt_index: int, result: RequestOutput) -> bool:
+        """Whether its events are quick to write."""
+        if any(output.hidden_states is not None for output in result.outputs):
+            return False
+        return sum(len(output.token_ids) or 1 for output in result.outputs) <= LIGHT_TOKENS
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service = self.service
-        service.check_room()
-        outputs = service.llm._submit(self.requests)
-        service.open_requests += len(self.requests)
-        sending = self._send_stream(outputs, send) if self._streams else self._send_whole(outputs, scope, receive, send)
-        try:
-            await while_connected(receive, sending)
-        finally:
-            service.open_requests -= len(self.requests)
-            service.background.release(outputs)
-
-    async def _send_whole(self, outputs: OutputStream, scope: Scope, receive: Receive, send: Send) -> None:
-        results = {result.request_id: self._checked(result) async for result in outputs}
-        ordered = [results[request.id] for request in self.requests]
-        response = await asyncio.to_thread(self.respond, ordered)
-        await response(scope, receive, send)
+        with self.service.place_in_queue(len(self.requests)), self.service.running(self.requests) as outputs:
+            if self._streams:
+                return await self._send_stream(outputs, send)
+            results = {result.request_id: self._checked(result) async for result in outputs}
+            response = await asyncio.to_thread(self.respond, [results[request.id] for request in self.requests])
+            await response(scope, receive, send)
 
     async def _send_stream(self, outputs: OutputStream, send: Send) -> None:
         headers = [(b"content-type", self.stream_type), (b"cache-control", b"no-cache")]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
             async for result in outputs:
-                is_large = result.prompt_logprobs or result.outputs[0].hidden_states is not None
-                data = await asyncio.to_thread(self._frames, result) if is_large else self._frames(result)
-                await send({"type": "http.response.body", "body": data, "more_body": True})
-            last = self.last_events()
+                index = self._index_of[result.request_id]
+                await self._send_events(self.events(index, self._checked(result)), send, self.is_light(index, result))
+            await self._send_events(self.last_events(), send, is_light=False)
         except Exception as error:
             if ApiError.of(error).status == 500:
                 logger.exception("A stream failed.")
-            last = self.error_events(ApiError.of(error))
-        await send({"type": "http.response.body", "body": b"".join(map(self.frame, last)) + self.closing})
+            await self._send_events(self.error_events(ApiError.of(error)), send, is_light=True)
+        await send({"type": "http.response.body", "body": self.closing})
 
-    def _frames(self, result: RequestOutput) -> bytes:
-        return b"".join(map(self.frame, self.events(self._index_of[result.request_id], self._checked(result))))
+    async def _send_events(self, events: Iterable[Json], send: Send, is_light: bool) -> None:
+        if events:
+            await _send_pieces((piece for event in events for piece in self.frame(event)), send, is_light)
 
     def _checked(self, result: Any) -> Any:
         request = self.requests[self._index_of[result.request_id]]
@@ -100,17 +123,9 @@ class Reply(Response, ABC, Generic[R]):
         return result
 
 
-async def while_connected(receive: Receive, work: Coroutine[Any, Any, None]) -> None:
-    """Does the work, or cancels it when the client leaves."""
-    tasks = [asyncio.create_task(work), asyncio.create_task(_disconnection(receive))]
-    try:
-        for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
-            task.result()
-    finally:
-        for task in tasks:
-            task.cancel()
-
-
-async def _disconnection(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+async def _send_pieces(pieces: Iterator[bytes], send: Send, is_light: bool = False) -> None:
+    while chunk := gathered(pieces) if is_light else await asyncio.to_thread(gathered, pieces):
+        await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        if len(chunk) < PIECE:
+            return
+        is_light = False

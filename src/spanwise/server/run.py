@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import gc
 import logging
+import os
 import signal
 import socket
 import ssl
+import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
 
@@ -20,28 +21,45 @@ from spanwise.engine.async_llm import AsyncLLM
 from spanwise.engine.request_logger import RequestLogger
 from spanwise.server import playground
 from spanwise.server.app import build_app
+from spanwise.server.connections import Acceptor
 from spanwise.server.processors import ProcessorRegistry
 from spanwise.server.service import Service
 
-SECONDS_FOR_LAST_ERRORS = 3
-PARSING_THREADS = 32
+SECONDS_FOR_A_STEP, SECONDS_FOR_LAST_ERRORS, SECONDS_TO_EXIT = 1, 3, 5  # after --shutdown-timeout
 
 
 class _DrainingServer(uvicorn.Server):
     """When time is up it stops the engine, so that what is still open ends with an error object."""
 
-    def __init__(self, config: uvicorn.Config, llm: AsyncLLM, seconds: int) -> None:
+    def __init__(self, config: uvicorn.Config, service: Service, listener: socket.socket) -> None:
         super().__init__(config)
-        self._llm, self._seconds = llm, seconds
+        self._service, self._listener = service, listener
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        # Parsing may wait on a URL or decode an image, and the default handful of threads would soon all be taken.
-        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(PARSING_THREADS))
-        await super().startup(sockets)
+        await super().startup([])
+        acceptor = Acceptor(self, self._service)
+        self._accepting = asyncio.create_task(acceptor.accept(self._listener))
+        self._sweeping = asyncio.create_task(acceptor.sweep())
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().call_later(self._seconds, self._llm.shutdown)
-        await super().shutdown(sockets)
+        seconds = self._service.args.shutdown_timeout
+        last_resort = threading.Timer(seconds + SECONDS_TO_EXIT, _exit_now)
+        last_resort.daemon = True
+        last_resort.start()
+        self._accepting.cancel()
+        await asyncio.wait([self._accepting])
+        asyncio.get_running_loop().call_later(seconds, self._stop_engine)
+        await super().shutdown([self._listener])
+        self._stop_engine()
+
+    def _stop_engine(self) -> None:
+        self._service.refuse_unqueued()
+        self._service.llm.shutdown(SECONDS_FOR_A_STEP)
+
+
+def _exit_now() -> None:
+    logger.warning("Some thread has not ended within --shutdown-timeout, so the server exits without it.")
+    os._exit(0)
 
 
 def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
@@ -62,7 +80,7 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
         )
         logging.getLogger("uvicorn.access").addFilter(playground.is_worth_logging)
         gc.freeze()  # a full collection would otherwise walk all of PyTorch's objects, and stall every stream
-        server = _DrainingServer(config, service.llm, args.shutdown_timeout)
+        server = _DrainingServer(config, service, listener)
         # uvicorn drains, then raises the signal again for the handler that it found: with this one, we exit with 0.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         listener.listen(config.backlog)
@@ -73,14 +91,17 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
             f"[{host}]" if ":" in host else host,
             port,
         )
-        server.run([listener])
+        server.run()
 
 
 @contextlib.contextmanager
 def start_service(engine_args: EngineArgs, args: ServerArgs, processors: ProcessorRegistry) -> Iterator[Service]:
     request_logger = RequestLogger(args.max_log_len) if args.enable_log_requests else None
-    with contextlib.closing(AsyncLLM(engine_args, request_logger=request_logger)) as llm:
+    llm = AsyncLLM(engine_args, request_logger=request_logger)
+    try:
         yield Service(llm, args, processors)
+    finally:
+        llm.shutdown(SECONDS_FOR_A_STEP)
 
 
 def _bind(args: ServerArgs) -> socket.socket:

@@ -126,7 +126,7 @@ class GenerationBody(Body, ReadingFields, SamplingFields):
     stream_options: StreamOptions | None = None
     echo: bool = False
     priority: int = 0
-    cache_salt: str | None = Field(None, min_length=1)
+    cache_salt: str | None = Field(None, min_length=1, max_length=limits.MAX_SALT_CHARACTERS)
     request_id: str | None = Field(None, max_length=limits.MOST_ID_CHARACTERS)
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool | None = None
@@ -214,7 +214,7 @@ class PoolingFields(Body, ReadingFields):
     use_activation: bool | None = None
     normalize: Any = Field(None, description="Refused: send use_activation.")
     priority: int = 0
-    cache_salt: str | None = Field(None, min_length=1)
+    cache_salt: str | None = Field(None, min_length=1, max_length=limits.MAX_SALT_CHARACTERS)
     request_id: str | None = Field(None, max_length=limits.MOST_ID_CHARACTERS)
 
 

@@ -1,33 +1,38 @@
 """What the routes share: the engine, the operator's settings, and the way from a body to requests."""
 
+import asyncio
+import contextlib
 import copy
 import itertools
 import math
 import time
 import uuid
-from collections.abc import Collection
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Collection, Iterator, Sequence
+from typing import Any
 
 from starlette.requests import Request as HttpRequest
 
 from spanwise.core import checks
+from spanwise.core.budget import Budget
 from spanwise.core.errors import InvalidInputError
-from spanwise.core.sampling_params import RequestOutputKind, SamplingParams
+from spanwise.core.sampling_params import RequestOutputKind, SamplingParams, list_sizes
 from spanwise.core.server_args import ServerArgs
 from spanwise.engine.async_llm import AsyncLLM
+from spanwise.engine.background import SHUT_DOWN
+from spanwise.engine.detokenizer import Detokenizer
 from spanwise.engine.generation import GenerationRequest
+from spanwise.engine.output_stream import OutputStream
+from spanwise.engine.request import Request
 from spanwise.engine.request_logger import RequestLogger
 from spanwise.prompts.chat import Conversation
 from spanwise.server import limits
 from spanwise.server.adapters import ServedAdapters
-from spanwise.server.bodies import BodyReader
 from spanwise.server.constraints import Constraint, naming
 from spanwise.server.errors import ApiError
 from spanwise.server.metrics import Metrics
 from spanwise.server.processors import ProcessorRegistry
-from spanwise.server.schemas import Body, GenerationBody, ReadingFields, SamplingFields, TemplateFields
-
-B = TypeVar("B", bound=Body)
+from spanwise.server.reply_size import claim_generated
+from spanwise.server.schemas import GenerationBody, ReadingFields, SamplingFields, TemplateFields
 
 
 class Service:
@@ -41,19 +46,65 @@ class Service:
         self.output_logger = RequestLogger(args.max_log_len) if args.enable_log_outputs else None
         self.created = int(time.time())
         self.open_requests = 0
-        self._processors, self._bodies = processors, BodyReader(args.max_body_bytes)
-        self._serials = itertools.count()
+        self.budget, self.preparer = Budget(llm._budget.size), llm._preparer
+        self._processors, self._serials = processors, itertools.count()
+        self._unqueued: set[asyncio.Timeout] = set()
 
-    async def read(self, request: HttpRequest, schema: type[B]) -> B:
-        body = await self._bodies.read(request, schema)
-        self.adapters.find(body.model)
-        return body
+    @property
+    def sickness(self) -> str | None:
+        """Why the engine can take no request, if it cannot."""
+        if not self.llm.is_running:
+            return self.background.stop_cause or SHUT_DOWN
+        return self.background.engine.watchdog.complaint
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether requests wait for memory, or are refused for a full queue."""
+        return bool(self.budget.waiting) or self.open_requests >= self.args.max_queued_requests
 
     def check_room(self) -> None:
-        if not self.llm.is_running:
-            raise ApiError(503, self.background.stop_cause or "The engine was shut down.")
+        if sickness := self.sickness:
+            raise ApiError(503, sickness)
         if self.open_requests >= self.args.max_queued_requests:
             raise ApiError(503, f"The queue is full, with {self.open_requests} prompts open: retry shortly.")
+
+    @contextlib.contextmanager
+    def place_in_queue(self, prompts: int) -> Iterator[None]:
+        """Counts them as open, unless the queue is full."""
+        self.check_room()
+        self.open_requests += prompts
+        try:
+            yield
+        finally:
+            self.open_requests -= prompts
+
+    @contextlib.contextmanager
+    def running(self, requests: Sequence[Request]) -> Iterator[OutputStream]:
+        """Gives them to the engine, and stops whatever is left of them afterwards."""
+        outputs = self.llm._submit(requests)
+        try:
+            yield outputs
+        finally:
+            self.background.release(outputs)
+
+    @contextlib.asynccontextmanager
+    async def until_closed(self) -> AsyncIterator[None]:
+        """For a request that the engine does not have yet, and so cannot end at shutdown."""
+        self._unqueued.add(deadline := asyncio.timeout(None))
+        try:
+            async with deadline:
+                yield
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            raise ApiError(503, SHUT_DOWN) from None
+        finally:
+            self._unqueued.discard(deadline)
+
+    def refuse_unqueued(self) -> None:
+        """Ends each of those with a 503."""
+        while self._unqueued:
+            self._unqueued.pop().reschedule(0)
 
     def check_stops(self, field: str, stops: str | list[str] | None) -> None:
         if isinstance(stops, list) and len(stops) > (most := self.args.max_stop_strings):
@@ -110,45 +161,29 @@ class Service:
             raise checks.invalid(field, f"at most {limits.MOST_CHOICES} over all the prompts", params.width)
         _check_list_sizes(params, len(prompts))
 
-        requests, adapter = [], self.adapters.find(body.model)
+        requests, adapter, detokenizer = [], self.adapters.find(body.model), self._keeping(markers)
         for index, prompt in enumerate(prompts):
             params.logits_processors = [
                 self._processors.build(call, self.parser.tokenizer) for call in body.logits_processors
             ]
             name, salted = self.request_id(reply_id, index), prompt | {"cache_salt": body.cache_salt}
             with naming(constraint):
-                request = self.intake.request(name, salted, params, body.priority, reading(body), adapter)
-            requests.append(self._keeping(markers, request))
-        self._check_hidden_size(requests, params)
+                options = body.priority, reading(body), adapter, detokenizer
+                requests.append(self.intake.request(name, salted, params, *options, packs_logprobs=True))
+        slots = self.background.engine.capacity.max_sequences
+        claim_generated(requests, body, self.parser.hidden_size, slots, max_text=self.budget.size)
         return requests
 
     def request_id(self, reply_id: str, index: int) -> str:
         """Clients choose reply ids, and may repeat them."""
         return f"{reply_id}-{index}-{next(self._serials)}"
 
-    def _keeping(self, markers: Collection[str], request: GenerationRequest) -> GenerationRequest:
-        """The request, made to write these special tokens into its text, and still to skip the others."""
+    def _keeping(self, markers: Collection[str]) -> Detokenizer | None:
+        """A detokenizer that writes these special tokens into the text, and still skips the others."""
         tokenizer, detokenizer = self.parser.tokenizer, copy.copy(self.intake.detokenizer)
-        if tokenizer is None or detokenizer is None:
-            return request
-        ids = set(tokenizer.convert_tokens_to_ids(markers)) - {tokenizer.unk_token_id}
-        if not (kept := ids & detokenizer.special_ids):
-            return request
-        detokenizer.special_ids -= kept
-        return type(request)(request.first, request.params, detokenizer, request.lora_request)
-
-    def _check_hidden_size(self, requests: list[GenerationRequest], params: SamplingParams) -> None:
-        if params.hidden_states is None:
-            return
-        most = self.parser.max_model_len
-        lengths = [
-            min(most, len(r.first.prompt) + (most if params.max_tokens is None else params.max_tokens))
-            for r in requests
-        ]
-        rows = (sum(lengths) if params.hidden_states == "all" else len(requests)) * params.width
-        if (values := rows * len(params.hidden_layers or [0]) * self.parser.hidden_size) > limits.MOST_HIDDEN_VALUES:
-            message = f"hidden_states would hold up to {values} numbers, and the limit is {limits.MOST_HIDDEN_VALUES}"
-            raise InvalidInputError(f"{message}: ask for fewer tokens, layers or samples.", "hidden_states")
+        if tokenizer is not None and detokenizer is not None:
+            detokenizer.special_ids -= set(tokenizer.convert_tokens_to_ids(markers)) - {tokenizer.unk_token_id}
+        return detokenizer
 
 
 def reading(body: ReadingFields) -> dict[str, Any]:
@@ -160,9 +195,7 @@ def reply_id(prefix: str, request: HttpRequest, chosen: str | None) -> str:
 
 
 def _check_list_sizes(params: SamplingParams, prompts: int) -> None:
-    sizes = {name: len(getattr(params, name) or ()) for name in ("allowed_token_ids", "stop_token_ids", "logit_bias")}
-    sizes["bad_words"] = sum(map(len, params.bad_words or ()))
-    for name, size in sizes.items():
+    for name, size in list_sizes(params).items():
         if size * prompts > limits.MOST_LISTED_OVER_PROMPTS:
             raise InvalidInputError(f"{name} is too long for {prompts} prompts: send fewer of either.", name)
 

@@ -2,12 +2,15 @@
 
 from starlette.responses import Response
 
-from spanwise.core import checks
+from spanwise.core import checks, preparation
 from spanwise.core.errors import InvalidInputError
 from spanwise.prompts.parser import Reading
-from spanwise.server.errors import json_response
+from spanwise.server.json_writer import array, json_pieces, scalar_items
+from spanwise.server.replies import PiecesResponse
 from spanwise.server.schemas import DetokenizeBody, TokenizeBody
 from spanwise.server.service import Service, reading
+
+BYTES_A_STRING = 200  # for each token that is turned into text
 
 
 def tokenize(service: Service, reply_id: str, body: TokenizeBody) -> Response:
@@ -19,14 +22,14 @@ def tokenize(service: Service, reply_id: str, body: TokenizeBody) -> Response:
     strings = None
     if body.return_token_strs:
         tokenizer = parser.require_tokenizer("return_token_strs", "leave it out")
-        strings = [None if token is None else tokenizer.convert_ids_to_tokens(token) for token in ids]
-    return json_response(
-        {"count": len(ids), "max_model_len": parser.max_model_len, "tokens": ids, "token_strs": strings}
-    )
+        preparation.hold(len(ids) * BYTES_A_STRING, "return_token_strs")
+        strings = array(scalar_items([None if id is None else tokenizer.convert_ids_to_tokens(id) for id in ids]))
+    reply = {"count": len(ids), "max_model_len": parser.max_model_len, "tokens": array(scalar_items(ids))}
+    return PiecesResponse(json_pieces(reply | {"token_strs": strings}))
 
 
 def detokenize(service: Service, reply_id: str, body: DetokenizeBody) -> Response:
     tokenizer = service.parser.require_tokenizer("/detokenize", "decode on the client")
-    return json_response(
-        {"prompt": tokenizer.decode(checks.token_ids("tokens", body.tokens, service.parser.vocab_size))}
-    )
+    preparation.hold(len(body.tokens) * BYTES_A_STRING, "tokens")
+    text = tokenizer.decode(checks.token_ids("tokens", body.tokens, service.parser.vocab_size))
+    return PiecesResponse(json_pieces({"prompt": text}))

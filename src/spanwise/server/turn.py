@@ -56,6 +56,7 @@ def take_turn(service: Service, reply_id: str, body: ChatBody) -> Turn:
 def plan_turn(service: Service, body: ChatBody) -> Plan:
     tokenizer = service.parser.require_tokenizer("messages")
     offer, constraint, conversation = offer_of(body), constraint_of(body), service.conversation(body.messages, body)
+    conversation.checked_length(tokenizer)  # before a grammar is written from its tools
     template = conversation.template(tokenizer)
     form, markers = AnswerForm(shows_reasoning=body.include_reasoning), tuple[str, ...]()
     if offer is None:

@@ -66,6 +66,10 @@ class Actors:
             self._result(self._pings.index(ping), ping)
         self._pings = self._pings if waiting else []
 
+    def interrupt(self, stalled_only: bool = False) -> None:
+        for actor in () if stalled_only else self._actors:  # on another machine, a stall looks like a slow step
+            self._release(self._ray.kill, actor)
+
     def close(self) -> None:
         self._held.close()
 

@@ -1,5 +1,6 @@
 """The caller's side of the ranks."""
 
+import os
 import threading
 import weakref
 from collections.abc import Iterator
@@ -36,6 +37,9 @@ class Launcher(Protocol):
     def check(self) -> None:
         """Raises `EngineStoppedError` if a rank has died."""
 
+    def interrupt(self, stalled_only: bool = False) -> None:
+        """Kills the ranks, or those known to have stalled, so that a call ends. Any thread may do so at any time."""
+
     def close(self) -> None: ...
 
 
@@ -50,7 +54,8 @@ class RankGroup:
         self._launcher: Launcher = kind(args, loaded)
         self.failure: str | None = None
         self._closed, self._turn, self._device = threading.Event(), threading.RLock(), loaded.kernels.device
-        self._close = weakref.finalize(self, _close, self._launcher, self._closed, self._turn)
+        self._close = weakref.finalize(self, _close, self._launcher, self._closed, self._turn, os.getpid())
+        self._owner = os.getpid()
         self._sent: tuple[Adapter, ...] = ()
         self._copies: list[tuple[int, int]] = []
         with self._closing_on_failure():
@@ -66,15 +71,22 @@ class RankGroup:
         with self._turn:
             self._close()
 
+    def interrupt(self) -> None:
+        if not self._closed.is_set():
+            self._launcher.interrupt()
+
     def check(self) -> None:
-        """Ends the others if one has died."""
-        with self._turn:
+        """Ends the others if one has died or stalled."""
+        self._launcher.interrupt(stalled_only=True)
+        if self._turn.acquire(blocking=False):  # or a call is under way, and will notice
             try:
                 if not self._closed.is_set():
                     self._launcher.check()
             except Exception as error:
                 logger.error("%s", error)
                 self._fail(error)
+            finally:
+                self._turn.release()
 
     def copy(self, copies: tuple[tuple[int, int], ...]) -> None:
         """They are made before the next pass."""
@@ -84,6 +96,8 @@ class RankGroup:
         self, rows: Tensor, columns: list[list[int]], layers: tuple[int, ...], adapters: tuple[Adapter, ...]
     ) -> list[Tensor]:
         """As `Passes`."""
+        if os.getpid() != self._owner:
+            raise EngineStoppedError("The ranks belong to the process that this was forked from: load the model here.")
         try:
             with self._turn, self._closing_on_failure():
                 if self._closed.is_set():
@@ -138,14 +152,15 @@ def _plan_for_cpus(args: EngineArgs, shape: ModelShape) -> Capacity:
     return plan_capacity(args, held)
 
 
-def _close(launcher: Launcher, closed: threading.Event, turn: "threading.RLock") -> None:
-    with turn:
-        closed.set()
-        launcher.close()
+def _close(launcher: Launcher, closed: threading.Event, turn: "threading.RLock", owner: int) -> None:
+    if os.getpid() == owner:  # a forked child must leave its parent's ranks alone
+        with turn:
+            closed.set()
+            launcher.close()
 
 
 def _watch(reference: "weakref.ref[RankGroup]", closed: threading.Event) -> None:
-    """Notices a death while the engine is idle."""
+    """Notices a death while the engine is idle, and a stall at any time."""
     while not closed.wait(WATCH_SECONDS) and (group := reference()) is not None:
         group.check()
         del group  # or it could never be collected

@@ -7,9 +7,12 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
+
+import psutil
 
 from spanwise.core import machine
 from spanwise.core.engine_args import EngineArgs
@@ -19,6 +22,7 @@ from spanwise.runner.ranks.rank import Rank
 from spanwise.runner.ranks.sizes import check_devices, local_devices
 
 SECONDS_TO_DIE = 0.2  # a rank's peers may notice its death before its parent can
+SECONDS_TO_STALL = 10  # stopped, as by SIGSTOP. A profiler stops a process for far less
 
 
 class Processes:
@@ -34,6 +38,8 @@ class Processes:
             "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
         }
         self._links, self._processes = list[Connection](), list[subprocess.Popen[bytes]]()
+        self._stopped_since: dict[int, float] = {}
+        self._stalled: int | None = None
         for rank in range(size):
             near, far = socket.socketpair()
             with far:
@@ -71,7 +77,21 @@ class Processes:
             raise
         return [results[link] for link in self._links]
 
+    def interrupt(self, stalled_only: bool = False) -> None:
+        now = time.monotonic()
+        for rank, process in enumerate(self._processes):
+            if not _is_stopped(process):
+                self._stopped_since.pop(rank, None)
+            elif now - self._stopped_since.setdefault(rank, now) > SECONDS_TO_STALL:
+                self._stalled = rank
+        if self._stalled is not None or not stalled_only:
+            for process in self._processes:
+                process.kill()
+
     def check(self) -> None:
+        if self._stalled is not None:
+            cause = f"Rank {self._stalled} was suspended for over {SECONDS_TO_STALL} seconds"
+            raise EngineStoppedError(f"{cause}, so the engine has stopped: start it again.")
         for rank, process in enumerate(self._processes):
             if (status := process.poll()) is not None:
                 end = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
@@ -83,6 +103,12 @@ class Processes:
         for process, link in zip(self._processes, self._links, strict=True):
             process.communicate()
             link.close()
+
+
+def _is_stopped(process: subprocess.Popen[bytes]) -> bool:
+    with suppress(psutil.Error):
+        return process.returncode is None and psutil.Process(process.pid).status() == psutil.STATUS_STOPPED
+    return False
 
 
 def _serve(rank: int, size: int, link: Connection) -> None:

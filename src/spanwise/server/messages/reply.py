@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pydantic_core import from_json
 from starlette.responses import Response
 
+from spanwise.prompts.parser import Reading
 from spanwise.server.blocks import Block, BlocksReply
 from spanwise.server.errors import ApiError, json_response
 from spanwise.server.messages.body import CountTokensBody, MessagesBody, translated
@@ -20,7 +21,7 @@ DELTAS = {
 
 
 def count_tokens(service: Service, reply_id: str, body: CountTokensBody) -> Response:
-    prompt = service.parser.read(plan_turn(service, translated(body)).conversation)
+    prompt = service.parser.read(plan_turn(service, translated(body)).conversation, Reading())
     adapter = service.intake.adapters.load(service.adapters.find(body.model))
     return json_response({"input_tokens": len(prompt) + len((adapter and adapter.opening) or ())})
 

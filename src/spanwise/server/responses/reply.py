@@ -36,7 +36,7 @@ class ResponsesReply(BlocksReply):
             "usage": self.ending and self._usage(),
         }
 
-    def frame(self, event: Json) -> bytes:
+    def frame(self, event: Json) -> Iterator[bytes]:
         return super().frame(event | {"sequence_number": next(self._numbers)})
 
     def begun(self) -> Iterator[Json]:

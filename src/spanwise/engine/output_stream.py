@@ -1,0 +1,80 @@
+"""Carries outputs from the engine's thread to a task that may read them slowly."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+from spanwise.core.outputs import CompletionOutput, Output, RequestOutput
+from spanwise.engine.request import Request
+
+MAX_UNREAD_OUTPUTS = 64  # beyond one for each request. Further deltas are joined, as each takes a kilobyte
+
+
+class OutputStream:
+    """The outputs of some requests, in the order made. It belongs to the event loop that made it."""
+
+    def __init__(self, requests: Sequence[Request]) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.unfinished = {request.id for request in requests}
+        self.on_finished: Callable[[], None] = lambda: None
+        """Called when a request's last output arrives, whether or not anyone is reading."""
+        self._cumulative = {request.id for request in requests if request.is_cumulative}
+        self._items: deque[Output | Exception] = deque()
+        self._unread: dict[str, tuple[RequestOutput, dict[int, CompletionOutput]]] = {}
+        """Each request's newest output if that is unread, with its choices by index."""
+        self._arrived = asyncio.Event()
+
+    def put(self, item: Output | Exception) -> None:
+        if not (isinstance(item, RequestOutput) and self._merge(item)):
+            self._items.append(item)
+            self._arrived.set()
+        if isinstance(item, Exception) or item.finished:
+            self.on_finished()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        if not self.unfinished:
+            raise StopAsyncIteration
+        if self._items:
+            await asyncio.sleep(0)  # or a backlog would hold the event loop until it was gone
+        while not self._items:
+            self._arrived.clear()
+            await self._arrived.wait()
+        if isinstance(item := self._items.popleft(), Exception):
+            raise item
+        if item.request_id in self._unread and self._unread[item.request_id][0] is item:
+            del self._unread[item.request_id]
+        if item.finished:
+            self.unfinished.discard(item.request_id)
+        return item
+
+    def _merge(self, new: RequestOutput) -> bool:
+        """Makes it part of its request's unread output, if that is outdated by it or the reader is far behind."""
+        is_cumulative = new.request_id in self._cumulative
+        is_behind = len(self._items) >= MAX_UNREAD_OUTPUTS + len(self.unfinished)
+        if new.request_id not in self._unread or not (is_cumulative or is_behind):
+            self._unread[new.request_id] = new, {} if is_cumulative else {each.index: each for each in new.outputs}
+            return False
+        old, choices = self._unread[new.request_id]
+        if is_cumulative:
+            vars(old).update(vars(new))
+            return True
+        old.finished, old.metrics = new.finished, new.metrics
+        for delta in new.outputs:
+            if (choice := choices.setdefault(delta.index, delta)) is delta:
+                old.outputs.append(delta)
+            else:
+                _extend(choice, delta)
+        return True
+
+
+def _extend(choice: CompletionOutput, delta: CompletionOutput) -> None:
+    choice.text += delta.text
+    choice.token_ids += delta.token_ids
+    if choice.logprobs is not None:
+        choice.logprobs += delta.logprobs or []
+    choice.cumulative_logprob, choice.hidden_states = delta.cumulative_logprob, delta.hidden_states
+    choice.finish_reason, choice.stop_reason = delta.finish_reason, delta.stop_reason

@@ -1,0 +1,46 @@
+"""Tells a slow step from one that is stuck."""
+
+import time
+
+from spanwise.core.config import Capacity
+from spanwise.core.engine_args import EngineArgs
+from spanwise.core.step import Step
+from spanwise.runner.loading import LoadedModel
+
+CPU_SECONDS, GPU_SECONDS = 20, 120  # for any step. On a GPU it may have to compile kernels first
+TOWER_SECONDS = 60
+CPU_OPERATIONS, GPU_OPERATIONS = 1e9, 1e12  # a second: far fewer than the slowest core, or GPU, manages
+
+
+class Watchdog:
+    """The engine's thread runs each step inside it, and any thread may ask for its `complaint`."""
+
+    def __init__(self, args: EngineArgs, model: LoadedModel, capacity: Capacity) -> None:
+        shape, on_gpu = model.shape, model.kernels.device.type == "cuda" or args.ranks_are_actors
+        self._is_fixed, self._break_even = args.step_timeout is not None, capacity.attention_break_even
+        self._least = args.step_timeout or (GPU_SECONDS if on_gpu else CPU_SECONDS)
+        speed = GPU_OPERATIONS if model.kernels.device.type == "cuda" else CPU_OPERATIONS
+        self._seconds_a_row = 24 * shape.layers * shape.hidden_size**2 / speed
+        self._step: tuple[float, float] | None = None
+        """When the step in hand began, and how long it may take."""
+
+    @property
+    def complaint(self) -> str | None:
+        """What is wrong, while a step is overdue."""
+        if (step := self._step) is None or (seconds := time.monotonic() - step[0]) <= step[1]:
+            return None
+        remedy = "If it is only slow, raise --step-timeout."
+        return f"The engine seems stuck: a step has run for {seconds:.0f} seconds. {remedy}"
+
+    def allow(self, step: Step) -> None:
+        """Gives the step in hand time for its work."""
+        if self._step is not None and not self._is_fixed:
+            rows = sum(run.length * (1 + run.start / self._break_even) for run in step.runs)
+            extra = rows * self._seconds_a_row + (step.preparing is not None) * TOWER_SECONDS
+            self._step = self._step[0], self._least + extra
+
+    def __enter__(self) -> None:
+        self._step = time.monotonic(), self._least
+
+    def __exit__(self, *error: object) -> None:
+        self._step = None

@@ -1,0 +1,114 @@
+"""Writes JSON a piece at a time, so that a large reply is never in memory whole and never holds the GIL for long."""
+
+import base64
+import itertools
+import secrets
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from pydantic_core import to_json
+from torch import Tensor
+
+PIECE = 1 << 18
+NUMBERS_A_PIECE = 1 << 14
+
+_MARK = secrets.token_hex(16)
+"""Stands for a deferred value. No user can guess it."""
+
+
+class Deferred:
+    """A JSON value whose text is made as it is sent."""
+
+    def __init__(self, pieces: Iterable[bytes]) -> None:
+        self.pieces = pieces
+
+
+class Shared:
+    """Pieces that are made once, for several choices that each repeat them."""
+
+    def __init__(self, pieces: Iterable[bytes], uses: int) -> None:
+        self._source, self._uses, self._made = iter(pieces), uses, list[bytes]()
+
+    def __iter__(self) -> Iterator[bytes]:
+        self._uses -= 1
+        made = self._made
+        if not self._uses:
+            self._made = []
+        yield from made
+        while piece := gathered(self._source):
+            if self._uses:
+                made.append(piece)
+            yield piece
+
+
+def json_pieces(content: Any) -> Iterator[bytes]:
+    """Its text. `Deferred` values may stand anywhere in it."""
+    deferred: list[Deferred] = []
+
+    def mark(value: Deferred) -> str:
+        deferred.append(value)
+        return _MARK
+
+    text = to_json(content, inf_nan_mode="null", fallback=mark)
+    first, *rest = text.split(f'"{_MARK}"'.encode()) if deferred else [text]
+    yield first
+    for value, following in zip(deferred, rest, strict=True):
+        yield from value.pieces
+        yield following
+
+
+def items(values: Iterable[Any]) -> Iterator[bytes]:
+    """A run of an array's items, each after a comma."""
+    for value in values:
+        yield b","
+        yield from json_pieces(value)
+
+
+def array(*runs: Iterable[bytes]) -> Deferred:
+    """Of these runs of `items`, end to end."""
+
+    def pieces() -> Iterator[bytes]:
+        body = itertools.chain(*runs)
+        yield b"[" + next(body, b",")[1:]
+        yield from body
+        yield b"]"
+
+    return Deferred(pieces())
+
+
+def scalar_items(values: list[Any]) -> Iterator[bytes]:
+    """`items`, but faster, for numbers and short strings."""
+    for at in range(0, len(values), NUMBERS_A_PIECE):
+        yield b"," + to_json(values[at : at + NUMBERS_A_PIECE], inf_nan_mode="null")[1:-1]
+
+
+def tensor_json(tensor: Tensor) -> Any:
+    """As nested lists."""
+    if tensor.numel() <= NUMBERS_A_PIECE:
+        return tensor.tolist()
+    if (rows := NUMBERS_A_PIECE // tensor[0].numel()) == 0:
+        return array(items(map(tensor_json, tensor)))
+    return array(piece for part in tensor.split(rows) for piece in scalar_items(part.tolist()))
+
+
+def base64_json(data: Iterable[bytes]) -> Deferred:
+    def pieces() -> Iterator[bytes]:
+        rest = b""
+        yield b'"'
+        for piece in data:
+            rest += piece
+            yield base64.b64encode(rest[: (whole := len(rest) - len(rest) % 3)])
+            rest = rest[whole:]
+        yield base64.b64encode(rest) + b'"'
+
+    return Deferred(pieces())
+
+
+def gathered(pieces: Iterator[bytes]) -> bytes:
+    """The next pieces joined. It is shorter than `PIECE` only at the end."""
+    chunk = bytearray()
+    for piece in pieces:
+        chunk += piece
+        if len(chunk) >= PIECE:
+            break
+    return bytes(chunk)

@@ -1,0 +1,107 @@
+"""Sizes a reply before its requests are queued: the most memory that it can take, and about how long it is as JSON."""
+
+from collections import Counter
+
+from spanwise.core import preparation
+from spanwise.core.errors import InvalidInputError
+from spanwise.engine.generation import GenerationRequest
+from spanwise.engine.request import PoolingRequest
+from spanwise.readouts.pooling import Pooling
+from spanwise.readouts.sampling import FORKS_A_STEP, Sampler
+from spanwise.server import limits
+from spanwise.server.schemas import GenerationBody
+
+# Bytes of memory.
+CHOICE = 3 << 10
+TOKEN = 64  # its id and its text, in the sequence and in the output
+POSITION, PACKED_SCORE = 200, 12  # of logprobs
+UNPACKED_SCORE = 100  # while a step hands it over
+TENSOR = 700  # beside its numbers
+
+# Bytes of JSON.
+SCORE_TEXT, ID_TEXT, FLOAT_TEXT = 80, 7, 19
+
+
+class _Size:
+    """By the field that asks for each part, so that a refusal can name the largest."""
+
+    def __init__(self) -> None:
+        self.memory, self.text = Counter[str](), Counter[str]()
+
+    def claim(self, max_text: int) -> None:
+        if (length := self.text.total()) > max_text:
+            field = self.text.most_common(1)[0][0]
+            raise InvalidInputError(
+                f"With this {field}, the reply would be about {length >> 20} MiB long, and the limit is "
+                f"{max_text >> 20}: ask for less, or raise --request-memory-bytes.",
+                field,
+            )
+        preparation.hold(self.memory.total(), self.memory.most_common(1)[0][0])
+
+
+def claim_generated(
+    requests: list[GenerationRequest], body: GenerationBody, hidden_size: int, slots: int, max_text: int
+) -> None:
+    """As if every choice ran to its `max_tokens`. `slots` is how many sequences run at once."""
+    size, hidden_values, live = _Size(), 0, 0
+    for request in requests:
+        params, prompt, sampler = request.params, request.first.prompt, Sampler.of(request.first)
+        # A search holds the live beams, their children and the best that have ended.
+        kept, tokens = params.width * (3 if params.use_beam_search else 1), sampler.plan.max_tokens
+        size.memory["n"] += kept * CHOICE
+        # One choice's tokens are not counted: they take far less than its KV cache, and seldom reach `max_tokens`.
+        size.memory["max_tokens"] += (kept - (request is requests[0])) * tokens * TOKEN
+        running = min(kept, 2 * slots + FORKS_A_STEP - live)
+        size.memory["n"] += running * (len(prompt) + (sampler.guide.size if sampler.guide else 0))  # with block tables
+        live += running
+
+        if params.logprobs is not None or params.logprob_token_ids:
+            scores = 1 + (sampler.plan.top_logprobs or 0) + len(params.logprob_token_ids or ())
+            size.memory["logprobs"] += _logprob_bytes(kept * tokens, scores, running)
+            size.text["logprobs"] += params.n * tokens * scores * SCORE_TEXT
+        _add_prompt_parts(size, request, body, slots * (request is requests[0]))
+        if params.hidden_states is not None:
+            rows = len(prompt) + tokens if params.hidden_states == "all" else 1
+            values = rows * len(params.hidden_layers or [0]) * hidden_size
+            hidden_values += params.width * values
+            size.memory["hidden_states"] += params.width * 8 * values + kept * min(rows, tokens + 1) * TENSOR
+            size.text["hidden_states"] += params.n * values * (FLOAT_TEXT if body.encoding_format == "float" else 6)
+    if hidden_values > limits.MOST_HIDDEN_VALUES:
+        message = (
+            f"hidden_states would hold up to {hidden_values} numbers, and the limit is {limits.MOST_HIDDEN_VALUES}"
+        )
+        raise InvalidInputError(f"{message}: ask for fewer tokens, layers or samples.", "hidden_states")
+    size.claim(max_text)
+
+
+def claim_pooled(requests: list[PoolingRequest]) -> None:
+    sizes = [_pooled_values(request) for request in requests]
+    if sum(sizes) > limits.MOST_HIDDEN_VALUES:
+        message = f"The reply would hold over {limits.MOST_HIDDEN_VALUES} numbers: send less input."
+        raise InvalidInputError(message, "input")
+    preparation.hold(4 * sum(sizes) + 8 * max(sizes), "input")  # one at a time is pooled, through two copies
+
+
+def _add_prompt_parts(size: _Size, request: GenerationRequest, body: GenerationBody, rows: int) -> None:
+    """What each choice repeats of its prompt. Its text is made once, and kept until the last choice has it."""
+    params, prompt, parts = request.params, request.first.prompt, Counter[str]()
+    if params.prompt_logprobs is not None:
+        field, scores = "echo" if body.prompt_logprobs is None else "prompt_logprobs", 1 + request.prompt_top
+        size.memory[field] += _logprob_bytes(len(prompt), scores, rows)
+        parts[field] += len(prompt) * scores * SCORE_TEXT
+    size.memory.update(parts if params.n > 1 else {})
+    parts["echo"] += len(prompt.text or "") if body.echo else 0
+    parts["return_token_ids"] += len(prompt) * ID_TEXT * body.return_token_ids
+    size.text.update({field: length * params.n for field, length in parts.items()})
+
+
+def _logprob_bytes(positions: int, scores: int, rows: int) -> int:
+    """`rows` is how many positions one step can score."""
+    return positions * (POSITION + scores * PACKED_SCORE) + min(positions, rows) * scores * UNPACKED_SCORE
+
+
+def _pooled_values(request: PoolingRequest) -> int:
+    if not isinstance(request.readout, Pooling):
+        return 0  # a map is no larger than its image, whose decoding was claimed
+    recipe = request.readout.recipe
+    return recipe.width * (len(request.first.prompt) if recipe.poolings == ("all",) else 1)
