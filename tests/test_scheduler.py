@@ -274,7 +274,7 @@ def test_long_prompts_take_turns_and_still_compute_a_shared_prefix_once():
 @pytest.mark.parametrize("cause", ["attention", "overhead"])
 def test_costly_rows_are_fewer_only_while_the_engine_is_shared(cause):
     simulation = Simulation(
-        blocks=999, block_size=4, budget=40, attention_break_even=2 if cause == "attention" else 1e9
+        blocks=999, block_size=4, budget=40, attention_break_even=4 if cause == "attention" else 1e9
     )
     simulation.add([1] * 8, tokens=16, samples=30)
     simulation.step(), simulation.step()

@@ -1,15 +1,20 @@
 """The memory that open requests may take between them, outside the weights and the KV cache."""
 
 import asyncio
+import itertools
+import sys
 import threading
 from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, Self
 
+from spanwise.core import machine
 from spanwise.core.errors import InvalidInputError
 
 FREE_BYTES = 64 << 10
 """Of each claim. They are not counted, so a small request always has room."""
+LOOKED_AT = 32  # waiting claims, each time that room is made
+RELEASE_BYTES, RELEASE_SECONDS = 64 << 20, 0.1  # once so much was given up, and has had time to be freed
 
 
 class Budget:
@@ -25,7 +30,7 @@ class Budget:
     def __init__(self, size: int, refuses: bool = True) -> None:
         """Unless it `refuses`, a claim past the limit counts as being at the limit."""
         self.size, self.max_claim, self.refuses = size, size * 7 // 10, refuses
-        self.used = 0
+        self.used = self._given_up = 0
         self._growing: dict[Claim, int] = {}
         self._waiting: dict[Claim, tuple[int, Future[None]]] = {}
         self._lock = threading.RLock()  # a claim may be closed by a generator's finalizer, at any moment
@@ -42,33 +47,49 @@ class Budget:
         """False if there is no room. It then completes `granted`, if given, once it has made the change."""
         with self._lock:
             self._waiting.pop(claim, None)
-            grows = self._counted(size) > self._counted(claim.size)
-            if grows and not self._fits(claim, size, *self._growth()):
+            change = self._counted(size) - self._counted(claim.size)
+            if change > 0 and not self._fits(claim, size, *self._growth()):
                 if granted is not None:
                     self._waiting[claim] = size, granted
                 return False
-            frees = self._counted(claim.size) and not grows
+            makes_room = change < 0 or (claim.is_settled and claim in self._growing)
             self._set(claim, size)
-            if frees:
-                self._admit_waiting()
+            if makes_room:
+                self._give_up(-change)
+                while self._waiting and self._admit_some():
+                    pass
             return True
 
-    def _admit_waiting(self) -> None:
-        growth = self._growth()
-        for claim, (size, granted) in list(self._waiting.items()):
-            if claim in self._waiting and self._fits(claim, size, *growth):
-                del self._waiting[claim]
+    def _give_up(self, size: int) -> None:
+        self._given_up += size
+        if self._given_up >= RELEASE_BYTES and not sys.is_finalizing():
+            self._given_up, timer = 0, threading.Timer(RELEASE_SECONDS, machine.release_free_memory)
+            timer.daemon = True
+            timer.start()
+
+    def _admit_some(self) -> bool:
+        """Looks only at the oldest that wait, and at the largest claim, which the others may be waiting for."""
+        growth, is_any = self._growth(), False
+        largest = [claim for claim, size in self._growing.items() if size == growth[1]]
+        for claim in [*largest, *itertools.islice(self._waiting, LOOKED_AT)]:
+            if claim in self._waiting and self._fits(claim, self._waiting[claim][0], *growth):
+                size, granted = self._waiting.pop(claim)
                 if granted.set_running_or_notify_cancel():
                     self._set(claim, size)
                     granted.set_result(None)
-                growth = self._growth()
+                growth, is_any = self._growth(), True
+        return is_any
 
     def _fits(self, claim: "Claim", size: int, growing: int, largest: int) -> bool:
         before, after = self._counted(claim.size), self._counted(size)
-        margin = min(max(after, claim.expected), self.size // 10)
-        if self.used - before + after + margin > self.size:
+        if self.used - before + after + self._margin(claim, after) > self.size:
             return False
-        return before == largest or growing - before + min(after, largest) + margin <= self.size // 5
+        if after > largest:  # the one that was the largest then joins the others
+            return before == largest or growing - before + self._margin(claim, 0) <= self.size // 5
+        return growing - before + after - largest + self._margin(claim, after) <= self.size // 5
+
+    def _margin(self, claim: "Claim", size: int) -> int:
+        return min(max(size, claim.expected), self.size // 10)
 
     def _growth(self) -> tuple[int, int]:
         """The sum and the largest of the claims that may still grow."""

@@ -1,5 +1,7 @@
 """The cores and memory that this process may really use, inside a container too."""
 
+import contextlib
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -39,6 +41,12 @@ def available_memory() -> int:
             files = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in ("active_file", "inactive_file"))
             room.append(int(limit[0]) - int(used[0]) + files)
     return max(0, min(room))
+
+
+def release_free_memory() -> None:
+    """glibc keeps what a thread frees for that thread's later use, so each one's peak would add to the others'."""
+    with contextlib.suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _cpu_quotas() -> Iterator[float]:

@@ -5,6 +5,7 @@ then run again once the wait is over. Without one, as in `LLM`, memory is not co
 """
 
 import contextlib
+import time
 from collections.abc import Awaitable, Callable, Hashable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ T = TypeVar("T")
 
 UNCOUNTED_SCRATCH = 8 << 20  # few threads prepare requests, so this much each needs no claim
 HEAVY_BYTES = 16 << 20
+SECONDS_BETWEEN_RESTS, SECONDS_OF_REST = 0.01, 0.0005
 
 
 class NotYet(BaseException):
@@ -37,8 +39,13 @@ class Preparation:
     """Whether it runs on the threads for large inputs, where it keeps no small one waiting."""
     is_abandoned: bool = False
     results: dict[Hashable, Any] = field(default_factory=dict)
+    rested_at: float = field(default_factory=time.monotonic)
 
     def take(self, size: int, field: str) -> None:
+        # A thread that often drops the GIL for an instant is never asked to give it up, and starves the others.
+        if time.monotonic() > self.rested_at + SECONDS_BETWEEN_RESTS:
+            time.sleep(SECONDS_OF_REST)
+            self.rested_at = time.monotonic()
         wanted = self.base + self.held + size
         has_room = wanted <= self.claim.size or self.claim.try_resize(wanted, field)
         if has_room and not self.is_abandoned and (self.is_heavy or wanted <= HEAVY_BYTES):

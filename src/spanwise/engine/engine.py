@@ -159,6 +159,7 @@ class Engine:
             request = self.requests[sequence.request_id]
             stepped[request].append(sequence)
             for fork in sequence.forks:
+                fork.overhead = sequence.overhead  # which its parent has measured since
                 request.add_fork(fork)
             sequence.forks.clear()
         return [output for request, own in stepped.items() if (output := self._report(request, own))]

@@ -1,6 +1,7 @@
 """Decodes tensors from requests. They are data only: sizes are checked first, and no object is built."""
 
 import io
+import json
 import math
 import pickle
 import pickletools
@@ -9,7 +10,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -21,10 +21,13 @@ PIECE = 1 << 18  # bytes or numbers at a time, so that no one call stalls the ot
 MOST_DIMENSIONS = 6
 MOST_PICKLE_BYTES = 2048  # one tensor's description takes about 200
 MOST_ARCHIVE_ENTRIES = 32
+MAX_HEADER_BYTES = 1 << 20
 FORMATS = "base64 of torch.save, .npy or safetensors bytes that hold one dense float tensor, or a JSON list of numbers"
 
 STORAGES = {"Float": torch.float32, "Half": torch.float16, "BFloat16": torch.bfloat16, "Double": torch.float64}
 EIGHT_BIT = {"float8_e4m3fn": torch.float8_e4m3fn, "float8_e5m2": torch.float8_e5m2}
+SAFETENSORS_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+SAFETENSORS_DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
 OPCODES = frozenset(
     {"PROTO", "FRAME", "STOP", "MARK", "GLOBAL", "STACK_GLOBAL", "REDUCE", "BINPERSID", "BINPUT", "BINGET", "MEMOIZE"}
     | {"BININT", "BININT1", "BININT2", "LONG1", "BINUNICODE", "SHORT_BINUNICODE", "NEWTRUE", "NEWFALSE", "NONE"}
@@ -93,11 +96,18 @@ def _from_npy(data: bytes) -> Tensor:
 
 
 def _from_safetensors(data: bytes) -> Tensor:
-    if data[8:9] != b"{":
+    """The library would copy the values with the GIL held, which stalls every stream if they are many."""
+    start = 8 + int.from_bytes(data[:8], "little")
+    if data[8:9] != b"{" or start > MAX_HEADER_BYTES:
         raise ValueError("it is in none of the formats")
-    if len(tensors := safetensors.torch.load(data)) != 1:
-        raise ValueError(f"it holds {len(tensors)} tensors")
-    return next(iter(tensors.values()))
+    if len(entries := [entry for name, entry in json.loads(data[8:start]).items() if name != "__metadata__"]) != 1:
+        raise ValueError(f"it holds {len(entries)} tensors")
+    dtype, shape, offsets = (entries[0][key] for key in ("dtype", "shape", "data_offsets"))
+    if dtype not in SAFETENSORS_DTYPES or offsets != [0, len(data) - start] or min(shape, default=0) < 0:
+        raise ValueError("its values are not floats, or do not fill its shape")
+    return (
+        torch.from_numpy(np.frombuffer(data, np.uint8, offset=start).copy()).view(SAFETENSORS_DTYPES[dtype]).view(shape)
+    )
 
 
 class _View(NamedTuple):

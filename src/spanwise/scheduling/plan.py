@@ -4,6 +4,7 @@ from spanwise.core.config import Capacity
 from spanwise.core.sequence import Sequence
 
 SECONDS_A_ROW = 0.001  # of Python, so that a whole budget's worth stalls nobody for long
+DECODE_ATTENTION = 2  # times a prefill row's, which shares its reading of the KV cache with its neighbours
 LOOKUPS_A_ROW = 8  # blocks that are hashed and found in the prefix cache
 
 
@@ -30,7 +31,7 @@ class Plan:
 
     def charge_decode(self, sequence: Sequence) -> None:
         """Never more than a share, so that every group's first sequence has a row in every step."""
-        self.left -= max(1, min(self._row_cost(sequence), self.share)) if self.is_shared else 1
+        self.left -= max(1, min(self._row_cost(sequence, DECODE_ATTENTION), self.share)) if self.is_shared else 1
 
     def charge_prefill(self, sequence: Sequence, blocks_found: int) -> tuple[int, float]:
         """Gives how many of its positions the step computes, and what it was charged."""
@@ -57,5 +58,5 @@ class Plan:
         self._first_blocked = min(self._first_blocked, place)
         return None
 
-    def _row_cost(self, sequence: Sequence) -> float:
-        return 1 + sequence.computed / self._break_even + sequence.overhead / SECONDS_A_ROW
+    def _row_cost(self, sequence: Sequence, attention: float = 1) -> float:
+        return 1 + attention * sequence.computed / self._break_even + sequence.overhead / SECONDS_A_ROW

@@ -90,12 +90,11 @@ class Acceptor:
         self._openings: set[asyncio.Task[None]] = set()
 
     async def accept(self, listener: socket.socket) -> None:
-        loop = asyncio.get_running_loop()
         listener.setblocking(False)
         while True:
             await self._room.acquire()
             try:
-                client, _ = await loop.sock_accept(listener)
+                client = await _next_client(listener)
             except OSError as error:
                 logger.warning("A connection could not be accepted: %s", error)
                 self._room.release()
@@ -131,6 +130,14 @@ class Acceptor:
                 connection.on_close = lambda: None
                 client.close()
                 self._room.release()
+
+
+async def _next_client(listener: socket.socket) -> socket.socket:
+    """Without a turn of the event loop if one is there already, so that a crowd gets in at once."""
+    try:
+        return listener.accept()[0]
+    except BlockingIOError:
+        return (await asyncio.get_running_loop().sock_accept(listener))[0]
 
 
 def _raise_descriptor_limit() -> int:

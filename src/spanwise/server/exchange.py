@@ -8,9 +8,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from spanwise.core.budget import FREE_BYTES
 from spanwise.server.bodies import read_body
 from spanwise.server.routes import Route
 from spanwise.server.service import Service, reply_id
+from spanwise.server.uploads import declared_length
 
 
 class Exchange(Response):
@@ -31,7 +33,7 @@ class Exchange(Response):
             self._on_prepared()
             await reply(scope, receive, send)
 
-        service.check_room()
+        service.check_arrival(has_large_body=declared_length(request) > FREE_BYTES)
         with service.budget.claim() as claim:
             async with service.until_closed():
                 body = await read_body(request, route.schema, service.args, claim, service.preparer)

@@ -106,6 +106,13 @@ class Service:
         while self._unqueued:
             self._unqueued.pop().reschedule(0)
 
+    def check_arrival(self, has_large_body: bool) -> None:
+        """Those that are not queued yet take connections too. Small bodies have room to spare beyond large ones."""
+        self.check_room()
+        most = self.args.max_queued_requests + (1 if has_large_body else 3) * limits.SPARE_CONNECTIONS // 4
+        if (count := self.open_requests + len(self._unqueued)) >= most:
+            raise ApiError(503, f"The queue is full, with {count} requests open or arriving: retry shortly.")
+
     def check_stops(self, field: str, stops: str | list[str] | None) -> None:
         if isinstance(stops, list) and len(stops) > (most := self.args.max_stop_strings):
             raise InvalidInputError(

@@ -1,41 +1,55 @@
 """Receives a request's body within the limits on size, memory and time."""
 
 import asyncio
+import contextlib
+from typing import Any
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 
 from spanwise.core.budget import Claim
 from spanwise.core.server_args import ServerArgs
 from spanwise.server import limits
 from spanwise.server.errors import ApiError
 
-READ_AHEAD = 256 << 10  # claimed before it is read, so that a body that waits for room stays in the kernel's buffers
+READ_AHEAD = 4 << 20
+"""Claimed before it is read. So a body that waits for room stays in the kernel's buffers, and a crowd of them does not
+fill the budget with beginnings."""
+EXPECTED_GROWTH = 4  # of a body, as it is parsed and decoded
+SECONDS_BETWEEN_LOOKS = 1
+CROWDED_HASTE = 6  # how much sooner a silent client is dropped while others wait for memory
 
 
 async def receive_body(request: Request, args: ServerArgs, claim: Claim) -> bytearray:
-    """Only what has arrived is claimed, so an upload that stalls holds little. It must also keep up a least speed."""
-    declared, clock = int(request.headers.get("content-length", 0)), asyncio.get_running_loop().time
+    """It is claimed as it arrives, so a large upload that stalls early holds little.
+
+    Its client has `client_timeout` seconds of credit, which silence uses up and bytes earn back.
+    """
+    declared, clock = declared_length(request), asyncio.get_running_loop().time
     _check_size(declared, args)
-    data, chunks, credit = bytearray(), request.stream(), float(args.client_timeout)
-    claim.expected = declared
-    try:
-        while True:
-            await claim.resize(min(declared, len(data) + READ_AHEAD) if declared else len(data))
-            began = clock()
-            async with asyncio.timeout(credit):
-                if (chunk := await anext(chunks, None)) is None:
-                    break
-            _check_size(len(data) + len(chunk), args)
-            data += chunk
-            credit = min(args.client_timeout, credit - (clock() - began) + len(chunk) / limits.LEAST_BYTES_A_SECOND)
-    except ClientDisconnect:
-        raise ApiError(400, "The body was cut off.") from None
-    except TimeoutError:
-        message = f"The body stalled, or came too slowly, for {args.client_timeout} seconds (--client-timeout)."
-        raise ApiError(408, message, "body") from None
+    data, credit, has_more = bytearray(), float(args.client_timeout), True
+    claim.expected = EXPECTED_GROWTH * (declared or args.max_body_bytes)
+    while has_more:
+        await claim.resize(min(declared, len(data) + READ_AHEAD) if declared else len(data))
+        began, message = clock(), dict[str, Any](more_body=True)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(SECONDS_BETWEEN_LOOKS):
+                message = dict(await request.receive())
+        if message.get("type") == "http.disconnect":
+            raise ApiError(400, "The body was cut off.")
+        chunk, has_more = message.get("body", b""), message.get("more_body", False)
+        _check_size(len(data) + len(chunk), args)
+        data += chunk
+        spent = min(clock() - began, SECONDS_BETWEEN_LOOKS) * (CROWDED_HASTE if claim.budget.waiting else 1)
+        credit = min(args.client_timeout, credit - spent + len(chunk) / limits.LEAST_BYTES_A_SECOND)
+        if has_more and credit <= 0:
+            raise ApiError(408, "The body stalled, or came too slowly for --client-timeout: send it again.", "body")
     claim.expected = 0
     await claim.resize(len(data))
     return data
+
+
+def declared_length(request: Request) -> int:
+    return int(request.headers.get("content-length", 0))
 
 
 def _check_size(size: int, args: ServerArgs) -> None:
