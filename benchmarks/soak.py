@@ -10,6 +10,7 @@ import asyncio
 import contextlib
 import hashlib
 import json
+import os
 import re
 import statistics
 import subprocess
@@ -30,8 +31,10 @@ import soak_mix
 BLOCKS = 32  # one context takes 24
 SPECULATION = {"method": "ngram", "prompt_lookup_min": 1, "disable_by_batch_size": 256}
 MOST_GROWTH_MIB = 16
+CLIENT_TIMEOUT = 12
 SECONDS_FOR_A_REPLY, SECONDS_TO_SETTLE = 600, 30
-HABITS = {"good": 70, "slow reader": 5, "disconnect": 10, "malformed": 10, "raising processor": 5}
+HABITS = {"good": 70, "slow reader": 4, "disconnect": 9, "malformed": 8, "raising processor": 4, "oversized": 3}
+HABITS |= {"stall": 1, "silent host": 1}
 VARYING = {"id", "created", "created_at", "completed_at", "call_id"}
 
 
@@ -52,7 +55,9 @@ class Report:
     preemptions: float = 0
     generated: float = 0
     still_held: float = 0
-    """Open requests, plus the share of the cache in use."""
+    """Open requests and fetches, plus what is in use of the cache and of the memory budget."""
+    waited_for_memory: int = 0
+    """The most requests seen waiting at once."""
     resident_mib: list[float] = field(default_factory=list)
     """After each request."""
     seconds: float = 0
@@ -79,6 +84,7 @@ class Report:
             **{f"  {kind}": count for kind, count in sorted(self.sent.items())},
             "Tokens generated": f"{self.generated:.0f}",
             "Preemptions": f"{self.preemptions:.0f}",
+            "Most waiting for memory": self.waited_for_memory,
             "503 for a full queue": self.queue_full,
             "Other server errors": len(self.server_errors),
             "Bit-equal to the lone run": f"{self.compared - len(self.differing)} of {self.compared}",
@@ -89,11 +95,13 @@ class Report:
 
 
 @contextlib.contextmanager
-def serve(folder: Path, *flags: str) -> Iterator[Server]:
+def serve(folder: Path, *flags: str, **variables: str) -> Iterator[Server]:
     command = [sys.executable, "-m", "spanwise", "serve", *soak_mix.server_flags(folder), *flags]
     with (log := folder / "server.log").open("wb") as output:
         command += ["--port=0", "--disable-uvicorn-access-log"]
-        process = subprocess.Popen(command, stdout=output, stderr=output, cwd=Path(__file__).parent)
+        process = subprocess.Popen(
+            command, stdout=output, stderr=output, cwd=Path(__file__).parent, env=os.environ | variables
+        )
     try:
         while not (found := re.search(r"Serving on \S+:(\d+)\n", log.read_text())):
             if process.poll() is not None:
@@ -138,16 +146,27 @@ class Clients:
         self._server, self._seed, self._report = server, seed, report
         self._process = psutil.Process(server.process.pid)
         self.digests: dict[int, bytes] = {}
+        self._stalls: list[asyncio.Task[None]] = []
+        self._silent_port = self._fetches = 0
 
     def request(self, number: int) -> tuple[str, str, bytes]:
         random = Random(f"{self._seed} {number}")
-        (kind,) = random.choices(list(HABITS), list(HABITS.values()))
+        kinds = {name: share for name, share in HABITS.items() if name != "good"}
+        kinds |= dict.fromkeys(soak_mix.GOOD, HABITS["good"] / len(soak_mix.GOOD))
+        # Even a short run has every kind.
+        kind = list(kinds)[number] if number < len(kinds) else random.choices(list(kinds), list(kinds.values()))[0]
         if kind == "malformed":
             return kind, *soak_mix.malformed(random)
-        makers = {"slow reader": soak_mix.long_stream, "raising processor": soak_mix.failing}
-        name = random.choice(list(soak_mix.GOOD))
-        route, body = makers.get(kind, soak_mix.GOOD[name])(random)
-        return name if kind == "good" else kind, route, json.dumps(body).encode()
+        makers = soak_mix.GOOD | {
+            "slow reader": soak_mix.long_stream,
+            "raising processor": soak_mix.failing,
+            "oversized": soak_mix.oversized,
+            "silent host": lambda r: soak_mix.chat(
+                r, messages=soak_mix.seeing(f"http://127.0.0.1:{self._silent_port}")
+            ),
+        }
+        route, body = makers.get(kind, random.choice(list(soak_mix.GOOD.values())))(random)
+        return kind, route, json.dumps(body).encode()
 
     async def run(self, numbers: list[int], clients: int, impatient: bool = False) -> None:
         async def client() -> None:
@@ -155,22 +174,30 @@ class Clients:
                 await self._send(session, number, impatient)
                 self._report.resident_mib.append(self._process.memory_info().rss / 2**20)
 
-        remaining = iter(numbers)
-        async with self._session() as session:
-            await asyncio.gather(*(client() for _ in range(clients)))
+        remaining, report = iter(numbers), self._report
+        async with self._session() as session, await asyncio.start_server(self._say_nothing, "127.0.0.1", 0) as host:
+            self._silent_port = host.sockets[0].getsockname()[1]
+            crowd = asyncio.gather(*(client() for _ in range(clients)))
+            while (await asyncio.wait([crowd], timeout=0.5))[1]:
+                waiting = (await self._counts(session))["num_requests_waiting_for_memory"]
+                report.waited_for_memory = max(report.waited_for_memory, int(waiting))
+            await asyncio.gather(crowd, *self._stalls)
+            await self._settle(session)
 
-    async def settle(self) -> None:
+    async def _counts(self, session: aiohttp.ClientSession) -> dict[str, float]:
+        lines = re.findall(r"^vllm:(\w+)\{.*\} (\S+)$", await (await session.get("/metrics")).text(), re.M)
+        return {name: float(value) for name, value in lines}
+
+    async def _settle(self, session: aiohttp.ClientSession) -> None:
         """Waits for the work of clients that left to end, and reads the server's own counts."""
         deadline, report = time.monotonic() + SECONDS_TO_SETTLE, self._report
-        async with self._session() as session:
-            while True:
-                lines = re.findall(r"^vllm:(\w+)\{.*\} (\S+)$", await (await session.get("/metrics")).text(), re.M)
-                counts = {name: float(value) for name, value in lines}
-                gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
-                report.still_held = sum(counts[name] for name in gauges)
-                if not report.still_held or time.monotonic() > deadline:
-                    break
-                await asyncio.sleep(0.1)
+        gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc", "request_memory_bytes")
+        while True:
+            counts = await self._counts(session)
+            report.still_held = sum(counts[name] for name in gauges) + self._fetches
+            if not report.still_held or time.monotonic() > deadline:
+                break
+            await asyncio.sleep(0.1)
         report.preemptions, report.generated = counts["num_preemptions_total"], counts["generation_tokens_total"]
         log = self._server.log.read_text()
         report.server_errors += [line for line in re.findall(r"^ERROR.*", log, re.M) if "asked to fail" not in line]
@@ -187,8 +214,12 @@ class Clients:
     async def _send(self, session: aiohttp.ClientSession, number: int, impatient: bool) -> None:
         (kind, route, data), report, random = self.request(number), self._report, Random(number)
         report.sent[kind] += 1
-        if kind == "disconnect":
-            return await self._hang_up(route, data, random)
+        if kind in ("disconnect", "silent host"):
+            moments = ["sending", "waiting", "reading"] if kind == "disconnect" else ["waiting"]
+            return await self._hang_up(route, data, random.choice(moments), random)
+        if kind == "stall":
+            self._stalls = [task for task in self._stalls if not task.done()]
+            return self._stalls.append(asyncio.create_task(self._stall(number, route, data, random)))
         name, deadline = f"#{number} ({kind})", time.monotonic() + SECONDS_FOR_A_REPLY
         while True:
             try:
@@ -205,24 +236,48 @@ class Clients:
             report.queue_full += 1
             await asyncio.sleep(random.uniform(0.1, 1))
 
-        if status != (400 if kind in ("malformed", "raising processor") else 200):
+        if status != (400 if kind in ("malformed", "raising processor", "oversized") else 200):
             (report.server_errors if status >= 500 else report.wrong_statuses).append(
                 f"{name}: {status} {reply!s:.200}"
             )
         elif status == 200:
             self.digests[number] = hashlib.sha256(json.dumps(reply, sort_keys=True).encode()).digest()
 
-    async def _hang_up(self, route: str, data: bytes, random: Random) -> None:
+    async def _hang_up(self, route: str, data: bytes, moment: str, random: Random) -> None:
         """While sending, while waiting, or at the first bytes of the reply."""
         reader, writer = await asyncio.open_connection("127.0.0.1", self._server.port)
-        head = f"POST {route} HTTP/1.1\r\nHost: soak\r\nContent-Type: application/json\r\nContent-Length: {len(data)}"
-        moment = random.choice(["sending", "waiting", "reading"])
-        writer.write(head.encode() + b"\r\n\r\n" + (data[:-9] if moment == "sending" else data))
+        writer.write(head_for(route, data) + (data[:-9] if moment == "sending" else data))
         if moment == "reading":
             await asyncio.wait_for(reader.readuntil(b"{"), SECONDS_FOR_A_REPLY)
         else:
             await asyncio.sleep(random.uniform(0, 0.2))
         writer.transport.abort()
+
+    async def _stall(self, number: int, route: str, data: bytes, random: Random) -> None:
+        """Falls silent before, in or after the headers. The server must close the connection, with a 408 for a body."""
+        reader, writer = await asyncio.open_connection("127.0.0.1", self._server.port)
+        head = head_for(route, data)
+        writer.write(sent := random.choice([b"", head[:30], head + data[:-9]]))
+        try:
+            status = (await asyncio.wait_for(reader.read(), SECONDS_FOR_A_REPLY))[9:12]
+        except (TimeoutError, ConnectionError) as error:
+            status = repr(error).encode()
+        if status not in ((b"408", b"503") if len(sent) > 30 else (b"",)):
+            self._report.wrong_statuses.append(f"#{number} (stall): {status!r}")
+        writer.transport.abort()
+
+    async def _say_nothing(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """An image's host. The server must hang up on it when its own client has."""
+        self._fetches += 1
+        with contextlib.suppress(ConnectionError):
+            await reader.read()
+        self._fetches -= 1
+        writer.transport.abort()
+
+
+def head_for(route: str, data: bytes) -> bytes:
+    fields = f"Host: soak\r\nContent-Type: application/json\r\nContent-Length: {len(data)}"
+    return f"POST {route} HTTP/1.1\r\n{fields}\r\n\r\n".encode()
 
 
 def soak(requests: int, clients: int, seed: int) -> Report:
@@ -230,12 +285,12 @@ def soak(requests: int, clients: int, seed: int) -> Report:
     with tempfile.TemporaryDirectory(prefix="spanwise-soak-") as scratch:
         soak_mix.save_model(folder := Path(scratch))
         crowded = [f"--num-gpu-blocks-override={BLOCKS}", "--max-num-batched-tokens=96"]
-        crowded += ["--speculative-config", json.dumps(SPECULATION)]
-        with serve(folder, *crowded, f"--max-queued-requests={clients * 7 // 8}") as server:
+        crowded += ["--speculative-config", json.dumps(SPECULATION), "--max-num-seqs=48"]
+        crowded += ["--request-memory-bytes=48M", f"--client-timeout={CLIENT_TIMEOUT}"]
+        with serve(folder, *crowded, f"--max-queued-requests={clients * 7 // 8}", SOAK_SLOW_MASKS="1") as server:
             crowd, started = Clients(server, seed, report), time.monotonic()
             asyncio.run(crowd.run(list(range(requests)), clients))
             report.seconds = time.monotonic() - started
-            asyncio.run(crowd.settle())
         with serve(folder, "--no-enable-prefix-caching", "--kv-cache-memory-bytes=64M") as server:
             lone = Clients(server, seed, lone_report)
             asyncio.run(lone.run(sorted(crowd.digests), 1, impatient=True))

@@ -1,19 +1,24 @@
 """The soak test's tiny model, and the requests that it is sent. Each is a function of a random generator."""
 
 import base64
+import io
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 from random import Random
 from typing import Any
 
 import numpy as np
+from PIL import Image
 from safetensors.numpy import save, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 Request = tuple[str, dict[str, Any]]
 COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"
-WIDTH, LAYERS, VOCABULARY, CONTEXT, RANK = 64, 2, 257, 384, 4
+WIDTH, LAYERS, VOCABULARY, CONTEXT, RANK = 64, 2, 262, 384, 4
+SIDE, PATCH = 32, 8
+MARKS = ["<image>", "<fake_token_around_image>", "<global-img>", "<row_1_col_1>", "<row_1_col_2>"]
 TEMPLATE = (
     "{% for tool in tools or [] %}[tool] {{ tool.function.name }}\n{% endfor %}"
     "{% for message in messages %}[{{ message.role }}] {{ message.content }}\n{% endfor %}[assistant] "
@@ -21,20 +26,58 @@ TEMPLATE = (
 WORDS = ["the", "keeper", "climbed", "stairs", "night", "weather", "book", "太阳", "é", "🌊"]
 OPENINGS = ["", "You are a careful assistant, and you answer briefly. ", "Here is the keeper's log for the night. " * 2]
 
+if os.environ.get("SOAK_SLOW_MASKS"):  # in the crowded server: no mask over so few tokens is really slow
+    from spanwise.readouts import grammars
+
+    grammars.COSTLY_MASK_SECONDS = 1e-4
+
+
+def tower_shapes() -> dict[str, tuple[int, ...]]:
+    layer = "encoder.layers.0"
+    matrices = [
+        *(f"{layer}.self_attn.{name}_proj" for name in ("q", "k", "v", "out")),
+        f"{layer}.mlp.fc1",
+        f"{layer}.mlp.fc2",
+    ]
+    shapes: dict[str, tuple[int, ...]] = dict.fromkeys(matrices, (WIDTH, WIDTH))
+    shapes |= dict.fromkeys((f"{layer}.layer_norm1", f"{layer}.layer_norm2", "post_layernorm"), (WIDTH,))
+    shapes["embeddings.patch_embedding"] = WIDTH, 3, PATCH, PATCH
+    shapes = {
+        f"{name}.{part}": own
+        for name, shape in shapes.items()
+        for part, own in (("weight", shape), ("bias", shape[:1]))
+    }
+    shapes["embeddings.position_embedding.weight"] = (SIDE // PATCH) ** 2, WIDTH
+    connector = {"model.connector.modality_projection.proj.weight": (WIDTH, 4 * WIDTH)}
+    return {f"model.vision_model.{name}": shape for name, shape in shapes.items()} | connector
+
 
 def save_model(folder: Path) -> None:
-    """A random Llama that reads bytes, and an adapter for it."""
+    """A random SmolVLM that reads bytes, and an adapter for it."""
     normal = np.random.default_rng(0).normal
     projections = [*(f"self_attn.{n}_proj" for n in "qkvo"), *(f"mlp.{n}_proj" for n in ("gate", "up", "down"))]
-    layers = [f"model.layers.{layer}" for layer in range(LAYERS)]
-    norms = ["model.norm", *(f"{layer}.{n}_layernorm" for layer in layers for n in ("input", "post_attention"))]
+    layers = [f"model.text_model.layers.{layer}" for layer in range(LAYERS)]
+    norms = [
+        "model.text_model.norm",
+        *(f"{layer}.{n}_layernorm" for layer in layers for n in ("input", "post_attention")),
+    ]
     weights = {f"{layer}.{name}": normal(0, 0.2, (WIDTH, WIDTH)) for layer in layers for name in projections}
-    weights |= {name: normal(0, 0.2, (VOCABULARY, WIDTH)) for name in ("model.embed_tokens", "lm_head")}
+    weights |= {name: normal(0, 0.2, (VOCABULARY, WIDTH)) for name in ("model.text_model.embed_tokens", "lm_head")}
     weights |= {name: normal(1, 0.2, WIDTH) for name in norms}
-    save_file({f"{name}.weight": values.astype("f4") for name, values in weights.items()}, folder / "model.safetensors")
-    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": VOCABULARY}
-    config |= {"hidden_size": WIDTH, "intermediate_size": WIDTH, "num_hidden_layers": LAYERS, "num_attention_heads": 4}
-    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": CONTEXT, "eos_token_id": 0}))
+    weights = {f"{name}.weight": values for name, values in weights.items()}
+    weights |= {name: normal(0, 0.2, shape) for name, shape in tower_shapes().items()}
+    save_file({name: values.astype("f4") for name, values in weights.items()}, folder / "model.safetensors")
+    sizes = {"hidden_size": WIDTH, "intermediate_size": WIDTH, "num_attention_heads": 4}
+    config = {
+        "architectures": ["Idefics3ForConditionalGeneration"],
+        "model_type": "idefics3",
+        "eos_token_id": 0,
+        "text_config": sizes
+        | {"num_hidden_layers": LAYERS, "vocab_size": VOCABULARY, "max_position_embeddings": CONTEXT},
+        "vision_config": sizes | {"num_hidden_layers": 1, "image_size": SIDE, "patch_size": PATCH},
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "preprocessor_config.json").write_text(json.dumps({"size": {"longest_edge": 2 * SIDE}}))
 
     (adapter := folder / "adapter").mkdir()
     tuned = [f"base_model.model.{layer}.{name}" for layer in layers for name in projections]
@@ -46,13 +89,14 @@ def save_model(folder: Path) -> None:
     pieces = ["</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    tokenizer.add_special_tokens(["</s>"])
+    tokenizer.add_special_tokens(["</s>", *MARKS])
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "</s>", "chat_template": TEMPLATE}))
 
 
 def server_flags(folder: Path) -> list[str]:
     features = ["--enable-lora", f"--lora-modules=tuned={folder / 'adapter'}", "--tool-call-parser=hermes"]
+    features += ["--allowed-media-domains=127.0.0.1"]
     return [str(folder), "--served-model-name=tiny", "--logits-processors=raising=soak_mix:raising", *features]
 
 
@@ -139,16 +183,56 @@ def translated(random: Random) -> Request:
     return "/v1/messages", fields | {"messages": turns, "max_tokens": 20}
 
 
+def seeing(url: str) -> list[dict[str, Any]]:
+    return [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+
+
+def data_url(image: Image.Image, kind: str = "PNG") -> str:
+    image.save(file := io.BytesIO(), kind)
+    return f"data:image/{kind.lower()};base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def image(random: Random) -> Request:
+    """Some are large enough that several cannot be decoded at once."""
+    own = one_of(12, random)
+    pixels = np.random.default_rng(own.getrandbits(32)).integers(0, 256, (8, 24, 3), np.uint8)
+    picture = Image.fromarray(pixels).resize(own.choice([(90, 30), (90, 30), (1500, 500)]), Image.Resampling.NEAREST)
+    return chat(random, messages=seeing(data_url(picture, own.choice(["PNG", "JPEG", "WEBP"]))))
+
+
+def large_reply(random: Random) -> Request:
+    """It is written in pieces."""
+    prompt = text(one_of(10, random)) + OPENINGS[2]
+    return completion(random, prompt=prompt, echo=True, logprobs=20, prompt_logprobs=20, n=2, max_tokens=2)
+
+
+def large_body(random: Random) -> Request:
+    """It is parsed in pieces, and only the end of its text is tokenised."""
+    return completion(random, prompt=(text(random) + " ") * 4000, truncate_prompt_tokens=50, unknown=[0.5] * 60_000)
+
+
+def ambiguous(random: Random) -> Request:
+    grammar = {"grammar": "start: e\ne: e e | /[a-z ]/"}
+    search = {"use_beam_search": True, "n": 2, "stream": False} if random.random() < 0.2 else {}
+    return completion(random, structured_outputs=grammar, **search)
+
+
 GOOD: dict[str, Callable[[Random], Request]] = {
     "text": completion,
     "chat": chat,
-    "token ids": lambda r: completion(r, prompt=[r.choices(range(VOCABULARY), k=r.randint(1, 99)) for _ in range(2)]),
+    "token ids": lambda r: completion(r, prompt=[r.choices(range(257), k=r.randint(1, 99)) for _ in range(2)]),
     "embeddings prompt": lambda r: completion(r, prompt=None, prompt_embeds=rows(r)),
     "prompt scores": lambda r: completion(
         r, prompt=text(one_of(10, r)), echo=True, prompt_logprobs=2, max_tokens=r.choice([0, 5])
     ),
     "hidden states": lambda r: completion(r, hidden_states=r.choice(["last", "all"]), encoding_format="base64"),
     "grammar": constrained,
+    "ambiguous grammar": ambiguous,
+    "image": image,
+    "many samples": lambda r: completion(r, n=40, max_tokens=2),
+    "many prompts": lambda r: completion(r, prompt=[r.choices(range(257), k=9) for _ in range(12)], max_tokens=2),
+    "large reply": large_reply,
+    "large body": large_body,
     "beams": beams,
     "tool call": tool_call,
     "responses or messages": translated,
@@ -165,6 +249,19 @@ def long_stream(random: Random) -> Request:
 def failing(random: Random) -> Request:
     processors = [{"name": "raising", "args": [random.randint(0, 8)]}]
     return completion(random, logits_processors=processors, stop=None, ignore_eos=True, max_tokens=10)
+
+
+def oversized(random: Random) -> Request:
+    """Within each field's own limit, and past a budget."""
+    return random.choice(
+        [
+            lambda: completion(random, prompt=OPENINGS[2], prompt_logprobs=20, n=4096),
+            lambda: completion(random, hidden_states="all", n=1000, max_tokens=200),
+            lambda: completion(random, prompt="太阳 " * 100_000),
+            lambda: chat(random, messages=seeing(data_url(Image.new("1", (1_000_000, 1))))),
+            lambda: chat(random, messages=seeing(data_url(Image.new("1", (3000, 3000))))),
+        ]
+    )()
 
 
 def malformed(random: Random) -> tuple[str, bytes]:

@@ -9,11 +9,21 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 LONGEST_FIRST = ["ray", "kernels", "device", "triton", "real_model", "pooling", "ranks", "chat_apis", "server"]
-LONGEST_FIRST += ["server_pooling", "families", "vision", "playground", "operation", "matrix", "soak", "fuzzing"]
+LONGEST_FIRST += [
+    "heavy_use",
+    "server_pooling",
+    "families",
+    "vision",
+    "playground",
+    "operation",
+    "matrix",
+    "soak",
+    "fuzzing",
+]
 
 
 def pytest_configure(config):
-    """Threads spin as they wait, so each worker keeps to one. Tests of threads set SPANWISE_NUM_THREADS, which wins."""
+    """Each worker keeps to one thread, as it has one core. Tests of threads set SPANWISE_NUM_THREADS, which wins."""
     if config.getoption("numprocesses", None):
         os.environ["OMP_NUM_THREADS"] = "1"
     if config.getoption("markexpr") != "gpu":  # the other tests are of the CPU, and device="auto" would leave it

@@ -83,16 +83,16 @@ class Server:
                 )
 
     def wait_until_idle(self):
-        wait_for(
-            lambda: not any(map(self.metric, ["num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"]))
-        )
+        gauges = ["num_requests_running", "num_requests_waiting", "kv_cache_usage_perc", "request_memory_bytes"]
+        wait_for(lambda: not any(map(self.metric, gauges)))
 
 
 @contextlib.contextmanager
-def serve(*arguments):
+def serve(*arguments, **options):
     command = [sys.executable, "-m", "spanwise", "serve", *map(str, arguments), "--port", "0", "--dtype", "float32"]
     with tempfile.NamedTemporaryFile() as log:
-        process, path = subprocess.Popen(command, stdout=log, stderr=log, cwd=Path(__file__).parent), Path(log.name)
+        process = subprocess.Popen(command, stdout=log, stderr=log, cwd=Path(__file__).parent, **options)
+        path = Path(log.name)
 
         def address():
             assert process.poll() is None, path.read_text()

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import resource
+import signal
 import subprocess
 import sys
 import threading
@@ -18,7 +19,7 @@ from tiny import greedy, run
 
 from spanwise.cli.main import main
 from spanwise.engine.engine import Engine
-from spanwise.server import batch
+from spanwise.server import batch, batch_files
 from spanwise.server.batch_files import ResultsFile, read_lines
 
 GREEDY = {"temperature": 0, "max_tokens": 6, "ignore_eos": True}
@@ -51,8 +52,8 @@ class Job:
     def results(self):
         return [strict_json(line) for line in self.destination.read_text().splitlines()]
 
-    def answers(self):
-        return [(result["custom_id"], result["response"]["body"]["choices"]) for result in self.results()]
+    def answers(self, first=0):
+        return [(result["custom_id"], result["response"]["body"]["choices"]) for result in self.results()[first:]]
 
 
 @pytest.fixture
@@ -186,18 +187,67 @@ def test_no_other_file_is_harmed(job, tmp_path, capsys):
     refused("another input or model", "--served-model-name", "other")
     refused("does not answer line 1", lines=samples(2, prompt="A"))
     refused("does not answer any line", lines=samples(1))
-    with contextlib.closing(ResultsFile(job.destination)):
+    with contextlib.closing(ResultsFile(job.destination, overwrite=False)):
         refused("Another run", lines=samples(3))
     job.destination.write_text("")
     refused("no requests", lines=[""])
     job.write(samples(3))
     job.destination.write_text("notes, with no final newline")
     refused("does not answer line 1")
+    job.destination.write_bytes(bytes(99) + b"data after zeros")
+    refused("--overwrite")
+    refused("absent", "--overwrite", "--chat-template", tmp_path / "absent")
     (tmp_path / "link").hardlink_to(job.source)
     refused("is the input", "-o", tmp_path / "link")
     refused("is not a file", "-i", tmp_path / "absent")
     refused("cannot be written", "-o", tmp_path / "absent" / "out.jsonl")
     assert job.source.read_text().splitlines() == samples(3)
+
+
+def test_overwrite_starts_afresh(job):
+    job.destination.write_text("notes\n")
+    assert job.run("--overwrite", lines=samples(3)) == job.run("--overwrite", lines=samples(2)) == 0
+    assert len(job.results()) == 2
+
+
+def test_a_run_resumes_however_the_folder_is_spelled(job, folder, monkeypatch):
+    monkeypatch.chdir(folder.parent)
+    lines = samples(4, model=f"{folder.name}/")
+    for count, name in enumerate([f"{folder.name}/", folder.name, f"./{folder.name}", f"{folder}/"], 1):
+        assert job.run("--model", name, lines=lines[:count]) == 0
+    assert [result["response"]["body"]["model"] for result in job.results()] == [f"{folder.name}/"] * 4
+
+
+def test_results_too_large_for_memory_are_written_and_resumed_or_refused(job, monkeypatch):
+    monkeypatch.setattr(batch_files, "PIECE", 1000)
+    monkeypatch.setattr(batch, "MOST_RESULT_BYTES_IN_MEMORY", 1000)
+    lines = [request(f"n{n}", prompt=[5] * 600, prompt_logprobs=20, n=n, max_tokens=1) for n in (16384, 2, 3)]
+    assert job.run(lines=lines) == 3
+    whole = job.answers(1)
+    job.destination.write_bytes(job.destination.read_bytes()[:-5000])
+    assert job.run() == 3
+    assert job.answers(1) == whole
+    assert [result["response"]["status_code"] for result in job.results()] == [400, 200, 200]
+
+
+def test_a_paused_input_pipe_holds_back_no_result_and_no_interrupt(job):
+    os.mkfifo(job.source)
+    command = [sys.executable, "-m", "spanwise", *map(str, job.arguments)]
+    process = subprocess.Popen(
+        command, cwd=Path(__file__).parent, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    )
+    with job.source.open("w") as pipe:
+        print(*samples(2), sep="\n", file=pipe, flush=True)
+        wait_for(lambda: job.destination.read_text().count("\n") == 2)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 130
+
+
+def test_a_file_that_also_takes_the_log_is_refused(job, monkeypatch):
+    with job.destination.open("w") as log, monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", log)
+        assert job.run(lines=samples(1)) == 1
+    assert "also standard error" in job.destination.read_text()
 
 
 def test_the_engine_stays_full_while_little_is_read_ahead(job, monkeypatch):
@@ -238,7 +288,9 @@ def test_pipes(job):
 
 def read(path, data):
     path.write_bytes(data)
-    return [(line.id, line.custom_id, line.url, line.body, line.problem) for line in read_lines(path, "model", 500)]
+    return [
+        (line.id, line.custom_id, line.url, line.body, line.problem) for line in read_lines(path, ["model"], None, 500)
+    ]
 
 
 @pytest.fixture(scope="module")

@@ -72,8 +72,7 @@ def built(kind, tools, clone):
 
 @pytest.fixture(scope="module")
 def wheel(tools, clone):
-    """OpenMP is left out of it, since the kernels must run on the copy that PyTorch loads."""
-    options = ["--exclude", "libgomp.so.1", "--wheel-dir", folder := tools.path / "repaired"]
+    options = ["--wheel-dir", folder := tools.path / "repaired"]
     path = os.pathsep.join([str(tools.bin), os.environ["PATH"]])
     tools.run("auditwheel", "repair", *options, built("wheel", tools, clone), PATH=path)
     (repaired,) = folder.iterdir()

@@ -87,6 +87,25 @@ def parsed(monkeypatch):
     return lambda *arguments: (main(["serve", *map(str, arguments)]), calls.pop())[1]
 
 
+@pytest.mark.parametrize("empty", ["", " \n"])
+def test_an_empty_key_variable_never_opens_the_server_unsaid(parsed, monkeypatch, capsys, caplog, empty):
+    monkeypatch.setenv("VLLM_API_KEY", empty)
+    assert parsed("model")[1].api_key == []
+    assert "VLLM_API_KEY is set but empty" in caplog.text
+    monkeypatch.setenv("SPANWISE_API_KEY", empty)
+    assert main(["serve", "model"]) == 1
+    assert "SPANWISE_API_KEY is set but empty" in capsys.readouterr().err
+    assert parsed("model", "--api-key", "given")[1].api_key == ["given"]
+    monkeypatch.setenv("VLLM_API_KEY", "other")
+    assert parsed("model")[1].api_key == ["other"]
+
+
+def test_an_empty_template_file_is_refused(folder, tmp_path, capsys):
+    (template := tmp_path / "template.jinja").write_text("\n")
+    assert main(["serve", str(folder), "--port=0", "--chat-template", str(template)]) == 1
+    assert "is an empty file" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_config_file_gives_way_to_flags(parsed, tmp_path, encoding):
     lines = ["model: saved", "port: 1234", "max_model_len: 2k", "api-key: [007, no]", "served-model-name: a"]

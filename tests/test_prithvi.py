@@ -231,6 +231,22 @@ def test_tiles_are_resized_where_the_checkpoint_says_so(tmp_path):
         np.testing.assert_allclose(file.read(), expected, atol=1e-4)
 
 
+def test_only_earlier_outputs_are_replaced_unless_asked(tmp_path, capsys):
+    values, gaps, mask = reflectances(70, 70), np.zeros((70, 70), bool), tmp_path / "mask.tif"
+    scene, other = (write_scene(tmp_path / name, values, gaps) for name in ("a.tif", "b.tif"))
+    labels, photograph = write_scene(tmp_path / "labels.tif", values[:1], gaps, bands=[0], count=1), tmp_path / "c.png"
+    Image.new("RGB", (9, 9)).save(photograph)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for outputs in ([other], [labels], [mask, "--preview", photograph], [mask, "--probabilities", other]):
+        assert segment(scene, *outputs) == 1
+        assert "--overwrite" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+    outputs = [other, "--preview", photograph, "--probabilities"]
+    assert segment(scene, *outputs, "--overwrite") == segment(scene, *outputs) == 0
+    assert other.read_bytes() != before[other]
+
+
 def test_a_failure_is_named_and_harms_no_file(tmp_path, capsys):
     values, gaps, mask = reflectances(200, 70), np.zeros((200, 70), bool), tmp_path / "mask.tif"
     good, narrow = (
@@ -253,6 +269,6 @@ def test_a_failure_is_named_and_harms_no_file(tmp_path, capsys):
         (good, mask, ["--preview", tmp_path / "no" / "view.png"], "cannot be written"),
         (good, good, [], "also the scene"),
     ):
-        assert segment(scene, output, *flags) == 1
+        assert segment(scene, output, "--overwrite", *flags) == 1
         assert named in capsys.readouterr().err
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

@@ -230,6 +230,15 @@ def test_a_dead_rank_fails_open_requests_and_the_health_check(folder):
         assert_gone(ranks)
 
 
+def test_a_suspended_rank_ends_its_requests(folder, monkeypatch):
+    monkeypatch.setattr("spanwise.runner.ranks.processes.SECONDS_TO_STALL", 0.5)
+    llm, ranks = load(folder, tensor_parallel_size=2), ranks_of()
+    ranks[0].suspend()
+    with pytest.raises(EngineStoppedError, match="suspended"):
+        run(llm, IDS, greedy())
+    assert_gone(ranks)
+
+
 def test_an_idle_engine_notices_a_death(folder, monkeypatch):
     monkeypatch.chdir(folder.parent)
     llm = AsyncLLM(EngineArgs(folder.name, tensor_parallel_size=2, kv_cache_memory_bytes=8 << 20))

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from tiny import EOS, greedy, load, run, script, seeded
 
 from spanwise.engine.detokenizer import TextStream
+from spanwise.prompts.tokenizer_files import BYTE_OF
 from spanwise.sampling_params import RequestOutputKind
 
 
@@ -30,6 +31,15 @@ def say(llm, ids, **options):
 def test_any_tokens_stream_to_their_one_shot_decoding(shared, tokenizer, ids, skip):
     output, chunks = say(shared, ids, skip_special_tokens=skip)
     assert output.text == "".join(chunks) == tokenizer.decode(ids, skip_special_tokens=skip)
+
+
+@pytest.mark.parametrize("unit", [b"\xef\xbf\xbd", b"\xe4", b"\x80"])
+def test_a_run_of_broken_characters_is_not_held_back(shared, tokenizer, unit):
+    spelling = {byte: character for character, byte in BYTE_OF.items()}
+    ids = tokenizer.convert_tokens_to_ids([spelling[byte] for byte in unit]) * 50
+    output, chunks = say(shared, ids)
+    assert output.text == "\ufffd" * 50
+    assert max(map(len, chunks)) <= 2
 
 
 def test_chunks_hold_whole_characters(shared, tokenizer):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import prometheus_client as prometheus
 
+from spanwise.core.budget import Budget
 from spanwise.engine.engine import Engine
 from spanwise.engine.observer import Observer
 from spanwise.engine.request import Request
@@ -13,13 +14,15 @@ TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 
 
 class Metrics(Observer):
-    def __init__(self, engine: Engine, model: str) -> None:
+    def __init__(self, engine: Engine, budget: Budget, model: str) -> None:
         self.registry = prometheus.CollectorRegistry()
         self._engine, self._model = engine, model
         self._counted = (engine.scheduler, 0)
         self._gauge("num_requests_running", "Requests that hold cache blocks.", self.running)
         self._gauge("num_requests_waiting", "Requests that wait for their turn.", self.waiting)
         self._gauge("kv_cache_usage_perc", "The share of cache blocks held, from 0 to 1.", self.cache_usage)
+        self._gauge("request_memory_bytes", "What open requests have claimed of their budget.", lambda: budget.used)
+        self._gauge("num_requests_waiting_for_memory", "Requests that wait for room in it.", lambda: budget.waiting)
         self._prompt_tokens = self._counter("prompt_tokens", "Prompt positions taken in.")
         self._generation_tokens = self._counter("generation_tokens", "Tokens generated.")
         self._preemptions = self._counter("num_preemptions", "Sequences that lost their blocks to another.")

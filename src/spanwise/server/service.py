@@ -42,11 +42,11 @@ class Service:
         self.intake, self.parser = engine.intake, engine.intake.parser
         self.names = args.served_model_name or [self.parser.model]
         self.adapters = ServedAdapters(self.intake.adapters, self.names, args.lora_modules)
-        self.metrics = engine.observer = Metrics(engine, self.names[0])
+        self.budget, self.preparer = Budget(llm._budget.size), llm._preparer
+        self.metrics = engine.observer = Metrics(engine, self.budget, self.names[0])
         self.output_logger = RequestLogger(args.max_log_len) if args.enable_log_outputs else None
         self.created = int(time.time())
         self.open_requests = 0
-        self.budget, self.preparer = Budget(llm._budget.size), llm._preparer
         self._processors, self._serials = processors, itertools.count()
         self._unqueued: set[asyncio.Timeout] = set()
 
