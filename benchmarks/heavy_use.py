@@ -81,7 +81,7 @@ def text_cases() -> dict[str, Case]:
         return {"prompt": [ids(512, seed) for seed in range(16)], "max_tokens": 0}
 
     ambiguous = {"grammar": "start: e\ne: e e | /[a-z ]/"}
-    dry = [{"name": "dry", "kwargs": {"sequence_breakers": []}}]
+    dry = {"logits_processors": [{"name": "dry", "kwargs": {"sequence_breakers": []}}], "logit_bias": {"7": 100}}
     return {
         "prompt scores × 512": Case(lambda: {"prompt": LINE * 130, "max_tokens": 1, "prompt_logprobs": 20, "n": 512}),
         "prompt scores × 256": Case(lambda: {"prompt": LINE * 130, "max_tokens": 1, "prompt_logprobs": 20, "n": 256}),
@@ -93,17 +93,18 @@ def text_cases() -> dict[str, Case]:
         "base64 safetensors": Case(lambda: embeddings("safetensors")),
         "JSON floats": Case(lambda: {"prompt_embeds": [[0.25] * WIDTH] * 20_000, "truncate_prompt_tokens": 64}),
         "JSON lists": Case(lambda: {"prompt": "Hi", "unknown": [[]] * 8_000_000}),
+        "bad list items": Case(lambda: {"prompt": "Hi", "guided_choice": [1] * 8_000_000}),
         "stalled uploads": Case(lambda: {"prompt": "a" * (250 << 20)}, clients=4, seconds=15, stalls=True),
         "2,000 uploads": Case(lambda: {"prompt": "a" * (2 << 20)}, clients=2000, seconds=15, stalls=True),
         "256 samples": Case(lambda: endless(n=256), seconds=20),
         "16,384 samples": Case(lambda: endless(prompt=ids(2000), n=16384, max_tokens=16, logprobs=20), seconds=25),
-        "1,024 prompts": Case(lambda: endless(prompt=[ids(4000, seed) for seed in range(1024)], max_tokens=1), seconds=25),
+        "1,024 prompts": Case(lambda: {"prompt": [ids(4000, seed) for seed in range(1024)]}, seconds=25),
         "128 beams": Case(lambda: endless(use_beam_search=True, n=128, max_tokens=200, logprobs=20), seconds=20),
         "long context": Case(lambda: endless(prompt=ids(7900), n=256, max_tokens=200), seconds=70),
         "ambiguous grammar": Case(lambda: endless(structured_outputs=ambiguous, n=8), seconds=25),
-        "slow processor": Case(lambda: endless(prompt=[7] * 3000, n=256, logit_bias={"7": 100}, logits_processors=dry), seconds=25),
+        "slow processor": Case(lambda: endless(prompt=[7] * 3000, n=256, **dry), seconds=25),
         "U+FFFD": Case(lambda: {"prompt": "\ufffd" * 2600, "max_tokens": 0, "echo": True, "logprobs": 0}),
-    }  # fmt: skip
+    }
 
 
 def vision_cases(silent_port: int) -> dict[str, Case]:

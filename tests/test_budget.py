@@ -65,6 +65,13 @@ def test_large_claims_leave_room_for_smaller_ones(settled):
     assert held(budget, MIB)
 
 
+@pytest.mark.parametrize("size", [1, 9, 11, 15, 19, 40])
+def test_a_large_slow_upload_shuts_out_no_request_that_fits_beside_it(size):
+    budget = Budget(100 * MIB)
+    held(budget, 18 * MIB, settled=False)
+    assert held(budget, size * MIB)
+
+
 def test_a_small_claim_fits_a_full_budget_and_a_huge_one_is_refused_by_name():
     budget = Budget(MIB)
     while (claim := budget.claim()).try_resize(FREE_BYTES + 100):
@@ -85,6 +92,7 @@ def test_a_preparation_waits_for_room_and_for_slow_work_without_a_thread():
 
     def work():
         threads.append(threading.current_thread().name)
+        assert preparation.once(lambda: len(threads)) == 1
         preparation.hold(2 * MIB, "first")
         result = preparation.awaited("key", lambda: pytest.fail("it blocked"), fetch)
         with preparation.scratch(50 * MIB, "second"):

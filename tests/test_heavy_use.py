@@ -1,6 +1,8 @@
 """One client's request, or its stalling, must not hurt the others."""
 
 import contextlib
+import functools
+import itertools
 import json
 import resource
 import socket
@@ -11,6 +13,8 @@ import psutil
 import pytest
 import requests
 import serving
+import trustme
+from pydantic import ValidationError
 from serving import CHAT, COMPLETE, wait_for
 from test_hazards import post, seeing, served
 from test_vision import GLM, url_part
@@ -18,6 +22,8 @@ from tiny import greedy, random_ids, run
 
 from spanwise.readouts.grammars import Grammars
 from spanwise.server import choices
+from spanwise.server.routes import ROUTES
+from spanwise.server.schemas import RefusedFieldError
 
 IDS = random_ids(600)
 ENDLESS = {
@@ -44,7 +50,8 @@ def connect(server, data=b""):
 
 
 def head(route, length):
-    return f"POST {route} HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nContent-Length: {length}\r\n\r\n".encode()
+    fields = f"Host: x\r\nContent-Type: application/json\r\nContent-Length: {length}"
+    return f"POST {route} HTTP/1.1\r\n{fields}\r\n\r\n".encode()
 
 
 def sent(server, route, **body):
@@ -72,6 +79,19 @@ def test_a_request_past_the_budget_is_refused_by_its_largest_part(server, field,
     error = server.send(COMPLETE, **{"max_tokens": 1} | body).json()["error"]
     assert (error["code"], error["param"]) == (400, field)
     assert "--request-memory-bytes" in error["message"]
+
+
+@pytest.mark.parametrize("schema", dict.fromkeys(route.schema for route in ROUTES.values()), ids=lambda s: s.__name__)
+def test_no_field_makes_an_error_for_each_of_its_items(schema):
+    for name, value in itertools.product(schema.model_fields, [[[]] * 2000, dict.fromkeys(map(str, range(2000)), ())]):
+        errors = []
+        try:
+            schema.model_validate({name: value})
+        except ValidationError as error:
+            errors = error.errors()
+        except RefusedFieldError:
+            pass
+        assert len(errors) < 20, name
 
 
 def test_requests_that_fit_only_alone_wait_for_room(server):
@@ -132,13 +152,24 @@ def test_a_client_that_does_not_read_gives_way_to_one_that_waits(server):
 
 @pytest.mark.parametrize("hard", [256, 4096], ids=["low hard limit", "low soft limit"])
 def test_more_clients_than_descriptors_all_get_replies(folder, hard):
-    def limit():
-        resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard))
-
+    limit = functools.partial(resource.setrlimit, resource.RLIMIT_NOFILE, (256, hard))
     with serving.serve(folder, preexec_fn=limit) as server, contextlib.ExitStack() as stack:
         assert psutil.Process(server.process.pid).rlimit(resource.RLIMIT_NOFILE) == (hard, hard)
         links = [stack.enter_context(sent(server, COMPLETE, prompt=[5], max_tokens=1)) for _ in range(270)]
         assert [link.recv(12) for link in links] == [b"HTTP/1.1 200"] * len(links)
+
+
+def test_silent_tls_clients_give_way_when_there_is_no_room(folder, tmp_path):
+    authority, pem, trusted = trustme.CA(), tmp_path / "server.pem", tmp_path / "authority.pem"
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    authority.cert_pem.write_to_path(trusted)
+    flags = ["--ssl-certfile", pem, "--client-timeout=999"]
+    limit = functools.partial(resource.setrlimit, resource.RLIMIT_NOFILE, (256, 256))
+    with serving.serve(folder, *flags, preexec_fn=limit) as server, contextlib.ExitStack() as stack:
+        for _ in range(150):
+            stack.enter_context(connect(server))
+        assert requests.get(server.url + "/health", verify=trusted, timeout=60).ok
+        assert "Traceback" not in server.log.read_text()
 
 
 def test_a_silent_host_holds_no_thread_and_waits_end_with_the_client_or_the_server():

@@ -132,6 +132,14 @@ def test_additional_properties_may_be_disabled(llm):
     assert steered(llm, {"json_object": True}, ids_of(llm, "[]")).text[0] == "{"
 
 
+@pytest.mark.parametrize(
+    ("stop", "reason"), [("per", "length"), (" 太", "stop"), ("阳", "length"), ("r 太阳", "length")]
+)
+def test_a_stop_string_may_cut_inside_a_token_or_far_back(llm, stop, reason):
+    output = steered(llm, {"regex": "The keeper( 太阳系)?"}, ids_of(llm, "The keeper 太阳系"), stop=stop)
+    assert (output.text, output.finish_reason) == ("The keeper 太阳系".partition(stop)[0], reason)
+
+
 def test_an_ending_comes_only_where_the_text_is_valid(llm):
     (comma,), digits = ids_of(llm, ","), {"regex": "[0-9]{3,5}"}
 

@@ -11,9 +11,10 @@ import pytest
 pytestmark = pytest.mark.native
 
 OPENING = """
-import ctypes, os, signal, sys, threading, time
+import os, signal, sys, threading, time
 import psutil, torch
 from spanwise import LLM, SamplingParams
+from spanwise.kernels.stored import Stored
 
 llm = LLM(sys.argv[1], model_impl=sys.argv[2], kv_cache_memory_bytes=8 << 20)
 kernels = llm._engine.runner.loaded.kernels
@@ -46,10 +47,11 @@ def check(folder, script, model_impl="auto", threads=3):
 @pytest.mark.parametrize("model_impl", ["auto", "transformers"])
 def test_a_forked_child_generates_and_so_does_its_parent(folder, model_impl):
     script = """
-        torch.ones(1 << 20).exp()  # PyTorch's own threads have started too
+        torch.set_num_threads(2)
+        torch.ones(999, 999).exp() @ torch.ones(999, 999)  # PyTorch's own threads have started too
         if not os.fork():
             signal.alarm(60)
-            os._exit(say() != expected or float(torch.ones(1 << 20).sum()) != 1 << 20)
+            os._exit(say() != expected or (torch.ones(999, 999) @ torch.ones(999, 999)).max().item() != 999)
         assert os.wait()[1] == 0
         assert say() == expected
     """
@@ -62,7 +64,8 @@ def test_helpers_sleep_are_shared_and_stand_down_when_they_lack_cores(folder):
         wait_for(lambda: all(psutil.Process(helper).status() == "sleeping" for helper in helpers()))
 
         other, results, before = LLM(sys.argv[1], kv_cache_memory_bytes=8 << 20), [], torch.get_num_threads()
-        callers = [threading.Thread(target=lambda own=own: results.extend(say(own) for _ in range(9))) for own in (llm, other)]
+        repeat = lambda own: results.extend([say(own) for _ in range(9)])
+        callers = [threading.Thread(target=repeat, args=[own]) for own in (llm, other)]
         [caller.start() for caller in callers], [caller.join() for caller in callers]
         assert results == [expected] * 18 and len(helpers()) == 2 and torch.get_num_threads() == before
 
@@ -70,8 +73,9 @@ def test_helpers_sleep_are_shared_and_stand_down_when_they_lack_cores(folder):
         for thread in (0, *helpers()):
             os.sched_setaffinity(thread, {min(cores)})
         matrix = kernels.pack([Stored.of(torch.randn(1024, 1024))])
-        wait_for(lambda: kernels.linear(torch.ones(512, 1024), matrix).any() and kernels._library.usable_threads(3) == 1)
+        rows = torch.ones(512, 1024)
+        wait_for(lambda: len(kernels.linear(rows, matrix)) and kernels._library.usable_threads(3) == 1)
         assert say() == expected
         wait_for(lambda: say() and kernels._library.usable_threads(3) > 1)  # they are tried again
     """
-    check(folder, "        from spanwise.kernels.stored import Stored" + script)
+    check(folder, script)

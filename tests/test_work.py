@@ -2,7 +2,9 @@
 
 import asyncio
 import gc
+import io
 import threading
+import time
 import weakref
 
 import pytest
@@ -18,7 +20,9 @@ from spanwise import AsyncEngineArgs, AsyncLLM, PoolingParams, SamplingParams, S
 from spanwise.engine.engine import Engine
 from spanwise.engine.output_stream import MAX_UNREAD_OUTPUTS
 from spanwise.prompts import long_texts, pictures
+from spanwise.prompts.parser import Pair, Reading
 from spanwise.readouts import grammars
+from spanwise.readouts.mask_queue import MaskQueue
 from spanwise.readouts.sampling import FORKS_A_STEP
 from spanwise.runner.runner import Runner
 from spanwise.sampling_params import RequestOutputKind
@@ -59,8 +63,8 @@ def test_reading_cached_prompts_is_charged_to_the_budget(folder, rows_read):
     assert all(result.num_cached_tokens == 512 for result in results)
     assert (sum(rows_read), max(rows_read)) == (24 * 511, 511)
     rows_read.clear()
-    llm.encode(prompts, PoolingParams(task="token_embed"), use_tqdm=False)
-    assert max(rows_read) <= 16 * 256
+    llm.encode([*prompts, *([*ids, 5] for ids in prompts)], PoolingParams(task="token_embed"), use_tqdm=False)
+    assert max(rows_read) <= 16 * 256 + 513
 
 
 @pytest.mark.native
@@ -96,6 +100,7 @@ def test_masks_on_another_thread_change_no_result(folder, monkeypatch, options, 
 
     def results(seconds):
         monkeypatch.setattr(grammars, "COSTLY_MASK_SECONDS", seconds)
+        monkeypatch.setattr("spanwise.engine.beam_search.SECONDS_A_STEP", seconds)
         llm = load(folder, **options)
         found = llm.generate(["abab ab" * 3] * 3, params, use_tqdm=False)
         assert tiny.held_blocks(llm) == 0
@@ -133,6 +138,18 @@ def test_a_costly_mask_delays_only_its_own_request(engine, monkeypatch, search):
 
     asyncio.run(main())
     assert engine._background.engine.scheduler.pool.held == 0
+
+
+def test_grammars_take_turns_at_slow_masks():
+    order, gate, (wide, other) = [], threading.Event(), (MaskQueue(), MaskQueue())
+    masks = [wide.submit(lambda: order.append("wide") or (gate.wait(60) and time.sleep(0.01)), 1) for _ in range(99)]
+    masks.append(other.submit(lambda: order.append("other"), 1))
+    assert MaskQueue().submit(lambda: True, 0).result(30)  # a quicker one does not wait for these at all
+    gate.set()
+    masks[-1].result(60)
+    assert order.index("other") < 50
+    for mask in masks:
+        mask.cancel()
 
 
 def test_unread_deltas_are_joined_and_nothing_is_lost(engine, llm):
@@ -210,6 +227,28 @@ def test_a_long_text_is_truncated_as_if_it_was_tokenised_whole(shared, tokenizer
     options, whole = {"truncate_prompt_tokens": keep, "truncation_side": side}, tokenizer.encode(text)
     prompt = shared._engine.intake.request("id", text, greedy(1), 0, options).first.prompt
     assert prompt.token_ids == (whole[-keep:] if side == "left" else whole[:keep])
+
+
+@pytest.mark.parametrize("keep", [100, 101])
+def test_a_long_pair_is_truncated_as_if_it_was_tokenised_whole(shared, monkeypatch, keep):
+    def read(*texts):
+        return shared._engine.intake.parser.parse(Pair(*texts), Reading(truncate_prompt_tokens=keep), 0).token_ids
+
+    texts = tiny.STORY * 2000, "太阳 xyz " * 4000
+    found = read(*texts), read(*texts[::-1])
+    monkeypatch.setattr(long_texts, "WINDOW", 1 << 30)
+    assert found == (read(*texts), read(*texts[::-1]))
+
+
+def test_concurrent_requests_may_share_an_image_that_is_not_loaded():
+    engine = AsyncLLM(AsyncEngineArgs(model=GLM, kv_cache_memory_bytes=8 << 20))
+    image = Image.open(io.BytesIO(saved(noise(600, 600))))
+
+    async def main():
+        return await asyncio.gather(*(collect(engine.generate(asking(image), greedy(2), name)) for name in "abcdef"))
+
+    assert len({tuple(tokens(outputs[-1])) for outputs in asyncio.run(main())}) == 1
+    engine.shutdown()
 
 
 @pytest.mark.native

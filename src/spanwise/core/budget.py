@@ -81,15 +81,14 @@ class Budget:
         return is_any
 
     def _fits(self, claim: "Claim", size: int, growing: int, largest: int) -> bool:
-        before, after = self._counted(claim.size), self._counted(size)
-        if self.used - before + after + self._margin(claim, after) > self.size:
+        before, after, shared = self._counted(claim.size), self._counted(size), self.size // 5
+        margin, expected = min(after, self.size // 10), min(claim.expected, self.size // 10)
+        if self.used - before + after + max(margin, expected) > self.size:
             return False
         if after > largest:  # the one that was the largest then joins the others
-            return before == largest or growing - before + self._margin(claim, 0) <= self.size // 5
-        return growing - before + after - largest + self._margin(claim, after) <= self.size // 5
-
-    def _margin(self, claim: "Claim", size: int) -> int:
-        return min(max(size, claim.expected), self.size // 10)
+            return before == largest or growing - before + expected <= shared
+        margin = min(margin, max(0, shared - after) // 2)  # or one could not use the share even alone
+        return growing - before + after - largest + max(margin, expected) <= shared
 
     def _growth(self) -> tuple[int, int]:
         """The sum and the largest of the claims that may still grow."""

@@ -39,21 +39,25 @@ class Preparation:
     """Whether it runs on the threads for large inputs, where it keeps no small one waiting."""
     is_abandoned: bool = False
     results: dict[Hashable, Any] = field(default_factory=dict)
+    made: list[Any] = field(default_factory=list)
+    """What `once` has made, of which this attempt has met `replayed`."""
+    replayed: int = 0
     rested_at: float = field(default_factory=time.monotonic)
 
-    def take(self, size: int, field: str) -> None:
+    def take(self, size: int, field: str, is_heavy: bool = False) -> None:
         # A thread that often drops the GIL for an instant is never asked to give it up, and starves the others.
         if time.monotonic() > self.rested_at + SECONDS_BETWEEN_RESTS:
             time.sleep(SECONDS_OF_REST)
             self.rested_at = time.monotonic()
         wanted = self.base + self.held + size
+        is_heavy |= wanted > HEAVY_BYTES
         has_room = wanted <= self.claim.size or self.claim.try_resize(wanted, field)
-        if has_room and not self.is_abandoned and (self.is_heavy or wanted <= HEAVY_BYTES):
+        if has_room and not self.is_abandoned and (self.is_heavy or not is_heavy):
             self.held += size
             return
 
         async def wait() -> None:
-            self.is_heavy |= wanted > HEAVY_BYTES
+            self.is_heavy |= is_heavy
             if not has_room:  # for twice what it had come to, so that it starts again only a few times
                 self.claim.try_resize(self.base)
                 await self.claim.resize(max(wanted, min(wanted + self.held, self.claim.budget.max_claim)), field)
@@ -85,6 +89,22 @@ def scratch(size: int, field: str) -> Iterator[None]:
         yield
     finally:
         preparation.held -= size
+
+
+def working_hard() -> None:
+    """For each round of work that is slow though it takes little memory, so that no small input waits for it."""
+    if (preparation := current.get()) is not None:
+        preparation.take(0, "body", is_heavy=True)
+
+
+def once(make: Callable[[], T]) -> T:
+    """For what must not be done again when a preparation starts again, such as drawing a seed."""
+    if (preparation := current.get()) is None:
+        return make()
+    if preparation.replayed == len(preparation.made):
+        preparation.made.append(make())
+    preparation.replayed += 1
+    return cast(T, preparation.made[preparation.replayed - 1])
 
 
 def awaited(key: Hashable, blocking: Callable[[], T], later: Callable[[Claim], Awaitable[T]]) -> T:

@@ -74,8 +74,11 @@ class Readout(ABC):
     def due(self, sequence: Sequence) -> range:
         """The computed positions that it wants to read now."""
 
-    def backlog(self, sequence: Sequence) -> float:
-        """What serving `due` would cost, in rows of the token budget. A cached prefix can leave it much to read."""
+    def backlog(self, sequence: Sequence, length: int) -> float:
+        """What it will read of the positions computed so far, in a step that computes `length` more.
+
+        It is in rows of the token budget. A cached prefix can leave it much to read.
+        """
         return len(self.due(sequence)) / READS_A_ROW
 
     @abstractmethod

@@ -121,7 +121,8 @@ class BackgroundEngine:
                 while not (self.engine.requests and self._commands.empty()):
                     if (command := self._commands.get()) is None:
                         return SHUT_DOWN
-                    command()
+                    with self.engine.watchdog:
+                        command()
                     del command  # or an idle engine would keep its last request alive
                 self._deliver(self.engine.step())
             except (EngineStoppedError, torch.AcceleratorError) as error:  # a fault on a GPU spoils all later work

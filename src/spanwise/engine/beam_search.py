@@ -11,6 +11,8 @@ from spanwise.engine.generation import GenerationRequest
 from spanwise.readouts.beams import PROPOSED, Beam
 from spanwise.readouts.sampling import NO_TOKEN, fail
 
+SECONDS_A_STEP = 0.1  # of masks: a guided search computes one for each child
+
 Selection = Generator[Future[bool], None, Sequence | None]
 
 
@@ -33,14 +35,15 @@ class BeamRequest(GenerationRequest):
         if cut is None and not self.open:
             self._selection = self._selection or self._select()
             try:
-                sequences[0].waits_for = next(self._selection)
+                awaited = next(self._selection)
             except StopIteration as end:
                 cut, self._selection = end.value, None
             except BaseException as error:  # such as from a processor's `clone`
                 fail(cut := self._live[0].sequence, error)
-            else:  # a slow mask: one beam stays queued, to bring the request back when it is done
-                sequences[0].finish_reason = None
-                self.open.add(sequences[0])
+            else:  # these beams stay queued with their blocks, and bring the request back when the wait is over
+                for sequence in sequences:
+                    sequence.finish_reason, sequence.waits_for = None, awaited
+                self.open.update(sequences)
         if self.open:
             return []
         if cut is not None:
@@ -59,6 +62,7 @@ class BeamRequest(GenerationRequest):
         proposals = [(candidate, beam) for beam in self._live for candidate in Beam.of(beam.sequence).candidates]
         proposals.sort(key=lambda proposal: -proposal[0].cumulative)
         live, parents, indices = list[Choice](), list[Sequence](), itertools.count(self._live[-1].sequence.index + 1)
+        seconds = 0.0
         for candidate, parent in proposals:
             is_ending = candidate.token in plan.ending_ids
             if len(live) == width and not is_ending:
@@ -68,6 +72,10 @@ class BeamRequest(GenerationRequest):
                 continue
             child = parent.fork((yield from Beam.branch(parent.sequence, candidate, next(indices))))
             child.advance()
+            if (guide := Beam.of(child.sequence).guide) and (seconds := seconds + guide.seconds) > SECONDS_A_STEP:
+                (next_step := Future[bool]()).set_result(True)
+                seconds = 0
+                yield next_step
             if child.sequence.finish_reason == "error":
                 return child.sequence
             if child.sequence.finish_reason is None:

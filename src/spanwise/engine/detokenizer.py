@@ -1,13 +1,14 @@
 """Turns tokens into text as they arrive."""
 
 import codecs
+import contextlib
 import re
 
 from spanwise.prompts.tokenizer import Tokenizer
 from spanwise.prompts.tokenizer_files import BYTE_OF
 
 INCOMPLETE = "\ufffd"
-codecs.register_error("spanwise.replace_each", lambda error: (INCOMPLETE * (error.end - error.start), error.end))
+BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 
 
 class Detokenizer:
@@ -17,18 +18,15 @@ class Detokenizer:
         self._anchor = tokenizer.encode("a", add_special_tokens=False)
         self._anchor_length = len(tokenizer.decode(self._anchor))
         self._pieces: dict[int, str] = {}
-        # SentencePiece's byte tokens show a broken character as a U+FFFD for each byte, and byte-level BPE as one.
-        has_byte_tokens = tokenizer.convert_tokens_to_ids("<0x80>") != tokenizer.unk_token_id
-        self._errors = "spanwise.replace_each" if has_byte_tokens else "replace"
+        self.has_byte_tokens = tokenizer.convert_tokens_to_ids("<0x80>") != tokenizer.unk_token_id
+        """As SentencePiece's vocabularies do, for characters that have no token."""
 
     def decode(self, token: int, continues: bool = True) -> str:
         """As the continuation of some text, a word keeps its leading space."""
         return self.piece(token) if continues else self._tokenizer.decode([token])
 
-    def decode_bytes(self, data: bytes, final: bool = False) -> tuple[str, bytes]:
-        """The text of some tokens' bytes and, unless they are `final`, the last ones if those begin a character."""
-        text, used = codecs.utf_8_decode(data, self._errors, final)
-        return text, data[used:]
+    def is_byte(self, token: int) -> bool:
+        return bool(BYTE_TOKEN.fullmatch(self._tokenizer.convert_ids_to_tokens(token) or ""))
 
     def piece(self, token: int) -> str:
         """One token's text. Part of a character shows as U+FFFD."""
@@ -39,7 +37,7 @@ class Detokenizer:
     def bytes_of(self, token: int) -> bytes:
         if INCOMPLETE in (text := self.piece(token)):
             name = self._tokenizer.convert_ids_to_tokens(token)
-            if re.fullmatch("<0x[0-9A-F]{2}>", name):
+            if BYTE_TOKEN.fullmatch(name):
                 return bytes.fromhex(name[3:5])
             if set(name) <= BYTE_OF.keys():
                 return bytes(BYTE_OF[character] for character in name)
@@ -59,15 +57,31 @@ class TextStream:
     def __init__(self, detokenizer: Detokenizer, continues: bool = True) -> None:
         self._detokenizer, self._continues = detokenizer, continues
         self._pending = b""  # the start of a character, so never more than three bytes
+        self._is_broken = False
 
     def add(self, token: int) -> str:
         detokenizer = self._detokenizer
         text, self._continues = detokenizer.decode(token, self._continues), True
-        if self._pending or (INCOMPLETE in text and detokenizer.bytes_of(token) != detokenizer.piece(token).encode()):
-            text, self._pending = detokenizer.decode_bytes(self._pending + detokenizer.bytes_of(token))
+        if not (text and (self._pending or self._is_broken or INCOMPLETE in text)):
+            return text
+        if detokenizer.has_byte_tokens:
+            return self._add_byte(detokenizer.bytes_of(token)) if detokenizer.is_byte(token) else self.flush() + text
+        text, used = codecs.utf_8_decode(data := self._pending + detokenizer.bytes_of(token), "replace", False)
+        self._pending = data[used:]
         return text
 
     def flush(self) -> str:
         """What is left of a character that was cut off."""
-        rest, self._pending = self._detokenizer.decode_bytes(self._pending, final=True)
-        return rest
+        rest, self._pending, self._is_broken = self._pending, b"", False
+        return INCOMPLETE * len(rest) if self._detokenizer.has_byte_tokens else rest.decode(errors="replace")
+
+    def _add_byte(self, byte: bytes) -> str:
+        """Once a run of byte tokens is not UTF-8, the tokenizer shows each of them as U+FFFD."""
+        data = self._pending + byte
+        if not self._is_broken:
+            with contextlib.suppress(UnicodeDecodeError):
+                text, used = codecs.utf_8_decode(data, "strict", False)
+                self._pending = data[used:]
+                return text
+        self._pending, self._is_broken = b"", True
+        return INCOMPLETE * len(data)

@@ -89,7 +89,9 @@ class Engine:
         step, sequences = self.scheduler.schedule()
         if not sequences and step.preparing is None:
             awaited = [each.waits_for for each in self.scheduler.queue.first(self.capacity.max_sequences)]
-            futures.wait(filter(None, awaited), SECONDS_TO_IDLE, futures.FIRST_COMPLETED)
+            futures.wait(
+                [each for each in awaited if each and not each.done()], SECONDS_TO_IDLE, futures.FIRST_COMPLETED
+            )
         self.watchdog.allow(step)
         started = time.time()
         self.runner.execute(step)

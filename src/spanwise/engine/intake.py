@@ -160,7 +160,7 @@ class Intake:
         room = self.parser.max_model_len - len(prompt)
         plan = SamplingPlan(
             params=params,
-            seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
+            seed=preparation.once(lambda: self._seeds.getrandbits(64)) if params.seed is None else params.seed,
             max_tokens=room if params.max_tokens is None else min(params.max_tokens, room),
             eos_id=None if params.ignore_eos else self._eos_id,
             ending_ids=frozenset(stop_ids if params.ignore_eos else stop_ids | self._eos_ids),

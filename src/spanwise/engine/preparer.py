@@ -29,7 +29,8 @@ class Preparer:
         state = Preparation(claim, before, is_heavy=before > HEAVY_BYTES)
         try:
             while True:
-                state.held, threads = 0, self._heavy if state.is_heavy else self._light
+                state.held = state.replayed = 0
+                threads = self._heavy if state.is_heavy else self._light
                 attempt = threads.submit(contextvars.copy_context().run, _attempt, state, work, arguments)
                 claim.in_use = attempt
                 result = await asyncio.wrap_future(attempt)

@@ -32,8 +32,7 @@ def _forget_threads() -> None:
     """In a forked child, OpenMP would wait for ever for threads that only the parent has."""
     global parallel_region
     parallel_region = None
-    if _has_openmp:
-        _runtime.omp_set_num_threads(1)
+    torch.set_num_threads(1)  # for its BLAS too, which keeps a count of its own
 
 
 if hasattr(os, "register_at_fork"):

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import io
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +36,8 @@ TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 """By EXIF orientation. Pillow's own function also rewrites the EXIF, and fails on a mistyped tag."""
+
+_CALLERS_FILES = threading.Lock()  # several requests may share one image, and so its place in its file
 
 
 @dataclass(frozen=True)
@@ -109,9 +112,14 @@ def content_digest(image: Image.Image) -> bytes:
 def _reopened(image: ImageFile) -> Image.Image:
     """A caller's image keeps its pixels once it is loaded, so one that is not is decoded through another object."""
     with contextlib.suppress(Exception):
-        if image.tile and image.fp and (other := Image.open(image.fp)).tile == image.tile and other.mode == image.mode:
-            other.info = image.info.copy()
-            return other
+        if image.tile and image.fp:
+            with _CALLERS_FILES:
+                image.fp.seek(0)
+                other = Image.open(io.BytesIO(image.fp.read(MOST_BYTES)))
+                is_whole = not image.fp.read(1)
+            if is_whole and other.tile == image.tile and other.mode == image.mode:
+                other.info = image.info.copy()
+                return other
     return image
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from spanwise.core import preparation
 
 WINDOW = 1 << 14  # characters
+LIGHT_WINDOWS = 8
 CUT_TOKENS = 128  # more than a cut through a text changes of its tokens
 BYTES_A_TOKEN, BYTES_A_BYTE = 400, 60
 
@@ -26,6 +27,8 @@ def measured(text: str, encode: Encode, most: float, from_end: bool = False) -> 
         return Measure(text, len(text.encode()), False)
     taken = tokens = windows = 0
     while taken < len(text):
+        if windows >= LIGHT_WINDOWS:
+            preparation.working_hard()
         start, taken = taken, _next_cut(text, taken, from_end)
         window = text[len(text) - taken : len(text) - start] if from_end else text[start:taken]
         tokens, windows = tokens + len(encode(window)), windows + 1

@@ -123,8 +123,11 @@ class PromptParser:
         layout = self.require_tokenizer("A pair", "frame it yourself and classify it").pair_frame
         if reading.add_special_tokens is False:
             layout = [(token, segment) for token, segment in layout if token is None]
-        sides = [self.read(side, replace(reading, add_special_tokens=False)) for side in (pair.first, pair.second)]
+        reading = replace(reading, add_special_tokens=False)
+        sides = [self.read(side, reading) for side in (pair.first, pair.second)]
         if keep is not None:
+            if (keep - len(layout)) % 2 and min(map(len, sides)) > keep:  # the odd token goes to the longer whole text
+                sides = [self.read(side, replace(reading, max_length=math.inf)) for side in (pair.first, pair.second)]
             sides = truncation.sharing(sides, max(0, keep - len(layout) + 2), reading.truncation_side)
         texts = iter(sides)
         spans = [

@@ -4,13 +4,13 @@ import asyncio
 import copy
 import functools
 import math
-import os
 import re
 import threading
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -19,18 +19,18 @@ from cachetools import LRUCache
 from llguidance import LLMatcher
 from torch import Tensor
 
-from spanwise.core import machine, preparation
+from spanwise.core import preparation
 from spanwise.core.errors import InvalidInputError
 from spanwise.core.structured_outputs import StructuredOutputsParams
 from spanwise.readouts.lark import write_lark
+from spanwise.readouts.mask_queue import MaskQueue
 from spanwise.readouts.matchers import SAFE_CHARACTERS, index_tokens, is_survivable, new_matcher
 
 MOST_KEPT_GRAMMARS, KEPT_GRAMMAR_BYTES = 128, 128 << 20
 BYTES_A_SECOND = 100 << 20  # the library does not tell a grammar's memory, so it is judged by the time to compile
 KEPT_MASK_BYTES = 32 << 20
 COSTLY_MASK_SECONDS = 0.01  # most take a hundredth of this, and an ambiguous grammar's take seconds
-
-_MASK_CORES = threading.Semaphore(max(1, machine.core_count() // 4))
+TOKENS_A_SECOND = 1000  # a slow mask sends this many of its sequence's next ones, for each second, to another thread
 
 _PLACE_IN_SOURCE = re.compile(r"\Aat \d+\(\d+\): |\n +\d+ \| .*(\n +\^)?")
 """In an error, it would only confuse a caller who wrote no grammar."""
@@ -53,16 +53,9 @@ class Grammar:
     characters: int
     seconds: float
     """That it took to compile."""
-    is_costly: bool = False
-    """Whether its latest mask, for any sequence, was slow."""
-    _queues: dict[int, ThreadPoolExecutor] = field(default_factory=dict)
-
-    @property
-    def background(self) -> ThreadPoolExecutor:
-        """Each grammar queues its slow masks apart, so that they take turns with another's."""
-        if (process := os.getpid()) not in self._queues:  # a forked child does not have its parent's thread
-            self._queues[process] = ThreadPoolExecutor(1, "spanwise-masks")
-        return self._queues[process]
+    latest_seconds: float = 0
+    """Of its latest mask, for any sequence."""
+    queue: MaskQueue = field(default_factory=MaskQueue)
 
 
 class Grammars:
@@ -153,12 +146,14 @@ class Guide:
         self._mask = grammar.free_masks.get(b"", grammar.first_mask)
         self.seconds = 0.0
         """What its latest mask took of the engine's thread."""
-        self._is_costly = False
+        self._wary_tokens = 0.0
+        self._taken: Any = None
+        """The tokens that the matcher has, as (the last, those before it)."""
 
     @property
     def is_costly(self) -> bool:
         """Whether the next mask is likely to be slow."""
-        return self._is_costly or self._grammar.is_costly
+        return self._wary_tokens > 0 or self._grammar.latest_seconds > COSTLY_MASK_SECONDS
 
     @property
     def size(self) -> int:
@@ -187,8 +182,9 @@ class Guide:
         matcher = self._matcher = self._matcher or self._grammar.matcher.deep_copy()
         matcher.consume_token(token)
         self._mask = matcher.compute_bitmask()
-        self.seconds = time.thread_time() - began
-        self._is_costly = self._grammar.is_costly = self.seconds > COSTLY_MASK_SECONDS
+        self._taken = token, self._taken
+        self.seconds = self._grammar.latest_seconds = seconds = time.thread_time() - began
+        self._wary_tokens = max(self._wary_tokens - 1, (seconds > COSTLY_MASK_SECONDS) * seconds * TOKENS_A_SECOND)
         if matcher.is_error():
             raise ValueError(f"the grammar cannot go on: {_cause(matcher.get_error())}")
         return self._mask == self._grammars.end_mask
@@ -197,19 +193,40 @@ class Guide:
         """`advance`, on another thread. Nothing else may use the guide until that is done."""
 
         def advance() -> bool:
-            with _MASK_CORES:
-                is_complete, self.seconds = self.advance(token), 0
+            is_complete, self.seconds = self.advance(token), 0
             return is_complete
 
-        return self._grammar.background.submit(advance)
+        expected = max(self._wary_tokens / TOKENS_A_SECOND, self._grammar.latest_seconds)
+        return self._grammar.queue.submit(advance, expected)
 
     def accepts(self, text: str) -> bool:
+        """For the output as a stop string cut it."""
         if marker := self._grammar.marker.decode():
             if marker not in text:
                 return False
             text = text.partition(marker)[2]
-        matcher = self._grammar.matcher.deep_copy()
-        return matcher.consume_tokens(self._grammars.tokenizer.greedy_tokenize(text)) and matcher.is_accepting()
+        matcher, rest = self._rolled_back(text)
+        return matcher.consume_tokens(self._grammars.tokenizer.greedy_tokenize(rest)) and matcher.is_accepting()
+
+    def _rolled_back(self, text: str) -> tuple[LLMatcher, str]:
+        """A matcher that has most of the text, and the rest. An ambiguous grammar takes long to read it all again."""
+        pieces, taken, data = [], self._taken, text.encode()
+        while taken is not None:
+            token, taken = taken
+            pieces.append(self._grammars.pieces[token])
+        whole = b"".join(reversed(pieces))
+        length, dropped = len(whole), 0
+        while length > len(data) or (
+            length and b"\x80" <= data[length : length + 1] < b"\xc0"
+        ):  # to a character's start
+            length, dropped = length - len(pieces[dropped]), dropped + 1
+        if (
+            self._matcher
+            and whole[:length] == data[:length]
+            and (matcher := self._matcher.deep_copy()).rollback(dropped)
+        ):
+            return matcher, data[length:].decode()
+        return self._grammar.matcher.deep_copy(), text
 
     def _seek_marker(self, tail: bytes) -> None:
         grammar = self._grammar

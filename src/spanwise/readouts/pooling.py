@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spanwise.core.readout import Head, Readout
+from spanwise.core.readout import READS_A_ROW, Head, Readout
 from spanwise.core.sequence import Sequence
 from spanwise.core.spans import Media
 from spanwise.layers.linear import Linear
@@ -66,7 +66,13 @@ class Pooling(TensorReadout):
         self.recipe, self._finish, self._dimensions = recipe, recipe.finish if finishes else "identity", dimensions
 
     def due(self, sequence: Sequence) -> range:
-        positions = super().due(sequence)
+        return self._pooled(super().due(sequence))
+
+    def backlog(self, sequence: Sequence, length: int) -> float:
+        is_last_step = sequence.computed + length == len(sequence)
+        return len(self._pooled(range(sequence.computed))) / READS_A_ROW * is_last_step
+
+    def _pooled(self, positions: range) -> range:
         ends = {"cls": positions[:1], "lasttoken": positions[-1:]}
         return ends.get(self.recipe.poolings[0], positions) if len(self.recipe.poolings) == 1 else positions
 

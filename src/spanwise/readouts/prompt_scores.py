@@ -66,7 +66,7 @@ class PromptScorer(Readout):
         start = self._read  # a token is scored from the position before it
         return range(start, min(sequence.computed, len(sequence.prompt) - 1, start + MOST_POSITIONS_A_STEP))
 
-    def backlog(self, sequence: Sequence) -> float:
+    def backlog(self, sequence: Sequence, length: int) -> float:
         """A row for each score that is not cached. They are cached by the block, so it looks at one in each."""
         if not (positions := self.due(sequence)) or (cache := self._cache) is None:
             return len(positions)

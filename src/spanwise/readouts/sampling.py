@@ -63,7 +63,7 @@ class Sampler(Readout):
             return range(0)
         return range(length - 1, length)
 
-    def backlog(self, sequence: Sequence) -> float:
+    def backlog(self, sequence: Sequence, length: int) -> float:
         return 0  # its one row of logits is part of what any sequence in a step is charged
 
     def release(self) -> None:

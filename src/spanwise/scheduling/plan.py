@@ -31,15 +31,16 @@ class Plan:
 
     def charge_decode(self, sequence: Sequence) -> None:
         """Never more than a share, so that every group's first sequence has a row in every step."""
-        self.left -= max(1, min(self._row_cost(sequence, DECODE_ATTENTION), self.share)) if self.is_shared else 1
+        cost = 1 + DECODE_ATTENTION * sequence.computed / self._break_even + sequence.overhead / SECONDS_A_ROW
+        self.left -= max(1, min(cost, self.share)) if self.is_shared else 1
 
     def charge_prefill(self, sequence: Sequence, blocks_found: int) -> tuple[int, float]:
         """Gives how many of its positions the step computes, and what it was charged."""
-        gap, row_cost = len(sequence) - sequence.computed, self._row_cost(sequence) if self.is_shared else 1
-        reading = sum(readout.backlog(sequence) for readout in sequence.readouts)
-        reading += self.is_shared * blocks_found / LOOKUPS_A_ROW
-        length = min(gap, max(1, int((self.left - reading) / row_cost))) if sequence.causal else gap
-        cost = reading + max(1, length) * row_cost
+        gap, row_cost = len(sequence) - sequence.computed, 1 + self.is_shared * sequence.computed / self._break_even
+        length = min(gap, max(1, int(self.left / row_cost))) if sequence.causal else gap
+        cost = max(1, length) * row_cost + sum(readout.backlog(sequence, length) for readout in sequence.readouts)
+        if self.is_shared:
+            cost += blocks_found / LOOKUPS_A_ROW + (length == gap) * sequence.overhead / SECONDS_A_ROW
         self.left -= cost
         return length, cost
 
@@ -57,6 +58,3 @@ class Plan:
                 return victim
         self._first_blocked = min(self._first_blocked, place)
         return None
-
-    def _row_cost(self, sequence: Sequence, attention: float = 1) -> float:
-        return 1 + attention * sequence.computed / self._break_even + sequence.overhead / SECONDS_A_ROW

@@ -118,7 +118,8 @@ def _call(may_pause: bool, work: Callable[..., T], *arguments: Any) -> "asyncio.
 class _Result(NamedTuple):
     line: IO[bytes]
     size: int
-    failed: bool
+    complaint: str | None
+    """For the log, if it failed."""
 
 
 class _Batch:
@@ -161,8 +162,10 @@ class _Batch:
 
     async def _write_finished(self) -> None:
         while self._unwritten and self._unwritten[0].done():
-            line, size, failed = self._unwritten.popleft().result()
-            await _call(not self._results.is_regular, self._results.append, line, failed)
+            line, size, complaint = self._unwritten.popleft().result()
+            await _call(not self._results.is_regular, self._results.append, line, complaint is not None)
+            if complaint is not None:  # only between results, as both may go to one pipe
+                self._progress.write("".join(c if c.isprintable() else ascii(c)[1:-1] for c in complaint), sys.stderr)
             line.close()
             self._held_bytes -= size
 
@@ -191,12 +194,9 @@ class _Batch:
                 write(encode_json(refusal.body()))
             write(b"}")
         write(b',"error":%s}\n' % encode_json(error))
-        if error is not None:
-            shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(error["message"]))
-            self._progress.write(f"Line {line.number}: {shown}", sys.stderr)
         self._held_bytes += (size := result.tell())
         self._progress.update()
-        return _Result(result, size, error is not None)
+        return _Result(result, size, None if error is None else f"Line {line.number}: {error['message']}")
 
     async def _reply(self, line: Line, write: Callable[[bytes], None]) -> ApiError | None:
         """Writes the body that the server would answer with, or gives its refusal."""

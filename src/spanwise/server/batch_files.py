@@ -20,6 +20,7 @@ from pydantic_core import from_json
 from spanwise.core import checks
 from spanwise.core.errors import InvalidInputError
 from spanwise.server.errors import encode_json
+from spanwise.server.json_reader import parse_json
 
 PIECE = 16 << 20  # of a result. One may be far longer than fits in memory
 RESULT_OPENING = re.compile(rb'\{"id":"(batch_req_[0-9a-f]{32})"')
@@ -93,7 +94,9 @@ def _fields(text: str | None) -> dict[str, Any]:
     if UNDECODABLE in text:
         raise InvalidInputError("It holds bytes that are not text: save the file as UTF-8.")
     try:
-        fields = from_json(text)
+        fields = parse_json(text.encode())
+    except InvalidInputError:
+        raise
     except ValueError as error:
         reason = str(error).replace("line 1 ", "")
         raise InvalidInputError(f"It is not valid JSON ({reason}): write one whole request on each line.") from None

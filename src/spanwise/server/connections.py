@@ -87,7 +87,8 @@ class Acceptor:
         # A request may need a second descriptor, for a URL or a file.
         most = min(service.args.max_queued_requests + limits.SPARE_CONNECTIONS, _raise_descriptor_limit() // 2)
         self._room = asyncio.Semaphore(max(1, most - SPARE_DESCRIPTORS // 2))
-        self._openings: set[asyncio.Task[None]] = set()
+        self._openings: dict[asyncio.Task[None], float] = {}
+        """Connections in their TLS handshake, each with its start."""
 
     async def accept(self, listener: socket.socket) -> None:
         listener.setblocking(False)
@@ -100,8 +101,8 @@ class Acceptor:
                 self._room.release()
                 await asyncio.sleep(SECONDS_BETWEEN_SWEEPS)
             else:
-                self._openings.add(opening := asyncio.create_task(self._open(client)))
-                opening.add_done_callback(self._openings.discard)
+                self._openings[opening := asyncio.create_task(self._open(client))] = time.monotonic()
+                opening.add_done_callback(self._openings.pop)
 
     async def sweep(self) -> None:
         """A client that does not read is cut off only when others need what its reply holds."""
@@ -109,6 +110,9 @@ class Acceptor:
             await asyncio.sleep(SECONDS_BETWEEN_SWEEPS)
             now, is_full = time.monotonic(), self._room.locked()
             is_crowded = is_full or self._service.is_crowded
+            for opening, since in self._openings.items():
+                if is_full and now - since > IDLE_SECONDS:
+                    opening.cancel()
             for each in [each for each in self._server.server_state.connections if isinstance(each, Connection)]:
                 if each.transport.get_write_buffer_size():
                     is_over = is_crowded and now - (each.unread_since or each.head_awaited_since or now) > self._timeout
@@ -124,8 +128,9 @@ class Acceptor:
         connection.on_close = self._room.release
         tls: dict[str, Any] = {"ssl": config.ssl, "ssl_handshake_timeout": self._timeout} if config.ssl else {}
         try:
-            await asyncio.get_running_loop().connect_accepted_socket(lambda: connection, client, **tls)
-        except OSError:  # such as a failed handshake
+            with contextlib.suppress(OSError):  # such as a failed handshake
+                await asyncio.get_running_loop().connect_accepted_socket(lambda: connection, client, **tls)
+        finally:
             if connection.transport is None:
                 connection.on_close = lambda: None
                 client.close()

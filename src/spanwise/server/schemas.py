@@ -1,10 +1,16 @@
 """Request bodies. Prompts and tensors pass through unread, to the one parser in prompts/."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AliasChoices, BaseModel, Field, SkipValidation, StrictInt, model_validator
 
 from spanwise.server import limits
+
+T = TypeVar("T")
+
+# These stop at their first bad item. An error takes a kilobyte, and a body may hold millions of items.
+Items = Annotated[list[T], Field(fail_fast=True)]
+Biases = Annotated[dict[str, float], Field(fail_fast=True)]
 
 Prompts = Annotated[
     SkipValidation[str | list[str] | list[int] | list[list[int]] | None],
@@ -64,8 +70,8 @@ class TemplateFields(BaseModel):
     continue_final_message: bool = False
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    documents: list[dict[str, Any]] | None = None
-    tools: list[dict[str, Any]] | None = None
+    documents: Items[dict[str, Any]] | None = None
+    tools: Items[dict[str, Any]] | None = None
     reasoning_effort: str | None = None
 
 
@@ -93,7 +99,7 @@ class SamplingFields(CommonSamplingFields):
         None, max_length=limits.MOST_BAD_WORDS
     )
     min_tokens: int | None = None
-    stop: str | Annotated[list[str], Field(fail_fast=True)] | None = None
+    stop: str | Items[str] | None = None
     stop_token_ids: Ids | None = None
     logprob_token_ids: Ids | None = None
     hidden_states: Literal["last", "all"] | None = None
@@ -111,14 +117,14 @@ class SamplingFields(CommonSamplingFields):
 class GenerationBody(Body, ReadingFields, SamplingFields):
     max_tokens: int | None = None
     prompt_logprobs: int | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: Biases | None = None
     logits_processors: list[str | ProcessorCall] = Field([], max_length=limits.MOST_PROCESSORS)
     vllm_xargs: dict[str, Any] | None = Field(None, validation_alias=AliasChoices("vllm_xargs", "extra_args"))
     response_format: dict[str, Any] | None = None
     structured_outputs: dict[str, Any] | None = None
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
-    guided_choice: list[str] | None = None
+    guided_choice: Items[str] | None = None
     guided_grammar: str | None = None
     guided_whitespace_pattern: str | None = None
     structural_tag: dict[str, Any] | str | None = None
@@ -175,8 +181,8 @@ class TranslatedBody(Body, CommonSamplingFields):
     """The fields that other APIs' bodies pass to a chat body as they are."""
 
     stream: bool = False
-    logit_bias: dict[str, float] | None = None
-    logits_processors: list[str | ProcessorCall] = []
+    logit_bias: Biases | None = None
+    logits_processors: Items[str | ProcessorCall] = []
     structured_outputs: dict[str, Any] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     priority: int = 0

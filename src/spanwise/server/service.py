@@ -12,7 +12,7 @@ from typing import Any
 
 from starlette.requests import Request as HttpRequest
 
-from spanwise.core import checks
+from spanwise.core import checks, preparation
 from spanwise.core.budget import Budget
 from spanwise.core.errors import InvalidInputError
 from spanwise.core.sampling_params import RequestOutputKind, SamplingParams, list_sizes
@@ -170,9 +170,9 @@ class Service:
 
         requests, adapter, detokenizer = [], self.adapters.find(body.model), self._keeping(markers)
         for index, prompt in enumerate(prompts):
-            params.logits_processors = [
-                self._processors.build(call, self.parser.tokenizer) for call in body.logits_processors
-            ]
+            params.logits_processors = preparation.once(
+                lambda: [self._processors.build(call, self.parser.tokenizer) for call in body.logits_processors]
+            )
             name, salted = self.request_id(reply_id, index), prompt | {"cache_salt": body.cache_salt}
             with naming(constraint):
                 options = body.priority, reading(body), adapter, detokenizer

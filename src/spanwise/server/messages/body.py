@@ -9,7 +9,7 @@ from spanwise.core import checks
 from spanwise.core.errors import unsupported
 from spanwise.server.blocks import as_chat
 from spanwise.server.replies import Json
-from spanwise.server.schemas import ChatBody, Messages, TranslatedBody
+from spanwise.server.schemas import ChatBody, Items, Messages, TranslatedBody
 
 
 class ToolChoice(BaseModel):
@@ -31,7 +31,7 @@ class OutputConfig(BaseModel):
 class CountTokensBody(TranslatedBody):
     messages: Messages
     system: SkipValidation[str | list[dict[str, Any]] | None] = None
-    tools: list[dict[str, Any]] = Field([])
+    tools: Items[dict[str, Any]] = Field([])
     tool_choice: ToolChoice = ToolChoice()
     thinking: ThinkingOptions = ThinkingOptions()
     output_config: OutputConfig = OutputConfig()
@@ -42,7 +42,7 @@ class CountTokensBody(TranslatedBody):
 
 class MessagesBody(CountTokensBody):
     max_tokens: int
-    stop_sequences: list[str] | None = Field(None, fail_fast=True)
+    stop_sequences: Items[str] | None = None
 
 
 def translated(body: CountTokensBody, **fields: object) -> ChatBody:

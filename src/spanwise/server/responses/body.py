@@ -8,7 +8,7 @@ from spanwise.core import checks
 from spanwise.core.errors import unsupported
 from spanwise.server.blocks import as_chat
 from spanwise.server.replies import Json
-from spanwise.server.schemas import ChatBody, Messages, TranslatedBody
+from spanwise.server.schemas import ChatBody, Items, Messages, TranslatedBody
 
 STATELESS = "this server stores nothing, so send the whole conversation in input"
 NEEDS_STORAGE = ("previous_response_id", "conversation", "prompt", "background", "context_management")
@@ -26,15 +26,15 @@ class ResponsesBody(TranslatedBody):
     input: str | Messages
     instructions: str | None = None
     max_output_tokens: int | None = None
-    stop: str | list[str] | None = None
-    tools: list[dict[str, Any]] = Field([])
+    stop: str | Items[str] | None = None
+    tools: Items[dict[str, Any]] = Field([])
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
     truncation: Literal["auto", "disabled"] = "disabled"
     metadata: dict[str, Any] = Field({})
-    include: list[str] = Field([])
+    include: Items[str] = Field([])
     top_logprobs: int = Field(0, description="Refused: use /v1/chat/completions.")
     previous_response_id: Any = Field(None, description="Refused: nothing is stored.")
     conversation: Any = Field(None, description="Refused: nothing is stored.")
