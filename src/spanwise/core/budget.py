@@ -45,6 +45,9 @@ class Budget:
 
     def _resize(self, claim: "Claim", size: int, granted: Future[None] | None = None) -> bool:
         """False if there is no room. It then completes `granted`, if given, once it has made the change."""
+        if max(size, claim.size) <= FREE_BYTES and claim not in self._waiting:  # most requests get no further
+            claim.size = size
+            return True
         with self._lock:
             self._waiting.pop(claim, None)
             change = self._counted(size) - self._counted(claim.size)

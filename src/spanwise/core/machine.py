@@ -45,7 +45,7 @@ def available_memory() -> int:
 
 def release_free_memory() -> None:
     """glibc keeps what a thread frees for that thread's later use, so each one's peak would add to the others'."""
-    with contextlib.suppress(AttributeError):  # another C library
+    with contextlib.suppress(AttributeError, TypeError):  # another C library
         ctypes.CDLL(None).malloc_trim(0)
 
 

@@ -42,7 +42,7 @@ class Preparation:
     made: list[Any] = field(default_factory=list)
     """What `once` has made, of which this attempt has met `replayed`."""
     replayed: int = 0
-    rested_at: float = field(default_factory=time.monotonic)
+    rested_at: float = 0
 
     def take(self, size: int, field: str, is_heavy: bool = False) -> None:
         # A thread that often drops the GIL for an instant is never asked to give it up, and starves the others.

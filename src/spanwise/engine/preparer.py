@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -45,6 +46,7 @@ class Preparer:
 
 def _attempt(state: Preparation, work: Callable[..., T], arguments: tuple[Any, ...]) -> T | NotYet:
     preparation.current.set(state)
+    state.rested_at = time.monotonic()
     try:
         with ThreadLimit(1):  # or each of these threads would get a spinning pool of PyTorch's
             return work(*arguments)

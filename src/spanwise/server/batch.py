@@ -100,8 +100,8 @@ def _progress(total: int | None, results: ResultsFile) -> "tqdm[Any]":
     return tqdm(total=total, initial=results.written, unit="line", mininterval=interval, disable=results.has_the_log)
 
 
-def _call(may_pause: bool, work: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]":
-    """Work on a pipe gets a thread that nothing waits for at exit, so the run goes on meanwhile, and Ctrl-C ends it."""
+def _on_pipe(work: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]":
+    """On a thread that nothing waits for at exit: the run goes on while a pipe pauses, and Ctrl-C ends it."""
     done: Future[T] = Future()
     done.set_running_or_notify_cancel()
 
@@ -111,7 +111,7 @@ def _call(may_pause: bool, work: Callable[..., T], *arguments: Any) -> "asyncio.
         except Exception as error:
             done.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start() if may_pause else run()
+    threading.Thread(target=run, daemon=True).start()
     return asyncio.wrap_future(done)
 
 
@@ -133,13 +133,7 @@ class _Batch:
         self._changed = asyncio.Event()
 
     async def run(self, lines: Iterator[Line], may_pause: bool) -> None:
-        while True:
-            reading = _call(may_pause, next, lines, None)
-            reading.add_done_callback(lambda _: self._changed.set())
-            while not reading.done():
-                await self._wait()
-            if (line := reading.result()) is None:
-                break
+        while (line := await self._next_from_pipe(lines) if may_pause else next(lines, None)) is not None:
             self._unwritten.append(task := asyncio.create_task(self._answer(line)))
             task.add_done_callback(lambda _: self._changed.set())
             await asyncio.sleep(0)  # it starts, and counts itself
@@ -148,6 +142,13 @@ class _Batch:
                 await self._wait()
         while self._unwritten:
             await self._wait()
+
+    async def _next_from_pipe(self, lines: Iterator[Line]) -> Line | None:
+        reading = _on_pipe(lambda: next(lines, None))
+        reading.add_done_callback(lambda _: self._changed.set())
+        while not reading.done():
+            await self._wait()
+        return reading.result()
 
     def _is_full(self) -> bool:
         waiting = self._service.open_requests - self._service.metrics.running()
@@ -163,7 +164,10 @@ class _Batch:
     async def _write_finished(self) -> None:
         while self._unwritten and self._unwritten[0].done():
             line, size, complaint = self._unwritten.popleft().result()
-            await _call(not self._results.is_regular, self._results.append, line, complaint is not None)
+            if self._results.is_regular:
+                self._results.append(line, complaint is not None)
+            else:
+                await _on_pipe(self._results.append, line, complaint is not None)
             if complaint is not None:  # only between results, as both may go to one pipe
                 self._progress.write("".join(c if c.isprintable() else ascii(c)[1:-1] for c in complaint), sys.stderr)
             line.close()

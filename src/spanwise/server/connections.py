@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
-import resource
 import socket
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -147,6 +147,10 @@ async def _next_client(listener: socket.socket) -> socket.socket:
 
 def _raise_descriptor_limit() -> int:
     """The usual soft limit of 1,024 is less than the queue holds. Gives the new one."""
+    if sys.platform == "win32":
+        return sys.maxsize
+    import resource
+
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (1 << 16 if hard == resource.RLIM_INFINITY else hard, hard))

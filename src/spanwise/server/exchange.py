@@ -50,7 +50,8 @@ async def _while_connected(receive: Receive, work: Coroutine[Any, Any, None]) ->
     finally:
         for task in tasks:
             task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        if not tasks[0].done():
+            await asyncio.gather(tasks[0], return_exceptions=True)
 
 
 async def _disconnection(receive: Receive) -> None:

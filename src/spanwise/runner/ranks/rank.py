@@ -85,9 +85,10 @@ class Rank:
         kernels = self._loaded.kernels
         adapters = tuple(self._adapters[own] if isinstance(own, bytes) else own for own in order.adapters)
         self._adapters = {adapter.digest: adapter for adapter in adapters} or self._adapters
-        self._cache.copy(tuple(order.copies))
-        rows = torch.tensor(order.rows, device=kernels.device)
-        states = self._passes(rows, order.columns, order.layers, adapters)
+        with kernels.stepping():
+            self._cache.copy(tuple(order.copies))
+            rows = torch.tensor(order.rows, device=kernels.device)
+            states = self._passes(rows, order.columns, order.layers, adapters)
         return [] if self._rank else [layer.cpu().numpy() for layer in states]
 
     def _add_up(self, sums: Tensor) -> None:
