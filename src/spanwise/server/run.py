@@ -34,12 +34,12 @@ class _DrainingServer(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, service: Service, listener: socket.socket) -> None:
         super().__init__(config)
         self._service, self._listener = service, listener
+        self._acceptor = Acceptor(self, service)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup([])
-        acceptor = Acceptor(self, self._service)
-        self._accepting = asyncio.create_task(acceptor.accept(self._listener))
-        self._sweeping = asyncio.create_task(acceptor.sweep())
+        self._accepting = asyncio.create_task(self._acceptor.accept(self._listener))
+        self._sweeping = asyncio.create_task(self._acceptor.sweep())
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         seconds = self._service.args.shutdown_timeout
