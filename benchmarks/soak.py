@@ -17,8 +17,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
@@ -27,14 +28,17 @@ from typing import Any, NamedTuple
 import aiohttp
 import psutil
 import soak_mix
+from tqdm import tqdm
 
 BLOCKS = 32  # one context takes 24
 SPECULATION = {"method": "ngram", "prompt_lookup_min": 1, "disable_by_batch_size": 256}
 MOST_GROWTH_MIB = 16
 CLIENT_TIMEOUT = 12
+LONE_SERVERS = 2
 SECONDS_FOR_A_REPLY, SECONDS_TO_SETTLE = 600, 30
 HABITS = {"good": 70, "slow reader": 4, "disconnect": 9, "malformed": 8, "raising processor": 4, "oversized": 3}
 HABITS |= {"stall": 1, "silent host": 1}
+RARE = {"many samples", "many prompts", "large reply", "large body"}  # or they would take most of the time
 VARYING = {"id", "created", "created_at", "completed_at", "call_id"}
 
 
@@ -97,7 +101,8 @@ class Report:
 @contextlib.contextmanager
 def serve(folder: Path, *flags: str, **variables: str) -> Iterator[Server]:
     command = [sys.executable, "-m", "spanwise", "serve", *soak_mix.server_flags(folder), *flags]
-    with (log := folder / "server.log").open("wb") as output:
+    with tempfile.NamedTemporaryFile(dir=folder, suffix=".log", delete=False) as output:
+        log = Path(output.name)
         command += ["--port=0", "--disable-uvicorn-access-log"]
         process = subprocess.Popen(
             command, stdout=output, stderr=output, cwd=Path(__file__).parent, env=os.environ | variables
@@ -152,7 +157,8 @@ class Clients:
     def request(self, number: int) -> tuple[str, str, bytes]:
         random = Random(f"{self._seed} {number}")
         kinds = {name: share for name, share in HABITS.items() if name != "good"}
-        kinds |= dict.fromkeys(soak_mix.GOOD, HABITS["good"] / len(soak_mix.GOOD))
+        weights = {name: 1 if name in RARE else 5 for name in soak_mix.GOOD}
+        kinds |= {name: HABITS["good"] * weight / sum(weights.values()) for name, weight in weights.items()}
         # Even a short run has every kind.
         kind = list(kinds)[number] if number < len(kinds) else random.choices(list(kinds), list(kinds.values()))[0]
         if kind == "malformed":
@@ -174,7 +180,7 @@ class Clients:
                 await self._send(session, number, impatient)
                 self._report.resident_mib.append(self._process.memory_info().rss / 2**20)
 
-        remaining, report = iter(numbers), self._report
+        remaining, report = iter(tqdm(numbers, leave=False, mininterval=5)), self._report
         async with self._session() as session, await asyncio.start_server(self._say_nothing, "127.0.0.1", 0) as host:
             self._silent_port = host.sockets[0].getsockname()[1]
             crowd = asyncio.gather(*(client() for _ in range(clients)))
@@ -280,8 +286,16 @@ def head_for(route: str, data: bytes) -> bytes:
     return f"POST {route} HTTP/1.1\r\n{fields}\r\n\r\n".encode()
 
 
+def lone_digests(folder: Path, seed: int, numbers: list[int]) -> dict[int, bytes]:
+    flags = ["--no-enable-prefix-caching", "--kv-cache-memory-bytes=64M"]
+    with serve(folder, *flags, SPANWISE_NUM_THREADS="1") as server:
+        lone = Clients(server, seed, Report())
+        asyncio.run(lone.run(numbers, 1, impatient=True))
+    return lone.digests
+
+
 def soak(requests: int, clients: int, seed: int) -> Report:
-    report, lone_report = Report(), Report()
+    report = Report()
     with tempfile.TemporaryDirectory(prefix="spanwise-soak-") as scratch:
         soak_mix.save_model(folder := Path(scratch))
         crowded = [f"--num-gpu-blocks-override={BLOCKS}", "--max-num-batched-tokens=96"]
@@ -291,11 +305,11 @@ def soak(requests: int, clients: int, seed: int) -> Report:
             crowd, started = Clients(server, seed, report), time.monotonic()
             asyncio.run(crowd.run(list(range(requests)), clients))
             report.seconds = time.monotonic() - started
-        with serve(folder, "--no-enable-prefix-caching", "--kv-cache-memory-bytes=64M") as server:
-            lone = Clients(server, seed, lone_report)
-            asyncio.run(lone.run(sorted(crowd.digests), 1, impatient=True))
+        with ThreadPoolExecutor(LONE_SERVERS) as pool:
+            shares = [sorted(crowd.digests)[first::LONE_SERVERS] for first in range(LONE_SERVERS)]
+            lone = ChainMap(*pool.map(lambda numbers: lone_digests(folder, seed, numbers), shares))
     report.compared = len(crowd.digests)
-    differing = sorted(number for number, digest in crowd.digests.items() if lone.digests.get(number) != digest)
+    differing = sorted(number for number, digest in crowd.digests.items() if lone.get(number) != digest)
     report.differing = [f"#{number} ({crowd.request(number)[0]})" for number in differing]
     return report
 
