@@ -74,6 +74,8 @@ def run(options: argparse.Namespace) -> None:
     engine = {name: value for name, value in engine_options(options).items() if name != "logits_processors"}
     engine_args, server_args = EngineArgs(**engine), ServerArgs(**server)
 
+    # Pillow clears a new image with the GIL held, which stalls every stream. Blocks this large are mapped, not cleared.
+    os.environ.setdefault("PILLOW_BLOCK_SIZE", "64m")
     from spanwise.server.run import serve
 
     serve(engine_args, server_args)
