@@ -8,7 +8,7 @@ from PIL import Image
 
 from spanwise import LLM, SamplingParams
 from spanwise.cogagent import write_prompt
-from spanwise.core.files import read_json
+from spanwise.utils.files import read_json
 
 TINY = Path(__file__).parent.parent / "tests" / "data" / "glm4v-tiny"  # for its tokenizer and its other settings
 VISION = {"num_hidden_layers": 63, "hidden_size": 1792, "num_heads": 16, "intermediate_size": 15360, "image_size": 1120}

@@ -157,6 +157,6 @@ if __name__ == "__main__":
     parser.add_argument("--peer-dtype", default="float32", help="try bfloat16 too, on a CPU that has it")
     arguments = parser.parse_args()
     PEER["dtype"] = arguments.peer_dtype
-    NGRAM["num_speculative_tokens"] = arguments.guesses
+    NGRAM["num_speculative_tokens"] = arguments.draft_ids
     for chosen in arguments.only:
         race(parts[chosen](arguments.tokens), arguments.rounds or (3 if chosen in ("beams", "adapters") else 9))

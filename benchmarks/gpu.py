@@ -16,10 +16,10 @@ from pathlib import Path
 import torch
 
 from spanwise import LLM, SamplingParams
-from spanwise.core.engine_args import QUANTISED_BITS
 from spanwise.core.errors import InvalidInputError
+from spanwise.kernels.formats.lazy_tensor import BLOCK
 from spanwise.kernels.selection import select_device
-from spanwise.kernels.stored import BLOCK
+from spanwise.options import QUANTISED_BITS
 
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 MODELS = {"8b": (128256, 4096, 14336, 32, 32), "1b": (128256, 2048, 8192, 16, 32), "tiny": (512, 128, 256, 2, 8)}

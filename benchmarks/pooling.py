@@ -21,8 +21,8 @@ from sentence_transformers import SentenceTransformer
 
 from spanwise import LLM
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
-from plain_prithvi import FULL_SIZE, PlainPrithvi
+sys.path.append(str(Path(__file__).parent.parent))
+from tests.support.plain_prithvi import FULL_SIZE, PlainPrithvi
 
 MINILM, MINILM_ONNX = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
 WORDS = "the river rose over its banks and water covered every field near our old village during one long night"

@@ -11,7 +11,7 @@ from spanwise import LLM, SamplingParams
 from spanwise.bench.ceilings import measure_ceilings
 from spanwise.bench.roofline import Roofline
 from spanwise.bench.workloads import SAFE_VOCABULARY
-from spanwise.core.engine_args import EngineArgs
+from spanwise.options import EngineArgs
 
 DRAW = random.Random(0)
 

@@ -32,7 +32,7 @@ from tqdm import tqdm
 
 BLOCKS = 32  # one context takes 24
 SPECULATION = {"method": "ngram", "prompt_lookup_min": 1, "disable_by_batch_size": 256}
-MOST_GROWTH_MIB = 16
+MAX_GROWTH_MIB = 16
 CLIENT_TIMEOUT = 12
 LONE_SERVERS = 2
 SECONDS_FOR_A_REPLY, SECONDS_TO_SETTLE = 600, 30
@@ -77,7 +77,7 @@ class Report:
             f"{len(self.wrong_statuses)} wrong statuses: {self.wrong_statuses[:5]}": self.wrong_statuses,
             f"{len(self.differing)} replies differ from their lone runs: {self.differing[:5]}": self.differing,
             "Requests or blocks are still held.": self.still_held,
-            f"Memory grew by {growth:.1f} MiB.": growth > MOST_GROWTH_MIB,
+            f"Memory grew by {growth:.1f} MiB.": growth > MAX_GROWTH_MIB,
             "Nothing was preempted, so the run proves little.": not self.preemptions,
         }
         return [message for message, failed in checks.items() if failed]

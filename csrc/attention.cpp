@@ -10,15 +10,15 @@ namespace {
 
 constexpr int SEGMENT = 256;
 constexpr int QUERY_BLOCK = 32;  // positions to a task; divides SEGMENT, so all end in the same segment
-constexpr int MOST_QUERIES = 96;
+constexpr int MAX_QUERIES = 96;
 constexpr int TILE_ROWS = 6;
 constexpr int PAGE_VECTORS = PAGE / LANES;
-constexpr float MOST_BFLOAT = 0x1.FEp127f;
+constexpr float MAX_BFLOAT = 0x1.FEp127f;
 constexpr int SEGMENT_PAGES = SEGMENT / PAGE;
 
 struct Query {
-  float rotated[MOST_HEAD_DIM];
-  float mixed[MOST_HEAD_DIM];  // values weighted by exp(score - peak)
+  float rotated[MAX_HEAD_DIM];
+  float mixed[MAX_HEAD_DIM];  // values weighted by exp(score - peak)
   float peak, total;
   int64_t first, visible;  // it attends to the slots between these
 };
@@ -60,8 +60,8 @@ class PagedAttention {
       if (!starts_block(first)) return;
       int64_t end = first + 1;
       while (end < rows && !starts_block(end)) end++;
-      for (int64_t query = first * group_; query < end * group_; query += MOST_QUERIES)
-        attend(query, std::min<int64_t>(MOST_QUERIES, end * group_ - query), task / parts / rows, task % parts, parts);
+      for (int64_t query = first * group_; query < end * group_; query += MAX_QUERIES)
+        attend(query, std::min<int64_t>(MAX_QUERIES, end * group_ - query), task / parts / rows, task % parts, parts);
     });
     if (parts > 1) team.for_each(rows * call_.heads, [&](int64_t output) { join(output, parts); });
   }
@@ -130,9 +130,9 @@ class PagedAttention {
         store_some(to + d, load_some(from + d, dim_ - d) * shrink * load_some(weights + d, dim_ - d), dim_ - d);
       from = to;
     }
-    for (int64_t d = call_.turned; d < dim_; d += LANES) store_some(to + d, load_some(from + d, dim_ - d) * scale, dim_ - d);
-    const int64_t half = call_.turned / 2;
-    const float* angles = call_.angles + row * call_.turned;
+    for (int64_t d = call_.rotary_dim; d < dim_; d += LANES) store_some(to + d, load_some(from + d, dim_ - d) * scale, dim_ - d);
+    const int64_t half = call_.rotary_dim / 2;
+    const float* angles = call_.angles + row * call_.rotary_dim;
     for (int64_t d = 0; d < half; d += LANES) {
       const Vec low = load_some(from + d, half - d), high = load_some(from + half + d, half - d);
       const Vec cosine = load_some(angles + d, half - d), sine = load_some(angles + half + d, half - d);
@@ -144,8 +144,8 @@ class PagedAttention {
   void write(int64_t row, int64_t kv_head) const {
     const int64_t slot = call_.indices[row] % PAGE;
     Stored* page = page_of(row, call_.indices[row], kv_head);
-    float key[MOST_HEAD_DIM];
-    Stored rounded[MOST_HEAD_DIM];
+    float key[MAX_HEAD_DIM];
+    Stored rounded[MAX_HEAD_DIM];
     rotate(row, call_.heads + kv_head, 1, key);
     const float* value = head_of(row, call_.heads + call_.kv_heads + kv_head);
     // Earlier queries give this value a weight of zero, which hides no NaN. So the key, whose score they
@@ -153,7 +153,7 @@ class PagedAttention {
     Ints faults{};
     for (int64_t d = 0; d < padded_; d += LANES) {
       const Vec values = load_some(value + d, dim_ - d);
-      const Ints is_finite = max(values, -values) <= MOST_BFLOAT;
+      const Ints is_finite = max(values, -values) <= MAX_BFLOAT;
       store(page + (PAGE + slot) * padded_ + d, is_finite ? values : Vec{});
       faults |= ~is_finite;
     }
@@ -164,7 +164,7 @@ class PagedAttention {
 
   // Serves `count` queries of one sequence and KV head, numbered row * group + head in the group.
   void attend(int64_t first, int64_t count, int64_t kv_head, int64_t part, int64_t parts) const {
-    Query queries[MOST_QUERIES];
+    Query queries[MAX_QUERIES];
     auto row_of = [&](int64_t at) { return (first + at) / group_; };
     auto head_at = [&](int64_t at) { return kv_head * group_ + (first + at) % group_; };
     for (int64_t at = 0; at < count; at++)
@@ -284,7 +284,7 @@ class PagedAttention {
 
 void run(const Attention& call, Team& team) {
 #ifdef SPANWISE_BF16_DOT
-  if (call.may_round && call.dtype == BFLOAT16) return PagedAttention<Paired>(call).run(team);
+  if (call.allow_low_precision && call.dtype == BFLOAT16) return PagedAttention<Paired>(call).run(team);
 #endif
   with_dtype(call.dtype, [&](auto stored) { PagedAttention<Widened<decltype(stored)>>(call).run(team); });
 }

@@ -200,7 +200,7 @@ struct IntegerTile {
 
 template <int BITS>
 void multiply(const Linear& call, Team& team) {
-  if (call.may_round) Product<IntegerTile<BITS, Rounding<BITS>>>(call).run(team);
+  if (call.allow_low_precision) Product<IntegerTile<BITS, Rounding<BITS>>>(call).run(team);
   else Product<IntegerTile<BITS, Exact<BITS>>>(call).run(team);
 }
 

@@ -8,7 +8,7 @@ constexpr int PANEL = 2 * LANES;  // output columns that are stored together
 constexpr int CHUNK = 16;         // a matrix's depth is padded to a multiple of this
 constexpr int BLOCK = 32;         // depths of integer weights that share a scale
 constexpr int PAGE = 16;          // cache slots that are stored together
-constexpr int MOST_HEAD_DIM = 256;
+constexpr int MAX_HEAD_DIM = 256;
 
 // The order of ACTIVATIONS in kernels/interface.py.
 enum Activation : int64_t { IDENTITY, SILU, GELU, GELU_TANH, RELU, TANH };
@@ -31,7 +31,7 @@ struct Matrix {
 struct Linear {
   int64_t rows;
   Matrix matrix;      // with no weights, it gives zeros
-  int64_t may_round;  // activations may be rounded, to bfloat16 or to bytes
+  int64_t allow_low_precision;  // activations may be rounded, to bfloat16 or to bytes
   const float* input;
   int64_t input_stride;
   float* staging;  // room for the input, as the product reads it
@@ -41,11 +41,11 @@ struct Linear {
   const float* residual;  // after it, or null
   // With choices, [rows][picks], each has an output, and only those that equal `choice` are computed.
   const int32_t* choices;
-  int64_t picks, choice;
+  int64_t top_k, choice;
   int64_t split;  // each pick has an input too
 };
 
-// An adapter's two matrices, as strips of LANES outputs: see kernels/cpu/low_rank.py.
+// An adapter's two matrices, as strips of LANES outputs: see kernels/cpu/lora.py.
 struct Update {
   const void* weights;   // or null, to give zeros
   const int64_t* bands;  // for each strip of the second matrix, the first input that it reads and their number
@@ -76,17 +76,17 @@ struct Lookup {
 struct Route {
   int64_t rows;
   const float* logits;
-  int64_t count, picks, normalise;
+  int64_t count, top_k, normalise;
   int32_t* choices;
-  float* shares;
+  float* routing_weights;
 };
 
-struct Blend {
+struct MoeCombine {
   int64_t rows;
   const float* input;  // [rows][picks][width]
   int64_t width;
-  const float* shares;
-  int64_t picks;
+  const float* routing_weights;
+  int64_t top_k;
   const float* residual;  // or null
   float* output;
 };
@@ -124,7 +124,7 @@ struct Attention {
   int64_t rows;
   const float* qkv;  // a row is the query heads, then the key heads, then the value heads
   const float* angles;
-  int64_t turned;      // the dimensions of a head that rotate
+  int64_t rotary_dim;      // the dimensions of a head that rotate
   const float* norms;  // weights for the RMS norms of query heads, then of key heads; or null
   double epsilon;
   int64_t heads, kv_heads, head_dim;
@@ -134,7 +134,7 @@ struct Attention {
   // For each page and KV head: keys [padded head_dim][PAGE], then values [PAGE][padded head_dim].
   void* cache;
   Dtype dtype;
-  int64_t may_round;  // queries and weights may be rounded to bfloat16
+  int64_t allow_low_precision;  // queries and weights may be rounded to bfloat16
   int64_t page_stride;
   const int32_t* indices;  // each row's index in its sequence
   const int32_t* visible;  // how many of its sequence's slots it attends to
@@ -187,7 +187,7 @@ void run(const Linear&, Team&);
 void run(const LowRank&, Team&);
 void run(const Lookup&, Team&);
 void run(const Route&, Team&);
-void run(const Blend&, Team&);
+void run(const MoeCombine&, Team&);
 void run(const Norm&, Team&);
 void run(const AddRows&, Team&);
 void run(const RotaryAngles&, Team&);

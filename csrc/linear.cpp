@@ -105,7 +105,7 @@ void run(const Linear& call, Team& team) {
   if (!call.matrix.weights) return give_zeros(call, team);
   if (dtype >= INT8) return multiply_integers(call, team);
 #ifdef SPANWISE_BF16_DOT
-  if (call.may_round && dtype == BFLOAT16) return Product<FloatTile<Rounded>>(call).run(team);
+  if (call.allow_low_precision && dtype == BFLOAT16) return Product<FloatTile<Rounded>>(call).run(team);
 #endif
   with_dtype(dtype, [&](auto stored) { Product<FloatTile<Widened<decltype(stored)>>>(call).run(team); });
 }

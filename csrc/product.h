@@ -16,13 +16,13 @@ class Rows {
 
   explicit Rows(const Linear& call) : count(call.rows), call_(call) {
     if (!call.choices) return;
-    for (int64_t slot = 0; slot < call.rows * call.picks; slot++)
+    for (int64_t slot = 0; slot < call.rows * call.top_k; slot++)
       if (call.choices[slot] == call.choice) slots_.push_back(slot);
     count = slots_.size();
   }
 
   const float* input(int64_t row) const {
-    return call_.input + (call_.choices && !call_.split ? slot(row) / call_.picks : slot(row)) * call_.input_stride;
+    return call_.input + (call_.choices && !call_.split ? slot(row) / call_.top_k : slot(row)) * call_.input_stride;
   }
   float* output(int64_t row) const { return call_.output + slot(row) * call_.output_stride; }
 

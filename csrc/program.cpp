@@ -22,7 +22,7 @@ constexpr void (*KERNELS[])(const Call&, Team&) = {
     unpack_and_run<Linear>,     unpack_and_run<Norm>,         unpack_and_run<RotaryAngles>,
     unpack_and_run<Attention>,  unpack_and_run<Sample>,       unpack_and_run<Score>,
     unpack_and_run<ReadMemory>, unpack_and_run<MultiplyAdds>, unpack_and_run<Lookup>,
-    unpack_and_run<AddRows>,    unpack_and_run<Route>,        unpack_and_run<Blend>,
+    unpack_and_run<AddRows>,    unpack_and_run<Route>,        unpack_and_run<MoeCombine>,
     unpack_and_run<LowRank>,
 };
 

@@ -47,8 +47,8 @@ void run(const RotaryAngles& call, Team& team) {
 void run(const Route& call, Team& team) {
   team.for_each(call.rows, [&](int64_t row) {
     const float* logits = call.logits + row * call.count;
-    int32_t* choices = call.choices + row * call.picks;
-    for (int64_t pick = 0; pick < call.picks; pick++) {
+    int32_t* choices = call.choices + row * call.top_k;
+    for (int64_t pick = 0; pick < call.top_k; pick++) {
       int32_t best = -1;
       for (int32_t at = 0; at < call.count; at++)
         if ((best < 0 || logits[at] > logits[best]) && std::find(choices, choices + pick, at) == choices + pick)
@@ -57,19 +57,19 @@ void run(const Route& call, Team& team) {
     }
     auto weight = [&](int64_t at) { return std::exp(logits[at] - logits[choices[0]]); };
     float total = 0;
-    for (int64_t at = 0; at < (call.normalise ? call.picks : call.count); at++)
+    for (int64_t at = 0; at < (call.normalise ? call.top_k : call.count); at++)
       total += weight(call.normalise ? choices[at] : at);
-    for (int64_t pick = 0; pick < call.picks; pick++) call.shares[row * call.picks + pick] = weight(choices[pick]) / total;
+    for (int64_t pick = 0; pick < call.top_k; pick++) call.routing_weights[row * call.top_k + pick] = weight(choices[pick]) / total;
   });
 }
 
-void run(const Blend& call, Team& team) {
+void run(const MoeCombine& call, Team& team) {
   const int64_t width = call.width;
   team.for_each(call.rows, [&](int64_t row) {
     for (int64_t at = 0; at < width; at += LANES) {
       Vec sum{};
-      for (int64_t part = row * call.picks; part < (row + 1) * call.picks; part++)
-        sum = multiply_add(load_some(call.input + part * width + at, width - at), broadcast(call.shares[part]), sum);
+      for (int64_t part = row * call.top_k; part < (row + 1) * call.top_k; part++)
+        sum = multiply_add(load_some(call.input + part * width + at, width - at), broadcast(call.routing_weights[part]), sum);
       if (call.residual) sum += load_some(call.residual + row * width + at, width - at);
       store_some(call.output + row * width + at, sum, width - at);
     }

@@ -67,7 +67,7 @@ def pytest_runtest_makereport(item):
 
 @pytest.fixture(scope="session")
 def folder(tmp_path_factory):
-    import tiny
+    from tests.support import tiny
 
     path = tmp_path_factory.mktemp("tiny")
     tiny.save_model(path)
@@ -92,7 +92,7 @@ def tokenizer(folder):
 @pytest.fixture
 def llm(folder):
     """A new engine on the tiny model. Whatever the test did, it must end idle and usable."""
-    import tiny
+    from tests.support import tiny
 
     with tiny.load(folder) as engine:
         yield engine

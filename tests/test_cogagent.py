@@ -1,13 +1,13 @@
 import contextlib
 
 import pytest
-import tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
 from spanwise import SamplingParams
 from spanwise.cogagent import FORMATS, Action, Box, draw, grammar, parse_action, parse_reply, write_prompt
+from tests.support import tiny
 
 CLICK = "CLICK(box=[[086,100,300,200]], element_type='可点击文本', element_info='全部标为已读')"
 BOX = Box(86, 100, 300, 200)
@@ -117,7 +117,7 @@ def test_whatever_the_grammar_admits_parses(llm):
         for output in tiny.run(llm, "Task", params).outputs:
             assert output.finish_reason == "stop"
             reply = parse_reply(output.text)
-            parts = (reply.status, "Status"), (reply.plan, "Plan"), (reply.sensitive, "Sensitive")
+            parts = (reply.status, "Status"), (reply.plan, "StepPlan"), (reply.sensitive, "Sensitive")
             assert all((part is not None) == (name in format) for part, name in parts)
             names.add(reply.operation.name)
     assert len(names) >= 12

@@ -12,9 +12,9 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from tiny import SMOL, greedy, load, run
 
 from spanwise.kernels.cpu.library import runnable_libraries
+from tests.support.tiny import SMOL, greedy, load, run
 
 pytestmark = [pytest.mark.slow, pytest.mark.native]
 
@@ -97,7 +97,7 @@ def test_the_wheel_is_portable_and_whole(wheel, clone):
 
 def test_the_wheel_runs_with_no_compiler(installed, folder):
     installed.assert_generates(folder)
-    installed.run("python", "-c", "import spanwise.server.batch, spanwise.server.run")
+    installed.run("python", "-c", "import spanwise.server.batch.runner, spanwise.server.run")
 
 
 def test_a_missing_extra_gives_the_install_command(installed, folder):

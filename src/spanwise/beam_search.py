@@ -1,5 +1,24 @@
-"""An import path of vLLM's."""
+"""What `LLM.beam_search` returns."""
 
-from spanwise.core.beam_search import BeamSearchOutput, BeamSearchSequence
+from dataclasses import dataclass
 
-__all__ = ["BeamSearchOutput", "BeamSearchSequence"]
+from spanwise.lora.request import LoRARequest
+from spanwise.outputs import Logprob
+
+
+@dataclass
+class BeamSearchSequence:
+    tokens: list[int | None]
+    """The prompt's, then the output's. None where a position came from an embedding or an image."""
+    logprobs: list[dict[int, Logprob]]
+    lora_request: LoRARequest | None = None
+    cum_logprob: float = 0.0
+    text: str | None = None
+    finish_reason: str | None = None
+    stop_reason: int | str | None = None
+
+
+@dataclass
+class BeamSearchOutput:
+    sequences: list[BeamSearchSequence]
+    """Best first."""

@@ -7,9 +7,9 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
-from spanwise.core import checks
 from spanwise.core.errors import InvalidInputError
-from spanwise.core.structured_outputs import StructuredOutputsParams
+from spanwise.structured_outputs import StructuredOutputsParams
+from spanwise.utils import checks
 
 __all__ = [
     "FORMATS",
@@ -138,8 +138,8 @@ def grammar(format: str = FORMATS[1]) -> StructuredOutputsParams:
     """For `SamplingParams(structured_outputs=...)`: admits only replies in this format that `parse_reply` accepts."""
     sections = checks.choice("format", format, FORMATS).split("-")
     lines = [f'"{name}: " LINE "\\n"' for name in sections[: sections.index("Operation")]]
-    if "Plan" in sections:  # it may run over several lines
-        lines[sections.index("Plan")] += ' ((LINE & ~/\\s*(Status|Plan|Action):.*/) "\\n")*'
+    if "StepPlan" in sections:  # it may run over several lines
+        lines[sections.index("StepPlan")] += ' ((LINE & ~/\\s*(Status|Plan|Action):.*/) "\\n")*'
     flag = '"\\n<<" ("敏感" | "一般") "操作>>"' if "Sensitive" in sections else ""
     reply = f'start: REPLY\nREPLY: {" ".join(lines)} "Grounded Operation: " OPERATION {flag}'
     return StructuredOutputsParams(grammar=f"{reply}\nOPERATION: {' | '.join(map(_call_rule, _REQUIRED))}{_TERMINALS}")

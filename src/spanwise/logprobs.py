@@ -1,5 +1,5 @@
 """An import path of vLLM's."""
 
-from spanwise.core.outputs import Logprob
+from spanwise.outputs import Logprob
 
 __all__ = ["Logprob"]

@@ -1,27 +1,116 @@
-"""An import path of vLLM's."""
+"""What requests return."""
 
-from spanwise.core.outputs import (
-    ClassificationOutput,
-    ClassificationRequestOutput,
-    CompletionOutput,
-    EmbeddingOutput,
-    EmbeddingRequestOutput,
-    PoolingOutput,
-    PoolingRequestOutput,
-    RequestOutput,
-    ScoringOutput,
-    ScoringRequestOutput,
-)
+from __future__ import annotations
 
-__all__ = [
-    "ClassificationOutput",
-    "ClassificationRequestOutput",
-    "CompletionOutput",
-    "EmbeddingOutput",
-    "EmbeddingRequestOutput",
-    "PoolingOutput",
-    "PoolingRequestOutput",
-    "RequestOutput",
-    "ScoringOutput",
-    "ScoringRequestOutput",
-]
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Generic, Self, TypeVar
+
+from spanwise.lora.request import LoRARequest
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(slots=True)
+class Logprob:
+    logprob: float
+    rank: int | None = None
+    decoded_token: str | None = None
+
+
+@dataclass
+class RequestMetrics:
+    """Moments in a request's life, in seconds since the epoch."""
+
+    arrival_time: float
+    first_scheduled_time: float | None = None
+    first_token_time: float | None = None
+    last_token_time: float | None = None
+    finished_time: float | None = None
+
+
+@dataclass
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None = None
+    logprobs: list[dict[int, Logprob]] | None = None
+    finish_reason: str | None = None
+    """"stop", "length", "abort" or "error"; None while it runs."""
+    stop_reason: int | str | None = None
+    """The stop string or stop token id, or the cause of an error. None for end-of-sequence."""
+    hidden_states: Tensor | None = None
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int | None]
+    """None where a position came from an embedding or an image."""
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    outputs: list[CompletionOutput]
+    finished: bool
+    metrics: RequestMetrics | None = None
+    lora_request: LoRARequest | None = None
+    num_cached_tokens: int = 0
+
+
+@dataclass
+class PoolingOutput:
+    data: Tensor
+
+
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+
+@dataclass
+class ClassificationOutput:
+    probs: list[float]
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+
+@dataclass
+class ScoringOutput:
+    score: float
+
+
+Pooled = TypeVar("Pooled")
+
+
+@dataclass
+class PoolingRequestOutput(Generic[Pooled]):
+    request_id: str
+    outputs: Pooled
+    prompt_token_ids: list[int | None]
+    num_cached_tokens: int = 0
+    finished: bool = True
+
+    @classmethod
+    def of(cls, result: PoolingRequestOutput[PoolingOutput], outputs: Pooled) -> Self:
+        return cls(result.request_id, outputs, result.prompt_token_ids, result.num_cached_tokens)
+
+
+class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]): ...
+
+
+class ClassificationRequestOutput(PoolingRequestOutput[ClassificationOutput]): ...
+
+
+class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]): ...
+
+
+Output = RequestOutput | PoolingRequestOutput[PoolingOutput]

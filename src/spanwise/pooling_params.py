@@ -1,5 +1,48 @@
-"""An import path of vLLM's."""
+"""What to make of a prompt's hidden states, when the result is a tensor."""
 
-from spanwise.core.pooling_params import PoolingParams
+from dataclasses import dataclass, replace
+from typing import Self
 
-__all__ = ["PoolingParams"]
+from spanwise.core.errors import InvalidInputError
+from spanwise.sampling_params import checked_truncation
+from spanwise.utils import checks
+
+TASKS = ("embed", "classify", "token_embed", "token_classify", "plugin")
+POOLING_TYPES = {"CLS": "cls", "LAST": "lasttoken", "MEAN": "mean", "MAX": "max", "ALL": "all"}
+
+
+@dataclass(kw_only=True)
+class PoolingParams:
+    task: str | None = None
+    use_activation: bool | None = None
+    """Normalises an embedding, or turns logits into probabilities. By default, as the checkpoint says."""
+    dimensions: int | None = None
+    """Shortens a Matryoshka model's embeddings."""
+    truncate_prompt_tokens: int | None = None
+    skip_reading_prefix_cache: bool | None = None
+
+    def __post_init__(self) -> None:
+        checks.choice("task", self.task, (None, *TASKS))
+        checks.choice("use_activation", self.use_activation, (None, True, False))
+        checks.optional_integer("dimensions", self.dimensions, 1)
+        checked_truncation(self.truncate_prompt_tokens)
+
+    def for_task(self, task: str | None) -> Self:
+        """A copy, checked anew."""
+        if task and self.task and task != self.task:
+            raise InvalidInputError(f"pooling_params has the task {self.task!r}, and this is {task!r}.", "task")
+        return replace(self, task=task or self.task)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolerConfig:
+    """Overrides a checkpoint's own pooling."""
+
+    task: str | None = None
+    pooling_type: str | None = None
+    use_activation: bool | None = None
+
+    def __post_init__(self) -> None:
+        checks.choice("pooler_config's task", self.task, (None, *TASKS))
+        checks.choice("pooling_type", self.pooling_type, (None, *POOLING_TYPES))
+        checks.choice("use_activation", self.use_activation, (None, True, False))

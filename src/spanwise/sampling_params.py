@@ -1,8 +1,14 @@
-"""An import path of vLLM's."""
+"""What to generate from a prompt, and what to report."""
 
-from spanwise.core.beam_search import BeamSearchParams
-from spanwise.core.sampling_params import LogitsProcessor, RequestOutputKind, SamplingParams
-from spanwise.core.structured_outputs import GuidedDecodingParams, StructuredOutputsParams
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, fields, replace
+from enum import Enum
+from typing import Any, Literal, Self
+
+from spanwise.core.errors import InvalidInputError, unsupported
+from spanwise.structured_outputs import GuidedDecodingParams, StructuredOutputsParams, checked_structure
+from spanwise.utils import checks
 
 __all__ = [
     "BeamSearchParams",
@@ -12,3 +18,265 @@ __all__ = [
     "SamplingParams",
     "StructuredOutputsParams",
 ]
+
+MAX_SAMPLES = 16384
+MAX_BEAMS = 128  # a step ranks twice its square of candidates
+MAX_LOGPROB_IDS = 128
+LARGEST_FLOAT32 = 3.4e38
+
+LogitsProcessor = Callable[..., Any]
+
+
+class RequestOutputKind(Enum):
+    CUMULATIVE = 0
+    DELTA = 1
+    FINAL_ONLY = 2
+
+
+@dataclass(kw_only=True, repr=False)
+class _RefusedParams:
+    """vLLM's fields that Spanwise lacks. Each is accepted at its default, and otherwise refused by name."""
+
+    flat_logprobs: bool = False
+    stream_interval: int | None = None
+    thinking_token_budget: int | None = None
+    repetition_detection: Any = None
+    prompt_logprob_token_ids: Any = None
+    prompt_logprob_start: int | None = None
+    watermarking: Any = None
+    trace_decode_token_ids: Any = None
+    routed_experts_prompt_start: int | None = None
+    skip_clone: bool = False
+
+
+@dataclass(kw_only=True, repr=False)
+class SamplingParams(_RefusedParams):
+    """vLLM's sampling parameters, with per-request processors and hidden states. See docs/generation.md."""
+
+    n: int = 1
+    best_of: int | None = None
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+
+    use_beam_search: bool = False
+    length_penalty: float = 1.0
+    length_norm: Literal["total", "output"] = "total"
+    """The length that divides a beam's logprob: with the prompt and less a final end-of-sequence, or the output's."""
+    early_stopping: bool | Literal["never"] = False
+
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    logits_processors: list[LogitsProcessor] | None = None
+    extra_args: dict[str, Any] | None = None
+    structured_outputs: StructuredOutputsParams | None = None
+    guided_decoding: StructuredOutputsParams | None = None
+    """Deprecated alias of `structured_outputs`, to which its value is moved."""
+
+    max_tokens: int | None = 16
+    min_tokens: int = 0
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    logprob_token_ids: list[int] | None = None
+    hidden_states: Literal["last", "all"] | None = None
+    hidden_layers: list[int] | None = None
+
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+
+    truncate_prompt_tokens: int | None = None
+    skip_reading_prefix_cache: bool | None = None
+
+    def __post_init__(self) -> None:
+        for refused in fields(_RefusedParams):
+            if getattr(self, refused.name) not in (None, refused.default):
+                raise unsupported(refused.name)
+        self._check_draw()
+        self._check_search()
+        self._check_adjustments()
+        self._check_structure()
+        self._check_stops()
+        self._check_reports()
+
+    @property
+    def width(self) -> int:
+        """How many beams or samples compete to be the n outputs."""
+        return self.best_of or self.n
+
+    @property
+    def samples(self) -> int:
+        """The sequences that start from the prompt."""
+        return 1 if self.use_beam_search else self.width
+
+    @property
+    def is_ranked(self) -> bool:
+        """Whether its outputs are chosen at the end, so that a stream has only one."""
+        return self.use_beam_search or self.width > self.n
+
+    @classmethod
+    def from_optional(cls, **values: Any) -> Self:
+        """Builds parameters in which None means the default."""
+        return cls(**{name: value for name, value in values.items() if value is not None or name == "max_tokens"})
+
+    def clone(self) -> Self:
+        """A copy, checked anew, that shares only the processors and the values of `extra_args`."""
+        return replace(self)
+
+    def __repr__(self) -> str:
+        changed = (field.name for field in fields(self) if getattr(self, field.name) not in (field.default, []))
+        return f"SamplingParams({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
+
+    def _check_draw(self) -> None:
+        self.n = checks.integer("n", self.n, 1, MAX_SAMPLES)
+        self.best_of = checks.optional_integer("best_of", self.best_of, self.n, MAX_SAMPLES)
+        self.temperature = checks.number("temperature", self.temperature, 0, 2)
+        self.top_p = checks.number("top_p", self.top_p, 0, 1, above_low=True)
+        self.top_k = checks.integer("top_k", self.top_k, -1)
+        self.min_p = checks.number("min_p", self.min_p, 0, 1)
+        self.seed = checks.optional_integer("seed", self.seed, -(2**63), 2**64 - 1)
+        if self.seed == -1:
+            self.seed = None
+        if self.temperature == 0:
+            self.top_p, self.top_k, self.min_p = 1.0, 0, 0.0
+
+    def _check_search(self) -> None:
+        self.use_beam_search = bool(checks.choice("use_beam_search", self.use_beam_search, (None, True, False)))
+        self.length_penalty = checks.number("length_penalty", self.length_penalty, -16, 16)
+        checks.choice("length_norm", self.length_norm, ("total", "output"))
+        if checks.choice("early_stopping", self.early_stopping, (None, True, False, "never")) != "never":
+            self.early_stopping = bool(self.early_stopping)
+        counted = "n" if self.width == self.n else "best_of"
+        if self.use_beam_search:
+            checks.integer(counted, self.width, 1, MAX_BEAMS)
+            if self.temperature != 0:
+                raise checks.invalid("temperature", "0 for beam search", self.temperature)
+            return
+        if self.temperature == 0 and self.width > 1:
+            message = f"{counted} must be 1 at temperature 0, not {self.width}: raise the temperature, or use beams."
+            raise InvalidInputError(message, counted)
+        for name in ("length_penalty", "length_norm", "early_stopping"):
+            if getattr(self, name) != getattr(SamplingParams, name):
+                raise InvalidInputError(f"{name} applies only to beams: set use_beam_search, or leave it out.", name)
+
+    def _check_adjustments(self) -> None:
+        self.presence_penalty = checks.number("presence_penalty", self.presence_penalty, -2, 2)
+        self.frequency_penalty = checks.number("frequency_penalty", self.frequency_penalty, -2, 2)
+        self.repetition_penalty = checks.number(
+            "repetition_penalty", self.repetition_penalty, 0, LARGEST_FLOAT32, above_low=True
+        )
+        if self.logit_bias is not None:
+            self.logit_bias = _checked_bias(self.logit_bias)
+        if self.allowed_token_ids is not None:
+            self.allowed_token_ids = checks.token_ids("allowed_token_ids", self.allowed_token_ids)
+            if not self.allowed_token_ids:
+                raise checks.invalid("allowed_token_ids", "None or at least one token id", [])
+        self.bad_words = [] if self.bad_words is None else checks.strings("bad_words", self.bad_words)
+        if self.logits_processors is not None:
+            self.logits_processors = checks.items("logits_processors", self.logits_processors, "callables")
+            for processor in self.logits_processors:
+                if isinstance(processor, type) or not callable(processor):
+                    raise checks.invalid("logits_processors", "functions or callable instances", processor)
+        if self.extra_args is not None:
+            if not isinstance(self.extra_args, Mapping):
+                raise checks.invalid("extra_args", "a dictionary", self.extra_args)
+            self.extra_args = dict(self.extra_args)
+
+    def _check_structure(self) -> None:
+        if self.structured_outputs is not None:
+            if self.guided_decoding is not None:
+                raise InvalidInputError("Pass structured_outputs or guided_decoding, not both.", "guided_decoding")
+            self.structured_outputs = checked_structure("structured_outputs", self.structured_outputs)
+        elif self.guided_decoding is not None:
+            self.structured_outputs = checked_structure("guided_decoding", self.guided_decoding)
+            self.guided_decoding = None
+
+    def _check_stops(self) -> None:
+        self.max_tokens = checks.optional_integer("max_tokens", self.max_tokens, 0)
+        self.min_tokens = checks.integer("min_tokens", self.min_tokens, 0)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise checks.invalid("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
+        self.stop = [] if self.stop is None else checks.strings("stop", self.stop)
+        if self.stop and not self.detokenize:
+            raise InvalidInputError("stop strings need detokenize=True: set it, or use stop_token_ids.", "stop")
+        stop_ids = self.stop_token_ids
+        self.stop_token_ids = [] if stop_ids is None else checks.token_ids("stop_token_ids", stop_ids)
+
+    def _check_reports(self) -> None:
+        for name in ("logprobs", "prompt_logprobs"):
+            value = getattr(self, name)
+            setattr(self, name, checks.optional_integer(name, 1 if value is True else value, -1))
+        if self.logprob_token_ids is not None:
+            self.logprob_token_ids = checks.token_ids("logprob_token_ids", self.logprob_token_ids)
+            if len(self.logprob_token_ids) > MAX_LOGPROB_IDS:
+                raise checks.invalid("logprob_token_ids", f"at most {MAX_LOGPROB_IDS} ids", self.logprob_token_ids)
+        checks.choice("hidden_states", self.hidden_states, (None, "last", "all"))
+        if self.hidden_layers is not None:
+            self.hidden_layers = checks.items("hidden_layers", self.hidden_layers, "layer numbers")
+            if not self.hidden_layers or self.hidden_states is None:
+                message = 'hidden_layers needs at least one layer, and hidden_states="last" or "all".'
+                raise InvalidInputError(message, "hidden_layers")
+        checks.choice("output_kind", self.output_kind, list(RequestOutputKind))
+        self.truncate_prompt_tokens = checked_truncation(self.truncate_prompt_tokens)
+
+
+@dataclass
+class BeamSearchParams:
+    beam_width: int
+    max_tokens: int
+    ignore_eos: bool = False
+    temperature: float = 0.0
+    length_penalty: float = 1.0
+    include_stop_str_in_output: bool = False
+    _: KW_ONLY
+    structured_outputs: StructuredOutputsParams | None = None
+
+    def __post_init__(self) -> None:
+        self.as_sampling_params()
+
+    def as_sampling_params(self) -> SamplingParams:
+        """The same search, for `generate`."""
+        return SamplingParams(
+            use_beam_search=True,
+            n=checks.integer("beam_width", self.beam_width, 1, MAX_BEAMS),
+            length_norm="output",
+            early_stopping="never",
+            **{name: value for name, value in vars(self).items() if name != "beam_width"},
+        )
+
+
+def list_sizes(params: SamplingParams) -> dict[str, int]:
+    """The lengths of the fields that can be long, of which each prompt gets its own copy."""
+    sizes = {name: len(getattr(params, name) or ()) for name in ("allowed_token_ids", "stop_token_ids", "logit_bias")}
+    return sizes | {"bad_words": sum(map(len, params.bad_words or ()))}
+
+
+def checked_truncation(value: Any) -> int | None:
+    count = checks.optional_integer("truncate_prompt_tokens", value, -1)
+    if count == 0:
+        raise checks.invalid("truncate_prompt_tokens", "at least 1, or -1 for the most that fits", 0)
+    return count
+
+
+def _checked_bias(bias: Any) -> dict[int, float]:
+    if not isinstance(bias, Mapping):
+        raise checks.invalid("logit_bias", "a dictionary from token id to number", bias)
+    # JSON has only string keys.
+    keys = [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key for key in bias]
+    values = [
+        value if value == -math.inf else checks.number("logit_bias", value, -LARGEST_FLOAT32, LARGEST_FLOAT32)
+        for value in bias.values()
+    ]
+    return dict(zip(checks.token_ids("logit_bias", keys), values, strict=True))

@@ -7,13 +7,13 @@ from unittest.mock import patch
 
 from spanwise.bench.ceilings import CODES, Ceilings
 from spanwise.bench.workloads import Workload
-from spanwise.core.engine_args import EngineArgs
 from spanwise.kernels.cpu.packing import PackedMatrix
 from spanwise.kernels.cpu.program import DTYPE_CODES
 from spanwise.kernels.interface import PAGE, Batch
 from spanwise.kernels.memory import lazy_pages
-from spanwise.runner.capacity import cache_dtype
-from spanwise.runner.loading import LoadedModel
+from spanwise.loading.capacity import cache_dtype
+from spanwise.loading.loader import LoadedModel
+from spanwise.options import EngineArgs
 
 
 class Cost(NamedTuple):
@@ -49,7 +49,7 @@ class Roofline:
 
         pages = lazy_pages(1, shape.layers, shape.kv_heads, shape.head_dim, dtype, kernels.device)
         batch = kernels.batch([[int(name == "visible")] for name in Batch._fields])
-        with watch("linear") as plain, watch("chosen_linear") as chosen, watch("attention") as attention:
+        with watch("linear") as plain, watch("grouped_matmul") as chosen, watch("attention") as attention:
             *_, final = model.states(model.embedding.lookup([0]), batch, list(pages.unbind(1)))
         with watch("linear") as head:
             model.head(final)

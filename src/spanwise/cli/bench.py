@@ -7,9 +7,9 @@ from typing import Any
 
 from spanwise.bench import workloads
 from spanwise.cli.options import add_engine_flags, engine_options
-from spanwise.core import checks
-from spanwise.core.engine_args import EngineArgs
-from spanwise.core.sampling_params import SamplingParams
+from spanwise.options import EngineArgs
+from spanwise.sampling_params import SamplingParams
+from spanwise.utils import checks
 
 USAGE = "MODEL [options]"
 
@@ -28,8 +28,8 @@ def run(options: argparse.Namespace) -> None:
 
     from spanwise.bench.ceilings import measure_ceilings
     from spanwise.bench.roofline import Roofline
-    from spanwise.engine.llm import LLM
     from spanwise.kernels.cpu.backend import CpuKernels
+    from spanwise.llm import LLM
 
     report: dict[str, Any] = {}
     with LLM(**(keywords := engine_options(options))) as llm:

@@ -9,8 +9,8 @@ import random
 from typing import Any
 
 from spanwise.bench import workloads
-from spanwise.core import checks
 from spanwise.core.errors import InvalidInputError
+from spanwise.utils import checks
 
 USAGE = "[options]"
 WORDS = "time year way day man thing world life hand part child eye place work week case point home water room"

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from spanwise.cli.options import SAMPLING_FLAGS, add_engine_flags, add_fields, engine_options, sampling_options
-from spanwise.core.engine_args import EngineArgs
 from spanwise.core.errors import InvalidInputError
-from spanwise.core.sampling_params import RequestOutputKind, SamplingParams
+from spanwise.options import EngineArgs
+from spanwise.sampling_params import RequestOutputKind, SamplingParams
 
 if TYPE_CHECKING:
     from spanwise.engine.engine import Engine
@@ -38,7 +38,7 @@ def run(options: argparse.Namespace) -> None:
     from spanwise.engine.engine import Engine
 
     engine = Engine(EngineArgs(**engine_options(options)))
-    params = SamplingParams(**engine.intake.defaults | sampling)
+    params = SamplingParams(**engine.input_processor.defaults | sampling)
     opening: list[dict[str, Any]] = [{"role": "system", "content": options.system}] if options.system else []
     messages, interactive = opening, options.quick is None and sys.stdin.isatty()
     for line in _lines(interactive) if options.quick is None else [options.quick]:
@@ -66,9 +66,9 @@ def _lines(interactive: bool) -> Iterator[str]:
 
 
 def _answer(engine: "Engine", messages: list[dict[str, Any]], params: SamplingParams, interactive: bool) -> str:
-    from spanwise.prompts.chat import Conversation
+    from spanwise.prompts.chat.conversation import Conversation
 
-    request, answer = engine.intake.request("chat", Conversation(messages), params), ""
+    request, answer = engine.input_processor.request("chat", Conversation(messages), params), ""
     stoppable = contextlib.suppress(KeyboardInterrupt) if interactive else contextlib.nullcontext()
     with stoppable, contextlib.closing(engine.run([request])) as outputs:
         for output in outputs:

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from spanwise.core.errors import InvalidInputError
-from spanwise.core.files import read_text
+from spanwise.utils.files import read_text
 
 
 class _Loader(yaml.SafeLoader):

@@ -7,7 +7,7 @@ import sys
 
 from spanwise.cli.options import SAMPLING_FLAGS, add_engine_flags, add_fields, engine_options, sampling_options
 from spanwise.core.errors import InvalidInputError
-from spanwise.core.sampling_params import SamplingParams
+from spanwise.sampling_params import SamplingParams
 
 USAGE = "MODEL [PROMPT ...] [options]"
 DEFAULT_MAX_TOKENS = 128
@@ -30,7 +30,7 @@ def run(options: argparse.Namespace) -> None:
         raise InvalidInputError('Give a prompt after the model, such as "Once upon a time".', "prompt")
     prompts = prompts or [sys.stdin.read()]
 
-    from spanwise.engine.llm import LLM
+    from spanwise.llm import LLM
 
     with LLM(**engine) as llm:
         params = dataclasses.replace(llm.get_default_sampling_params(), **sampling)

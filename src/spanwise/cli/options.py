@@ -8,9 +8,9 @@ import typing
 from collections.abc import Callable, Collection
 from typing import Any
 
-from spanwise.core.engine_args import EngineArgs
 from spanwise.core.errors import InvalidInputError
-from spanwise.core.sampling_params import SamplingParams
+from spanwise.options import EngineArgs
+from spanwise.sampling_params import SamplingParams
 
 EXAMPLE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from spanwise.cli.options import add_engine_flags, add_fields, engine_options, field_names, given
 from spanwise.cli.serve import HELP
-from spanwise.core.engine_args import EngineArgs
-from spanwise.core.server_args import ServerArgs
+from spanwise.options import EngineArgs
+from spanwise.server.options import ServerArgs
 
 USAGE = "MODEL -i FILE -o FILE [options]"
 SOME_LINES_FAILED = 3
@@ -34,7 +34,7 @@ def run(options: argparse.Namespace) -> int:
     engine = {name: value for name, value in engine_options(options).items() if name != "logits_processors"}
     engine_args, args = EngineArgs(**engine), ServerArgs(**given(options, field_names(ServerArgs)))
 
-    from spanwise.server.batch import run_batch
+    from spanwise.server.batch.runner import run_batch
 
     failures = run_batch(engine_args, args, options.input_file, options.output_file, options.overwrite)
     return SOME_LINES_FAILED if failures else 0

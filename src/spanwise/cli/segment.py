@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 from spanwise.cli.options import add_engine_flags, engine_options, field_names, given
-from spanwise.core.logs import logger
-from spanwise.core.scene_options import SceneOptions
+from spanwise.geo.options import SceneOptions
+from spanwise.utils.logs import logger
 
 USAGE = "MODEL SCENE MASK [options]"
 
@@ -49,9 +49,9 @@ def run(options: argparse.Namespace) -> None:
 
     from tqdm import tqdm
 
-    from spanwise.engine.llm import LLM
     from spanwise.geo.job import Job
     from spanwise.geo.products import check_destinations
+    from spanwise.llm import LLM
 
     check_destinations(options.scene, options.mask, settings)
     with contextlib.ExitStack() as stack:
@@ -59,7 +59,7 @@ def run(options: argparse.Namespace) -> None:
         stack.callback(signal.signal, signal.SIGTERM, previous)
         llm = stack.enter_context(LLM(**engine))
         job = stack.enter_context(
-            contextlib.closing(Job(llm._engine.intake.pooler, options.scene, options.mask, settings))
+            contextlib.closing(Job(llm._engine.input_processor.pooler, options.scene, options.mask, settings))
         )
         job.open()
         logger.info("%s", job.decisions)

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from spanwise.cli.options import add_engine_flags, add_fields, engine_options, field_names, given
-from spanwise.core.engine_args import EngineArgs
 from spanwise.core.errors import InvalidInputError
-from spanwise.core.server_args import ServerArgs, keys_in_environment
+from spanwise.options import EngineArgs
+from spanwise.server.options import ServerArgs, keys_in_environment
 
 USAGE = "MODEL [options]"
 HELP = {

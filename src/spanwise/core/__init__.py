@@ -1,1 +1,1 @@
-"""Spans, readouts, sequences and steps; parameters, outputs, configuration and errors."""
+"""The types that every other package shares: spans, sequences, readouts, steps and errors."""

@@ -5,8 +5,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from spanwise.core.adapters import Adapter
-from spanwise.core.spans import Prompt, Span, Tokens
+from spanwise.core.span import Prompt, Span, Tokens
+from spanwise.lora.adapter import Adapter
 
 if TYPE_CHECKING:
     from spanwise.core.readout import Readout
@@ -34,15 +34,15 @@ class Sequence:
     epoch: int = 0
     """How often the prefix cache had been reset when it arrived. It shares blocks only within its epoch."""
     output_ids: list[int] = field(default_factory=list)
-    guesses: list[int] = field(default_factory=list)
+    draft_ids: list[int] = field(default_factory=list)
     """Tokens that may come next. A step computes those that it has room for, and they count only once confirmed."""
 
-    computed: int = 0
+    num_computed: int = 0
     blocks: list[int] = field(default_factory=list)
     digests: list[bytes] = field(default_factory=list)
     first_row: int = 0
     """Its position i is row `first_row + i` of the step that computes it."""
-    cached: int | None = None
+    num_cached: int | None = None
     """How many positions the cache supplied when it first ran."""
     overhead: float = 0
     """The seconds that its last token took in its own processors, penalties and grammar."""
@@ -58,7 +58,7 @@ class Sequence:
         return len(self.prompt) + len(self.output_ids)
 
     @property
-    def rank(self) -> tuple[int, int, int]:
+    def sort_key(self) -> tuple[int, int, int]:
         """Within its group, lower runs first and is preempted last."""
         return self.priority, self.arrival, self.index
 
@@ -100,7 +100,7 @@ class Sequence:
             output_ids=list(self.output_ids),
             blocks=list(self.blocks),
             digests=list(self.digests),
-            guesses=[],
+            draft_ids=[],
             forks=[],
             finish_reason=None,
         )

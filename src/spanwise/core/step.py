@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from spanwise.core.adapters import Adapter
-from spanwise.core.spans import Span
+from spanwise.core.span import Span
+from spanwise.lora.adapter import Adapter
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""The step loop, and the interfaces that drive it."""
+"""The step loop, the scheduler and the requests that they serve."""

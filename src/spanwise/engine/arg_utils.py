@@ -1,5 +1,5 @@
 """An import path of vLLM's."""
 
-from spanwise.core.engine_args import AsyncEngineArgs, EngineArgs
+from spanwise.options import AsyncEngineArgs, EngineArgs
 
 __all__ = ["AsyncEngineArgs", "EngineArgs"]

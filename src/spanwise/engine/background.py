@@ -14,13 +14,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from spanwise.core.engine_args import EngineArgs
 from spanwise.core.errors import EngineStoppedError, InvalidInputError
-from spanwise.core.logs import logger
-from spanwise.core.outputs import Output
 from spanwise.engine.engine import Engine
 from spanwise.engine.output_stream import OutputStream
 from spanwise.engine.request import Request
+from spanwise.options import EngineArgs
+from spanwise.outputs import Output
+from spanwise.utils.logs import logger
 
 T = TypeVar("T")
 SHUT_DOWN = "The engine was shut down."

@@ -2,13 +2,13 @@
 
 import copy
 
-from spanwise.core.outputs import CompletionOutput
-from spanwise.core.sampling_params import RequestOutputKind, SamplingParams
 from spanwise.core.sequence import Sequence
 from spanwise.engine.detokenizer import Detokenizer, TextStream
 from spanwise.engine.logprobs import LogprobWriter
+from spanwise.outputs import CompletionOutput
 from spanwise.readouts.hidden_states import HiddenStates
 from spanwise.readouts.sampling import Sampler
+from spanwise.sampling_params import RequestOutputKind, SamplingParams
 
 
 class Choice:

@@ -4,8 +4,8 @@ import codecs
 import contextlib
 import re
 
-from spanwise.prompts.tokenizer import Tokenizer
-from spanwise.prompts.tokenizer_files import BYTE_OF
+from spanwise.prompts.tokenizers.files import BYTE_OF
+from spanwise.prompts.tokenizers.tokenizer import Tokenizer
 
 INCOMPLETE = "\ufffd"
 BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")

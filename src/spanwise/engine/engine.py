@@ -10,25 +10,25 @@ from typing import Any
 
 import torch
 
-from spanwise.core.config import Capacity
-from spanwise.core.engine_args import EngineArgs
+from spanwise.config import Capacity
 from spanwise.core.errors import InvalidInputError
-from spanwise.core.logs import logger
-from spanwise.core.outputs import Output
 from spanwise.core.readout import run_readouts
 from spanwise.core.sequence import Sequence
-from spanwise.engine.intake import Intake
+from spanwise.engine.input_processor import InputProcessor
 from spanwise.engine.observer import Observer
 from spanwise.engine.request import Request
+from spanwise.engine.scheduler import Scheduler
+from spanwise.engine.speculation.config import SpeculativeConfig
+from spanwise.engine.speculation.draft import DraftModelProposer, load_draft
+from spanwise.engine.speculation.ngram import NgramProposer
+from spanwise.engine.speculation.speculator import Speculator
 from spanwise.engine.watchdog import Watchdog
-from spanwise.prompts.parser import Reading
-from spanwise.runner.loading import LoadedModel, load_model
+from spanwise.loading.loader import LoadedModel, load_model
+from spanwise.options import EngineArgs
+from spanwise.outputs import Output
+from spanwise.prompts.parser import TokenizeOptions
 from spanwise.runner.runner import Runner
-from spanwise.scheduling.scheduler import Scheduler
-from spanwise.speculation.config import SpeculativeConfig
-from spanwise.speculation.draft import DraftGuesser, load_draft
-from spanwise.speculation.ngram import NgramGuesser
-from spanwise.speculation.speculator import Speculator
+from spanwise.utils.logs import logger
 
 SECONDS_TO_IDLE = 0.005  # when every sequence waits for another thread: new requests wait no longer than this
 
@@ -48,7 +48,7 @@ class Engine:
         self.capacity = capacity = self.runner.capacity
         try:
             self.speculator = _speculator(speculation, own, model, draft, capacity) if speculation else None
-            self.intake = Intake(args, model, capacity)
+            self.input_processor = InputProcessor(args, model, capacity)
             self.scheduler = Scheduler(capacity)
         except BaseException:
             self.runner.close()
@@ -85,10 +85,10 @@ class Engine:
             return self._step()
 
     def _step(self) -> list[Output]:
-        guessing = [] if self.speculator is None else self.speculator.guess(self.scheduler)
+        guessing = [] if self.speculator is None else self.speculator.propose(self.scheduler)
         step, sequences = self.scheduler.schedule()
         if not sequences and step.preparing is None:
-            awaited = [each.waits_for for each in self.scheduler.queue.first(self.capacity.max_sequences)]
+            awaited = [each.waits_for for each in self.scheduler.queue.first(self.capacity.max_num_seqs)]
             futures.wait(
                 [each for each in awaited if each and not each.done()], SECONDS_TO_IDLE, futures.FIRST_COMPLETED
             )
@@ -100,13 +100,13 @@ class Engine:
             if request.metrics.first_scheduled_time is None:
                 request.metrics.first_scheduled_time = started
                 self.observer.started(request)
-        checked = {sequence: len(sequence.guesses) for sequence in guessing if sequence in sequences}
+        checked = {sequence: len(sequence.draft_ids) for sequence in guessing if sequence in sequences}
 
         # Each confirmed guess is one more computed position, which readouts see as they would in a step of its own.
         outputs = []
         while sequences:
             outputs += self._read_out(sequences)
-            sequences = [sequence for sequence in sequences if sequence.guesses and self._confirm(sequence)]
+            sequences = [sequence for sequence in sequences if sequence.draft_ids and self._confirm(sequence)]
         for sequence in guessing:
             self._settle(sequence, checked.get(sequence, 0))
         return outputs
@@ -126,7 +126,7 @@ class Engine:
     def embed_tokens(self, text_or_ids: Any, add_special_tokens: bool) -> torch.Tensor:
         """It only reads weights, so any thread may call it."""
         form = {"prompt" if isinstance(text_or_ids, str) else "prompt_token_ids": text_or_ids}
-        if not len(prompt := self.intake.parser.read(form, Reading(add_special_tokens))):
+        if not len(prompt := self.input_processor.parser.read(form, TokenizeOptions(add_special_tokens))):
             raise InvalidInputError("There is nothing to embed: pass at least one token.", "text_or_ids")
         return self.runner.embed(prompt.spans).cpu()
 
@@ -135,10 +135,10 @@ class Engine:
         self.scheduler.pool.forget()
         if self.speculator is not None:
             self.speculator.reset()
-        if self.intake.parser.pictures is not None:
-            self.intake.parser.pictures.forget()
-        if self.intake.score_cache is not None:
-            self.intake.score_cache.clear()
+        if self.input_processor.parser.pictures is not None:
+            self.input_processor.parser.pictures.forget()
+        if self.input_processor.score_cache is not None:
+            self.input_processor.score_cache.clear()
 
     def reset(self) -> None:
         """Drops every request and all that is cached.
@@ -168,16 +168,16 @@ class Engine:
 
     def _confirm(self, sequence: Sequence) -> bool:
         has_token = sequence.finish_reason is None and sequence.waits_for is None
-        is_right = has_token and sequence.output_ids[-1] == sequence.guesses[0]
+        is_right = has_token and sequence.output_ids[-1] == sequence.draft_ids[0]
         if is_right:
-            del sequence.guesses[0]
+            del sequence.draft_ids[0]
             self.scheduler.advance(sequence, 1)
         return is_right
 
     def _settle(self, sequence: Sequence, guessed: int) -> None:
-        accepted, sequence.guesses = guessed - len(sequence.guesses), []
+        accepted, sequence.draft_ids = guessed - len(sequence.draft_ids), []
         if guessed and self.speculator is not None:
-            self.scheduler.rewind(sequence, sequence.computed)
+            self.scheduler.rewind(sequence, sequence.num_computed)
             self.speculator.learn(sequence, guessed, accepted)
             self.observer.speculated(guessed, accepted)
 
@@ -217,5 +217,5 @@ def _speculator(
     config: SpeculativeConfig, args: EngineArgs, model: LoadedModel, draft: LoadedModel | None, capacity: Capacity
 ) -> Speculator:
     if draft is None:
-        return Speculator(config, NgramGuesser(config.prompt_lookup_min, config.prompt_lookup_max))
-    return Speculator(config, DraftGuesser(config, args, model, draft, capacity))
+        return Speculator(config, NgramProposer(config.prompt_lookup_min, config.prompt_lookup_max))
+    return Speculator(config, DraftModelProposer(config, args, model, draft, capacity))

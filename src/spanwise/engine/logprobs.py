@@ -4,9 +4,9 @@ import copy
 import struct
 from typing import Any
 
-from spanwise.core.outputs import Logprob
 from spanwise.core.readout import Scores
 from spanwise.engine.detokenizer import Detokenizer, TextStream
+from spanwise.outputs import Logprob
 
 
 class PackedLogprobs:

@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-from spanwise.core.outputs import CompletionOutput, Output, RequestOutput
 from spanwise.engine.request import Request
+from spanwise.outputs import CompletionOutput, Output, RequestOutput
 
 MAX_UNREAD_OUTPUTS = 64  # beyond one for each request. Further deltas are joined, as each takes a kilobyte
 

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from spanwise.core import machine, preparation
-from spanwise.core.budget import Claim
-from spanwise.core.preparation import HEAVY_BYTES, NotYet, Preparation
 from spanwise.kernels.openmp import ThreadLimit
+from spanwise.utils import machine, preparation
+from spanwise.utils.budget import Claim
+from spanwise.utils.preparation import HEAVY_BYTES, NotYet, Preparation
 
 T = TypeVar("T")
 

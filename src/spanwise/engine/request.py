@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from spanwise.core.adapters import LoRARequest
-from spanwise.core.outputs import Output, PoolingOutput, PoolingRequestOutput, RequestMetrics
-from spanwise.core.pooling_params import PoolingParams
 from spanwise.core.sequence import Sequence
+from spanwise.lora.request import LoRARequest
+from spanwise.outputs import Output, PoolingOutput, PoolingRequestOutput, RequestMetrics
+from spanwise.pooling_params import PoolingParams
 from spanwise.readouts.pooling import TensorReadout
 
 
@@ -69,4 +69,6 @@ class PoolingRequest(Request):
         if self.open:
             return None
         data = torch.empty(0) if self.readout.result is None else self.readout.result  # none if it was aborted
-        return PoolingRequestOutput(self.id, PoolingOutput(data), self.first.prompt.token_ids, self.first.cached or 0)
+        return PoolingRequestOutput(
+            self.id, PoolingOutput(data), self.first.prompt.token_ids, self.first.num_cached or 0
+        )

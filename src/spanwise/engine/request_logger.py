@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from spanwise.core import checks
-from spanwise.core.logs import logger
+from spanwise.utils import checks
+from spanwise.utils.logs import logger
 
 PARAMS_ALLOWANCE = 500  # characters: room for the usual parameters, and not for a list of a million ids
 

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from spanwise.core.errors import InvalidInputError
-from spanwise.core.outputs import PoolingOutput, PoolingRequestOutput, ScoringOutput, ScoringRequestOutput
+from spanwise.loading.pooler import Pooler
+from spanwise.outputs import PoolingOutput, PoolingRequestOutput, ScoringOutput, ScoringRequestOutput
 from spanwise.prompts.parser import Pair
 from spanwise.readouts.pooling import FINISHES
-from spanwise.runner.pooler import Pooler
 
 
 class Scoring:

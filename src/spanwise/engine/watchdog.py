@@ -2,10 +2,10 @@
 
 import time
 
-from spanwise.core.config import Capacity
-from spanwise.core.engine_args import EngineArgs
+from spanwise.config import Capacity
 from spanwise.core.step import Step
-from spanwise.runner.loading import LoadedModel
+from spanwise.loading.loader import LoadedModel
+from spanwise.options import EngineArgs
 
 CPU_SECONDS, GPU_SECONDS = 20, 120  # for any step. On a GPU it may have to compile kernels first
 TOWER_SECONDS = 60

@@ -15,12 +15,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from spanwise.core.errors import InvalidInputError
-from spanwise.core.scene_options import SceneOptions
+from spanwise.geo.options import SceneOptions
 from spanwise.geo.products import Products
 from spanwise.geo.scene import Scene
 from spanwise.geo.tiling import Stretch, stretches
-from spanwise.models.prithvi import LONGEST_SIDE, Prithvi
-from spanwise.runner.pooler import Pooler
+from spanwise.loading.pooler import Pooler
+from spanwise.models.vision.prithvi import LONGEST_SIDE, Prithvi
 
 TILES_A_BATCH = 2
 WORKING_BYTES = 96 << 20  # for a window of the scene, and a batch of tiles on its way to the model
@@ -129,7 +129,7 @@ class Job:
     def _gdal(self, failure: str | None = None) -> Iterator[None]:
         """A server reads the one file that it was allowed, and none beside it."""
         try:
-            with rasterio.Env(**GDAL_SETTINGS, **(SEALED_SETTINGS if self._options.most_pixels else {})):
+            with rasterio.Env(**GDAL_SETTINGS, **(SEALED_SETTINGS if self._options.max_pixels else {})):
                 yield
         except (RasterioError, OSError) as error:
             cause = str(error.__cause__ or error).replace(str(self._paths[0].resolve()), self._paths[0].name)

@@ -17,7 +17,7 @@ from rasterio.errors import RasterioError
 from rasterio.windows import Window
 
 from spanwise.core.errors import InvalidInputError
-from spanwise.core.scene_options import SceneOptions
+from spanwise.geo.options import SceneOptions
 from spanwise.geo.scene import Scene
 
 NO_DATA = 255

@@ -12,16 +12,16 @@ from numpy.typing import NDArray
 from rasterio.enums import MaskFlags
 from rasterio.windows import Window
 
-from spanwise.core import checks
 from spanwise.core.errors import InvalidInputError
-from spanwise.core.scene_options import SceneOptions
+from spanwise.geo.options import SceneOptions
+from spanwise.utils import checks
 
 # Blue, green, red, narrow near infrared and both short-wave infrareds. Level 2A lacks Sentinel-2's band 10.
 SENTINEL_BANDS = {12: [1, 2, 3, 8, 10, 11], 13: [1, 2, 3, 8, 11, 12]}
 USUAL_NODATA = -9999
 SCALED_REFLECTANCE = 1e-4
 PIXELS_A_READ = 1 << 20
-MOST_BLOCK_BYTES = 1 << 30
+MAX_BLOCK_BYTES = 1 << 30
 
 
 class Scene:
@@ -87,12 +87,12 @@ class Scene:
         return np.where(valid, stored, 0).astype(np.float32), valid
 
     def _checked_block_bytes(self) -> int:
-        most, dtype = self._options.most_pixels, self.file.dtypes[0]
+        most, dtype = self._options.max_pixels, self.file.dtypes[0]
         if dtype.startswith("complex"):
             raise InvalidInputError(f"{self._name} holds complex numbers: use integer or float reflectances.", "data")
         block = math.prod(self.file.block_shapes[0]) * self.file.count * np.dtype(dtype).itemsize
         padded = math.prod(side + -side % self._options.tile for side in (self.height, self.width))
-        if most and (padded > most or block > MOST_BLOCK_BYTES):
+        if most and (padded > most or block > MAX_BLOCK_BYTES):
             raise InvalidInputError(
                 f"{self._name} is too large: send at most {most} pixels in whole tiles, and blocks of 1 GiB.", "data"
             )

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from spanwise.core.readout import Draw
-from spanwise.kernels.stored import Blocks, Stored
+from spanwise.kernels.formats.lazy_tensor import LazyTensor, QuantisedWeight
 
 PAGE = 16
 """Cache slots that are stored together. A block is a whole number of pages."""
@@ -40,7 +40,7 @@ class Batch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Heads:
+class AttentionSpec:
     queries: int
     keys: int
     dim: int
@@ -90,7 +90,7 @@ class Kernels(ABC, Generic[Matrix]):
     @abstractmethod
     def pack(
         self,
-        weights: list[Stored] | Blocks,
+        weights: list[LazyTensor] | QuantisedWeight,
         bias: Tensor | None = None,
         activation: str = "identity",
         gated: bool = False,
@@ -113,22 +113,22 @@ class Kernels(ABC, Generic[Matrix]):
         """`activation(x @ weights.T + bias + added)`, or `activation(gate) * up` if gated; plus the residual."""
 
     @abstractmethod
-    def chosen_linear(
+    def grouped_matmul(
         self, x: Tensor, matrices: Sequence[Matrix | None], choices: Tensor, width: int, split: bool = False
     ) -> Tensor:
-        """Products of each row with the matrices that it picks, as `[rows, picks * width]`.
+        """Products of each row with the matrices that it picks, as `[rows, top_k * width]`.
 
-        `choices` is int32 `[rows, picks]`, or `[rows]`, and a row picks no matrix twice. With `split`, each pick
+        `choices` is int32 `[rows, top_k]`, or `[rows]`, and a row picks no matrix twice. With `split`, each pick
         has its own equal part of the row as input. A matrix may read only the start of its input and
         fill only the start of `width`, which leaves the rest undefined. None and -1 give zeros.
         """
 
     @abstractmethod
-    def route(self, logits: Tensor, picks: int, normalise: bool) -> tuple[Tensor, Tensor]:
+    def route(self, logits: Tensor, top_k: int, normalise: bool) -> tuple[Tensor, Tensor]:
         """Each row's best columns (int32, the lower first in a tie) and their softmax, over those if `normalise`."""
 
     @abstractmethod
-    def blend(self, x: Tensor, shares: Tensor, residual: Tensor | None = None) -> Tensor:
+    def moe_combine(self, x: Tensor, shares: Tensor, residual: Tensor | None = None) -> Tensor:
         """The sum of each row's equal parts, times its `shares`; plus the residual."""
 
     @abstractmethod
@@ -150,7 +150,7 @@ class Kernels(ABC, Generic[Matrix]):
         self,
         qkv: Tensor,
         angles: Tensor | None,
-        heads: Heads,
+        heads: AttentionSpec,
         cache: Tensor,
         batch: Batch,
         norms: HeadNorms | None = None,
@@ -181,14 +181,14 @@ class Kernels(ABC, Generic[Matrix]):
     def pack_update(self, parts: Sequence[LowRank]) -> Any:
         """Joins float32 changes to the parts of a fused product. Some may have rank 0."""
         down, up = torch.cat([part.down for part in parts]), torch.block_diag(*(part.up for part in parts))
-        return *(self.pack([Stored.of(matrix)]) for matrix in (down, up)), len(down)
+        return *(self.pack([LazyTensor.of(matrix)]) for matrix in (down, up)), len(down)
 
     def low_rank(self, x: Tensor, updates: Sequence[Any | None], choices: Tensor | None, width: int) -> Tensor:
         """The product of each row with the update that it chooses, or else the first. None and -1 give zeros."""
         downs, ups, ranks = zip(*(update or (None, None, 0) for update in updates), strict=True)
         if choices is None:
             return self.linear(self.linear(x, downs[0]), ups[0])
-        return self.chosen_linear(self.chosen_linear(x, downs, choices, max(ranks)), ups, choices, width)
+        return self.grouped_matmul(self.grouped_matmul(x, downs, choices, max(ranks)), ups, choices, width)
 
     def attention_dtype(self, usual: torch.dtype) -> torch.dtype:
         """For keys and values, once the model is packed: the usual one, or one that these kernels are faster on."""
@@ -208,7 +208,7 @@ class Kernels(ABC, Generic[Matrix]):
     def put_rows(self, table: Tensor, rows: list[int], values: Tensor) -> None:
         table[rows] = values
 
-    def compile(self, forward: Forward, width: int, most_rows: int) -> Forward:
+    def compile(self, forward: Forward, width: int, max_rows: int) -> Forward:
         """A faster equal of `forward`, which must compute by kernel calls alone.
 
         Its results are valid until it is next called.

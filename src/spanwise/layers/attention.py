@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from spanwise.kernels.interface import Batch, HeadNorms, Heads
-from spanwise.kernels.stored import Index
-from spanwise.layers.linear import Projection, SummedProjection
+from spanwise.kernels.formats.lazy_tensor import Index
+from spanwise.kernels.interface import AttentionSpec, Batch, HeadNorms
+from spanwise.layers.linear import Projection, RowParallelLinear
 from spanwise.layers.weights import Weights
 
 
@@ -22,7 +22,7 @@ class Attention:
         weights: Weights,
         names: tuple[str, ...],
         width: int,
-        heads: Heads,
+        heads: AttentionSpec,
         bias: bool,
         output_bias: bool | None = None,
         norms: HeadNorms | None = None,
@@ -41,7 +41,7 @@ class Attention:
         self._kernels, self._heads, self._norms = weights.kernels, heads, norms
         self._qkv = Projection(weights, width, outputs, bias, rows=rows)
         output_bias = bias if output_bias is None else output_bias
-        self._out = SummedProjection(weights, output, sizes[0], width, output_bias, own_queries)
+        self._out = RowParallelLinear(weights, output, sizes[0], width, output_bias, own_queries)
 
     def __call__(
         self, x: Tensor, angles: Tensor | None, cache: Tensor, batch: Batch, residual: Tensor | None = None

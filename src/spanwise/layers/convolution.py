@@ -5,7 +5,7 @@ from itertools import product
 from torch import Tensor
 from torch.nn import functional
 
-from spanwise.kernels.stored import Stored
+from spanwise.kernels.formats.lazy_tensor import LazyTensor
 from spanwise.layers.weights import Weights
 
 BATCH_NORM_EPSILON = 1e-5
@@ -21,13 +21,13 @@ def _folded(norm: Weights, weight: Tensor, bias: Tensor | float) -> tuple[Tensor
     return weight * scale[:, None], (bias - mean) * scale + shift
 
 
-class Pointwise:
+class PatchConv:
     """A convolution whose stride is its size, over inputs already laid out as one row each, on any device."""
 
     def __init__(self, weights: Weights, *shape: int) -> None:
         weight = weights.get("weight", *shape).read().flatten(1)
         self._kernels = weights.kernels
-        self._matrix = self._kernels.pack([Stored.of(weight)], weights.floats("bias", shape[0]))
+        self._matrix = self._kernels.pack([LazyTensor.of(weight)], weights.floats("bias", shape[0]))
 
     def __call__(self, rows: Tensor, residual: Tensor | None = None) -> Tensor:
         return self._kernels.linear(rows.contiguous().to(self._kernels.device), self._matrix, residual)
@@ -40,7 +40,7 @@ class ConvNormRelu:
         taps = weights.floats("conv.weight", outputs, inputs, size, size).permute(2, 3, 0, 1).flatten(0, 1)
         taps, bias = _folded(weights.under("norm"), taps, 0.0)
         self._kernels, self._size, self._outputs = weights.kernels, size, outputs
-        self._taps = [self._kernels.pack([Stored.of(tap)], None if at else bias) for at, tap in enumerate(taps)]
+        self._taps = [self._kernels.pack([LazyTensor.of(tap)], None if at else bias) for at, tap in enumerate(taps)]
 
     def __call__(self, x: Tensor) -> Tensor:
         (height, width, _), margin = x.shape, self._size // 2
@@ -56,7 +56,7 @@ class ConvNormRelu:
         return total.relu_().view(height, pitch, -1)[:, :width]
 
 
-class Doubling:
+class ConvTranspose2x:
     """A transposed convolution of size and stride 2."""
 
     def __init__(self, weights: Weights, inputs: int, outputs: int, norm: Weights | None = None) -> None:
@@ -68,7 +68,7 @@ class Doubling:
             weight, bias = _folded(norm, weight, bias)
         self._kernels = weights.kernels
         activation = "identity" if norm is None else "gelu"
-        self._matrix = self._kernels.pack([Stored.of(weight.flatten(0, 2))], bias.repeat(4), activation)
+        self._matrix = self._kernels.pack([LazyTensor.of(weight.flatten(0, 2))], bias.repeat(4), activation)
 
     def __call__(self, x: Tensor) -> Tensor:
         height, width, _ = x.shape

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanwise.core import checks
+from spanwise.kernels.formats import integers as quantisation
+from spanwise.kernels.formats.lazy_tensor import BLOCK, Index, LazyTensor, QuantisedWeight
 from spanwise.kernels.interface import ACTIVATIONS, Kernels
-from spanwise.kernels.stored import BLOCK, Blocks, Index, Stored
-from spanwise.layers import quantisation
-from spanwise.layers.tuning import Updates
-from spanwise.layers.weights import Listed, Weights
+from spanwise.layers.lora import LoRADelta
+from spanwise.layers.weights import PendingMatrix, Weights
+from spanwise.utils import checks
 
 ACTIVATION_NAMES = {name: name for name in ACTIVATIONS} | {"swish": "silu"}
 ACTIVATION_NAMES |= dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh")
@@ -55,7 +55,7 @@ class Linear:
         self._pack: Callable[[], Any] = functools.partial(_packed, weights.kernels, *recipe)
         sizes = [(math.prod(part.shape), part.dtype.itemsize, part.bits) for part in parts]
         size = functools.partial(_size, sizes, self._bits)
-        weights.listed.append(Listed(size, rows is not None or columns is not None, lambda: self.matrix))
+        weights.listed.append(PendingMatrix(size, rows is not None or columns is not None, lambda: self.matrix))
 
     @functools.cached_property
     def matrix(self) -> Any:
@@ -66,7 +66,7 @@ class Linear:
     def __call__(self, x: Tensor, residual: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         return self._kernels.linear(x, self.matrix, residual, out)
 
-    def _prepare(self, weights: Weights, parts: list[Stored]) -> None:
+    def _prepare(self, weights: Weights, parts: list[LazyTensor]) -> None:
         """For a subclass to see the parts."""
 
     def _bits(self, asked: int | None) -> int | None:
@@ -79,14 +79,14 @@ class Projection(Linear):
     def __call__(self, x: Tensor, residual: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         return self._kernels.linear(x, self.matrix, residual, out, self._updates(x))
 
-    def _prepare(self, weights: Weights, parts: list[Stored]) -> None:
-        self._updates = Updates(weights.kernels, weights.tuning, parts)
+    def _prepare(self, weights: Weights, parts: list[LazyTensor]) -> None:
+        self._updates = LoRADelta(weights.kernels, weights.lora, parts)
 
     def _bits(self, asked: int | None) -> int | None:
         return asked
 
 
-class SummedProjection(Projection):
+class RowParallelLinear(Projection):
     """Ends a branch. Each rank multiplies its `columns`, and the first alone adds the bias and the residual."""
 
     def __init__(self, weights: Weights, name: str, inputs: int, width: int, bias: bool, columns: slice | None) -> None:
@@ -95,7 +95,7 @@ class SummedProjection(Projection):
 
     def __call__(self, x: Tensor, residual: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         x = super().__call__(x, residual if self._is_first else None, out)
-        return x if self._shard is None else self._kernels.exchange(x, self._shard.add_up)
+        return x if self._shard is None else self._kernels.exchange(x, self._shard.all_reduce)
 
 
 class OutputLayer(Linear):
@@ -126,9 +126,14 @@ class Embedding(OutputLayer):
 
 
 def _packed(
-    kernels: Kernels[Any], parts: list[Stored], biases: list[Stored], bits: int | None, activation: str, gated: bool
+    kernels: Kernels[Any],
+    parts: list[LazyTensor],
+    biases: list[LazyTensor],
+    bits: int | None,
+    activation: str,
+    gated: bool,
 ) -> Any:
-    weights: list[Stored] | Blocks
+    weights: list[LazyTensor] | QuantisedWeight
     if all(part.integers for part in parts):
         weights = quantisation.unchanged([part.integers() for part in parts if part.integers])
     elif bits:
@@ -152,5 +157,5 @@ def _size(
     return int(sum(counts) * (bits / 8 + 2 / BLOCK if bits else max(itemsizes)))
 
 
-def _widened(part: Stored, dtype: torch.dtype) -> Stored:
-    return Stored(part.shape, dtype, lambda: part.read().to(dtype))
+def _widened(part: LazyTensor, dtype: torch.dtype) -> LazyTensor:
+    return LazyTensor(part.shape, dtype, lambda: part.read().to(dtype))

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from spanwise.kernels.stored import Index
-from spanwise.layers.linear import Linear, Projection, SummedProjection
+from spanwise.kernels.formats.lazy_tensor import Index
+from spanwise.layers.linear import Linear, Projection, RowParallelLinear
 from spanwise.layers.weights import Weights
 
 
@@ -15,7 +15,7 @@ class Mlp:
     ) -> None:
         share = weights.shard.share(inner) if weights.shard else None
         self._up = _widening(Projection, weights, names[:-1], width, inner, activation, bias)
-        self._down = SummedProjection(weights, names[-1], inner, width, bias, share)
+        self._down = RowParallelLinear(weights, names[-1], inner, width, bias, share)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return self._down(self._up(x), residual)
@@ -27,7 +27,7 @@ class _ExpertProjection(Linear):
 
 
 class Experts:
-    """Each row goes through its `picks` best experts. They are weighted by the router's softmax.
+    """Each row goes through its `top_k` best experts. They are weighted by the router's softmax.
 
     With `normalise`, that is taken over those picked. `names` are as in `Mlp`, under each of `experts`.
     """
@@ -40,12 +40,12 @@ class Experts:
         width: int,
         inner: int,
         activation: str,
-        picks: int,
+        top_k: int,
         normalise: bool,
     ) -> None:
         self._kernels, self._shard = experts[0].kernels, experts[0].shard
         share = self._shard.share(inner) if self._shard else None
-        self._router, self._picks, self._normalise = router, picks, normalise
+        self._router, self._picks, self._normalise = router, top_k, normalise
         self._width, self._inner = width, len(range(inner)[share or slice(None)])
         self._ups = [_widening(_ExpertProjection, own, names[:-1], width, inner, activation, False) for own in experts]
         self._downs = [_ExpertProjection(own, inner, {names[-1]: width}, columns=share) for own in experts]
@@ -53,10 +53,10 @@ class Experts:
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         kernels, shard = self._kernels, self._shard
         choices, shares = kernels.route(self._router(x), self._picks, self._normalise)
-        x = kernels.chosen_linear(x, [up.matrix for up in self._ups], choices, self._inner)
-        x = kernels.chosen_linear(x, [down.matrix for down in self._downs], choices, self._width, split=True)
-        x = kernels.blend(x, shares, None if shard and shard.rank else residual)
-        return x if shard is None else kernels.exchange(x, shard.add_up)
+        x = kernels.grouped_matmul(x, [up.matrix for up in self._ups], choices, self._inner)
+        x = kernels.grouped_matmul(x, [down.matrix for down in self._downs], choices, self._width, split=True)
+        x = kernels.moe_combine(x, shares, None if shard and shard.rank else residual)
+        return x if shard is None else kernels.exchange(x, shard.all_reduce)
 
 
 def _widening(

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanwise.core import checks
-from spanwise.core.config import section
+from spanwise.config import section
 from spanwise.core.errors import unsupported
 from spanwise.kernels.interface import Kernels
+from spanwise.utils import checks
 
 TRAINED = "original_max_position_embeddings"
 UNDERSTOOD = {

@@ -10,7 +10,7 @@ from torch import Tensor
 class Shard:
     rank: int
     size: int
-    add_up: Callable[[Tensor], None]
+    all_reduce: Callable[[Tensor], None]
     """Replaces each rank's partial sums with their total."""
 
     def share(self, count: int, unit: int = 1) -> slice:

@@ -7,20 +7,20 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from spanwise.kernels.formats.lazy_tensor import LazyTensor, Origin
 from spanwise.kernels.interface import Kernels
-from spanwise.kernels.stored import Origin, Stored
+from spanwise.layers.lora import LoRAContext
 from spanwise.layers.shard import Shard
-from spanwise.layers.tuning import Tuning
 
 
 class Source(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
-    def find(self, name: str, shape: tuple[int, ...]) -> Stored:
+    def find(self, name: str, shape: tuple[int, ...]) -> LazyTensor:
         """Fails unless there is a tensor of this name and shape."""
 
 
-class Listed(NamedTuple):
+class PendingMatrix(NamedTuple):
     size: Callable[[int | None], int]
     """Its bytes, if the model's `bits` were these."""
     is_shard: bool
@@ -36,9 +36,9 @@ class Weights:
     prefix: str = ""
     bits: int | None = None
     """8 or 4, to round the layers' matrices to integers."""
-    tuning: Tuning = field(default_factory=Tuning)
+    lora: LoRAContext = field(default_factory=LoRAContext)
     shard: Shard | None = None
-    listed: list[Listed] = field(default_factory=list)
+    listed: list[PendingMatrix] = field(default_factory=list)
     """The model's matrices. None is read until it is packed, so the loader can first see whether they fit."""
 
     def seen_through(self, source: Source) -> "Weights":
@@ -52,7 +52,7 @@ class Weights:
     def under(self, name: str) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
-    def get(self, name: str, *shape: int) -> Stored:
+    def get(self, name: str, *shape: int) -> LazyTensor:
         stored = self.source.find(self.prefix + name, shape)
         return stored if stored.origin else replace(stored, origin=Origin(self.prefix + name, shape))
 

@@ -1,1 +1,1 @@
-"""vLLM's import path for adapter requests."""
+"""Adapters: how a caller names one, and how the engine holds it."""

@@ -7,13 +7,13 @@ from typing import Any, ClassVar, Protocol
 
 from torch import Tensor
 
-from spanwise.core import checks
-from spanwise.core.config import ModelShape
-from spanwise.core.spans import Media, Span
+from spanwise.config import ModelShape
+from spanwise.core.span import Media, Span
 from spanwise.kernels.interface import Batch
 from spanwise.layers.linear import Embedding, Linear, OutputLayer
 from spanwise.layers.weights import Weights
-from spanwise.models.vision import ImageFormat, Tower
+from spanwise.models.vision.tower import ImageFormat, Tower
+from spanwise.utils import checks
 
 HEADS = {
     "ForCausalLM": "language",

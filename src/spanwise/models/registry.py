@@ -4,18 +4,18 @@ from importlib.util import find_spec
 from typing import Any
 
 from spanwise.core.errors import CheckpointError
-from spanwise.models.bert import Bert, DistilBert, Roberta
-from spanwise.models.chatglm import ChatGlm
-from spanwise.models.gemma3 import Gemma3
-from spanwise.models.gpt2 import Gpt2
-from spanwise.models.internlm import InternLm, InternLm2
-from spanwise.models.llama import Llama
-from spanwise.models.mistral import Mistral, Mixtral
+from spanwise.models.encoders.bert import Bert, DistilBert, Roberta
 from spanwise.models.model import HEADS, Model
-from spanwise.models.phi3 import Phi3
-from spanwise.models.prithvi import Prithvi
-from spanwise.models.qwen import Qwen2, Qwen3, Qwen3Moe
-from spanwise.models.smolvlm import SmolVlm
+from spanwise.models.text.chatglm import ChatGlm
+from spanwise.models.text.gemma3 import Gemma3
+from spanwise.models.text.gpt2 import Gpt2
+from spanwise.models.text.internlm import InternLm, InternLm2
+from spanwise.models.text.llama import Llama
+from spanwise.models.text.mistral import Mistral, Mixtral
+from spanwise.models.text.phi3 import Phi3
+from spanwise.models.text.qwen import Qwen2, Qwen3, Qwen3Moe
+from spanwise.models.vision.prithvi import Prithvi
+from spanwise.models.vision.smolvlm import SmolVlm
 
 DECODER_ENDINGS = ("ForCausalLM", "LMHeadModel", "Model", "ForSequenceClassification", "ForTokenClassification")
 ENCODER_ENDINGS = [ending for ending, kind in HEADS.items() if kind != "language"]

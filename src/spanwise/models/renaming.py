@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from spanwise.kernels.stored import Index, Stored
+from spanwise.kernels.formats.lazy_tensor import Index, LazyTensor
 from spanwise.layers.weights import Weights
 
 
@@ -35,7 +35,7 @@ class _Renamed:
     def __contains__(self, name: str) -> bool:
         return self._weights.has(self._stored_as(name)[0])
 
-    def find(self, name: str, shape: tuple[int, ...]) -> Stored:
+    def find(self, name: str, shape: tuple[int, ...]) -> LazyTensor:
         name, cut = self._stored_as(name)
         if cut is None:
             return self._weights.get(name, *shape)
@@ -52,7 +52,7 @@ class _Renamed:
 
 
 class _Transposed(_Renamed):
-    def find(self, name: str, shape: tuple[int, ...]) -> Stored:
+    def find(self, name: str, shape: tuple[int, ...]) -> LazyTensor:
         if name.removesuffix("weight") + "qweight" in self:  # GPTQ has turned it already
             return super().find(name, shape)
         stored = super().find(name, shape[::-1])

@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
-from spanwise.core.config import ModelShape
-from spanwise.core.engine_args import EngineArgs
+from spanwise.config import ModelShape
 from spanwise.models.model import Model
-from spanwise.prompts.media import MediaParser
+from spanwise.options import EngineArgs
+from spanwise.prompts.media.image_processor import ImageProcessor
+from spanwise.prompts.media.tensor_parser import MediaParser
 from spanwise.prompts.parser import PromptParser
-from spanwise.prompts.pictures import Pictures
-from spanwise.prompts.tokenizer import Tokenizer
+from spanwise.prompts.tokenizers.tokenizer import Tokenizer
 
-MOST_CHARACTERS_A_TOKEN = 64
+MAX_CHARACTERS_A_TOKEN = 64
 
 
 def build_parser(
@@ -18,7 +18,7 @@ def build_parser(
 ) -> PromptParser:
     """One for text and embeddings, for those and images, or for named tensors alone."""
     if tokenizer is not None:
-        tokenizer.most_characters = max(tokenizer.most_characters, MOST_CHARACTERS_A_TOKEN * max_model_len)
+        tokenizer.max_characters = max(tokenizer.max_characters, MAX_CHARACTERS_A_TOKEN * max_model_len)
     plain = PromptParser(
         args.model, tokenizer, shape.vocab_size, shape.hidden_size, max_model_len, args.enable_prompt_embeds
     )
@@ -30,4 +30,4 @@ def build_parser(
     def encode(text: str) -> list[int]:
         return list(plain.require_tokenizer("image").encode(text, add_special_tokens=False))
 
-    return replace(plain, pictures=Pictures(model.images, args, shape.hidden_size, encode))
+    return replace(plain, pictures=ImageProcessor(model.images, args, shape.hidden_size, encode))

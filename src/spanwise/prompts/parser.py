@@ -12,22 +12,25 @@ import numpy as np
 from PIL.Image import Image
 from torch import Tensor
 
-from spanwise.core import checks, preparation
-from spanwise.core.adapters import Adapter
+from spanwise import inputs
 from spanwise.core.errors import InvalidInputError, unsupported
-from spanwise.core.sampling_params import checked_truncation
-from spanwise.core.spans import Prompt, Span, Tokens
-from spanwise.prompts import embeddings, forms, long_texts, truncation
-from spanwise.prompts.chat import Conversation
-from spanwise.prompts.pictures import Pictures, is_rows
-from spanwise.prompts.tokenizer import LiteralText, Tokenizer
+from spanwise.core.span import Prompt, Span, Tokens
+from spanwise.lora.adapter import Adapter
+from spanwise.prompts import truncation
+from spanwise.prompts.chat.conversation import Conversation
+from spanwise.prompts.media import embeddings
+from spanwise.prompts.media.image_processor import ImageProcessor, is_rows
+from spanwise.prompts.tokenizers import long_texts
+from spanwise.prompts.tokenizers.tokenizer import LiteralText, Tokenizer
+from spanwise.sampling_params import checked_truncation
+from spanwise.utils import checks, preparation
 
 OPTIONS = ("add_special_tokens", "truncate_prompt_tokens", "truncation_side")
 BYTES_AN_ID = 32
 
 
 @dataclass(frozen=True)
-class Reading:
+class TokenizeOptions:
     """How to read a prompt."""
 
     add_special_tokens: bool | None = None
@@ -43,7 +46,7 @@ class Reading:
     @classmethod
     def from_options(
         cls, options: Mapping[str, Any], truncate_prompt_tokens: int | None = None, pooling: bool = False
-    ) -> "Reading":
+    ) -> "TokenizeOptions":
         if not isinstance(options, Mapping):
             raise checks.invalid("tokenization_kwargs", "a dictionary", options)
         for name in options:
@@ -82,7 +85,7 @@ class PromptParser:
     hidden_size: int
     max_model_len: int
     takes_embeddings: bool = True
-    pictures: Pictures | None = None
+    pictures: ImageProcessor | None = None
 
     def require_tokenizer(self, field: str, remedy: str = "send token ids or embeddings") -> Tokenizer:
         if self.tokenizer is None:
@@ -93,22 +96,22 @@ class PromptParser:
             )
         return self.tokenizer
 
-    def parse(self, prompt: Any, reading: Reading, max_tokens: int | None) -> Prompt:
+    def parse(self, prompt: Any, reading: TokenizeOptions, max_tokens: int | None) -> Prompt:
         """A prompt that fits the context, with room for a token unless `max_tokens` is 0."""
         most = self.max_model_len - (max_tokens != 0)
         parsed = self.read_truncated(prompt, replace(reading, max_length=most), max_tokens)
         if not len(parsed):
             raise InvalidInputError("The prompt is empty: send at least one token or embedding.", "prompt")
-        if reading.adapter and reading.adapter.opening:
-            parsed = replace(parsed, spans=(reading.adapter.opening, *parsed.spans))
+        if reading.adapter and reading.adapter.soft_prompt:
+            parsed = replace(parsed, spans=(reading.adapter.soft_prompt, *parsed.spans))
         if len(parsed) > most:
             raise self._too_long(len(parsed), most)
         return parsed
 
-    def read_truncated(self, prompt: Any, reading: Reading, max_tokens: int | None) -> Prompt:
+    def read_truncated(self, prompt: Any, reading: TokenizeOptions, max_tokens: int | None) -> Prompt:
         keep = checks.optional_integer("truncate_prompt_tokens", reading.truncate_prompt_tokens, -1, self.max_model_len)
         if keep == -1:
-            tuned = len(reading.adapter.opening or ()) if reading.adapter else 0
+            tuned = len(reading.adapter.soft_prompt or ()) if reading.adapter else 0
             keep = max(1, self.max_model_len - tuned - (1 if max_tokens is None else max_tokens))
         reading = reading if keep is None else replace(reading, max_length=keep)
         if isinstance(prompt, Pair):
@@ -119,7 +122,7 @@ class PromptParser:
         frame = self.tokenizer.frame if self.tokenizer and reading.keeps_frame else ([], [])
         return truncation.truncated(whole, keep, reading.truncation_side, *frame)
 
-    def _pair(self, pair: Pair, reading: Reading, keep: int | None) -> Prompt:
+    def _pair(self, pair: Pair, reading: TokenizeOptions, keep: int | None) -> Prompt:
         layout = self.require_tokenizer("A pair", "frame it yourself and classify it").pair_frame
         if reading.add_special_tokens is False:
             layout = [(token, segment) for token, segment in layout if token is None]
@@ -137,15 +140,15 @@ class PromptParser:
         ]
         return Prompt(tuple(spans), cache_salt=sides[0].cache_salt)
 
-    def read(self, prompt: Any, reading: Reading) -> Prompt:
+    def read(self, prompt: Any, reading: TokenizeOptions) -> Prompt:
         """A prompt that is not yet truncated, nor checked against the context."""
         add_special_tokens = reading.add_special_tokens
         if not isinstance(prompt, Mapping):
             key = "prompt" if isinstance(prompt, str | Conversation) else "prompt_token_ids"
             prompt = {"prompt_embeds" if embeddings.holds_floats(prompt) else key: prompt}
         form = {key: value for key, value in prompt.items() if value is not None}
-        if unknown := [key for key in form if key not in forms.KEYS]:
-            raise checks.invalid("prompt", f"a dictionary with keys among {sorted(forms.KEYS)}", unknown[0])
+        if unknown := [key for key in form if key not in inputs.KEYS]:
+            raise checks.invalid("prompt", f"a dictionary with keys among {sorted(inputs.KEYS)}", unknown[0])
         text, images = form.get("prompt"), self._images(form.get("multi_modal_data"))
         placeholder = self.pictures.placeholder if self.pictures else None
         content = form.keys() & {"parts", "prompt_embeds", "prompt_token_ids", "prompt_is_token_ids"}
@@ -217,7 +220,7 @@ class PromptParser:
             "prompt",
         )
 
-    def _text(self, text: Any, add_special_tokens: bool, reading: Reading, before: int = 0) -> Tokens:
+    def _text(self, text: Any, add_special_tokens: bool, reading: TokenizeOptions, before: int = 0) -> Tokens:
         """`before` is how many positions the prompt's earlier parts took."""
         tokenizer, may_cut = self.require_tokenizer("prompt"), reading.truncate_prompt_tokens is not None
         encode: long_texts.Encode = partial(tokenizer.encode, add_special_tokens=add_special_tokens)
@@ -241,7 +244,7 @@ class PromptParser:
             raise self._too_long(len(rows), self.max_model_len)  # a broadcast view, of any size: never copy it
         return rows
 
-    def _parts(self, parts: list[Any], add_special_tokens: bool, reading: Reading) -> list[Span]:
+    def _parts(self, parts: list[Any], add_special_tokens: bool, reading: TokenizeOptions) -> list[Span]:
         spans, length = list[Span](), 0
         for part in parts:
             if isinstance(part, str):
@@ -281,6 +284,6 @@ class PromptParser:
         return spans
 
 
-def _sparing(images: list[Any], reading: Reading) -> Reading:
+def _sparing(images: list[Any], reading: TokenizeOptions) -> TokenizeOptions:
     """A text that holds placeholders is read whole before it is truncated, so that no image is lost unseen."""
     return replace(reading, max_length=math.inf) if images and reading.truncate_prompt_tokens else reading

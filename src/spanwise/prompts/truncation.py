@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from spanwise.core.errors import InvalidInputError
-from spanwise.core.spans import Picture, Prompt
+from spanwise.core.span import Picture, Prompt
 
 
 def truncated(whole: Prompt, keep: int, side: str, opening: Sequence[int] = (), closing: Sequence[int] = ()) -> Prompt:

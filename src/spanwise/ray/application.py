@@ -8,11 +8,11 @@ from dataclasses import fields
 from types import UnionType
 from typing import TYPE_CHECKING, Any
 
-from spanwise.core import checks
-from spanwise.core.engine_args import EngineArgs
 from spanwise.core.errors import InvalidInputError, unsupported
-from spanwise.core.server_args import ServerArgs, keys_in_environment
+from spanwise.options import EngineArgs
 from spanwise.ray.replicas import Replicas
+from spanwise.server.options import ServerArgs, keys_in_environment
+from spanwise.utils import checks
 
 if TYPE_CHECKING:
     from ray.serve import Application

@@ -8,15 +8,15 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
-from spanwise.core import checks
-from spanwise.core.adapters import LoRARequest
-from spanwise.core.logs import logger
-from spanwise.core.outputs import RequestOutput
-from spanwise.core.pooling_params import PoolingParams
-from spanwise.core.sampling_params import SamplingParams
-from spanwise.core.scene_options import SceneOptions
+from spanwise.geo.options import SceneOptions
+from spanwise.lora.request import LoRARequest
+from spanwise.outputs import RequestOutput
+from spanwise.pooling_params import PoolingParams
 from spanwise.ray.replicas import Replicas
 from spanwise.ray.work import Column, Embedding, Generation, Row, Segmentation, Stage, Work
+from spanwise.sampling_params import SamplingParams
+from spanwise.utils import checks
+from spanwise.utils.logs import logger
 
 if TYPE_CHECKING:
     from ray.data import Dataset

@@ -16,12 +16,12 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from spanwise.core.budget import Budget
 from spanwise.core.errors import InvalidInputError
-from spanwise.core.server_args import ServerArgs
 from spanwise.ray.prefixes import prefixes
-from spanwise.server.errors import ApiError, encode_json
-from spanwise.server.uploads import receive_body
+from spanwise.server.http.errors import ApiError, encode_json
+from spanwise.server.http.uploads import receive_body
+from spanwise.server.options import ServerArgs
+from spanwise.utils.budget import Budget
 
 SCOPE_KEYS = ("type", "http_version", "method", "scheme", "path", "root_path", "query_string", "client", "server")
 TRIES = 3  # few, in case it is the request that kills its replicas

@@ -9,9 +9,9 @@ from collections.abc import AsyncIterator
 from ray import serve
 from starlette.types import Message, Scope
 
-from spanwise.core.logs import logger
-from spanwise.core.server_args import ServerArgs
 from spanwise.ray.replicas import Replicas
+from spanwise.server.options import ServerArgs
+from spanwise.utils.logs import logger
 
 
 class Replica:
@@ -30,7 +30,7 @@ class Replica:
 
     async def answer(self, scope: Scope, body: bytes, prefixes: list[bytes]) -> AsyncIterator[list[Message]]:
         """Yields the reply's ASGI messages, as many at a time as are ready. `prefixes` is for the router."""
-        from spanwise.server.json_writer import PIECE
+        from spanwise.server.http.json_writer import PIECE
 
         if not self._service.llm.is_running:
             # It would look idle, and so draw every request. Dead, it is replaced, and this one goes to another.

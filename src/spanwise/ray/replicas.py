@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
-from spanwise.core import checks
-from spanwise.core.cluster import require_ray
-from spanwise.core.engine_args import EngineArgs
 from spanwise.core.errors import InvalidInputError
+from spanwise.options import EngineArgs
+from spanwise.utils import checks
+from spanwise.utils.ray_cluster import require_ray
 
 
 @dataclass(frozen=True)

@@ -13,18 +13,18 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from spanwise.core import checks
-from spanwise.core.engine_args import EngineArgs
 from spanwise.core.errors import CheckpointError, InvalidInputError
-from spanwise.core.outputs import RequestOutput
-from spanwise.core.pooling_params import PoolingParams
-from spanwise.core.sampling_params import RequestOutputKind, SamplingParams
-from spanwise.core.scene_options import SceneOptions
 from spanwise.geo import require_extra
+from spanwise.geo.options import SceneOptions
+from spanwise.options import EngineArgs
+from spanwise.outputs import RequestOutput
+from spanwise.pooling_params import PoolingParams
 from spanwise.ray.replicas import Replicas
+from spanwise.sampling_params import RequestOutputKind, SamplingParams
+from spanwise.utils import checks
 
 if TYPE_CHECKING:
-    from spanwise.engine.async_llm import AsyncLLM
+    from spanwise.async_llm import AsyncLLM
 
 T = TypeVar("T")
 Row = dict[str, Any]
@@ -37,7 +37,7 @@ class Stage:
 
     def __init__(self, work: Work, replicas: Replicas) -> None:
         replicas.take_threads()
-        from spanwise.engine.async_llm import AsyncLLM
+        from spanwise.async_llm import AsyncLLM
 
         self._work, self._llm = work, AsyncLLM(replicas.engine_args)
 
@@ -109,14 +109,16 @@ class Generation(Work):
         }
 
     async def run(self, llm: AsyncLLM, row: Row) -> Row:
-        from spanwise.prompts.chat import Conversation
+        from spanwise.prompts.chat.conversation import Conversation
 
         if self.template is None:
             prompt = await _prompt(self.prompt, row)
         else:
             prompt = Conversation(_without_nulls(await _cell(self.prompt, row)), **self.template)
         params = await _setting(self.params, row)
-        params = self._final(SamplingParams(**llm._background.engine.intake.defaults) if params is None else params)
+        params = self._final(
+            SamplingParams(**llm._background.engine.input_processor.defaults) if params is None else params
+        )
         adapter = await _setting(self.adapter, row)
         result = await _only(llm.generate(prompt, params, uuid.uuid4().hex, lora_request=adapter))
         if (first := result.outputs[0]).finish_reason == "error":
@@ -203,7 +205,7 @@ class Segmentation(Work):
         scene, mask = paths.pop("scene"), paths.pop("mask")
         options = replace(self.options, **paths)
         check_destinations(scene, mask, options)
-        with contextlib.closing(Job(llm._background.engine.intake.pooler, scene, mask, options)) as job:
+        with contextlib.closing(Job(llm._background.engine.input_processor.pooler, scene, mask, options)) as job:
             await asyncio.to_thread(job.open)
             while prompts := await asyncio.to_thread(job.next_prompts):
                 tiles = await asyncio.gather(*(_only(llm.encode(each, None, uuid.uuid4().hex)) for each in prompts))

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from spanwise.core.errors import InvalidInputError
-from spanwise.core.sampling_params import SamplingParams
 from spanwise.core.sequence import Sequence
-from spanwise.core.spans import Prompt
+from spanwise.core.span import Prompt
 from spanwise.readouts.processors import Processor
+from spanwise.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from spanwise.readouts.grammars import Guide

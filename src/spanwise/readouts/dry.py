@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from spanwise.core import checks
+from spanwise.utils import checks
 
 LONGEST_MATCH = 50  # bounds the work; the penalty is overwhelming long before
-MOST_BREAKERS = 64
+MAX_BREAKERS = 64
 
 
 class DryProcessor:
@@ -36,8 +36,8 @@ class DryProcessor:
         self._allowed_length = checks.integer("allowed_length", allowed_length, 1, LONGEST_MATCH)
         self._window = checks.integer("window", window, 1)
         breakers = checks.strings("sequence_breakers", sequence_breakers)
-        if len(breakers) > MOST_BREAKERS:
-            raise checks.invalid("sequence_breakers", f"at most {MOST_BREAKERS} strings", breakers)
+        if len(breakers) > MAX_BREAKERS:
+            raise checks.invalid("sequence_breakers", f"at most {MAX_BREAKERS} strings", breakers)
 
         @functools.cache
         def breaks(token: int | None) -> bool:

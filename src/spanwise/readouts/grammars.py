@@ -19,14 +19,14 @@ from cachetools import LRUCache
 from llguidance import LLMatcher
 from torch import Tensor
 
-from spanwise.core import preparation
 from spanwise.core.errors import InvalidInputError
-from spanwise.core.structured_outputs import StructuredOutputsParams
 from spanwise.readouts.lark import write_lark
 from spanwise.readouts.mask_queue import MaskQueue
 from spanwise.readouts.matchers import SAFE_CHARACTERS, index_tokens, is_survivable, new_matcher
+from spanwise.structured_outputs import StructuredOutputsParams
+from spanwise.utils import preparation
 
-MOST_KEPT_GRAMMARS, KEPT_GRAMMAR_BYTES = 128, 128 << 20
+MAX_KEPT_GRAMMARS, KEPT_GRAMMAR_BYTES = 128, 128 << 20
 BYTES_A_SECOND = 100 << 20  # the library does not tell a grammar's memory, so it is judged by the time to compile
 KEPT_MASK_BYTES = 32 << 20
 COSTLY_MASK_SECONDS = 0.01  # most take a hundredth of this, and an ambiguous grammar's take seconds
@@ -238,7 +238,7 @@ class Guide:
 
 
 def _kept_bytes(grammar: Grammar) -> int:
-    size = max(KEPT_GRAMMAR_BYTES // MOST_KEPT_GRAMMARS, int(grammar.seconds * BYTES_A_SECOND))
+    size = max(KEPT_GRAMMAR_BYTES // MAX_KEPT_GRAMMARS, int(grammar.seconds * BYTES_A_SECOND))
     return min(size, KEPT_GRAMMAR_BYTES // 2)
 
 

@@ -23,7 +23,7 @@ class HiddenStates(Readout):
         return self._read if self.layers else len(sequence)
 
     def due(self, sequence: Sequence) -> range:
-        return range(self._read, sequence.computed)
+        return range(self._read, sequence.num_computed)
 
     def fork(self) -> Self:
         other = copy.copy(self)

@@ -8,18 +8,18 @@ from typing import Any
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from spanwise.core import checks
 from spanwise.core.errors import InvalidInputError
-from spanwise.core.structured_outputs import JSON_WHITESPACE, StructuredOutputsParams, check_constants, json_copy
+from spanwise.structured_outputs import JSON_WHITESPACE, StructuredOutputsParams, check_constants, json_copy
+from spanwise.utils import checks
 
-MOST_CHARACTERS = 1 << 20
+MAX_CHARACTERS = 1 << 20
 
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf")
 
 
 def write_lark(params: StructuredOutputsParams, special_ids: Mapping[str, int]) -> str:
-    checks.characters(params.kind, getattr(params, params.kind), 4 * MOST_CHARACTERS)  # before it is copied or parsed
+    checks.characters(params.kind, getattr(params, params.kind), 4 * MAX_CHARACTERS)  # before it is copied or parsed
     if params.grammar is not None:
         source = _from_either_syntax(_bounded("grammar", params.grammar))
     elif params.regex is not None:
@@ -34,8 +34,8 @@ def write_lark(params: StructuredOutputsParams, special_ids: Mapping[str, int]) 
 
 
 def _bounded(field: str, source: str) -> str:
-    if len(source) > MOST_CHARACTERS:
-        raise InvalidInputError(f"{field} takes over {MOST_CHARACTERS} characters: send a smaller one.", field)
+    if len(source) > MAX_CHARACTERS:
+        raise InvalidInputError(f"{field} takes over {MAX_CHARACTERS} characters: send a smaller one.", field)
     return source
 
 

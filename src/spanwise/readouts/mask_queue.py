@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from spanwise.core import machine
+from spanwise.utils import machine
 
 T = TypeVar("T")
 

@@ -15,7 +15,7 @@ from types import SimpleNamespace
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 SAFE_CHARACTERS = 8192
-MOST_SECONDS, MOST_BYTES = 10, 384 << 20
+MAX_SECONDS, MAX_BYTES = 10, 384 << 20
 STACK_BYTES = 2 << 20  # less than the engine's threads have
 
 _TRIALS = threading.Semaphore(1)
@@ -70,8 +70,8 @@ def _try() -> None:
     source, pieces, special_ids = marshal.load(sys.stdin.buffer)
     tokenizer = index_tokens(pieces, special_ids)
     for kind, most in (
-        (resource.RLIMIT_CPU, MOST_SECONDS),
-        (resource.RLIMIT_DATA, MOST_BYTES),
+        (resource.RLIMIT_CPU, MAX_SECONDS),
+        (resource.RLIMIT_DATA, MAX_BYTES),
         (resource.RLIMIT_CORE, 0),
     ):
         with contextlib.suppress(ValueError):  # it is lower already

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from spanwise.core.readout import READS_A_ROW, Head, Readout
 from spanwise.core.sequence import Sequence
-from spanwise.core.spans import Media
+from spanwise.core.span import Media
 from spanwise.layers.linear import Linear
 from spanwise.models.model import Model
 
@@ -55,7 +55,7 @@ class TensorReadout(Readout):
     result: Tensor | None = None
 
     def due(self, sequence: Sequence) -> range:
-        return range(len(sequence) if sequence.computed == len(sequence) else 0)
+        return range(len(sequence) if sequence.num_computed == len(sequence) else 0)
 
     def fork(self) -> Self:
         return copy.copy(self)
@@ -69,8 +69,8 @@ class Pooling(TensorReadout):
         return self._pooled(super().due(sequence))
 
     def backlog(self, sequence: Sequence, length: int) -> float:
-        is_last_step = sequence.computed + length == len(sequence)
-        return len(self._pooled(range(sequence.computed))) / READS_A_ROW * is_last_step
+        is_last_step = sequence.num_computed + length == len(sequence)
+        return len(self._pooled(range(sequence.num_computed))) / READS_A_ROW * is_last_step
 
     def _pooled(self, positions: range) -> range:
         ends = {"cls": positions[:1], "lasttoken": positions[-1:]}

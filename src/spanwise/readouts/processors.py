@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanwise.core import checks
-from spanwise.core.sampling_params import LogitsProcessor
 from spanwise.core.sequence import Sequence
+from spanwise.sampling_params import LogitsProcessor
+from spanwise.utils import checks
 
 
 @dataclass(frozen=True)

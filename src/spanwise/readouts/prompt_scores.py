@@ -8,8 +8,8 @@ from cachetools import LRUCache
 from spanwise.core.readout import READS_A_ROW, Head, Readout, Scores
 from spanwise.core.sequence import Sequence
 
-MOST_POSITIONS_A_STEP = 512  # a long cached prompt would otherwise stall every stream
-MOST_KEPT_ENTRIES = 400_000  # about 40 MB
+MAX_POSITIONS_A_STEP = 512  # a long cached prompt would otherwise stall every stream
+MAX_KEPT_ENTRIES = 400_000  # about 40 MB
 ENTRY_OVERHEAD = 4
 
 
@@ -25,7 +25,7 @@ class ScoreCache:
 
     def clear(self) -> None:
         self._entries: LRUCache[Hashable, Scores] = LRUCache(
-            MOST_KEPT_ENTRIES, getsizeof=lambda scores: len(scores.ids) + ENTRY_OVERHEAD
+            MAX_KEPT_ENTRIES, getsizeof=lambda scores: len(scores.ids) + ENTRY_OVERHEAD
         )
 
     def key(self, sequence: Sequence, position: int) -> Hashable | None:
@@ -39,7 +39,7 @@ class ScoreCache:
         return scores if scores is not None and len(scores.ids) > top else None
 
     def keep(self, key: Hashable, scores: Scores) -> None:
-        if len(scores.ids) < MOST_KEPT_ENTRIES // 100:
+        if len(scores.ids) < MAX_KEPT_ENTRIES // 100:
             self._entries[key] = scores
 
 
@@ -64,7 +64,7 @@ class PromptScorer(Readout):
 
     def due(self, sequence: Sequence) -> range:
         start = self._read  # a token is scored from the position before it
-        return range(start, min(sequence.computed, len(sequence.prompt) - 1, start + MOST_POSITIONS_A_STEP))
+        return range(start, min(sequence.num_computed, len(sequence.prompt) - 1, start + MAX_POSITIONS_A_STEP))
 
     def backlog(self, sequence: Sequence, length: int) -> float:
         """A row for each score that is not cached. They are cached by the block, so it looks at one in each."""
@@ -84,8 +84,8 @@ class PromptScorer(Readout):
             for position in positions:
                 scorer._look_up(sequence, position + 1, needed)
         pending = list(needed.values())
-        for start in range(0, len(pending), MOST_POSITIONS_A_STEP):
-            cls._compute(pending[start : start + MOST_POSITIONS_A_STEP], head)
+        for start in range(0, len(pending), MAX_POSITIONS_A_STEP):
+            cls._compute(pending[start : start + MAX_POSITIONS_A_STEP], head)
 
     @staticmethod
     def _compute(missing: list[_Missing], head: Head) -> None:

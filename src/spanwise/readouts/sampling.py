@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Self
 import torch
 from torch import Tensor
 
-from spanwise.core.logs import logger
 from spanwise.core.readout import Draw, Head, Readout, Scores
-from spanwise.core.sampling_params import SamplingParams
 from spanwise.core.sequence import Sequence
 from spanwise.readouts.adjustments import Adjustments
+from spanwise.sampling_params import SamplingParams
+from spanwise.utils.logs import logger
 
 if TYPE_CHECKING:
     from spanwise.readouts.grammars import Guide
 
-GREEDY_BELOW, LEAST_TEMPERATURE = 1e-5, 0.01
+GREEDY_BELOW, MIN_TEMPERATURE = 1e-5, 0.01
 FORKS_A_STEP = 32  # each copies a block table, so thousands at once would stall a step
 NO_TOKEN = "no token can be drawn: every one is banned, or the logits hold NaN"
 
@@ -59,7 +59,9 @@ class Sampler(Readout):
     def due(self, sequence: Sequence) -> range:
         # Its token may end the sequence, so the other readouts must have caught up.
         length = len(sequence)
-        if sequence.computed < length or any(other is not self and other.due(sequence) for other in sequence.readouts):
+        if sequence.num_computed < length or any(
+            other is not self and other.due(sequence) for other in sequence.readouts
+        ):
             return range(0)
         return range(length - 1, length)
 
@@ -85,7 +87,7 @@ class Sampler(Readout):
                 sampler._resume(sequence)
             elif sampler._prepare(sequence):
                 batch.append((sampler, sequence))
-        if any(sequence.guesses or sampler._ahead for sampler, sequence in batch):
+        if any(sequence.draft_ids or sampler._ahead for sampler, sequence in batch):
             cls._choose(batch, cls._newest_logits(batch, head), head)
         elif batch:
             states = head.states([(sequence, range(len(sequence) - 1, len(sequence))) for _, sequence in batch])
@@ -99,17 +101,17 @@ class Sampler(Readout):
             return Draw(0, 0, 1, 0, 0)
         key = f"{self.plan.seed + sequence.index} {len(sequence.output_ids) + ahead}".encode()
         uniform = (int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()) >> 11) / 2**53
-        temperature = max(params.temperature, LEAST_TEMPERATURE)
+        temperature = max(params.temperature, MIN_TEMPERATURE)
         return Draw(temperature, min(params.top_k, 2**53), params.top_p, params.min_p, uniform)
 
     @classmethod
     def _newest_logits(cls, batch: list[tuple[Self, Sequence]], head: Head) -> Tensor:
         """One product serves the newest position and the guessed ones, whose rows wait until they are confirmed."""
         if fresh := [(sampler, sequence) for sampler, sequence in batch if not sampler._ahead]:
-            reads = [(own, range(len(own) - 1, len(own) + len(own.guesses))) for _, own in fresh]
+            reads = [(own, range(len(own) - 1, len(own) + len(own.draft_ids))) for _, own in fresh]
             rows = iter([row for _, logits in head.logits(head.states(reads)) for row in logits.clone()])
             for sampler, sequence in fresh:
-                sampler._ahead = [(token, next(rows)) for token in (-1, *sequence.guesses)]
+                sampler._ahead = [(token, next(rows)) for token in (-1, *sequence.draft_ids)]
         newest = [sampler._ahead.pop(0)[1] for sampler, _ in batch]
         return newest[0][None] if len(newest) == 1 else torch.stack(newest)
 

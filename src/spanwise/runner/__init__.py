@@ -1,1 +1,1 @@
-"""Loads a checkpoint, owns the caches and executes steps."""
+"""Executes steps, in this process or across tensor-parallel workers."""

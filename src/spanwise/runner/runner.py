@@ -7,18 +7,18 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from spanwise.core.adapters import Adapter
-from spanwise.core.engine_args import EngineArgs
 from spanwise.core.readout import Draw, Scores
 from spanwise.core.sequence import Sequence
-from spanwise.core.spans import Media, Picture, Span, Tokens, Vectors, View
+from spanwise.core.span import Media, Picture, Span, Tile, Tokens, Vectors
 from spanwise.core.step import Run, Step
 from spanwise.kernels.interface import Batch
-from spanwise.models.vision import Stages
-from spanwise.runner.cache import Cache, Scratch
-from spanwise.runner.capacity import cache_dtype, gpu_room, plan_capacity
-from spanwise.runner.loading import LoadedModel
-from spanwise.runner.passes import Passes
+from spanwise.loading.capacity import cache_dtype, gpu_room, plan_capacity
+from spanwise.loading.loader import LoadedModel
+from spanwise.lora.adapter import Adapter
+from spanwise.models.vision.tower import Stages
+from spanwise.options import EngineArgs
+from spanwise.runner.cache_tensors import Cache, Scratch
+from spanwise.runner.forward_cache import ForwardCache
 
 LOGITS_BYTES = 20 << 20  # at a time, so that memory does not follow prompt length times vocabulary
 IDLE_ADAPTERS = 7
@@ -31,9 +31,9 @@ class Runner:
         self.loaded, self._ranks, shape = loaded, None, self._shape
         draft_shape, draft_bytes = (draft.shape, draft.gpu_bytes) if draft else (None, 0)
         if args.tensor_parallel_size > 1:
-            from spanwise.runner.ranks.group import RankGroup
+            from spanwise.runner.distributed.group import WorkerGroup
 
-            self._ranks = RankGroup(replace(loaded, gpu_bytes=loaded.gpu_bytes + draft_bytes), args, draft_shape)
+            self._ranks = WorkerGroup(replace(loaded, gpu_bytes=loaded.gpu_bytes + draft_bytes), args, draft_shape)
             capacity, shape = self._ranks.capacity, replace(shape, layers=0)  # only final states are kept here
         else:
             gpu = gpu_room(args, self._kernels.device, loaded.gpu_bytes + draft_bytes)
@@ -45,18 +45,18 @@ class Runner:
             else Scratch(shape, capacity, self._kernels)
         )
         self.cache_bytes = self.cache.bytes + (self._ranks.cache_bytes if self._ranks else 0)
-        size = None if args.enforce_eager else (capacity.most_rows, shape.hidden_size)
-        self._passes = self._ranks or Passes(self._model, self._kernels, loaded.tuning, self.cache.layers, size)
-        self._tuning, self._device = loaded.tuning, self._kernels.device
+        size = None if args.enforce_eager else (capacity.max_rows, shape.hidden_size)
+        self._passes = self._ranks or ForwardCache(self._model, self._kernels, loaded.lora, self.cache.layers, size)
+        self._lora, self._device = loaded.lora, self._kernels.device
         self._adapters: tuple[Adapter, ...] = ()
         vocabulary = self._shape.vocab_size
         # On a GPU, each slice of a step's logits would be one more wait for the device.
-        least_rows = capacity.max_sequences if self._device.type == "cuda" and shape.causal else 1
+        least_rows = capacity.max_num_seqs if self._device.type == "cuda" and shape.causal else 1
         self._logits = torch.empty(
             max(least_rows, LOGITS_BYTES // (4 * vocabulary)), vocabulary, dtype=torch.float32, device=self._device
         )
         self._layer_states: dict[int, Tensor] = {}
-        self._begun: tuple[View, Stages] | None = None
+        self._begun: tuple[Tile, Stages] | None = None
 
     def embed(self, spans: Iterable[Span]) -> Tensor:
         """The one place where spans become rows."""
@@ -138,7 +138,7 @@ class Runner:
             begun, self._begun = self._begun, None  # so that an interrupted stage is never resumed
             stages = begun[1] if begun and begun[0] is view else self._model.tower.encode(pixels())
             try:
-                with self._tuning.using((view.adapter,) if view.adapter else ()):
+                with self._lora.using((view.adapter,) if view.adapter else ()):
                     next(stages)
                 self._begun = view, stages
             except StopIteration as end:

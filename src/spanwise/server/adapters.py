@@ -4,12 +4,12 @@ import itertools
 import json
 import threading
 
-from spanwise.core import checks
-from spanwise.core.adapters import LoRARequest
 from spanwise.core.errors import InvalidInputError
-from spanwise.runner.adapters import AdapterStore
-from spanwise.server import limits
-from spanwise.server.errors import ApiError
+from spanwise.loading.peft import AdapterStore
+from spanwise.lora.request import LoRARequest
+from spanwise.server.http import limits
+from spanwise.server.http.errors import ApiError
+from spanwise.utils import checks
 
 
 class ServedAdapters:
@@ -49,12 +49,12 @@ class ServedAdapters:
             self.named = {other: adapter for other, adapter in self.named.items() if other != name}
 
     def _check_name(self, name: str, replaces: bool) -> None:
-        if not 0 < len(name) <= limits.MOST_ID_CHARACTERS:
-            raise checks.invalid("lora_name", f"from 1 to {limits.MOST_ID_CHARACTERS} characters", name)
+        if not 0 < len(name) <= limits.MAX_ID_CHARACTERS:
+            raise checks.invalid("lora_name", f"from 1 to {limits.MAX_ID_CHARACTERS} characters", name)
         if name in self._base_names or (name in self.named and not replaces):
             raise InvalidInputError(f"lora_name {name!r} is already served: choose another name.", "lora_name")
-        if name not in self.named and len(self.named) >= limits.MOST_ADAPTERS:
-            raise InvalidInputError(f"{limits.MOST_ADAPTERS} adapters are served already: unload one.", "lora_name")
+        if name not in self.named and len(self.named) >= limits.MAX_ADAPTERS:
+            raise InvalidInputError(f"{limits.MAX_ADAPTERS} adapters are served already: unload one.", "lora_name")
 
 
 def _name_and_path(entry: str) -> tuple[str, str]:

@@ -12,10 +12,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from spanwise import __version__
 from spanwise.core.errors import EngineStoppedError, InvalidInputError
-from spanwise.server import models, playground
-from spanwise.server.auth import STATIC_FILES, KeyGuard
-from spanwise.server.errors import ApiError, json_response
-from spanwise.server.exchange import Exchange
+from spanwise.server.http.auth import STATIC_FILES, KeyGuard
+from spanwise.server.http.errors import ApiError, json_response
+from spanwise.server.http.exchange import Exchange
+from spanwise.server.openai import models
+from spanwise.server.playground import pages as playground
 from spanwise.server.routes import ROUTES, Route
 from spanwise.server.service import Service
 

@@ -4,16 +4,16 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from spanwise.core import checks
-from spanwise.core.outputs import CompletionOutput, RequestOutput
-from spanwise.engine.generation import GenerationRequest
-from spanwise.server.answers.parser import AnswerParser
-from spanwise.server.answers.pieces import Kind, new_call_id
-from spanwise.server.bodies import validated
+from spanwise.engine.generation_request import GenerationRequest
+from spanwise.outputs import CompletionOutput, RequestOutput
+from spanwise.replies.parser import AnswerParser
+from spanwise.replies.pieces import Kind, new_call_id
+from spanwise.server.http.bodies import validated
+from spanwise.server.openai.schemas import ChatBody, TranslatedBody, TranslatedChat
+from spanwise.server.openai.turn import take_turn
 from spanwise.server.replies import Json, Reply
-from spanwise.server.schemas import ChatBody, TranslatedBody, TranslatedChat
 from spanwise.server.service import Service
-from spanwise.server.turn import take_turn
+from spanwise.utils import checks
 
 
 @dataclass

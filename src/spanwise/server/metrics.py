@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import prometheus_client as prometheus
 
-from spanwise.core.budget import Budget
 from spanwise.engine.engine import Engine
 from spanwise.engine.observer import Observer
 from spanwise.engine.request import Request
+from spanwise.utils.budget import Budget
 
 SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5)]
 TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
@@ -61,7 +61,7 @@ class Metrics(Observer):
         self._queue_time.observe((times.first_scheduled_time or 0) - times.arrival_time)
         self._prompt_tokens.inc(length)
         self._cache_queries.inc(length)
-        self._cache_hits.inc(request.first.cached or 0)
+        self._cache_hits.inc(request.first.num_cached or 0)
 
     def generated(self, request: Request, tokens: int, previous_time: float | None) -> None:
         self._generation_tokens.inc(tokens)

@@ -7,11 +7,11 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from spanwise.core import checks
 from spanwise.core.errors import InvalidInputError
-from spanwise.core.sampling_params import LogitsProcessor
 from spanwise.readouts.dry import DryProcessor
-from spanwise.server.schemas import ProcessorCall
+from spanwise.sampling_params import LogitsProcessor
+from spanwise.server.openai.schemas import ProcessorCall
+from spanwise.utils import checks
 
 FIELD = "logits_processors"
 

@@ -8,14 +8,14 @@ from typing import Any, Generic, TypeVar
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from spanwise.core.logs import logger
-from spanwise.core.outputs import RequestOutput
-from spanwise.engine.generation import GenerationRequest
+from spanwise.engine.generation_request import GenerationRequest
 from spanwise.engine.output_stream import OutputStream
 from spanwise.engine.request import Request
-from spanwise.server.errors import ApiError
-from spanwise.server.json_writer import PIECE, gathered, json_pieces
+from spanwise.outputs import RequestOutput
+from spanwise.server.http.errors import ApiError
+from spanwise.server.http.json_writer import PIECE, gathered, json_pieces
 from spanwise.server.service import Service
+from spanwise.utils.logs import logger
 
 Json = dict[str, Any]
 R = TypeVar("R", bound=Request)

@@ -2,14 +2,14 @@
 
 from collections import Counter
 
-from spanwise.core import preparation
 from spanwise.core.errors import InvalidInputError
-from spanwise.engine.generation import GenerationRequest
+from spanwise.engine.generation_request import GenerationRequest
 from spanwise.engine.request import PoolingRequest
 from spanwise.readouts.pooling import Pooling
 from spanwise.readouts.sampling import FORKS_A_STEP, Sampler
-from spanwise.server import limits
-from spanwise.server.schemas import GenerationBody
+from spanwise.server.http import limits
+from spanwise.server.openai.schemas import GenerationBody
+from spanwise.utils import preparation
 
 # Bytes of memory.
 CHOICE = 3 << 10
@@ -66,18 +66,16 @@ def claim_generated(
             hidden_values += params.width * values
             size.memory["hidden_states"] += params.width * 8 * values + kept * min(rows, tokens + 1) * TENSOR
             size.text["hidden_states"] += params.n * values * (FLOAT_TEXT if body.encoding_format == "float" else 6)
-    if hidden_values > limits.MOST_HIDDEN_VALUES:
-        message = (
-            f"hidden_states would hold up to {hidden_values} numbers, and the limit is {limits.MOST_HIDDEN_VALUES}"
-        )
+    if hidden_values > limits.MAX_HIDDEN_VALUES:
+        message = f"hidden_states would hold up to {hidden_values} numbers, and the limit is {limits.MAX_HIDDEN_VALUES}"
         raise InvalidInputError(f"{message}: ask for fewer tokens, layers or samples.", "hidden_states")
     size.claim(max_text)
 
 
 def claim_pooled(requests: list[PoolingRequest]) -> None:
     sizes = [_pooled_values(request) for request in requests]
-    if sum(sizes) > limits.MOST_HIDDEN_VALUES:
-        message = f"The reply would hold over {limits.MOST_HIDDEN_VALUES} numbers: send less input."
+    if sum(sizes) > limits.MAX_HIDDEN_VALUES:
+        message = f"The reply would hold over {limits.MAX_HIDDEN_VALUES} numbers: send less input."
         raise InvalidInputError(message, "input")
     preparation.hold(4 * sum(sizes) + 8 * max(sizes), "input")  # one at a time is pooled, through two copies
 

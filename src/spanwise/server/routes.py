@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from starlette.responses import Response
 
-from spanwise.server import chat, completions, models, plain, pooling, schemas, scoring, tokens
-from spanwise.server.messages.body import CountTokensBody, MessagesBody
-from spanwise.server.messages.reply import MessagesReply, count_tokens
-from spanwise.server.responses.body import ResponsesBody
-from spanwise.server.responses.reply import ResponsesReply
+from spanwise.server.anthropic.body import CountTokensBody, MessagesBody
+from spanwise.server.anthropic.reply import MessagesReply, count_tokens
+from spanwise.server.openai import chat, completions, generate, models, pooling, schemas, scoring, tokens
+from spanwise.server.openai.responses.body import ResponsesBody
+from spanwise.server.openai.responses.reply import ResponsesReply
 from spanwise.server.service import Service
 
 
@@ -27,7 +27,7 @@ ROUTES = {
     "/v1/responses": Route(ResponsesBody, ResponsesReply, "The same, in OpenAI's Responses format", "resp_"),
     "/v1/messages": Route(MessagesBody, MessagesReply, "The same, in Anthropic's format", "msg_"),
     "/v1/messages/count_tokens": Route(CountTokensBody, count_tokens, "Count the tokens of such a conversation"),
-    "/generate": Route(schemas.GenerateBody, plain.generate, "Complete one prompt, in a plain format"),
+    "/generate": Route(schemas.GenerateBody, generate.generate, "Complete one prompt, in a plain format"),
     "/tokenize": Route(schemas.TokenizeBody, tokens.tokenize, "Read a prompt or messages as token ids"),
     "/detokenize": Route(schemas.DetokenizeBody, tokens.detokenize, "Turn token ids into text"),
     "/v1/embeddings": Route(schemas.EmbeddingBody, pooling.embed, "Embed inputs", "embd-"),

@@ -13,17 +13,17 @@ from collections.abc import Iterator
 
 import uvicorn
 
-from spanwise.core.engine_args import EngineArgs
+from spanwise.async_llm import AsyncLLM
 from spanwise.core.errors import InvalidInputError
-from spanwise.core.logs import logger
-from spanwise.core.server_args import ServerArgs
-from spanwise.engine.async_llm import AsyncLLM
 from spanwise.engine.request_logger import RequestLogger
-from spanwise.server import playground
+from spanwise.options import EngineArgs
 from spanwise.server.app import build_app
-from spanwise.server.connections import Acceptor
+from spanwise.server.http.connections import Acceptor
+from spanwise.server.options import ServerArgs
+from spanwise.server.playground import pages as playground
 from spanwise.server.processors import ProcessorRegistry
 from spanwise.server.service import Service
+from spanwise.utils.logs import logger
 
 SECONDS_FOR_A_STEP, SECONDS_FOR_LAST_ERRORS, SECONDS_TO_EXIT = 1, 3, 5  # after --shutdown-timeout
 

@@ -12,36 +12,36 @@ from typing import Any
 
 from starlette.requests import Request as HttpRequest
 
-from spanwise.core import checks, preparation
-from spanwise.core.budget import Budget
+from spanwise.async_llm import AsyncLLM
 from spanwise.core.errors import InvalidInputError
-from spanwise.core.sampling_params import RequestOutputKind, SamplingParams, list_sizes
-from spanwise.core.server_args import ServerArgs
-from spanwise.engine.async_llm import AsyncLLM
 from spanwise.engine.background import SHUT_DOWN
 from spanwise.engine.detokenizer import Detokenizer
-from spanwise.engine.generation import GenerationRequest
+from spanwise.engine.generation_request import GenerationRequest
 from spanwise.engine.output_stream import OutputStream
 from spanwise.engine.request import Request
 from spanwise.engine.request_logger import RequestLogger
-from spanwise.prompts.chat import Conversation
-from spanwise.server import limits
+from spanwise.prompts.chat.conversation import Conversation
+from spanwise.sampling_params import RequestOutputKind, SamplingParams, list_sizes
 from spanwise.server.adapters import ServedAdapters
-from spanwise.server.constraints import Constraint, naming
-from spanwise.server.errors import ApiError
+from spanwise.server.http import limits
+from spanwise.server.http.errors import ApiError
 from spanwise.server.metrics import Metrics
+from spanwise.server.openai.constraints import Constraint, naming
+from spanwise.server.openai.schemas import GenerationBody, ReadingFields, SamplingFields, TemplateFields
+from spanwise.server.options import ServerArgs
 from spanwise.server.processors import ProcessorRegistry
 from spanwise.server.reply_size import claim_generated
-from spanwise.server.schemas import GenerationBody, ReadingFields, SamplingFields, TemplateFields
+from spanwise.utils import checks, preparation
+from spanwise.utils.budget import Budget
 
 
 class Service:
     def __init__(self, llm: AsyncLLM, args: ServerArgs, processors: ProcessorRegistry) -> None:
         self.llm, self.args, self.background = llm, args, llm._background
         engine = self.background.engine
-        self.intake, self.parser = engine.intake, engine.intake.parser
+        self.input_processor, self.parser = engine.input_processor, engine.input_processor.parser
         self.names = args.served_model_name or [self.parser.model]
-        self.adapters = ServedAdapters(self.intake.adapters, self.names, args.lora_modules)
+        self.adapters = ServedAdapters(self.input_processor.adapters, self.names, args.lora_modules)
         self.budget, self.preparer = Budget(llm._budget.size), llm._preparer
         self.metrics = engine.observer = Metrics(engine, self.budget, self.names[0])
         self.output_logger = RequestLogger(args.max_log_len) if args.enable_log_outputs else None
@@ -156,16 +156,16 @@ class Service:
         given["structured_outputs"] = constraint and constraint.options
         given["extra_args"] = body.vllm_xargs
         given.setdefault("output_kind", RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY)
-        defaults: dict[str, Any] = {"max_tokens": None, **self.intake.defaults}
+        defaults: dict[str, Any] = {"max_tokens": None, **self.input_processor.defaults}
         if body.use_beam_search:  # the checkpoint's defaults are for sampling
             defaults |= {"temperature": 0, "top_p": 1, "top_k": 0, "min_p": 0}
             if body.best_of is None:  # it is `LLM.beam_search`, but with no length given it must not fill the context
                 defaults |= {"length_norm": "output", "early_stopping": given["max_tokens"] is not None and "never"}
         with naming(constraint):
             params = SamplingParams(**defaults | {name: value for name, value in given.items() if value is not None})
-        if len(prompts) * params.width > limits.MOST_CHOICES:
+        if len(prompts) * params.width > limits.MAX_CHOICES:
             field = "best_of" if body.best_of else "n"
-            raise checks.invalid(field, f"at most {limits.MOST_CHOICES} over all the prompts", params.width)
+            raise checks.invalid(field, f"at most {limits.MAX_CHOICES} over all the prompts", params.width)
         _check_list_sizes(params, len(prompts))
 
         requests, adapter, detokenizer = [], self.adapters.find(body.model), self._keeping(markers)
@@ -176,8 +176,8 @@ class Service:
             name, salted = self.request_id(reply_id, index), prompt | {"cache_salt": body.cache_salt}
             with naming(constraint):
                 options = body.priority, reading(body), adapter, detokenizer
-                requests.append(self.intake.request(name, salted, params, *options, packs_logprobs=True))
-        slots = self.background.engine.capacity.max_sequences
+                requests.append(self.input_processor.request(name, salted, params, *options, packs_logprobs=True))
+        slots = self.background.engine.capacity.max_num_seqs
         claim_generated(requests, body, self.parser.hidden_size, slots, max_text=self.budget.size)
         return requests
 
@@ -187,7 +187,7 @@ class Service:
 
     def _keeping(self, markers: Collection[str]) -> Detokenizer | None:
         """A detokenizer that writes these special tokens into the text, and still skips the others."""
-        tokenizer, detokenizer = self.parser.tokenizer, copy.copy(self.intake.detokenizer)
+        tokenizer, detokenizer = self.parser.tokenizer, copy.copy(self.input_processor.detokenizer)
         if tokenizer is not None and detokenizer is not None:
             detokenizer.special_ids -= set(tokenizer.convert_tokens_to_ids(markers)) - {tokenizer.unk_token_id}
         return detokenizer
@@ -198,12 +198,12 @@ def reading(body: ReadingFields) -> dict[str, Any]:
 
 
 def reply_id(prefix: str, request: HttpRequest, chosen: str | None) -> str:
-    return prefix + (request.headers.get("x-request-id") or chosen or uuid.uuid4().hex)[: limits.MOST_ID_CHARACTERS]
+    return prefix + (request.headers.get("x-request-id") or chosen or uuid.uuid4().hex)[: limits.MAX_ID_CHARACTERS]
 
 
 def _check_list_sizes(params: SamplingParams, prompts: int) -> None:
     for name, size in list_sizes(params).items():
-        if size * prompts > limits.MOST_LISTED_OVER_PROMPTS:
+        if size * prompts > limits.MAX_LISTED_OVER_PROMPTS:
             raise InvalidInputError(f"{name} is too long for {prompts} prompts: send fewer of either.", name)
 
 

@@ -10,28 +10,28 @@ from torch import Tensor
 from spanwise.core.errors import CheckpointError
 from spanwise.core.readout import Draw
 from spanwise.kernels import openmp
-from spanwise.kernels.cpu import low_rank, packing
+from spanwise.kernels.cpu import lora, packing
 from spanwise.kernels.cpu.library import Library
 from spanwise.kernels.cpu.packing import PackedMatrix
 from spanwise.kernels.cpu.program import DTYPE_CODES, Argument, Kernel, Program, Words
 from spanwise.kernels.cpu.recording import Recording
-from spanwise.kernels.interface import Batch, Forward, HeadNorms, Heads, Kernels, LowRank
+from spanwise.kernels.formats.lazy_tensor import LazyTensor, QuantisedWeight
+from spanwise.kernels.interface import AttentionSpec, Batch, Forward, HeadNorms, Kernels, LowRank
 from spanwise.kernels.memory import Slabs
-from spanwise.kernels.stored import Blocks, Stored
 
-MOST_HEAD_DIM = 256
+MAX_HEAD_DIM = 256
 PARTIAL_FLOATS = 1 << 20  # room for the attention of a few rows to a long context, by segment
 NO_MATRIX = Words(*[0] * 13)
 
 
 class CpuKernels(Kernels[PackedMatrix]):
-    def __init__(self, library: Library, threads: int, may_round: bool) -> None:
+    def __init__(self, library: Library, threads: int, allow_low_precision: bool) -> None:
         self.name, self.threads = library.name, threads
         self.has_bfloat16_dot = library.name.endswith("bf16")
         self._library = library
-        self._may_round = may_round
+        self._allow_low_precision = allow_low_precision
         self._has_rounded_products = False
-        self._update_dtype = torch.float16 if may_round else torch.float32
+        self._update_dtype = torch.float16 if allow_low_precision else torch.float32
         self._slabs = Slabs()
         self._partials = torch.empty(PARTIAL_FLOATS, dtype=torch.float32)
         self._recording: Recording | None = None
@@ -47,13 +47,13 @@ class CpuKernels(Kernels[PackedMatrix]):
 
     def pack(
         self,
-        weights: list[Stored] | Blocks,
+        weights: list[LazyTensor] | QuantisedWeight,
         bias: Tensor | None = None,
         activation: str = "identity",
         gated: bool = False,
     ) -> PackedMatrix:
         matrix = packing.pack(weights, bias, activation, gated, self._library.lanes, self._slabs.zeros)
-        self._has_rounded_products |= self._may_round and matrix.code >= DTYPE_CODES[torch.bfloat16]
+        self._has_rounded_products |= self._allow_low_precision and matrix.code >= DTYPE_CODES[torch.bfloat16]
         return matrix
 
     def attention_dtype(self, usual: torch.dtype) -> torch.dtype:
@@ -84,45 +84,47 @@ class CpuKernels(Kernels[PackedMatrix]):
         rows = x.shape[0]
         out, staging = self._buffer(rows, matrix.width) if out is None else out, self._buffer(rows, matrix.staged_depth)
         places = x, matrix.depth, staging, out, matrix.width
-        self.call(Kernel.LINEAR, rows, matrix.fields, self._may_round, *places, added, residual)
+        self.call(Kernel.LINEAR, rows, matrix.fields, self._allow_low_precision, *places, added, residual)
         return out
 
-    def chosen_linear(
+    def grouped_matmul(
         self, x: Tensor, matrices: Sequence[PackedMatrix | None], choices: Tensor, width: int, split: bool = False
     ) -> Tensor:
-        rows, picks = len(x), choices.numel() // len(x)
-        out = self._buffer(rows, picks * width)
+        rows, top_k = len(x), choices.numel() // len(x)
+        out = self._buffer(rows, top_k * width)
         staging = self._buffer(rows, max((matrix.staged_depth for matrix in matrices if matrix), default=1))
-        places = Words(self._may_round, x, x.shape[1] // (picks if split else 1), staging, out, width, None, None)
+        places = Words(
+            self._allow_low_precision, x, x.shape[1] // (top_k if split else 1), staging, out, width, None, None
+        )
         program = Program() if self._recording is None else self._recording.program
         for choice, matrix in enumerate([None, *matrices], -1):
             fields = NO_MATRIX if matrix is None else matrix.fields
-            program.add(Kernel.LINEAR, rows, fields, places, choices, picks, choice, split)
+            program.add(Kernel.LINEAR, rows, fields, places, choices, top_k, choice, split)
         if self._recording is None:
             self._run(program)
         return out
 
     def pack_update(self, parts: Sequence[LowRank]) -> Words:
-        return low_rank.pack(parts, self._library.lanes, self._update_dtype)
+        return lora.pack(parts, self._library.lanes, self._update_dtype)
 
     def low_rank(self, x: Tensor, updates: Sequence[Words | None], choices: Tensor | None, width: int) -> Tensor:
         out = self._buffer(len(x), width)
         places = x, x.shape[1], out, width, self._update_dtype, choices
-        for first in range(0, len(updates), low_rank.UPDATES_A_CALL):
-            own = [update or low_rank.NO_UPDATE for update in updates[first : first + low_rank.UPDATES_A_CALL]]
+        for first in range(0, len(updates), lora.UPDATES_A_CALL):
+            own = [update or lora.NO_UPDATE for update in updates[first : first + lora.UPDATES_A_CALL]]
             self.call(Kernel.LOW_RANK, len(x), *places, first, len(own), *own)
         return out
 
-    def route(self, logits: Tensor, picks: int, normalise: bool) -> tuple[Tensor, Tensor]:
+    def route(self, logits: Tensor, top_k: int, normalise: bool) -> tuple[Tensor, Tensor]:
         rows, count = logits.shape
-        choices, shares = self._buffer(rows, picks, torch.int32), self._buffer(rows, picks)
-        self.call(Kernel.ROUTE, rows, logits, count, picks, normalise, choices, shares)
+        choices, shares = self._buffer(rows, top_k, torch.int32), self._buffer(rows, top_k)
+        self.call(Kernel.ROUTE, rows, logits, count, top_k, normalise, choices, shares)
         return choices, shares
 
-    def blend(self, x: Tensor, shares: Tensor, residual: Tensor | None = None) -> Tensor:
-        rows, picks = shares.shape
-        out = self._buffer(rows, x.shape[1] // picks)
-        self.call(Kernel.BLEND, rows, x, out.shape[1], shares, picks, residual, out)
+    def moe_combine(self, x: Tensor, shares: Tensor, residual: Tensor | None = None) -> Tensor:
+        rows, top_k = shares.shape
+        out = self._buffer(rows, x.shape[1] // top_k)
+        self.call(Kernel.BLEND, rows, x, out.shape[1], shares, top_k, residual, out)
         return out
 
     def norm(
@@ -148,21 +150,21 @@ class CpuKernels(Kernels[PackedMatrix]):
         self,
         qkv: Tensor,
         angles: Tensor | None,
-        heads: Heads,
+        heads: AttentionSpec,
         cache: Tensor,
         batch: Batch,
         norms: HeadNorms | None = None,
     ) -> Tensor:
-        if heads.dim > MOST_HEAD_DIM:
+        if heads.dim > MAX_HEAD_DIM:
             raise CheckpointError(
-                f"The native kernels take heads of up to {MOST_HEAD_DIM} dimensions, and this model's have "
+                f"The native kernels take heads of up to {MAX_HEAD_DIM} dimensions, and this model's have "
                 f"{heads.dim}: set SPANWISE_KERNELS=portable."
             )
         out = self._buffer(len(qkv), heads.queries * heads.dim)
         sizes = heads.queries, heads.keys, heads.dim, float(heads.scale), heads.window, float(heads.softcap)
         turning = angles, 0 if angles is None else angles.shape[1]
         norming = (None, 0) if norms is None else (norms.weights, float(norms.epsilon))
-        storage = cache, cache.dtype, self._may_round, cache.stride(0)
+        storage = cache, cache.dtype, self._allow_low_precision, cache.stride(0)
         paging = batch.indices, batch.visible, batch.tables, batch.pages, self._partials, PARTIAL_FLOATS
         self.call(Kernel.ATTENTION, len(qkv), qkv, *turning, *norming, *sizes, *storage, *paging, out)
         return out
@@ -187,9 +189,9 @@ class CpuKernels(Kernels[PackedMatrix]):
         self._recording.exchange(x, edit)
         return x
 
-    def compile(self, forward: Forward, width: int, most_rows: int) -> Forward:
-        x = torch.empty(most_rows, width, dtype=torch.float32)
-        batch = Batch(*(torch.empty(most_rows, dtype=torch.int32) for _ in Batch._fields))
+    def compile(self, forward: Forward, width: int, max_rows: int) -> Forward:
+        x = torch.empty(max_rows, width, dtype=torch.float32)
+        batch = Batch(*(torch.empty(max_rows, dtype=torch.int32) for _ in Batch._fields))
         recording = Recording([x, *batch])
         try:
             self._recording = recording

@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from spanwise.kernels.cpu.program import DTYPE_CODES, INTEGER_CODES, Words
+from spanwise.kernels.formats.lazy_tensor import BLOCK, LazyTensor, QuantisedWeight
 from spanwise.kernels.interface import ACTIVATIONS
-from spanwise.kernels.stored import BLOCK, Blocks, Stored
 
 CHUNK = 16
 STAGED_BLOCK = BLOCK + 4  # floats: room for a block of inputs in any form, with its scale and sums
@@ -62,9 +62,14 @@ class _Panels:
 
 
 def pack(
-    weights: list[Stored] | Blocks, bias: Tensor | None, activation: str, gated: bool, lanes: int, allocate: Allocate
+    weights: list[LazyTensor] | QuantisedWeight,
+    bias: Tensor | None,
+    activation: str,
+    gated: bool,
+    lanes: int,
+    allocate: Allocate,
 ) -> PackedMatrix:
-    if isinstance(weights, Blocks):
+    if isinstance(weights, QuantisedWeight):
         layout, depth = _Panels(len(weights.values), gated, lanes, allocate), weights.inputs
         values, blocks = weights.values, weights.values.shape[1]
         if weights.bits == 4:
@@ -81,7 +86,7 @@ def pack(
     return PackedMatrix(fields, layout.width, depth, staged, code, layout.width * (1 + gated), layout.bytes)
 
 
-def _float_panels(parts: list[Stored], layout: _Panels) -> Tensor:
+def _float_panels(parts: list[LazyTensor], layout: _Panels) -> Tensor:
     dtype, depth = parts[0].dtype, parts[0].shape[1]
     element, padding = torch.int32 if dtype == torch.bfloat16 else dtype, -depth % CHUNK
     panels, first = layout.empty((depth + padding) * dtype.itemsize // element.itemsize, element), 0

@@ -16,14 +16,14 @@ from torch import Tensor
 from triton.language import tensor as Value
 
 from spanwise.kernels import interface
-from spanwise.kernels.interface import Batch, HeadNorms, Heads
+from spanwise.kernels.interface import AttentionSpec, Batch, HeadNorms
 from spanwise.kernels.triton.arithmetic import dot, narrow, tanh
 from spanwise.kernels.triton.launching import launch, power_of_two, tiles
 
 PAGE, SEGMENT, LANES = tl.constexpr(interface.PAGE), tl.constexpr(256), tl.constexpr(32)
 LOG2_E = tl.constexpr(math.log2(math.e))
 NO_PEAK = tl.constexpr(-1e30)  # finite, so that two of them differ by zero
-MOST_BFLOAT = tl.constexpr(torch.finfo(torch.bfloat16).max)
+MAX_BFLOAT = tl.constexpr(torch.finfo(torch.bfloat16).max)
 TAIL = tl.constexpr(4)  # after a lane's sums come its peak and its mass, and room to stay aligned
 PROGRAMS = 512
 TILE_BYTES = 16 << 10
@@ -31,7 +31,13 @@ NO_WINDOW = 1 << 30
 
 
 def attention(
-    qkv: Tensor, angles: Tensor | None, heads: Heads, cache: Tensor, batch: Batch, norms: HeadNorms | None, exact: bool
+    qkv: Tensor,
+    angles: Tensor | None,
+    heads: AttentionSpec,
+    cache: Tensor,
+    batch: Batch,
+    norms: HeadNorms | None,
+    exact: bool,
 ) -> Tensor:
     rows, group, wide = len(qkv), heads.queries // heads.keys, max(16, power_of_two(heads.dim))
     queries = qkv.new_empty(rows, heads.queries, wide, dtype=torch.float32 if exact else cache.dtype)
@@ -98,8 +104,8 @@ def _write(
         places = cache + page * page_stride + (part * PAGE + index % PAGE) * STORED + dims
         # Earlier queries give a value a weight of zero, which hides no NaN. So its key carries the fault instead.
         values = tl.load(starts + KEYS * DIM + dims, (heads >= QUERIES) & ~is_value & (dims < DIM), 0.0)
-        x = tl.where(tl.abs(values) <= MOST_BFLOAT, x, float("nan"))
-        kept = narrow(tl.where(is_value, tl.where(tl.abs(plain) <= MOST_BFLOAT, plain, 0.0), x), cache.dtype.element_ty)
+        x = tl.where(tl.abs(values) <= MAX_BFLOAT, x, float("nan"))
+        kept = narrow(tl.where(is_value, tl.where(tl.abs(plain) <= MAX_BFLOAT, plain, 0.0), x), cache.dtype.element_ty)
         tl.store(places, kept, is_head & (heads >= QUERIES) & (dims < STORED))
 
 

@@ -9,9 +9,9 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from spanwise.core.readout import Draw
-from spanwise.kernels.interface import Batch, Forward, HeadNorms, Heads, Kernels
-from spanwise.kernels.stored import Blocks, Stored
-from spanwise.kernels.triton import attention, chosen, graphs, linear, packing, rows, sampling
+from spanwise.kernels.formats.lazy_tensor import LazyTensor, QuantisedWeight
+from spanwise.kernels.interface import AttentionSpec, Batch, Forward, HeadNorms, Kernels
+from spanwise.kernels.triton import attention, graphs, grouped, linear, packing, rows, sampling
 from spanwise.kernels.triton.launching import upload
 from spanwise.kernels.triton.packing import DeviceMatrix
 
@@ -23,15 +23,15 @@ class TritonKernels(Kernels[DeviceMatrix]):
 
     name = "triton"
 
-    def __init__(self, device: torch.device, threads: int, may_round: bool, invariant: bool = True) -> None:
+    def __init__(self, device: torch.device, threads: int, allow_low_precision: bool, invariant: bool = True) -> None:
         self.device, self.threads = device, threads
-        self._exact, self._invariant = not may_round, invariant
-        self._tables: LRUCache[tuple[int, ...], list[chosen.Table]] = LRUCache(KEPT_TABLES)
-        self._captured_tables: list[list[chosen.Table]] | None = None
+        self._exact, self._invariant = not allow_low_precision, invariant
+        self._tables: LRUCache[tuple[int, ...], list[grouped.Table]] = LRUCache(KEPT_TABLES)
+        self._captured_tables: list[list[grouped.Table]] | None = None
 
     def pack(
         self,
-        weights: list[Stored] | Blocks,
+        weights: list[LazyTensor] | QuantisedWeight,
         bias: Tensor | None = None,
         activation: str = "identity",
         gated: bool = False,
@@ -53,21 +53,21 @@ class TritonKernels(Kernels[DeviceMatrix]):
         linear.linear(x.contiguous(), matrix, _dense(added), _dense(residual), out, self._exact, self._invariant)
         return out
 
-    def chosen_linear(
+    def grouped_matmul(
         self, x: Tensor, matrices: Sequence[DeviceMatrix | None], choices: Tensor, width: int, split: bool = False
     ) -> Tensor:
         key = tuple(-1 if matrix is None else matrix.serial for matrix in matrices)
         if (tables := self._tables.get(key)) is None:
-            tables = self._tables[key] = chosen.tables_of(matrices, self.device)
+            tables = self._tables[key] = grouped.tables_of(matrices, self.device)
         if self._captured_tables is not None:
             self._captured_tables.append(tables)
-        return chosen.chosen_linear(x.contiguous(), matrices, tables, choices.contiguous(), width, split, self._exact)
+        return grouped.grouped_matmul(x.contiguous(), matrices, tables, choices.contiguous(), width, split, self._exact)
 
-    def route(self, logits: Tensor, picks: int, normalise: bool) -> tuple[Tensor, Tensor]:
-        return rows.route(logits.contiguous(), picks, normalise)
+    def route(self, logits: Tensor, top_k: int, normalise: bool) -> tuple[Tensor, Tensor]:
+        return rows.route(logits.contiguous(), top_k, normalise)
 
-    def blend(self, x: Tensor, shares: Tensor, residual: Tensor | None = None) -> Tensor:
-        return rows.blend(x.contiguous(), shares.contiguous(), _dense(residual))
+    def moe_combine(self, x: Tensor, shares: Tensor, residual: Tensor | None = None) -> Tensor:
+        return rows.moe_combine(x.contiguous(), shares.contiguous(), _dense(residual))
 
     def norm(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, residual: Tensor | None = None
@@ -84,7 +84,7 @@ class TritonKernels(Kernels[DeviceMatrix]):
         self,
         qkv: Tensor,
         angles: Tensor | None,
-        heads: Heads,
+        heads: AttentionSpec,
         cache: Tensor,
         batch: Batch,
         norms: HeadNorms | None = None,
@@ -98,7 +98,7 @@ class TritonKernels(Kernels[DeviceMatrix]):
         return sampling.score(logits.contiguous(), ids.contiguous(), top, normalise)
 
     def with_exact_attention(self) -> "TritonKernels":
-        return TritonKernels(self.device, self.threads, may_round=False)
+        return TritonKernels(self.device, self.threads, allow_low_precision=False)
 
     def batch(self, columns: list[list[int]]) -> Batch:
         joined = upload(np.fromiter(chain.from_iterable(columns), np.int32), self.device)
@@ -110,10 +110,10 @@ class TritonKernels(Kernels[DeviceMatrix]):
     def put_rows(self, table: Tensor, rows: list[int], values: Tensor) -> None:
         table.index_copy_(0, self._indices(rows), values)
 
-    def compile(self, forward: Forward, width: int, most_rows: int) -> Forward:
+    def compile(self, forward: Forward, width: int, max_rows: int) -> Forward:
         if self.device.type != "cuda":
             return forward
-        capture, held = graphs.CudaCapture(self.device), list[list[chosen.Table]]()
+        capture, held = graphs.CudaCapture(self.device), list[list[grouped.Table]]()
 
         def capture_holding_tables(work: graphs.Work) -> graphs.Work:
             """A graph has their addresses, so they must last as long as it does."""
@@ -123,7 +123,7 @@ class TritonKernels(Kernels[DeviceMatrix]):
             finally:
                 self._captured_tables = None
 
-        return graphs.Graphs(forward, width, most_rows, self.device, capture_holding_tables)
+        return graphs.Graphs(forward, width, max_rows, self.device, capture_holding_tables)
 
     def _indices(self, values: list[int]) -> Tensor:
         return upload(np.array(values, np.int64), self.device)

@@ -12,7 +12,7 @@ from spanwise.kernels.interface import Batch, Forward
 from spanwise.kernels.memory import CAPTURING
 
 BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
-MOST_PAGES = 1 << 20
+MAX_PAGES = 1 << 20
 PADDING = {"indices": -1, "tables": -1, "adapters": -1}
 """A padding row is of no sequence and takes no adapter. Its other fields are 0, so it sees nothing."""
 
@@ -24,15 +24,15 @@ Capture = Callable[[Work], Work]
 class Graphs:
     """A forward pass with a graph for each bucket of row counts, captured when a step first needs it."""
 
-    def __init__(self, forward: Forward, width: int, most_rows: int, device: torch.device, capture: Capture) -> None:
+    def __init__(self, forward: Forward, width: int, max_rows: int, device: torch.device, capture: Capture) -> None:
         self._forward, self._capture = forward, capture
-        self._buckets = BUCKETS[: bisect_left(BUCKETS, most_rows) + 1]
+        self._buckets = BUCKETS[: bisect_left(BUCKETS, max_rows) + 1]
         self._replays: dict[int, Work] = {}
         padding = [[PADDING.get(name, 0)] for name in Batch._fields[:-1]]
         with torch.inference_mode(False):  # or they could never be written outside that mode
             self._padding = torch.tensor(padding, dtype=torch.int32, device=device)
             self._columns = self._padding.repeat(1, self._buckets[-1])
-            self._pages = torch.zeros(MOST_PAGES, dtype=torch.int32, device=device)
+            self._pages = torch.zeros(MAX_PAGES, dtype=torch.int32, device=device)
             self._x = torch.zeros(self._buckets[-1], width, dtype=torch.float32, device=device)
 
     def __call__(self, x: Tensor, batch: Batch) -> list[Tensor]:

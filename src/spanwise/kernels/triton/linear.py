@@ -18,8 +18,8 @@ from spanwise.kernels.triton.packing import DEPTH_UNIT, DeviceMatrix
 from spanwise.kernels.triton.tiles import BLOCK, finish, multiply, read_block, read_inputs
 
 WEIGHT_PROGRAMS = {0: 256, 8: 384, 4: 512}  # by bits: enough loads in flight for the largest GPUs
-LEAST_SEGMENT = 512
-MOST_SPLIT_ROWS = 128
+MIN_SEGMENT = 512
+MAX_SPLIT_ROWS = 128
 STRIP_ROWS, STRIP = 16, 128
 
 
@@ -53,7 +53,7 @@ def linear(
     invariant: bool,
 ) -> None:
     rows, dtype, order, inputs = len(x), operand_type(matrix, exact), matrix.order, matrix.inputs
-    tile = SMALL if rows <= SMALL.rows else MEDIUM if rows <= MOST_SPLIT_ROWS or exact else LARGE
+    tile = SMALL if rows <= SMALL.rows else MEDIUM if rows <= MAX_SPLIT_ROWS or exact else LARGE
     if order is not None or (tile is not SMALL and dtype != torch.float32):
         # Once, and not again for every tile of outputs.
         staged = x.new_empty(rows, matrix.depth, dtype=dtype)
@@ -66,7 +66,7 @@ def linear(
         partials: Tensor | None = _library_product(x, matrix.values)[None]
     else:
         segment = _segment_depth(matrix)
-        parts = tiles(matrix.depth, segment) if rows <= MOST_SPLIT_ROWS else 1
+        parts = tiles(matrix.depth, segment) if rows <= MAX_SPLIT_ROWS else 1
         partials = out.new_empty(parts, rows, matrix.pitch) if parts > 1 else None
         launch(
             _linear,
@@ -90,7 +90,7 @@ def lookup(matrix: DeviceMatrix, ids: Tensor) -> Tensor:
 
 def _segment_depth(matrix: DeviceMatrix) -> int:
     wanted = tiles(WEIGHT_PROGRAMS[matrix.bits], tiles(matrix.outputs, SMALL.outputs))
-    segments = max(1, min(wanted, matrix.depth // LEAST_SEGMENT))
+    segments = max(1, min(wanted, matrix.depth // MIN_SEGMENT))
     return tiles(matrix.depth, segments * DEPTH_UNIT) * DEPTH_UNIT
 
 

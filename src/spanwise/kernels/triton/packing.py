@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from spanwise.kernels.stored import BLOCK, Blocks, Stored
+from spanwise.kernels.formats.lazy_tensor import BLOCK, LazyTensor, QuantisedWeight
 
 DEPTH_UNIT = 2 * BLOCK
 OUTPUT_UNIT = 16
@@ -51,7 +51,7 @@ class DeviceMatrix:
 
 
 def pack(
-    weights: list[Stored] | Blocks, bias: Tensor | None, activation: str, gated: bool, device: torch.device
+    weights: list[LazyTensor] | QuantisedWeight, bias: Tensor | None, activation: str, gated: bool, device: torch.device
 ) -> DeviceMatrix:
     def arranged(tensor: Tensor, length: int = 0) -> Tensor:
         """A copy with its outputs in order and padded, and its second dimension padded to `length`."""
@@ -62,7 +62,7 @@ def pack(
         return functional.pad(tensor, [*margins, 0, -len(tensor) % OUTPUT_UNIT]).contiguous()
 
     bias = None if bias is None else arranged(bias)
-    if not isinstance(weights, Blocks):
+    if not isinstance(weights, QuantisedWeight):
         outputs, inputs = sum(part.shape[0] for part in weights), weights[0].shape[1]
         depth = inputs + -inputs % DEPTH_UNIT
         values = arranged(torch.cat([part.read().to(device) for part in weights]), depth)

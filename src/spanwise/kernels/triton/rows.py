@@ -18,17 +18,17 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, residua
     return out
 
 
-def route(logits: Tensor, picks: int, normalise: bool) -> tuple[Tensor, Tensor]:
+def route(logits: Tensor, top_k: int, normalise: bool) -> tuple[Tensor, Tensor]:
     rows, count = logits.shape
-    choices, shares = logits.new_empty(rows, picks, dtype=torch.int32), logits.new_empty(rows, picks)
-    launch(_route, (rows,), logits, choices, shares, count, picks, normalise, power_of_two(count), num_warps=1)
+    choices, shares = logits.new_empty(rows, top_k, dtype=torch.int32), logits.new_empty(rows, top_k)
+    launch(_route, (rows,), logits, choices, shares, count, top_k, normalise, power_of_two(count), num_warps=1)
     return choices, shares
 
 
-def blend(x: Tensor, shares: Tensor, residual: Tensor | None) -> Tensor:
-    rows, picks = shares.shape
-    out = x.new_empty(rows, x.shape[1] // picks)
-    launch(_blend, (rows, tiles(out.shape[1], ELEMENTS)), x, shares, residual, out, out.shape[1], picks, ELEMENTS)
+def moe_combine(x: Tensor, shares: Tensor, residual: Tensor | None) -> Tensor:
+    rows, top_k = shares.shape
+    out = x.new_empty(rows, x.shape[1] // top_k)
+    launch(_moe_combine, (rows, tiles(out.shape[1], ELEMENTS)), x, shares, residual, out, out.shape[1], top_k, ELEMENTS)
     return out
 
 
@@ -59,32 +59,32 @@ def _norm(
 
 @triton.jit
 def _route(
-    logits: Value, choices: Value, shares: Value, count: Value, picks: Value, NORMALISE: tl.constexpr,
+    logits: Value, choices: Value, shares: Value, count: Value, top_k: Value, NORMALISE: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:  # fmt: skip
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
     values = tl.load(logits + row * count + columns, columns < count, -float("inf"))
     ordered = tl.where(values == values, values, float("inf"))  # a row of NaN must still pick distinct columns
     ranks = tl.full((PADDED,), -1, tl.int32)
-    for pick in range(picks):
+    for pick in range(top_k):
         best = tl.max(tl.where(ranks < 0, ordered, -float("inf")))
         column = tl.min(tl.where((ranks < 0) & (ordered == best), columns, PADDED))
         ranks = tl.where(columns == column, pick, ranks)
     weights = tl.exp(values - tl.max(ordered))
     if NORMALISE:
         weights = tl.where(ranks < 0, 0.0, weights)
-    tl.store(choices + row * picks + ranks, columns, ranks >= 0)
-    tl.store(shares + row * picks + ranks, weights / tl.sum(weights), ranks >= 0)
+    tl.store(choices + row * top_k + ranks, columns, ranks >= 0)
+    tl.store(shares + row * top_k + ranks, weights / tl.sum(weights), ranks >= 0)
 
 
 @triton.jit
-def _blend(
-    x: Value, shares: Value, residual: Value, out: Value, width: Value, picks: Value, ELEMENTS: tl.constexpr
+def _moe_combine(
+    x: Value, shares: Value, residual: Value, out: Value, width: Value, top_k: Value, ELEMENTS: tl.constexpr
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * ELEMENTS + tl.arange(0, ELEMENTS)
     total, real = tl.full((ELEMENTS,), 0, tl.float32), columns < width
-    for pick in range(picks):
-        total += tl.load(x + (row * picks + pick) * width + columns, real) * tl.load(shares + row * picks + pick)
+    for pick in range(top_k):
+        total += tl.load(x + (row * top_k + pick) * width + columns, real) * tl.load(shares + row * top_k + pick)
     if residual is not None:
         total += tl.load(residual + row * width + columns, real)
     tl.store(out + row * width + columns, total, real)

@@ -10,7 +10,7 @@ from triton.language import tensor as Value
 from spanwise.core.readout import Draw
 from spanwise.kernels.triton.launching import launch, power_of_two, upload
 
-MOST_AT_ONCE = 8192
+MAX_AT_ONCE = 8192
 DRAW_FIELDS = tl.constexpr(len(Draw._fields))
 WHOLE = tl.constexpr(2.0**40)  # the likeliest token's mass as an integer, whose sums are exact
 INFINITY = tl.constexpr(float("inf"))
@@ -42,7 +42,7 @@ def score(logits: Tensor, ids: Tensor, top: int, normalise: bool) -> tuple[Tenso
 
 
 def _sizes(logits: Tensor) -> dict[str, int]:
-    at_once = min(MOST_AT_ONCE, power_of_two(logits.shape[1]))
+    at_once = min(MAX_AT_ONCE, power_of_two(logits.shape[1]))
     return {"count": logits.shape[1], "AT_ONCE": at_once, "num_warps": max(1, at_once // 512)}
 
 

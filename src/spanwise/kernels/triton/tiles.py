@@ -4,11 +4,11 @@ import triton
 import triton.language as tl
 from triton.language import tensor as Value
 
-from spanwise.kernels import stored
+from spanwise.kernels.formats import lazy_tensor
 from spanwise.kernels.triton import packing
 from spanwise.kernels.triton.arithmetic import activate, dot, narrow
 
-BLOCK, DEPTH_UNIT, OUTPUT_UNIT = map(tl.constexpr, (stored.BLOCK, packing.DEPTH_UNIT, packing.OUTPUT_UNIT))
+BLOCK, DEPTH_UNIT, OUTPUT_UNIT = map(tl.constexpr, (lazy_tensor.BLOCK, packing.DEPTH_UNIT, packing.OUTPUT_UNIT))
 
 
 @triton.jit

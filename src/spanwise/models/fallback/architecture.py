@@ -8,10 +8,10 @@ from typing import Any
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from spanwise.core.config import ModelShape
+from spanwise.config import ModelShape
 from spanwise.core.errors import CheckpointError, InvalidInputError
 from spanwise.layers.rotary import TRAINED
-from spanwise.models.llama import LAYER_TYPES
+from spanwise.models.text.llama import LAYER_TYPES
 
 WITHHELD = {
     *("preprocessor_config", "max_model_len", "quantization_config"),  # Spanwise's business

@@ -15,8 +15,8 @@ import transformers
 from torch import Tensor
 from torch.nn import functional
 
-from spanwise.core.config import ModelShape
-from spanwise.kernels.interface import Batch, Heads, Kernels
+from spanwise.config import ModelShape
+from spanwise.kernels.interface import AttentionSpec, Batch, Kernels
 from spanwise.models.fallback.architecture import UnfitError
 
 NAME = "spanwise"
@@ -88,7 +88,7 @@ def _attend(
     if paging.checks:
         paging.check(query, key, value, attention_mask, options)
     dim, scale = paging.shape.head_dim, options.get("scaling") or query.shape[3] ** -0.5
-    heads = Heads(query.shape[1], key.shape[1], dim, scale, attention_mask.window, options.get("softcap") or 0)
+    heads = AttentionSpec(query.shape[1], key.shape[1], dim, scale, attention_mask.window, options.get("softcap") or 0)
     parts = [
         part if part.shape[3] == dim else functional.pad(part, (0, dim - part.shape[3])) for part in (query, key, value)
     ]

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from spanwise.core.config import ModelShape
-from spanwise.core.logs import logger
+from spanwise.config import ModelShape
 from spanwise.kernels.interface import PAGE, Batch, page_shape
-from spanwise.layers.weights import Listed, Weights
+from spanwise.layers.weights import PendingMatrix, Weights
 from spanwise.models.fallback import attention
 from spanwise.models.fallback.architecture import Architecture, UnfitError, refusing
 from spanwise.models.fallback.modules import Modules, Product
 from spanwise.models.model import Model, head_of
+from spanwise.utils.logs import logger
 
 TRIAL_IDS = range(13, 32)
 TOLERANCE = 1e-3
@@ -41,10 +41,10 @@ class Fallback(Model):
                 rows_met = self._try()
             for name, product in modules.tunable.items():
                 if ".experts." in name or rows_met.get(product) != len(TRIAL_IDS):  # an adapter is chosen row by row
-                    del weights.tuning.targets[name]
+                    del weights.lora.targets[name]
             logger.info("%s runs on the Transformers fallback, slower than a native family.", architecture.name)
 
-        weights.listed.append(Listed(lambda _: 0, False, finish))  # last, once the matrices are known to fit
+        weights.listed.append(PendingMatrix(lambda _: 0, False, finish))  # last, once the matrices are known to fit
 
     @classmethod
     def shape(cls, config: dict[str, Any]) -> ModelShape:

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.pytorch_utils import Conv1D
 
-from spanwise.core import machine
 from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.layers.linear import Embedding, Linear, OutputLayer, Projection
 from spanwise.layers.weights import Weights
 from spanwise.models.fallback.architecture import Architecture, UnfitError
 from spanwise.models.renaming import transposed
+from spanwise.utils import machine
 
 ROUTERS = {"gate", "router"}
 """Modules that stay PyTorch's: they are small, and their owners read their weights."""

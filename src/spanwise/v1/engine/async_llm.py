@@ -1,5 +1,5 @@
 """An import path of vLLM's."""
 
-from spanwise.engine.async_llm import AsyncLLM
+from spanwise.async_llm import AsyncLLM
 
 __all__ = ["AsyncLLM"]

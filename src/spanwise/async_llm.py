@@ -1,0 +1,158 @@
+"""The streaming interface."""
+
+import math
+import weakref
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from typing import Any, Self
+
+from torch import Tensor
+
+from spanwise.core.errors import EngineStoppedError
+from spanwise.core.span import Media, Vectors
+from spanwise.engine.background import BackgroundEngine
+from spanwise.engine.input_processor import InputProcessor
+from spanwise.engine.output_stream import OutputStream
+from spanwise.engine.preparer import Preparer
+from spanwise.engine.request import Request
+from spanwise.engine.request_logger import RequestLogger
+from spanwise.inputs import PromptType
+from spanwise.kernels.memory import release_gpu_memory
+from spanwise.lora.request import LoRARequest
+from spanwise.options import EngineArgs
+from spanwise.outputs import PoolingOutput, PoolingRequestOutput, RequestOutput
+from spanwise.pooling_params import PoolingParams
+from spanwise.prompts.tokenizers.tokenizer import Tokenizer
+from spanwise.sampling_params import SamplingParams
+from spanwise.utils import checks
+from spanwise.utils.budget import Budget
+
+
+class AsyncLLM:
+    """An engine that steps on its own thread, for any number of tasks and event loops."""
+
+    def __init__(self, engine_args: EngineArgs, *, request_logger: RequestLogger | None = None) -> None:
+        logs = getattr(engine_args, "enable_log_requests", False)
+        self._request_logger = request_logger or (RequestLogger() if logs else None)
+        background = BackgroundEngine(engine_args)
+        self._running: BackgroundEngine | None = background
+        self._stop = weakref.finalize(self, background.stop)
+        self._budget, self._preparer = Budget(engine_args.request_memory_bytes, refuses=False), Preparer()
+        self._parsing: dict[object, str] = {}
+        """The ids of requests that are not queued yet. An abort takes them out."""
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs, *, request_logger: RequestLogger | None = None) -> Self:
+        return cls(engine_args, request_logger=request_logger)
+
+    def generate(
+        self,
+        prompt: PromptType,
+        sampling_params: SamplingParams | None,
+        request_id: str,
+        *,
+        lora_request: LoRARequest | None = None,
+        priority: int = 0,
+        tokenization_kwargs: dict[str, Any] | None = None,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Yields outputs as `sampling_params.output_kind` says. Closing or cancelling it stops the work."""
+        return self._run(
+            InputProcessor.request, request_id, prompt, sampling_params, priority, tokenization_kwargs, lora_request
+        )
+
+    def encode(
+        self,
+        prompt: PromptType,
+        pooling_params: PoolingParams | None,
+        request_id: str,
+        *,
+        lora_request: LoRARequest | None = None,
+        priority: int = 0,
+        tokenization_kwargs: dict[str, Any] | None = None,
+    ) -> AsyncGenerator[PoolingRequestOutput[PoolingOutput], None]:
+        """Yields one output, for `pooling_params.task` or else the model's own task."""
+        options = pooling_params, priority, tokenization_kwargs, lora_request
+        return self._run(InputProcessor.pooling_request, request_id, prompt, *options)
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """Ends requests, which yield a last output with `finish_reason="abort"`. Unknown ids are ignored."""
+        ids, background = [request_id] if isinstance(request_id, str) else list(request_id), self._background
+        for ticket in [ticket for ticket, id in list(self._parsing.items()) if id in ids]:
+            self._parsing.pop(ticket, None)
+        await background.call(lambda: background.abort(ids))
+
+    def embed_tokens(self, text_or_ids: str | Sequence[int] | Tensor, *, add_special_tokens: bool = True) -> Tensor:
+        """As `LLM.embed_tokens`."""
+        return self._background.engine.embed_tokens(text_or_ids, add_special_tokens)
+
+    def get_tokenizer(self) -> Tokenizer:
+        return self._background.engine.input_processor.parser.require_tokenizer("get_tokenizer")
+
+    async def reset_prefix_cache(self) -> bool:
+        await self._background.call(self._background.engine.forget_prefixes)
+        return True
+
+    async def check_health(self) -> None:
+        """Raises `RuntimeError` if the engine has stopped, or is stuck in a step."""
+        if complaint := self._background.engine.watchdog.complaint:
+            raise RuntimeError(complaint)
+
+    @property
+    def is_running(self) -> bool:
+        return self._running is not None and self._running.alive
+
+    @property
+    def errored(self) -> bool:
+        return not self.is_running
+
+    def shutdown(self, timeout: float | None = None) -> None:
+        """Fails the open requests, stops the thread, and frees the weights and the cache.
+
+        It first waits for the step in hand, unless that is stuck or takes over `timeout` seconds.
+        """
+        running, self._running = self._running, None
+        if self._stop.detach() and running is not None:
+            running.stop(math.inf if timeout is None else timeout)
+        del running
+        release_gpu_memory()
+
+    close = shutdown
+
+    @property
+    def _background(self) -> BackgroundEngine:
+        if (running := self._running) is None or not running.alive:
+            raise EngineStoppedError((running and running.stop_cause) or "This AsyncLLM has stopped: make a new one.")
+        return running
+
+    async def _run(self, build: Callable[..., Request], request_id: str, *arguments: Any) -> AsyncGenerator[Any, None]:
+        background, ticket = self._background, object()
+        self._parsing[ticket] = checks.text("request_id", request_id)
+        with self._budget.claim() as claim:
+            try:
+                request = await self._preparer.run(
+                    claim, build, background.engine.input_processor, request_id, *arguments
+                )
+            finally:
+                aborted = self._parsing.pop(ticket, None) is None
+            claim.settle()
+            stream = self._submit([request])
+            stream.on_finished = claim.close  # so that a caller who reads later, or never, keeps nobody waiting
+            del request
+            if aborted:
+                background.release(stream)
+            try:
+                async for output in stream:
+                    yield output
+            finally:
+                background.release(stream)
+
+    def _submit(self, requests: Sequence[Request]) -> OutputStream:
+        if self._request_logger is not None:
+            for request in requests:
+                prompt = request.first.prompt
+                tensors = [span.rows for span in prompt.spans if isinstance(span, Vectors)]
+                tensors += [t for span in prompt.spans if isinstance(span, Media) for t in span.tensors.values()]
+                ids = [token for token in prompt.token_ids if token is not None] or None
+                self._request_logger.log_inputs(
+                    request.id, prompt.text, ids, tensors, request.params, request.lora_request
+                )
+        return self._background.submit(requests)

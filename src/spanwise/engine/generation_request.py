@@ -1,0 +1,112 @@
+"""A request for generated text, and the outputs made from its sequences."""
+
+from dataclasses import replace
+
+from spanwise.core.sequence import Sequence
+from spanwise.engine.choice import Choice
+from spanwise.engine.detokenizer import Detokenizer
+from spanwise.engine.logprobs import LogprobWriter
+from spanwise.engine.request import Request
+from spanwise.lora.request import LoRARequest
+from spanwise.outputs import CompletionOutput, Logprob, RequestOutput
+from spanwise.readouts.prompt_scores import PromptScorer
+from spanwise.readouts.sampling import Sampler
+from spanwise.sampling_params import RequestOutputKind, SamplingParams
+
+
+class GenerationRequest(Request):
+    def __init__(
+        self,
+        sequence: Sequence,
+        params: SamplingParams,
+        detokenizer: Detokenizer | None,
+        lora_request: LoRARequest | None = None,
+        packs_logprobs: bool = False,
+    ) -> None:
+        """With `packs_logprobs`, each position's entry is a `PackedLogprobs` in place of a dictionary."""
+        super().__init__(sequence, lora_request)
+        self.params, self._detokenizer, self._packs = params, detokenizer, packs_logprobs
+        self._choices = {0: Choice(sequence, params, detokenizer, packs_logprobs)}
+        self._scorer, self._prompt_writer = sequence.readout(PromptScorer), LogprobWriter(detokenizer, packs_logprobs)
+        self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+        self.prompt_top = self._scorer.top if self._scorer else 0
+        """How many of the likeliest tokens are scored at each position of the prompt."""
+        self._sent = False
+
+    @property
+    def is_cumulative(self) -> bool:
+        return self.params.output_kind is RequestOutputKind.CUMULATIVE
+
+    @property
+    def choices(self) -> list[Choice]:
+        return list(self._choices.values())
+
+    def add_fork(self, sequence: Sequence) -> None:
+        self._choices[sequence.index] = Choice(sequence, self.params, self._detokenizer, self._packs)
+        super().add_fork(sequence)
+
+    def end(self, reason: str, cause: int | str | None = None) -> list[Sequence]:
+        for index in range(self.params.samples):  # those never forked end too
+            if index not in self._choices:
+                self.add_fork(Sequence(self.first.prompt, [], self.id, index, arrival=self.first.arrival))
+        return super().end(reason, cause)
+
+    def update(self, sequences: list[Sequence]) -> RequestOutput | None:
+        self._write_prompt_logprobs()
+        changed, kind = self._advance(sequences), self.params.output_kind
+        if not changed or (self.open and (kind is RequestOutputKind.FINAL_ONLY or self.params.is_ranked)):
+            return None
+        is_delta, is_first, self._sent = kind is RequestOutputKind.DELTA, not self._sent, True
+        return RequestOutput(
+            request_id=self.id,
+            prompt=self.first.prompt.text,
+            prompt_token_ids=self.first.prompt.token_ids,
+            prompt_logprobs=self.prompt_logprobs if is_first or not is_delta else None,
+            outputs=[choice.output() for choice in changed] if is_delta else self._all_outputs(),
+            finished=not self.open,
+            metrics=replace(self.metrics),
+            lora_request=self.lora_request,
+            num_cached_tokens=self.first.num_cached or 0,
+        )
+
+    def _all_outputs(self) -> list[CompletionOutput]:
+        """One for each of the n, even if it has yet to be forked."""
+        outputs = [choice.output() for choice in self._choices.values()]
+        unforked, is_scored = range(len(outputs), self.params.n if self.open else 0), outputs[0].logprobs is not None
+        return outputs + [
+            CompletionOutput(at, "", [], 0.0, []) if is_scored else CompletionOutput(at, "", []) for at in unforked
+        ]
+
+    def _advance(self, sequences: list[Sequence]) -> list[Choice]:
+        """Gives the choices that have news."""
+        choices = [self._choices[sequence.index] for sequence in sequences]
+        tokens = sum(len(choice.sequence.output_ids) - choice.taken for choice in choices)
+        changed = [choice for choice in choices if choice.advance()]
+        self._note(sequences, tokens)
+        for sequence in sequences:
+            if sequence.finish_reason is not None and (sampler := sequence.readout(Sampler)):
+                sampler.release()
+                sequence.digests = []
+        if self.open or not self.params.is_ranked:
+            return changed
+        # Those that were cut short come first, or a failure could pass for a result.
+        ranks = {c: (c.sequence.finish_reason in ("stop", "length"), -c.cumulative_logprob) for c in self.choices}
+        self._keep(sorted(ranks, key=ranks.__getitem__))
+        return self.choices
+
+    def _keep(self, ranked: list[Choice]) -> None:
+        """Makes the first n its outputs."""
+        self._choices = dict(enumerate(ranked[: self.params.n]))
+        for index, choice in self._choices.items():
+            choice.index = index
+
+    def _write_prompt_logprobs(self) -> None:
+        """Takes in each step's scores as they come, so that no step has a whole prompt's to write."""
+        if (scorer := self._scorer) is None:
+            return
+        ids = self.first.prompt.token_ids
+        for position, scores in scorer.scores.items():
+            self._prompt_writer.write(ids[position], scores)
+        scorer.scores.clear()
+        if len(self._prompt_writer.entries) == len(ids):
+            self.prompt_logprobs, self._scorer = self._prompt_writer.entries, None

@@ -1,0 +1,216 @@
+"""Checks a prompt and its parameters against the model, and builds the request with its readouts."""
+
+import math
+import random
+import threading
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+import torch
+
+from spanwise.config import Capacity
+from spanwise.core.errors import InvalidInputError
+from spanwise.core.readout import Readout
+from spanwise.core.sequence import Sequence
+from spanwise.core.span import Prompt
+from spanwise.engine.beam_request import BeamRequest
+from spanwise.engine.detokenizer import Detokenizer
+from spanwise.engine.generation_request import GenerationRequest
+from spanwise.engine.request import PoolingRequest
+from spanwise.loading.loader import LoadedModel
+from spanwise.lora.adapter import Adapter
+from spanwise.options import EngineArgs
+from spanwise.pooling_params import PoolingParams
+from spanwise.prompts.assembly import build_parser
+from spanwise.prompts.parser import TokenizeOptions
+from spanwise.readouts.adjustments import Adjustments, Bans
+from spanwise.readouts.beams import Beam
+from spanwise.readouts.hidden_states import HiddenStates
+from spanwise.readouts.prompt_scores import PromptScorer, ScoreCache
+from spanwise.readouts.sampling import Sampler, SamplingPlan
+from spanwise.sampling_params import SamplingParams, list_sizes
+from spanwise.utils import checks, preparation
+
+if TYPE_CHECKING:
+    from spanwise.readouts.grammars import Grammar, Grammars, Guide
+
+# A request's memory, beside its inputs and outputs: itself, each position of its prompt, and each item in its lists.
+REQUEST_BYTES, POSITION_BYTES, LISTED_BYTES = 8 << 10, 32, 128
+
+
+class InputProcessor:
+    """It queues nothing and touches no block, so it may run on any thread, and refusing harms nothing."""
+
+    def __init__(self, args: EngineArgs, model: LoadedModel, capacity: Capacity) -> None:
+        shape, tokenizer = model.shape, model.tokenizer
+        self.parser = build_parser(args, model.model, shape, tokenizer, capacity.max_model_len)
+        self.pooler, self.adapters, self._model = model.pooler, model.adapters, model.model
+        self.detokenizer = None if tokenizer is None else Detokenizer(tokenizer)
+        self.score_cache = ScoreCache(capacity.block_size) if capacity.prefix_caching else None
+        self.max_logprobs = shape.vocab_size if args.max_logprobs == -1 else args.max_logprobs
+        self.defaults = model.generation.defaults
+        self._args, self._shape = args, shape
+        self._eos_id = None if tokenizer is None else tokenizer.eos_token_id
+        ending = (self._eos_id, *model.generation.eos_ids)
+        self._eos_ids = {token for token in ending if token is not None and 0 <= token < shape.vocab_size}
+        self._seeds = random.Random(args.seed)
+        self._grammars: Grammars | None = None
+        self._grammars_lock = threading.Lock()
+
+    def request(
+        self,
+        request_id: str,
+        prompt: Any,
+        params: Any,
+        priority: int = 0,
+        tokenization: dict[str, Any] | None = None,
+        adapter: Any = None,
+        detokenizer: Detokenizer | None = None,
+        packs_logprobs: bool = False,
+    ) -> GenerationRequest:
+        """`detokenizer` takes the place of the model's own."""
+        if not hasattr(self._model, "head"):
+            tasks = ", ".join(self.pooler.tasks)
+            raise InvalidInputError(f"{self.parser.model} cannot generate text: use it for pooling ({tasks}).", "model")
+        params = SamplingParams(**self.defaults) if params is None else params
+        if not isinstance(params, SamplingParams):
+            raise checks.invalid("sampling_params", "a SamplingParams", params)
+        params = params.clone()  # the caller may have edited it since it was checked, and may again
+        for field, count in list_sizes(params).items():
+            preparation.hold(count * LISTED_BYTES, field)
+        structure = params.structured_outputs
+        preparation.hold(8 * len(structure.choice or ()) if structure else 0, "structured_outputs")
+        grammar = None if structure is None else self.grammars().compile(structure)
+        options = TokenizeOptions.from_options(tokenization or {}, params.truncate_prompt_tokens)
+        options = replace(options, adapter=self.adapters.load(adapter))
+        parsed = self.parser.parse(prompt, options, params.max_tokens)
+        preparation.hold(REQUEST_BYTES + len(parsed) * POSITION_BYTES, "prompt")
+        reads_cache = not params.skip_reading_prefix_cache
+        readouts: list[Readout] = [self._sampler(params, parsed, grammar)]
+        if params.prompt_logprobs is not None:
+            top = self.top_count("prompt_logprobs", params.prompt_logprobs)
+            readouts.append(PromptScorer(top, self.score_cache if reads_cache else None))
+        if params.hidden_states is not None:
+            count = self._shape.layers + 1
+            layers = (checks.integer("hidden_layers", layer, -count, count - 1) for layer in params.hidden_layers or ())
+            readouts.append(HiddenStates(params.hidden_states == "all", tuple(layer % count for layer in layers)))
+        sequence = self._sequence(request_id, parsed, readouts, priority, reads_cache, options.adapter)
+        kind = BeamRequest if params.use_beam_search else GenerationRequest
+        detokenizer = (detokenizer or self.detokenizer) if params.detokenize else None
+        return kind(sequence, params, detokenizer, adapter, packs_logprobs)
+
+    def pooling_request(
+        self,
+        request_id: str,
+        prompt: Any,
+        params: Any,
+        priority: int = 0,
+        tokenization: dict[str, Any] | None = None,
+        adapter: Any = None,
+        task: str | None = None,
+    ) -> PoolingRequest:
+        params = PoolingParams() if params is None else params
+        if not isinstance(params, PoolingParams):
+            raise checks.invalid("pooling_params", "a PoolingParams", params)
+        params = params.for_task(task)
+        readout = self.pooler.readout(params)
+        options = TokenizeOptions.from_options(tokenization or {}, params.truncate_prompt_tokens, pooling=True)
+        options = replace(options, adapter=self.adapters.load(adapter))
+        parsed, reads_cache = self.parser.parse(prompt, options, max_tokens=0), not params.skip_reading_prefix_cache
+        preparation.hold(REQUEST_BYTES + len(parsed) * POSITION_BYTES, "prompt")
+        sequence = self._sequence(request_id, parsed, [readout], priority, reads_cache, options.adapter)
+        return PoolingRequest(sequence, params, readout, adapter)
+
+    def _sequence(
+        self,
+        request_id: str,
+        prompt: Prompt,
+        readouts: list[Readout],
+        priority: int,
+        reads_cache: bool,
+        adapter: Adapter | None,
+    ) -> Sequence:
+        for span in prompt.spans:
+            self._model.check_span(span)
+        priority = checks.integer("priority", priority, -(2**63), 2**63 - 1)
+        return Sequence(
+            prompt,
+            readouts,
+            request_id,
+            priority=priority,
+            reads_cache=reads_cache,
+            causal=self._shape.causal,
+            adapter=adapter,
+        )
+
+    def _sampler(self, params: SamplingParams, prompt: Prompt, grammar: "Grammar | None") -> Sampler:
+        vocab_size = self._shape.vocab_size
+        for field in ("stop_token_ids", "allowed_token_ids", "logprob_token_ids", "logit_bias"):
+            checks.token_ids(field, list(getattr(params, field) or ()), vocab_size)
+        if params.stop:
+            self.parser.require_tokenizer("stop", "use stop_token_ids")
+        stop_ids = set(params.stop_token_ids or ())
+        bans = Bans(params, vocab_size, stop_ids | self._eos_ids, self._bad_word_ids(params))
+        top = None if params.logprobs is None else self.top_count("logprobs", params.logprobs)
+        if params.samples > params.n:
+            if not self._args.logprobs_mode.endswith("logprobs"):
+                raise InvalidInputError("best_of ranks by logprob, and logprobs_mode gives logits: use n.", "best_of")
+            top = top or 0
+        room = self.parser.max_model_len - len(prompt)
+        plan = SamplingPlan(
+            params=params,
+            seed=preparation.once(lambda: self._seeds.getrandbits(64)) if params.seed is None else params.seed,
+            max_tokens=room if params.max_tokens is None else min(params.max_tokens, room),
+            eos_id=None if params.ignore_eos else self._eos_id,
+            ending_ids=frozenset(stop_ids if params.ignore_eos else stop_ids | self._eos_ids),
+            top_logprobs=0 if params.logprob_token_ids else top,
+            logprobs_mode=self._args.logprobs_mode,
+        )
+        guide = None if grammar is None else self._guide(grammar, plan.ending_ids, bans)
+        return (Beam if params.use_beam_search else Sampler)(plan, Adjustments(params, prompt, bans), guide)
+
+    def grammars(self) -> "Grammars":
+        """The vocabulary is indexed when the first grammar comes."""
+        from spanwise.readouts.grammars import Grammars
+
+        self.parser.require_tokenizer("structured_outputs", "use allowed_token_ids")
+        detokenizer = cast(Detokenizer, self.detokenizer)
+        vocab_size = self._shape.vocab_size
+        with self._grammars_lock:
+            if self._grammars is None:
+                # The bytes are the detokenizer's, so a grammar judges exactly the text that is returned.
+                pieces = [detokenizer.bytes_of(token) for token in range(vocab_size)]
+                controls = {name: id for name, id in detokenizer.control_ids().items() if id < vocab_size}
+                for name, token in controls.items():
+                    pieces[token] = name.encode()
+                self._grammars = Grammars(pieces, controls)
+            return self._grammars
+
+    def _guide(self, grammar: "Grammar", ending_ids: frozenset[int], bans: Bans) -> "Guide":
+        from spanwise.readouts.grammars import Guide
+
+        guide = Guide(self.grammars(), grammar, ending_ids)
+        # NumPy's, as PyTorch would start a second pool of threads beside the engine's.
+        first = np.zeros(self._shape.vocab_size, np.float32)
+        guide.apply(torch.from_numpy(first))
+        first[bans.banned_after([])] = -math.inf
+        if first[bans.allowed or slice(None)].max() < 0:
+            message = "The request's stop ids and bans rule out every token that structured_outputs can start with."
+            raise InvalidInputError(f"{message} Relax one.", "structured_outputs")
+        return guide
+
+    def _bad_word_ids(self, params: SamplingParams) -> list[list[int]]:
+        if not params.bad_words:
+            return []
+        tokenizer = self.parser.require_tokenizer("bad_words", "use logit_bias")
+        forms = {form for word in params.bad_words for form in (word.lstrip(), " " + word.lstrip(), word) if form}
+        words = [tokenizer.encode(form, add_special_tokens=False) for form in sorted(forms)]
+        return [checks.token_ids("bad_words", ids, self._shape.vocab_size) for ids in words if ids]
+
+    def top_count(self, field: str, asked: int) -> int:
+        vocab_size, cap = self._shape.vocab_size, self._args.max_logprobs
+        count = vocab_size if asked == -1 else asked
+        if cap != -1 and count > cap:
+            raise InvalidInputError(f"{field} asks for {count} tokens: ask for {cap} or raise max_logprobs.", field)
+        return min(count, vocab_size)

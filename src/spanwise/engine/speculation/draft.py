@@ -1,0 +1,138 @@
+"""Guesses with a smaller model, which has a runner, a scheduler and blocks of its own."""
+
+from dataclasses import replace
+
+from spanwise.config import Capacity
+from spanwise.core.errors import CheckpointError, InvalidInputError
+from spanwise.core.sequence import Sequence
+from spanwise.core.span import Prompt, Tokens
+from spanwise.engine.scheduler import Scheduler
+from spanwise.engine.speculation.config import SpeculativeConfig
+from spanwise.engine.speculation.proposer import Proposer
+from spanwise.loading.loader import LoadedModel, load_model
+from spanwise.options import EngineArgs
+from spanwise.readouts.sampling import Sampler
+from spanwise.runner.runner import Runner
+
+SHARED_OPTIONS = ("download_dir", "hf_token", "load_format", "skip_tokenizer_init", "dtype", "kv_cache_dtype", "device")
+
+
+class DraftModelProposer(Proposer):
+    """Each sequence has a shadow, made of those of its positions that have token ids."""
+
+    def __init__(
+        self, config: SpeculativeConfig, args: EngineArgs, target: LoadedModel, draft: LoadedModel, capacity: Capacity
+    ) -> None:
+        length = min(capacity.max_model_len, draft.shape.max_positions, config.max_model_len or capacity.max_model_len)
+        blocks = min(capacity.blocks, config.disable_by_batch_size * -(-length // capacity.block_size))
+        own = replace(
+            _draft_args(config, args),
+            block_size=capacity.block_size,
+            enable_prefix_caching=capacity.prefix_caching,
+            max_num_batched_tokens=capacity.max_num_batched_tokens,
+            max_num_seqs=capacity.max_num_seqs,
+            max_model_len=length,
+            num_gpu_blocks_override=blocks,
+        )
+        self._runner = Runner(draft, own)
+        self._capacity = self._runner.capacity
+        self._vocab_size = min(draft.shape.vocab_size, target.shape.vocab_size)
+        self.reset()
+
+    def propose(self, wanted: dict[Sequence, int]) -> None:
+        drafting = {shadow: sequence for sequence in wanted if (shadow := self._follow(sequence)) is not None}
+        while drafting:
+            step, stepped = self.scheduler.schedule()
+            self._runner.execute(step)
+            ready = [shadow for shadow in stepped if shadow in drafting and shadow.num_computed == len(shadow)]
+            tokens = self._draw([(shadow, drafting[shadow]) for shadow in ready])
+            # One that is still catching up has had its budget, and the target must not wait for more.
+            goes_on = len(ready) == len(drafting)
+            for shadow, token in zip(ready, tokens, strict=True):
+                sequence = drafting.pop(shadow)
+                if 0 <= token < self._vocab_size:
+                    sequence.draft_ids.append(token)
+                    if (
+                        goes_on
+                        and len(sequence.draft_ids) < wanted[sequence]
+                        and len(shadow) < self._capacity.max_model_len
+                    ):
+                        shadow.output_ids.append(token)
+                        drafting[shadow] = sequence
+            if not goes_on:
+                break
+
+    def forget(self, sequence: Sequence) -> None:
+        if (known := self._shadows.pop(sequence, None)) is not None:
+            self.scheduler.remove(known[0])
+
+    def reset(self) -> None:
+        self.scheduler = Scheduler(self._capacity)
+        self._shadows: dict[Sequence, tuple[Sequence, int]] = {}
+        """Each with how many of its output tokens are known to be right."""
+
+    def _follow(self, sequence: Sequence) -> Sequence | None:
+        """Its shadow, rid of wrong guesses and given the new tokens; or None if that would outgrow the context."""
+        if sequence not in self._shadows:
+            ids = self._readable([token for token in sequence.prompt.token_ids if token is not None])
+            prompt = Prompt((Tokens(tuple(ids)),) if ids else (), cache_salt=sequence.prompt.cache_salt)
+            ranking = sequence.request_id, sequence.index, sequence.priority, sequence.arrival
+            self._shadows[sequence] = Sequence(prompt, [], *ranking, reads_cache=sequence.reads_cache), 0
+            self.scheduler.add(self._shadows[sequence][0])
+        shadow, agreed = self._shadows[sequence]
+        if len(shadow.prompt) + len(sequence.output_ids) > self._capacity.max_model_len:
+            self.scheduler.remove(shadow)
+            return None
+        for guessed, token in zip(shadow.output_ids[agreed:], sequence.output_ids[agreed:], strict=False):
+            if guessed != token:
+                break
+            agreed += 1
+        self.scheduler.rewind(shadow, len(shadow.prompt) + agreed)
+        shadow.output_ids[agreed:] = self._readable(sequence.output_ids[agreed:])
+        self._shadows[sequence] = shadow, len(shadow.output_ids)
+        return shadow
+
+    def _readable(self, ids: list[int]) -> list[int]:
+        """The target's output layer may be padded further than the draft's."""
+        return [token if token < self._vocab_size else 0 for token in ids]
+
+    def _draw(self, pairs: list[tuple[Sequence, Sequence]]) -> list[int]:
+        """With the target's own uniform numbers, so that the two pick alike wherever they predict alike."""
+        if not pairs:
+            return []
+        runner = self._runner
+        draws = [Sampler.of(sequence).draw(sequence, len(sequence.draft_ids)) for _, sequence in pairs]
+        states = runner.states([(shadow, range(len(shadow) - 1, len(shadow))) for shadow, _ in pairs])
+        return [token for rows, logits in runner.logits(states) for token in runner.sample(logits, draws[rows])]
+
+
+def _draft_args(config: SpeculativeConfig, args: EngineArgs) -> EngineArgs:
+    return EngineArgs(
+        str(config.model),
+        revision=config.revision,
+        quantization=config.quantization,
+        enforce_eager=config.enforce_eager or args.enforce_eager,
+        **{name: getattr(args, name) for name in SHARED_OPTIONS},
+    )
+
+
+def load_draft(config: SpeculativeConfig, target_args: EngineArgs, target: LoadedModel) -> LoadedModel:
+    args = _draft_args(config, target_args)
+    try:
+        draft = load_model(args)
+    except CheckpointError:  # it needs no tokenizer of its own, and any other fault will come again
+        draft = load_model(replace(args, skip_tokenizer_init=True))
+    if not (draft.shape.causal and hasattr(draft.model, "head")):
+        message = f"The draft model {args.model} cannot generate text: name a decoder with an output layer."
+        raise InvalidInputError(message, "speculative_config")
+    if draft.tokenizer is None or target.tokenizer is None:
+        agrees = draft.shape.vocab_size == target.shape.vocab_size
+    else:
+        agrees = draft.tokenizer.get_vocab() == target.tokenizer.get_vocab()
+    if not agrees:
+        raise InvalidInputError(
+            f"The draft model {args.model} has another vocabulary than the target ({draft.shape.vocab_size} tokens "
+            f'against {target.shape.vocab_size}): name one with the same tokenizer, or use the method "ngram".',
+            "speculative_config",
+        )
+    return draft

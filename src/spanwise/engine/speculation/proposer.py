@@ -1,0 +1,18 @@
+"""What a way of guessing provides."""
+
+from abc import ABC, abstractmethod
+
+from spanwise.core.sequence import Sequence
+
+
+class Proposer(ABC):
+    @abstractmethod
+    def propose(self, wanted: dict[Sequence, int]) -> None:
+        """Gives each sequence up to so many `draft_ids`. No guess can change a result."""
+
+    @abstractmethod
+    def forget(self, sequence: Sequence) -> None: ...
+
+    @abstractmethod
+    def reset(self) -> None:
+        """Forgets every sequence and prefix, in whatever state an interrupt left them."""

@@ -1,0 +1,63 @@
+"""One step in the making: its token budget, and who has a place in it."""
+
+from spanwise.config import Capacity
+from spanwise.core.sequence import Sequence
+
+SECONDS_A_ROW = 0.001  # of Python, so that a whole budget's worth stalls nobody for long
+DECODE_ATTENTION = 2  # times a prefill row's, which shares its reading of the KV cache with its neighbours
+LOOKUPS_A_ROW = 8  # blocks that are hashed and found in the prefix cache
+
+
+class StepPlan:
+    """The budget is in rows of the forward pass, and readouts are charged to it for what they have left to read.
+
+    While groups share the engine, each also pays for its attention, its cache lookups and its time in Python. Those
+    can take many times as long as its rows, and would be everyone's wait.
+    """
+
+    def __init__(self, capacity: Capacity, slots: list[Sequence], running: set[Sequence]) -> None:
+        """`slots` are the sequences that may take part, in the queue's order."""
+        self.slots = {sequence: place for place, sequence in enumerate(slots)}
+        self.starts: dict[Sequence, int] = {}
+        """Those that are in the step, each with its first position in it."""
+        self.copies: list[tuple[int, int]] = []
+        self.left: float = capacity.max_num_batched_tokens
+        groups = len({sequence.group for sequence in slots})
+        self.is_shared, self.share = groups > 1, capacity.max_num_batched_tokens / (groups + 1)
+        """A share of the budget: there is one for each group's decoding, and one for prefill."""
+        self._break_even, self._running = capacity.attention_break_even, running
+        self._victims: list[Sequence] | None = None
+        self._first_blocked = len(slots)
+
+    def charge_decode(self, sequence: Sequence) -> None:
+        """Never more than a share, so that every group's first sequence has a row in every step."""
+        cost = 1 + DECODE_ATTENTION * sequence.num_computed / self._break_even + sequence.overhead / SECONDS_A_ROW
+        self.left -= max(1, min(cost, self.share)) if self.is_shared else 1
+
+    def charge_prefill(self, sequence: Sequence, blocks_found: int) -> tuple[int, float]:
+        """Gives how many of its positions the step computes, and what it was charged."""
+        gap, row_cost = (
+            len(sequence) - sequence.num_computed,
+            1 + self.is_shared * sequence.num_computed / self._break_even,
+        )
+        length = min(gap, max(1, int(self.left / row_cost))) if sequence.causal else gap
+        cost = max(1, length) * row_cost + sum(readout.backlog(sequence, length) for readout in sequence.readouts)
+        if self.is_shared:
+            cost += blocks_found / LOOKUPS_A_ROW + (length == gap) * sequence.overhead / SECONDS_A_ROW
+        self.left -= cost
+        return length, cost
+
+    def may_start(self, sequence: Sequence) -> bool:
+        """Not if one ahead of it is short of blocks, and would soon take its own."""
+        return self.slots[sequence] < self._first_blocked
+
+    def victim_for(self, sequence: Sequence) -> Sequence | None:
+        """The last in the queue that holds blocks and is not in the step, if that is behind this one."""
+        if self._victims is None:
+            self._victims = [*self.slots, *sorted(self._running - self.slots.keys(), key=lambda each: each.sort_key)]
+        victims, place = self._victims, self.slots[sequence]
+        while len(victims) > place + 1:
+            if (victim := victims.pop()) in self._running and victim not in self.starts:
+                return victim
+        self._first_blocked = min(self._first_blocked, place)
+        return None

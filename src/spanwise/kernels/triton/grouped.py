@@ -1,0 +1,133 @@
+"""Products with the matrices that rows pick. The host never learns the picks, so a graph can hold them."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple, cast
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import tensor as Value
+
+from spanwise.kernels.triton import packing
+from spanwise.kernels.triton.launching import launch, tiles, upload
+from spanwise.kernels.triton.linear import MEDIUM, SMALL, settings_of
+from spanwise.kernels.triton.packing import DeviceMatrix
+from spanwise.kernels.triton.tiles import DEPTH_UNIT, OUTPUT_UNIT, finish, multiply
+
+ALIGNMENT = tl.constexpr(16)
+"""Elements. Every allocation starts at such a multiple, and a table counts in them so that the compiler knows."""
+FIELDS = tl.constexpr(9)
+SCANNED_AT_ONCE = 1024
+
+
+class Table(NamedTuple):
+    """Matrices that one variant of the kernel can read. It keeps none of them alive."""
+
+    entries: Tensor
+    """For each: its number, three sizes, and where its tensors lie from those of the first."""
+    first: int
+    max_outputs: int
+    input_unit: int
+
+
+def tables_of(matrices: Sequence[DeviceMatrix | None], device: torch.device) -> list[Table]:
+    kinds = defaultdict(list)
+    for number, matrix in enumerate(matrices):
+        if matrix is not None:
+            dtypes = (None if tensor is None else tensor.dtype for tensor in (*matrix.tensors, matrix.bias))
+            kinds[matrix.bits, matrix.activation, matrix.gated, *dtypes].append((number, matrix))
+    return [_table(alike, device) for alike in kinds.values()]
+
+
+def grouped_matmul(
+    x: Tensor,
+    matrices: Sequence[DeviceMatrix | None],
+    tables: list[Table],
+    choices: Tensor,
+    width: int,
+    split: bool,
+    exact: bool,
+) -> Tensor:
+    rows, top_k = len(x), choices.numel() // len(x)
+    out = x.new_zeros(rows, top_k * width)
+    members, counts = choices.new_empty(len(matrices), rows), choices.new_empty(len(matrices))
+    launch(_find_members, (len(matrices),), choices, members, counts, rows, top_k, SCANNED_AT_ONCE)
+    tile = SMALL if rows * top_k <= SMALL.rows * len(matrices) else MEDIUM
+    for table in tables:
+        first = cast(DeviceMatrix, matrices[table.first])
+        launch(
+            _grouped_matmul,
+            (tiles(rows, tile.rows), tiles(table.max_outputs, tile.outputs), len(table.entries)),
+            *(x, *first.tensors, first.bias, out, table.entries, members, counts, rows, width),
+            *((x.shape[1] // top_k, 1) if split else (x.shape[1], top_k)),
+            INPUT_UNIT=table.input_unit,
+            **settings_of(first, tile, exact),
+        )
+    return out
+
+
+def _table(alike: list[tuple[int, DeviceMatrix]], device: torch.device) -> Table:
+    unit = 1 if any(matrix.inputs % ALIGNMENT.value for _, matrix in alike) else ALIGNMENT.value
+    sizes = [(number, each.outputs, each.inputs // unit, each.depth // packing.DEPTH_UNIT) for number, each in alike]
+    places = np.array([[_place(tensor) for tensor in (*each.tensors, each.bias)] for _, each in alike], np.int64)
+    entries = np.concatenate([np.array(sizes, np.int64), places - places[0]], axis=1)
+    return Table(upload(entries, device), alike[0][0], max(each.outputs for _, each in alike), unit)
+
+
+def _place(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else int(tensor.data_ptr() // (tensor.element_size() * ALIGNMENT.value))
+
+
+@triton.jit(do_not_specialize=["choices", "row_count"])
+def _find_members(
+    choices: Value, members: Value, counts: Value, row_count: Value, top_k: Value, SCANNED: tl.constexpr
+) -> None:
+    """Lists the picks that fall on one matrix."""
+    number, count = tl.program_id(0), 0
+    for start in range(0, row_count * top_k, SCANNED):
+        places = start + tl.arange(0, SCANNED)
+        found = (tl.load(choices + places, places < row_count * top_k, -1) == number).to(tl.int32)
+        tl.store(members + number * row_count + count + tl.cumsum(found, 0) - 1, places, found == 1)
+        count += tl.sum(found)
+    tl.store(counts + number, count)
+
+
+@triton.jit
+def _moved(pointer: Value, distance: Value) -> Value:
+    return pointer + tl.load(distance) * ALIGNMENT
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def _grouped_matmul(
+    x: Value, values: Value, scales: Value, zeros: Value, order: Value, bias: Value, out: Value, entries: Value,
+    members: Value, counts: Value, row_count: Value, width: Value, stride: Value, picks_an_input: Value,
+    INPUT_UNIT: tl.constexpr, BITS: tl.constexpr, TYPE: tl.constexpr, EXACT: tl.constexpr, ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr,
+) -> None:  # fmt: skip
+    entry, first, tile = entries + tl.program_id(2) * FIELDS, tl.program_id(0) * ROWS, tl.program_id(1)
+    number, count = tl.load(entry), tl.load(entry + 1).to(tl.int32)
+    member_count = tl.load(counts + number)
+    if (first >= member_count) | (tile * OUTPUTS >= count):
+        return
+    inputs, depth = tl.load(entry + 2).to(tl.int32) * INPUT_UNIT, tl.load(entry + 3).to(tl.int32) * DEPTH_UNIT
+    values = _moved(values, entry + 4)
+    if scales is not None:
+        scales = _moved(scales, entry + 5)
+    if zeros is not None:
+        zeros = _moved(zeros, entry + 6)
+    if order is not None:
+        order = _moved(order, entry + 7)
+    if bias is not None:
+        bias = _moved(bias, entry + 8)
+    live = first + tl.arange(0, ROWS) < member_count
+    picked = tl.load(members + number * row_count + first + tl.arange(0, ROWS), live, 0).to(tl.int64)
+    outputs = tile.to(tl.int64) * OUTPUTS + tl.arange(0, OUTPUTS)
+    pitch = (count + OUTPUT_UNIT - 1) // OUTPUT_UNIT * OUTPUT_UNIT
+    starts = x + picked // picks_an_input * stride
+    total = multiply(
+        starts, live, values, scales, zeros, order, outputs, pitch, depth, inputs, 0, depth, BITS, TYPE, EXACT
+    )
+    finish(tl.trans(total), bias, None, None, out, picked, live, tile, count, width, ACTIVATION, GATED)

@@ -1,0 +1,288 @@
+"""The offline interface."""
+
+import functools
+import itertools
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from types import TracebackType
+from typing import Any, Self, TypeVar
+
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from spanwise.beam_search import BeamSearchOutput, BeamSearchSequence
+from spanwise.core.errors import InvalidInputError
+from spanwise.engine.engine import Engine
+from spanwise.engine.request import Request
+from spanwise.engine.scoring import Scoring
+from spanwise.inputs import PromptType
+from spanwise.kernels.memory import release_gpu_memory
+from spanwise.lora.request import LoRARequest
+from spanwise.options import EngineArgs
+from spanwise.outputs import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    PoolingOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringRequestOutput,
+)
+from spanwise.pooling_params import PoolingParams
+from spanwise.prompts.chat.conversation import Conversation
+from spanwise.prompts.chat.template import template_source
+from spanwise.prompts.parser import split_prompts
+from spanwise.prompts.tokenizers.tokenizer import Tokenizer
+from spanwise.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
+from spanwise.utils import checks
+
+R = TypeVar("R", bound=Request)
+
+
+class LLM:
+    """A loaded model. `model` is a Hub name or a folder, and the keywords are those of `EngineArgs`."""
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self._loaded: Engine | None = Engine(EngineArgs(model, **options))  # type: ignore[arg-type]
+        self._ids = itertools.count()
+        self._turn = threading.Lock()
+        self._callers: set[int] = set()
+
+    def generate(
+        self,
+        prompts: PromptType | Sequence[PromptType] | None = None,
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        prompt_embeds: Tensor | Sequence[Tensor] | None = None,
+        prompt_token_ids: list[int] | list[list[int]] | None = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+        priority: int | Sequence[int] | None = None,
+        tokenization_kwargs: dict[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Completes the prompts as one batch, and gives their results in order.
+
+        Parameters and priorities are one for all or one for each; a lower priority runs first.
+        If any prompt is invalid, this raises `ValueError` and runs none.
+        """
+        batch = _gather(prompts, prompt_embeds=prompt_embeds, prompt_token_ids=prompt_token_ids)
+        options = priority, tokenization_kwargs, lora_request
+        requests = self._requests(
+            self._engine.input_processor.request, batch, ("sampling_params", sampling_params), *options
+        )
+        for request in requests:
+            request.params.output_kind = RequestOutputKind.FINAL_ONLY
+        return self._run(requests, use_tqdm)
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]] | Sequence[Sequence[Mapping[str, Any]]],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+        chat_template_content_format: str = "auto",
+        mm_processor_kwargs: dict[str, Any] | None = None,
+        **options: Any,
+    ) -> list[RequestOutput]:
+        """Answers one conversation or a list of them. Other keywords are those of `generate`."""
+        checks.choice("chat_template_content_format", chat_template_content_format, ("auto", "string", "openai"))
+        items = checks.items("messages", messages, "messages, or of conversations")
+        template, variables = template_source(chat_template), chat_template_kwargs or {}
+        conversations: list[Any] = [
+            Conversation(conversation, template, add_generation_prompt, continue_final_message, tools, variables)
+            for conversation in (items if items and isinstance(items[0], list | tuple) else [items])
+        ]
+        conversations = [{"prompt": each, "mm_processor_kwargs": mm_processor_kwargs} for each in conversations]
+        return self.generate(conversations, sampling_params, **options)
+
+    def beam_search(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        params: BeamSearchParams | Sequence[BeamSearchParams],
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+        use_tqdm: bool | Callable[..., Any] = False,
+    ) -> list[BeamSearchOutput]:
+        """Each prompt's best continuations. For penalties and the rest, use `SamplingParams(use_beam_search=True)`."""
+        input_processor, batch, searches = self._engine.input_processor, split_prompts(prompts), []
+        for each in _for_each("params", params, len(batch)):
+            if not isinstance(each, BeamSearchParams):
+                raise checks.invalid("params", "a BeamSearchParams", each)
+            searches.append(search := each.as_sampling_params())
+            search.logprobs, search.skip_special_tokens = min(2 * search.width, input_processor.max_logprobs), False
+        results = self.generate(batch, searches, lora_request=lora_request, use_tqdm=use_tqdm)
+        return [_as_beams(result, input_processor.parser.tokenizer) for result in results]
+
+    def encode(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        *,
+        pooling_task: str | None = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+        priority: int | Sequence[int] | None = None,
+        truncate_prompt_tokens: int | None = None,
+        tokenization_kwargs: dict[str, Any] | None = None,
+    ) -> list[PoolingRequestOutput[PoolingOutput]]:
+        """A tensor for each prompt, in `.outputs.data`. Without a task, it is the model's own."""
+        tokenization = tokenization_kwargs or {}
+        if truncate_prompt_tokens is not None:
+            tokenization = {"truncate_prompt_tokens": truncate_prompt_tokens, **tokenization}
+        build = functools.partial(self._engine.input_processor.pooling_request, task=pooling_task)
+        options = ("pooling_params", pooling_params), priority, tokenization, lora_request
+        return self._run(self._requests(build, split_prompts(prompts), *options), use_tqdm)
+
+    def embed(self, prompts: PromptType | Sequence[PromptType], **options: Any) -> list[EmbeddingRequestOutput]:
+        """A vector for each prompt, in `.outputs.embedding`. The keywords are those of `encode`."""
+        results = self.encode(prompts, pooling_task="embed", **options)
+        return [EmbeddingRequestOutput.of(r, EmbeddingOutput(r.outputs.data.tolist())) for r in results]
+
+    def classify(self, prompts: PromptType | Sequence[PromptType], **options: Any) -> list[ClassificationRequestOutput]:
+        """Each label's probability, in `.outputs.probs`."""
+        results = self.encode(prompts, pooling_task="classify", **options)
+        return [ClassificationRequestOutput.of(r, ClassificationOutput(r.outputs.data.tolist())) for r in results]
+
+    def reward(
+        self, prompts: PromptType | Sequence[PromptType], **options: Any
+    ) -> list[PoolingRequestOutput[PoolingOutput]]:
+        """The head's output at every position."""
+        return self.encode(prompts, pooling_task="token_classify", **options)
+
+    def score(
+        self, data_1: PromptType | Sequence[PromptType], data_2: PromptType | Sequence[PromptType], **options: Any
+    ) -> list[ScoringRequestOutput]:
+        """How well each pair matches, in `.outputs.score`: one with one, one with many, or many with as many."""
+        scoring = Scoring(self._engine.input_processor.pooler, split_prompts(data_1), split_prompts(data_2))
+        for name in options.keys() & {"pooling_params", "priority"}:
+            options[name] = scoring.for_prompts(
+                _for_each(name, options[name] or (0 if name == "priority" else None), scoring.pairs)
+            )
+        return scoring.combine(self.encode(scoring.prompts, pooling_task=scoring.task, **options))
+
+    def embed_tokens(self, text_or_ids: str | Sequence[int] | Tensor, *, add_special_tokens: bool = True) -> Tensor:
+        """The model's input embeddings, as float32 `[tokens, hidden size]`.
+
+        As a prompt, they give exactly the text's result. For the middle of one, turn special tokens off.
+        """
+        return self._engine.embed_tokens(text_or_ids, add_special_tokens)
+
+    def get_tokenizer(self) -> Tokenizer:
+        return self._engine.input_processor.parser.require_tokenizer("get_tokenizer")
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What `generate` uses when given none: the checkpoint's generation_config.json."""
+        return SamplingParams(**self._engine.input_processor.defaults)
+
+    def reset_prefix_cache(self) -> bool:
+        with self._take_turn():
+            self._engine.forget_prefixes()
+        return True
+
+    def close(self) -> None:
+        """Frees the weights and the cache."""
+        with self._take_turn():
+            engine, self._loaded = self._loaded, None
+            if engine is not None:
+                engine.close()
+                del engine
+                release_gpu_memory()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.close()
+
+    @property
+    def _engine(self) -> Engine:
+        if self._loaded is None:
+            raise RuntimeError("This LLM is closed: make a new one.")
+        return self._loaded
+
+    def _requests(
+        self,
+        build: Callable[..., R],
+        batch: list[Any],
+        params: tuple[str, Any],
+        priority: Any,
+        tokenization: Any,
+        adapter: Any,
+    ) -> list[R]:
+        given = params, ("priority", priority or 0), ("lora_request", adapter)
+        rows = zip(batch, *(_for_each(field, value, len(batch)) for field, value in given), strict=True)
+        requests = []
+        for index, (prompt, own_params, own_priority, own_adapter) in enumerate(rows):
+            try:
+                requests.append(
+                    build(str(next(self._ids)), prompt, own_params, own_priority, tokenization, own_adapter)
+                )
+            except InvalidInputError as error:
+                raise InvalidInputError(f"Prompt {index}: {error}", error.field) if len(batch) > 1 else error from None
+        return requests
+
+    def _run(self, requests: list[R], use_tqdm: bool | Callable[..., Any]) -> list[Any]:
+        """Empties `requests`, so that each is freed as it ends, with the rows of its images."""
+        by_id, tokens = {request.id: request for request in requests}, 0
+        results = dict.fromkeys(by_id)
+        requests.clear()
+        bar = (use_tqdm if callable(use_tqdm) else tqdm)(total=len(by_id), unit="prompt", disable=not use_tqdm)
+        with bar, self._take_turn(), closing(self._engine.run(by_id.values())) as outputs:
+            for output in outputs:
+                results[output.request_id] = output
+                tokens += by_id.pop(output.request_id).generated
+                if use_tqdm and tokens and (seconds := bar.format_dict["elapsed"]):
+                    bar.set_postfix_str(f"{tokens / seconds:.0f} tokens/s", refresh=False)
+                bar.update()
+        return list(results.values())
+
+    @contextmanager
+    def _take_turn(self) -> Iterator[None]:
+        if (caller := threading.get_ident()) in self._callers:
+            raise RuntimeError("A logits processor cannot call the LLM that it runs in: load a second one.")
+        try:
+            self._callers.add(caller)
+            with self._turn:
+                yield
+        finally:
+            self._callers.discard(caller)
+
+
+def _as_beams(result: RequestOutput, tokenizer: Tokenizer | None) -> BeamSearchOutput:
+    opening = None if tokenizer is None else tokenizer.decode(result.prompt_token_ids)
+    return BeamSearchOutput(
+        [
+            BeamSearchSequence(
+                tokens=[*result.prompt_token_ids, *output.token_ids],
+                logprobs=output.logprobs or [],
+                lora_request=result.lora_request,
+                cum_logprob=output.cumulative_logprob or 0.0,
+                text=None if opening is None else opening + output.text,
+                finish_reason=output.finish_reason,
+                stop_reason=output.stop_reason,
+            )
+            for output in result.outputs
+        ]
+    )
+
+
+def _gather(prompts: Any, **keywords: Any) -> list[Any]:
+    given = {name: value for name, value in {"prompts": prompts, **keywords}.items() if value is not None}
+    if len(given) != 1:
+        raise InvalidInputError("Pass exactly one of prompts, prompt_embeds and prompt_token_ids.", "prompts")
+    ((name, value),) = given.items()
+    return [prompt if name == "prompts" else {name: prompt} for prompt in split_prompts(value)]
+
+
+def _for_each(field: str, value: Any, count: int) -> list[Any]:
+    if not isinstance(value, list | tuple):
+        return [value] * count
+    if len(value) != count:
+        raise InvalidInputError(f"{field} has {len(value)} items for {count} prompts: pass one, or one each.", field)
+    return list(value)

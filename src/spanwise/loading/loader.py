@@ -1,0 +1,174 @@
+"""From a model's name to its weights on the kernels, its tokenizer and its defaults."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from spanwise.config import ModelShape
+from spanwise.core.errors import CheckpointError, InvalidInputError
+from spanwise.kernels.interface import Kernels
+from spanwise.kernels.memory import gpu_bytes_held
+from spanwise.kernels.selection import select_kernels
+from spanwise.layers.lora import LoRAContext
+from spanwise.layers.shard import Shard
+from spanwise.layers.weights import Weights
+from spanwise.loading.capacity import context_length
+from spanwise.loading.checkpoint import Checkpoint, DummyCheckpoint
+from spanwise.loading.hub import TOKENIZER_FILES, VOCABULARY_FILES, ModelFiles
+from spanwise.loading.peft import AdapterStore
+from spanwise.loading.pooler import Pooler, build_pooler
+from spanwise.loading.quantised import QuantisedCheckpoint, Scheme
+from spanwise.loading.registry import pack_all
+from spanwise.loading.sentence_transformers import SentenceModules
+from spanwise.loading.sharding import check_split
+from spanwise.models.model import Model
+from spanwise.models.registry import family_of
+from spanwise.options import EngineArgs
+from spanwise.prompts.chat.template import template_source
+from spanwise.prompts.tokenizers.glm import GlmTokenizer
+from spanwise.prompts.tokenizers.tokenizer import Tokenizer
+from spanwise.utils.files import read_json
+
+OLDER_SCHEME_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+CONFIG_FILES = ("config.json", "generation_config.json", "preprocessor_config.json", *OLDER_SCHEME_FILES)
+SAMPLING_DEFAULTS = (
+    *("temperature", "top_p", "top_k", "min_p", "skip_special_tokens"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
+
+
+@dataclass(frozen=True)
+class GenerationConfig:
+    eos_ids: tuple[int, ...]
+    defaults: dict[str, Any]
+    """Keywords of `SamplingParams`."""
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    model: Model
+    config: dict[str, Any]
+    pooler: Pooler
+    shape: ModelShape
+    kernels: Kernels[Any]
+    tokenizer: Tokenizer | None
+    generation: GenerationConfig
+    lora: LoRAContext
+    adapters: AdapterStore
+    gpu_bytes: int
+    """What loading it took of a GPU."""
+
+
+def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
+    """Everything that can be refused cheaply is checked before the weights are fetched.
+
+    Under tensor parallelism, a rank gives its `shard` and holds only that, and the caller holds the rest.
+    """
+    kernels = select_kernels(allow_low_precision=not args.exact, device=args.device)
+    held_before = gpu_bytes_held(kernels.device)
+    files = ModelFiles(args.model, args.revision, args.download_dir, args.hf_token)
+    folder = files.fetch([*CONFIG_FILES, *SentenceModules.FILES])
+    config = _read_config(folder, args)
+    family = family_of(config, args.model_impl)
+    try:
+        shape = family.shape(config)
+        scheme = Scheme(config["quantization_config"]) if config.get("quantization_config") else None
+    except InvalidInputError as error:
+        raise CheckpointError(f"{args.model} cannot be run. In its config.json, {error}") from error
+    _check_quantization(args, scheme)
+    context_length(args, shape)
+    check_split(args, shape)
+    generation = _read_generation_config(folder, config, args)
+    modules = SentenceModules(files, folder)
+    tokenizer = None
+    if family.reads_text and not args.skip_tokenizer_init:
+        tokenizer = _load_tokenizer(files, args, config.get("model_type", ""), modules.lower_case)
+    if limit := modules.sentence_limit(tokenizer):
+        shape = replace(shape, default_positions=min(limit, shape.max_positions))
+
+    def weights(subfolder: str = "") -> Weights:
+        if args.load_format == "dummy":
+            return Weights(kernels, DummyCheckpoint(config), bits=scheme.bits[0] if scheme else args.bits)
+        checkpoint = Checkpoint(files, args.load_format, subfolder, in_parts=shard is not None)
+        return Weights(kernels, QuantisedCheckpoint(checkpoint, scheme) if scheme else checkpoint, bits=args.bits)
+
+    root = weights()
+    if args.tensor_parallel_size > 1:  # the caller lists a rank's matrices, to know its adapters' shapes
+        root = replace(root, shard=shard or Shard(0, args.tensor_parallel_size, lambda sums: None))
+    model = family(config, root)
+    own = [matrix for matrix in root.listed if matrix.is_shard == (shard is not None)]
+    shares_memory = shard is None and kernels.device.type == "cpu" and not args.ranks_are_actors
+    others = [matrix for matrix in root.listed if matrix.is_shard] * args.tensor_parallel_size if shares_memory else []
+    pack_all(args.model, own, root.bits, kernels.device, others, may_quantise=scheme is None)
+    if kernels.attention_dtype(torch.float16) == torch.bfloat16:
+        shape = replace(shape, wide_cache=True)
+    pooler = build_pooler(model, shape, config, args, modules, weights)
+    adapters = AdapterStore(args, shape, root.lora)
+    taken = max(0, gpu_bytes_held(kernels.device) - held_before)
+    return LoadedModel(model, config, pooler, shape, kernels, tokenizer, generation, root.lora, adapters, taken)
+
+
+def _check_quantization(args: EngineArgs, scheme: Scheme | None) -> None:
+    if scheme is not None:
+        scheme.check_asked(args.quantization)
+    elif args.quantization and not args.bits:
+        message = (
+            f'quantization is {args.quantization!r}, and {args.model} is not such a checkpoint: use "int8" or "int4".'
+        )
+        raise InvalidInputError(message, "quantization")
+
+
+class _EditableConfig(SimpleNamespace):
+    """What a function in `hf_overrides` gets, in place of Transformers' config."""
+
+    def update(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields)
+
+
+def _read_config(folder: Path, args: EngineArgs) -> dict[str, Any]:
+    if not (config := read_json(folder / "config.json")):
+        raise CheckpointError(f"{args.model} has no config.json: name a checkpoint in Transformers' format.")
+    if callable(args.hf_overrides):
+        editable = _EditableConfig(**config)
+        config = vars(args.hf_overrides(editable) or editable)
+    else:
+        config |= args.hf_overrides or {}
+    config.setdefault("preprocessor_config", read_json(folder / "preprocessor_config.json"))
+    if "compression_config" in config:
+        config.setdefault("quantization_config", config["compression_config"])
+    for name, method in OLDER_SCHEME_FILES.items():
+        if older := read_json(folder / name):
+            named = config.get("quantization_config") or older
+            config["quantization_config"] = {"quant_method": method} | named if isinstance(named, dict) else named
+    # Some rotary scalings depend on it.
+    return config | {"max_model_len": None if args.max_model_len == -1 else args.max_model_len}
+
+
+def _load_tokenizer(model_files: ModelFiles, args: EngineArgs, model_type: str, lower_case: bool) -> Tokenizer:
+    files = model_files
+    if args.tokenizer not in (None, args.model) or args.tokenizer_revision:
+        files = ModelFiles(args.tokenizer or args.model, args.tokenizer_revision, args.download_dir, args.hf_token)
+    kind = GlmTokenizer if model_type == "chatglm" else Tokenizer
+    folder = files.fetch(TOKENIZER_FILES)
+    if not (folder / "tokenizer.json").exists() or kind is GlmTokenizer:
+        files.fetch(VOCABULARY_FILES)
+    return kind(folder, template_source(args.chat_template), model_type, lower_case)
+
+
+def _read_generation_config(folder: Path, config: dict[str, Any], args: EngineArgs) -> GenerationConfig:
+    if args.generation_config not in ("auto", "vllm"):
+        folder = Path(args.generation_config)
+        if not (folder / "generation_config.json").exists():
+            message = f'generation_config must be "auto", "vllm" or a folder with generation_config.json, not {folder}.'
+            raise InvalidInputError(message, "generation_config")
+    saved, overrides = read_json(folder / "generation_config.json"), args.override_generation_config or {}
+    eos = ({"eos_token_id": config.get("eos_token_id")} | saved | overrides)["eos_token_id"]
+    settings = ({} if args.generation_config == "vllm" else saved) | overrides
+    defaults = {name: settings.get(name) for name in SAMPLING_DEFAULTS} | {"max_tokens": settings.get("max_new_tokens")}
+    return GenerationConfig(
+        eos_ids=(eos,) if isinstance(eos, int) else tuple(eos or ()),
+        defaults={name: value for name, value in defaults.items() if value is not None},
+    )

@@ -1,0 +1,175 @@
+"""Reads checkpoints that are already quantised to integers: GPTQ, AWQ and compressed-tensors."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spanwise.core.errors import CheckpointError, InvalidInputError, unsupported
+from spanwise.kernels.formats.lazy_tensor import Integers, LazyTensor
+from spanwise.loading.checkpoint import Checkpoint
+from spanwise.utils import checks
+
+AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight outputs lies in a word
+
+
+class Scheme:
+    """A `quantization_config`, checked before any weight is fetched."""
+
+    def __init__(self, config: Any) -> None:
+        if not isinstance(config, dict):
+            raise checks.invalid("quantization_config", "a JSON object", config)
+        method = str(config.get("quant_method")).lower()
+        self.method = checks.choice("quantization_config's quant_method", method, ("gptq", "awq", "compressed-tensors"))
+        self.group_sizes = [config.get("group_size"), config.get("q_group_size")]
+        self.zero_shift, self.bits = 0, [4, 8]
+        if method == "gptq":
+            self.bits = [checks.choice("GPTQ's bits", config.get("bits", 0), (4, 8)), 4, 8]
+            layout = (
+                "marlin" if config.get("is_marlin_format") else config.get("checkpoint_format") or config.get("format")
+            )
+            self.zero_shift = checks.choice("checkpoint_format", layout or "gptq", ("gptq", "gptq_v2")) == "gptq"
+            checks.choice("pack_dtype", config.get("pack_dtype", "int32"), ["int32"])
+        elif method == "awq":
+            checks.choice("AWQ's bits", config.get("bits", config.get("w_bit")), [4])
+            checks.choice(
+                "AWQ's version", str(config.get("version") or config.get("format") or "gemm").lower(), ["gemm"]
+            )
+        else:
+            self._read_groups(config)
+
+    def check_asked(self, asked: str | None) -> None:
+        if asked is not None and asked.removesuffix("_marlin") != self.method:
+            message = (
+                f"quantization is {asked!r}, and the checkpoint is already quantised by {self.method}: leave it out."
+            )
+            raise InvalidInputError(message, "quantization")
+
+    def _read_groups(self, config: dict[str, Any]) -> None:
+        layouts = ("pack-quantized", "int-quantized", "naive-quantized", "mixed-precision")
+        checks.choice("compressed-tensors' format", config.get("format"), layouts)
+        checks.choice(
+            "sparsity_config's format", (config.get("sparsity_config") or {}).get("format", "dense"), ["dense"]
+        )
+        for name in ("kv_cache_scheme", "transform_config"):
+            if config.get(name):
+                raise unsupported(name, "use a checkpoint in which only the weights and activations are quantised")
+        schemes = [group.get("weights") or {} for group in (config.get("config_groups") or {}).values()]
+        for weights in schemes:
+            checks.choice("The weights' type", weights.get("type", "int"), ["int"])
+            checks.choice("The weights' strategy", weights.get("strategy") or "group", ("group", "channel", "tensor"))
+        self.bits = [checks.choice("num_bits", weights.get("num_bits", 8), (4, 8)) for weights in schemes] or self.bits
+        self.group_sizes = [weights.get("group_size") for weights in schemes]
+
+
+class QuantisedCheckpoint:
+    """Shows each quantised matrix under the name of its weight. Others pass through."""
+
+    def __init__(self, checkpoint: Checkpoint, scheme: Scheme) -> None:
+        self._checkpoint, self._scheme = checkpoint, scheme
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._checkpoint or (
+            name.endswith(".weight") and self._is_quantised(name.removesuffix("weight"))
+        )
+
+    def find(self, name: str, shape: tuple[int, ...]) -> LazyTensor:
+        if not name.endswith(".weight") or not self._is_quantised(stem := name.removesuffix("weight")):
+            return self._checkpoint.find(name, shape)
+        readers = {"gptq": self._gptq, "awq": self._awq, "compressed-tensors": self._compressed}
+        bits, integers = readers[self._scheme.method](stem, *shape)
+        return LazyTensor(shape, torch.float32, lambda: integers().floats(), integers=integers, bits=bits)
+
+    def _is_quantised(self, stem: str) -> bool:
+        return stem + ("weight_scale" if self._scheme.method == "compressed-tensors" else "qweight") in self._checkpoint
+
+    def _gptq(self, stem: str, outputs: int, inputs: int) -> tuple[int, Callable[[], Integers]]:
+        bits = self._bits(stem + "qweight", inputs, axis=0)
+        count = self._checkpoint.shape_of(stem + "scales")[0]
+        values = self._words(stem + "qweight", (_words(inputs, bits), outputs))
+        zeros = self._words(stem + "qzeros", (count, _words(outputs, bits)))
+        scales, groups = (
+            self._checkpoint.find(stem + "scales", (count, outputs)),
+            self._groups(stem + "g_idx", inputs, count),
+        )
+
+        def integers() -> Integers:
+            # The first format stores one less than each zero.
+            own = (_unpacked(zeros(), bits)[:, :outputs].int() + self._scheme.zero_shift) % 2**bits
+            return Integers(
+                _unpacked(values().T, bits)[:, :inputs], scales.read().T.float(), own.T.float(), groups(), bits
+            )
+
+        return bits, integers
+
+    def _awq(self, stem: str, outputs: int, inputs: int) -> tuple[int, Callable[[], Integers]]:
+        count = self._checkpoint.shape_of(stem + "scales")[0]
+        values = self._words(stem + "qweight", (inputs, _words(outputs, 4)))
+        zeros = self._words(stem + "qzeros", (count, _words(outputs, 4)))
+        scales, groups = self._checkpoint.find(stem + "scales", (count, outputs)), self._groups("", inputs, count)
+
+        def by_output(words: Tensor) -> Tensor:
+            eights: Tensor = _unpacked(words, 4).unflatten(1, (-1, 8))
+            return eights[:, :, AWQ_PLACES].flatten(1).T[:outputs]
+
+        return 4, lambda: Integers(
+            by_output(values()), scales.read().T.float(), by_output(zeros()).float(), groups(), 4
+        )
+
+    def _compressed(self, stem: str, outputs: int, inputs: int) -> tuple[int, Callable[[], Integers]]:
+        checkpoint, zero_name = self._checkpoint, stem + "weight_zero_point"
+        if is_packed := stem + "weight_packed" in checkpoint:
+            bits = self._bits(stem + "weight_packed", inputs, axis=1)
+            values = self._words(stem + "weight_packed", (outputs, _words(inputs, bits)))
+        else:
+            bits, values = 8, checkpoint.find(stem + "weight", (outputs, inputs), [torch.int8]).read
+        found = checkpoint.shape_of(stem + "weight_scale")
+        count = found[1] if len(found) == 2 else 1
+        scales = checkpoint.find(stem + "weight_scale", found if found in ((), (1,), (1, 1)) else (outputs, count))
+        groups, zeros = self._groups(stem + "weight_g_idx", inputs, count), None
+        if zero_name in checkpoint:
+            packs_zeros = is_packed and checkpoint.shape_of(zero_name) != found
+            zeros = checkpoint.find(
+                zero_name, (_words(outputs, bits), count) if packs_zeros else found, [torch.int32, torch.int8]
+            )
+
+        def integers() -> Integers:
+            middle, saved = torch.full((outputs, count), 2.0 ** (bits - 1)), zeros.read() if zeros else None
+            if saved is not None:
+                middle = middle + saved if saved.shape == found else _unpacked(saved.T, bits).T[:outputs].float()
+            unsigned = _unpacked(values(), bits)[:, :inputs] if is_packed else values().view(torch.uint8) ^ 128
+            return Integers(unsigned, scales.read().float().expand(outputs, count), middle, groups(), bits)
+
+        return bits, integers
+
+    def _words(self, name: str, shape: tuple[int, int]) -> Callable[[], Tensor]:
+        return self._checkpoint.find(name, shape, [torch.int32]).read
+
+    def _bits(self, name: str, inputs: int, axis: int) -> int:
+        """A matrix may have its own, which its shape tells."""
+        found = self._checkpoint.shape_of(name)[axis : axis + 1]
+        return next((bits for bits in self._scheme.bits if (_words(inputs, bits),) == found), self._scheme.bits[0])
+
+    def _groups(self, name: str, inputs: int, count: int) -> Callable[[], Tensor]:
+        saved = self._checkpoint.find(name, (inputs,), [torch.int32, torch.int64]) if name in self._checkpoint else None
+        fitting = (size for size in self._scheme.group_sizes if type(size) is int and size > 0)
+        size = next((size for size in fitting if -(-inputs // size) == count), -(-inputs // max(1, count)))
+
+        def read() -> Tensor:
+            groups = torch.arange(inputs) // size if saved is None else saved.read().long()
+            if groups.min() < 0 or groups.max() >= count:
+                raise CheckpointError(f"{name} names a group that has no scale: download the checkpoint again.")
+            return groups
+
+        return read
+
+
+def _words(count: int, bits: int) -> int:
+    return -(-count * bits // 32)
+
+
+def _unpacked(words: Tensor, bits: int) -> Tensor:
+    """Each row's values as bytes, a word's lowest first."""
+    pairs = words.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+    return pairs if bits == 8 else torch.stack([pairs & 15, pairs >> 4], 2).flatten(1)

@@ -1,0 +1,45 @@
+"""Packs a model's matrices, once it is known that they fit."""
+
+import torch
+
+from spanwise.core.errors import InvalidInputError
+from spanwise.kernels.memory import gpu_bytes
+from spanwise.layers.weights import PendingMatrix
+from spanwise.options import QUANTISED_BITS
+from spanwise.utils import machine
+
+SPARE_SHARE = 0.05  # for a matrix being read, activations and the least cache
+
+
+def pack_all(
+    name: str,
+    matrices: list[PendingMatrix],
+    bits: int | None,
+    device: torch.device,
+    beside: list[PendingMatrix],
+    may_quantise: bool,
+) -> None:
+    """`beside` are matrices that other processes will put in the same memory."""
+    room = gpu_bytes(device)[0] if device.type == "cuda" else machine.available_memory()
+    room = int(room * (1 - SPARE_SHARE))
+
+    def needed(bits: int | None) -> int:
+        return sum(matrix.size(bits) for matrix in (*matrices, *beside))
+
+    if needed(bits) > room:
+        ways = [
+            f'quantization="{kind}" needs {_gib(size)}'
+            for kind, own in QUANTISED_BITS.items()
+            if may_quantise and (size := needed(own)) <= room
+        ]
+        remedy = "; ".join(ways) or "use a smaller model, more memory, or tensor_parallel_size over more devices"
+        message = (
+            f"{name} needs {_gib(needed(bits))} for its weights, and {_gib(room)} of memory is available: {remedy}."
+        )
+        raise InvalidInputError(message, "model")
+    for matrix in sorted(matrices, key=lambda matrix: -matrix.size(bits)):  # the largest, while there is most room
+        matrix.pack()
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:.3g} GiB"

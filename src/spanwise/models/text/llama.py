@@ -1,0 +1,133 @@
+"""The Llama family (Llama 1 to 3, SmolLM, TinyLlama and others), and the decoder that most other families vary."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from spanwise.config import ModelShape, require
+from spanwise.kernels.interface import AttentionSpec, Batch, HeadNorms
+from spanwise.layers.attention import Attention
+from spanwise.layers.linear import Embedding, activation_of
+from spanwise.layers.mlp import Experts, Mlp
+from spanwise.layers.norm import RmsNorm
+from spanwise.layers.rotary import Rotary, RotaryConfig
+from spanwise.layers.weights import Weights
+from spanwise.models.model import Model
+from spanwise.models.text.moe import GATED, MoeConfig
+from spanwise.utils import checks
+
+PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
+LAYER_TYPES = ("full_attention", "sliding_attention")
+
+
+class LlamaConfig:
+    """As read, it describes a Llama. Another family then sets what differs."""
+
+    output_bias: bool | None = None
+    """Of attention, if it is not as `attention_bias`."""
+    head_norms = False
+    norm_offset = 0.0
+    embedding_scale = 1.0
+    moe: MoeConfig | None = None
+
+    def __init__(self, config: dict[str, Any], partial_rotary: bool = False) -> None:
+        require(config, {"is_causal": True, "use_bidirectional_attention": False}, "use a causal checkpoint")
+        size = functools.partial(checks.size, config)
+        self.width, self.inner_width = size("hidden_size"), size("intermediate_size")
+        queries, layers = size("num_attention_heads"), size("num_hidden_layers")
+        keys, dim = size("num_key_value_heads", queries), size("head_dim", self.width // queries)
+        if queries % keys:
+            raise checks.invalid("num_key_value_heads", f"a divisor of num_attention_heads ({queries})", keys)
+        if dim % 2:
+            raise checks.invalid("head_dim", "even", dim)
+
+        self.activation = activation_of(config, "hidden_act", "silu")
+        self.heads = AttentionSpec(queries, keys, dim, scale=dim**-0.5)
+        rotary = RotaryConfig.read(config, dim, partial_rotary)
+        self.rotaries, self.windows = [rotary] * layers, [0] * layers
+        self.epsilon = checks.number("rms_norm_eps", config.get("rms_norm_eps", 1e-6), 0, 1)
+        self.attention_bias, self.mlp_bias = bool(config.get("attention_bias")), bool(config.get("mlp_bias"))
+        self.tied = bool(config.get("tie_word_embeddings"))
+        self.shape = ModelShape(
+            *(size("vocab_size"), self.width, layers, keys, dim, rotary.positions),
+            default_positions=rotary.default_positions,
+            query_heads=queries,
+        )
+
+    def slide(self, config: dict[str, Any], slides: Callable[[int], bool] = lambda _: True) -> None:
+        """Gives `sliding_window` to the layers that `layer_types` names, or else to those that `slides` picks."""
+        window, count = checks.optional_integer("sliding_window", config.get("sliding_window"), 0), self.shape.layers
+        types = config.get("layer_types") or [LAYER_TYPES[slides(index)] for index in range(count)]
+        if not isinstance(types, list) or len(types) < count:
+            raise checks.invalid("layer_types", f"a list of {count} names", types)
+        self.windows = [
+            (window or 0) * LAYER_TYPES.index(checks.choice("layer_types", kind, LAYER_TYPES)) for kind in types[:count]
+        ]
+
+    def norm(self, weights: Weights, name: str) -> RmsNorm:
+        return RmsNorm(weights.under(name), self.width, self.epsilon, self.norm_offset)
+
+
+class LlamaLayer:
+    def __init__(self, config: LlamaConfig, weights: Weights, index: int) -> None:
+        own, heads, norms = weights.under("self_attn"), replace(config.heads, window=config.windows[index]), None
+        if config.head_norms:
+            scales = torch.stack([own.floats(f"{name}_norm.weight", heads.dim) for name in "qk"])
+            norms = HeadNorms(scales + config.norm_offset, config.epsilon)
+        width, bias = config.width, config.attention_bias
+        self.input_norm = config.norm(weights, "input_layernorm")
+        self.attention = Attention(own, PROJECTIONS, width, heads, bias, config.output_bias, norms)
+        self.after_attention = config.norm(weights, "post_attention_layernorm")
+        self.mlp: Mlp | Experts
+        if config.moe and index in config.moe.layers:
+            self.mlp = config.moe.experts(weights, width, config.activation)
+        else:
+            self.mlp = Mlp(weights.under("mlp"), GATED, width, config.inner_width, config.activation, config.mlp_bias)
+
+    def __call__(self, x: Tensor, angles: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+        x = self.attention(self.input_norm(x), angles, cache, batch, residual=x)
+        return self.mlp(self.after_attention(x), residual=x)
+
+
+class Llama(Model):
+    bodies: ClassVar[tuple[str, ...]] = ("model", "")
+    """Where its tensors may lie."""
+    layer: ClassVar[type[LlamaLayer]] = LlamaLayer
+
+    def __init__(self, config: dict[str, Any], weights: Weights) -> None:
+        llama = self.settings(config)
+        weights = self.as_llama(config, llama, weights)
+        body, shape = weights.holding("embed_tokens.weight", *self.bodies), llama.shape
+        self.embedding = Embedding(
+            body, "embed_tokens", shape.vocab_size, llama.width, llama.tied, llama.embedding_scale
+        )
+        self.add_decoder_head(config, weights, shape, llama.tied)
+        self.rotaries = {rotary: Rotary(weights.kernels, rotary) for rotary in set(llama.rotaries)}
+        self.layers = [
+            (self.layer(llama, body.under(f"layers.{index}"), index), rotary)
+            for index, rotary in enumerate(llama.rotaries)
+        ]
+        self.norm = llama.norm(body, "norm")
+
+    @classmethod
+    def shape(cls, config: dict[str, Any]) -> ModelShape:
+        return cls.settings(config).shape
+
+    @classmethod
+    def settings(cls, config: dict[str, Any]) -> LlamaConfig:
+        return LlamaConfig(config)
+
+    def as_llama(self, config: dict[str, Any], llama: LlamaConfig, weights: Weights) -> Weights:
+        """The checkpoint's tensors under Llama's names."""
+        return weights
+
+    def states(self, x: Tensor, batch: Batch, caches: list[Tensor]) -> Iterator[Tensor]:
+        angles = {config: rotary(batch.positions) for config, rotary in self.rotaries.items()}
+        for (layer, rotary), cache in zip(self.layers, caches, strict=True):
+            yield x
+            x = layer(x, angles[rotary], cache, batch)
+        yield self.norm(x)

@@ -1,0 +1,1 @@
+"""Vision towers, and the models that are built on them."""

@@ -1,0 +1,160 @@
+"""SmolVLM and other Idefics3 checkpoints: SigLIP over tiles, a pixel shuffle, and a Llama decoder."""
+
+import copy
+import functools
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from spanwise.kernels.interface import AttentionSpec, Batch
+from spanwise.layers.attention import Attention
+from spanwise.layers.convolution import PatchConv
+from spanwise.layers.linear import Projection, activation_of
+from spanwise.layers.mlp import Mlp
+from spanwise.layers.norm import LayerNorm
+from spanwise.layers.weights import Weights
+from spanwise.models.text.llama import Llama, LlamaConfig
+from spanwise.models.vision.tower import Grid, ImageFormat, Stages, Tower, lone_sequence, patches_of
+from spanwise.utils import checks
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+BORDER, WHOLE = "<fake_token_around_image>", "<global-img>"
+MAX_TILES_A_SIDE = 6  # the vocabulary names no more rows or columns
+
+
+class SiglipConfig:
+    def __init__(self, config: dict[str, Any]) -> None:
+        vision = config.get("vision_config") or {}
+        size = functools.partial(checks.size, vision)
+        self.width, self.inner, self.layers = (
+            size("hidden_size", 1152),
+            size("intermediate_size", 3072),
+            size("num_hidden_layers", 12),
+        )
+        self.side, self.patch, heads = size("image_size", 224), size("patch_size", 32), size("num_attention_heads", 16)
+        self.heads = AttentionSpec(heads, heads, self.width // heads, (self.width // heads) ** -0.5)
+        self.epsilon, self.activation = (
+            vision.get("layer_norm_eps", 1e-6),
+            activation_of(vision, "hidden_act", "gelu_pytorch_tanh"),
+        )
+        self.grid, self.shuffle = self.side // self.patch, checks.size(config, "scale_factor", 2)
+
+
+class TiledImages(ImageFormat):
+    placeholder, max_images = "<image>", 16
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        siglip, saved = SiglipConfig(config), config["preprocessor_config"]
+        self.side, self.rows_per_view = siglip.side, (siglip.grid // siglip.shuffle) ** 2
+        self._longest = (saved.get("size") or {}).get("longest_edge", 4 * self.side)
+        self._splits, self._resample = saved.get("do_image_splitting", True), saved.get("resample", 1)  # 1 is Lanczos
+
+    def configured(self, options: Mapping[str, Any]) -> "TiledImages":
+        for name in options:
+            checks.choice("mm_processor_kwargs", name, ("size", "do_image_splitting"))
+        other, size = copy.copy(self), options.get("size", {"longest_edge": self._longest})
+        longest = size.get("longest_edge") if isinstance(size, Mapping) else None
+        other._longest = checks.integer("size's longest_edge", longest, 1, MAX_TILES_A_SIDE * self.side)
+        other._splits = checks.choice(
+            "do_image_splitting", options.get("do_image_splitting", self._splits), (True, False)
+        )
+        return other
+
+    def grid(self, width: int, height: int) -> Grid:
+        columns, rows = self._tiles(*self._scaled(width, height))
+        return (rows, columns) if self._splits and rows * columns > 1 else (0, 0)
+
+    def views(self, image: "Image") -> list["Image"]:
+        (rows, columns), side = self.grid(*image.size), self.side
+        image = image.resize(self._scaled(*image.size), self._resample)
+        if rows:
+            image = image.resize((columns * side, rows * side), self._resample)
+        corners = [(column * side, row * side) for row in range(rows) for column in range(columns)]
+        return [
+            *(image.crop((x, y, x + side, y + side)) for x, y in corners),
+            image.resize((side, side), self._resample),
+        ]
+
+    def layout(self, grid: Grid) -> list[str]:
+        rows, columns = grid
+        tiles = [
+            "\n" * bool(row and not column) + f"{BORDER}<row_{row + 1}_col_{column + 1}>"
+            for row in range(rows)
+            for column in range(columns)
+        ]
+        return [*tiles, "\n\n" * bool(rows) + BORDER + WHOLE, BORDER]
+
+    def _scaled(self, width: int, height: int) -> tuple[int, int]:
+        """The longer side becomes the longest allowed, even if that enlarges it, and the other is even."""
+        shorter = int(self._longest / (width / height) if width >= height else self._longest * (width / height))
+        shorter = max(1, shorter + shorter % 2)
+        return (self._longest, shorter) if width >= height else (shorter, self._longest)
+
+    def _tiles(self, width: int, height: int) -> tuple[int, int]:
+        along = math.ceil(max(width, height) / self.side)
+        shorter = along * self.side / (width / height) if width >= height else along * self.side * (width / height)
+        across = max(1, math.ceil(int(shorter) / self.side))
+        return (along, across) if width >= height else (across, along)
+
+
+class SiglipLayer:
+    def __init__(self, config: SiglipConfig, weights: Weights) -> None:
+        width, names = config.width, ("q_proj", "k_proj", "v_proj", "out_proj")
+        self.attention_norm = LayerNorm(weights.under("layer_norm1"), width, config.epsilon)
+        self.attention = Attention(weights.under("self_attn"), names, width, config.heads, bias=True)
+        self.mlp_norm = LayerNorm(weights.under("layer_norm2"), width, config.epsilon)
+        self.mlp = Mlp(weights.under("mlp"), ("fc1", "fc2"), width, config.inner, config.activation, bias=True)
+
+    def __call__(self, x: Tensor, scratch: Tensor, batch: Batch) -> Tensor:
+        x = self.attention(self.attention_norm(x), None, scratch, batch, residual=x)
+        return self.mlp(self.mlp_norm(x), residual=x)
+
+
+class Siglip(Tower):
+    def __init__(self, config: dict[str, Any], weights: Weights, text_width: int) -> None:
+        self._config = siglip = SiglipConfig(config)
+        self._kernels = weights.kernels
+        vision, width, saved = weights.under("vision_model"), siglip.width, config["preprocessor_config"]
+        self._statistics = saved.get("image_mean", 0.5), saved.get("image_std", 0.5)
+        self.patches = PatchConv(vision.under("embeddings.patch_embedding"), width, 3, siglip.patch, siglip.patch)
+        self.positions = vision.floats("embeddings.position_embedding.weight", siglip.grid**2, width)
+        self.layers = [SiglipLayer(siglip, vision.under(f"encoder.layers.{at}")) for at in range(siglip.layers)]
+        self.norm = LayerNorm(vision.under("post_layernorm"), width, siglip.epsilon)
+        self.projection = Projection(
+            weights, width * siglip.shuffle**2, {"connector.modality_projection.proj": text_width}
+        )
+
+    def encode(self, pixels: NDArray[np.uint8]) -> Stages:
+        config = self._config
+        x = self.patches(patches_of(pixels, config.patch, *self._statistics), residual=self.positions)
+        scratch, batch = lone_sequence(len(x), config.heads, self._kernels)
+        for layer in self.layers:
+            x = layer(x, scratch, batch)
+            yield
+        cells, shuffle = config.grid // config.shuffle, config.shuffle
+        grouped = self.norm(x).view(cells, shuffle, cells, shuffle, -1).transpose(1, 2)
+        return self.projection(grouped.reshape(cells**2, -1).contiguous())
+
+
+class SmolVlm(Llama):
+    bodies = ("model.text_model",)
+
+    def __init__(self, config: dict[str, Any], weights: Weights) -> None:
+        super().__init__(config, weights)
+        self.images, self.tower = (
+            TiledImages(config),
+            Siglip(config, weights.unsplit().under("model"), self.shape(config).hidden_size),
+        )
+
+    @classmethod
+    def settings(cls, config: dict[str, Any]) -> LlamaConfig:
+        SiglipConfig(config)
+        text = config.get("text_config") or {}
+        checks.choice("text_config's model_type", text.get("model_type", "llama"), ["llama"])
+        return LlamaConfig(text | {"tie_word_embeddings": config.get("tie_word_embeddings")})

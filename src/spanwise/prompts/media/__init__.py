@@ -1,0 +1,1 @@
+"""Images, embeddings and tensors in a prompt."""

@@ -1,0 +1,180 @@
+"""Opens images as a viewer shows them."""
+
+import contextlib
+import hashlib
+import io
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL.ImageFile import ImageFile
+from torch import Tensor
+
+from spanwise.core.errors import InvalidInputError
+from spanwise.prompts.media import sources
+from spanwise.prompts.media.base64_text import decode_base64
+from spanwise.utils import checks
+
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+MAX_PIXELS = 1 << 26
+MAX_SIDE = 65535  # JPEG's own limit. Resizing takes memory by the length of a side, however thin the image
+MAX_BYTES = 256 << 20
+STRIP_PIXELS = 1 << 19  # converted at a time
+BYTES_A_PIXEL = {"JPEG": 10, "MPO": 10, "WEBP": 16}
+"""While an image is decoded, where that is not 12: four each as it is stored, flattened and turned."""
+BACKGROUND = "white"
+TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+"""By EXIF orientation. Pillow's own function also rewrites the EXIF, and fails on a mistyped tag."""
+
+_CALLERS_FILES = threading.Lock()  # several requests may share one image, and so its place in its file
+
+
+@dataclass(frozen=True)
+class ImageOpener:
+    local_path: str
+    domains: list[str]
+
+    def open(self, source: Any) -> Image.Image:
+        """Reads a file's header only, so that its size is checked before it is decoded."""
+        if isinstance(source, str):
+            source = self._read(source)
+        if isinstance(source, bytes | bytearray):
+            try:
+                source = Image.open(io.BytesIO(source), formats=FORMATS)
+            except UnidentifiedImageError:
+                raise InvalidInputError(f"The image is damaged, or is none of {', '.join(FORMATS)}.", "image") from None
+            except Exception as error:
+                raise _damaged(error) from None
+        elif isinstance(source, np.ndarray) or (isinstance(source, Tensor) and not source.is_sparse):
+            source = _from_array(source.cpu().numpy() if isinstance(source, Tensor) else source)
+        elif isinstance(source, ImageFile):
+            source = _reopened(source)
+        if not isinstance(source, Image.Image):
+            raise checks.invalid("image", "a Pillow image, an array of bytes, a file's bytes or a URL", type(source))
+        if not 0 < source.width * source.height <= MAX_PIXELS or max(source.size) > MAX_SIDE:
+            expected = f"from 1 to {MAX_PIXELS}, and at most {MAX_SIDE} on a side"
+            message = f"The image has {source.width} × {source.height} pixels: send one with {expected}."
+            raise InvalidInputError(message, "image")
+        return source
+
+    def _read(self, url: str) -> bytes:
+        if url.startswith("data:"):
+            start = url.find(",") + 1
+            try:
+                if not url.endswith(";base64,", 0, start):
+                    raise ValueError("it is not marked ;base64")
+                return decode_base64("image_url", url, start)
+            except InvalidInputError:
+                raise
+            except ValueError as error:
+                raise InvalidInputError(f"image_url is not a valid data URL: {error}.", "image_url") from None
+        if url.startswith("file://"):
+            path = sources.confined(url, self.local_path, "--allowed-local-media-path", "image_url")
+            return sources.read_file(path, MAX_BYTES, "image_url")
+        if not url[:8].lower().startswith(("http://", "https://")):
+            raise checks.invalid("image_url", "a data:, http:, https: or file: URL", url)
+        return sources.read_url(url, self.domains, MAX_BYTES, "image_url")
+
+
+def decoding_bytes(image: Image.Image) -> int:
+    return image.width * image.height * BYTES_A_PIXEL.get(image.format or "", 12)
+
+
+def as_shown(image: Image.Image) -> Image.Image:
+    """Its first frame: upright, in 8-bit RGB, and laid over white. The caller's image is left as it is."""
+    try:
+        flat = _flattened(image)
+    except Exception as error:  # each decoder has errors of its own
+        raise _damaged(error) from None
+    with contextlib.suppress(Exception):  # a viewer shows an image whose EXIF is damaged, too
+        return flat.transpose(TURNS[image.getexif()[ExifTags.Base.Orientation]])
+    return flat
+
+
+def content_digest(image: Image.Image) -> bytes:
+    content = hashlib.sha256(repr(image.size).encode())
+    for _, strip in _strips(image):
+        content.update(strip.tobytes())
+    return content.digest()
+
+
+def _reopened(image: ImageFile) -> Image.Image:
+    """A caller's image keeps its pixels once it is loaded, so one that is not is decoded through another object."""
+    with contextlib.suppress(Exception):
+        if image.tile and image.fp:
+            with _CALLERS_FILES:
+                image.fp.seek(0)
+                other = Image.open(io.BytesIO(image.fp.read(MAX_BYTES)))
+                is_whole = not image.fp.read(1)
+            if is_whole and other.tile == image.tile and other.mode == image.mode:
+                other.info = image.info.copy()
+                return other
+    return image
+
+
+def _strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
+    """Each with the number of its first row."""
+    rows = max(1, STRIP_PIXELS // image.width)
+    for top in range(0, image.height, rows):
+        yield top, image.crop((0, top, image.width, min(top + rows, image.height)))
+
+
+def _flattened(image: Image.Image) -> Image.Image:
+    image.load()
+    if image.mode == "RGB" and not image.has_transparency_data:
+        return image
+    flat, tags = Image.new("RGB", image.size, None), getattr(image, "tag_v2", {})
+    white = _white(image, tags) if image.mode.startswith(("I", "F")) else None
+    for top, strip in _strips(image):
+        flat.paste(_over_background(strip) if white is None else _narrowed(strip, white, tags), (0, top))
+    return flat
+
+
+def _over_background(image: Image.Image) -> Image.Image:
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    coloured = image.convert("LA").convert("RGBA") if image.mode == "La" else image.convert("RGBA")
+    if image.mode == "RGB" and max(key := image.info["transparency"]) > 255:  # a 16-bit key, and pixels cut to 8
+        coloured.putalpha(Image.fromarray((np.asarray(image) != np.array(key) >> 8).any(2)).convert("L"))
+    return Image.alpha_composite(Image.new("RGBA", image.size, BACKGROUND), coloured).convert("RGB")
+
+
+def _white(image: Image.Image, tags: Any) -> int:
+    """The value of white, in grey of more than 8 bits."""
+    if image.mode.startswith("I;16"):
+        return int(2 ** tags.get(ExifTags.Base.BitsPerSample, (16,))[0] - 1)
+    # Nothing says what it is, so take the usual range that holds the values.
+    top = max(np.nan_to_num(np.asarray(strip, np.float32)).max() for _, strip in _strips(image))
+    return 1 if image.mode == "F" and top < 2 else 255 if top < 256 else 65535
+
+
+def _narrowed(image: Image.Image, white: int, tags: Any) -> Image.Image:
+    """Grey of more than 8 bits, which converting would clip at 255."""
+    values = np.nan_to_num(np.asarray(image, np.float32))
+    grey = np.rint(values.clip(0, white) * (255 / white))
+    grey = 255 - grey if tags.get(ExifTags.Base.PhotometricInterpretation) == 0 else grey  # white is zero
+    grey[values == image.info.get("transparency", np.nan)] = 255
+    return Image.fromarray(grey.astype(np.uint8)).convert("RGB")
+
+
+def _from_array(array: np.ndarray) -> Image.Image:
+    if array.ndim == 3 and array.shape[2] not in (3, 4) and array.shape[0] in (3, 4):
+        array = array.transpose(1, 2, 0)
+    if array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in ((), (3,), (4,)):
+        raise checks.invalid("image", "uint8 of shape [height, width, 3]", (str(array.dtype), array.shape))
+    return Image.fromarray(array)
+
+
+def _damaged(error: Exception) -> InvalidInputError:
+    return InvalidInputError(f"The image is cut off, damaged or too large ({str(error)[:150]}).", "image")

@@ -1,0 +1,1 @@
+"""Tokenizers, from whichever files a checkpoint has."""

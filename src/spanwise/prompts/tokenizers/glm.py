@@ -1,0 +1,75 @@
+"""GLM-4's tokenizer: a tiktoken rank file, and a chat format that is code, not a template."""
+
+import base64
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers, processors
+
+from spanwise.core.errors import CheckpointError
+from spanwise.prompts.tokenizers.files import BYTE_OF
+from spanwise.prompts.tokenizers.tokenizer import LiteralText, Tokenizer
+from spanwise.utils import checks
+
+SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+OPENING = ("[gMASK]", "<sop>")
+ROLES = {
+    "system": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "observation": "observation",
+    "tool": "observation",
+}
+
+
+class GlmTokenizer(Tokenizer):
+    def _load(self, folder: Path, config: dict[str, Any], model_type: str, lower_case: bool) -> Any:
+        path = folder / "tokenizer.model"
+        try:
+            model = _merging_by_rank(path)
+            specials = {int(id): token["content"] for id, token in config["added_tokens_decoder"].items()}
+            backend, self._ordinary = tokenizers.Tokenizer(model), tokenizers.Tokenizer(model)
+            backend.add_special_tokens([specials[id] for id in sorted(specials)])
+            if any(backend.token_to_id(name) != id for id, name in specials.items()):
+                raise ValueError("the special tokens' ids do not follow its last rank")
+            opening = [(name, backend.token_to_id(name)) for name in OPENING]
+            backend.post_processor = processors.TemplateProcessing([*OPENING, "$A"], special_tokens=opening)
+        except Exception as error:
+            raise CheckpointError(f"{path} is missing, cut off, or not GLM-4's tiktoken file ({error}).") from error
+        backend.pre_tokenizer = self._ordinary.pre_tokenizer = pre_tokenizers.Sequence(
+            [
+                pre_tokenizers.Split(tokenizers.Regex(SPLIT), "isolated"),
+                pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+            ]
+        )
+        backend.decoder = decoders.ByteLevel()
+        return backend
+
+    def encode_literal(self, text: str) -> list[int]:
+        return list(self._ordinary.encode_batch_fast([text])[0].ids)
+
+    def built_in_chat(self, turns: list[tuple[str, list[Any]]], add_generation_prompt: bool) -> list[Any]:
+        parts: list[Any] = [self.convert_tokens_to_ids(OPENING)]
+        for role, content in turns:
+            parts.append(self.encode(f"<|{ROLES[checks.choice('role', role, ROLES)]}|>\n", add_special_tokens=False))
+            for part in sorted(content, key=lambda part: part is not None):  # the image comes first
+                parts.append(LiteralText(self.checked_text(part)) if isinstance(part, str) else part)
+        return [*parts, self.convert_tokens_to_ids(["<|assistant|>"] * add_generation_prompt)]
+
+
+def _merging_by_rank(path: Path) -> Any:
+    """tiktoken joins whichever neighbours make the lowest-ranked token, so every way to split one is a merge."""
+    spelling = {byte: character for character, byte in BYTE_OF.items()}
+    lines = (line.split() for line in path.read_bytes().splitlines() if line)
+    ranks = {base64.b64decode(token).decode("latin-1").translate(spelling): int(rank) for token, rank in lines}
+    merges = [
+        (token[:at], token[at:])
+        for token in sorted(ranks, key=ranks.__getitem__)
+        for at in range(1, len(token))
+        if token[:at] in ranks and token[at:] in ranks
+    ]
+    return models.BPE(ranks, merges, ignore_merges=True)

@@ -1,0 +1,206 @@
+"""A checkpoint's tokenizer, with the methods of Transformers' that scripts use."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from spanwise.core.errors import InvalidInputError, unsupported
+from spanwise.prompts.chat.template import NO_TEMPLATE, ChatTemplate, saved_templates
+from spanwise.prompts.tokenizers.files import load_backend, named_tokens
+from spanwise.utils import checks
+from spanwise.utils.files import read_json
+
+LONG_TEXT = 2048
+
+
+class Encoding(dict[str, Any]):
+    """`input_ids` and `attention_mask`, by key or by attribute."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+class LiteralText(str):
+    """Text in which a special token's spelling is only text."""
+
+
+class Tokenizer:
+    """It has no settings that a call changes, so threads may share it."""
+
+    max_characters = 1 << 22
+    """Of a prompt's text, and of a conversation with its tools."""
+
+    def __init__(
+        self, folder: Path, chat_template: str | None = None, model_type: str = "", lower_case: bool = False
+    ) -> None:
+        self.name_or_path = str(folder)
+        config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+        self._backend = self._load(folder, config, model_type, lower_case)
+        self.model_max_length = int(config.get("model_max_length") or 1e30)
+        self.special_tokens_map = named_tokens(config)
+        self.bos_token, self.bos_token_id = self._special("bos_token")
+        self.eos_token, self.eos_token_id = self._special("eos_token")
+        self.unk_token, self.unk_token_id = self._special("unk_token")
+        self.pad_token, self.pad_token_id = self._special("pad_token")
+        self.all_special_ids = [id for id, token in self._backend.get_added_tokens_decoder().items() if token.special]
+        self.chat_template = chat_template or saved_templates(folder, config)
+
+    def __len__(self) -> int:
+        return int(self._backend.get_vocab_size(with_added_tokens=True))
+
+    @property
+    def vocab_size(self) -> int:
+        return int(self._backend.get_vocab_size(with_added_tokens=False))
+
+    @property
+    def all_special_tokens(self) -> list[str]:
+        return [self._backend.id_to_token(id) for id in self.all_special_ids]
+
+    @cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that `encode` puts before and after a text."""
+        encoding = self._backend.encode("a")
+        own = [index for index, added in enumerate(encoding.special_tokens_mask) if not added] or [len(encoding.ids)]
+        return encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]
+
+    @cached_property
+    def pair_frame(self) -> list[tuple[int | None, int]]:
+        """A pair's layout, as (special token, segment). None stands for each text."""
+        encoding, layout = self._backend.encode("a", "b"), list[tuple[int | None, int]]()
+        previous = None
+        for token, segment, text in zip(encoding.ids, encoding.type_ids, encoding.sequence_ids, strict=True):
+            if text is None or text != previous:
+                layout.append((token if text is None else None, segment))
+            previous = text
+        return layout
+
+    def get_vocab(self) -> dict[str, int]:
+        return dict(self._backend.get_vocab())
+
+    def encode(
+        self,
+        text: str,
+        add_special_tokens: bool = True,
+        return_tensors: str | None = None,
+        truncation: bool = False,
+        max_length: int | None = None,
+    ) -> Any:
+        if len(checks.text("prompt", text)) < LONG_TEXT:
+            ids = self._backend.encode(text, add_special_tokens=add_special_tokens).ids
+        else:  # only the batch form lets other threads run meanwhile
+            ids = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        if truncation and len(ids) > (most := max_length or self.model_max_length):
+            closing = self.frame[1] if add_special_tokens else []
+            ids = ids[: max(0, most - len(closing))] + closing
+        return ids if return_tensors is None else _as_tensor([ids], return_tensors)
+
+    def __call__(
+        self,
+        text: str | list[str],
+        add_special_tokens: bool = True,
+        return_tensors: str | None = None,
+        **truncation: Any,
+    ) -> Encoding:
+        rows = [
+            self.encode(item, add_special_tokens, **truncation) for item in ([text] if isinstance(text, str) else text)
+        ]
+        fields = {"input_ids": rows, "attention_mask": [[1] * len(ids) for ids in rows]}
+        if return_tensors is not None:
+            return Encoding({name: _as_tensor(value, return_tensors) for name, value in fields.items()})
+        return Encoding({name: value[0] if isinstance(text, str) else value for name, value in fields.items()})
+
+    def decode(
+        self, token_ids: Any, skip_special_tokens: bool = False, clean_up_tokenization_spaces: bool = False
+    ) -> str:
+        """Ids that the tokenizer lacks, and the None of an embedding's position, give no text."""
+        if clean_up_tokenization_spaces:
+            raise unsupported("clean_up_tokenization_spaces")
+        ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
+        known = [ids] if isinstance(ids, int) else [id for id in ids if id is not None]
+        if len(known) >= LONG_TEXT:
+            return str(self._backend.decode_batch([known], skip_special_tokens=skip_special_tokens)[0])
+        return str(self._backend.decode(known, skip_special_tokens=skip_special_tokens))
+
+    def batch_decode(self, sequences: Iterable[Any], skip_special_tokens: bool = False, **options: Any) -> list[str]:
+        return [self.decode(ids, skip_special_tokens, **options) for ids in sequences]
+
+    def tokenize(self, text: str, add_special_tokens: bool = False) -> list[str]:
+        return list(self._backend.encode(text, add_special_tokens=add_special_tokens).tokens)
+
+    def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
+        if not isinstance(tokens, str):
+            return [self.convert_tokens_to_ids(token) for token in tokens]
+        found = self._backend.token_to_id(tokens)
+        return self.unk_token_id if found is None else found
+
+    def convert_ids_to_tokens(self, ids: int | Iterable[int]) -> Any:
+        if isinstance(ids, int):
+            return self._backend.id_to_token(ids)
+        return [self._backend.id_to_token(int(id)) for id in ids]
+
+    def convert_tokens_to_string(self, tokens: list[str]) -> str:
+        return self.decode(self.convert_tokens_to_ids(tokens))
+
+    def apply_chat_template(
+        self,
+        conversation: list[Any],
+        tools: list[dict[str, Any]] | None = None,
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = False,
+        continue_final_message: bool = False,
+        tokenize: bool = True,
+        return_dict: bool = False,
+        return_tensors: str | None = None,
+        **variables: Any,
+    ) -> Any:
+        """One conversation or a list of them, as text or as token ids."""
+        if not (chat_template or self.chat_template):
+            turns = [(message["role"], [message["content"]]) for message in conversation]
+            parts = self.built_in_chat(turns, add_generation_prompt)
+            ids = [id for part in parts for id in (self.encode_literal(part) if isinstance(part, str) else part)]
+            return (
+                (ids if return_tensors is None else _as_tensor([ids], return_tensors)) if tokenize else self.decode(ids)
+            )
+        template = ChatTemplate.choose(self.chat_template, chat_template, bool(tools))
+        many = bool(conversation) and isinstance(conversation[0], list)
+        variables = {**self.special_tokens_map, "documents": None, **variables, "tools": tools}
+        texts = [
+            template.render(messages, add_generation_prompt, continue_final_message, variables)
+            for messages in (conversation if many else [conversation])
+        ]
+        rendered = texts if many else texts[0]
+        if not tokenize:
+            return rendered
+        encoding = self(rendered, add_special_tokens=False, return_tensors=return_tensors)
+        return encoding if return_dict else encoding.input_ids
+
+    def built_in_chat(self, turns: list[tuple[str, list[Any]]], add_generation_prompt: bool) -> list[Any]:
+        """For a model with no template: a prompt's parts, from each role's text, tensors and images (None)."""
+        raise InvalidInputError(NO_TEMPLATE, "chat_template")
+
+    def checked_text(self, text: Any) -> str:
+        if isinstance(text, str) and len(text) > self.max_characters:
+            raise InvalidInputError(f"The prompt is too long: it has over {self.max_characters} characters.", "prompt")
+        return checks.text("prompt", text)
+
+    def encode_literal(self, text: str) -> list[int]:
+        """Of a `LiteralText`. Only a tokenizer whose `built_in_chat` makes those has it."""
+        raise NotImplementedError
+
+    def _load(self, folder: Path, config: dict[str, Any], model_type: str, lower_case: bool) -> Any:
+        return load_backend(folder, config, model_type, lower_case)
+
+    def _special(self, name: str) -> tuple[str | None, int | None]:
+        token = self.special_tokens_map.get(name)
+        return token, None if token is None else self._backend.token_to_id(token)
+
+
+def _as_tensor(rows: list[list[int]], kind: str) -> Any:
+    tensor = torch.tensor(rows, dtype=torch.int64)
+    return tensor if checks.choice("return_tensors", kind, ("pt", "np")) == "pt" else tensor.numpy()

@@ -1,0 +1,166 @@
+"""The caller's side of the ranks."""
+
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from spanwise.config import Capacity, ModelShape
+from spanwise.core.errors import EngineStoppedError
+from spanwise.loading.capacity import GpuRoom, plan_capacity
+from spanwise.loading.loader import LoadedModel
+from spanwise.loading.sharding import rank_shape
+from spanwise.lora.adapter import Adapter
+from spanwise.options import EngineArgs
+from spanwise.runner.distributed.processes import Processes
+from spanwise.runner.distributed.ray_actors import Actors
+from spanwise.runner.distributed.worker import Order
+from spanwise.utils.logs import logger
+
+WATCH_SECONDS = 0.5
+
+
+class Launcher(Protocol):
+    def listen(self) -> tuple[str, int]:
+        """Tells each rank its address, and gives the first one's answer."""
+
+    def call(self, method: str, *arguments: Any) -> list[Any]:
+        """Calls a method of every `Worker`. It raises as soon as one fails, with `EngineStoppedError` if one died."""
+
+    def check(self) -> None:
+        """Raises `EngineStoppedError` if a rank has died."""
+
+    def interrupt(self, stalled_only: bool = False) -> None:
+        """Kills the ranks, or those known to have stalled, so that a call ends. Any thread may do so at any time."""
+
+    def close(self) -> None: ...
+
+
+class WorkerGroup:
+    """A failure or an interrupt leaves the ranks out of step, so it ends them all.
+
+    One thread at a time uses the launcher: Ray must not be shut down under a call.
+    """
+
+    def __init__(self, loaded: LoadedModel, args: EngineArgs, draft: ModelShape | None = None) -> None:
+        kind = Actors if args.ranks_are_actors else Processes
+        self._launcher: Launcher = kind(args, loaded)
+        self.failure: str | None = None
+        self._closed, self._turn, self._device = threading.Event(), threading.RLock(), loaded.kernels.device
+        self._close = weakref.finalize(self, _close, self._launcher, self._closed, self._turn, os.getpid())
+        self._owner = os.getpid()
+        self._sent: tuple[Adapter, ...] = ()
+        self._copies: list[tuple[int, int]] = []
+        with self._closing_on_failure():
+            rooms = self._launcher.call("load", _for_ranks(args, loaded), self._launcher.listen())
+            gpus = [room for room in rooms if room is not None]
+            self.capacity = _plan_for_gpus(args, loaded, gpus, draft) if gpus else _plan_for_cpus(args, loaded.shape)
+            self.cache_bytes: int = sum(self._launcher.call("allocate", self.capacity))
+        watched = weakref.ref(self), self._closed
+        threading.Thread(target=_watch, args=watched, name="spanwise-ranks", daemon=True).start()
+
+    def close(self) -> None:
+        """It returns once they are gone, even if another thread began to end them."""
+        with self._turn:
+            self._close()
+
+    def interrupt(self) -> None:
+        if not self._closed.is_set():
+            self._launcher.interrupt()
+
+    def check(self) -> None:
+        """Ends the others if one has died or stalled."""
+        self._launcher.interrupt(stalled_only=True)
+        if self._turn.acquire(blocking=False):  # or a call is under way, and will notice
+            try:
+                if not self._closed.is_set():
+                    self._launcher.check()
+            except Exception as error:
+                logger.error("%s", error)
+                self._fail(error)
+            finally:
+                self._turn.release()
+
+    def copy(self, copies: tuple[tuple[int, int], ...]) -> None:
+        """They are made before the next pass."""
+        self._copies += copies
+
+    def __call__(
+        self, rows: Tensor, columns: list[list[int]], layers: tuple[int, ...], adapters: tuple[Adapter, ...]
+    ) -> list[Tensor]:
+        """As `ForwardCache`."""
+        if os.getpid() != self._owner:
+            raise EngineStoppedError("The ranks belong to the process that this was forked from: load the model here.")
+        try:
+            with self._turn, self._closing_on_failure():
+                if self._closed.is_set():
+                    raise EngineStoppedError("The ranks were stopped: load the model again.")
+                named = [adapter.digest if adapter in self._sent else adapter for adapter in adapters]
+                order = Order(rows.cpu().numpy(), columns, self._copies, layers, named)
+                self._sent, self._copies = adapters or self._sent, []
+                return [torch.tensor(states, device=self._device) for states in self._launcher.call("run", order)[0]]
+        except Exception as error:
+            raise EngineStoppedError(self.failure) from error
+
+    @contextmanager
+    def _closing_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._fail(error)
+            raise
+
+    def _fail(self, error: BaseException) -> None:
+        other = f"The ranks were stopped by {type(error).__name__}: {str(error) or 'load the model again.'}"
+        self.failure = self.failure or (str(error) if isinstance(error, EngineStoppedError) else other)
+        self.close()
+
+
+def _for_ranks(args: EngineArgs, loaded: LoadedModel) -> EngineArgs:
+    """They need none of the caller's functions or files but the checkpoint, and may have another working folder."""
+    folder = Path(args.model).expanduser()
+    return replace(
+        args,
+        model=str(folder.absolute()) if folder.is_dir() else args.model,
+        download_dir=args.download_dir and str(Path(args.download_dir).expanduser().absolute()),
+        hf_overrides=loaded.config,
+        skip_tokenizer_init=True,
+        generation_config="auto",
+        speculative_config=None,
+        compilation_config=None,
+    )
+
+
+def _plan_for_gpus(args: EngineArgs, loaded: LoadedModel, gpus: list[GpuRoom], draft: ModelShape | None) -> Capacity:
+    """By the fullest. The caller may share any of them, so each is left room for what the caller holds."""
+    allowed, free = min(gpu.allowed for gpu in gpus) - loaded.gpu_bytes, min(gpu.free for gpu in gpus)
+    on_host = loaded.kernels.device.type == "cpu"
+    shape = rank_shape(loaded.shape, args.tensor_parallel_size)
+    return plan_capacity(args, shape, GpuRoom(allowed, free, on_host), None if on_host else draft)
+
+
+def _plan_for_cpus(args: EngineArgs, shape: ModelShape) -> Capacity:
+    """Their caches may share one memory, so they are planned as one, with every copy of a KV head."""
+    held = replace(shape, kv_heads=max(shape.kv_heads, args.tensor_parallel_size))
+    return plan_capacity(args, held)
+
+
+def _close(launcher: Launcher, closed: threading.Event, turn: "threading.RLock", owner: int) -> None:
+    if os.getpid() == owner:  # a forked child must leave its parent's ranks alone
+        with turn:
+            closed.set()
+            launcher.close()
+
+
+def _watch(reference: "weakref.ref[WorkerGroup]", closed: threading.Event) -> None:
+    """Notices a death while the engine is idle, and a stall at any time."""
+    while not closed.wait(WATCH_SECONDS) and (group := reference()) is not None:
+        group.check()
+        del group  # or it could never be collected

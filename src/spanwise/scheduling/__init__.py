@@ -1,1 +1,0 @@
-"""One token budget a step, over a pool of cache blocks. No tensors."""

@@ -1,0 +1,1 @@
+"""Runs batch files through the server's routes."""

@@ -1,0 +1,55 @@
+"""Turns a request's body into its schema's fields."""
+
+import codecs
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from starlette.requests import Request
+
+from spanwise.core.errors import InvalidInputError, unsupported
+from spanwise.engine.preparer import Preparer
+from spanwise.server.http.errors import ApiError
+from spanwise.server.http.json_reader import parse_json, parsed_size
+from spanwise.server.http.uploads import receive_body
+from spanwise.server.openai.schemas import RefusedFieldError
+from spanwise.server.options import ServerArgs
+from spanwise.utils.budget import Claim
+
+B = TypeVar("B", bound=BaseModel)
+SMALL_BODY = 16 << 10
+
+
+async def read_body(request: Request, schema: type[B], args: ServerArgs, claim: Claim, preparer: Preparer) -> B:
+    """The parsed body stays claimed."""
+    kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if kind != "application/json":
+        raise ApiError(400, "The Content-Type header must be application/json.", "Content-Type")
+    data = await receive_body(request, args, claim)
+    if len(data) < SMALL_BODY:
+        await claim.resize(parsed_size(data))
+        return _parse(data, schema)
+    body: B = await preparer.run(claim, _parse, data, schema)
+    claim.try_resize(claim.size - len(data))
+    return body
+
+
+def _parse(data: bytearray, schema: type[B]) -> B:
+    try:
+        fields = parse_json(data, len(codecs.BOM_UTF8) * data.startswith(codecs.BOM_UTF8))
+    except InvalidInputError:
+        raise
+    except ValueError as error:
+        raise ApiError(400, f"The body is not valid JSON: {error}.", "body", "Bad Request") from None
+    return validated(schema, fields)
+
+
+def validated(schema: type[B], fields: Any) -> B:
+    try:
+        return schema.model_validate(fields)
+    except RefusedFieldError as error:
+        raise unsupported(str(error)) from None
+    except ValidationError as error:
+        problems = error.errors(include_url=False, include_input=False)
+        field = str(problems[0]["loc"][0]) if problems[0]["loc"] else "body"
+        reasons = dict.fromkeys(item["msg"] for item in problems[:20] if item["loc"][:1] == problems[0]["loc"][:1])
+        raise ApiError(400, f"{field} is invalid: {'; or '.join(reasons)}.", field, "Bad Request") from None

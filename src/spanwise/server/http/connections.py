@@ -1,0 +1,157 @@
+"""Accepts connections only as fast as there is room for them, and closes those whose clients have stalled."""
+
+import asyncio
+import contextlib
+import socket
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from spanwise.server.http import limits
+from spanwise.server.service import Service
+from spanwise.utils.logs import logger
+
+SPARE_DESCRIPTORS = 64
+SECONDS_BETWEEN_SWEEPS = 0.25
+IDLE_SECONDS = 2  # of silence, after which a connection gives way if others cannot get in
+
+
+class Connection(HttpToolsProtocol):
+    """uvicorn's protocol, which also notes since when it has been waiting for its client."""
+
+    head_awaited_since: float | None = None
+    unread_since: float | None = None
+    on_close: Callable[[], None]
+    _heard_at = 0.0
+    _head_bytes: int | None = None
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self.head_awaited_since = time.monotonic()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self.on_close()
+
+    def data_received(self, data: bytes) -> None:
+        self._heard_at = time.monotonic()
+        if self._head_bytes is not None:  # an earlier read began it
+            self._head_bytes += len(data)
+        super().data_received(data)
+        if (self._head_bytes or 0) > limits.MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The URL and headers take over {limits.MAX_HEAD_BYTES} bytes.")
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._head_bytes = 0
+
+    def on_headers_complete(self) -> None:
+        if len(self.pipeline) >= limits.MAX_PIPELINED:
+            raise ValueError("too many pipelined requests")  # which the parser turns into a 400
+        self.head_awaited_since = self._head_bytes = None
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        if self.cycle.response_complete:  # it was refused, and its client will read that once it has sent the rest
+            self.head_awaited_since = self._heard_at
+        super().on_body(body)
+
+    def on_response_complete(self) -> None:
+        self.head_awaited_since = None if self.pipeline else time.monotonic()
+        super().on_response_complete()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self.unread_since = time.monotonic()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self.unread_since = None
+
+    def silent_since(self) -> float | None:
+        """Since when its client has owed it a request, or more of a body."""
+        if self.head_awaited_since is None and self.cycle.more_body and not self.flow.read_paused:
+            return self._heard_at
+        return self.head_awaited_since
+
+
+class Acceptor:
+    """Clients beyond its limit wait in the kernel's queue. Out of descriptors, the event loop would drop them."""
+
+    def __init__(self, server: uvicorn.Server, service: Service) -> None:
+        self._server, self._service, self._timeout = server, service, service.args.client_timeout
+        # A request may need a second descriptor, for a URL or a file.
+        most = min(service.args.max_queued_requests + limits.SPARE_CONNECTIONS, _raise_descriptor_limit() // 2)
+        self._room = asyncio.Semaphore(max(1, most - SPARE_DESCRIPTORS // 2))
+        self._openings: dict[asyncio.Task[None], float] = {}
+        """Connections in their TLS handshake, each with its start."""
+
+    async def accept(self, listener: socket.socket) -> None:
+        listener.setblocking(False)
+        while True:
+            await self._room.acquire()
+            try:
+                client = await _next_client(listener)
+            except OSError as error:
+                logger.warning("A connection could not be accepted: %s", error)
+                self._room.release()
+                await asyncio.sleep(SECONDS_BETWEEN_SWEEPS)
+            else:
+                self._openings[opening := asyncio.create_task(self._open(client))] = time.monotonic()
+                opening.add_done_callback(self._openings.pop)
+
+    async def sweep(self) -> None:
+        """A client that does not read is cut off only when others need what its reply holds."""
+        while True:
+            await asyncio.sleep(SECONDS_BETWEEN_SWEEPS)
+            now, is_full = time.monotonic(), self._room.locked()
+            is_crowded = is_full or self._service.is_crowded
+            for opening, since in self._openings.items():
+                if is_full and now - since > IDLE_SECONDS:
+                    opening.cancel()
+            for each in [each for each in self._server.server_state.connections if isinstance(each, Connection)]:
+                if each.transport.get_write_buffer_size():
+                    is_over = is_crowded and now - (each.unread_since or each.head_awaited_since or now) > self._timeout
+                else:
+                    is_over = now - (each.head_awaited_since or now) > self._timeout
+                    is_over |= is_full and now - (each.silent_since() or now) > IDLE_SECONDS
+                if is_over:
+                    each.transport.abort()
+
+    async def _open(self, client: socket.socket) -> None:
+        server, config = self._server, self._server.config
+        connection = Connection(config=config, server_state=server.server_state, app_state=server.lifespan.state)
+        connection.on_close = self._room.release
+        tls: dict[str, Any] = {"ssl": config.ssl, "ssl_handshake_timeout": self._timeout} if config.ssl else {}
+        try:
+            with contextlib.suppress(OSError):  # such as a failed handshake
+                await asyncio.get_running_loop().connect_accepted_socket(lambda: connection, client, **tls)
+        finally:
+            if connection.transport is None:
+                connection.on_close = lambda: None
+                client.close()
+                self._room.release()
+
+
+async def _next_client(listener: socket.socket) -> socket.socket:
+    """Without a turn of the event loop if one is there already, so that a crowd gets in at once."""
+    try:
+        return listener.accept()[0]
+    except BlockingIOError:
+        return (await asyncio.get_running_loop().sock_accept(listener))[0]
+
+
+def _raise_descriptor_limit() -> int:
+    """The usual soft limit of 1,024 is less than the queue holds. Gives the new one."""
+    if sys.platform == "win32":
+        return sys.maxsize
+    import resource
+
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1 << 16 if hard == resource.RLIM_INFINITY else hard, hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]

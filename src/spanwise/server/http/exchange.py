@@ -1,0 +1,59 @@
+"""One request's life on the server: read, prepared, run and answered, within its claim on memory."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from spanwise.server.http.bodies import read_body
+from spanwise.server.http.uploads import declared_length
+from spanwise.server.routes import Route
+from spanwise.server.service import Service, reply_id
+from spanwise.utils.budget import FREE_BYTES
+
+
+class Exchange(Response):
+    """Whatever it is doing or waiting for ends when its client leaves."""
+
+    def __init__(self, service: Service, route: Route, on_prepared: Callable[[], None] = lambda: None) -> None:
+        super().__init__()
+        self._service, self._route, self._on_prepared = service, route, on_prepared
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        service, route, request = self._service, self._route, Request(scope, receive)
+
+        async def answer() -> None:
+            name = reply_id(route.id_prefix, request, getattr(body, "request_id", None))
+            async with service.until_closed():
+                reply = await service.preparer.run(claim, route.prepare, service, name, body)
+            claim.settle()
+            self._on_prepared()
+            await reply(scope, receive, send)
+
+        service.check_arrival(has_large_body=declared_length(request) > FREE_BYTES)
+        with service.budget.claim() as claim:
+            async with service.until_closed():
+                body = await read_body(request, route.schema, service.args, claim, service.preparer)
+            service.adapters.find(body.model)
+            await _while_connected(receive, answer())
+
+
+async def _while_connected(receive: Receive, work: Coroutine[Any, Any, None]) -> None:
+    """Does the work, or cancels it when the client leaves. Either way, it has ended when this returns."""
+    tasks = [asyncio.create_task(work), asyncio.create_task(_disconnection(receive))]
+    try:
+        for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
+            task.result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        if not tasks[0].done():
+            await asyncio.gather(tasks[0], return_exceptions=True)
+
+
+async def _disconnection(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

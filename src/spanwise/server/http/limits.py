@@ -1,0 +1,24 @@
+"""What one request may ask for. docs/limits.md states these, or links to the page that does."""
+
+MAX_JSON_VALUES = 1 << 24
+MAX_JSON_OBJECTS = 1 << 20  # lists, objects and strings: each collection of garbage walks them all
+MAX_PROMPTS = 1024
+MAX_POOLED_PROMPTS = 4096
+MAX_SCENE_PIXELS = 1 << 28
+MAX_CHOICES = 16384
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_CHARACTERS = 256
+MAX_LISTED_IDS = 1 << 20
+MAX_LISTED_OVER_PROMPTS = 1 << 23  # each prompt gets its own copy of the lists
+MAX_PROCESSORS = 16
+MAX_TOOLS = 1024
+MAX_NAME_CHARACTERS = 128
+MAX_ADAPTERS = 1024
+MAX_LAYERS = 256
+MAX_HIDDEN_VALUES = 1 << 26
+MAX_ID_CHARACTERS = 256
+MAX_SALT_CHARACTERS = 1 << 16
+MAX_HEAD_BYTES = 1 << 16
+MAX_PIPELINED = 64
+SPARE_CONNECTIONS = 512  # beyond --max-queued-requests, so that a full server can still say so
+MIN_BYTES_A_SECOND = 1 << 10  # of an upload

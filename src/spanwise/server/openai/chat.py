@@ -1,0 +1,86 @@
+"""/v1/chat/completions."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from spanwise.engine.generation_request import GenerationRequest
+from spanwise.outputs import CompletionOutput, RequestOutput
+from spanwise.replies.parser import AnswerParser
+from spanwise.replies.pieces import new_call_id
+from spanwise.server.http.json_writer import array, items
+from spanwise.server.openai.choices import ChoicesReply, finite, unpacked
+from spanwise.server.openai.schemas import ChatBody
+from spanwise.server.openai.turn import take_turn
+from spanwise.server.replies import Json
+from spanwise.server.service import Service
+
+
+class ChatReply(ChoicesReply):
+    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+    fields: ChatBody
+
+    def __init__(self, service: Service, reply_id: str, body: ChatBody) -> None:
+        request, form = take_turn(service, reply_id, body)
+        super().__init__(service, reply_id, body, [request])
+        self._parsers: dict[int, AnswerParser] = defaultdict(lambda: AnswerParser(form))
+
+    def whole(self, results: list[RequestOutput]) -> Json:
+        return super().whole(results) | self.prompt_fields(self.requests[0])
+
+    def opening_chunks(self, request: GenerationRequest, index: int) -> Iterator[Json]:
+        delta = {"role": self._role(), "content": ""}
+        chunk = {"choices": [{"index": index, "delta": delta, "logprobs": None, "finish_reason": None}]}
+        yield chunk | self.prompt_fields(request) if index == 0 else chunk
+
+    def content(self, request: GenerationRequest, output: CompletionOutput, index: int, is_first: bool) -> Json:
+        parser, last = self._parsers[index], self.fields.messages[-1]
+        said = self._delta(parser, output)
+        if output.finished():
+            del self._parsers[index]
+        if is_first and self.fields.echo and last["role"] == self._role() and isinstance(last.get("content"), str):
+            said["content"] = last["content"] + said.get("content", "")
+        logprobs = None if output.logprobs is None else {"content": array(items(map(self._position, output.logprobs)))}
+        choice: Json = {"logprobs": logprobs}
+        is_named = isinstance(self.fields.tool_choice, dict) and "function" in self.fields.tool_choice
+        if output.finish_reason == "stop" and parser.calls and not is_named:
+            choice["finish_reason"] = "tool_calls"
+        if self.fields.stream:
+            return {"delta": said or {"content": ""}} | choice
+        for call in said.get("tool_calls", ()):
+            del call["index"]
+        content = None if parser.calls else ""
+        return {
+            "message": {"role": self._role(), "content": content, "reasoning": None, "tool_calls": [], **said}
+        } | choice
+
+    def _delta(self, parser: AnswerParser, output: CompletionOutput) -> Json:
+        said: Json = {}
+        calls: dict[int, Json] = {}
+        at = parser.calls - 1
+        for kind, text in parser.feed(output.text, output.finished()):
+            if kind == "call":
+                at, function = at + 1, {"name": text, "arguments": ""}
+                calls[at] = {"index": at, "id": new_call_id(), "type": "function", "function": function}
+            elif kind == "arguments":
+                calls.setdefault(at, {"index": at, "function": {}})["function"]["arguments"] = text
+            else:
+                said[kind] = said.get(kind, "") + text
+        return said | {"tool_calls": list(calls.values())} if calls else said
+
+    def _role(self) -> str:
+        continues = self.fields.continue_final_message or self.fields.add_generation_prompt is False
+        return str(self.fields.messages[-1]["role"]) if continues else self.service.args.response_role
+
+    def _position(self, entry: Any) -> Json:
+        detokenizer = self.detokenizer
+        tokens = [
+            {
+                "token": self.token_text(token, value.decoded_token),
+                "logprob": finite(value.logprob),
+                "bytes": None if detokenizer is None else list(detokenizer.bytes_of(token)),
+            }
+            for token, value in unpacked(entry, detokenizer).items()
+        ]
+        keeps_all = self.fields.top_logprobs == -1 or self.fields.logprob_token_ids
+        return tokens[0] | {"top_logprobs": tokens if keeps_all else tokens[: self.fields.top_logprobs]}

@@ -1,0 +1,145 @@
+"""What completions and chat replies have in common: the envelope, usage, logprobs and hidden states."""
+
+import time
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from typing import Any, cast
+
+from spanwise.engine.detokenizer import Detokenizer
+from spanwise.engine.generation_request import GenerationRequest
+from spanwise.engine.logprobs import PackedLogprobs
+from spanwise.outputs import CompletionOutput, Logprob, RequestOutput
+from spanwise.prompts.media.wire import npy_pieces
+from spanwise.server.http.json_writer import Deferred, Shared, array, base64_json, items, tensor_json
+from spanwise.server.openai.schemas import GenerationBody, StreamOptions
+from spanwise.server.replies import Json, Reply
+from spanwise.server.service import Service
+
+LOGPROB_FLOOR = -9999.0
+
+
+def finite(logprob: float) -> float:
+    """JSON has no infinity."""
+    return min(logprob, -LOGPROB_FLOOR) if logprob > LOGPROB_FLOOR else LOGPROB_FLOOR
+
+
+def narrowed(entry: dict[int, Logprob], top: int) -> dict[int, Logprob]:
+    """A position's own token and its `top` likeliest, from an entry that may hold more."""
+    pairs = enumerate(entry.items())
+    return {token: value for at, (token, value) in pairs if at == 0 or top == -1 or (value.rank or 0) <= top}
+
+
+def unpacked(entry: Any, detokenizer: Detokenizer | None) -> dict[int, Logprob]:
+    """One position's logprobs, which the server's requests keep packed."""
+    return cast(PackedLogprobs, entry).unpack(detokenizer)
+
+
+def scores_json(entries: list[Any], detokenizer: Detokenizer | None, top: int = -1) -> Deferred:
+    def position(entry: Any) -> Json:
+        return {
+            str(token): {"logprob": finite(value.logprob), "rank": value.rank, "decoded_token": value.decoded_token}
+            for token, value in narrowed(unpacked(entry, detokenizer), top).items()
+        }
+
+    return array(items(entry and position(entry) for entry in entries))
+
+
+def hidden_states_json(output: CompletionOutput, body: GenerationBody) -> Any:
+    if (states := output.hidden_states) is None:
+        return None
+    return base64_json(npy_pieces(states)) if body.encoding_format == "base64" else tensor_json(states)
+
+
+class ChoicesReply(Reply[GenerationRequest]):
+    whole_object: str
+    chunk_object: str
+
+    def __init__(
+        self, service: Service, reply_id: str, body: GenerationBody, requests: list[GenerationRequest]
+    ) -> None:
+        super().__init__(service, requests, body.stream)
+        self.fields = body
+        self._envelope = {
+            "id": reply_id,
+            "created": int(time.time()),
+            "model": service.adapters.served_name(body.model),
+        }
+        self._options = body.stream_options or StreamOptions()
+        as_ids = body.return_tokens_as_token_ids
+        self._tokens_as_ids = service.args.return_tokens_as_token_ids if as_ids is None else as_ids
+        self._generated: dict[int, int] = {}
+        self._prompt_scores: dict[GenerationRequest, Shared] = {}
+        self.detokenizer = service.input_processor.detokenizer
+
+    @abstractmethod
+    def content(self, request: GenerationRequest, output: CompletionOutput, index: int, is_first: bool) -> Json:
+        """A choice's own fields. `is_first` is true in a whole reply, and in a choice's first chunk."""
+
+    def opening_chunks(self, request: GenerationRequest, index: int) -> Iterable[Json]:
+        return ()
+
+    def prompt_fields(self, request: GenerationRequest, uses: int = 1) -> Json:
+        """`uses` is how often the reply repeats them."""
+        top, scores, shared = self.fields.prompt_logprobs, request.prompt_logprobs, self._prompt_scores
+        if top is not None and scores is not None and request not in shared:
+            shared[request] = Shared(scores_json(scores, self.detokenizer, top).pieces, uses)
+        return {
+            "prompt_logprobs": Deferred(shared[request]) if request in shared else None,
+            "prompt_token_ids": request.first.prompt.token_ids if self.fields.return_token_ids else None,
+        }
+
+    def token_text(self, token: int, decoded: str | None) -> str:
+        return f"token_id:{token}" if self._tokens_as_ids or decoded is None else decoded
+
+    def whole(self, results: list[RequestOutput]) -> Json:
+        choices = array(items(self._choice(at, output) for at, each in enumerate(results) for output in each.outputs))
+        usage = self._usage(self.requests, sum(len(output.token_ids) for each in results for output in each.outputs))
+        return {**self._envelope, "object": self.whole_object, "choices": choices, "usage": usage}
+
+    def is_light(self, prompt_index: int, result: RequestOutput) -> bool:
+        fields, first = self.fields, prompt_index * self.requests[prompt_index].params.n
+        repeats_prompt = fields.echo or fields.return_token_ids or fields.prompt_logprobs is not None
+        if repeats_prompt and any(first + output.index not in self._generated for output in result.outputs):
+            return False
+        return super().is_light(prompt_index, result)
+
+    def events(self, prompt_index: int, result: RequestOutput) -> Iterator[Json]:
+        request = self.requests[prompt_index]
+        for output in result.outputs:
+            index = prompt_index * request.params.n + output.index
+            if index not in self._generated:
+                yield from (self._chunk(request, 0) | opening for opening in self.opening_chunks(request, index))
+            choice = self._choice(prompt_index, output)
+            yield self._chunk(request, self._generated[index]) | {"choices": [choice]}
+
+    def last_events(self) -> list[Json]:
+        usage = self._usage(self.requests, sum(self._generated.values()))
+        last = {**self._envelope, "object": self.chunk_object, "choices": [], "usage": usage}
+        return [last] if self._options.include_usage else []
+
+    def _choice(self, prompt_index: int, output: CompletionOutput) -> Json:
+        request = self.requests[prompt_index]
+        index = prompt_index * request.params.n + output.index
+        choice = {"index": index, **self.content(request, output, index, index not in self._generated)}
+        self._generated[index] = self._generated.get(index, 0) + len(output.token_ids)
+        choice.update(finish_reason=choice.get("finish_reason", output.finish_reason), stop_reason=output.stop_reason)
+        if self.fields.return_token_ids or self.service.parser.tokenizer is None:
+            choice["token_ids"] = output.token_ids
+        if output.hidden_states is not None:
+            choice["hidden_states"] = hidden_states_json(output, self.fields)
+        return choice
+
+    def _chunk(self, request: GenerationRequest, generated: int) -> Json:
+        chunk = {**self._envelope, "object": self.chunk_object}
+        if self._options.include_usage:
+            chunk["usage"] = self._usage([request], generated) if self._options.continuous_usage_stats else None
+        return chunk
+
+    def _usage(self, requests: list[GenerationRequest], generated: int) -> Json:
+        prompt = sum(len(request.first.prompt) for request in requests)
+        usage: Json = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
+        if self.service.args.enable_prompt_tokens_details:
+            usage["prompt_tokens_details"] = {
+                "cached_tokens": sum(request.first.num_cached or 0 for request in requests)
+            }
+        return usage

@@ -1,0 +1,74 @@
+"""Reads the fields that ask for structured output, of which a request may have one."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from spanwise.core.errors import InvalidInputError
+from spanwise.server.openai.schemas import GenerationBody, TranslatedChat
+from spanwise.structured_outputs import KINDS
+from spanwise.utils import checks
+
+OLDER_FIELDS = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")} | {
+    "structural_tag": "structural_tag"
+}
+
+
+class Constraint(NamedTuple):
+    field: str
+    """Where the request asked for it, which errors name."""
+    options: dict[str, Any]
+    """The keywords of `StructuredOutputsParams`."""
+
+
+def format_field_of(body: GenerationBody) -> str:
+    return body.format_field if isinstance(body, TranslatedChat) else "response_format"
+
+
+def constraint_of(body: GenerationBody) -> Constraint | None:
+    asked = {field: {kind: getattr(body, field)} for field, kind in OLDER_FIELDS.items()}
+    asked["structured_outputs"] = body.structured_outputs or {}
+    asked[format_field_of(body)] = _options(body.response_format)
+    asked["guided_whitespace_pattern"] = {"whitespace_pattern": body.guided_whitespace_pattern}
+    found = [
+        Constraint(field, given)
+        for field, options in asked.items()
+        if (given := {name: value for name, value in options.items() if value is not None})
+    ]
+    if not found:
+        if body.structured_outputs is not None:
+            raise checks.invalid("structured_outputs", f"given one of {', '.join(KINDS)}", body.structured_outputs)
+        return None
+    # A field that holds only options, such as for whitespace, adjusts the one that gives the form.
+    first, *others = [each for each in found if each.options.keys() & KINDS] or found[:1]
+    if others:
+        raise InvalidInputError(f"{first.field} and {others[0].field} both shape the output: send one.", first.field)
+    if not first.options.keys() & KINDS:
+        message = f"{first.field} gives only {', '.join(first.options)[:200]}: add one of {', '.join(KINDS)}."
+        raise InvalidInputError(message, first.field)
+    return Constraint(first.field, {name: value for each in found for name, value in each.options.items()})
+
+
+@contextlib.contextmanager
+def naming(constraint: Constraint | None) -> Iterator[None]:
+    """Gives an error in the grammar the name of the field that the client sent."""
+    try:
+        yield
+    except InvalidInputError as error:
+        if constraint is None or error.field not in (*constraint.options, "structured_outputs"):
+            raise
+        raise InvalidInputError(f"{constraint.field} cannot be used: {error}", constraint.field) from None
+
+
+def _options(response_format: dict[str, Any] | None) -> dict[str, Any]:
+    match response_format:
+        case None | {"type": "text"}:
+            return {}
+        case {"type": "json_object"}:
+            return {"json_object": True}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return {"json": schema}
+        case {"type": "structural_tag"}:
+            return {"structural_tag": response_format}
+    expected = 'of type "text", "json_object" or "structural_tag", or "json_schema" with json_schema.schema'
+    raise checks.invalid("response_format", expected, response_format)

@@ -1,0 +1,146 @@
+"""/v1/embeddings, /pooling and /classify."""
+
+import json
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from starlette.responses import Response
+from torch import Tensor
+
+from spanwise.core.errors import InvalidInputError, unsupported
+from spanwise.engine.request import PoolingRequest
+from spanwise.outputs import PoolingOutput, PoolingRequestOutput
+from spanwise.pooling_params import PoolingParams
+from spanwise.server.http import limits
+from spanwise.server.http.json_writer import NUMBERS_A_PIECE, array, base64_json, items, tensor_json
+from spanwise.server.openai.completions import prompts_of
+from spanwise.server.openai.scenes import SceneReply
+from spanwise.server.openai.schemas import ClassifyBody, EmbeddingBody, PoolingBody, PoolingFields
+from spanwise.server.replies import Json, PiecesResponse, Reply
+from spanwise.server.reply_size import claim_pooled
+from spanwise.server.service import Service, reading
+
+Results = list[PoolingRequestOutput[PoolingOutput]]
+DTYPES = {
+    "float32": torch.float32,
+    "float16": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+}
+
+
+class PooledReply(Reply[PoolingRequest]):
+    """Runs prompts for a task. `fields` makes what is the route's own in the reply."""
+
+    def __init__(
+        self,
+        service: Service,
+        reply_id: str,
+        body: PoolingFields,
+        prompts: list[Any],
+        params: PoolingParams,
+        fields: Callable[[Results], Json],
+    ) -> None:
+        if body.normalize is not None:
+            raise unsupported("normalize", "send use_activation")
+        params.use_activation, requests = body.use_activation, []
+        adapter = service.adapters.find(body.model)
+        for index, prompt in enumerate(prompts):
+            name = service.request_id(reply_id, index)
+            requests.append(
+                service.input_processor.pooling_request(name, prompt, params, body.priority, reading(body), adapter)
+            )
+        claim_pooled(requests)
+        super().__init__(service, requests)
+        self._id, self._fields, self._model = reply_id, fields, service.adapters.served_name(body.model)
+
+    def whole(self, results: Results) -> Json:
+        if not all(np.isfinite(result.outputs.data.numpy()).all() for result in results):
+            raise InvalidInputError("The result is not finite: the input's values are too large.", "input")
+        tokens = sum(len(result.prompt_token_ids) for result in results)
+        usage = {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens}
+        envelope = {"id": self._id, "object": "list", "created": int(time.time()), "model": self._model}
+        return envelope | self._fields(results) | {"usage": usage}
+
+
+class TensorsReply(PooledReply):
+    def __init__(
+        self, service: Service, reply_id: str, body: EmbeddingBody, task: str | None, kind: str, key: str
+    ) -> None:
+        def data(results: Results) -> Json:
+            rows = ({"index": at, "object": kind, key: self._encoded(r.outputs.data)} for at, r in enumerate(results))
+            return {"data": array(items(rows))}
+
+        params = PoolingParams(task=task, dimensions=body.dimensions)
+        super().__init__(service, reply_id, body, _prompts(service, body), params, data)
+        self._format = body
+
+    def respond(self, results: Results) -> Response:
+        body = self._format
+        if not body.encoding_format.startswith("bytes"):
+            return super().respond(results)
+        tensors, places, start = [result.outputs.data for result in results], [], 0
+        for index, tensor in enumerate(tensors):
+            end = start + tensor.numel() * DTYPES[body.embed_dtype].itemsize
+            place, start = {"start": start, "end": end, "shape": list(tensor.shape)}, end
+            places.append({"index": index, "embed_dtype": body.embed_dtype, "endianness": body.endianness, **place})
+        metadata = json.dumps(self.whole(results) | {"data": places})
+        headers = {"metadata": metadata} if body.encoding_format == "bytes" else None
+        pieces = (piece for tensor in tensors for piece in self._bytes(tensor))
+        return PiecesResponse(pieces, "application/octet-stream", headers)
+
+    def _encoded(self, tensor: Tensor) -> Any:
+        return tensor_json(tensor) if self._format.encoding_format == "float" else base64_json(self._bytes(tensor))
+
+    def _bytes(self, tensor: Tensor) -> Iterator[bytes]:
+        dtype = DTYPES[self._format.embed_dtype]
+        for part in tensor.flatten().split(NUMBERS_A_PIECE):  # too few for PyTorch to start threads
+            values = part.to(dtype).view(torch.uint8).numpy().reshape(-1, dtype.itemsize)
+            yield (values if self._format.endianness in ("native", sys.byteorder) else values[:, ::-1]).tobytes()
+
+
+def embed(service: Service, reply_id: str, body: EmbeddingBody) -> Response:
+    return TensorsReply(service, reply_id, body, "embed", "embedding", "embedding")
+
+
+def pool(service: Service, reply_id: str, body: PoolingBody) -> Response:
+    if body.dimensions is not None:
+        raise unsupported("dimensions", "use /v1/embeddings")
+    if body.data is not None:
+        return SceneReply(service, reply_id, body.data, body.priority, service.adapters.find(body.model))
+    return TensorsReply(service, reply_id, body, body.task, "pooling", "data")
+
+
+def classify(service: Service, reply_id: str, body: ClassifyBody) -> Response:
+    classifier = service.input_processor.pooler.model.classifier
+    labels = classifier.labels if classifier else []
+
+    def data(results: Results) -> Json:
+        rows = (
+            {"index": at, "label": labels[int(row.argmax())], "probs": row.tolist(), "num_classes": len(row)}
+            for at, row in enumerate(result.outputs.data.numpy() for result in results)
+        )
+        return {"data": array(items(rows))}
+
+    return PooledReply(service, reply_id, body, _prompts(service, body), PoolingParams(task="classify"), data)
+
+
+def _prompts(service: Service, body: ClassifyBody) -> list[dict[str, Any]]:
+    if body.messages is None:
+        try:
+            prompts = prompts_of(service, "input", body.input, body.prompt_embeds, limits.MAX_POOLED_PROMPTS)
+        except InvalidInputError as error:
+            if "vocabulary" not in str(error):
+                raise
+            remedy = "Ids must be this model's own: from LangChain, pass check_embedding_ctx_length=False to send text."
+            raise InvalidInputError(f"{error} {remedy}", "input") from None
+    elif body.input or body.prompt_embeds:
+        raise InvalidInputError("Send either input or messages.", "input")
+    else:
+        prompts = [{"prompt": service.conversation(body.messages, body, add_generation_prompt=False)}]
+    return [prompt | {"cache_salt": body.cache_salt} for prompt in prompts]

@@ -1,0 +1,117 @@
+"""The form that an output must take."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, fields, replace
+from typing import Any
+
+from spanwise.core.errors import InvalidInputError, unsupported
+from spanwise.utils import checks
+
+KINDS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
+MAX_MARKER_CHARACTERS = 64
+
+JSON_WHITESPACE = r"\x20|\n[\x20\t]{0,24}"
+"""What may stand between the parts of a JSON value. With no bound, a model can fill its output with blanks."""
+
+
+@dataclass
+class StructuredOutputsParams:
+    """Exactly one of the first six fields. See docs/structured-outputs.md."""
+
+    json: Any = None
+    """A JSON schema: a dictionary, its text, or a pydantic class."""
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    """In Lark's or GBNF's syntax."""
+    json_object: bool | None = None
+    _: KW_ONLY
+    structural_tag: str | dict[str, Any] | None = None
+
+    disable_any_whitespace: bool = False
+    whitespace_pattern: str | None = None
+    disable_additional_properties: bool = False
+    after: str | None = None
+    """The text is free up to and including this marker, and constrained from there."""
+
+    def __post_init__(self) -> None:
+        self.json_object = checks.choice("json_object", self.json_object, (None, True, False)) or None
+        given = [kind for kind in KINDS if getattr(self, kind) is not None]
+        if len(given) != 1:
+            message = f"structured_outputs needs exactly one of {', '.join(KINDS)}, and has {given or 'none'}."
+            raise InvalidInputError(message, "structured_outputs")
+        if hasattr(self.json, "model_json_schema"):
+            self.json = self.json.model_json_schema()
+        for name in ("regex", "grammar", "whitespace_pattern", "after"):
+            if (value := getattr(self, name)) is not None:
+                checks.text(name, value)
+        if self.choice is not None:
+            self.choice = [checks.text("choice", item) for item in checks.items("choice", self.choice, "strings")]
+            if not self.choice:
+                raise checks.invalid("choice", "at least one string", [])
+        if self.after is not None and not 0 < len(self.after) <= MAX_MARKER_CHARACTERS:
+            raise checks.invalid("after", f"a marker of 1 to {MAX_MARKER_CHARACTERS} characters", self.after)
+        self._check_json_options(given[0])
+
+    @property
+    def kind(self) -> str:
+        return next(kind for kind in KINDS if getattr(self, kind) is not None)
+
+    def _check_json_options(self, kind: str) -> None:
+        for name in ("disable_any_whitespace", "disable_additional_properties"):
+            checks.choice(name, getattr(self, name), (None, True, False))
+        for name in ("disable_any_whitespace", "whitespace_pattern", "disable_additional_properties"):
+            if getattr(self, name) and kind in ("regex", "choice", "grammar"):
+                raise InvalidInputError(f"{name} applies to JSON, and not to {kind}: leave it out.", name)
+        if self.disable_any_whitespace and self.whitespace_pattern:
+            raise InvalidInputError(
+                "Pass disable_any_whitespace or whitespace_pattern, not both.", "whitespace_pattern"
+            )
+
+
+@dataclass
+class GuidedDecodingParams(StructuredOutputsParams):
+    """Its older name."""
+
+    backend: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.backend not in (None, "auto", "guidance"):
+            raise unsupported("backend", "leave it out, as llguidance runs every grammar")
+        super().__post_init__()
+
+
+def checked_structure(field: str, value: Any) -> StructuredOutputsParams:
+    """A copy, checked anew."""
+    if isinstance(value, StructuredOutputsParams):
+        return replace(value)
+    if not isinstance(value, Mapping):
+        raise checks.invalid(field, "a StructuredOutputsParams, or a dictionary of its fields", value)
+    known = [each.name for each in fields(GuidedDecodingParams)]
+    given = {name: item for name, item in value.items() if item is not None}
+    for name in given.keys() - known:
+        raise checks.invalid(field, f"a dictionary with keys among {', '.join(known)}", name)
+    return (GuidedDecodingParams if "backend" in given else StructuredOutputsParams)(**given)
+
+
+def json_copy(field: str, value: Any) -> Any:
+    """The JSON value that some text spells, or a copy of one."""
+    try:
+        return json.loads(value if isinstance(value, str) else json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidInputError(f"{field} is not valid JSON: {error}.", field) from None
+
+
+def check_constants(field: str, schema: Any) -> None:
+    """llguidance holds a number as a double, so for a longer integer it would write a neighbour."""
+    pending = [(schema, False)]
+    while pending:
+        value, is_constant = pending.pop()
+        if isinstance(value, dict):
+            pending += [(item, is_constant or key in ("const", "enum")) for key, item in value.items()]
+        elif isinstance(value, list):
+            pending += [(item, is_constant) for item in value]
+        elif is_constant and isinstance(value, int) and abs(value) > 2**53:
+            message = f"{field} has an integer beyond 2**53 in a const or enum, which would be rounded: use a string."
+            raise InvalidInputError(message, field)

@@ -1,0 +1,152 @@
+"""The memory that open requests may take between them, outside the weights and the KV cache."""
+
+import asyncio
+import itertools
+import sys
+import threading
+from concurrent.futures import Future
+from types import TracebackType
+from typing import Any, Self
+
+from spanwise.core.errors import InvalidInputError
+from spanwise.utils import machine
+
+FREE_BYTES = 64 << 10
+"""Of each claim. They are not counted, so a small request always has room."""
+LOOKED_AT = 32  # waiting claims, each time that room is made
+RELEASE_BYTES, RELEASE_SECONDS = 64 << 20, 0.1  # once so much was given up, and has had time to be freed
+
+
+class Budget:
+    """Requests claim bytes before they allocate them, and wait if there is no room. Any thread may use it.
+
+    One request may take 70% of the budget. Two rules decide who waits:
+
+    - A claim must leave as much free as it takes, up to 10% of the budget, so large ones never shut smaller ones out.
+    - Claims grow in steps, and could each wait for another's bytes. So those that may still grow, but for the largest,
+      share 20% of the budget. The largest can then always grow to its limit, once the settled ones have ended.
+    """
+
+    def __init__(self, size: int, refuses: bool = True) -> None:
+        """Unless it `refuses`, a claim past the limit counts as being at the limit."""
+        self.size, self.max_claim, self.refuses = size, size * 7 // 10, refuses
+        self.used = self._given_up = 0
+        self._growing: dict[Claim, int] = {}
+        self._waiting: dict[Claim, tuple[int, Future[None]]] = {}
+        self._lock = threading.RLock()  # a claim may be closed by a generator's finalizer, at any moment
+
+    @property
+    def waiting(self) -> int:
+        """How many claims wait for room."""
+        return len(self._waiting)
+
+    def claim(self) -> "Claim":
+        return Claim(self)
+
+    def _resize(self, claim: "Claim", size: int, granted: Future[None] | None = None) -> bool:
+        """False if there is no room. It then completes `granted`, if given, once it has made the change."""
+        if max(size, claim.size) <= FREE_BYTES and claim not in self._waiting:  # most requests get no further
+            claim.size = size
+            return True
+        with self._lock:
+            self._waiting.pop(claim, None)
+            change = self._counted(size) - self._counted(claim.size)
+            if change > 0 and not self._fits(claim, size, *self._growth()):
+                if granted is not None:
+                    self._waiting[claim] = size, granted
+                return False
+            makes_room = change < 0 or (claim.is_settled and claim in self._growing)
+            self._set(claim, size)
+            if makes_room:
+                self._give_up(-change)
+                while self._waiting and self._admit_some():
+                    pass
+            return True
+
+    def _give_up(self, size: int) -> None:
+        self._given_up += size
+        if self._given_up >= RELEASE_BYTES and not sys.is_finalizing():
+            self._given_up, timer = 0, threading.Timer(RELEASE_SECONDS, machine.release_free_memory)
+            timer.daemon = True
+            timer.start()
+
+    def _admit_some(self) -> bool:
+        """Looks only at the oldest that wait, and at the largest claim, which the others may be waiting for."""
+        growth, is_any = self._growth(), False
+        largest = [claim for claim, size in self._growing.items() if size == growth[1]]
+        for claim in [*largest, *itertools.islice(self._waiting, LOOKED_AT)]:
+            if claim in self._waiting and self._fits(claim, self._waiting[claim][0], *growth):
+                size, granted = self._waiting.pop(claim)
+                if granted.set_running_or_notify_cancel():
+                    self._set(claim, size)
+                    granted.set_result(None)
+                growth, is_any = self._growth(), True
+        return is_any
+
+    def _fits(self, claim: "Claim", size: int, growing: int, largest: int) -> bool:
+        before, after, shared = self._counted(claim.size), self._counted(size), self.size // 5
+        margin, expected = min(after, self.size // 10), min(claim.expected, self.size // 10)
+        if self.used - before + after + max(margin, expected) > self.size:
+            return False
+        if after > largest:  # the one that was the largest then joins the others
+            return before == largest or growing - before + expected <= shared
+        margin = min(margin, max(0, shared - after) // 2)  # or one could not use the share even alone
+        return growing - before + after - largest + max(margin, expected) <= shared
+
+    def _growth(self) -> tuple[int, int]:
+        """The sum and the largest of the claims that may still grow."""
+        return sum(self._growing.values()), max(self._growing.values(), default=0)
+
+    def _counted(self, size: int) -> int:
+        return max(0, min(size, self.max_claim) - FREE_BYTES)
+
+    def _set(self, claim: "Claim", size: int) -> None:
+        self.used += self._counted(size) - self._counted(claim.size)
+        claim.size = size
+        if self._counted(size) and not claim.is_settled:
+            self._growing[claim] = self._counted(size)
+        else:
+            self._growing.pop(claim, None)
+
+
+class Claim:
+    """One request's part of a budget."""
+
+    def __init__(self, budget: Budget) -> None:
+        self.budget, self.size, self.is_settled = budget, 0, False
+        self.expected = 0
+        """A size that it is known to be on its way to. It leaves room for others as if it were there."""
+        self.in_use: Future[Any] | None = None
+        """Work on another thread. The claim outlasts it, even if it is closed sooner."""
+
+    def try_resize(self, size: int, field: str = "body") -> bool:
+        """False if it must wait. Raises if it could never fit, and names `field` as the cause."""
+        if self.budget.refuses and size > (most := self.budget.max_claim):
+            raise InvalidInputError(
+                f"With this {field}, the request would take {size / 2**20:.1f} MiB of memory or more, and one may take "
+                f"{most / 2**20:.1f}: ask for less, or raise --request-memory-bytes.",
+                field,
+            )
+        return self.budget._resize(self, size)
+
+    async def resize(self, size: int, field: str = "body") -> None:
+        """Waits for room."""
+        if not self.try_resize(size, field) and not self.budget._resize(self, size, granted := Future[None]()):
+            await asyncio.wrap_future(granted)
+
+    def settle(self) -> None:
+        """Promises that it will grow no more."""
+        self.is_settled = True
+        self.budget._resize(self, self.size)
+
+    def close(self) -> None:
+        if self.in_use is None:
+            self.budget._resize(self, 0)
+        else:
+            self.in_use.add_done_callback(lambda _: self.budget._resize(self, 0))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.close()

@@ -1,0 +1,77 @@
+"""The cores and memory that this process may really use, inside a container too."""
+
+import contextlib
+import ctypes
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from spanwise.utils import checks
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def thread_count() -> int:
+    if setting := os.environ.get("SPANWISE_NUM_THREADS"):
+        return checks.integer("SPANWISE_NUM_THREADS", int(setting) if setting.isdecimal() else setting, 1, 256)
+    limits = [core_count(), 256]
+    if (setting := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+        limits.append(int(setting))
+    return max(1, min(limits))
+
+
+def core_count() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, math.floor(min([allowed, *_cpu_quotas()])))  # spinning beyond a quota throttles every thread
+
+
+def available_memory() -> int:
+    room = [psutil.virtual_memory().available]
+    for folder in _cgroups("memory"):
+        limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
+        used = _words(folder / "memory.current") or _words(folder / "memory.usage_in_bytes")
+        if limit and used and limit[0] != "max":
+            words = _words(folder / "memory.stat")
+            stat = dict(zip(words[::2], map(int, words[1::2]), strict=True))
+            # The kernel gives cached files back on demand, and a checkpoint just read is one.
+            files = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in ("active_file", "inactive_file"))
+            room.append(int(limit[0]) - int(used[0]) + files)
+    return max(0, min(room))
+
+
+def release_free_memory() -> None:
+    """glibc keeps what a thread frees for that thread's later use, so each one's peak would add to the others'."""
+    with contextlib.suppress(AttributeError, TypeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _cpu_quotas() -> Iterator[float]:
+    for folder in _cgroups("cpu"):
+        words = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        if len(words) == 2 and words[0] not in ("max", "-1"):
+            yield int(words[0]) / int(words[1])
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """This process's control groups and their ancestors, in both versions of the hierarchy."""
+    for line in _read(CGROUP_MEMBERSHIP).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            root = CGROUP_ROOT / controller if controllers else CGROUP_ROOT
+            group = Path(path.lstrip("/"))
+            yield from (root / folder for folder in (group, *group.parents))
+
+
+def _words(path: Path) -> list[str]:
+    return _read(path).split()
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,142 @@
+"""Every kind of prompt with every feature: alone on a plain engine, and in one batch on engines under pressure."""
+
+import functools
+import math
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+
+from spanwise import LoRARequest
+from spanwise.engine.observer import Observer
+from tests.support.tiny import greedy, held_blocks, load, run, seeded, trace
+
+pytestmark = pytest.mark.native
+
+GLM = Path(__file__).parents[1] / "data" / "glm4v-tiny"
+TEXT, PATTERN = "Describe the station in 2 words. Describe the station.", "(ab|[0-9]){12}"
+KINDS = ("text", "ids", "embeddings", "parts", "image")
+CONDITIONS = {
+    "batched": {},
+    "cache hit": {},
+    "preemption": {"num_gpu_blocks_override": 9, "max_model_len": 100, "max_num_batched_tokens": 40},
+    "ngram": {"speculative_config": {"method": "ngram", "prompt_lookup_min": 1, "disable_by_batch_size": 99}},
+    "draft": {"speculative_config": {"model": GLM, "num_speculative_tokens": 2}, "max_num_seqs": 8},
+}
+
+
+class Rotation:
+    """Its bans depend on how often it was called, so one call too many or too few shows."""
+
+    def __init__(self, calls=0):
+        self.calls = calls
+
+    def clone(self):
+        return Rotation(self.calls)
+
+    def __call__(self, output_ids, logits):
+        logits[self.calls % 2 :: 2] = -math.inf
+        self.calls += 1
+        return logits
+
+
+BEAMS = {"use_beam_search": True, "n": 2, "best_of": 3, "repetition_penalty": 1.1}
+GRAMMAR, PROCESSOR = {"structured_outputs": {"regex": PATTERN}}, {"logits_processors": [Rotation()]}
+SCORES, STATES = {"prompt_logprobs": 1}, {"hidden_states": "all"}
+FEATURES = {
+    "plain": greedy(20, logprobs=1),
+    "beams": greedy(20, logprobs=1, **BEAMS),
+    "grammar": seeded(24, logprobs=1, **GRAMMAR),
+    "adapter": greedy(20, logprobs=1),
+    "processor": seeded(20, logprobs=1, n=2, **PROCESSOR),
+    "prompt scores": greedy(4, **SCORES),
+    "hidden states": greedy(20, **STATES, hidden_layers=[1, -1]),
+    "all": greedy(24, logprobs=1, **BEAMS, **GRAMMAR, **PROCESSOR, **SCORES, **STATES),
+}
+CASES = [(kind, feature) for feature in FEATURES for kind in KINDS]
+
+
+@pytest.fixture(scope="module")
+def plain():
+    return load(GLM, enable_prefix_caching=False)
+
+
+@pytest.fixture(scope="module")
+def requests(plain, tmp_path_factory):
+    folder, noise = tmp_path_factory.mktemp("lora"), torch.Generator().manual_seed(0)
+    stem = "base_model.model.transformer.encoder.layers.0.self_attention.dense.lora_"
+    update = {
+        f"{stem}{part}.weight": torch.randn(shape, generator=noise) / 5
+        for part, shape in (("A", (2, 128)), ("B", (128, 2)))
+    }
+    save_file(update, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 2, "lora_alpha": 2}')
+    ids, rows = plain.get_tokenizer().encode(TEXT), plain.embed_tokens(TEXT)
+    prompts = {
+        "text": TEXT,
+        "ids": {"prompt_token_ids": ids},
+        "embeddings": {"prompt_embeds": rows},
+        "parts": {"parts": [ids[:5], rows[5:20], ids[20:]]},
+        "image": {"prompt": TEXT, "multi_modal_data": {"image": Image.open(GLM / "case.png")}},
+    }
+    adapters = dict.fromkeys(("adapter", "all"), LoRARequest("tuned", 1, folder))
+    return {(kind, feature): (prompts[kind], FEATURES[feature], adapters.get(feature)) for kind, feature in CASES}
+
+
+@pytest.fixture(scope="module")
+def alone(plain, requests):
+    return {case: run(plain, prompt, params, lora_request=own) for case, (prompt, params, own) in requests.items()}
+
+
+@pytest.fixture(scope="module")
+def together(requests):
+    @functools.cache
+    def results(condition):
+        llm, observer, confirmed = load(GLM, **CONDITIONS[condition]), Observer(), []
+        llm._engine.observer, observer.speculated = observer, lambda guessed, accepted: confirmed.append(accepted)
+        prompts, params, adapters = zip(*requests.values(), strict=True)
+        for _ in range(2 if condition == "cache hit" else 1):
+            outputs = llm.generate(list(prompts), params, lora_request=adapters, use_tqdm=False)
+        assert (llm._engine.scheduler.preemptions > 0) == (condition == "preemption")
+        assert any(confirmed) == ("speculative_config" in CONDITIONS[condition])
+        assert held_blocks(llm) == 0
+        return dict(zip(requests, outputs, strict=True))
+
+    return results
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("condition", CONDITIONS)
+def test_company_changes_no_bit(alone, together, condition, kind):
+    for feature in FEATURES:
+        result = together(condition)[kind, feature]
+        assert trace(result) == trace(alone[kind, feature]), feature
+        if condition == "cache hit" and feature != "hidden states":  # other layers' states are not cached
+            assert result.num_cached_tokens >= 32, feature
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_feature_takes_effect(alone, kind):
+    base, everything = alone[kind, "plain"].outputs[0], alone[kind, "all"]
+    assert len({tuple(output.token_ids) for output in alone[kind, "beams"].outputs}) == 2
+    assert alone[kind, "adapter"].outputs[0].logprobs != base.logprobs
+    for output in alone[kind, "grammar"].outputs + everything.outputs:
+        assert re.fullmatch(PATTERN, output.text)
+    for output in alone[kind, "processor"].outputs + everything.outputs:
+        assert all(token % 2 != at % 2 for at, token in enumerate(output.token_ids))
+    for result in (alone[kind, "prompt scores"], everything):
+        unscored = [token is None for token in result.prompt_token_ids]
+        assert [entry is None for entry in result.prompt_logprobs] == [True, *unscored[1:]]
+    for result in (alone[kind, "hidden states"], everything):
+        output = result.outputs[0]
+        assert output.hidden_states.shape[-2] == len(result.prompt_token_ids) + len(output.token_ids) - 1
+
+
+@pytest.mark.parametrize("kind", ["ids", "embeddings", "parts"])
+def test_a_text_in_another_form_gives_the_same_outputs(alone, kind):
+    # Only a position with a token id adds to the repetition penalty.
+    for feature in (name for name, params in FEATURES.items() if kind == "ids" or params.repetition_penalty == 1):
+        assert trace(alone[kind, feature])[1] == trace(alone["text", feature])[1], feature

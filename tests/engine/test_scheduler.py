@@ -1,0 +1,330 @@
+"""The scheduler and block pool, on a stand-in for the model that checks every read of the cache."""
+
+import pickle
+import random
+from itertools import count
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from spanwise.cache.block_pool import BlockPool
+from spanwise.config import Capacity
+from spanwise.core.sequence import Sequence
+from spanwise.core.span import Prompt, Tokens, Vectors
+from spanwise.engine.scheduler import STEPS_A_TURN, Scheduler
+from spanwise.engine.step_plan import SECONDS_A_ROW
+
+CONTEXT = 24
+
+
+def make_sequence(ids, arrival=0, priority=0, salt=None):
+    return Sequence(Prompt((Tokens(tuple(ids)),), cache_salt=salt), [], priority=priority, arrival=arrival)
+
+
+def next_token(history, index):
+    return random.Random(repr((history, index))).randrange(2)
+
+
+class Simulation:
+    """A slot holds the whole history that led to it, so a wrong or stale block cannot go unseen."""
+
+    def __init__(self, blocks, block_size, budget=100, seats=100, caching=True, draft_ids=(), **capacity):
+        self.scheduler = Scheduler(Capacity(CONTEXT, blocks, block_size, budget, seats, caching, **capacity))
+        self.memory, self.size, self.num_computed, self.draft_ids = {}, block_size, 0, draft_ids
+        self.goals, self.samples, self.finished, self.arrivals = {}, {}, [], count()
+
+    def add(self, ids, tokens, samples=1, priority=0, group=0, salt=None):
+        sequence = make_sequence(ids, next(self.arrivals), priority, salt)
+        sequence.group = group
+        self.goals[sequence.arrival], self.samples[sequence] = tokens, samples
+        self.scheduler.add(sequence)
+        return sequence
+
+    def slot(self, blocks, position):
+        return blocks[position // self.size], position % self.size
+
+    def step(self):
+        best, capacity = self.scheduler.queue.first(1)[0], self.scheduler.capacity
+        for sequence in self.scheduler.queue:
+            sequence.draft_ids = list(self.draft_ids[: CONTEXT - len(sequence)] if sequence.output_ids else ())
+        holders = {sequence for sequence in self.scheduler.running if sequence.num_computed}
+        step, sequences = self.scheduler.schedule()
+        assert any(sequence.priority == best.priority for sequence in sequences), "the best priority starved"
+        assert best.num_computed or best not in holders, "the first in the queue lost its blocks"
+        assert sum(run.length for run in step.runs) <= capacity.max_num_batched_tokens
+        assert len(sequences) <= capacity.max_num_seqs
+        for source, destination in step.copies:
+            self.memory.update({(destination, at): self.memory.get((source, at)) for at in range(self.size)})
+        for run in pickle.loads(pickle.dumps(step)).runs:
+            history = self.memory[self.slot(run.blocks, run.start - 1)] if run.start else ()
+            for position, token in enumerate((token for span in run.spans for token in span.ids), run.start):
+                self.memory[self.slot(run.blocks, position)] = history = (*history, token)
+            self.num_computed += run.length
+        for sequence in sequences:
+            self.read_out(sequence)
+        self.check_holders()
+        return sequences
+
+    def read_out(self, sequence):
+        known = (*sequence.prompt.token_ids, *sequence.output_ids)
+        for position in range(sequence.num_computed):
+            assert self.memory[self.slot(sequence.blocks, position)] == known[: position + 1]
+        if sequence.num_computed < len(sequence):
+            return
+        for index in range(1, self.samples.pop(sequence, 1)):
+            sequence.fork(index)
+            self.scheduler.add(sequence.forks.pop())
+        history = self.memory[self.slot(sequence.blocks, len(known) - 1)]
+        sequence.output_ids.append(next_token(history, sequence.index))
+        if len(sequence.output_ids) == self.goals[sequence.arrival]:
+            self.scheduler.remove(sequence)
+            self.finished.append(sequence)
+        elif sequence.draft_ids and sequence.draft_ids.pop(0) == sequence.output_ids[-1]:
+            self.scheduler.advance(sequence, 1)
+            self.read_out(sequence)
+        else:
+            self.scheduler.rewind(sequence, sequence.num_computed)
+
+    def check_holders(self):
+        held = [block for sequence in self.scheduler.queue for block in sequence.blocks]
+        assert self.scheduler.pool.held == len(set(held))
+        assert all(self.scheduler.pool.holders(block) == held.count(block) for block in held)
+
+    def drain(self):
+        for _ in range(20_000):
+            if not self.scheduler.queue:
+                return
+            self.step()
+        raise AssertionError("the scheduler makes no progress")
+
+
+requests = st.tuples(
+    st.lists(st.integers(0, 1), min_size=1, max_size=16),  # two tokens, so that prefixes are often shared
+    st.integers(1, 8),
+    st.integers(1, 3),
+    st.integers(-1, 1),
+    st.integers(0, 3),
+)
+
+
+@settings(max_examples=400)
+@given(
+    events=st.lists(requests | st.sampled_from(["step", "step", "step", "abort", "forget"]), min_size=8, max_size=40),
+    block_size=st.sampled_from([1, 2, 4, 8]),
+    spare=st.integers(0, 6),
+    budget=st.integers(1, 30),
+    seats=st.integers(1, 6),
+    caching=st.booleans(),
+    draft_ids=st.lists(st.integers(0, 1), max_size=4),
+)
+def test_no_leak_no_starvation_and_the_same_tokens_under_any_budget(
+    events, block_size, spare, budget, seats, caching, draft_ids
+):
+    simulation = Simulation(CONTEXT // block_size + spare, block_size, budget, seats, caching, draft_ids)
+    scheduler, expected = simulation.scheduler, 0
+    for event in events:
+        if isinstance(event, tuple):
+            simulation.add(*event)
+            expected += event[2]
+        elif event == "forget":
+            scheduler.pool.forget()
+        elif event == "step" and scheduler.queue:
+            simulation.step()
+        elif scheduler.queue:
+            victim = list(scheduler.queue)[len(scheduler.queue) // 2]
+            scheduler.remove(victim)
+            expected -= simulation.samples.pop(victim, 1)
+    simulation.drain()
+
+    assert scheduler.pool.held == 0
+    assert not scheduler.running
+    assert len(simulation.finished) == expected
+    for sequence in simulation.finished:
+        history = tuple(sequence.prompt.token_ids)
+        for token in sequence.output_ids:
+            assert token == next_token(history, sequence.index)
+            history = (*history, token)
+
+
+@given(st.lists(st.tuples(st.sampled_from(["allocate", "publish", "share", "release", "forget"]), st.integers(0, 5))))
+def test_the_pool_never_hands_out_a_held_block_or_finds_a_stale_one(operations):
+    pool, held, content = BlockPool(4), [], {}
+    for name, number in operations:
+        digest = bytes([number])
+        if name == "allocate" and pool.free:
+            block = pool.allocate()
+            assert block in set(range(4)) - set(held)
+            held.append(block)
+            content.pop(block, None)
+        elif name == "publish" and held and held[-1] not in content:
+            content[held[-1]] = digest
+            pool.publish(held[-1], digest)
+            assert pool.find(digest) is not None
+        elif name == "share" and (block := pool.find(digest)) is not None:
+            assert content[block] == digest
+            pool.retain([block])
+            held.append(block)
+        elif name == "release" and held:
+            pool.release([held.pop(number % len(held))])
+        elif name == "forget":
+            pool.forget()
+        assert pool.free == 4 - len(set(held))
+
+
+def test_the_least_recently_used_tail_is_evicted_first():
+    pool = BlockPool(3)
+    blocks = [pool.allocate() for _ in range(3)]
+    for block in blocks:
+        pool.publish(block, bytes([block]))
+    pool.release(blocks[:2])
+    pool.release(blocks[2:])
+    assert [pool.allocate() for _ in range(3)] == [1, 0, 2]
+
+
+@given(budget=st.integers(1, 60))
+def test_requests_that_arrive_together_compute_a_shared_prefix_once(budget):
+    simulation = Simulation(blocks=30, block_size=4, budget=budget)
+    for ending in range(4):
+        simulation.add([7] * 16 + [ending], tokens=1)
+    simulation.drain()
+    assert simulation.num_computed == 16 + 4
+
+
+def test_forks_compute_the_prompt_once():
+    simulation = Simulation(blocks=30, block_size=4)
+    simulation.add([7] * 10, tokens=3, samples=4)
+    simulation.drain()
+    assert simulation.num_computed == 10 + 4 * 2
+
+
+def test_a_wholly_cached_prompt_needs_no_forward_rows_unless_salted():
+    simulation = Simulation(blocks=30, block_size=4)
+    for salt, computed in ((None, 8), (None, 8), ("other tenant", 16), ("other tenant", 16)):
+        simulation.add([7] * 8, tokens=1, salt=salt)
+        simulation.drain()
+        assert simulation.num_computed == computed
+
+
+def test_a_long_prompt_does_not_stall_a_running_stream():
+    simulation = Simulation(blocks=30, block_size=4, budget=4)
+    stream = simulation.add([1], tokens=8)
+    simulation.step()
+    simulation.add([0] * 20, tokens=1)
+    for made in range(2, 7):
+        simulation.step()
+        assert len(stream.output_ids) == made
+
+
+def test_an_urgent_request_preempts_and_finishes_first():
+    simulation = Simulation(blocks=6, block_size=4)
+    patient = simulation.add([0] * 16, tokens=8)
+    simulation.step()
+    urgent = simulation.add([1] * 16, tokens=8, priority=-1)
+    simulation.drain()
+    assert simulation.finished == [urgent, patient]
+    assert simulation.scheduler.preemptions == 1
+
+
+@pytest.mark.parametrize("wide", ["samples", "prompts"])
+@pytest.mark.parametrize("scarce", [{"seats": 4}, {"budget": 4}, {"blocks": 6}], ids=str)
+def test_a_wide_group_does_not_shut_a_later_one_out(wide, scarce):
+    simulation = Simulation(**{"blocks": 99, "block_size": 4} | scarce)
+    for number in range(8 if wide == "prompts" else 1):
+        simulation.add([number], tokens=20, samples=8 if wide == "samples" else 1)
+    for _ in range(3):
+        simulation.step()
+    late = simulation.add([9] * 5, tokens=3, group=1)
+    while not simulation.finished:
+        simulation.step()
+    assert simulation.finished == [late]
+    simulation.drain()
+    assert len(simulation.finished) == 9
+
+
+def test_a_wide_group_finishes_though_others_keep_every_slot_wanted():
+    simulation = Simulation(blocks=99, block_size=4, seats=2)
+    simulation.add([1], tokens=3, samples=4)
+    for group in range(1, 20):
+        simulation.add([2], tokens=3, group=group)
+        simulation.step()
+    assert sum(sequence.group == 0 for sequence in simulation.finished) == 4
+
+
+def test_an_earlier_groups_prompts_stall_neither_a_stream_nor_a_short_prompt():
+    simulation = Simulation(blocks=999, block_size=4, budget=4)
+    for number in range(30):
+        simulation.add([number] * 16, tokens=1)
+    stream = simulation.add([99] * 2, tokens=20, group=1)
+    assert any(stream in simulation.step() for _ in range(5))
+    assert all(stream in simulation.step() for _ in range(19))
+
+
+def test_long_prompts_take_turns_and_still_compute_a_shared_prefix_once():
+    simulation = Simulation(blocks=999, block_size=4, budget=4)
+    long = [simulation.add([7] * 200 + [group], tokens=1, group=group) for group in range(3)]
+    short = simulation.add([8] * 3, tokens=1, group=3)
+    simulation.drain()
+    assert simulation.finished[0] is short
+    turns = len(long[0]) // (STEPS_A_TURN * 4) + len(long)  # at each, part of a block may be computed twice
+    assert simulation.num_computed < len(long[0]) + len(short) + turns * 4
+
+
+@pytest.mark.parametrize("cause", ["attention", "overhead"])
+def test_costly_rows_are_fewer_only_while_the_engine_is_shared(cause):
+    simulation = Simulation(
+        blocks=999, block_size=4, budget=40, attention_break_even=4 if cause == "attention" else 1e9
+    )
+    simulation.add([1] * 8, tokens=16, samples=30)
+    simulation.step(), simulation.step()
+    for sequence in simulation.scheduler.queue:
+        sequence.overhead = 4 * SECONDS_A_ROW * (cause == "overhead")
+    assert len(simulation.step()) == 30
+    stream = simulation.add([2], tokens=8, group=1)
+    for _ in range(4):
+        assert stream in (stepped := simulation.step())
+        assert 2 < len(stepped) < 10
+
+
+def test_preempting_many_sequences_looks_at_each_a_bounded_number_of_times(monkeypatch):
+    looks, rank = [], Sequence.sort_key.fget
+    simulation = Simulation(blocks=1000, block_size=4, budget=1000, seats=1000)
+    simulation.add([1] * 4, tokens=9, samples=999)
+    for _ in range(5):
+        simulation.step()
+    monkeypatch.setattr(Sequence, "sort_key", property(lambda sequence: looks.append(1) or rank(sequence)))
+    simulation.step(), simulation.step()
+    assert simulation.scheduler.preemptions > 400
+    assert len(looks) < 5000
+
+
+def test_encoder_prompts_take_no_blocks_and_are_never_cut():
+    scheduler = Scheduler(Capacity(CONTEXT, 0, 4, 10, 8, prefix_caching=False))
+    for arrival, length in enumerate([4, 5, 3, 20, 10, 1]):
+        scheduler.add(Sequence(Prompt((Tokens((7,) * length),)), [], arrival=arrival, causal=False))
+    steps = []
+    while scheduler.queue:
+        step, sequences = scheduler.schedule()
+        steps.append([run.length for run in step.runs])
+        for sequence in sequences:
+            scheduler.remove(sequence)
+    assert steps == [[4, 5], [3], [20], [10], [1]]
+
+
+def test_digests_follow_content_and_not_how_it_was_cut():
+    rows = np.arange(8, dtype=np.float32).reshape(4, 2)
+
+    def digest(*spans, generated=()):
+        return Sequence(Prompt(spans), [], output_ids=list(generated)).digest(0, 4)
+
+    assert digest(Tokens((1, 2, 3, 4))) == digest(Tokens((1,)), Tokens((2, 3)), generated=[4])
+    assert digest(Vectors(rows)) == digest(Vectors(rows[:1]), Vectors(rows[1:]))
+    different = [
+        digest(Tokens((0, 0, 0, 0))),
+        digest(Vectors(rows * 0)),
+        digest(Vectors(rows)),
+        digest(Tokens((0, 0)), Vectors(rows[:2] * 0)),
+        digest(Vectors(rows[:2] * 0), Tokens((0, 0))),
+    ]
+    assert len(set(different)) == len(different)

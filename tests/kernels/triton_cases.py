@@ -1,0 +1,413 @@
+"""The Triton kernels against the portable ones, and against themselves under other batches.
+
+test_triton.py runs this file in a process of its own, as Triton's interpreter is chosen for a whole process. There a
+GPU is stood in for, so that a tensor in the wrong place fails. Under `-m gpu` it runs on a real one.
+"""
+
+import contextlib
+import json
+import math
+import os
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from torch.testing import assert_close
+
+from spanwise import LLM, SamplingParams
+from spanwise.core.readout import Draw
+from spanwise.kernels import selection
+from spanwise.kernels.formats.lazy_tensor import BLOCK, LazyTensor, QuantisedWeight
+from spanwise.kernels.interface import ACTIVATIONS, PAGE, AttentionSpec, HeadNorms, page_shape
+from spanwise.kernels.reference.backend import ReferenceKernels
+from spanwise.kernels.triton import attention, graphs, linear, sampling
+from spanwise.kernels.triton.backend import TritonKernels
+from spanwise.lora.request import LoRARequest
+from tests.support import stand_in
+
+INTERPRETED = bool(os.environ.get("TRITON_INTERPRET"))
+ORACLE, GPU = ReferenceKernels(1), stand_in.GPU
+CLOSE = {"atol": 1e-4, "rtol": 1e-4}
+SIZES = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+SMALL = {"skip_tokenizer_init": True, "num_gpu_blocks_override": 4, "max_model_len": 16}
+
+
+@pytest.fixture(autouse=True)
+def stood_in(monkeypatch):
+    torch.manual_seed(0)
+    with stand_in.gpu(monkeypatch) if INTERPRETED else contextlib.nullcontext() as mode:
+        yield mode
+
+
+def moved(value, device):
+    if isinstance(value, torch.Tensor):
+        return value.to(device)
+    return tuple(moved(part, device) for part in value) if type(value) is tuple else value
+
+
+class FromHost:
+    """The kernels, for tensors on the host."""
+
+    def __init__(self, allow_low_precision=False, invariant=True):
+        self.kernels = TritonKernels(GPU, 1, allow_low_precision, invariant)
+        self.pack = self.kernels.pack
+
+    def __getattr__(self, name):
+        return lambda *arguments: moved(getattr(self.kernels, name)(*moved(arguments, GPU)), "cpu")
+
+
+def floats(outputs, inputs, dtype=torch.float32):
+    return [LazyTensor.of(part) for part in (torch.randn(outputs, inputs) / inputs**0.5).to(dtype).chunk(2)]
+
+
+def integers(outputs, inputs, bits, irregular=False):
+    """Irregular ones have zeros, float32 scales, and inputs out of order with gaps between them."""
+    blocks = math.ceil(inputs / BLOCK) + irregular
+    values = torch.randint(2**bits, (outputs, blocks, BLOCK), dtype=torch.uint8)
+    scales = torch.randn(outputs, blocks) / 2**bits / inputs**0.5
+    if not irregular:
+        return QuantisedWeight(values, scales.half(), None, None, inputs, bits)
+    order = torch.randperm(blocks * BLOCK).int()
+    zeros = torch.randint(2**bits, (outputs, blocks)).half()
+    return QuantisedWeight(values, scales, zeros, order.masked_fill(order >= inputs, -1), inputs, bits)
+
+
+FORMATS = {
+    "float32": floats,
+    "float16": lambda *shape: floats(*shape, torch.float16),
+    "bfloat16": lambda *shape: floats(*shape, torch.bfloat16),
+    "int8": lambda *shape: integers(*shape, 8),
+    "int4": lambda *shape: integers(*shape, 4),
+    "irregular int8": lambda *shape: integers(*shape, 8, True),
+    "irregular int4": lambda *shape: integers(*shape, 4, True),
+}
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize("gated", [False, True])
+def test_linear_and_lookup(kind, gated):
+    kernels, weights, bias = FromHost(), FORMATS[kind](90, 70), torch.randn(90)
+    x, added, residual = torch.randn(19, 70), torch.randn(19, 90), torch.randn(19, 45 if gated else 90)
+    ours, theirs = (each.pack(weights, bias, "silu", gated) for each in (kernels, ORACLE))
+    expected = ORACLE.linear(x, theirs, residual, None, added)
+    assert_close(kernels.linear(x, ours, residual, None, added), expected, **CLOSE)
+    if not gated:
+        assert torch.equal(kernels.lookup(ours, [89, 0, 33, 33]), ORACLE.lookup(theirs, [89, 0, 33, 33]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "may_round"), [("bfloat16", True), ("float16", True), ("irregular int4", True), ("float32", False)]
+)
+def test_a_row_is_the_same_in_every_tile_and_with_split_sums(kind, allow_low_precision, monkeypatch):
+    monkeypatch.setattr(linear, "MIN_SEGMENT", 128 if INTERPRETED else 512)
+    depth = 270 if INTERPRETED else 4096
+    kernels, weights, bias = FromHost(allow_low_precision), FORMATS[kind](40, depth), torch.randn(40)
+    x, residual = torch.randn(131, depth), torch.randn(131, 20)
+    matrix = kernels.pack(weights, bias, "silu", True)
+    assert linear._segment_depth(matrix) < depth
+    whole = kernels.linear(x, matrix, residual)
+    for rows in (1, 17):
+        assert torch.equal(kernels.linear(x[-rows:], matrix, residual[-rows:]), whole[-rows:])
+
+    dtype, dense = linear.operand_type(matrix, not allow_low_precision), ORACLE.pack(weights).floats(slice(None))
+    rounded = ORACLE.pack([LazyTensor.of(dense.to(dtype))], bias, "silu", True)
+    assert_close(whole, ORACLE.linear(x.to(dtype).float(), rounded, residual), **CLOSE)
+
+
+def test_products_through_the_library(monkeypatch):
+    weights, bias, x, calls = floats(40, 70, torch.bfloat16), torch.randn(40), torch.randn(20, 70), []
+    product = linear._library_product
+    monkeypatch.setattr(linear, "_library_product", lambda *operands: calls.append(1) or product(*operands))
+    results = []
+    for invariant in (True, False):
+        kernels = FromHost(True, invariant)
+        results.append(kernels.linear(x, kernels.pack(weights, bias, "gelu", True), x[:, :20]))
+        assert len(calls) == (not invariant)
+    assert_close(*results, **CLOSE)
+
+
+def test_weights_keep_their_size():
+    sizes = {kind: FromHost().pack(make(32, 128)).values.nbytes / 32 / 128 for kind, make in FORMATS.items()}
+    assert [sizes[kind] for kind in ("float32", "bfloat16", "int8", "int4")] == [4, 2, 1, 0.5]
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations(activation):
+    weights, x = floats(1, 1), torch.cat([torch.linspace(-9, 9, 60), torch.tensor([-1e15, -90, 90, 1e15])])
+    ours, theirs = (each.linear(x[:, None], each.pack(weights, None, activation)) for each in (FromHost(), ORACLE))
+    assert_close(ours, theirs, atol=1e-6, rtol=1e-6)
+
+
+@pytest.mark.parametrize("split", [False, True])
+def test_chosen_linear_with_matrices_of_every_kind(split, monkeypatch):
+    monkeypatch.setattr("spanwise.kernels.triton.grouped.SCANNED_AT_ONCE", 32)
+    sources = [floats(40, 48), None, floats(14, 21), *(integers(40, 48, 4, True) for _ in range(2)), integers(8, 32, 8)]
+    biases = [source and torch.randn(len(ORACLE.pack(source).floats(slice(None)))) for source in sources]
+    kernels, x = FromHost(), torch.randn(70, 96 if split else 48)
+    choices = torch.stack([torch.randperm(7)[:2] - 1 for _ in x]).int()
+    ours, theirs = (
+        [source and each.pack(source, bias, "silu", True) for source, bias in zip(sources, biases, strict=True)]
+        for each in (kernels, ORACLE)
+    )
+    whole = kernels.grouped_matmul(x, ours, choices, 20, split)
+    assert_close(whole, ORACLE.grouped_matmul(x, theirs, choices, 20, split), **CLOSE)
+    assert torch.equal(kernels.grouped_matmul(x[-3:], ours, choices[-3:], 20, split), whole[-3:])
+
+
+@pytest.mark.parametrize("normalise", [False, True])
+def test_route_and_blend(normalise):
+    kernels, logits, x = FromHost(), (torch.randn(4, 6) * 2).round(), torch.randn(4, 30)
+    logits[1, :4] = -math.inf
+    choices, shares = kernels.route(logits, 3, normalise)
+    assert_close((choices, shares), ORACLE.route(logits, 3, normalise))
+    residual = x[:, :10] if normalise else None
+    assert_close(kernels.moe_combine(x, shares, residual), ORACLE.moe_combine(x, shares, residual))
+    assert kernels.route(torch.full((1, 6), math.nan), 3, normalise)[0].tolist() == [[0, 1, 2]]
+
+
+def test_norms_added_rows_and_angles():
+    kernels, x, weight = FromHost(), torch.randn(3, 77) * 30 + 9, torch.randn(77)
+    for bias, residual in ((None, x), (torch.randn(77), None)):
+        whole = kernels.norm(x, weight, bias, 1e-2, residual)
+        assert_close(whole, ORACLE.norm(x, weight, bias, 1e-2, residual))
+    assert torch.equal(kernels.norm(x[2:], weight, bias, 1e-2), whole[2:])
+    indices = torch.tensor([2, 0, 0], dtype=torch.int32)
+    assert torch.equal(kernels.add_rows(x, x, indices), ORACLE.add_rows(x, x, indices))
+    turning = torch.tensor([0, 1, 77, 131071], dtype=torch.int32), torch.rand(40), 1.2
+    assert_close(kernels.rotary_angles(*turning), ORACLE.rotary_angles(*turning))
+
+
+def attend(kernels, heads, dtype, sequences, steps, turned=0, norms=None, causal=True):
+    """Feeds each step's (sequence, start, stop) runs to a cache full of NaN. Gives each sequence's rows."""
+    counts, device = [math.ceil(len(qkv) / PAGE) for qkv in sequences], kernels.device
+    pages = torch.randperm(sum(counts)).tolist()
+    cache = torch.full((len(pages), 2, *page_shape(heads.keys, heads.dim)), math.nan, dtype=dtype, device=device)[:, 1]
+    norms = None if norms is None else HeadNorms(norms.to(device), 1e-3)
+    outputs = [torch.zeros(len(qkv), heads.queries * heads.dim) for qkv in sequences]
+    for runs in steps:
+        rows = [
+            (index, 0, index, index + 1 if causal else stop, sum(counts[:which]), -1)
+            for which, start, stop in runs
+            for index in range(start, stop)
+        ]
+        batch = kernels.batch([*map(list, zip(*rows, strict=True)), pages])
+        qkv = torch.cat([sequences[which][start:stop] for which, start, stop in runs]).to(device)
+        frequencies = torch.linspace(0.01, 1, turned // 2).to(device)
+        angles = kernels.rotary_angles(batch.positions, frequencies) if turned else None
+        mixed = kernels.attention(qkv, angles, heads, cache, batch, norms).cpu()
+        for (which, start, stop), own in zip(runs, mixed.split([run[2] - run[1] for run in runs]), strict=True):
+            outputs[which][start:stop] = own
+    return outputs
+
+
+@pytest.fixture
+def short_segments(monkeypatch):
+    """In the interpreter, so that a few rows go round the lanes. Gives a length that does."""
+    if INTERPRETED:
+        monkeypatch.setattr(attention, "SEGMENT", type(attention.SEGMENT)(32))
+        monkeypatch.setattr(attention, "LANES", type(attention.LANES)(2))
+        monkeypatch.setattr(attention, "TILE_BYTES", 0)
+        monkeypatch.setattr(attention, "PROGRAMS", 24)
+    return attention.SEGMENT.value * attention.LANES.value + 19
+
+
+@pytest.mark.parametrize(
+    ("heads", "dtype", "turned", "normed", "is_long"),
+    [
+        (AttentionSpec(3, 1, 16, 0.25), torch.float32, 16, False, True),
+        (AttentionSpec(2, 1, 24, 0.2, window=21, softcap=1.5), torch.float16, 8, True, True),
+        (AttentionSpec(4, 2, 80, 0.1, window=3), torch.bfloat16, 80, False, False),
+        (AttentionSpec(17, 1, 6, 0.4), torch.float16, 0, True, False),
+        (AttentionSpec(1, 1, 320, 0.06), torch.float32, 320, False, False),
+    ],
+    ids=str,
+)
+def test_attention(short_segments, heads, dtype, turned, normed, is_long):
+    length, kernels = short_segments if is_long else 8, TritonKernels(GPU, 1, dtype != torch.float32)
+    sequences = [torch.randn(count, (heads.queries + 2 * heads.keys) * heads.dim) for count in (length, 3)]
+    at_once, rest = [[(0, 0, length), (1, 0, 3)]], (turned, torch.rand(2, heads.dim) + 0.5 if normed else None)
+    whole = attend(kernels, heads, dtype, sequences, at_once, *rest)
+    tolerance = max(2e-5, 2 * torch.finfo(dtype).eps)  # queries and weights are rounded as the cache is
+    assert_close(whole, attend(ORACLE, heads, dtype, sequences, at_once, *rest), atol=tolerance, rtol=tolerance)
+    cuts = [0, length - 5, length - 1, length]
+    chunked = [[(1, step, step + 1), (0, cuts[step], cuts[step + 1])] for step in range(3)]
+    assert_close(attend(kernels, heads, dtype, sequences, chunked, *rest), whole, atol=0, rtol=0)
+
+
+def test_attention_both_ways(monkeypatch):
+    monkeypatch.setattr(attention, "PROGRAMS", 1)
+    heads, sequences = AttentionSpec(2, 2, 9, 0.3), [torch.randn(count, 54) for count in (5, 1, 3)]
+    arguments = heads, torch.float32, sequences, [[(0, 0, 5), (1, 0, 1), (2, 0, 3)]], 0, None, False
+    assert_close(attend(TritonKernels(GPU, 1, False), *arguments), attend(ORACLE, *arguments))
+
+
+@pytest.mark.parametrize("column", [17, 40], ids=["key", "value"])
+def test_a_nan_reaches_only_the_rows_that_see_it(column):
+    qkv = torch.randn(4, 48)
+    qkv[2, column] = math.nan
+    (mixed,) = attend(TritonKernels(GPU, 1, True), AttentionSpec(1, 1, 16, 1), torch.float16, [qkv], [[(0, 0, 4)]])
+    assert mixed.isnan().any(1).tolist() == [False, False, True, True]
+
+
+def test_a_float16_cache_saturates():
+    arguments = AttentionSpec(1, 1, 16, 1), torch.float16, [torch.full((2, 48), 1e6)], [[(0, 0, 2)]]
+    assert attend(TritonKernels(GPU, 1, True), *arguments)[0].unique().tolist() == [65504]
+
+
+def test_sample(monkeypatch):
+    monkeypatch.setattr(sampling, "MAX_AT_ONCE", 256)
+    settings = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 9, 1, 0), (1.5, 0, 0.6, 0), (1, 0, 1, 0.1), (2, 50, 0.8, 0.05)]
+    draws = [Draw(*setting, uniform) for setting in settings for uniform in torch.rand(2).tolist()]
+    draws += [Draw(1, 0, 1e-60, 0, 0.5), Draw(1, 0, 1, 0, 0), Draw(1, 2**53, 1, 0, 1 - 2**-53), Draw(1, 1, 1, 0, 0.9)]
+    logits = torch.randn(len(draws), 500) * 3
+    logits[:, ::7], logits[-1, [5, 300]] = -math.inf, 20  # a tie at the cutoff keeps both
+    ours = logits.to(GPU, copy=True)
+    assert TritonKernels(GPU, 1, False).sample(ours, draws) == ORACLE.sample(logits, draws)
+    assert_close(ours.cpu(), logits)
+
+
+@pytest.mark.parametrize("temperature", [0, 0.5])
+def test_sample_on_degenerate_rows(temperature):
+    logits = torch.zeros(4, 21)
+    logits[0], logits[1, 20], logits[2, [5, 9]], logits[3, 6] = -math.inf, math.nan, math.inf, torch.finfo().max
+    assert FromHost().sample(logits, [Draw(temperature, 0, 0.9, 0, 1 - 2**-53)] * 4) == [-1, -1, 5, 6]
+
+
+@pytest.mark.parametrize(("top", "normalise"), [(0, True), (5, False), (300, True)])
+def test_score(top, normalise, monkeypatch):
+    monkeypatch.setattr(sampling, "MAX_AT_ONCE", 256)
+    logits = (torch.randn(3, 300) * 30).round() / 8  # with ties
+    logits[0, :2], logits[1, ::2], logits[2, 9] = torch.tensor([-0.0, 0.0]), -math.inf, math.inf
+    ids = torch.randint(300, (3, 2))
+    assert_close(FromHost().score(logits, ids, top, normalise), ORACLE.score(logits, ids, top, normalise))
+
+
+def test_padding_rows_write_nothing_and_change_nothing(stood_in, monkeypatch):
+    monkeypatch.setattr(attention, "PROGRAMS", 8)
+    kernels, heads, qkv = TritonKernels(GPU, 1, True), AttentionSpec(2, 1, 16, 0.25), torch.randn(3, 64).to(GPU)
+    batch = kernels.batch([[0, 1, 2], [0] * 3, [0, 1, 2], [1, 2, 3], [0] * 3, [-1] * 3, [1]])
+    eager, replayed = torch.ones(2, 3, *page_shape(1, 16), device=GPU)
+    capture = stand_in.Recapture(stood_in) if INTERPRETED else graphs.CudaCapture(GPU)
+    forward = graphs.Graphs(lambda x, own: [kernels.attention(x, None, heads, replayed, own)], 64, 8, GPU, capture)
+    assert torch.equal(forward(qkv, batch)[0], kernels.attention(qkv, None, heads, eager, batch))
+    assert torch.equal(replayed, eager)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """A random Llama in bfloat16, with an adapter in a subfolder."""
+    folder, random = tmp_path_factory.mktemp("model"), torch.Generator().manual_seed(0)
+    config = SIZES | {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
+    (folder / "config.json").write_text(json.dumps(config))
+    matrices = [f"self_attn.{letter}_proj" for letter in "qkvo"] + [
+        f"mlp.{name}_proj" for name in ("gate", "up", "down")
+    ]
+    shapes = {f"model.layers.0.{name}": (32, 32) for name in matrices} | {"model.norm": (32,), "lm_head": (50, 32)}
+    shapes |= {f"model.layers.0.{name}_layernorm": (32,) for name in ("input", "post_attention")}
+
+    def save(path, shapes):
+        values = {name: torch.randn(shape, generator=random) / 5 + (len(shape) == 1) for name, shape in shapes.items()}
+        save_file({f"{name}.weight": value.bfloat16() for name, value in values.items()}, path)
+
+    save(folder / "model.safetensors", shapes | {"model.embed_tokens": (50, 32)})
+    (folder / "lora").mkdir()
+    (folder / "lora/adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 4, "lora_alpha": 8}))
+    target = "base_model.model.model.layers.0.mlp.up_proj"
+    save(folder / "lora/adapter_model.safetensors", {f"{target}.lora_A": (4, 32), f"{target}.lora_B": (32, 4)})
+    return folder
+
+
+@pytest.fixture
+def capture(stood_in, monkeypatch):
+    """Lets an engine take the stand-in for a GPU, and gives what stands in for its graphs."""
+    if not INTERPRETED:
+        return None
+    recapture = stand_in.Recapture(stood_in)
+    monkeypatch.setattr(graphs, "CudaCapture", lambda device: recapture)
+    monkeypatch.setattr(selection, "_is_interpreted", lambda: False)
+    monkeypatch.setattr(attention, "PROGRAMS", 1)
+    return recapture
+
+
+def generate(model, prompts, adapters, **options):
+    """Each request's tokens, and the scores of its prompt and of its tokens."""
+    params = SamplingParams(seed=1, max_tokens=2, logprobs=0, prompt_logprobs=0)
+    with LLM(model, **SMALL | options) as llm:
+        results = llm.generate(
+            [{"prompt_token_ids": ids} for ids in prompts], params, lora_request=adapters, use_tqdm=False
+        )
+    entries = [[*result.prompt_logprobs[1:], *result.outputs[0].logprobs] for result in results]
+    scores = [[score.logprob for entry in own for score in entry.values()] for own in entries]
+    return [result.outputs[0].token_ids for result in results], scores
+
+
+@pytest.mark.parametrize(
+    ("options", "tolerance"), [({"dtype": "float32"}, 1e-4), ({"quantization": "int4"}, 0.05)], ids=["exact", "int4"]
+)
+def test_a_model_with_an_adapter_on_the_gpu_with_and_without_graphs(model, options, tolerance, capture, monkeypatch):
+    prompts, adapters = [[5, 6, 7], [5, 6]], [LoRARequest("tuned", 1, str(model / "lora")), None]
+    with monkeypatch.context() as patch:
+        patch.setenv("SPANWISE_KERNELS", "portable")
+        expected = generate(model, prompts, adapters, **options)
+    assert abs(expected[1][0][0] - expected[1][1][0]) > 2 * tolerance  # the adapter shows
+    tokens, scores = generate(model, prompts, adapters, device="cuda", **options)
+    assert tokens == expected[0]
+    assert_close(scores, expected[1], atol=tolerance, rtol=0)
+    alone = generate(model, prompts[1:], None, device="cuda", enforce_eager=True, max_num_batched_tokens=1, **options)
+    assert alone == (tokens[1:], scores[1:])
+    assert not INTERPRETED or (capture.captures, capture.replays) == (2, 2)
+
+
+def assert_states_agree(folder, tolerance, **options):
+    """Of two prompts, which leave their graph some padding."""
+
+    def states(device):
+        with LLM(folder, device=device, **SMALL | options) as llm:
+            results = llm.encode([[5, 6, 7], [8, 9]], pooling_task="token_embed", use_tqdm=False)
+        return [result.outputs.data for result in results]
+
+    assert_close(states("cuda"), states("cpu"), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"architectures": ["MixtralForCausalLM"], "num_local_experts": 3, "num_experts_per_tok": 2},
+        {"architectures": ["Gemma3ForCausalLM"], "head_dim": 16, "sliding_window": 2},
+        {"architectures": ["BertModel"]},
+    ],
+    ids=["experts", "windows", "encoder"],
+)
+def test_other_families_fit_in_a_graph(tmp_path, capture, config):
+    (tmp_path / "config.json").write_text(json.dumps(SIZES | {"num_key_value_heads": 1} | config))
+    assert_states_agree(tmp_path, 1e-5, load_format="dummy", dtype="float32")
+    assert not INTERPRETED or capture.replays == 1
+
+
+def test_the_fallback_passes_its_trial_though_products_round(tmp_path, capture):
+    import transformers
+
+    config = transformers.Olmo2Config(**SIZES, initializer_range=0.3, eos_token_id=2)
+    transformers.Olmo2ForCausalLM(config).bfloat16().save_pretrained(tmp_path)
+    assert_states_agree(tmp_path, 0.02)
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="only the stand-in counts copies")
+def test_a_step_makes_one_copy_to_the_host(model, stood_in, capture, monkeypatch):
+    monkeypatch.setattr("spanwise.runner.runner.LOGITS_BYTES", 1)
+    plain = SamplingParams(temperature=0, max_tokens=2, ignore_eos=True)
+    edited = SamplingParams(max_tokens=2, ignore_eos=True, top_k=5, repetition_penalty=1.2, logit_bias={3: 1})
+    with LLM(model, device="cuda", **SMALL) as llm:
+        before = stood_in.reads
+        llm.generate([[5], [6]], [plain, edited], use_tqdm=False)
+    assert (capture.replays, stood_in.reads - before) == (2, 2)
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="needs Triton's interpreter")
+def test_the_interpreter_runs_a_model_on_cpu_tensors(model, monkeypatch):
+    monkeypatch.undo()
+    expected = generate(model, [[5, 6]], None, dtype="float32")
+    monkeypatch.setenv("SPANWISE_KERNELS", "triton")
+    kernels = selection.select_kernels(True)
+    assert (kernels.name, kernels.device.type) == ("triton", "cpu")
+    assert_close(generate(model, [[5, 6]], None, dtype="float32"), expected, **CLOSE)

@@ -1,0 +1,130 @@
+"""Compiles the kernels ahead of time, as the backend would launch them on an 8B model. It needs no GPU.
+
+Run as a script, without TRITON_INTERPRET, it prints a line of JSON for each variant.
+"""
+
+import itertools
+import json
+import re
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from spanwise.core.readout import Draw
+from spanwise.kernels.interface import ACTIVATIONS, AttentionSpec, Batch, HeadNorms, page_shape
+from spanwise.kernels.triton import attention, grouped, linear, rows, sampling
+from spanwise.kernels.triton.packing import DeviceMatrix
+
+F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
+
+
+def empty(*shape, dtype=F32):
+    return torch.empty(shape, dtype=dtype)  # never written, so it takes no memory
+
+
+def matrix(kind, extras=False, activation="identity", gated=False, size=4096):
+    bits, bias = kind if isinstance(kind, int) else 0, empty(size) if extras else None
+    tensors = [empty(size, size, dtype=torch.uint8 if bits else kind), None, None, None]
+    if bits:
+        tensors[1:] = (
+            (empty(1), empty(1, dtype=F16), empty(size, dtype=torch.int32))
+            if extras
+            else (empty(1, dtype=F16), None, None)
+        )
+    return DeviceMatrix(*tensors, bias, size, size, size, bits, activation, gated)
+
+
+def product(count, weights, exact=False):
+    extra = None if weights.bias is None else empty(count, weights.outputs)
+    linear.linear(empty(count, weights.inputs), weights, extra, extra, empty(count, weights.width), exact, True)
+
+
+def picked(count, weights, exact=False):
+    tables = grouped.tables_of([weights], torch.device("cpu"))
+    grouped.grouped_matmul(
+        empty(count, 4096), [weights], tables, empty(count, 2, dtype=torch.int32), 4096, False, exact
+    )
+
+
+def attend(heads, dtype, exact=False, extras=False):
+    batch, cache = Batch(*empty(7, 2, dtype=torch.int32)), empty(2, *page_shape(heads.keys, heads.dim), dtype=dtype)
+    angles, norms = empty(2, heads.dim // 2 if extras else heads.dim), HeadNorms(empty(2), 1e-6) if extras else None
+    qkv = empty(2, (heads.queries + 2 * heads.keys) * heads.dim)
+    attention.attention(qkv, None if exact else angles, heads, cache, batch, norms, exact)
+
+
+def row_kernels(extras):
+    x, extra = empty(2, 4096), empty(2, 4096) if extras else None
+    rows.norm(x, x, extra, 1e-6, extra)
+    rows.route(empty(2, 128), 8, extras)
+    rows.moe_combine(x, empty(2, 2), extra)
+    rows.rotary_angles(empty(2, dtype=torch.int32), empty(64), 1)
+
+
+def sample(vocabulary):
+    sampling.sample(empty(1, vocabulary), [Draw(1, 0, 1, 0, 0)])
+    sampling.score(empty(1, vocabulary), torch.zeros(1, 1, dtype=torch.int64), 0, True)
+
+
+def representative():
+    """Every kernel once, and the product in the tiles of decode and of prefill."""
+    yield "bfloat16", lambda: [product(count, matrix(BF16)) for count in (1, 2048)]
+    yield "chosen", lambda: picked(1, matrix(4, True, "silu", True))
+    yield "lookup", lambda: linear.lookup(matrix(8), empty(2, dtype=torch.int64))
+    yield "attention", lambda: attend(AttentionSpec(32, 8, 64, 0.1), F16)
+    yield "rows", lambda: row_kernels(True)
+    yield "sampling", lambda: sample(512)
+
+
+def every_variant():
+    for kind, exact, extras in itertools.product((BF16, F16, F32, 8, 4), (False, True), (False, True)):
+        weights = matrix(kind, extras, "silu" if extras else "identity", extras)
+        yield f"{kind} {exact=} {extras=}", lambda w=weights, e=exact: [product(n, w, e) for n in (1, 100, 2048)]
+        yield f"chosen {kind} {exact=} {extras=}", lambda w=weights, e=exact: [picked(n, w, e) for n in (1, 2048)]
+    for activation in ACTIVATIONS:
+        yield activation, lambda name=activation: product(1, matrix(BF16, False, name))
+    yield "one weight", lambda: product(1, DeviceMatrix(empty(16, 64), *[None] * 4, 1, 1, 64, 0, "gelu", False))
+    for bits, extras in itertools.product((8, 4), (False, True)):
+        yield "lookup", lambda b=bits, e=extras: linear.lookup(matrix(b, e), empty(2, dtype=torch.int64))
+    for dim, (dtype, exact) in itertools.product((6, 64, 80, 128, 256, 512), ((F16, 0), (BF16, 0), (F32, 0), (F32, 1))):
+        heads = AttentionSpec(32, 8, dim, 0.1, *((4096, 50) if dim in (80, 256) else ()))
+        yield f"attention {dim} {dtype} {exact=}", lambda h=heads, d=dtype, e=exact: attend(h, d, e, h.window)
+    for queries, keys, window in ((12, 12, 1), (28, 4, 0), (71, 1, 0)):
+        heads = AttentionSpec(queries, keys, 64, 0.1, window)
+        yield f"attention {queries}/{keys}", lambda h=heads: [attend(h, F16, exact) for exact in (False, True)]
+    for extras in (False, True):
+        yield "rows", lambda e=extras: row_kernels(e)
+    for vocabulary in (1, 50257, 128256):
+        yield "sampling", lambda size=vocabulary: sample(size)
+
+
+def main(selection, architectures):
+    def compile_instead(kernel, grid, *arguments, **settings):
+        for architecture in architectures:
+            target = GPUTarget("cuda", architecture, 32)
+            triton.runtime.driver.set_active(
+                SimpleNamespace(
+                    get_current_device=lambda target=target: target.arch,
+                    get_current_stream=lambda _: 0,
+                    get_current_target=lambda target=target: target,
+                )
+            )
+            compiled = kernel.warmup(*arguments, grid=grid, **settings, enable_fp_fusion=False)
+            ptx = compiled.asm["ptx"]
+            # A wide instruction's name holds its count of rows, which changes no sum.
+            sums = {re.sub(r"m64n\d+", "m64", name) for name in re.findall(r"\b(?:wgmma\.mma_async|mma)\.sync\S+", ptx)}
+            facts = {"case": case, "kernel": kernel.__name__, "sm": architecture, "shared": compiled.metadata.shared}
+            facts |= {"sums": sorted(sums), "order": sorted(set(re.findall(r"kWidth = \d+", compiled.asm["ttgir"])))}
+            print(json.dumps(facts | {"prefetches": "cp.async" in ptx, "binary": len(compiled.asm["cubin"])}))
+
+    for module in (attention, grouped, linear, rows, sampling):
+        module.launch = compile_instead
+    for case, run in {"representative": representative, "all": every_variant}[selection]():  # noqa: B007
+        run()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], [int(architecture) for architecture in sys.argv[2:]])

@@ -1,0 +1,190 @@
+"""Rounding while loading, and checkpoints that are already quantised."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from spanwise.kernels.formats import integers as quantisation
+from spanwise.kernels.formats.lazy_tensor import LazyTensor
+from spanwise.utils import machine
+from tests.models.test_vision import GLM, asking
+from tests.support import families, tiny
+from tests.support.tiny import greedy, load, prompt_scores, random_ids, reference_scores, run, seeded, trace
+
+IDS = random_ids(40)
+
+
+def words(values, bits):
+    """Packs each row into 32-bit words, the first value lowest."""
+    padded = torch.nn.functional.pad(values.long(), (0, -values.shape[1] % (32 // bits)))
+    return (padded.unflatten(1, (-1, 32 // bits)) << torch.arange(0, 32, bits)).sum(2).int()
+
+
+def gptq(values, scales, zeros, groups, bits, shift=1):
+    packed = {"qweight": words(values, bits).T, "qzeros": words((zeros.T - shift) % 2**bits, bits)}
+    return packed | {"scales": scales.T, "g_idx": groups.int()}
+
+
+def awq(values, scales, zeros, groups, bits):
+    def shuffled(rows):
+        padded = torch.nn.functional.pad(rows.T, (0, -len(rows) % 8))
+        return words(padded.unflatten(1, (-1, 8))[:, :, [0, 2, 4, 6, 1, 3, 5, 7]].flatten(1), 4)
+
+    return {"qweight": shuffled(values), "qzeros": shuffled(zeros), "scales": scales.T}
+
+
+def packed(values, scales, zeros, groups, bits):
+    return {"weight_packed": words(values, bits), "weight_scale": scales, "weight_zero_point": words(zeros.T, bits).T}
+
+
+def plain(values, scales, zeros, groups, bits):
+    return {"weight": (values - 128).to(torch.int8), "weight_scale": scales}
+
+
+def compressed(layout, bits, size):
+    weights = {"num_bits": bits, "type": "int", "strategy": "group" if size else "channel", "group_size": size}
+    return {"quant_method": "compressed-tensors", "format": layout, "config_groups": {"all": {"weights": weights}}}
+
+
+SCHEMES = {
+    "gptq": (gptq, 4, 32, {"quant_method": "gptq", "bits": 4, "group_size": 32}),
+    "gptq-reordered": (gptq, 4, 16, {"quant_method": "gptq", "bits": 4, "group_size": 16, "desc_act": True}),
+    "gptq-v2": (
+        lambda *own: gptq(*own, 0),
+        8,
+        None,
+        {"quant_method": "gptq", "bits": 8, "checkpoint_format": "gptq_v2"},
+    ),
+    "awq": (awq, 4, 64, {"quant_method": "awq", "bits": 4, "group_size": 64, "version": "GEMM"}),
+    "packed": (packed, 4, 32, compressed("pack-quantized", 4, 32)),
+    "channels": (plain, 8, None, compressed("int-quantized", 8, None)),
+}
+
+
+def save_quantised(folder, scheme):
+    """Saves random integers in place of all but one of the layers' matrices. Gives the model that they stand for."""
+    model, (write, bits, size, config) = tiny.save_model(folder), SCHEMES[scheme]
+    tensors = load_file(folder / "model.safetensors")
+    for name, weight in model.named_parameters():
+        if name.endswith("proj.weight") and "1.self_attn.k" not in name:
+            groups = torch.arange(inputs := weight.shape[1]) // (size or inputs)
+            groups = groups[torch.randperm(inputs)] if config.get("desc_act") else groups
+            values, shape = torch.randint(2**bits, weight.shape), (len(weight), int(groups.max()) + 1)
+            scales = (torch.rand(shape) / 2**bits).to(torch.bfloat16 if write is plain else torch.float16)
+            zeros = torch.full(shape, 128) if write is plain else torch.randint(2**bits, shape)
+            weight.copy_((values - zeros[:, groups]) * scales.float()[:, groups])
+            del tensors[name]
+            for key, tensor in write(values, scales, zeros, groups, bits).items():
+                tensors[name.removesuffix("weight") + key] = tensor.contiguous()
+    save_file(tensors, folder / "model.safetensors")
+    saved = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(saved | {"quantization_config": config}))
+    return model
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_quantised_checkpoint_keeps_its_values(tmp_path, scheme):
+    expected = reference_scores(save_quantised(tmp_path, scheme), IDS)
+    exact, rounding = (
+        prompt_scores(run(load(tmp_path, skip_tokenizer_init=True, dtype=dtype), IDS, greedy(1, prompt_logprobs=0)))
+        for dtype in ("float32", "auto")
+    )
+    assert exact == pytest.approx(expected, abs=5e-4)
+    assert (torch.tensor(rounding[1:]) - torch.tensor(expected[1:])).abs().mean() < 0.1
+
+
+def test_an_older_gptq_checkpoint_names_its_scheme_in_another_file(tmp_path):
+    model, config = save_quantised(tmp_path, "gptq"), json.loads((tmp_path / "config.json").read_text())
+    del config["quantization_config"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "quantize_config.json").write_text('{"bits": 4, "group_size": 32}')
+    result = run(load(tmp_path, skip_tokenizer_init=True, quantization="gptq"), IDS, greedy(1, prompt_logprobs=0))
+    assert prompt_scores(result) == pytest.approx(reference_scores(model, IDS), abs=5e-4)
+    for other in ("awq", "int4"):
+        with pytest.raises(ValueError, match="already quantised by gptq"):
+            load(tmp_path, skip_tokenizer_init=True, quantization=other)
+
+
+@pytest.mark.parametrize("scheme", ["awq", "packed"])
+def test_other_older_places_for_a_scheme(tmp_path, scheme):
+    model = save_quantised(tmp_path, scheme)
+    older = {"compression_config": SCHEMES[scheme][3]} if scheme == "packed" else {}
+    families.edit_config(tmp_path, "quantization_config", **older)
+    if scheme == "awq":
+        (tmp_path / "quant_config.json").write_text('{"w_bit": 4, "q_group_size": 64, "version": "GEMM"}')
+    result = run(load(tmp_path, skip_tokenizer_init=True), IDS, greedy(1, prompt_logprobs=0))
+    assert prompt_scores(result) == pytest.approx(reference_scores(model, IDS), abs=5e-4)
+
+
+def test_gptq_packs_the_matrices_of_gpt2_as_it_does_any_other(tmp_path):
+    model = families.save(tmp_path, "gpt2")
+    tensors = load_file(path := tmp_path / "model.safetensors")
+    for name, weight in model.named_parameters():
+        if ".c_" in name and weight.dim() == 2:
+            values, scales = torch.randint(16, weight.T.shape), (torch.rand(weight.shape[1], 1) / 50).half()
+            weight.copy_(((values - 8) * scales.float()).T)
+            del tensors[name]
+            written = gptq(values, scales, torch.full(scales.shape, 8), torch.zeros(len(weight)), 4)
+            tensors |= {name.removesuffix("weight") + key: own.contiguous() for key, own in written.items()}
+    save_file(tensors, path)
+    families.edit_config(tmp_path, quantization_config={"quant_method": "gptq", "bits": 4, "group_size": -1})
+    families.assert_equals_reference(families.start(tmp_path), model)
+
+
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        ({"group_size": 64, "bits": 4}, "quant_method"),
+        ({"quant_method": "bitsandbytes"}, "'compressed-tensors', not 'bitsandbytes'"),
+        ({"quant_method": "gptq", "bits": 3}, "4, 8, not 3"),
+        ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "marlin"),
+        ({"quant_method": "awq", "bits": 4, "version": "gemv"}, "gemv"),
+        (compressed("float-quantized", 8, None), "float-quantized"),
+        (compressed("pack-quantized", 4, 32) | {"transform_config": {"rotated": True}}, "transform_config"),
+    ],
+)
+def test_other_schemes_are_refused_by_name(folder, config, named):
+    with pytest.raises(ValueError, match=named):
+        load(folder, hf_overrides={"quantization_config": config})
+
+
+@pytest.mark.parametrize(("bits", "error"), [(8, 0.006), (4, 0.085)])
+def test_rounding_is_close_and_takes_any_width(bits, error):
+    weights = torch.randn(40, 300, generator=torch.Generator().manual_seed(0))
+    weights[3] = 0
+    restored = quantisation.rounded([LazyTensor.of(weights[:9]), LazyTensor.of(weights[9:])], bits).floats(slice(None))
+    assert (restored - weights).norm() / weights.norm() < error
+    weights[5, 5] = torch.nan
+    with pytest.raises(ValueError, match="NaN"):
+        quantisation.rounded([LazyTensor.of(weights)], bits)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_quantised_tower_and_decoder_equal_a_checkpoint_of_their_rounded_weights(tmp_path, bits):
+    for path in shutil.copytree(GLM, tmp_path, dirs_exist_ok=True).glob("*.safetensors"):
+        tensors = load_file(path)
+        for name, tensor in tensors.items():
+            if tensor.dim() == 2 and "embedding" not in name:
+                blocks = quantisation.rounded([LazyTensor.of(tensor)], 8 if "output_layer" in name else bits)
+                tensors[name] = blocks.floats(slice(None)).contiguous()
+        save_file(tensors, path)
+    params = greedy(1, prompt_logprobs=0)
+    found, expected = (run(llm, asking(), params) for llm in (load(GLM, quantization=f"int{bits}"), load(tmp_path)))
+    assert prompt_scores(found) == pytest.approx(prompt_scores(expected), abs=5e-4)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_quantised_results_do_not_depend_on_the_batch(kind):
+    params, options = seeded(4, logprobs=2, hidden_states="all"), {"dtype": "auto", "quantization": kind}
+    crowded = load(GLM, **options, max_num_batched_tokens=5).generate(["a b", asking(), "c"], params, use_tqdm=False)
+    assert trace(crowded[1]) == trace(run(load(GLM, **options), asking(), params))
+
+
+def test_a_model_too_large_is_refused_with_what_would_fit(folder, monkeypatch):
+    monkeypatch.setattr(machine, "available_memory", lambda: 185_000)
+    with pytest.raises(ValueError, match=r'for its weights.* available: quantization="int4" needs'):
+        load(folder)

@@ -1,0 +1,163 @@
+"""The parsers of reasoning and tool calls, on written cases and on generated ones."""
+
+import json
+import sys
+from functools import partial
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from spanwise.replies.formats import FORMATS, format_of, read_content, read_named, read_required
+from spanwise.replies.parser import AnswerForm, AnswerParser
+
+TOOLS = ("f", "get.time")
+READERS = {name: form.read for name, form in FORMATS.items()}
+READERS |= {"required": read_required, "named": partial(read_named, "f"), "none": read_content}
+F = '{"name": "f", "arguments": {"a": 1}}'
+CALLED = [["f", '{"a": 1}']]
+
+
+def parsed(reader, text, cuts=(), **options):
+    parser = AnswerParser(AnswerForm(read=READERS[reader], tools=() if reader == "none" else TOOLS, **options))
+    said, calls = {"reasoning": "", "content": ""}, []
+    edges = [0, *sorted(cut % (len(text) + 1) for cut in cuts), len(text)]
+    for at, (start, end) in enumerate(pairwise(edges)):
+        for kind, piece in parser.feed(text[start:end], is_last=at == len(edges) - 2):
+            assert piece
+            if kind == "call":
+                calls.append([piece, ""])
+            elif kind == "arguments":
+                calls[-1][1] += piece
+            else:
+                said[kind] += piece
+    return said["reasoning"], said["content"], calls
+
+
+@pytest.mark.parametrize(
+    ("reader", "text", "content", "calls"),
+    [
+        ("hermes", f"Sure.\n<tool_call>\n{F}\n</tool_call>\n<tool_call>{F}", "Sure.", CALLED * 2),
+        ("hermes", f"One\n<tool_call>{F}</tool_call>two", "One\ntwo", CALLED),
+        ("hermes", f'<tool_call>{{"a"</tool_call><tool_call>{F}</tool_call>', '<tool_call>{"a"</tool_call>', CALLED),
+        ("hermes", '<tool_call>{"name": "f", "arguments": "{\\"a\\":1}"}</tool_call>', "", CALLED),
+        ("hermes", '<tool_call>{"name": "get.time"}</tool_call>', "", [["get.time", "{}"]]),
+        ("llama3_json", ' {"type": "function", "name": "f", "parameters": {"a": 1}} ; ' + F, "", CALLED * 2),
+        ("llama3_json", f"Well.<|python_tag|>{F}", "Well.", CALLED),
+        ("mistral", f"[TOOL_CALLS] [{F}, {F}] Done.", "Done.", CALLED * 2),
+        ("mistral", '[TOOL_CALLS]f[ARGS]{"a":1}[TOOL_CALLS]f[CALL_ID]abcDEF123[ARGS]{"a":1}', "", CALLED * 2),
+        ("required", f'[{F}, {{"name": "f", "arguments": {{"b', "", [*CALLED, ["f", '{"b']]),
+        ("required", '[{"name": "f", "arg', '[{"name": "f", "arg', []),
+        ("named", ' {"a": 1}\n', "", CALLED),
+    ],
+)
+def test_calls_are_found(reader, text, content, calls):
+    assert parsed(reader, text) == parsed(reader, text, range(len(text))) == ("", content, calls)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        '{"name": "unknown", "arguments": {}}',
+        '{"name": ["f"]}',
+        '{"name": "f", "arguments": [1]}',
+        '{"name": "f", "city": "Oslo"}',
+        '{"name": "f", "arguments": {"a": NaN}}',
+        '{"name": "f", "arguments": {"a": 1e999}}',
+        '{"name": "f", "arguments": {"a": "\\ud800"}}',
+        '{"name": "f", "arguments": {"a": 1}',
+        f"[{F}, 5]",
+        "[]",
+        pytest.param("[" * 2000 + "]" * 2000, id="deep"),
+    ],
+)
+def test_a_malformed_call_is_content(body):
+    written = {"hermes": f"<tool_call>{body}</tool_call> ", "llama3_json": body, "mistral": f"a [TOOL_CALLS]{body}"}
+    for reader, text in written.items():
+        assert parsed(reader, text) == ("", text, [])
+
+
+@pytest.mark.parametrize(
+    ("thinking", "text", "reasoning", "content"),
+    [
+        ("possible", "\n<think>\na <b> \n</think>\n\nc </think>\n", "a <b>", "c </think>\n"),
+        ("possible", " a <think>b</think>", "", " a <think>b</think>"),
+        ("possible", "<think>cut </thi", "cut </thi", ""),
+        ("possible", " <thi", "", " <thi"),
+        ("begun", "a</think>b", "a", "b"),
+        ("begun", "<think>a</think>b", "a", "b"),
+        ("never", "<think>a</think>b", "", "<think>a</think>b"),
+    ],
+)
+def test_reasoning_is_what_an_opening_block_holds(thinking, text, reasoning, content):
+    assert parsed("none", text, range(len(text)), thinking=thinking) == (reasoning, content, [])
+
+
+def test_a_call_within_reasoning_is_not_made_and_a_lone_call_ends_the_answer():
+    call = f"<tool_call>{F}</tool_call>"
+    assert parsed("hermes", f"<think>{call}</think>{call}and{call}", parallel=False) == (call, "", CALLED)
+
+
+MARKERS = [marker for form in FORMATS.values() for marker in form.markers] + ["<think>", "</think>"]
+SCRAPS = st.sampled_from([*MARKERS, F, *F.split(), *'{}[]"\\<;, \nf', "<tool", "[TOOL"]) | st.text(max_size=2)
+NOISE, CUTS = st.lists(SCRAPS, max_size=14).map("".join), st.lists(st.integers(0, 999), max_size=40)
+VALUES = st.recursive(NOISE | st.integers() | st.none(), lambda inner: st.lists(inner, max_size=2), max_leaves=3)
+CALLS = st.lists(st.tuples(st.sampled_from(TOOLS), st.dictionaries(SCRAPS, VALUES, max_size=2)), min_size=1, max_size=3)
+
+
+@settings(max_examples=150)
+@given(NOISE, CUTS, st.sampled_from(["never", "possible", "begun"]), st.booleans())
+def test_any_text_reads_alike_however_it_is_cut_and_none_is_lost(text, cuts, thinking, parallel):
+    for reader in READERS:
+        read = partial(parsed, reader, text, thinking=thinking, parallel=parallel)
+        reasoning, content, calls = whole = read()
+        assert read(cuts) == read(range(len(text))) == whole
+        if reader in FORMATS:
+            assert all(name in TOOLS and isinstance(json.loads(arguments), dict) for name, arguments in calls)
+        if not calls and thinking == "never":
+            assert content == text
+        elif not calls:
+            bare = text.lstrip().removeprefix("<think>")
+            bare = bare.replace("</think>", "", 1) if thinking == "begun" or bare != text.lstrip() else bare
+            assert "".join((reasoning + content).split()) == "".join(bare.split())
+
+
+@settings(max_examples=60)
+@given(CALLS, CUTS, st.booleans())
+def test_any_arguments_come_back_from_every_format(calls, cuts, is_ascii):
+    dumps = partial(json.dumps, ensure_ascii=is_ascii)
+    objects = [{"name": name, "arguments": arguments} for name, arguments in calls]
+    for reader, text in [
+        ("hermes", "\n".join(f"<tool_call>\n{dumps(call)}\n</tool_call>" for call in objects)),
+        ("llama3_json", "; ".join(dumps({"name": name, "parameters": arguments}) for name, arguments in calls)),
+        ("mistral", f"[TOOL_CALLS]{dumps(objects)}"),
+        ("mistral", "".join(f"[TOOL_CALLS]{name}[ARGS]{dumps(arguments)}" for name, arguments in calls)),
+        ("required", dumps(objects)),
+    ]:
+        reasoning, content, found = parsed(reader, f"<think>Hm.</think>\n{text}", cuts)
+        assert (reasoning, content, [(name, json.loads(text)) for name, text in found]) == ("Hm.", "", calls)
+
+
+@pytest.mark.parametrize("unit", ["<tool_call>", " ", "<", "{", '"\\', "[TOOL_CALLS]f"])
+def test_the_work_is_linear_and_little_is_read_twice(unit):
+    def calls_made(reader, count):
+        parser, made = AnswerParser(AnswerForm(read=READERS[reader], tools=TOOLS)), []
+        sys.setprofile(lambda *_: made.append(None))
+        try:
+            for chunk in ["[TOOL_CALLS]<tool_call><|python_tag|>{", *[unit] * count]:
+                parser.feed(chunk, is_last=False)
+        finally:
+            sys.setprofile(None)
+        assert len(parser._text._text) < 40
+        return len(made)
+
+    for reader in FORMATS:
+        assert calls_made(reader, 400) < 4.2 * calls_made(reader, 100)
+
+
+def test_the_template_tells_the_format():
+    assert format_of("{{ tools }}<tool_call>") is FORMATS["hermes"]
+    assert format_of("[TOOL_CALLS]") is FORMATS["mistral"]
+    assert format_of("<|start_header_id|>ipython") is FORMATS["llama3_json"]
+    assert format_of("<tool_call>\n<function=") is format_of("{{ tools }}") is None

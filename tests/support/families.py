@@ -1,0 +1,81 @@
+"""Tiny random checkpoints of any architecture in Transformers, and the one comparison that each must pass."""
+
+import json
+
+import peft
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+from spanwise.lora.request import LoRARequest
+from tests.support import tiny
+from tests.support.tiny import greedy, load, prompt_scores, random_ids, run, tokens
+
+IDS = random_ids(37)
+WINDOW = 11
+SIZES = tiny.CONFIG | {"hidden_size": 96, "initializer_range": 0.1, "pad_token_id": 0}
+
+
+def save(folder, model_type, auto=transformers.AutoModelForCausalLM, original_format=True, **config):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **config if "text_config" in config else SIZES | config)
+    model = auto.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
+    for parameter in model.parameters():
+        if parameter.dim() == 1:  # norms and biases
+            parameter.add_(torch.randn_like(parameter) * 0.2)
+    model.save_pretrained(folder, save_original_format=original_format)
+    return model
+
+
+def edit_config(folder, *removed, **changes):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if k not in removed} | changes))
+
+
+def start(folder, **options):
+    """Its steps are shorter than the prompt."""
+    return load(folder, **{"skip_tokenizer_init": True, "max_num_batched_tokens": 16} | options)
+
+
+def scores(llm, **options):
+    return prompt_scores(run(llm, IDS, greedy(0, prompt_logprobs=0), **options))
+
+
+def assert_equals_reference(llm, model, tolerance=5e-4):
+    """From ids and from embeddings, side by side in chunks, then decoding: scores, tokens and every layer's states."""
+    layers = list(range(model.config.get_text_config().num_hidden_layers + 1))
+    params = greedy(4, prompt_logprobs=0, logprobs=0, hidden_states="all", hidden_layers=layers)
+    rows = model.get_input_embeddings()(torch.tensor(IDS))
+    results = llm.generate([{"prompt_token_ids": IDS}, {"prompt_embeds": rows}], params, use_tqdm=False)
+    ids = IDS + tokens(results[0])
+    expected = model(torch.tensor([ids[:-1]]), output_hidden_states=True, use_cache=False)
+    logprobs = expected.logits[0].log_softmax(1)
+    chosen = logprobs[range(len(ids) - 1), ids[1:]].tolist()
+    assert prompt_scores(results[0])[1:] == pytest.approx(chosen[: len(IDS) - 1], abs=tolerance)
+    for result in results:
+        (output,) = result.outputs
+        assert output.token_ids == logprobs[len(IDS) - 1 :].argmax(1).tolist()
+        assert output.cumulative_logprob == pytest.approx(sum(chosen[len(IDS) - 1 :]), abs=tolerance)
+        assert_close(output.hidden_states, torch.cat(expected.hidden_states), atol=tolerance, rtol=tolerance)
+
+
+def assert_takes_an_adapter(llm, model, folder, targets="all-linear"):
+    """Beside a request without it. The reference is left tuned."""
+    plain = tiny.reference_scores(model, IDS)
+    config = peft.LoraConfig(r=4, lora_alpha=2, target_modules=targets, init_lora_weights=False)
+    tuned = peft.get_peft_model(model, config).eval().requires_grad_(False)
+    tuned.save_pretrained(folder / "adapter")
+    expected = tiny.reference_scores(tuned, IDS)
+    assert expected != pytest.approx(plain, abs=0.02)
+    adapters = [LoRARequest("tuned", 1, str(folder / "adapter")), None]
+    prompts = [{"prompt_token_ids": IDS}] * 2
+    results = llm.generate(prompts, greedy(0, prompt_logprobs=0), lora_request=adapters, use_tqdm=False)
+    for result, own in zip(results, (expected, plain), strict=True):
+        assert prompt_scores(result) == pytest.approx(own, abs=5e-4)
+
+
+def assert_int8_stays_close(folder, model, **options):
+    """The median, because rounding may send a row to another expert."""
+    found, expected = scores(start(folder, quantization="int8", **options)), tiny.reference_scores(model, IDS)
+    assert 1e-4 < (torch.tensor(found[1:]) - torch.tensor(expected[1:])).abs().median() < 0.05
