@@ -43,7 +43,7 @@ _POSITIVE = (
 
 @dataclass(frozen=True)
 class EngineArgs:
-    """The keywords of `LLM`. See docs/models.md."""
+    """The keywords of `LLM`. See docs/configuration.md."""
 
     model: str
     _: KW_ONLY
