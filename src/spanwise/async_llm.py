@@ -5,8 +5,6 @@ import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from typing import Any, Self
 
-from torch import Tensor
-
 from spanwise.core.errors import EngineStoppedError
 from spanwise.core.span import Media, Vectors
 from spanwise.engine.background import BackgroundEngine
@@ -25,6 +23,7 @@ from spanwise.prompts.tokenizers.tokenizer import Tokenizer
 from spanwise.sampling_params import SamplingParams
 from spanwise.utils import checks
 from spanwise.utils.budget import Budget
+from spanwise.utils.lazy_imports import torch
 
 
 class AsyncLLM:
@@ -80,7 +79,9 @@ class AsyncLLM:
             self._parsing.pop(ticket, None)
         await background.call(lambda: background.abort(ids))
 
-    def embed_tokens(self, text_or_ids: str | Sequence[int] | Tensor, *, add_special_tokens: bool = True) -> Tensor:
+    def embed_tokens(
+        self, text_or_ids: "str | Sequence[int] | torch.Tensor", *, add_special_tokens: bool = True
+    ) -> "torch.Tensor":
         """As `LLM.embed_tokens`."""
         return self._background.engine.embed_tokens(text_or_ids, add_special_tokens)
 

@@ -1,9 +1,8 @@
-"""The dictionaries that a prompt may be."""
+"""The types that a prompt may have."""
 
-from typing import Any, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Any, ForwardRef, NotRequired, TypedDict
 
-from PIL.Image import Image
-from torch import Tensor
+from spanwise.utils.lazy_imports import Image, torch
 
 
 class _Options(TypedDict, total=False):
@@ -23,17 +22,28 @@ class TokensPrompt(_Options):
 
 
 class EmbedsPrompt(_Options):
-    """With `prompt_is_token_ids`, True takes a position from the ids and False from the tensor."""
+    """Input embeddings, `[tokens, hidden size]`.
 
-    prompt_embeds: Tensor
+    To mix them with tokens, give `prompt_token_ids` and `prompt_is_token_ids` of the same length. A position whose flag
+    is True comes from the ids, and one whose flag is False from the embeddings.
+    """
+
+    prompt_embeds: "torch.Tensor"
     prompt_token_ids: NotRequired[list[int]]
     prompt_is_token_ids: NotRequired[list[bool]]
     prompt: NotRequired[str]
 
 
 class PartsPrompt(_Options):
-    parts: list[str | list[int] | Tensor | Image]
+    """Text, token ids, embeddings and images, joined in order."""
+
+    parts: "list[str | list[int] | torch.Tensor | Image.Image]"
 
 
-PromptType = str | list[int] | Tensor | TextPrompt | TokensPrompt | EmbedsPrompt | PartsPrompt
+if TYPE_CHECKING:
+    _Tensor = torch.Tensor
+else:
+    _Tensor = ForwardRef("torch.Tensor", module=__name__)
+
+PromptType = _Tensor | str | list[int] | TextPrompt | TokensPrompt | EmbedsPrompt | PartsPrompt
 KEYS = frozenset(EmbedsPrompt.__annotations__ | PartsPrompt.__annotations__)

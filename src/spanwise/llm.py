@@ -3,14 +3,13 @@
 import functools
 import itertools
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
+from importlib import import_module
 from types import TracebackType
 from typing import Any, Self, TypeVar
-
-from torch import Tensor
-from tqdm.auto import tqdm
 
 from spanwise.beam_search import BeamSearchOutput, BeamSearchSequence
 from spanwise.core.errors import InvalidInputError
@@ -38,6 +37,7 @@ from spanwise.prompts.parser import split_prompts
 from spanwise.prompts.tokenizers.tokenizer import Tokenizer
 from spanwise.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
 from spanwise.utils import checks
+from spanwise.utils.lazy_imports import torch
 
 R = TypeVar("R", bound=Request)
 
@@ -56,7 +56,7 @@ class LLM:
         prompts: PromptType | Sequence[PromptType] | None = None,
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
-        prompt_embeds: Tensor | Sequence[Tensor] | None = None,
+        prompt_embeds: "torch.Tensor | Sequence[torch.Tensor] | None" = None,
         prompt_token_ids: list[int] | list[list[int]] | None = None,
         use_tqdm: bool | Callable[..., Any] = True,
         lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
@@ -142,12 +142,12 @@ class LLM:
     def embed(self, prompts: PromptType | Sequence[PromptType], **options: Any) -> list[EmbeddingRequestOutput]:
         """A vector for each prompt, in `.outputs.embedding`. The keywords are those of `encode`."""
         results = self.encode(prompts, pooling_task="embed", **options)
-        return [EmbeddingRequestOutput.of(r, EmbeddingOutput(r.outputs.data.tolist())) for r in results]
+        return [EmbeddingRequestOutput.of(r, EmbeddingOutput(r.outputs.array.tolist())) for r in results]
 
     def classify(self, prompts: PromptType | Sequence[PromptType], **options: Any) -> list[ClassificationRequestOutput]:
         """Each label's probability, in `.outputs.probs`."""
         results = self.encode(prompts, pooling_task="classify", **options)
-        return [ClassificationRequestOutput.of(r, ClassificationOutput(r.outputs.data.tolist())) for r in results]
+        return [ClassificationRequestOutput.of(r, ClassificationOutput(r.outputs.array.tolist())) for r in results]
 
     def reward(
         self, prompts: PromptType | Sequence[PromptType], **options: Any
@@ -166,7 +166,9 @@ class LLM:
             )
         return scoring.combine(self.encode(scoring.prompts, pooling_task=scoring.task, **options))
 
-    def embed_tokens(self, text_or_ids: str | Sequence[int] | Tensor, *, add_special_tokens: bool = True) -> Tensor:
+    def embed_tokens(
+        self, text_or_ids: "str | Sequence[int] | torch.Tensor", *, add_special_tokens: bool = True
+    ) -> "torch.Tensor":
         """The model's input embeddings, as float32 `[tokens, hidden size]`.
 
         As a prompt, they give exactly the text's result. For the middle of one, turn special tokens off.
@@ -232,12 +234,18 @@ class LLM:
         by_id, tokens = {request.id: request for request in requests}, 0
         results = dict.fromkeys(by_id)
         requests.clear()
-        bar = (use_tqdm if callable(use_tqdm) else tqdm)(total=len(by_id), unit="prompt", disable=not use_tqdm)
-        with bar, self._take_turn(), closing(self._engine.run(by_id.values())) as outputs:
+        bar = _progress_bar(use_tqdm, len(by_id)) if use_tqdm else None
+        with (
+            nullcontext() if bar is None else bar,
+            self._take_turn(),
+            closing(self._engine.run(by_id.values())) as outputs,
+        ):
             for output in outputs:
                 results[output.request_id] = output
                 tokens += by_id.pop(output.request_id).generated
-                if use_tqdm and tokens and (seconds := bar.format_dict["elapsed"]):
+                if bar is None:
+                    continue
+                if tokens and (seconds := bar.format_dict["elapsed"]):
                     bar.set_postfix_str(f"{tokens / seconds:.0f} tokens/s", refresh=False)
                 bar.update()
         return list(results.values())
@@ -252,6 +260,13 @@ class LLM:
                 yield
         finally:
             self._callers.discard(caller)
+
+
+def _progress_bar(use_tqdm: bool | Callable[..., Any], total: int) -> Any:
+    """`tqdm.auto` is slow to import, and differs from the plain bar only under IPython."""
+    if not callable(use_tqdm):
+        use_tqdm = import_module("tqdm.auto" if "IPython" in sys.modules else "tqdm").tqdm
+    return use_tqdm(total=total, unit="prompt", disable=False)
 
 
 def _as_beams(result: RequestOutput, tokenizer: Tokenizer | None) -> BeamSearchOutput:

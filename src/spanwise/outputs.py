@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Generic, Self, TypeVar
+from typing import Generic, Self, TypeVar, cast
+
+import numpy as np
+from numpy.typing import NDArray
 
 from spanwise.lora.request import LoRARequest
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from spanwise.utils.deferred_tensors import field_array, tensor_field
+from spanwise.utils.lazy_imports import torch
 
 
 @dataclass(slots=True)
@@ -29,6 +31,7 @@ class RequestMetrics:
     finished_time: float | None = None
 
 
+@tensor_field("hidden_states")
 @dataclass
 class CompletionOutput:
     index: int
@@ -40,7 +43,13 @@ class CompletionOutput:
     """"stop", "length", "abort" or "error"; None while it runs."""
     stop_reason: int | str | None = None
     """The stop string or stop token id, or the cause of an error. None for end-of-sequence."""
-    hidden_states: Tensor | None = None
+    hidden_states: torch.Tensor | None = None
+    """`[positions, hidden size]` for "all" and `[hidden size]` for "last". `hidden_layers` adds a first axis."""
+
+    @property
+    def hidden_states_array(self) -> NDArray[np.float32] | None:
+        """`hidden_states` as a NumPy array. Reading it does not import PyTorch."""
+        return field_array(self, "hidden_states")
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -60,9 +69,15 @@ class RequestOutput:
     num_cached_tokens: int = 0
 
 
+@tensor_field("data")
 @dataclass
 class PoolingOutput:
-    data: Tensor
+    data: torch.Tensor
+
+    @property
+    def array(self) -> NDArray[np.float32]:
+        """`data` as a NumPy array. Reading it does not import PyTorch."""
+        return cast(NDArray[np.float32], field_array(self, "data"))
 
 
 @dataclass

@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spanwise import InvalidInputError
+from spanwise.prompts.media.embeddings import finite_copy
 from spanwise.prompts.media.wire import decode_tensor
 from tests.support.serving import wire
 
@@ -53,12 +54,12 @@ def rewritten(tensor, compression=zipfile.ZIP_STORED, edit=lambda name, data: da
     ids=lambda _: "",
 )
 def test_each_format_gives_the_values(value):
-    assert torch.equal(decode_tensor("field", value).float(), VALUES)
+    assert np.array_equal(finite_copy("field", decode_tensor("field", value)), VALUES.numpy())
 
 
 def test_eight_bit_floats():
     values = VALUES.to(torch.float8_e4m3fn)
-    assert torch.equal(decode_tensor("field", wire(values)).float(), values.float())
+    assert np.array_equal(finite_copy("field", decode_tensor("field", wire(values))), values.float().numpy())
 
 
 class Tripwire:

@@ -78,7 +78,7 @@ def test_a_damaged_file_gives_a_tensor_within_its_bytes_or_a_refusal(data, at, d
 def test_any_json_gives_its_own_numbers_or_a_refusal(value):
     for item in split_tensors(value):
         with contextlib.suppress(InvalidInputError):
-            tensor = decode_tensor("field", item)
+            tensor = torch.from_numpy(decode_tensor("field", item))
             torch.testing.assert_close(tensor, torch.tensor(item, dtype=torch.float64), rtol=0, atol=0, equal_nan=True)
 
 

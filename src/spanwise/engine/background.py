@@ -12,14 +12,13 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, TypeVar
 
-import torch
-
 from spanwise.core.errors import EngineStoppedError, InvalidInputError
 from spanwise.engine.engine import Engine
 from spanwise.engine.output_stream import OutputStream
 from spanwise.engine.request import Request
 from spanwise.options import EngineArgs
 from spanwise.outputs import Output
+from spanwise.utils.lazy_imports import is_gpu_fault
 from spanwise.utils.logs import logger
 
 T = TypeVar("T")
@@ -125,10 +124,10 @@ class BackgroundEngine:
                         command()
                     del command  # or an idle engine would keep its last request alive
                 self._deliver(self.engine.step())
-            except (EngineStoppedError, torch.AcceleratorError) as error:  # a fault on a GPU spoils all later work
-                logger.error("The engine has stopped: %s", error)
-                return str(error)
-            except BaseException as error:  # such as a panic in a compiled library
+            except BaseException as error:  # a panic in a compiled library is not an `Exception`
+                if isinstance(error, EngineStoppedError) or is_gpu_fault(error):  # a GPU fault spoils all later work
+                    logger.error("The engine has stopped: %s", error)
+                    return str(error)
                 logger.exception("A step failed, and with it every open request.")
                 self.engine.reset()
                 _send([(stream, RuntimeError(_failure(error))) for stream in set(self._streams.values())])

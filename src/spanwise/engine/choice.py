@@ -9,6 +9,7 @@ from spanwise.outputs import CompletionOutput
 from spanwise.readouts.hidden_states import HiddenStates
 from spanwise.readouts.sampling import Sampler
 from spanwise.sampling_params import RequestOutputKind, SamplingParams
+from spanwise.utils.deferred_tensors import deferred_tensor
 
 
 class Choice:
@@ -58,7 +59,8 @@ class Choice:
         first_token, first_character = self._sent_tokens, self._sent_text
         if self._params.output_kind is RequestOutputKind.DELTA:
             self._sent_tokens, self._sent_text = self.taken, end
-        states = sequence.readout(HiddenStates) if finished else None
+        readout = sequence.readout(HiddenStates) if finished else None
+        states = None if readout is None else readout.result()
         is_scored = self._logprobs is not None or self._params.is_ranked
         return CompletionOutput(
             index=self.index,
@@ -68,7 +70,7 @@ class Choice:
             logprobs=None if self._logprobs is None else self._logprobs.entries[first_token:],
             finish_reason=sequence.finish_reason,
             stop_reason=sequence.stop_reason,
-            hidden_states=None if states is None else states.result(),
+            hidden_states=None if states is None else deferred_tensor(states),
         )
 
     def _add_text(self, token: int, sampler: Sampler) -> None:

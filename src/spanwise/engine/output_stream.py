@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from spanwise.engine.request import Request
 from spanwise.outputs import CompletionOutput, Output, RequestOutput
+from spanwise.utils.deferred_tensors import deferred_tensor
 
 MAX_UNREAD_OUTPUTS = 64  # beyond one for each request. Further deltas are joined, as each takes a kilobyte
 
@@ -76,5 +77,7 @@ def _extend(choice: CompletionOutput, delta: CompletionOutput) -> None:
     choice.token_ids += delta.token_ids
     if choice.logprobs is not None:
         choice.logprobs += delta.logprobs or []
-    choice.cumulative_logprob, choice.hidden_states = delta.cumulative_logprob, delta.hidden_states
+    if (states := delta.hidden_states_array) is not None:
+        choice.hidden_states = deferred_tensor(states)
+    choice.cumulative_logprob = delta.cumulative_logprob
     choice.finish_reason, choice.stop_reason = delta.finish_reason, delta.stop_reason

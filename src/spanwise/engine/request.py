@@ -4,13 +4,14 @@ import time
 from abc import ABC, abstractmethod
 from typing import Any
 
-import torch
+import numpy as np
 
 from spanwise.core.sequence import Sequence
 from spanwise.lora.request import LoRARequest
 from spanwise.outputs import Output, PoolingOutput, PoolingRequestOutput, RequestMetrics
 from spanwise.pooling_params import PoolingParams
 from spanwise.readouts.pooling import TensorReadout
+from spanwise.utils.deferred_tensors import deferred_tensor
 
 
 class Request(ABC):
@@ -68,7 +69,8 @@ class PoolingRequest(Request):
         self._note(sequences, 0)
         if self.open:
             return None
-        data = torch.empty(0) if self.readout.result is None else self.readout.result  # none if it was aborted
+        result = self.readout.result  # None if the request was aborted
+        data = deferred_tensor(np.empty(0, np.float32) if result is None else result)
         return PoolingRequestOutput(
             self.id, PoolingOutput(data), self.first.prompt.token_ids, self.first.num_cached or 0
         )

@@ -37,14 +37,14 @@ class Scoring:
 
     def combine(self, results: list[PoolingRequestOutput[PoolingOutput]]) -> list[ScoringRequestOutput]:
         if self.task == "classify":
-            return [ScoringRequestOutput.of(r, ScoringOutput(float(r.outputs.data))) for r in results]
+            return [ScoringRequestOutput.of(r, ScoringOutput(r.outputs.array.item())) for r in results]
         firsts, seconds = results[: -self.pairs], results[-self.pairs :]
         return [_compared(firsts[at % len(firsts)], second) for at, second in enumerate(seconds)]
 
 
 def _compared(*pair: PoolingRequestOutput[PoolingOutput]) -> ScoringRequestOutput:
     """Each row of the first meets its best match in the second. With one row each, that is their cosine."""
-    first, second = (FINISHES["normalise"](np.atleast_2d(r.outputs.data.double().numpy())) for r in pair)
+    first, second = (FINISHES["normalise"](np.atleast_2d(r.outputs.array.astype(np.float64))) for r in pair)
     score = np.einsum("ik,jk->ij", first, second).max(1).sum()
     ids, cached = pair[0].prompt_token_ids + pair[1].prompt_token_ids, sum(r.num_cached_tokens for r in pair)
     return ScoringRequestOutput(pair[1].request_id, ScoringOutput(float(score)), ids, cached)

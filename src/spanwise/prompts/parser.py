@@ -6,11 +6,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from numbers import Number
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from PIL.Image import Image
-from torch import Tensor
 
 from spanwise import inputs
 from spanwise.core.errors import InvalidInputError, unsupported
@@ -19,11 +17,14 @@ from spanwise.lora.adapter import Adapter
 from spanwise.prompts import truncation
 from spanwise.prompts.chat.conversation import Conversation
 from spanwise.prompts.media import embeddings
-from spanwise.prompts.media.image_processor import ImageProcessor, is_rows
 from spanwise.prompts.tokenizers import long_texts
 from spanwise.prompts.tokenizers.tokenizer import LiteralText, Tokenizer
 from spanwise.sampling_params import checked_truncation
 from spanwise.utils import checks, preparation
+from spanwise.utils.lazy_imports import is_image, is_tensor
+
+if TYPE_CHECKING:
+    from spanwise.prompts.media.image_processor import ImageProcessor
 
 OPTIONS = ("add_special_tokens", "truncate_prompt_tokens", "truncation_side")
 BYTES_AN_ID = 32
@@ -71,7 +72,7 @@ class Pair:
 
 def split_prompts(prompts: Any) -> list[Any]:
     """One prompt or many, as a list of prompts."""
-    if isinstance(prompts, str | Mapping | Tensor | np.ndarray):
+    if isinstance(prompts, str | Mapping | np.ndarray) or is_tensor(prompts):
         return [prompts]
     items = checks.items("prompts", prompts, "prompts, or one prompt")
     return [items] if items and isinstance(items[0], Number) else items
@@ -85,7 +86,7 @@ class PromptParser:
     hidden_size: int
     max_model_len: int
     takes_embeddings: bool = True
-    pictures: ImageProcessor | None = None
+    pictures: "ImageProcessor | None" = None
 
     def require_tokenizer(self, field: str, remedy: str = "send token ids or embeddings") -> Tokenizer:
         if self.tokenizer is None:
@@ -153,11 +154,7 @@ class PromptParser:
         placeholder = self.pictures.placeholder if self.pictures else None
         content = form.keys() & {"parts", "prompt_embeds", "prompt_token_ids", "prompt_is_token_ids"}
         if images and not content and isinstance(text, str) and str(placeholder) not in text:
-            shown = [
-                {"type": "image_embeds" if is_rows(image) else "image", "image": image, "image_embeds": image}
-                for image in images
-            ]
-            text = Conversation([{"role": "user", "content": [*shown, text]}])
+            text = Conversation([{"role": "user", "content": [*map(_image_part, images), text]}])
         if isinstance(text, Conversation):
             parts, images = text.render(self.require_tokenizer("messages"), placeholder)
             spans = self._parts(parts, bool(add_special_tokens), _sparing(images, reading))
@@ -172,11 +169,11 @@ class PromptParser:
             spans = self._mixed(form["prompt_embeds"], form["prompt_token_ids"], form["prompt_is_token_ids"])
         elif content == {"parts"} and text is None:
             parts = checks.items("parts", form["parts"], "strings, token id lists and tensors")
-            own = self._images({"image": [part for part in parts if isinstance(part, Image)]})
+            own = self._images({"image": [part for part in parts if is_image(part)]})
             if own and images:
                 raise InvalidInputError("Send images either in parts or in multi_modal_data.", "parts")
             images += own
-            parts = [placeholder if isinstance(part, Image) else part for part in parts]
+            parts = [placeholder if is_image(part) else part for part in parts]
             spans = self._parts(parts, add_special_tokens is not False, _sparing(images, reading))
         else:
             raise InvalidInputError(
@@ -236,11 +233,11 @@ class PromptParser:
     def _tokens(self, field: str, ids: Any) -> Tokens:
         return Tokens(tuple(checks.token_ids(field, ids, self.vocab_size)))
 
-    def _rows(self, field: str, value: Any) -> Tensor:
+    def _rows(self, field: str, value: Any) -> embeddings.Floats:
         if not self.takes_embeddings:
             raise InvalidInputError(f"{field} is turned off on this engine: set enable_prompt_embeds.", field)
         rows = embeddings.shaped_rows(field, value, self.hidden_size)
-        if len(rows) > self.max_model_len and rows.nbytes > rows.untyped_storage().nbytes():
+        if len(rows) > self.max_model_len and embeddings.is_broadcast(rows):
             raise self._too_long(len(rows), self.max_model_len)  # a broadcast view, of any size: never copy it
         return rows
 
@@ -282,6 +279,12 @@ class PromptParser:
             else:
                 spans.append(embeddings.vectors("prompt_embeds", rows[start:stop]))
         return spans
+
+
+def _image_part(image: Any) -> dict[str, Any]:
+    """The chat content part for an image, or for its precomputed embeddings."""
+    kind = "image_embeds" if isinstance(image, Mapping) or embeddings.holds_floats(image) else "image"
+    return {"type": kind, kind: image}
 
 
 def _sparing(images: list[Any], reading: TokenizeOptions) -> TokenizeOptions:

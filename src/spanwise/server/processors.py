@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 from spanwise.core.errors import InvalidInputError
-from spanwise.readouts.dry import DryProcessor
 from spanwise.sampling_params import LogitsProcessor
 from spanwise.server.openai.schemas import ProcessorCall
 from spanwise.utils import checks
@@ -17,10 +16,10 @@ FIELD = "logits_processors"
 
 
 class ProcessorRegistry:
-    """Code is imported here at start-up, and never for a request."""
+    """The operator's modules are imported at start-up. A request can never name a module."""
 
     def __init__(self, entries: list[str]) -> None:
-        self._factories: dict[str, Callable[..., Any]] = {"dry": DryProcessor} | dict(map(_load, entries))
+        self._factories: dict[str, Callable[..., Any]] = {"dry": _dry} | dict(map(_load, entries))
 
     def build(self, call: str | ProcessorCall, tokenizer: Any) -> LogitsProcessor:
         call = ProcessorCall(name=call) if isinstance(call, str) else call
@@ -34,6 +33,12 @@ class ProcessorRegistry:
         except Exception as error:
             raise InvalidInputError(f"{FIELD}: {call.name} refuses its arguments: {error}", FIELD) from None
         return processor
+
+
+def _dry(*args: Any, tokenizer: Any, **keywords: Any) -> LogitsProcessor:
+    from spanwise.readouts.dry import DryProcessor  # it works on tensors, and so imports PyTorch
+
+    return DryProcessor(*args, **keywords | {"tokenizer": tokenizer})
 
 
 def _load(entry: str) -> tuple[str, Callable[..., Any]]:

@@ -78,7 +78,7 @@ class Reply(Response, ABC, Generic[R]):
 
     def is_light(self, prompt_index: int, result: RequestOutput) -> bool:
         """Whether its events are quick to write."""
-        if any(output.hidden_states is not None for output in result.outputs):
+        if any(output.hidden_states_array is not None for output in result.outputs):
             return False
         return sum(len(output.token_ids) or 1 for output in result.outputs) <= LIGHT_TOKENS
 

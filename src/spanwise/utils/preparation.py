@@ -9,10 +9,12 @@ import time
 from collections.abc import Awaitable, Callable, Hashable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from spanwise.core.errors import InvalidInputError
-from spanwise.utils.budget import Claim
+
+if TYPE_CHECKING:  # it imports asyncio, which `LLM` does not need
+    from spanwise.utils.budget import Claim
 
 T = TypeVar("T")
 
@@ -30,7 +32,7 @@ class NotYet(BaseException):
 
 @dataclass
 class Preparation:
-    claim: Claim
+    claim: "Claim"
     base: int
     """The bytes that outlast an attempt: what was claimed before, and what was fetched since."""
     held: int = 0
@@ -107,7 +109,7 @@ def once(make: Callable[[], T]) -> T:
     return cast(T, preparation.made[preparation.replayed - 1])
 
 
-def awaited(key: Hashable, blocking: Callable[[], T], later: Callable[[Claim], Awaitable[T]]) -> T:
+def awaited(key: Hashable, blocking: Callable[[], T], later: Callable[["Claim"], Awaitable[T]]) -> T:
     """The result of slow work, done once for each key: by `later` on the event loop, or else by `blocking` here."""
     if (preparation := current.get()) is None:
         return blocking()

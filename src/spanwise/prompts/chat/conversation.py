@@ -10,7 +10,6 @@ from spanwise.core.errors import InvalidInputError
 from spanwise.prompts.chat import tool_messages
 from spanwise.prompts.chat.template import check_ending, chosen_source
 from spanwise.prompts.media.embeddings import as_tensor, holds_floats
-from spanwise.prompts.media.wire import decode_tensor
 from spanwise.prompts.tokenizers.tokenizer import Tokenizer
 from spanwise.utils import checks, preparation
 
@@ -164,4 +163,6 @@ def _image(kind: str, value: Any) -> Any:
 
 
 def _tensor(name: str, value: Any) -> Any:
+    from spanwise.prompts.media.wire import decode_tensor  # its archive readers are slow to import
+
     return as_tensor(name, value if holds_floats(value) else decode_tensor(name, value))

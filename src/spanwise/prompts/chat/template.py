@@ -1,18 +1,8 @@
-"""Renders Jinja chat templates in a sandbox, in the dialect that checkpoints are written for."""
+"""Finds the source of the chat template to use."""
 
-import functools
-import json
 import os
-import secrets
-from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn
-
-import jinja2
-import jinja2.ext
-import jinja2.nodes
-import jinja2.parser
-import jinja2.sandbox
+from typing import Any
 
 from spanwise.core.errors import InvalidInputError
 from spanwise.utils.files import read_json, read_text
@@ -55,64 +45,3 @@ def check_ending(add_generation_prompt: bool, continue_final_message: bool) -> N
     if add_generation_prompt and continue_final_message:
         message = "continue_final_message needs add_generation_prompt to be false."
         raise InvalidInputError(message, "continue_final_message")
-
-
-class ChatTemplate:
-    def __init__(self, source: str) -> None:
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
-        )
-        environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)  # Jinja's escapes for HTML
-        environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
-        try:
-            self._template = environment.from_string(source)
-        except jinja2.TemplateError as error:
-            raise InvalidInputError(f"chat_template is not valid Jinja: {error}.", "chat_template") from error
-
-    @staticmethod
-    def choose(saved: Templates, requested: str | None, with_tools: bool) -> "ChatTemplate":
-        if not (source := chosen_source(saved, requested, with_tools)):
-            raise InvalidInputError(NO_TEMPLATE, "chat_template")
-        return _compiled(source)
-
-    def render(
-        self, messages: list[Any], add_generation_prompt: bool, continue_final_message: bool, variables: dict[str, Any]
-    ) -> str:
-        check_ending(add_generation_prompt, continue_final_message)
-        mark = secrets.token_hex(16)
-        if continue_final_message:  # the mark shows where to cut, and its space whether the template trims
-            messages = [*messages[:-1], {**messages[-1], "content": _extended(messages[-1].get("content"), f"{mark} ")}]
-        try:
-            text = self._template.render(
-                {**variables, "messages": messages, "add_generation_prompt": add_generation_prompt}
-            )
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise InvalidInputError(f"The chat template rejects these messages: {error}", "messages") from error
-        if not continue_final_message:
-            return text
-        before, found, after = text.partition(mark)
-        if not found:
-            message = "continue_final_message needs a template that keeps the final message."
-            raise InvalidInputError(message, "continue_final_message")
-        return before if after.startswith(" ") else before.rstrip()
-
-
-_compiled = functools.lru_cache(maxsize=16)(ChatTemplate)
-
-
-def _extended(content: Any, text: str) -> Any:
-    return [*content, {"type": "text", "text": text}] if isinstance(content, list) else f"{content or ''}{text}"
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's text for training, and changes nothing here."""
-
-    tags = {"generation"}  # noqa: RUF012  (Jinja declares it so)
-
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)

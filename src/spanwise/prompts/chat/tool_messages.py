@@ -6,8 +6,6 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic_core import from_json
-
 from spanwise.utils import checks
 
 Message = dict[str, Any]
@@ -52,6 +50,8 @@ def normalised(message: Any) -> Message:
 
 
 def _decoded(call: Any) -> Message:
+    from pydantic_core import from_json  # slow to import
+
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise checks.invalid("messages", 'given tool_calls that each have a "function" with a "name"', call)

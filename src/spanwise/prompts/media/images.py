@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL.ImageFile import ImageFile
-from torch import Tensor
 
 from spanwise.core.errors import InvalidInputError
 from spanwise.prompts.media import sources
 from spanwise.prompts.media.base64_text import decode_base64
 from spanwise.utils import checks
+from spanwise.utils.lazy_imports import is_tensor
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 MAX_PIXELS = 1 << 26
@@ -56,8 +56,10 @@ class ImageOpener:
                 raise InvalidInputError(f"The image is damaged, or is none of {', '.join(FORMATS)}.", "image") from None
             except Exception as error:
                 raise _damaged(error) from None
-        elif isinstance(source, np.ndarray) or (isinstance(source, Tensor) and not source.is_sparse):
-            source = _from_array(source.cpu().numpy() if isinstance(source, Tensor) else source)
+        elif isinstance(source, np.ndarray):
+            source = _from_array(source)
+        elif is_tensor(source) and not source.is_sparse:
+            source = _from_array(source.cpu().numpy())
         elif isinstance(source, ImageFile):
             source = _reopened(source)
         if not isinstance(source, Image.Image):

@@ -1,4 +1,7 @@
-"""Decodes tensors from requests. They are data only: sizes are checked first, and no object is built."""
+"""Decodes the tensors in HTTP requests into NumPy arrays.
+
+The bytes are untrusted, so sizes are checked before anything is allocated, and no pickled object is ever built.
+"""
 
 import io
 import json
@@ -9,25 +12,32 @@ import zipfile
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
-import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
 from spanwise.core.errors import InvalidInputError
 from spanwise.prompts.media.base64_text import decode_base64
 from spanwise.utils import preparation
 
-PIECE = 1 << 18  # bytes or numbers at a time, so that no one call stalls the other threads
+CHUNK = 1 << 18  # bytes or numbers handled in one call, so that no call holds the GIL for long
 MAX_DIMENSIONS = 6
 MAX_PICKLE_BYTES = 2048  # one tensor's description takes about 200
 MAX_ARCHIVE_ENTRIES = 32
 MAX_HEADER_BYTES = 1 << 20
 FORMATS = "base64 of torch.save, .npy or safetensors bytes that hold one dense float tensor, or a JSON list of numbers"
 
-STORAGES = {"Float": torch.float32, "Half": torch.float16, "BFloat16": torch.bfloat16, "Double": torch.float64}
-EIGHT_BIT = {"float8_e4m3fn": torch.float8_e4m3fn, "float8_e5m2": torch.float8_e5m2}
-SAFETENSORS_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-SAFETENSORS_DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
+DTYPES: dict[str, Any] = {
+    "F64": np.float64,
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+}
+"""By their names in a safetensors header."""
+TORCH_DTYPES = {"DoubleStorage": "F64", "FloatStorage": "F32", "HalfStorage": "F16", "BFloat16Storage": "BF16"}
+TORCH_DTYPES |= {"float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"}
 OPCODES = frozenset(
     {"PROTO", "FRAME", "STOP", "MARK", "GLOBAL", "STACK_GLOBAL", "REDUCE", "BINPERSID", "BINPUT", "BINGET", "MEMOIZE"}
     | {"BININT", "BININT1", "BININT2", "LONG1", "BINUNICODE", "SHORT_BINUNICODE", "NEWTRUE", "NEWFALSE", "NONE"}
@@ -35,13 +45,14 @@ OPCODES = frozenset(
 )
 
 
-def decode_tensor(field: str, value: Any) -> Tensor:
+def decode_tensor(field: str, value: Any) -> NDArray[Any]:
+    """Decodes one of `FORMATS` into an array of the dtype that was sent. The array may be read-only."""
     try:
         if isinstance(value, list):
             return _from_list(field, value)
         if not isinstance(value, str):
             raise ValueError(f"it is a JSON {type(value).__name__}")
-        data = decode_base64(field, value, strict=True)  # its claim then passes to the tensor, which is no larger
+        data = decode_base64(field, value, strict=True)  # the memory claimed for it also covers the array
         with preparation.scratch(len(data), field):
             if data.startswith(b"PK"):
                 return _from_torch_archive(data)
@@ -53,21 +64,21 @@ def decode_tensor(field: str, value: Any) -> Tensor:
 
 
 def split_tensors(value: Any) -> list[Any]:
-    """One encoded `[T, H]` tensor or a list of them, as a list."""
+    """Takes one encoded `[tokens, hidden size]` tensor or a list of them, and returns a list."""
     first = value[0] if isinstance(value, list) and value else None
     many = value == [] or isinstance(first, str) or (isinstance(first, list) and first and isinstance(first[0], list))
     return list(value) if many else [value]
 
 
-def npy_pieces(tensor: Tensor) -> Iterator[bytes]:
-    """The bytes of its .npy file."""
-    values, header = np.ascontiguousarray(tensor.numpy()), io.BytesIO()
+def npy_chunks(array: NDArray[Any]) -> Iterator[bytes]:
+    """Encodes an array as the bytes of a .npy file."""
+    values, header = np.ascontiguousarray(array), io.BytesIO()
     np.lib.format.write_array_header_1_0(header, np.lib.format.header_data_from_array_1_0(values))
     yield header.getvalue()
-    yield from (values.reshape(-1)[at : at + PIECE].tobytes() for at in range(0, values.size, PIECE))
+    yield from (values.reshape(-1)[at : at + CHUNK].tobytes() for at in range(0, values.size, CHUNK))
 
 
-def _from_list(field: str, value: list[Any]) -> Tensor:
+def _from_list(field: str, value: list[Any]) -> NDArray[Any]:
     shape, rows = [len(value)], [value]
     while rows[0] and isinstance(rows[0][0], list):
         rows = [item for row in rows for item in row]
@@ -77,70 +88,70 @@ def _from_list(field: str, value: list[Any]) -> Tensor:
     preparation.hold(8 * math.prod(shape), field)
     numbers = np.empty((len(rows), shape[-1]), np.float64)
     for row, target in zip(rows, numbers, strict=True):
-        for at in range(0, len(row), PIECE):
-            if not set(map(type, piece := row[at : at + PIECE])) <= {int, float}:
+        for at in range(0, len(row), CHUNK):
+            if not set(map(type, chunk := row[at : at + CHUNK])) <= {int, float}:
                 raise ValueError("it holds something other than numbers")
-            target[at : at + PIECE] = piece
-    return torch.from_numpy(numbers.reshape(shape))
+            target[at : at + CHUNK] = chunk
+    return numbers.reshape(shape)
 
 
-def _from_npy(data: bytes) -> Tensor:
+def _from_npy(data: bytes) -> NDArray[Any]:
     file = io.BytesIO(data)
     is_first_version = np.lib.format.read_magic(file) == (1, 0)
     read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
     shape, column_major, dtype = read_header(file)
-    if dtype.kind != "f" or math.prod(shape) * dtype.itemsize != len(data) - file.tell():
+    if dtype.kind != "f" or dtype.itemsize > 8 or math.prod(shape) * dtype.itemsize != len(data) - file.tell():
         raise ValueError("its values are not floats, or do not fill its shape")
-    values = np.frombuffer(data, dtype, offset=file.tell()).reshape(shape, order="F" if column_major else "C")
-    return torch.from_numpy(values.astype(dtype.newbyteorder("=")))
+    return np.frombuffer(data, dtype, offset=file.tell()).reshape(shape, order="F" if column_major else "C")
 
 
-def _from_safetensors(data: bytes) -> Tensor:
-    """The library would copy the values with the GIL held, which stalls every stream if they are many."""
+def _from_safetensors(data: bytes) -> NDArray[Any]:
+    """The safetensors library is not used, because it copies the values with the GIL held and so stalls streaming."""
     start = 8 + int.from_bytes(data[:8], "little")
     if data[8:9] != b"{" or start > MAX_HEADER_BYTES:
         raise ValueError("it is in none of the formats")
     if len(entries := [entry for name, entry in json.loads(data[8:start]).items() if name != "__metadata__"]) != 1:
         raise ValueError(f"it holds {len(entries)} tensors")
     dtype, shape, offsets = (entries[0][key] for key in ("dtype", "shape", "data_offsets"))
-    if dtype not in SAFETENSORS_DTYPES or offsets != [0, len(data) - start] or min(shape, default=0) < 0:
+    if dtype not in DTYPES or offsets != [0, len(data) - start] or min(shape, default=0) < 0:
         raise ValueError("its values are not floats, or do not fill its shape")
-    return (
-        torch.from_numpy(np.frombuffer(data, np.uint8, offset=start).copy()).view(SAFETENSORS_DTYPES[dtype]).view(shape)
-    )
+    return np.frombuffer(data, DTYPES[dtype], offset=start).reshape(shape)
 
 
-class _View(NamedTuple):
-    storage: tuple[torch.dtype, str]
+class _SavedTensor(NamedTuple):
+    """A tensor as `torch.save` describes it. The offset and the strides count elements."""
+
+    dtype: str
+    storage_key: str
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
 
-class _Describer(pickle.Unpickler):
-    """Reads a tensor's description. Every name in the pickle maps to an inert stand-in, or is refused."""
+class _DescriptionUnpickler(pickle.Unpickler):
+    """Reads a `_SavedTensor`. Every name in the pickle maps to an inert stand-in, or is refused."""
 
     def find_class(self, module: str, name: str) -> Any:
-        if module == "torch" and name.endswith("Storage") and name.removesuffix("Storage") in STORAGES:
-            return STORAGES[name.removesuffix("Storage")]
+        if module == "torch" and name in TORCH_DTYPES:
+            return TORCH_DTYPES[name]
         if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
-            return lambda storage, offset, shape, strides, *_: _View(storage, offset, shape, strides)
-        if (module, name) == ("torch.storage", "UntypedStorage") or (module == "torch" and name in EIGHT_BIT):
-            return EIGHT_BIT.get(name)
-        if (module, name) == ("torch._utils", "_rebuild_tensor_v3"):  # these name their dtype apart from the storage
-            return lambda storage, *layout: _View((layout[5], storage[1]), *layout[:3])
+            return lambda storage, offset, shape, strides, *_: _SavedTensor(*storage, offset, shape, strides)
+        if (module, name) == ("torch.storage", "UntypedStorage"):
+            return None
+        if (module, name) == ("torch._utils", "_rebuild_tensor_v3"):  # this one names its dtype apart from the storage
+            return lambda storage, *layout: _SavedTensor(layout[5], storage[1], *layout[:3])
         if (module, name) == ("torch._utils", "_rebuild_parameter"):
-            return lambda view, *_: view
+            return lambda tensor, *_: tensor
         if (module, name) == ("collections", "OrderedDict"):  # the empty table of autograd hooks
             return lambda: None
         raise ValueError(f"it holds {module}.{name}")
 
     def persistent_load(self, pid: Any) -> Any:
-        return pid[1], pid[2]
+        return pid[1], pid[2]  # the storage's dtype and key
 
 
-def _from_torch_archive(data: bytes) -> Tensor:
-    if sum(data.count(b"PK\x01\x02", at, at + PIECE + 3) for at in range(0, len(data), PIECE)) > MAX_ARCHIVE_ENTRIES:
+def _from_torch_archive(data: bytes) -> NDArray[Any]:
+    if sum(data.count(b"PK\x01\x02", at, at + CHUNK + 3) for at in range(0, len(data), CHUNK)) > MAX_ARCHIVE_ENTRIES:
         raise ValueError("the archive has too many entries")
     archive = zipfile.ZipFile(io.BytesIO(data))
     entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
@@ -151,16 +162,24 @@ def _from_torch_archive(data: bytes) -> Tensor:
     description = archive.read(entries["data.pkl"])
     if len(description) > MAX_PICKLE_BYTES or any(op.name not in OPCODES for op, *_ in pickletools.genops(description)):
         raise ValueError("it holds more than a plain tensor")
-    if not isinstance(view := _Describer(io.BytesIO(description)).load(), _View):
+    if not isinstance(saved := _DescriptionUnpickler(io.BytesIO(description)).load(), _SavedTensor):
         raise ValueError("it holds no tensor")
 
-    dtype, key = view.storage
     values = bytearray()
-    with archive.open(entries[f"data/{key}"]) as file:
-        while piece := file.read(PIECE):
-            values += piece
-    storage = torch.frombuffer(values, dtype=dtype) if values else torch.empty(0, dtype=dtype)
-    tensor = storage.as_strided(view.shape, view.strides, view.offset)  # refuses a view that leaves its storage
-    if math.prod(tensor.shape) > len(storage):
+    with archive.open(entries[f"data/{saved.storage_key}"]) as file:
+        while chunk := file.read(CHUNK):
+            values += chunk
+    return _strided_view(np.frombuffer(values, DTYPES[saved.dtype]), saved)
+
+
+def _strided_view(storage: NDArray[Any], saved: _SavedTensor) -> NDArray[Any]:
+    """Bounds are checked with Python's integers, which cannot overflow as NumPy's own check could."""
+    if any(type(number) is not int or number < 0 for number in (saved.offset, *saved.shape, *saved.strides)):
+        raise ValueError("its shape, strides or offset are not non-negative integers")
+    last = saved.offset + sum((size - 1) * stride for size, stride in zip(saved.shape, saved.strides, strict=True))
+    if 0 in saved.shape:
+        return storage[:0].reshape(saved.shape)
+    if last >= len(storage) or math.prod(saved.shape) > len(storage):
         raise ValueError("its shape is larger than its data")
-    return tensor
+    strides = [stride * storage.itemsize for stride in saved.strides]
+    return np.ndarray(saved.shape, storage.dtype, storage.view(np.uint8), saved.offset * storage.itemsize, strides)

@@ -5,13 +5,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
 
 from spanwise.core.errors import InvalidInputError, unsupported
-from spanwise.prompts.chat.template import NO_TEMPLATE, ChatTemplate, saved_templates
+from spanwise.prompts.chat.template import NO_TEMPLATE, saved_templates
 from spanwise.prompts.tokenizers.files import load_backend, named_tokens
 from spanwise.utils import checks
 from spanwise.utils.files import read_json
+from spanwise.utils.lazy_imports import torch
 
 LONG_TEXT = 2048
 
@@ -167,6 +168,8 @@ class Tokenizer:
             return (
                 (ids if return_tensors is None else _as_tensor([ids], return_tensors)) if tokenize else self.decode(ids)
             )
+        from spanwise.prompts.chat.renderer import ChatTemplate  # Jinja is slow to import
+
         template = ChatTemplate.choose(self.chat_template, chat_template, bool(tools))
         many = bool(conversation) and isinstance(conversation[0], list)
         variables = {**self.special_tokens_map, "documents": None, **variables, "tools": tools}
@@ -202,5 +205,6 @@ class Tokenizer:
 
 
 def _as_tensor(rows: list[list[int]], kind: str) -> Any:
-    tensor = torch.tensor(rows, dtype=torch.int64)
-    return tensor if checks.choice("return_tensors", kind, ("pt", "np")) == "pt" else tensor.numpy()
+    if checks.choice("return_tensors", kind, ("pt", "np")) == "pt":
+        return torch.tensor(rows, dtype=torch.int64)
+    return np.array(rows, np.int64)

@@ -6,8 +6,8 @@ import secrets
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from numpy.typing import NDArray
 from pydantic_core import to_json
-from torch import Tensor
 
 PIECE = 1 << 18
 NUMBERS_A_PIECE = 1 << 14
@@ -82,13 +82,14 @@ def scalar_items(values: list[Any]) -> Iterator[bytes]:
         yield b"," + to_json(values[at : at + NUMBERS_A_PIECE], inf_nan_mode="null")[1:-1]
 
 
-def tensor_json(tensor: Tensor) -> Any:
+def tensor_json(tensor: NDArray[Any]) -> Any:
     """As nested lists."""
-    if tensor.numel() <= NUMBERS_A_PIECE:
+    if tensor.size <= NUMBERS_A_PIECE:
         return tensor.tolist()
-    if (rows := NUMBERS_A_PIECE // tensor[0].numel()) == 0:
+    if (rows := NUMBERS_A_PIECE // tensor[0].size) == 0:
         return array(items(map(tensor_json, tensor)))
-    return array(piece for part in tensor.split(rows) for piece in scalar_items(part.tolist()))
+    parts = (tensor[start : start + rows] for start in range(0, len(tensor), rows))
+    return array(piece for part in parts for piece in scalar_items(part.tolist()))
 
 
 def base64_json(data: Iterable[bytes]) -> Deferred:

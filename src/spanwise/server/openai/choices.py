@@ -9,7 +9,7 @@ from spanwise.engine.detokenizer import Detokenizer
 from spanwise.engine.generation_request import GenerationRequest
 from spanwise.engine.logprobs import PackedLogprobs
 from spanwise.outputs import CompletionOutput, Logprob, RequestOutput
-from spanwise.prompts.media.wire import npy_pieces
+from spanwise.prompts.media.wire import npy_chunks
 from spanwise.server.http.json_writer import Deferred, Shared, array, base64_json, items, tensor_json
 from spanwise.server.openai.schemas import GenerationBody, StreamOptions
 from spanwise.server.replies import Json, Reply
@@ -45,9 +45,9 @@ def scores_json(entries: list[Any], detokenizer: Detokenizer | None, top: int = 
 
 
 def hidden_states_json(output: CompletionOutput, body: GenerationBody) -> Any:
-    if (states := output.hidden_states) is None:
+    if (states := output.hidden_states_array) is None:
         return None
-    return base64_json(npy_pieces(states)) if body.encoding_format == "base64" else tensor_json(states)
+    return base64_json(npy_chunks(states)) if body.encoding_format == "base64" else tensor_json(states)
 
 
 class ChoicesReply(Reply[GenerationRequest]):
@@ -125,7 +125,7 @@ class ChoicesReply(Reply[GenerationRequest]):
         choice.update(finish_reason=choice.get("finish_reason", output.finish_reason), stop_reason=output.stop_reason)
         if self.fields.return_token_ids or self.service.parser.tokenizer is None:
             choice["token_ids"] = output.token_ids
-        if output.hidden_states is not None:
+        if output.hidden_states_array is not None:
             choice["hidden_states"] = hidden_states_json(output, self.fields)
         return choice
 

@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import ml_dtypes
 import numpy as np
-import torch
+from numpy.typing import NDArray
 from starlette.responses import Response
-from torch import Tensor
 
 from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.engine.request import PoolingRequest
@@ -25,13 +25,14 @@ from spanwise.server.reply_size import claim_pooled
 from spanwise.server.service import Service, reading
 
 Results = list[PoolingRequestOutput[PoolingOutput]]
-DTYPES = {
-    "float32": torch.float32,
-    "float16": torch.float16,
-    "bfloat16": torch.bfloat16,
-    "fp8_e4m3": torch.float8_e4m3fn,
-    "fp8_e5m2": torch.float8_e5m2,
+DTYPES: dict[str, np.dtype[Any]] = {
+    "float32": np.dtype(np.float32),
+    "float16": np.dtype(np.float16),
+    "bfloat16": np.dtype(ml_dtypes.bfloat16),
+    "fp8_e4m3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "fp8_e5m2": np.dtype(ml_dtypes.float8_e5m2),
 }
+MAX_FP8_E4M3 = 448
 
 
 class PooledReply(Reply[PoolingRequest]):
@@ -60,7 +61,7 @@ class PooledReply(Reply[PoolingRequest]):
         self._id, self._fields, self._model = reply_id, fields, service.adapters.served_name(body.model)
 
     def whole(self, results: Results) -> Json:
-        if not all(np.isfinite(result.outputs.data.numpy()).all() for result in results):
+        if not all(np.isfinite(result.outputs.array).all() for result in results):
             raise InvalidInputError("The result is not finite: the input's values are too large.", "input")
         tokens = sum(len(result.prompt_token_ids) for result in results)
         usage = {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens}
@@ -73,7 +74,7 @@ class TensorsReply(PooledReply):
         self, service: Service, reply_id: str, body: EmbeddingBody, task: str | None, kind: str, key: str
     ) -> None:
         def data(results: Results) -> Json:
-            rows = ({"index": at, "object": kind, key: self._encoded(r.outputs.data)} for at, r in enumerate(results))
+            rows = ({"index": at, "object": kind, key: self._encoded(r.outputs.array)} for at, r in enumerate(results))
             return {"data": array(items(rows))}
 
         params = PoolingParams(task=task, dimensions=body.dimensions)
@@ -84,9 +85,9 @@ class TensorsReply(PooledReply):
         body = self._format
         if not body.encoding_format.startswith("bytes"):
             return super().respond(results)
-        tensors, places, start = [result.outputs.data for result in results], [], 0
+        tensors, places, start = [result.outputs.array for result in results], [], 0
         for index, tensor in enumerate(tensors):
-            end = start + tensor.numel() * DTYPES[body.embed_dtype].itemsize
+            end = start + tensor.size * DTYPES[body.embed_dtype].itemsize
             place, start = {"start": start, "end": end, "shape": list(tensor.shape)}, end
             places.append({"index": index, "embed_dtype": body.embed_dtype, "endianness": body.endianness, **place})
         metadata = json.dumps(self.whole(results) | {"data": places})
@@ -94,13 +95,13 @@ class TensorsReply(PooledReply):
         pieces = (piece for tensor in tensors for piece in self._bytes(tensor))
         return PiecesResponse(pieces, "application/octet-stream", headers)
 
-    def _encoded(self, tensor: Tensor) -> Any:
+    def _encoded(self, tensor: NDArray[np.float32]) -> Any:
         return tensor_json(tensor) if self._format.encoding_format == "float" else base64_json(self._bytes(tensor))
 
-    def _bytes(self, tensor: Tensor) -> Iterator[bytes]:
-        dtype = DTYPES[self._format.embed_dtype]
-        for part in tensor.flatten().split(NUMBERS_A_PIECE):  # too few for PyTorch to start threads
-            values = part.to(dtype).view(torch.uint8).numpy().reshape(-1, dtype.itemsize)
+    def _bytes(self, tensor: NDArray[np.float32]) -> Iterator[bytes]:
+        dtype, flat = DTYPES[self._format.embed_dtype], tensor.reshape(-1)
+        for start in range(0, len(flat), NUMBERS_A_PIECE):
+            values = _narrowed(flat[start : start + NUMBERS_A_PIECE], dtype).view(np.uint8).reshape(-1, dtype.itemsize)
             yield (values if self._format.endianness in ("native", sys.byteorder) else values[:, ::-1]).tobytes()
 
 
@@ -123,11 +124,19 @@ def classify(service: Service, reply_id: str, body: ClassifyBody) -> Response:
     def data(results: Results) -> Json:
         rows = (
             {"index": at, "label": labels[int(row.argmax())], "probs": row.tolist(), "num_classes": len(row)}
-            for at, row in enumerate(result.outputs.data.numpy() for result in results)
+            for at, row in enumerate(result.outputs.array for result in results)
         )
         return {"data": array(items(rows))}
 
     return PooledReply(service, reply_id, body, _prompts(service, body), PoolingParams(task="classify"), data)
+
+
+def _narrowed(values: NDArray[np.float32], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Rounds to nearest. A value out of range becomes infinite, or saturates in fp8_e4m3, which has no infinity."""
+    if dtype == DTYPES["fp8_e4m3"]:
+        values = values.clip(-MAX_FP8_E4M3, MAX_FP8_E4M3)
+    with np.errstate(over="ignore"):
+        return values.astype(dtype)
 
 
 def _prompts(service: Service, body: ClassifyBody) -> list[dict[str, Any]]:
