@@ -1,6 +1,5 @@
-"""The options of an engine, under vLLM's names."""
+"""The engine's options, under vLLM's names. Every program imports this file at start-up, so it imports little."""
 
-import math
 import os
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
@@ -9,98 +8,131 @@ from typing import Any
 from spanwise.core.errors import unsupported
 from spanwise.pooling_params import PoolerConfig
 from spanwise.utils import checks
+from spanwise.utils.declarations import check_options, dictionary, option
 
 LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits")
 
 QUANTISED_BITS = {"int8": 8, "int4": 4}
 CHECKPOINT_SCHEMES = ("gptq", "gptq_marlin", "awq", "awq_marlin", "compressed-tensors")
 
-_CHOICES: dict[str, tuple[str | None, ...]] = {
-    "dtype": ("auto", "bfloat16", "float16", "half", "float32", "float"),
-    "quantization": (None, *QUANTISED_BITS, *CHECKPOINT_SCHEMES),
-    "kv_cache_dtype": ("auto", "float16", "bfloat16", "float32"),
-    "load_format": ("auto", "safetensors", "pt", "hf", "dummy"),
-    "tokenizer_mode": ("auto", "hf", "slow"),
-    "logprobs_mode": LOGPROBS_MODES,
-    "device": ("auto", "cpu", "cuda"),
-    "model_impl": ("auto", "vllm", "spanwise", "terratorch", "transformers"),
-    "io_processor_plugin": (None, "terratorch_segmentation", "prithvi_to_tiff"),
-    "distributed_executor_backend": (None, "mp", "ray", "uni"),
-    "scheduling_policy": ("fcfs", "priority"),
-    "task": (None, "auto", "generate", "embed", "embedding", "classify", "score", "reward", "pooling", "encode"),
-    "runner": ("auto", "generate", "pooling"),
-    "convert": ("auto", "none", "embed", "classify"),
-}
-_POSITIVE = (
-    "max_num_seqs",
-    "max_num_batched_tokens",
-    "block_size",
-    "kv_cache_memory_bytes",
-    "num_gpu_blocks_override",
-    "max_cpu_loras",
-)
+
+def _dictionary_or_function(name: str, value: Any) -> None:
+    if not (isinstance(value, dict) or callable(value)):
+        raise checks.invalid(name, "a dictionary or a function", value)
+
+
+def _refuse_processors(name: str, value: Any) -> None:
+    if value:
+        raise unsupported(name, "pass callables with each request, as SamplingParams(logits_processors=[...])")
+
+
+def _refuse_parallelism(name: str, value: Any) -> None:
+    if value != 1:
+        raise unsupported(name, "use tensor_parallel_size, or replicas")
 
 
 @dataclass(frozen=True)
 class EngineArgs:
-    """The keywords of `LLM`. See docs/configuration.md."""
+    """The keywords of `LLM`, which are also the engine's command-line flags. See docs/configuration.md."""
 
     model: str
+    """A Hub name or a folder."""
     _: KW_ONLY
 
-    tokenizer: str | None = None
-    revision: str | None = None
-    tokenizer_revision: str | None = None
-    download_dir: str | None = None
-    hf_token: str | bool | None = None
-    hf_overrides: dict[str, Any] | Callable[[Any], Any] | None = None
-    load_format: str = "auto"
-    skip_tokenizer_init: bool = False
-    chat_template: str | None = None
-    dtype: str = "auto"
-    quantization: str | None = None
-    kv_cache_dtype: str = "auto"
-    device: str = "auto"
-    model_impl: str = "auto"
-    seed: int | None = 0
+    # Loading.
+    tokenizer: str | None = option(None, "another Hub name or folder to take the tokenizer from", is_path=True)
+    revision: str | None = option(None, "the model's branch, tag or commit on the Hub")
+    tokenizer_revision: str | None = option(None, "the tokenizer's branch, tag or commit on the Hub")
+    download_dir: str | None = option(None, "the folder where downloads are cached", is_path=True)
+    hf_token: str | bool | None = option(None, "an access token for the Hub")
+    hf_overrides: dict[str, Any] | Callable[[Any], Any] | None = option(
+        None, "fields of config.json to replace", check=_dictionary_or_function
+    )
+    load_format: str = option(
+        "auto",
+        "the weight files to read; dummy is random weights",
+        choices=("auto", "safetensors", "pt", "hf", "dummy"),
+    )
+    skip_tokenizer_init: bool = option(False, "load no tokenizer, and take token ids and embeddings only")
+    chat_template: str | None = option(None, "a Jinja template, or a file that holds one", is_path=True)
+    dtype: str = option(
+        "auto",
+        "the precision of the KV cache and the arithmetic; weights stay as they are stored",
+        choices=("auto", "bfloat16", "float16", "half", "float32", "float"),
+    )
+    quantization: str | None = option(
+        None,
+        "int8 and int4 quantise the weights as they load; the others name a checkpoint's own scheme",
+        choices=(*QUANTISED_BITS, *CHECKPOINT_SCHEMES),
+    )
+    kv_cache_dtype: str = option(
+        "auto", "the precision of the KV cache", choices=("auto", "float16", "bfloat16", "float32")
+    )
+    device: str = option("auto", "where the model runs", choices=("auto", "cpu", "cuda"))
+    model_impl: str = option(
+        "auto",
+        "transformers forces the Transformers fallback",
+        choices=("auto", "vllm", "spanwise", "terratorch", "transformers"),
+    )
+    seed: int | None = option(0, "seeds the requests that have no seed", low=-(2**63), high=2**64 - 1)
 
-    max_model_len: int | None = None
-    max_num_seqs: int | None = None
-    max_num_batched_tokens: int | None = None
-    kv_cache_memory_bytes: int | None = None
-    num_gpu_blocks_override: int | None = None
-    block_size: int | None = None
-    enable_prefix_caching: bool | None = True
-    enforce_eager: bool = False
-    gpu_memory_utilization: float = 0.92
-    speculative_config: dict[str, Any] | None = None
-    max_cpu_loras: int | None = None
-    request_memory_bytes: int = 1280 << 20
-    step_timeout: float | None = None
-    tensor_parallel_size: int = 1
-    distributed_executor_backend: str | None = None
+    # Capacity and execution.
+    max_model_len: int | None = option(None, "the longest context in tokens, or auto for what fits", low=1, also=-1)
+    max_num_seqs: int | None = option(None, "the most sequences that run in one step", low=1)
+    max_num_batched_tokens: int | None = option(None, "the most tokens that are computed in one step", low=1)
+    kv_cache_memory_bytes: int | None = option(None, "the size of the KV cache in bytes", low=1)
+    num_gpu_blocks_override: int | None = option(None, "the size of the KV cache in blocks, on any device", low=1)
+    block_size: int | None = option(None, "tokens in a KV cache block, rounded up to a multiple of 16", low=1)
+    enable_prefix_caching: bool | None = option(True, "reuse the KV cache of prefixes that were already computed")
+    enforce_eager: bool = option(False, "call kernels one by one instead of replaying them; no result changes")
+    gpu_memory_utilization: float = option(0.92, "the fraction of a GPU's memory to use", above=0, high=1)
+    speculative_config: dict[str, Any] | None = option(
+        None, 'speculative decoding, as in {"method": "ngram"} or {"model": "a/draft-model"}'
+    )
+    max_cpu_loras: int | None = option(None, "the most LoRA adapters that are kept in memory", low=1)
+    request_memory_bytes: int = option(
+        1280 << 20, "a server's memory budget for inputs and replies, of which one request may take 70%", low=1 << 20
+    )
+    step_timeout: float | None = option(
+        None, "seconds after which a step counts as stuck; if unset 20, and more for a large step", above=0
+    )
+    tensor_parallel_size: int = option(
+        1, "split each layer over this many GPUs, or groups of cores", low=1, high=4096, short_flag="-tp"
+    )
+    distributed_executor_backend: str | None = option(
+        None, "where tensor-parallel ranks run: mp on this machine, or ray on a cluster", choices=("mp", "ray", "uni")
+    )
 
-    generation_config: str = "auto"
-    override_generation_config: dict[str, Any] | None = None
-    max_logprobs: int = 20
-    logprobs_mode: str = "raw_logprobs"
-    enable_prompt_embeds: bool = True
-    enable_mm_embeds: bool = True
-    limit_mm_per_prompt: dict[str, Any] | None = None
-    mm_processor_kwargs: dict[str, Any] | None = None
-    allowed_local_media_path: str = ""
-    allowed_media_domains: list[str] | None = None
-    pooler_config: PoolerConfig | dict[str, Any] | None = None
+    # What requests may send and ask for.
+    generation_config: str = option(
+        "auto", "sampling defaults: auto for the checkpoint's, vllm to ignore those, or a folder", is_path=True
+    )
+    override_generation_config: dict[str, Any] | None = option(None, "sampling defaults to replace", check=dictionary)
+    max_logprobs: int = option(20, "the most logprobs that are reported for a position, or -1 for no cap", low=-1)
+    logprobs_mode: str = option("raw_logprobs", "what is reported as logprobs", choices=LOGPROBS_MODES)
+    enable_prompt_embeds: bool = option(True, "accept embeddings as prompts")
+    enable_mm_embeds: bool = option(True, "accept embeddings in place of images")
+    limit_mm_per_prompt: dict[str, Any] | None = option(
+        None, 'the most images in one prompt, as in {"image": 4}', check=dictionary
+    )
+    mm_processor_kwargs: dict[str, Any] | None = option(None, "options of the image processor", check=dictionary)
+    allowed_local_media_path: str = option("", "a folder that prompts may read images from")
+    allowed_media_domains: list[str] | None = option(None, "hosts that images may be fetched from")
+    pooler_config: PoolerConfig | dict[str, Any] | None = option(
+        None, "overrides the checkpoint's pooling_type, use_activation or task"
+    )
     override_pooler_config: PoolerConfig | dict[str, Any] | None = None
-    """Its older name."""
+    """Deprecated alias of `pooler_config`."""
 
     # Accepted so that vLLM's scripts run. None of them can change a result here.
-    task: str | None = None
-    runner: str = "auto"
-    convert: str = "auto"
-    tokenizer_mode: str = "auto"
+    task: str | None = option(
+        None, choices=("auto", "generate", "embed", "embedding", "classify", "score", "reward", "pooling", "encode")
+    )
+    runner: str = option("auto", choices=("auto", "generate", "pooling"))
+    convert: str = option("auto", choices=("auto", "none", "embed", "classify"))
+    tokenizer_mode: str = option("auto", choices=("auto", "hf", "slow"))
     trust_remote_code: bool = False
-    scheduling_policy: str = "fcfs"
+    scheduling_policy: str = option("fcfs", choices=("fcfs", "priority"))
     enable_chunked_prefill: bool | None = None
     async_scheduling: bool | None = None
     swap_space: float = 0
@@ -109,7 +141,7 @@ class EngineArgs:
     max_seq_len_to_capture: int | None = None
     disable_custom_all_reduce: bool = False
     disable_log_stats: bool = False
-    io_processor_plugin: str | None = None
+    io_processor_plugin: str | None = option(None, choices=("terratorch_segmentation", "prithvi_to_tiff"))
     enable_lora: bool = False
     max_loras: int = 1
     lora_dtype: str = "auto"
@@ -117,9 +149,9 @@ class EngineArgs:
     max_lora_rank: int = 16
 
     # Refused by name unless left at their defaults.
-    pipeline_parallel_size: int = 1
-    data_parallel_size: int = 1
-    logits_processors: Any = None
+    pipeline_parallel_size: int = option(1, check=_refuse_parallelism, short_flag="-pp")
+    data_parallel_size: int = option(1, check=_refuse_parallelism, short_flag="-dp")
+    logits_processors: Any = option(None, check=_refuse_processors)
 
     @property
     def exact(self) -> bool:
@@ -128,53 +160,28 @@ class EngineArgs:
 
     @property
     def bits(self) -> int | None:
-        """What to round the weights to, while loading."""
+        """The integer width that weights are quantised to as they load, or None to keep them as stored."""
         return QUANTISED_BITS.get(self.quantization or "")
 
     @property
     def ranks_are_actors(self) -> bool:
-        """Whether Ray places the layers. A model that is not split stays in the caller's process."""
+        """Whether tensor-parallel ranks run as Ray actors. A model that is not split stays in the caller's process."""
         return self.distributed_executor_backend == "ray" and self.tensor_parallel_size > 1
 
     def __post_init__(self) -> None:
-        for name in ("model", "tokenizer", "download_dir", "chat_template", "generation_config"):
-            if isinstance(value := getattr(self, name), os.PathLike):
-                object.__setattr__(self, name, os.fspath(value))
+        model = os.fspath(self.model) if isinstance(self.model, os.PathLike) else self.model
+        object.__setattr__(self, "model", checks.text("model", model))
         object.__setattr__(self, "dtype", str(self.dtype).removeprefix("torch."))
-        checks.text("model", self.model)
-        for name, options in _CHOICES.items():
-            checks.choice(name, getattr(self, name), options)
-        for name in _POSITIVE:
-            checks.optional_integer(name, getattr(self, name), 1)
-        if self.max_model_len != -1:
-            checks.optional_integer("max_model_len", self.max_model_len, 1)
-        checks.optional_integer("seed", self.seed, -(2**63), 2**64 - 1)
-        if not (self.hf_overrides is None or isinstance(self.hf_overrides, dict) or callable(self.hf_overrides)):
-            raise checks.invalid("hf_overrides", "a dictionary or a function", self.hf_overrides)
-        for name in ("override_generation_config", "limit_mm_per_prompt", "mm_processor_kwargs"):
-            if not isinstance(getattr(self, name), dict | None):
-                raise checks.invalid(name, "a dictionary", getattr(self, name))
-        checks.integer("request_memory_bytes", self.request_memory_bytes, 1 << 20)
-        if self.step_timeout is not None:
-            checks.number("step_timeout", self.step_timeout, 0, math.inf, above_low=True)
-        checks.integer("max_logprobs", self.max_logprobs, -1)
-        checks.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above_low=True)
-        if self.logits_processors:
-            remedy = "pass callables with each request, as SamplingParams(logits_processors=[...])"
-            raise unsupported("logits_processors", remedy)
-        checks.integer(
-            "tensor_parallel_size",
-            self.tensor_parallel_size,
-            1,
-            1 if self.distributed_executor_backend == "uni" else 4096,
-        )
-        for name in ("pipeline_parallel_size", "data_parallel_size"):
-            if getattr(self, name) != 1:
-                raise unsupported(name, "use tensor_parallel_size, or replicas")
+        check_options(self, EngineArgs)
+        if self.distributed_executor_backend == "uni" and self.tensor_parallel_size != 1:
+            expected = "1 with distributed_executor_backend='uni'"
+            raise checks.invalid("tensor_parallel_size", expected, self.tensor_parallel_size)
 
 
 @dataclass(frozen=True, kw_only=True)
 class AsyncEngineArgs(EngineArgs):
+    """The options of `AsyncLLM`: those of `EngineArgs`, and request logging."""
+
     enable_log_requests: bool = False
     disable_log_requests: bool = True
-    """The older spelling. Requests are logged only if `enable_log_requests` is set."""
+    """Deprecated, and ignored: requests are logged only if `enable_log_requests` is set."""

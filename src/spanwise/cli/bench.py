@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from spanwise.bench import workloads
-from spanwise.cli.options import add_engine_flags, engine_options
+from spanwise.cli.flags import add_engine_flags, engine_options
 from spanwise.options import EngineArgs
 from spanwise.sampling_params import SamplingParams
 from spanwise.utils import checks

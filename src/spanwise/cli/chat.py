@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from spanwise.cli.options import SAMPLING_FLAGS, add_engine_flags, add_fields, engine_options, sampling_options
+from spanwise.cli.flags import add_engine_flags, engine_options
+from spanwise.cli.sampling_flags import add_sampling_flags, sampling_options
 from spanwise.core.errors import InvalidInputError
 from spanwise.options import EngineArgs
 from spanwise.sampling_params import RequestOutputKind, SamplingParams
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--image", type=Path, action="append", default=[], metavar="FILE", help="show it with the first message"
     )
     parser.add_argument("-q", "--quick", metavar="TEXT", help="answer this one message and exit")
-    add_fields(parser, "sampling", SamplingParams, SAMPLING_FLAGS)
+    add_sampling_flags(parser)
     add_engine_flags(parser)
 
 

@@ -5,9 +5,9 @@ import dataclasses
 import json
 import sys
 
-from spanwise.cli.options import SAMPLING_FLAGS, add_engine_flags, add_fields, engine_options, sampling_options
+from spanwise.cli.flags import add_engine_flags, engine_options
+from spanwise.cli.sampling_flags import add_sampling_flags, sampling_options
 from spanwise.core.errors import InvalidInputError
-from spanwise.sampling_params import SamplingParams
 
 USAGE = "MODEL [PROMPT ...] [options]"
 DEFAULT_MAX_TOKENS = 128
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompts", nargs="*", metavar="PROMPT", help="with none, standard input is the prompt")
     parser.add_argument("-p", "--prompt", action="append", default=[], help="a prompt, as a flag")
     parser.add_argument("--json", action="store_true", help="print one JSON object for each prompt")
-    add_fields(parser, "sampling", SamplingParams, SAMPLING_FLAGS)
+    add_sampling_flags(parser)
 
 
 def run(options: argparse.Namespace) -> None:

@@ -1,36 +1,35 @@
-"""Parses the command line. Commands import the engine only when they run, so that --help is instant."""
+"""Parses the command line. Only the chosen command is imported, and it imports the engine only when it runs."""
 
 import argparse
 import os
 import sys
+from importlib import import_module
+from types import ModuleType
 
 from spanwise import __version__
-from spanwise.cli import bench, bench_serve, chat, generate, run_batch, segment, serve
-from spanwise.cli.options import with_dashes
+from spanwise.cli.flags import with_dashes
 from spanwise.core.errors import CheckpointError, InvalidInputError
 
 COMMANDS = {
-    "generate": generate,
-    "chat": chat,
-    "serve": serve,
-    "run-batch": run_batch,
-    "segment": segment,
-    "bench": bench,
-    "bench serve": bench_serve,
+    "generate": "generate",
+    "chat": "chat",
+    "serve": "serve",
+    "run-batch": "run_batch",
+    "segment": "segment",
+    "bench": "bench",
+    "bench serve": "bench_serve",
 }
+"""Each command's module in this package, which has `USAGE`, `add_arguments(parser)` and `run(options)`."""
 
 
 def main(arguments: list[str] | None = None) -> int:
+    """Runs one command, and returns its exit status."""
     arguments = with_dashes(sys.argv[1:] if arguments is None else arguments)
-    parser = argparse.ArgumentParser(prog="spanwise", description="Runs language models, fast, on any input.")
-    parser.add_argument("--version", action="version", version=f"spanwise {__version__}")
-    listing = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in COMMANDS.items():
-        listing.add_parser(name, help=module.__doc__, add_help=False)
     words = 2 if " ".join(arguments[:2]) in COMMANDS else 1
-    name = parser.parse_args([" ".join(arguments[:words])] if arguments else []).command
+    if (name := " ".join(arguments[:words])) not in COMMANDS:
+        name = _top_level_parser().parse_args(arguments[:1]).command  # prints the help, the version or an error
 
-    command = COMMANDS[name]
+    command = _module(name)
     parser = argparse.ArgumentParser(
         prog=f"spanwise {name}", usage=f"%(prog)s {command.USAGE}", description=command.__doc__, allow_abbrev=False
     )
@@ -45,3 +44,16 @@ def main(arguments: list[str] | None = None) -> int:
     except BrokenPipeError:  # the reader has seen enough, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+
+
+def _module(command: str) -> ModuleType:
+    return import_module(f"spanwise.cli.{COMMANDS[command]}")
+
+
+def _top_level_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="spanwise", description="Runs language models, fast, on any input.")
+    parser.add_argument("--version", action="version", version=f"spanwise {__version__}")
+    listing = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name in COMMANDS:
+        listing.add_parser(name, help=_module(name).__doc__, add_help=False)
+    return parser

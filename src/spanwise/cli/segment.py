@@ -6,8 +6,9 @@ import signal
 import sys
 from pathlib import Path
 
-from spanwise.cli.options import add_engine_flags, engine_options, field_names, given
+from spanwise.cli.flags import add_engine_flags, add_flags, engine_options, given
 from spanwise.geo.options import SceneOptions
+from spanwise.utils.declarations import options_of
 from spanwise.utils.logs import logger
 
 USAGE = "MODEL SCENE MASK [options]"
@@ -18,20 +19,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("scene", type=Path, metavar="SCENE", help="a GeoTIFF of 6, 12 or 13 bands")
     add("mask", type=Path, metavar="MASK", help="the GeoTIFF to write: class numbers, and 255 where there is no data")
-    add("--preview", type=Path, metavar="PNG", help="also draw the mask over the scene")
-    add("--probabilities", nargs="?", const=True, type=Path, metavar="TIF", help="also write a band for each class")
-    add("--overwrite", action="store_true", help="replace existing files even if they are not earlier outputs")
-    add("--bands", nargs="+", type=band_numbers, metavar="N,N,...", help="the bands to use, counted from 0")
-    add(
-        "--scale",
-        type=float,
-        metavar="X",
-        help="reflectance is value × scale + offset (default: decided from the scene)",
+    add_flags(
+        parser,
+        "scene",
+        options_of(SceneOptions).values(),
+        bands={"nargs": "+", "type": band_numbers, "metavar": "N,N,..."},
+        probabilities={"nargs": "?", "const": True, "type": Path, "metavar": "TIF"},
     )
-    add("--offset", type=float, default=0.0, metavar="X", help="default: 0")
-    add("--nodata", type=float, metavar="X", help="the value that means no data (default: the file's)")
-    add("--tile", type=int, default=512, metavar="N", help="a tile's side in pixels (default: 512)")
-    add("--overlap", type=int, default=0, metavar="N", help="pixels that tiles share, which softens seams (default: 0)")
 
 
 def band_numbers(text: str) -> list[int]:
@@ -42,10 +36,12 @@ def run(options: argparse.Namespace) -> None:
     from spanwise.geo import require_extra
 
     require_extra()
-    if options.probabilities is True:
-        options.probabilities = options.mask.with_suffix(".probabilities.tif")
-    options.bands = options.bands and [band for group in options.bands for band in group]
-    settings, engine = SceneOptions(**given(options, field_names(SceneOptions))), engine_options(options)
+    scene = given(options, options_of(SceneOptions))
+    if scene.get("probabilities") is True:  # the flag was given without a file name
+        scene["probabilities"] = options.mask.with_suffix(".probabilities.tif")
+    if "bands" in scene:
+        scene["bands"] = [band for group in scene["bands"] for band in group]
+    settings, engine = SceneOptions(**scene), engine_options(options)
 
     from tqdm import tqdm
 
@@ -55,7 +51,7 @@ def run(options: argparse.Namespace) -> None:
 
     check_destinations(options.scene, options.mask, settings)
     with contextlib.ExitStack() as stack:
-        previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that drafts are removed then too
+        previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that partial outputs are removed
         stack.callback(signal.signal, signal.SIGTERM, previous)
         llm = stack.enter_context(LLM(**engine))
         job = stack.enter_context(

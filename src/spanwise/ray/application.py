@@ -2,29 +2,19 @@
 
 from __future__ import annotations
 
-import typing
 from collections.abc import Mapping
-from dataclasses import fields
-from types import UnionType
 from typing import TYPE_CHECKING, Any
 
 from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.options import EngineArgs
 from spanwise.ray.replicas import Replicas
-from spanwise.server.options import ServerArgs, keys_in_environment
+from spanwise.server.options import ServerArgs, keys_in_environment, split_options
 from spanwise.utils import checks
+from spanwise.utils.declarations import Option, options_of
 
 if TYPE_CHECKING:
     from ray.serve import Application
 
-REFUSED = {
-    **dict.fromkeys(
-        ("host", "port", "root_path", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs"),
-        "Ray's proxy takes the connections, so set it in Serve's http_options",
-    ),
-    **dict.fromkeys(("uvicorn_log_level", "disable_uvicorn_access_log"), "set Serve's logging_config"),
-    "allow_runtime_lora_updating": "a request would reach one replica only, so list the adapters in lora_modules",
-}
 SPARE_REQUESTS = 64
 """Ray lets this many more through than a replica queues, so that a full one answers 503, and /health, itself."""
 
@@ -65,30 +55,28 @@ def build_app(args: Mapping[str, Any]) -> Application:
 def _read(args: Mapping[str, Any]) -> tuple[Replicas, ServerArgs]:
     if not isinstance(args, Mapping):
         raise checks.invalid("args", 'a dictionary of options, with "model"', args)
-    server_kinds = typing.get_type_hints(ServerArgs)
-    kinds = typing.get_type_hints(Replicas) | typing.get_type_hints(EngineArgs) | server_kinds
-    named = {str(name).replace("-", "_"): value for name, value in args.items()}
-    options = {name: _typed(name, value, kinds.get(name, str)) for name, value in named.items()}
-    for name, remedy in REFUSED.items():
-        if name in options:
+    declared = {**options_of(Replicas), **options_of(EngineArgs), **options_of(ServerArgs)}
+    values = {str(name).replace("-", "_"): value for name, value in args.items()}
+    for name in (name for name in declared if name in values):
+        if remedy := declared[name].ray_remedy:
             raise unsupported(f"Under Ray Serve, {name}", remedy)
-    server = {name: value for name, value in options.items() if name in server_kinds}
+        values[name] = _parsed(declared[name], values[name])
+    engine, server = split_options(values)
     if "api_key" not in server:
         server["api_key"] = keys_in_environment()
-    shared = {field.name for field in fields(EngineArgs)} - {"logits_processors"}
-    engine = {name: value for name, value in options.items() if name in shared or name not in server}
     return Replicas.from_options(engine), ServerArgs(**server)
 
 
-def _typed(name: str, value: Any, kind: Any) -> Any:
-    """`serve run` gives every value as text."""
+def _parsed(option: Option, value: Any) -> Any:
+    """Converts text to the option's declared type, since `serve run` gives every value as text."""
     import yaml
 
-    if not isinstance(value, str) or str in (typing.get_args(kind) if isinstance(kind, UnionType) else [kind]):
+    if not isinstance(value, str) or str in option.classes:
         return value
-    if kind == list[str] and not value.startswith("["):
+    name, holds_strings = option.name, option.annotation == list[str]
+    if holds_strings and not value.startswith("["):
         return [value]
     try:
-        return yaml.load(value, yaml.BaseLoader if kind == list[str] else yaml.SafeLoader)
+        return yaml.load(value, yaml.BaseLoader if holds_strings else yaml.SafeLoader)
     except yaml.YAMLError as error:
         raise InvalidInputError(f"{name} is not valid YAML or JSON: {' '.join(str(error).split())}", name) from None

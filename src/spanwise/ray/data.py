@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable
-from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 from spanwise.geo.options import SceneOptions
@@ -16,6 +15,7 @@ from spanwise.ray.replicas import Replicas
 from spanwise.ray.work import Column, Embedding, Generation, Row, Segmentation, Stage, Work
 from spanwise.sampling_params import SamplingParams
 from spanwise.utils import checks
+from spanwise.utils.declarations import options_of
 from spanwise.utils.logs import logger
 
 if TYPE_CHECKING:
@@ -85,7 +85,7 @@ def segment(
     **options: Any,
 ) -> Dataset:
     """Writes a mask of each row's GeoTIFF with Prithvi. `options` also takes those of `spanwise segment`."""
-    settings = {field.name: options.pop(field.name) for field in fields(SceneOptions) if field.name in options}
+    settings = {name: options.pop(name) for name in options_of(SceneOptions) if name in options}
     paths = {"scene": scene, "mask": mask, "preview": preview, "probabilities": probabilities}
     work = Segmentation({name: column for name, column in paths.items() if column}, SceneOptions(**settings))
     return _apply(dataset, work, model, 1, options)

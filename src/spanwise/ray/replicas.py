@@ -2,42 +2,48 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Self
 
 from spanwise.core.errors import InvalidInputError
 from spanwise.options import EngineArgs
 from spanwise.utils import checks
+from spanwise.utils.declarations import option, options_of
 from spanwise.utils.ray_cluster import require_ray
 
 
 @dataclass(frozen=True)
 class Replicas:
+    """A set of identical engines, for a Ray Data stage or the Ray Serve application. See docs/ray.md."""
+
     engine_args: EngineArgs
-    num_replicas: int
-    num_cpus: int
-    """For each rank, as is `num_gpus`."""
-    num_gpus: float
+    num_replicas: int = option(1, "the number of engines", low=1)
+    num_cpus: int = option(1, "cores for each tensor-parallel rank", low=1, high=256)
+    num_gpus: float = option(0, "GPUs for each tensor-parallel rank; 1 by default with device='cuda'", low=0, high=1)
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> Self:
-        """`options` holds this class's fields and the engine's."""
+        """Validates `options`, which holds this class's options and those of `EngineArgs`."""
         require_ray()
         engine: dict[str, Any] = {"seed": None, **options}  # with one seed, every replica would draw the same samples
-        count = checks.integer("num_replicas", engine.pop("num_replicas", 1), 1)
-        cpus = checks.integer("num_cpus", engine.pop("num_cpus", 1), 1, 256)
-        device = engine.get("device", "auto")
-        gpus = checks.number("num_gpus", engine.pop("num_gpus", int(device == "cuda")), 0, 1)
+        if (device := engine.get("device", "auto")) == "cuda":
+            engine.setdefault("num_gpus", 1)
+        own = {}
+        for name, declared in options_of(cls).items():
+            if name != "engine_args":
+                declared.validate(value := engine.pop(name, declared.default))
+                own[name] = declared.annotation(value)  # Ray takes no NumPy numbers
+        gpus = own["num_gpus"]
         if device == ("cpu" if gpus else "cuda"):
             raise InvalidInputError(f"device={device!r} does not go with num_gpus={gpus:g}: leave one out.", "num_gpus")
         if device == "auto":  # or a replica would take a GPU that Ray has given to another
             engine["device"] = "cuda" if gpus else "cpu"
-        if unknown := sorted(engine.keys() - {field.name for field in fields(EngineArgs)}):
+        if unknown := sorted(engine.keys() - options_of(EngineArgs).keys()):
             raise InvalidInputError(f"There is no option {unknown[0]!r}: see docs/ray.md.", unknown[0])
         args = EngineArgs(engine.pop("model", None), **engine)
         if 0 < gpus < 1 and args.tensor_parallel_size > 1:
             raise checks.invalid("num_gpus", "0 or 1, as each rank needs a whole GPU", gpus)
-        return cls(args, count, cpus, gpus)
+        return cls(args, **own)
 
     @property
     def total_cpus(self) -> int:

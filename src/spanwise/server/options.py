@@ -1,90 +1,138 @@
-"""The options of a server, beside its engine's."""
+"""The HTTP server's options. The engine's are in `spanwise.options`."""
 
 import os
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from spanwise.core.errors import InvalidInputError
+from spanwise.options import EngineArgs
 from spanwise.utils import checks
+from spanwise.utils.declarations import check_options, dictionary, option, options_of
 from spanwise.utils.logs import logger
+
+_USE_PROXY = "Ray's proxy takes the connections, so set it in Serve's http_options"
+_USE_LOGGING_CONFIG = "set Serve's logging_config"
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServerArgs:
-    """See docs/server.md."""
+    """The flags of `spanwise serve` that are not the engine's. See docs/server.md."""
 
-    host: str = "127.0.0.1"
-    port: int = 8000
-    root_path: str = ""
-    served_model_name: list[str] = field(default_factory=list)
-    api_key: list[str] = field(default_factory=list)
+    # Where it listens, and who may call it.
+    host: str = option(
+        "127.0.0.1", "the address to listen on; 0.0.0.0 serves other machines", serve_only=True, ray_remedy=_USE_PROXY
+    )
+    port: int = option(8000, "the port to listen on", low=0, high=65535, serve_only=True, ray_remedy=_USE_PROXY)
+    root_path: str = option("", "the path prefix that a proxy puts in front", serve_only=True, ray_remedy=_USE_PROXY)
+    served_model_name: list[str] = option([], "the names that requests may call the model by")
+    api_key: list[str] = option(
+        [],
+        "keys of which a request must bear one; if unset, $SPANWISE_API_KEY or $VLLM_API_KEY",
+        check=checks.strings,
+        serve_only=True,
+    )
 
-    allowed_origins: list[str] = field(default_factory=lambda: ["*"])
-    allowed_methods: list[str] = field(default_factory=lambda: ["*"])
-    allowed_headers: list[str] = field(default_factory=lambda: ["*"])
-    allow_credentials: bool = False
-    ssl_certfile: str | None = None
-    ssl_keyfile: str | None = None
-    ssl_ca_certs: str | None = None
-    ssl_cert_reqs: int = 0
+    allowed_origins: list[str] = option(["*"], "the origins that CORS allows", serve_only=True)
+    allowed_methods: list[str] = option(["*"], "the methods that CORS allows", serve_only=True)
+    allowed_headers: list[str] = option(["*"], "the headers that CORS allows", serve_only=True)
+    allow_credentials: bool = option(False, "let CORS requests carry credentials", serve_only=True)
+    ssl_certfile: str | None = option(None, "serve HTTPS with this certificate", serve_only=True, ray_remedy=_USE_PROXY)
+    ssl_keyfile: str | None = option(None, "the certificate's private key", serve_only=True, ray_remedy=_USE_PROXY)
+    ssl_ca_certs: str | None = option(
+        None, "the authorities that sign client certificates", serve_only=True, ray_remedy=_USE_PROXY
+    )
+    ssl_cert_reqs: int = option(
+        0, "client certificates: 0 none, 1 optional, 2 required", low=0, high=2, serve_only=True, ray_remedy=_USE_PROXY
+    )
 
-    logits_processors: list[str] = field(default_factory=list)
-    allowed_local_media_path: str = ""
-    allowed_media_domains: list[str] = field(default_factory=list)
-    allowed_output_path: str = ""
-    trust_request_chat_template: bool = False
-    default_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
-    tool_call_parser: str | None = None
-    enable_auto_tool_choice: bool = True
-    reasoning_parser: str | None = None
-    lora_modules: list[str] = field(default_factory=list)
-    allow_runtime_lora_updating: bool = False
-    response_role: str = "assistant"
-    return_tokens_as_token_ids: bool = False
-    enable_prompt_tokens_details: bool = False
-    enable_tokenizer_info_endpoint: bool = False
+    # What requests may do, and how replies are written.
+    logits_processors: list[str] = option([], "name=module:factory, for requests to pick by name")
+    allowed_local_media_path: str = option("", "a folder that requests may read images and scenes from")
+    allowed_media_domains: list[str] = option([], "hosts that images and scenes may be fetched from")
+    allowed_output_path: str = option("", "a folder that requests may have masks written to")
+    trust_request_chat_template: bool = option(False, "let a request bring its own chat template")
+    default_chat_template_kwargs: dict[str, Any] = option(
+        {}, "chat template variables, which a request's own override", check=dictionary
+    )
+    tool_call_parser: str | None = option(
+        None,
+        "the format of the model's tool calls; if unset, it is chosen from the chat template",
+        choices=("hermes", "llama3_json", "mistral"),
+    )
+    enable_auto_tool_choice: bool = option(True, "let the model decide whether to call a tool")
+    reasoning_parser: str | None = option(
+        None,
+        "name one if the model always thinks, or none to leave <think> in the content",
+        choices=("qwen3", "deepseek_r1", "none"),
+    )
+    lora_modules: list[str] = option([], "LoRA adapters as name=path, for requests to pick as their model")
+    allow_runtime_lora_updating: bool = option(
+        False,
+        "let requests load and unload adapters, as $VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 does",
+        serve_only=True,
+        ray_remedy="a request would reach one replica only, so list the adapters in lora_modules",
+    )
+    response_role: str = option("assistant", "the role of a chat's reply")
+    return_tokens_as_token_ids: bool = option(False, "name tokens by id in logprobs, unless a request says otherwise")
+    enable_prompt_tokens_details: bool = option(False, "report cached tokens in usage")
+    enable_tokenizer_info_endpoint: bool = option(
+        False, "serve /tokenizer_info, so that lm-evaluation-harness needs no tokenizer", serve_only=True
+    )
 
-    max_queued_requests: int = 2048
-    max_body_bytes: int = 256 << 20
-    max_stop_strings: int = 4
-    client_timeout: int = 30
-    shutdown_timeout: int = 30
+    # Limits.
+    max_queued_requests: int = option(2048, "answer 503 once this many prompts are open", low=1, serve_only=True)
+    max_body_bytes: int = option(256 << 20, "the size of the largest request body", low=1)
+    max_stop_strings: int = option(4, "the most stop strings in one request", low=1)
+    client_timeout: int = option(
+        30, "seconds that a client may stall while it sends a request or reads a reply", low=1, serve_only=True
+    )
+    shutdown_timeout: int = option(30, "seconds that open requests get after SIGTERM", low=0, serve_only=True)
 
-    enable_log_requests: bool = False
-    enable_log_outputs: bool = False
-    max_log_len: int | None = None
-    disable_uvicorn_access_log: bool = False
-    uvicorn_log_level: str = "info"
+    # Logging.
+    enable_log_requests: bool = option(False, "log each request, with its prompt")
+    enable_log_outputs: bool = option(False, "log each response too")
+    max_log_len: int | None = option(None, "cut logged text and token ids to this length", low=0)
+    disable_uvicorn_access_log: bool = option(
+        False, "log no line for each HTTP request", serve_only=True, ray_remedy=_USE_LOGGING_CONFIG
+    )
+    uvicorn_log_level: str = option(
+        "info",
+        "the level of uvicorn's own log",
+        choices=("debug", "info", "warning", "error", "critical"),
+        serve_only=True,
+        ray_remedy=_USE_LOGGING_CONFIG,
+    )
 
     # Accepted so that vLLM's commands run. None of them can change a result here.
     disable_log_requests: bool = False
-    chat_template_content_format: str = "auto"
+    chat_template_content_format: str = option("auto", choices=("auto", "string"))
     disable_frontend_multiprocessing: bool = False
 
     def __post_init__(self) -> None:
-        checks.choice("chat_template_content_format", self.chat_template_content_format, ("auto", "string"))
-        if not isinstance(self.default_chat_template_kwargs, dict):
-            raise checks.invalid("default_chat_template_kwargs", "a JSON object", self.default_chat_template_kwargs)
-        checks.choice("tool_call_parser", self.tool_call_parser, (None, "hermes", "llama3_json", "mistral"))
-        checks.choice("reasoning_parser", self.reasoning_parser, (None, "qwen3", "deepseek_r1", "none"))
-        checks.integer("port", self.port, 0, 65535)
-        checks.integer("max_queued_requests", self.max_queued_requests, 1)
-        checks.integer("max_body_bytes", self.max_body_bytes, 1)
-        checks.integer("max_stop_strings", self.max_stop_strings, 1)
-        checks.integer("client_timeout", self.client_timeout, 1)
-        checks.integer("shutdown_timeout", self.shutdown_timeout, 0)
-        checks.integer("ssl_cert_reqs", self.ssl_cert_reqs, 0, 2)
-        checks.optional_integer("max_log_len", self.max_log_len, 0)
-        checks.choice("uvicorn_log_level", self.uvicorn_log_level, ("debug", "info", "warning", "error", "critical"))
-        checks.strings("api_key", self.api_key)
+        check_options(self, ServerArgs)
         if self.enable_log_outputs and not self.enable_log_requests:
             raise InvalidInputError("--enable-log-outputs needs --enable-log-requests.", "enable_log_outputs")
         if not self.ssl_certfile and (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs):
             raise InvalidInputError("The TLS flags need --ssl-certfile.", "ssl_certfile")
 
 
+def split_options(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Splits a server's options into those for its engine (with any unknown names) and those for `ServerArgs`.
+
+    An option that both declare goes to both, except `logits_processors`: the server registers them, and the engine
+    would refuse them.
+    """
+    server = {name: value for name, value in values.items() if name in options_of(ServerArgs)}
+    shared = options_of(EngineArgs).keys() - {"logits_processors"}
+    return {name: value for name, value in values.items() if name in shared or name not in server}, server
+
+
 def keys_in_environment() -> list[str]:
-    """For a server that is given no `api_key`. A variable is empty when the secret behind it is missing."""
+    """The API key in the environment, for a server that is given no `api_key`.
+
+    An empty variable usually means that the secret behind it is missing, so it is reported and never passed over.
+    """
     found = {name: os.environ[name] for name in ("SPANWISE_API_KEY", "VLLM_API_KEY") if name in os.environ}
     keys = [key for key in found.values() if key.strip()][:1]
     if not keys and "SPANWISE_API_KEY" in found:

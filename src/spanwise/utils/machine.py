@@ -7,15 +7,15 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
 from spanwise.utils import checks
 
+MEMINFO = Path("/proc/meminfo")
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def thread_count() -> int:
+    """The threads for kernels: `SPANWISE_NUM_THREADS`, or else the usable cores, capped by `OMP_NUM_THREADS`."""
     if setting := os.environ.get("SPANWISE_NUM_THREADS"):
         return checks.integer("SPANWISE_NUM_THREADS", int(setting) if setting.isdecimal() else setting, 1, 256)
     limits = [core_count(), 256]
@@ -25,12 +25,14 @@ def thread_count() -> int:
 
 
 def core_count() -> int:
+    """The cores that this process may use, given its affinity mask and its cgroups' CPU quotas."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, math.floor(min([allowed, *_cpu_quotas()])))  # spinning beyond a quota throttles every thread
 
 
 def available_memory() -> int:
-    room = [psutil.virtual_memory().available]
+    """The bytes that this process could still allocate, within the machine's memory and its cgroups' limits."""
+    room = [_system_available_memory()]
     for folder in _cgroups("memory"):
         limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
         used = _words(folder / "memory.current") or _words(folder / "memory.usage_in_bytes")
@@ -44,12 +46,23 @@ def available_memory() -> int:
 
 
 def release_free_memory() -> None:
-    """glibc keeps what a thread frees for that thread's later use, so each one's peak would add to the others'."""
+    """Returns freed memory to the system. glibc keeps it in each thread's arena, so the threads' peaks would add up."""
     with contextlib.suppress(AttributeError, TypeError):  # another C library
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def _system_available_memory() -> int:
+    """Reads Linux's own estimate, since importing psutil would add some 10 ms to every start."""
+    sizes = {words[0]: int(words[1]) << 10 for words in map(str.split, _read(MEMINFO).splitlines()) if len(words) == 3}
+    if 0 < sizes.get("MemAvailable:", 0) <= sizes.get("MemTotal:", 0):
+        return sizes["MemAvailable:"]
+    import psutil  # for another system, or a container that misreports its memory
+
+    return psutil.virtual_memory().available
+
+
 def _cpu_quotas() -> Iterator[float]:
+    """The CPU quota, in cores, of each cgroup that has one."""
     for folder in _cgroups("cpu"):
         words = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
         if len(words) == 2 and words[0] not in ("max", "-1"):
