@@ -137,6 +137,30 @@ def test_a_slow_start_is_tried_again_and_leaves_nothing(monkeypatch):
     assert (len(nodes), psutil.pid_exists(nodes[-1].pid)) == (4, False)
 
 
+def test_a_private_cluster_starts_only_behind_its_guards(monkeypatch):
+    """`ray.init` is a stand-in here, so nothing starts."""
+    from ray._private import ray_constants
+    from ray._private.node import Node
+
+    def guards():
+        variables = [os.environ.get(name) for name in ("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_USAGE_STATS_ENABLED")]
+        return ray_constants.ENABLE_RAY_CLUSTER, Node.start_api_server, variables
+
+    monkeypatch.setenv("RAY_ADDRESS", "local")
+    monkeypatch.setattr(ray, "init", lambda address, **options: seen.append((*guards(), options["include_dashboard"])))
+    before, seen = guards(), []
+    with ray_session(include_dashboard=True):
+        ((is_cluster, start_api_server, variables, has_dashboard),) = seen
+    assert (is_cluster, variables, has_dashboard) == (False, ["0", "0"], False)
+    assert start_api_server is not before[1]
+    assert guards() == before
+
+    monkeypatch.delattr(Node, "start_api_server")  # as a later Ray might
+    with pytest.raises(AttributeError), ray_session():
+        pass
+    assert len(seen) == 1
+
+
 def test_options_are_read_from_text(monkeypatch):
     monkeypatch.setenv("SPANWISE_API_KEY", "007")
     text = {"model": "135", "num-replicas": "3", "enforce_eager": "true", "hf_overrides": '{"a": 1}'}

@@ -10,18 +10,16 @@ from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from typing import Any
 
-import psutil
-
 from spanwise.core.errors import InvalidInputError
 from spanwise.utils.logs import logger
 
 _PRIVATE_ENVIRONMENT = {
-    # Despite its name, it holds on Linux too. Left on, Ray finds its address by a socket towards a public DNS server.
+    # Despite its name, this applies on Linux too. If on, Ray finds its address with a socket to a public DNS server.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
 }
-_PATIENT_ENVIRONMENT = {
-    # Ray's own limits, of 30 to 100 seconds, are too short for a busy machine. The caller's settings come first.
+_LONGER_TIMEOUTS = {
+    # Ray's own limits, of 30 to 100 seconds, are too short for a busy machine. A value that the caller has set wins.
     "RAY_gcs_server_port_wait_time_s": "120",
     "RAY_agent_register_timeout_ms": "300000",
     "RAY_worker_register_timeout_seconds": "300",
@@ -41,8 +39,8 @@ def require_ray() -> None:
 def ray_session(**options: Any) -> Iterator[Any]:
     """Yields the `ray` module, connected to the cluster at hand: this process's, or the one at `RAY_ADDRESS`.
 
-    With neither, it starts one on loopback, with `options` for `ray.init`. The last user to leave undoes what the first
-    did.
+    With neither, it starts one on loopback, with `options` for `ray.init`. Sessions may nest or overlap: the last one
+    to end disconnects, or stops the cluster, if the first one connected or started it.
     """
     global _users
     require_ray()
@@ -50,7 +48,7 @@ def ray_session(**options: Any) -> Iterator[Any]:
 
     with _lock:
         if not ray.is_initialized():
-            _connection.close()  # of a cluster that somebody shut down under its users
+            _connection.close()  # left open if ray.shutdown() was called during a session
             address = os.environ.get("RAY_ADDRESS") or "local"
             _connection.enter_context(_private_cluster(options) if address == "local" else _connected(address))
         _users += 1
@@ -65,17 +63,20 @@ def ray_session(**options: Any) -> Iterator[Any]:
 
 @contextmanager
 def _private_cluster(options: dict[str, Any]) -> Iterator[None]:
-    from unittest.mock import patch
+    """Starts a cluster that listens on loopback only and contacts nothing else, and stops it afterwards."""
+    from ray._private import ray_constants
+    from ray._private.node import Node
 
     with ExitStack() as stack:
-        patient = {name: value for name, value in _PATIENT_ENVIRONMENT.items() if name not in os.environ}
-        for name, value in (patient | _PRIVATE_ENVIRONMENT).items():
+        timeouts = {name: value for name, value in _LONGER_TIMEOUTS.items() if name not in os.environ}
+        for name, value in (timeouts | _PRIVATE_ENVIRONMENT).items():
             stack.callback(_set_variable, name, os.environ.get(name))
             _set_variable(name, value)
-        stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))  # read when Ray was imported
-        # With the dashboard and statistics both off, this process would still ask the clouds' metadata addresses which
-        # cloud it is in, and do nothing else. No setting stops it.
-        stack.enter_context(patch("ray._private.node.Node.start_api_server"))
+        # Ray read RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER into this constant when it was imported.
+        stack.enter_context(_replaced(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        # With the dashboard and statistics both off, the process that this method starts would still ask the clouds'
+        # metadata addresses which cloud it is in, and do nothing else. No setting stops it.
+        stack.enter_context(_replaced(Node, "start_api_server", lambda *args, **keywords: None))
         parent = os.environ.get("RAY_TMPDIR", "/tmp")  # short, since it goes into the paths of sockets
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="ray-", dir=parent, ignore_cleanup_errors=True))
         options = {"object_store_memory": 1 << 30, **options, "include_dashboard": False, "_temp_dir": folder}
@@ -91,8 +92,21 @@ def _private_cluster(options: dict[str, Any]) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Replaces an attribute for a while. If Ray no longer has it, this raises, so no cluster starts unguarded."""
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
 def _end_children_using(folder: str) -> None:
-    """Ray forgets the processes of a node that failed to start, or was interrupted."""
+    """Kills the child processes that name this folder. Ray leaves them behind when a start fails or is interrupted."""
+    import psutil
+
     ended = []
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
@@ -104,6 +118,7 @@ def _end_children_using(folder: str) -> None:
 
 @contextmanager
 def _connected(address: str, **options: Any) -> Iterator[None]:
+    """Calls `ray.init` and later `ray.shutdown`, and keeps the caller's SIGTERM handler."""
     import ray
 
     handler, ended = signal.getsignal(signal.SIGTERM), threading.Event()
@@ -111,7 +126,7 @@ def _connected(address: str, **options: Any) -> Iterator[None]:
         if threading.current_thread() is threading.main_thread():
             ray.init(address, **options)
             if handler is not None:
-                signal.signal(signal.SIGTERM, handler)  # Ray has put its own in the place of the caller's
+                signal.signal(signal.SIGTERM, handler)  # ray.init replaced it
         else:
             _run_on_lasting_thread(lambda: ray.init(address, **options), ended)
         yield
@@ -121,7 +136,7 @@ def _connected(address: str, **options: Any) -> Iterator[None]:
 
 
 def _run_on_lasting_thread(work: Callable[[], object], ended: threading.Event) -> None:
-    """On Linux, Ray's processes die with the thread that starts them."""
+    """Runs `work` on a thread that lives until `ended`: on Linux, Ray's processes die with their starting thread."""
     done: Future[object] = Future()
 
     def run() -> None:
