@@ -88,7 +88,7 @@ def installed(wheel, tmp_path_factory):
 def test_the_wheel_is_portable_and_whole(wheel, clone):
     assert "-py3-none-manylinux" in wheel.name
     names = set(zipfile.ZipFile(wheel).namelist())
-    assert names >= {"spanwise/py.typed", "spanwise/server/static/index.html"}
+    assert names >= {"spanwise/py.typed", "spanwise/server/playground/static/index.html"}
     assert names >= set(call("git", "ls-files", cwd=clone / "src").stdout.splitlines())
     libraries = {name for name in names if ".so" in Path(name).suffixes}
     assert libraries >= {f"spanwise/kernels/cpu/lib{name}.so" for name in runnable_libraries()}
@@ -98,6 +98,12 @@ def test_the_wheel_is_portable_and_whole(wheel, clone):
 def test_the_wheel_runs_with_no_compiler(installed, folder):
     installed.assert_generates(folder)
     installed.run("python", "-c", "import spanwise.server.batch.runner, spanwise.server.run")
+
+
+def test_the_wheel_serves_vllms_import_paths(installed):
+    installed.run("python", "-c", "from spanwise.v1.engine.async_llm import AsyncLLM")
+    usage = installed.run("python", "-m", "spanwise.entrypoints.openai.api_server", "--help").stdout
+    assert usage.startswith("usage: spanwise serve")
 
 
 def test_a_missing_extra_gives_the_install_command(installed, folder):

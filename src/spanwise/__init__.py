@@ -6,6 +6,8 @@ Names load on first use, so that importing the package, as `spanwise --help` doe
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from spanwise.compat import importer as _importer
+
 if TYPE_CHECKING:
     from spanwise.async_llm import AsyncLLM as AsyncLLM
     from spanwise.beam_search import BeamSearchOutput as BeamSearchOutput
@@ -75,6 +77,8 @@ _EXPORTS = {
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = list(_MODULE_OF)
+
+_importer.install()
 
 
 def __getattr__(name: str) -> Any:

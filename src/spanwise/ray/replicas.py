@@ -29,7 +29,7 @@ class Replicas:
         if (device := engine.get("device", "auto")) == "cuda":
             engine.setdefault("num_gpus", 1)
         own = {}
-        for name, declared in options_of(cls).items():
+        for name, declared in options_of(Replicas).items():
             if name != "engine_args":
                 declared.validate(value := engine.pop(name, declared.default))
                 own[name] = declared.annotation(value)  # Ray takes no NumPy numbers
