@@ -117,7 +117,7 @@ def test_whatever_the_grammar_admits_parses(llm):
         for output in tiny.run(llm, "Task", params).outputs:
             assert output.finish_reason == "stop"
             reply = parse_reply(output.text)
-            parts = (reply.status, "Status"), (reply.plan, "StepPlan"), (reply.sensitive, "Sensitive")
+            parts = (reply.status, "Status"), (reply.plan, "Plan"), (reply.sensitive, "Sensitive")
             assert all((part is not None) == (name in format) for part, name in parts)
             names.add(reply.operation.name)
     assert len(names) >= 12

@@ -138,8 +138,8 @@ def grammar(format: str = FORMATS[1]) -> StructuredOutputsParams:
     """For `SamplingParams(structured_outputs=...)`: admits only replies in this format that `parse_reply` accepts."""
     sections = checks.choice("format", format, FORMATS).split("-")
     lines = [f'"{name}: " LINE "\\n"' for name in sections[: sections.index("Operation")]]
-    if "StepPlan" in sections:  # it may run over several lines
-        lines[sections.index("StepPlan")] += ' ((LINE & ~/\\s*(Status|Plan|Action):.*/) "\\n")*'
+    if "Plan" in sections:  # it may run over several lines
+        lines[sections.index("Plan")] += ' ((LINE & ~/\\s*(Status|Plan|Action):.*/) "\\n")*'
     flag = '"\\n<<" ("敏感" | "一般") "操作>>"' if "Sensitive" in sections else ""
     reply = f'start: REPLY\nREPLY: {" ".join(lines)} "Grounded Operation: " OPERATION {flag}'
     return StructuredOutputsParams(grammar=f"{reply}\nOPERATION: {' | '.join(map(_call_rule, _REQUIRED))}{_TERMINALS}")
