@@ -8,19 +8,16 @@ from numpy.typing import NDArray
 
 from spanwise.core.errors import InvalidInputError
 from spanwise.core.span import DeviceVectors, Vectors
-from spanwise.utils import checks, preparation
+from spanwise.utils import checks, narrow_floats, preparation
 from spanwise.utils.lazy_imports import is_tensor, torch
 
 Floats: TypeAlias = "NDArray[Any] | torch.Tensor"
-
-NARROW_FLOATS = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
-"""The float types that NumPy gets from `ml_dtypes`."""
 
 
 def holds_floats(value: Any) -> bool:
     """Whether `value` is an array or a tensor of floats."""
     if isinstance(value, np.ndarray):
-        return bool(value.dtype.kind == "f" or value.dtype.name in NARROW_FLOATS)
+        return bool(value.dtype.kind == "f" or value.dtype in narrow_floats.MANTISSA_BITS)
     return is_tensor(value) and value.is_floating_point()
 
 
@@ -54,8 +51,7 @@ def finite_copy(field: str, tensor: Floats) -> NDArray[np.float32]:
     """A contiguous float32 copy in host memory. Raises if any value is NaN or infinite."""
     preparation.hold(4 * math.prod(tensor.shape), field)
     if isinstance(tensor, np.ndarray):
-        with np.errstate(over="ignore", invalid="ignore"):
-            values = np.array(tensor, np.float32, order="C")
+        values = narrow_floats.to_float32(tensor)
     else:
         values = torch.empty(tensor.shape, dtype=torch.float32).copy_(tensor).numpy()
     if not np.isfinite([values.min(initial=0), values.max(initial=0)]).all():

@@ -12,13 +12,12 @@ import zipfile
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from spanwise.core.errors import InvalidInputError
 from spanwise.prompts.media.base64_text import decode_base64
-from spanwise.utils import preparation
+from spanwise.utils import narrow_floats, preparation
 
 CHUNK = 1 << 18  # bytes or numbers handled in one call, so that no call holds the GIL for long
 MAX_DIMENSIONS = 6
@@ -31,9 +30,9 @@ DTYPES: dict[str, Any] = {
     "F64": np.float64,
     "F32": np.float32,
     "F16": np.float16,
-    "BF16": ml_dtypes.bfloat16,
-    "F8_E4M3": ml_dtypes.float8_e4m3fn,
-    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "BF16": narrow_floats.BFLOAT16,
+    "F8_E4M3": narrow_floats.FP8_E4M3,
+    "F8_E5M2": narrow_floats.FP8_E5M2,
 }
 """By their names in a safetensors header."""
 TORCH_DTYPES = {"DoubleStorage": "F64", "FloatStorage": "F32", "HalfStorage": "F16", "BFloat16Storage": "BF16"}

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from starlette.responses import Response
@@ -23,16 +22,16 @@ from spanwise.server.openai.schemas import ClassifyBody, EmbeddingBody, PoolingB
 from spanwise.server.replies import Json, PiecesResponse, Reply
 from spanwise.server.reply_size import claim_pooled
 from spanwise.server.service import Service, reading
+from spanwise.utils.narrow_floats import BFLOAT16, FP8_E4M3, FP8_E5M2, from_float32
 
 Results = list[PoolingRequestOutput[PoolingOutput]]
 DTYPES: dict[str, np.dtype[Any]] = {
     "float32": np.dtype(np.float32),
     "float16": np.dtype(np.float16),
-    "bfloat16": np.dtype(ml_dtypes.bfloat16),
-    "fp8_e4m3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "fp8_e5m2": np.dtype(ml_dtypes.float8_e5m2),
+    "bfloat16": BFLOAT16,
+    "fp8_e4m3": FP8_E4M3,
+    "fp8_e5m2": FP8_E5M2,
 }
-MAX_FP8_E4M3 = 448
 
 
 class PooledReply(Reply[PoolingRequest]):
@@ -101,7 +100,8 @@ class TensorsReply(PooledReply):
     def _bytes(self, tensor: NDArray[np.float32]) -> Iterator[bytes]:
         dtype, flat = DTYPES[self._format.embed_dtype], tensor.reshape(-1)
         for start in range(0, len(flat), NUMBERS_A_PIECE):
-            values = _narrowed(flat[start : start + NUMBERS_A_PIECE], dtype).view(np.uint8).reshape(-1, dtype.itemsize)
+            rounded = from_float32(flat[start : start + NUMBERS_A_PIECE], dtype)
+            values = rounded.view(np.uint8).reshape(-1, dtype.itemsize)
             yield (values if self._format.endianness in ("native", sys.byteorder) else values[:, ::-1]).tobytes()
 
 
@@ -129,14 +129,6 @@ def classify(service: Service, reply_id: str, body: ClassifyBody) -> Response:
         return {"data": array(items(rows))}
 
     return PooledReply(service, reply_id, body, _prompts(service, body), PoolingParams(task="classify"), data)
-
-
-def _narrowed(values: NDArray[np.float32], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Rounds to nearest. A value out of range becomes infinite, or saturates in fp8_e4m3, which has no infinity."""
-    if dtype == DTYPES["fp8_e4m3"]:
-        values = values.clip(-MAX_FP8_E4M3, MAX_FP8_E4M3)
-    with np.errstate(over="ignore"):
-        return values.astype(dtype)
 
 
 def _prompts(service: Service, body: ClassifyBody) -> list[dict[str, Any]]:
