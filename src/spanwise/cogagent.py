@@ -53,11 +53,11 @@ _OPTIONAL = {
 _TEXTS = ("text", "key", "app", "url", "prompt", "output", "result", "element_type", "element_info")
 _TYPES = {"step_count": int, "auto_scroll": bool, "box": list, "actions": list, **dict.fromkeys(_TEXTS, str)}
 
-# The model does not always escape a quote, so a string ends only where an argument can.
+# The model does not always escape a quote, so a string ends only at a quote that can end an argument.
 _STRING = re.compile(r"""(['"])((?:\\.|[^\\])*?)\1(?=\s*(?:,\s*\w+\s*=|,?\s*\)\s*(?:$|\]|,\s*[A-Z_]+\()))""", re.DOTALL)
-_MOST_CHARACTERS, _MOST_DEPTH = 20_000, 4
+_MAX_CHARACTERS, _MAX_DEPTH = 20_000, 4
 
-# Their bounds keep an operation under _MOST_CHARACTERS. A string holds no bare quote, so it ends where it seems to.
+# The terminals of `grammar`. Their bounds keep an operation under _MAX_CHARACTERS, and strings hold no unescaped quote.
 _TERMINALS = r"""
 TEXT: /'([^'\\\n]|\\[^\n]){0,1000}'/
 KEY: /'([^'\\\n]|\\[^\n]){1,30}'/
@@ -74,7 +74,7 @@ _TERMINAL_OF = {"box": "BOX", "step_count": "COUNT", "auto_scroll": "FLAG", "act
 
 @dataclass(frozen=True)
 class Box:
-    """In thousandths of the screenshot's width and height, from its top left."""
+    """A rectangle, in thousandths of the screenshot's width and height, from its top left."""
 
     left: int
     top: int
@@ -82,12 +82,12 @@ class Box:
     bottom: int
 
     def scaled(self, size: tuple[float, float], scale: float = 1) -> tuple[float, float, float, float]:
-        """In pixels of a screenshot of this size; or in a HiDPI screen's points, with its pixels per point."""
+        """The corners in pixels of a screenshot of this size, or in points if `scale` is the pixels per point."""
         across, down = (side / 1000 / checks.number("scale", scale, 0, 100, above_low=True) for side in size)
         return self.left * across, self.top * down, self.right * across, self.bottom * down
 
     def centre(self, size: tuple[float, float], scale: float = 1) -> tuple[float, float]:
-        """Where to act."""
+        """The box's centre, which is where to click, in the units of `scaled`."""
         left, top, right, bottom = self.scaled(size, scale)
         return (left + right) / 2, (top + bottom) / 2
 
@@ -111,14 +111,16 @@ class Action:
     element_type: str | None = None
     element_info: str | None = None
     source: str = field(default="", compare=False, repr=False)
-    """As the model wrote it."""
+    """The operation's text, as the model wrote it."""
 
 
 @dataclass(frozen=True)
 class Reply:
+    """A parsed reply. The sections that its format lacks are None."""
+
     operation: Action
     action: str = ""
-    """The step, in words."""
+    """The model's description of the step, in words."""
     status: str | None = None
     plan: str | None = None
     sensitive: bool | None = None
@@ -127,7 +129,7 @@ class Reply:
 def write_prompt(
     task: str, history: Iterable[Reply | tuple[str, str]] = (), platform: str = "Mac", format: str = FORMATS[1]
 ) -> str:
-    """`history` holds earlier replies, or pairs of an operation and its sentence."""
+    """The prompt for a task's next step. `history` holds earlier replies, or (operation, description) pairs."""
     pairs = ((step.operation.source, step.action) if isinstance(step, Reply) else step for step in history)
     steps = "".join(f"\n{index}. {operation}\t{sentence}" for index, (operation, sentence) in enumerate(pairs))
     platform, format = checks.choice("platform", platform, PLATFORMS), checks.choice("format", format, FORMATS)
@@ -135,10 +137,10 @@ def write_prompt(
 
 
 def grammar(format: str = FORMATS[1]) -> StructuredOutputsParams:
-    """For `SamplingParams(structured_outputs=...)`: admits only replies in this format that `parse_reply` accepts."""
+    """A value for `structured_outputs` that admits only replies in this format that `parse_reply` accepts."""
     sections = checks.choice("format", format, FORMATS).split("-")
     lines = [f'"{name}: " LINE "\\n"' for name in sections[: sections.index("Operation")]]
-    if "Plan" in sections:  # it may run over several lines
+    if "Plan" in sections:  # a plan may run over several lines
         lines[sections.index("Plan")] += ' ((LINE & ~/\\s*(Status|Plan|Action):.*/) "\\n")*'
     flag = '"\\n<<" ("敏感" | "一般") "操作>>"' if "Sensitive" in sections else ""
     reply = f'start: REPLY\nREPLY: {" ".join(lines)} "Grounded Operation: " OPERATION {flag}'
@@ -146,6 +148,8 @@ def grammar(format: str = FORMATS[1]) -> StructuredOutputsParams:
 
 
 def _call_rule(name: str) -> str:
+    """The grammar of one operation's call. `element_type` and `element_info` may follow the box or come last."""
+
     def argument(key: str) -> str:
         return f'"{key}=" {_TERMINAL_OF.get(key, "TEXT")}'
 
@@ -162,7 +166,7 @@ def _call_rule(name: str) -> str:
 
 
 def parse_reply(text: str) -> Reply:
-    """Raises `ValueError` unless it holds one well-formed operation. Nothing in it is ever run."""
+    """Parses a reply without running any of it. Raises `ValueError` unless it holds one well-formed operation."""
     before, found, rest = text.partition("Grounded Operation:")
     if not found:
         raise InvalidInputError('The reply has no "Grounded Operation:" line.', "reply")
@@ -174,10 +178,10 @@ def parse_reply(text: str) -> Reply:
 
 
 def parse_action(text: str) -> Action:
-    """One operation, such as `CLICK(box=[[086,120,300,150]])`."""
-    reader = _Reader(text.strip())
-    action = reader.call(0) if len(text) <= _MOST_CHARACTERS else reader.fail("a shorter operation")
-    reader.expect(r"$", "the end")
+    """Parses one operation, such as `CLICK(box=[[086,120,300,150]])`."""
+    parser = _ActionParser(text.strip())
+    action = parser.call(0) if len(text) <= _MAX_CHARACTERS else parser.fail("a shorter operation")
+    parser.expect(r"$", "the end")
     return action
 
 
@@ -193,24 +197,29 @@ def draw(screenshot: Image.Image, actions: Action | Iterable[Action], colour: st
     return picture
 
 
-class _Reader:
+class _ActionParser:
+    """A recursive-descent parser of one operation."""
+
     def __init__(self, text: str) -> None:
-        self._text, self._at = text, 0
+        self._text, self._position = text, 0
 
     def fail(self, expected: str) -> Any:
-        raise InvalidInputError(f"The operation is malformed at character {self._at}: expected {expected}.", "reply")
+        raise InvalidInputError(
+            f"The operation is malformed at character {self._position}: expected {expected}.", "reply"
+        )
 
     def take(self, pattern: str | re.Pattern[str]) -> re.Match[str] | None:
-        self._at = len(self._text) - len(self._text[self._at :].lstrip())
-        if match := re.compile(pattern).match(self._text, self._at):
-            self._at = match.end()
+        """Skips whitespace, then consumes `pattern` if it comes next."""
+        self._position = len(self._text) - len(self._text[self._position :].lstrip())
+        if match := re.compile(pattern).match(self._text, self._position):
+            self._position = match.end()
         return match
 
     def expect(self, pattern: str, expected: str) -> Any:
         return self.take(pattern) or self.fail(expected)
 
     def call(self, depth: int) -> Action:
-        start, arguments = self._at, dict[str, Any]()
+        start, arguments = self._position, dict[str, Any]()
         name = checks.choice("The operation", self.expect(r"([A-Z_]+)\(", "an operation")[1], _REQUIRED)
         while not self.take(r"\)"):
             key = checks.choice("An argument's name", self.expect(r"(\w+)\s*=", "an argument")[1], _TYPES)
@@ -225,10 +234,10 @@ class _Reader:
         arguments["actions"] = tuple(arguments.get("actions", ()))
         if not all(isinstance(part, Action) and part.key is not None for part in arguments["actions"]):
             self.fail("key operations in actions")
-        return Action(name, **arguments, source=self._text[start : self._at].strip())
+        return Action(name, **arguments, source=self._text[start : self._position].strip())
 
     def _value(self, depth: int) -> Any:
-        if depth > _MOST_DEPTH:
+        if depth > _MAX_DEPTH:
             self.fail("less nesting")
         if match := self.take(_STRING):
             return re.sub(

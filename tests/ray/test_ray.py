@@ -87,20 +87,20 @@ def test_a_conversation_stays_with_its_replica_and_a_popular_prompt_spreads():
     index, loads, homes = PrefixIndex(), dict.fromkeys("abcdefgh", 0), {}
     talks = [STORY * 4 + f"Question {number}. " * 40 for number in range(80)]
     for talk in talks:
-        homes[talk] = index.rank(digests(prompt=talk), loads)[0]
+        homes[talk] = index.order_replicas(digests(prompt=talk), loads)[0]
         loads[homes[talk]] += 1
     assert set(loads.values()) == {10}
     loads = dict.fromkeys(loads, 3)
-    assert all(index.rank(digests(prompt=talk + "And then?" * 30), loads)[0] == homes[talk] for talk in talks)
+    assert all(index.order_replicas(digests(prompt=talk + "And then?" * 30), loads)[0] == homes[talk] for talk in talks)
     del loads[homes[talks[0]]]
-    heir = index.rank(digests(prompt=talks[0]), loads)[0]
-    assert index.rank(digests(prompt=talks[0]), loads | {heir: 4})[0] == heir
+    heir = index.order_replicas(digests(prompt=talks[0]), loads)[0]
+    assert index.order_replicas(digests(prompt=talks[0]), loads | {heir: 4})[0] == heir
 
 
 def test_separate_fronts_start_a_prefix_on_the_same_two_replicas():
     names, prompt = [f"replica {number}" for number in range(20)], digests(prompt=STORY * 3)
     loads = np.random.default_rng(0).integers(8, 12, (30, 20))
-    assert len({PrefixIndex().rank(prompt, dict(zip(names, row, strict=True)))[0] for row in loads}) == 2
+    assert len({PrefixIndex().order_replicas(prompt, dict(zip(names, row, strict=True)))[0] for row in loads}) == 2
 
 
 def test_what_a_replica_reserves(monkeypatch):
@@ -113,7 +113,7 @@ def test_what_a_replica_reserves(monkeypatch):
     monkeypatch.setenv("SPANWISE_NUM_THREADS", "1")
     for backend, resources, threads in [(None, [6, 2], "6"), ("ray", [0, 0], "3")]:
         split = plan(num_cpus=3, num_gpus=1, tensor_parallel_size=2, distributed_executor_backend=backend)
-        split.take_threads()
+        split.set_thread_count()
         assert (list(split.resources.values()), os.environ["SPANWISE_NUM_THREADS"]) == (resources, threads)
     assert plan(num_gpus=1, distributed_executor_backend="ray").resources == {"num_cpus": 1, "num_gpus": 1}
 

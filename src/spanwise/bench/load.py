@@ -19,6 +19,8 @@ PERCENTILES = (50, 90, 99)
 
 @dataclass(frozen=True)
 class Load:
+    """Where to send requests, and how fast."""
+
     base_url: str
     endpoint: str
     model: str | None
@@ -32,6 +34,8 @@ class Load:
 
 @dataclass
 class Timing:
+    """One request's timing: when it was sent, and when each chunk with a token arrived, in seconds."""
+
     sent: float
     chunks: list[float] = field(default_factory=list)
     usage: dict[str, int] = field(default_factory=dict)
@@ -39,16 +43,17 @@ class Timing:
 
 
 async def run_load(load: Load, prompts: list[Any], counts: list[int]) -> dict[str, Any]:
+    """Streams `counts[i]` tokens for each prompt, and reports throughput and percentiles of latency."""
     headers = {"Authorization": f"Bearer {load.api_key}"} if load.api_key else {}
     timeout = aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=3600)
     async with aiohttp.ClientSession(
         headers=headers, timeout=timeout, connector=aiohttp.TCPConnector(limit=0)
     ) as session:
         model = load.model or await _first_model(session, load.base_url)
-        seats, gaps = asyncio.Semaphore(load.concurrency or len(prompts)), random.Random(load.seed)
+        slots, gaps = asyncio.Semaphore(load.concurrency or len(prompts)), random.Random(load.seed)
 
         async def send(prompt: Any, count: int) -> Timing:
-            async with seats:
+            async with slots:
                 timing = await _stream(session, load, _body(load, model, prompt, count))
             bar.update()
             return timing
@@ -100,6 +105,7 @@ async def _stream(session: aiohttp.ClientSession, load: Load, body: dict[str, An
 
 
 def _holds_token(choice: dict[str, Any]) -> bool:
+    """Whether a streamed choice carries a token, unlike a chat's opening chunk, which has only the role."""
     delta = choice.get("delta") or {}
     return "text" in choice or bool(delta.get("content")) or ("content" in delta and "role" not in delta)
 
@@ -125,5 +131,5 @@ def _summary(timings: list[Timing], seconds: float) -> dict[str, Any]:
 
 
 def _percentiles(seconds: list[float]) -> dict[str, float]:
-    found = {f"p{rank}": 1000 * float(np.percentile(seconds, rank)) for rank in PERCENTILES}
+    found = {f"p{level}": 1000 * float(np.percentile(seconds, level)) for level in PERCENTILES}
     return found | {"max": 1000 * max(seconds)}

@@ -10,6 +10,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Workload:
+    """Requests that are sent together, with prompts as token ids."""
+
     prompts: list[list[int]]
     counts: list[int]
     """Tokens to generate for each prompt."""
@@ -29,7 +31,7 @@ SAFE_VOCABULARY = 32000  # ids that every model of interest has
 
 
 def make_workload(name: str, vocab_size: int, round_number: int) -> Workload:
-    """Every round has the same lengths and other ids, so it finds nothing cached."""
+    """Builds a named workload. Every round has the same lengths but different ids, so none hits the prefix cache."""
     tokens, lengths = random.Random(f"{name} {round_number}"), random.Random(0)
 
     def draw(count: int) -> list[int]:
@@ -43,14 +45,14 @@ def make_workload(name: str, vocab_size: int, round_number: int) -> Workload:
         sizes = [lengths.randint(16, 128) for _ in range(64)]
         return Workload([draw(size) for size in sizes[::2]], sizes[1::2])
     if name == "prefix":
-        opening = draw(512)
-        return Workload([opening + draw(16) for _ in range(16)], [16] * 16)
+        prefix = draw(512)
+        return Workload([prefix + draw(16) for _ in range(16)], [16] * 16)
     contexts = [draw(256) for _ in range(4)]
     return Workload([context + draw(8) for context in contexts for _ in range(4)], [1] * 16, scored=True)
 
 
 def median_seconds(run: Callable[[Workload], object], name: str, vocab_size: int, rounds: int) -> float:
-    """Times a workload after a short warm-up."""
+    """The median time of a workload over `rounds` runs, after a short warm-up."""
     sample = make_workload(name, vocab_size, -1)
     run(Workload([prompt[-40:] for prompt in sample.prompts[:4]], [4] * len(sample.prompts[:4]), sample.scored))
     times = []
@@ -72,4 +74,4 @@ def run_offline(llm: Any, sampling_params: Callable[..., object], workload: Work
     prompts = [{"prompt_token_ids": ids} for ids in workload.prompts]
     results = llm.generate(prompts, params, use_tqdm=False)
     if [len(result.outputs[0].token_ids) for result in results] != workload.counts:
-        raise RuntimeError("The engine generated other lengths than were asked for, so its time means nothing.")
+        raise RuntimeError("The engine did not generate the requested numbers of tokens, so its time is not valid.")

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     names = ",".join(workloads.DESCRIPTIONS)
     parser.add_argument("--only", default=names, metavar="NAMES", help=f"the workloads to run (default: {names})")
     parser.add_argument("--rounds", type=int, default=3, metavar="N", help="report the median of N (default: 3)")
-    parser.add_argument("--json", action="store_true", help="print one JSON object of seconds, ceilings and shares")
+    parser.add_argument("--json", action="store_true", help="print the times and roofline figures as one JSON object")
     add_engine_flags(parser)
 
 

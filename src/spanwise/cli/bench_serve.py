@@ -24,12 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--api-key", default=os.environ.get("SPANWISE_API_KEY"), metavar="KEY", help="default: $SPANWISE_API_KEY")
     add("--num-prompts", type=int, default=32, metavar="N", help="default: %(default)s")
     add("--input-len", "--random-input-len", type=int, default=64, metavar="N", help="words in a prompt (default: 64)")
-    add("--output-len", "--random-output-len", type=int, default=64, metavar="N", help="tokens out (default: 64)")
-    add("--workload", choices=["single", "prefill", "batch", "prefix"], help="send this, as token ids, instead")
+    add("--output-len", "--random-output-len", type=int, default=64, metavar="N", help="output tokens (default: 64)")
+    add("--workload", choices=["single", "prefill", "batch", "prefix"], help="send a standard workload instead")
     add("--request-rate", type=float, default=math.inf, metavar="X", help="requests a second (default: all at once)")
     add("--max-concurrency", "--concurrency", type=int, metavar="N", help="the most requests open at once")
-    add("--seed", type=int, help="repeats a run's prompts, which the server may then have cached")
-    add("--ignore-eos", action=argparse.BooleanOptionalAction, default=True, help="an extension that some servers lack")
+    add("--seed", type=int, help="fixes the prompts, so a second run may hit the server's prefix cache")
+    add("--ignore-eos", action=argparse.BooleanOptionalAction, default=True, help="some servers refuse this field")
     add("--json", action="store_true", help="print the report as one JSON object")
 
 

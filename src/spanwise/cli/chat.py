@@ -40,13 +40,13 @@ def run(options: argparse.Namespace) -> None:
 
     engine = Engine(EngineArgs(**engine_options(options)))
     params = SamplingParams(**engine.input_processor.defaults | sampling)
-    opening: list[dict[str, Any]] = [{"role": "system", "content": options.system}] if options.system else []
-    messages, interactive = opening, options.quick is None and sys.stdin.isatty()
+    system: list[dict[str, Any]] = [{"role": "system", "content": options.system}] if options.system else []
+    messages, interactive = system, options.quick is None and sys.stdin.isatty()
     for line in _lines(interactive) if options.quick is None else [options.quick]:
         if line == "/clear":
-            messages = opening
+            messages = system
             continue
-        asked = [*messages, {"role": "user", "content": [*images, line] if messages is opening else line}]
+        asked = [*messages, {"role": "user", "content": [*images, line] if messages is system else line}]
         try:
             messages = [*asked, {"role": "assistant", "content": _answer(engine, asked, params, interactive)}]
         except InvalidInputError as error:
@@ -56,6 +56,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _lines(interactive: bool) -> Iterator[str]:
+    """Yields the user's non-empty lines until the input ends."""
     if interactive:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (gives `input` line editing)
@@ -67,6 +68,7 @@ def _lines(interactive: bool) -> Iterator[str]:
 
 
 def _answer(engine: "Engine", messages: list[dict[str, Any]], params: SamplingParams, interactive: bool) -> str:
+    """Streams the model's answer to standard output, and returns it. At a terminal, Ctrl-C cuts it short."""
     from spanwise.prompts.chat.conversation import Conversation
 
     request, answer = engine.input_processor.request("chat", Conversation(messages), params), ""

@@ -1,4 +1,4 @@
-"""Reads a YAML file of options as the flags that it stands for."""
+"""Reads a YAML config file, and turns its entries into the command-line flags of the same names."""
 
 import argparse
 import json
@@ -30,6 +30,7 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 
 
 def read_flags(path: Path, parser: argparse.ArgumentParser) -> list[str]:
+    """The flags that the file stands for. `parser` tells which options are on/off switches."""
     source = read_text(path)
     try:
         entries = yaml.load(source, yaml.BaseLoader) or {}  # all text, so a key of 007 or "no" stays as typed
@@ -44,7 +45,7 @@ def read_flags(path: Path, parser: argparse.ArgumentParser) -> list[str]:
     flags = []
     for name, text in entries.items():
         flag, value = name.replace("_", "-"), typed.get(name)
-        if flag == "api-key" and value in (None, []):  # as a template leaves it, and the server would be open
+        if flag == "api-key" and value in (None, []):  # an unfilled template would leave the server open
             raise InvalidInputError(f"{name} in {path} is empty: give a key, or remove the line.", "api_key")
         if flag.replace("-", "_").removeprefix("no_") in switches and isinstance(value, bool):
             flags.append(f"--{'' if value != flag.startswith('no-') else 'no-'}{flag.removeprefix('no-')}")

@@ -15,7 +15,7 @@ SOME_LINES_FAILED = 3
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-i", "--input-file", type=Path, required=True, metavar="FILE", help="one request on each line")
-    add("-o", "--output-file", type=Path, required=True, metavar="FILE", help="gets the results, in the same order")
+    add("-o", "--output-file", type=Path, required=True, metavar="FILE", help="the results, in the same order")
     add("--overwrite", action="store_true", help="start afresh, and replace whatever the output file holds")
     server = options_of(ServerArgs)
     add_flags(parser, "requests (as for serve)", [option for option in server.values() if not option.serve_only])

@@ -1,4 +1,4 @@
-"""Draw a mask of a satellite scene, such as a flood map."""
+"""Segment a satellite scene into a mask, such as a flood map."""
 
 import argparse
 import contextlib
@@ -46,7 +46,7 @@ def run(options: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     from spanwise.geo.job import Job
-    from spanwise.geo.products import check_destinations
+    from spanwise.geo.output_files import check_destinations
     from spanwise.llm import LLM
 
     check_destinations(options.scene, options.mask, settings)

@@ -1,4 +1,4 @@
-"""One scene on its way to a mask. Its driver runs the prompts, offline or in a server."""
+"""Segments one scene tile by tile. The caller runs each tile through the model, offline or in a server."""
 
 import contextlib
 import itertools
@@ -16,22 +16,26 @@ from torch.nn import functional
 
 from spanwise.core.errors import InvalidInputError
 from spanwise.geo.options import SceneOptions
-from spanwise.geo.products import Products
+from spanwise.geo.output_files import OutputFiles
 from spanwise.geo.scene import Scene
 from spanwise.geo.tiling import Stretch, stretches
 from spanwise.loading.pooler import Pooler
 from spanwise.models.vision.prithvi import LONGEST_SIDE, Prithvi
 
-TILES_A_BATCH = 2
-WORKING_BYTES = 96 << 20  # for a window of the scene, and a batch of tiles on its way to the model
+TILES_PER_BATCH = 2
+WORKING_BYTES = 96 << 20  # for one window of the scene and one batch of tiles
 GDAL_SETTINGS = {"GDAL_CACHEMAX": 64 << 20}  # by default its cache grows to 5% of the machine's memory
-SEALED_SETTINGS = {"GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR", "GDAL_PAM_ENABLED": "NO"}
+SEALED_SETTINGS = {"GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR", "GDAL_PAM_ENABLED": "NO"}  # read no sidecar files
 
-warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)  # `decisions` says so
+warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)  # `Job.decisions` reports it instead
 
 
 class Job:
-    """Call `open`; `next_prompts` and `write` until there are none; `commit`; and in any case `close`."""
+    """The segmentation of one scene into a mask.
+
+    Call `open`. Then, until `next_prompts` returns none, encode those prompts and pass the results to `write`. Finish
+    with `commit`, and always call `close`. `done` and `total` count tiles.
+    """
 
     def __init__(
         self, pooler: Pooler, source: Path, mask: Path, options: SceneOptions, name: str | None = None
@@ -41,17 +45,18 @@ class Job:
         self._config, self._options, self._paths = pooler.model.config, options, (source, mask)
         self._name = name or str(source)
         self._closing = contextlib.ExitStack()
-        self._waiting: list[tuple[Stretch, Stretch, Any, Any]] = []
+        self._pending: list[tuple[Stretch, Stretch, Any, Any]] = []
         self.done = 0
 
     def memory_needed(self) -> int:
-        """In bytes. It reads only the scene's header: GDAL holds a block whole, both compressed and not."""
+        """The job's peak memory in bytes, from the scene's header. GDAL holds a TIFF block both compressed and not."""
         with self._gdal():
             scene = Scene(self._paths[0], self._name, self._options, self._config.bands)
             scene.file.close()
         return WORKING_BYTES + 2 * scene.block_bytes
 
     def open(self) -> None:
+        """Opens the scene, decides its bands and scale, creates the outputs, and describes all that in `decisions`."""
         options, config = self._options, self._config
         if len(config.means) != config.bands:
             raise InvalidInputError("The checkpoint gives no means and stds for its bands.", "model")
@@ -62,9 +67,9 @@ class Job:
             self._closing.callback(scene.file.close)
             self._scale, why = scene.decide_scale()
             self._centre = scene.centre() if config.located else None
-            self._products = Products(scene, options)
-            self._closing.callback(self._products.discard)
-            self._products.open(self._paths[1], config.classes)
+            self._outputs = OutputFiles(scene, options)
+            self._closing.callback(self._outputs.discard)
+            self._outputs.open(self._paths[1], config.classes)
         axes = [stretches(side, options.tile, options.overlap) for side in (scene.height, scene.width)]
         self._tiles, self.total = itertools.product(*axes), len(axes[0]) * len(axes[1])
         place = (
@@ -76,58 +81,67 @@ class Job:
         )
 
     def next_prompts(self) -> list[Any]:
-        """The next tiles that hold data. Those that hold none are written at once."""
-        scene, tile, self._waiting = self._scene, self._options.tile, []
+        """Prompts for the next tiles that hold data, or none at the end. Empty tiles are written without the model."""
+        scene, tile, self._pending = self._scene, self._options.tile, []
         with self._gdal():
             for down, across in self._tiles:
                 values, valid = scene.read(down.pixels(tile, scene.height), across.pixels(tile, scene.width))
                 reflectance = values * np.float32(self._scale) + np.float32(self._options.offset)
                 if valid[down.kept, across.kept].any():
-                    self._waiting.append((down, across, reflectance, valid))
+                    self._pending.append((down, across, reflectance, valid))
                 else:
-                    self._keep(
+                    self._write_tile(
                         down, across, reflectance, valid, np.zeros((self._config.classes, tile, tile), np.float32)
                     )
-                if len(self._waiting) == TILES_A_BATCH:
+                if len(self._pending) == TILES_PER_BATCH:
                     break
-        return [{"multi_modal_data": self._tensors(reflectance, valid)} for _, _, reflectance, valid in self._waiting]
+        return [
+            {"multi_modal_data": self._model_inputs(reflectance, valid)} for _, _, reflectance, valid in self._pending
+        ]
 
     def write(self, results: list[Tensor]) -> None:
+        """Writes the model's logits, `[1, classes, height, width]` for each of the last `next_prompts`."""
         with self._gdal():
-            for waiting, logits in zip(self._waiting, results, strict=True):
+            for waiting, logits in zip(self._pending, results, strict=True):
                 if not logits.isfinite().all():
                     raise InvalidInputError(
                         f"{self._name} holds values too large for the model: check the scale.", "scale"
                     )
-                self._keep(*waiting, functional.interpolate(logits, self._options.tile, mode="nearest")[0].numpy())
+                self._write_tile(
+                    *waiting, functional.interpolate(logits, self._options.tile, mode="nearest")[0].numpy()
+                )
 
     def commit(self) -> None:
+        """Moves the finished outputs to their destinations."""
         with self._gdal("The mask cannot be written"):
-            self._products.commit()
+            self._outputs.commit()
 
     def close(self) -> None:
+        """Closes the scene, and removes any outputs that were not committed."""
         self._closing.close()
 
-    def _tensors(self, reflectance: Any, valid: Any) -> dict[str, Tensor]:
+    def _model_inputs(self, reflectance: Any, valid: Any) -> dict[str, Tensor]:
+        """Normalises a tile's reflectance, `[bands, tile, tile]`, and adds the scene's location."""
         config = self._config
         means, deviations = (
             np.array(values, np.float32)[:, None, None] for values in (config.means, config.deviations)
         )
-        pixels = torch.from_numpy((reflectance - means) / deviations * valid)  # a gap looks like the average
+        pixels = torch.from_numpy((reflectance - means) / deviations * valid)  # missing pixels get the mean
         if config.resize:
             pixels = functional.interpolate(pixels[None], config.resize, mode="bilinear")
-        # Longitude first, in 16 bits, as the publishers' inference code sends it.
+        # Longitude first, in float16, as the publishers' inference code sends it.
         location = {"location_coords": torch.tensor([self._centre], dtype=torch.float16)} if self._centre else {}
         return {"pixel_values": pixels, **location}
 
-    def _keep(self, down: Stretch, across: Stretch, reflectance: Any, valid: Any, logits: Any) -> None:
+    def _write_tile(self, down: Stretch, across: Stretch, reflectance: Any, valid: Any, logits: Any) -> None:
+        """Writes the part of a tile that its neighbours do not cover. `logits` is `[classes, tile, tile]`."""
         kept = np.s_[..., down.kept, across.kept]
-        self._products.write(down.first, across.first, logits[kept], valid[kept], reflectance[kept])
+        self._outputs.write(down.first, across.first, logits[kept], valid[kept], reflectance[kept])
         self.done += 1
 
     @contextlib.contextmanager
     def _gdal(self, failure: str | None = None) -> Iterator[None]:
-        """A server reads the one file that it was allowed, and none beside it."""
+        """Applies GDAL's settings and turns its errors into `InvalidInputError`. A server reads no sidecar files."""
         try:
             with rasterio.Env(**GDAL_SETTINGS, **(SEALED_SETTINGS if self._options.max_pixels else {})):
                 yield

@@ -1,4 +1,4 @@
-"""Reads a GeoTIFF by window: its bands, its valid pixels, its scale and its place on Earth."""
+"""Reads a GeoTIFF window by window, and works out its bands, valid pixels, scale and location."""
 
 import math
 import os
@@ -20,16 +20,18 @@ from spanwise.utils import checks
 SENTINEL_BANDS = {12: [1, 2, 3, 8, 10, 11], 13: [1, 2, 3, 8, 11, 12]}
 USUAL_NODATA = -9999
 SCALED_REFLECTANCE = 1e-4
-PIXELS_A_READ = 1 << 20
+PIXELS_PER_READ = 1 << 20
 MAX_BLOCK_BYTES = 1 << 30
 
 
 class Scene:
+    """An open GeoTIFF. `name` stands for it in errors, and `band_count` is the number of bands that the model takes."""
+
     def __init__(self, path: Path, name: str, options: SceneOptions, band_count: int) -> None:
         if not os.path.isfile(path):
             raise InvalidInputError(f"{name} is not a file: check the path.", "data")
         self._name, self._options = name, options
-        # No other driver: formats such as VRT can name other files and URLs.
+        # Only the GeoTIFF driver is allowed, since formats such as VRT can name other files and URLs.
         self.file = rasterio.open(path.resolve(), driver="GTiff")
         try:
             self.height, self.width = self.file.shape
@@ -40,18 +42,18 @@ class Scene:
             raise
 
     def read(self, rows: NDArray[np.intp], columns: NDArray[np.intp]) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
-        """The pixels at these rows and columns, `[bands, rows, columns]`, and which of them hold data."""
+        """The pixels at these indices, `[bands, rows, columns]`, and a `[rows, columns]` mask of those with data."""
         top, left = int(rows.min()), int(columns.min())
         values, valid = self._window(Window(left, top, int(columns.max()) + 1 - left, int(rows.max()) + 1 - top))
         down, across = np.ix_(rows - top, columns - left)
         return values[:, down, across], valid[down, across]
 
     def decide_scale(self) -> tuple[float, str]:
-        """The factor from stored values to reflectance, and why."""
+        """The factor that converts stored values to reflectance, and the reason for it in words."""
         if self._options.scale is not None:
             return self._options.scale, "as given"
         width = min(self.width, max(self.file.block_shapes[0][1], 1024))  # whole strips, or a few tiles
-        height, total, count = max(1, PIXELS_A_READ // width), 0.0, 0
+        height, total, count = max(1, PIXELS_PER_READ // width), 0.0, 0
         for top in range(0, self.height, height):
             for left in range(0, self.width, width):
                 values, valid = self._window(
@@ -64,7 +66,7 @@ class Scene:
         return SCALED_REFLECTANCE if total / count > 1 else 1.0, f"as the valid pixels average {total / count:.4g}"
 
     def centre(self) -> tuple[float, float] | None:
-        """Longitude and latitude, if the scene says where on Earth it is."""
+        """The longitude and latitude of the scene's centre, or None if it is not georeferenced."""
         crs = self.file.crs
         if not crs or not (crs.is_geographic or crs.is_projected):
             return None
@@ -87,14 +89,16 @@ class Scene:
         return np.where(valid, stored, 0).astype(np.float32), valid
 
     def _checked_block_bytes(self) -> int:
-        most, dtype = self._options.max_pixels, self.file.dtypes[0]
+        """The decoded size of one TIFF block (a strip or an internal tile). Refuses a scene that is too large."""
+        limit, dtype = self._options.max_pixels, self.file.dtypes[0]
         if dtype.startswith("complex"):
             raise InvalidInputError(f"{self._name} holds complex numbers: use integer or float reflectances.", "data")
         block = math.prod(self.file.block_shapes[0]) * self.file.count * np.dtype(dtype).itemsize
         padded = math.prod(side + -side % self._options.tile for side in (self.height, self.width))
-        if most and (padded > most or block > MAX_BLOCK_BYTES):
+        if limit and (padded > limit or block > MAX_BLOCK_BYTES):
             raise InvalidInputError(
-                f"{self._name} is too large: send at most {most} pixels in whole tiles, and blocks of 1 GiB.", "data"
+                f"{self._name} is too large: send at most {limit} pixels in whole tiles, and TIFF blocks of 1 GiB.",
+                "data",
             )
         return int(block)
 

@@ -1,4 +1,4 @@
-"""Builds the Ray Serve application: a front that reads each request's prefix, and the replicas that answer."""
+"""Builds the Ray Serve application: a front that routes requests by prefix, and the replicas that answer them."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ if TYPE_CHECKING:
     from ray.serve import Application
 
 SPARE_REQUESTS = 64
-"""Ray lets this many more through than a replica queues, so that a full one answers 503, and /health, itself."""
+"""Requests that Ray admits beyond a replica's queue limit, so that a full replica still answers /health and 503s."""
 
 
 def build_app(args: Mapping[str, Any]) -> Application:
-    """`args` holds `model`, `num_replicas`, `num_cpus`, `num_gpus`, and the options of `spanwise serve`."""
+    """Builds the application from `model`, `num_replicas`, `num_cpus`, `num_gpus` and `spanwise serve`'s options."""
     replicas, server = _read(args)
 
     from ray import serve
@@ -30,12 +30,12 @@ def build_app(args: Mapping[str, Any]) -> Application:
     from spanwise.ray.replica import Replica
 
     router: dict[str, Any] = {"request_router_class": "spanwise.ray.router:PrefixRouter"}
-    most = server.max_queued_requests + SPARE_REQUESTS
+    max_ongoing = server.max_queued_requests + SPARE_REQUESTS
     engines = serve.deployment(
         Replica,
         num_replicas=replicas.num_replicas,
         ray_actor_options=replicas.resources,
-        max_ongoing_requests=most,
+        max_ongoing_requests=max_ongoing,
         request_router_config=RequestRouterConfig(**router),
         health_check_period_s=2,
         graceful_shutdown_timeout_s=server.shutdown_timeout,
@@ -43,7 +43,7 @@ def build_app(args: Mapping[str, Any]) -> Application:
     front = serve.deployment(
         serve.ingress()(Front),
         ray_actor_options={"num_cpus": 0},
-        max_ongoing_requests=most * replicas.num_replicas,
+        max_ongoing_requests=max_ongoing * replicas.num_replicas,
         graceful_shutdown_timeout_s=server.shutdown_timeout,
     )
     application: Application = front.bind(
@@ -53,6 +53,7 @@ def build_app(args: Mapping[str, Any]) -> Application:
 
 
 def _read(args: Mapping[str, Any]) -> tuple[Replicas, ServerArgs]:
+    """Validates the application's arguments against the declared options."""
     if not isinstance(args, Mapping):
         raise checks.invalid("args", 'a dictionary of options, with "model"', args)
     declared = {**options_of(Replicas), **options_of(EngineArgs), **options_of(ServerArgs)}

@@ -92,6 +92,7 @@ def segment(
 
 
 def _apply(dataset: Dataset, work: Work, model: Model, batch_size: int, options: dict[str, Any]) -> Dataset:
+    """Maps `work` over the data set on a pool of replicas."""
     replicas = Replicas.from_options({"model": model, **options})
     checks.integer("batch_size", batch_size, 1)
 
@@ -102,7 +103,7 @@ def _apply(dataset: Dataset, work: Work, model: Model, batch_size: int, options:
     if schema := dataset.schema(fetch_if_missing=False):
         work.check_columns(schema.names)
 
-    # A block goes to one replica whole, so a large one would leave the others idle.
+    # A Ray Data block goes to one replica whole, so a large one would leave the others idle.
     blocks = dataset.repartition(target_num_rows_per_block=batch_size)
     if 0 <= ray.cluster_resources().get("CPU", 0) - replicas.total_cpus < 1:
         logger.info("The replicas will hold every CPU of the cluster, so their input is read first.")

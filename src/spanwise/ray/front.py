@@ -1,6 +1,7 @@
-"""Passes each HTTP request to a replica, and its reply back.
+"""Relays each HTTP request to a replica, and its reply back to the client.
 
-Ray's proxy routes before it reads a body, so it cannot see a prefix. This does, and leaves parsing to the replica.
+Ray's proxy routes before it reads a body, so it cannot see a prompt's prefix. The front reads the body first and gives
+the router its prefix hashes. Validation is left to the replica.
 """
 
 import asyncio
@@ -29,6 +30,8 @@ HEALTH_SECONDS = 10
 
 
 class Front:
+    """The Ray Serve ingress deployment, in front of all the replicas."""
+
     def __init__(self, replicas: Any, args: ServerArgs, memory_bytes: int) -> None:
         self._replicas, self._streaming = replicas, replicas.options(stream=True)
         self._args, self._budget = args, Budget(memory_bytes)
@@ -52,22 +55,22 @@ class Front:
             await self._relay(passed, route, body, receive, send)
 
     async def _relay(self, scope: Scope, route: str, body: bytes, receive: Receive, send: Send) -> None:
-        opening: Message | None = None
+        start: Message | None = None  # the reply's status and headers, once they are sent
         try:
-            # With no replica alive, other requests wait for a new one.
+            # With no replica alive, /health times out, and other requests wait for a new replica.
             async with asyncio.timeout(HEALTH_SECONDS if route == "/health" else None):
                 async with aclosing(self._reply(scope, body)) as messages:
                     async for message in messages:
-                        if route == "/metrics" and message.get("status") == 200:  # so the key was right
+                        if route == "/metrics" and message.get("status") == 200:  # so the replica accepted the API key
                             return await self._send_metrics(message, send)
-                        opening = opening or message
+                        start = start or message
                         await send(message)
         except (RayActorError, TimeoutError):
             error = ApiError(503, "No replica could finish this request, and Ray is starting another: retry.")
-            await (_end_stream(opening, error, send) if opening else error.response(route)(scope, receive, send))
+            await (_end_stream(start, error, send) if start else error.response(route)(scope, receive, send))
 
     async def _reply(self, scope: Scope, body: bytes) -> AsyncGenerator[Message, None]:
-        """A request whose replica dies goes to another, unless the client has seen some of the reply."""
+        """Yields a replica's ASGI messages. If the replica dies before it has sent any, another one is tried."""
         digests, began = prefixes(body), False
         for tries_left in reversed(range(TRIES)):
             batches = self._streaming.answer.remote(scope, body, prefixes=digests)
@@ -84,8 +87,8 @@ class Front:
                 batches.cancel()
                 raise
 
-    async def _send_metrics(self, opening: Message, send: Send) -> None:
-        """Every replica's, told apart by a label."""
+    async def _send_metrics(self, start: Message, send: Send) -> None:
+        """Sends the metrics of every replica, told apart by the label `replica`."""
         families: dict[str, Any] = {}
         for result in await self._replicas.broadcast("metrics").results_async(return_exceptions=True):
             if isinstance(result, Exception):
@@ -96,12 +99,13 @@ class Front:
                 family.samples = []
                 families.setdefault(family.name, family).samples += samples
         body = generate_latest(SimpleNamespace(collect=families.values))
-        MutableHeaders(scope=opening)["content-length"] = str(len(body))
-        await send(opening)
+        MutableHeaders(scope=start)["content-length"] = str(len(body))
+        await send(start)
         await send({"type": "http.response.body", "body": body})
 
 
-async def _end_stream(opening: Message, error: ApiError, send: Send) -> None:
-    is_events = Headers(raw=opening["headers"]).get("content-type", "").startswith("text/event-stream")
+async def _end_stream(start: Message, error: ApiError, send: Send) -> None:
+    """Ends a reply that has already begun with an error, as a server-sent event or a line of JSON."""
+    is_events = Headers(raw=start["headers"]).get("content-type", "").startswith("text/event-stream")
     frame = b"event: error\ndata: %b\n\n" if is_events else b"%b\n"
     await send({"type": "http.response.body", "body": frame % encode_json(error.body())})

@@ -1,4 +1,4 @@
-"""Tells which requests begin alike, and which replica each should go to. It needs no tokenizer."""
+"""Prefix-aware routing: finds the requests that share a prompt prefix, with no tokenizer, and picks their replica."""
 
 import hashlib
 import random
@@ -8,7 +8,7 @@ from cachetools import LRUCache
 from pydantic_core import from_json, to_json
 
 READ_BYTES = 256 << 10
-SHORTEST_PREFIX = 128  # bytes, or some 30 tokens: less is not worth a longer queue
+SHORTEST_PREFIX = 128  # bytes, or some 30 tokens: a shorter match is not worth a longer queue
 REMEMBERED_PREFIXES = 1 << 18
 LOAD_FACTOR = 1.25
 SEPARATING_FIELDS = ("model", "cache_salt")
@@ -16,7 +16,7 @@ PROMPT_FIELDS = ("tools", "system", "instructions", "messages", "input", "prompt
 
 
 def prefixes(body: bytes) -> list[bytes]:
-    """Digests of ever longer openings of a body's prompt, each an eighth or more longer than the last."""
+    """Hashes of ever longer prefixes of a request body's prompt, each at least an eighth longer than the last."""
     try:
         fields = from_json(body[:READ_BYTES], allow_partial="trailing-strings")
     except ValueError:
@@ -39,11 +39,11 @@ class PrefixIndex:
     def __init__(self) -> None:
         self._holders: LRUCache[bytes, tuple[str, ...]] = LRUCache(REMEMBERED_PREFIXES)
 
-    def rank(self, digests: list[bytes], loads: Mapping[str, int]) -> list[str]:
-        """Replicas from best to worst, given how many requests each has open. The first is taken to get this one.
+    def order_replicas(self, digests: list[bytes], loads: Mapping[str, int]) -> list[str]:
+        """Orders replicas from best to worst by prefix match and open requests, and notes that the first gets this one.
 
         The longest match wins, unless that replica is well above the mean load. So a popular prefix spills over to
-        others, which from then on match it as well. Once most do, all count as matching.
+        others, which from then on match it as well. Once most replicas match, all count as matching.
         """
         matched: dict[str, int] = {}
         for depth, digest in enumerate(digests, 1):
@@ -55,10 +55,10 @@ class PrefixIndex:
         seed = digests[0] if digests else random.randbytes(8)
         shuffled = sorted(loads, key=lambda name: hashlib.blake2b(seed + name.encode()).digest())
         homes = matched.keys() | shuffled[:2]
-        ranked = sorted(
+        ordered = sorted(
             shuffled, key=lambda name: (loads[name] > limit, -matched.get(name, 0), name not in homes, loads[name])
         )
         for digest in digests:
-            others = (name for name in self._holders.get(digest, ()) if name in loads and name != ranked[0])
-            self._holders[digest] = (ranked[0], *others)
-        return ranked
+            others = (name for name in self._holders.get(digest, ()) if name in loads and name != ordered[0])
+            self._holders[digest] = (ordered[0], *others)
+        return ordered

@@ -15,8 +15,10 @@ from spanwise.utils.logs import logger
 
 
 class Replica:
+    """The Ray Serve deployment that runs one engine and the server's ASGI app."""
+
     async def __init__(self, replicas: Replicas, args: ServerArgs) -> None:  # type: ignore[misc]
-        replicas.take_threads()
+        replicas.set_thread_count()
         from spanwise.server.app import build_app
         from spanwise.server.processors import ProcessorRegistry
         from spanwise.server.run import start_service
@@ -33,7 +35,8 @@ class Replica:
         from spanwise.server.http.json_writer import PIECE
 
         if not self._service.llm.is_running:
-            # It would look idle, and so draw every request. Dead, it is replaced, and this one goes to another.
+            # A stopped engine looks idle, so it would draw every request. If the process exits, Ray replaces the
+            # replica, and the front sends this request to another.
             logger.error("The engine has stopped, so its replica exits.")
             self._closing.close()
             os._exit(1)
@@ -44,7 +47,7 @@ class Replica:
 
         async def send(message: Message) -> None:
             sent.put_nowait(message)
-            if len(message.get("body", b"")) >= PIECE:  # a large reply is made no faster than Ray takes it
+            if len(message.get("body", b"")) >= PIECE:  # a large reply is produced no faster than Ray reads it
                 taken.clear()
                 await taken.wait()
 
@@ -58,12 +61,13 @@ class Replica:
                     taken.set()
                 if ready[-1] is None:
                     break
-            if error := work.exception():  # the client has had its 500
+            if error := work.exception():  # the app has already sent the client a 500
                 logger.error("A request failed.", exc_info=error)
         finally:
             work.cancel()
 
     async def metrics(self) -> tuple[str, bytes]:
+        """This replica's name, and its metrics in Prometheus' text format."""
         return self._name, self._service.metrics.exposition()
 
     async def check_health(self) -> None:

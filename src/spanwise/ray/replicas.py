@@ -36,7 +36,7 @@ class Replicas:
         gpus = own["num_gpus"]
         if device == ("cpu" if gpus else "cuda"):
             raise InvalidInputError(f"device={device!r} does not go with num_gpus={gpus:g}: leave one out.", "num_gpus")
-        if device == "auto":  # or a replica would take a GPU that Ray has given to another
+        if device == "auto":  # otherwise a replica could take a GPU that Ray has given to another
             engine["device"] = "cuda" if gpus else "cpu"
         if unknown := sorted(engine.keys() - options_of(EngineArgs).keys()):
             raise InvalidInputError(f"There is no option {unknown[0]!r}: see docs/ray.md.", unknown[0])
@@ -51,11 +51,11 @@ class Replicas:
 
     @property
     def resources(self) -> dict[str, Any]:
-        """Of one replica's actor. Ranks that are actors reserve their own, which may be on other nodes."""
+        """What one replica's actor reserves. Ranks that are Ray actors reserve their own, perhaps on other nodes."""
         args = self.engine_args
         ranks = 0 if args.ranks_are_actors else args.tensor_parallel_size
         return {"num_cpus": self.num_cpus * ranks, "num_gpus": self.num_gpus * ranks}
 
-    def take_threads(self) -> None:
-        """Called in a replica. Ranks that are its children divide these threads, and actors each take as many."""
+    def set_thread_count(self) -> None:
+        """Sets this replica's threads. Ranks that are child processes divide them; Ray actors each get this many."""
         os.environ["SPANWISE_NUM_THREADS"] = str(self.resources["num_cpus"] or self.num_cpus)

@@ -1,4 +1,4 @@
-"""Routes by prefix, through Ray Serve's hook. Ray keeps the queue, the loads and the list of live replicas."""
+"""A Ray Serve request router that routes by prefix. Ray keeps the queue, the loads and the live replicas."""
 
 import asyncio
 from collections import Counter
@@ -14,7 +14,7 @@ class PrefixRouter(RequestRouter):
         super().__init__(*args, **kwargs)
         self._index = PrefixIndex()
         self._unsent: dict[asyncio.Future[Any], str] = {}
-        """Ray counts a request once it is sent, and may route a whole burst before it sends any."""
+        """The replica of each request that is routed but not yet sent, which Ray's own loads do not count."""
 
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
@@ -22,10 +22,12 @@ class PrefixRouter(RequestRouter):
         by_name = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
         unsent, sent = Counter(self._unsent.values()), self.replica_queue_len_cache
         loads = {name: unsent[name] + (sent.get(replica.replica_id) or 0) for name, replica in by_name.items()}
-        ranked = self._index.rank(pending_request.kwargs.get("prefixes", []) if pending_request else [], loads)
+        ordered = self._index.order_replicas(
+            pending_request.kwargs.get("prefixes", []) if pending_request else [], loads
+        )
         if pending_request:
-            pending_request.routing_context.should_backoff = True  # or Ray would spin while every replica is full
+            pending_request.routing_context.should_backoff = True  # otherwise Ray spins while every replica is full
             if pending_request.future not in self._unsent:
                 pending_request.future.add_done_callback(self._unsent.pop)
-            self._unsent[pending_request.future] = ranked[0]
-        return [[by_name[name]] for name in ranked]
+            self._unsent[pending_request.future] = ordered[0]
+        return [[by_name[name]] for name in ordered]

@@ -1,4 +1,4 @@
-"""What a stage's replica does with each row. A driver imports this, so the engine is imported late."""
+"""What a Ray Data stage does with each row. Ray's driver imports this file, so the engine is imported lazily."""
 
 from __future__ import annotations
 
@@ -33,10 +33,10 @@ Column = str | Callable[[Row], Any]
 
 
 class Stage:
-    """One replica. Ray calls it for several batches at once, and their rows share the engine's steps."""
+    """One replica's actor. Ray calls it for several batches at once, and their rows share the engine's steps."""
 
     def __init__(self, work: Work, replicas: Replicas) -> None:
-        replicas.take_threads()
+        replicas.set_thread_count()
         from spanwise.async_llm import AsyncLLM
 
         self._work, self._llm = work, AsyncLLM(replicas.engine_args)
@@ -53,25 +53,31 @@ class Stage:
     async def _result(self, row: Row) -> Row:
         try:
             return await self._work.run(self._llm, row)
-        except (InvalidInputError, CheckpointError) as error:  # any other is the engine's fault, and fails the job
+        except (InvalidInputError, CheckpointError) as error:  # any other error fails the whole job
             return {"error": str(error).encode(errors="replace").decode()}
 
 
 class Work(ABC):
+    """One kind of stage: the columns that it reads and adds, and how it computes a row."""
+
     @abstractmethod
-    def inputs(self) -> Iterable[Column]: ...
+    def inputs(self) -> Iterable[Column]:
+        """The columns that it reads."""
 
     @abstractmethod
     def outputs(self) -> dict[str, Any]:
-        """Each new column's Arrow type. Stated, so that a batch of bad rows has the schema of any other."""
+        """Each new column's Arrow type, stated so that a batch of failed rows has the same schema as any other."""
 
     @abstractmethod
-    async def run(self, llm: AsyncLLM, row: Row) -> Row: ...
+    async def run(self, llm: AsyncLLM, row: Row) -> Row:
+        """Computes one row's new columns."""
 
     def rows_at_once(self, args: EngineArgs) -> int:
+        """The number of rows that keeps one engine busy."""
         return args.max_num_seqs or 256
 
     def check_columns(self, names: Sequence[str]) -> None:
+        """Refuses a data set that lacks an input column, or already has an output column."""
         for column in self.inputs():
             if not callable(column) and column not in names:
                 message = f"The data set has no column {column!r}: name one of {list(names)}, or pass a function."
@@ -83,16 +89,18 @@ class Work(ABC):
 
 @dataclass
 class Generation(Work):
+    """Completes a prompt or answers a conversation. `params` and `lora_request` may be functions of the row."""
+
     prompt: Column
     params: Any
-    adapter: Any
+    lora_request: Any
     extract: Callable[[RequestOutput], Any] | None
     template: dict[str, Any] | None = None
-    """Fields of `Conversation`, if the prompts are messages."""
+    """Keywords of `Conversation` if the prompts are chat messages, and otherwise None."""
 
     def __post_init__(self) -> None:
         if self.params is not None and not callable(self.params):
-            self._final(self.params)
+            self._final_only(self.params)
 
     def inputs(self) -> Iterable[Column]:
         return [self.prompt]
@@ -115,12 +123,12 @@ class Generation(Work):
             prompt = await _prompt(self.prompt, row)
         else:
             prompt = Conversation(_without_nulls(await _cell(self.prompt, row)), **self.template)
-        params = await _setting(self.params, row)
-        params = self._final(
+        params = await _for_row(self.params, row)
+        params = self._final_only(
             SamplingParams(**llm._background.engine.input_processor.defaults) if params is None else params
         )
-        adapter = await _setting(self.adapter, row)
-        result = await _only(llm.generate(prompt, params, uuid.uuid4().hex, lora_request=adapter))
+        adapter = await _for_row(self.lora_request, row)
+        result = await _single_output(llm.generate(prompt, params, uuid.uuid4().hex, lora_request=adapter))
         if (first := result.outputs[0]).finish_reason == "error":
             raise InvalidInputError(f"The request failed while it ran: {first.stop_reason}")
         return {
@@ -128,7 +136,7 @@ class Generation(Work):
             "generated_token_ids": first.token_ids,
             "finish_reason": first.finish_reason,
             "num_prompt_tokens": len(result.prompt_token_ids),
-            "extracted": await _called(self._extracted, result) if self.extract else None,
+            "extracted": await _call_user(self._extracted, result) if self.extract else None,
         }
 
     def _extracted(self, result: RequestOutput) -> Any:
@@ -136,17 +144,18 @@ class Generation(Work):
 
         value = self.extract and self.extract(result)
         value = value.tolist() if value is not None and hasattr(value, "tolist") else value
-        pa.scalar(value)  # what Arrow cannot hold must fail its own row, and not the batch
+        pa.scalar(value)  # a value that Arrow cannot hold must fail its own row, not the batch
         return value
 
-    def _final(self, params: Any) -> SamplingParams:
+    def _final_only(self, params: Any) -> SamplingParams:
+        """Validates sampling parameters, and returns a copy that asks for the final output only."""
         if not isinstance(params, SamplingParams):
             raise checks.invalid("sampling_params", "a SamplingParams, or a function that gives one", params)
         extras = [
             name for name in ("logprobs", "prompt_logprobs", "hidden_states") if getattr(params, name) is not None
         ]
         if (extras := extras + ["n"] * (params.n > 1)) and not self.extract:
-            message = f"No column holds what {extras[0]} adds: pass extract, a function of the RequestOutput."
+            message = f"No column holds the results of {extras[0]}: pass extract, a function of the RequestOutput."
             raise InvalidInputError(message, "extract")
         final = params.clone()
         final.output_kind = RequestOutputKind.FINAL_ONLY
@@ -155,9 +164,11 @@ class Generation(Work):
 
 @dataclass
 class Embedding(Work):
+    """Embeds a prompt."""
+
     prompt: Column
     params: PoolingParams | None
-    adapter: Any
+    lora_request: Any
 
     def __post_init__(self) -> None:
         if not isinstance(self.params, PoolingParams | None):
@@ -173,13 +184,15 @@ class Embedding(Work):
         return {"embedding": pa.list_(pa.float32())}
 
     async def run(self, llm: AsyncLLM, row: Row) -> Row:
-        prompt, adapter = await _prompt(self.prompt, row), await _setting(self.adapter, row)
-        result = await _only(llm.encode(prompt, self.params, uuid.uuid4().hex, lora_request=adapter))
+        prompt, adapter = await _prompt(self.prompt, row), await _for_row(self.lora_request, row)
+        result = await _single_output(llm.encode(prompt, self.params, uuid.uuid4().hex, lora_request=adapter))
         return {"embedding": result.outputs.data.tolist()}
 
 
 @dataclass
 class Segmentation(Work):
+    """Segments a scene. `paths` has the columns of the scene, the mask and any other output file."""
+
     paths: dict[str, Column]
     options: SceneOptions
 
@@ -199,7 +212,7 @@ class Segmentation(Work):
 
     async def run(self, llm: AsyncLLM, row: Row) -> Row:
         from spanwise.geo.job import Job
-        from spanwise.geo.products import check_destinations
+        from spanwise.geo.output_files import check_destinations
 
         paths: Row = {name: _path(name, await _cell(column, row)) for name, column in self.paths.items()}
         scene, mask = paths.pop("scene"), paths.pop("mask")
@@ -208,37 +221,40 @@ class Segmentation(Work):
         with contextlib.closing(Job(llm._background.engine.input_processor.pooler, scene, mask, options)) as job:
             await asyncio.to_thread(job.open)
             while prompts := await asyncio.to_thread(job.next_prompts):
-                tiles = await asyncio.gather(*(_only(llm.encode(each, None, uuid.uuid4().hex)) for each in prompts))
+                tiles = await asyncio.gather(
+                    *(_single_output(llm.encode(each, None, uuid.uuid4().hex)) for each in prompts)
+                )
                 await asyncio.to_thread(job.write, [tile.outputs.data for tile in tiles])
             await asyncio.to_thread(job.commit)
         return {"decisions": job.decisions}
 
 
-async def _only(outputs: AsyncIterator[T]) -> T:
+async def _single_output(outputs: AsyncIterator[T]) -> T:
     (output,) = [output async for output in outputs]
     return output
 
 
-async def _called(function: Callable[[Any], T], argument: Any) -> T:
-    """A user's function may open a file, or fail on one row."""
+async def _call_user(function: Callable[[Any], T], argument: Any) -> T:
+    """Calls a user's function on a thread, since it may block. An exception in it fails that row alone."""
     try:
         return await asyncio.to_thread(function, argument)
     except Exception as error:
         raise InvalidInputError(f"{type(error).__name__}: {error}") from error
 
 
-async def _setting(value: Any, row: Row) -> Any:
-    return await _called(value, row) if callable(value) else value
+async def _for_row(value: Any, row: Row) -> Any:
+    """A setting's value for this row: the setting itself, or its result if it is a function."""
+    return await _call_user(value, row) if callable(value) else value
 
 
 async def _cell(column: Column, row: Row) -> Any:
-    if (value := await _called(column, row) if callable(column) else row[column]) is None:
+    if (value := await _call_user(column, row) if callable(column) else row[column]) is None:
         raise InvalidInputError(f"{getattr(column, '__name__', column)} is null in this row.")
     return value
 
 
 async def _prompt(column: Column, row: Row) -> Any:
-    """Parquet and JSON hold a matrix as a list of lists."""
+    """A row's prompt. Parquet and JSON hold embeddings as a list of lists, which becomes a `[tokens, hidden]` array."""
     value = _without_nulls(await _cell(column, row))
     if isinstance(value, dict):
         return value | {key: await _matrix(value[key]) for key in value.keys() & {"prompt_embeds"}}
@@ -247,11 +263,11 @@ async def _prompt(column: Column, row: Row) -> Any:
 
 async def _matrix(value: Any) -> Any:
     is_nested = isinstance(value, list) and value and isinstance(value[0], list | np.ndarray)
-    return await _called(lambda rows: np.array(rows, np.float32), value) if is_nested else value
+    return await _call_user(lambda rows: np.array(rows, np.float32), value) if is_nested else value
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives each dictionary of a column the keys of all the others, and a chat template would see them."""
+    """Drops null entries. Arrow gives each dictionary the keys of its whole column, which a chat template would see."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     holds_dictionaries = isinstance(value, list) and value and isinstance(value[0], dict)

@@ -1,4 +1,4 @@
-"""The files made from a scene. Each is written beside its destination, and moved there only when all are whole."""
+"""Writes a scene's mask, probabilities and preview, which replace their destinations only once all are complete."""
 
 import contextlib
 import math
@@ -22,7 +22,7 @@ from spanwise.geo.scene import Scene
 
 NO_DATA = 255
 SOFTWARE = "spanwise segment"
-"""In the Software tag of every output, by which a later run knows that it may replace the file."""
+"""The Software tag of every output, by which a later run knows that it may replace the file."""
 SIDECARS = (".aux.xml", ".ovr", ".msk")
 PREVIEW_SIDE = 1024
 BRIGHT_REFLECTANCE = 0.3
@@ -30,6 +30,7 @@ TINTS = np.array([(0, 110, 255), (255, 140, 0), (230, 0, 160), (0, 200, 90)])  #
 
 
 def check_destinations(source: Path, mask: Path, options: SceneOptions) -> None:
+    """Refuses an output that cannot be written, or that would replace the scene, another output or a user's file."""
     taken = {source.resolve()}
     for path in filter(None, (mask, options.probabilities, options.preview)):
         if path.resolve() in taken or (path.exists() and source.exists() and path.samefile(source)):
@@ -52,19 +53,21 @@ def _is_earlier_output(path: Path) -> bool:
     return False
 
 
-class Products:
+class OutputFiles:
+    """One scene's outputs, each written to a temporary file beside its destination."""
+
     def __init__(self, scene: Scene, options: SceneOptions) -> None:
         self._scene, self._options = scene, options
-        self._drafts: dict[Path, Path] = {}
+        self._temporaries: dict[Path, Path] = {}
         self._mask: Any = None
-        self._chances: Any = None
-        self._step = math.ceil(max(scene.height, scene.width) / PREVIEW_SIDE)
-        self._picture = np.zeros((-(-scene.height // self._step), -(-scene.width // self._step), 3), np.uint8)
+        self._probabilities: Any = None
+        self._stride = math.ceil(max(scene.height, scene.width) / PREVIEW_SIDE)
+        self._preview = np.zeros((-(-scene.height // self._stride), -(-scene.width // self._stride), 3), np.uint8)
 
     def open(self, mask: Path, classes: int) -> None:
         self._mask = self._create(mask, 1, "uint8", 0 if self._options.vllm_encoding else NO_DATA)
         if self._options.probabilities:
-            self._chances = self._create(self._options.probabilities, classes, "float32", math.nan)
+            self._probabilities = self._create(self._options.probabilities, classes, "float32", math.nan)
 
     def write(
         self,
@@ -74,6 +77,7 @@ class Products:
         valid: NDArray[np.bool_],
         reflectance: NDArray[np.float32],
     ) -> None:
+        """Writes one window: `logits` is `[classes, h, w]`, `valid` `[h, w]` and `reflectance` `[bands, h, w]`."""
         window, classes = Window(left, top, *valid.shape[::-1]), logits.argmax(0)
         coded = (
             np.where(valid & (classes > 0), 255, 0)
@@ -81,45 +85,48 @@ class Products:
             else np.where(valid, classes, NO_DATA)
         )
         self._mask.write(coded.astype(np.uint8), 1, window=window)
-        if self._chances is not None:
-            chances = np.exp(logits - np.logaddexp.reduce(logits, 0))
-            self._chances.write(np.where(valid, chances, np.nan).astype(np.float32), window=window)
+        if self._probabilities is not None:
+            probabilities = np.exp(logits - np.logaddexp.reduce(logits, 0))
+            self._probabilities.write(np.where(valid, probabilities, np.nan).astype(np.float32), window=window)
         if self._options.preview:
-            step = self._step
-            picked = np.s_[-top % step :: step, -left % step :: step]
+            stride = self._stride
+            picked = np.s_[-top % stride :: stride, -left % stride :: stride]
             colours = 255 * np.sqrt(np.clip(np.dstack(list(reflectance[[2, 1, 0]]))[picked] / BRIGHT_REFLECTANCE, 0, 1))
             tinted = 0.4 * colours + 0.6 * TINTS[(classes[picked] - 1) % len(TINTS)]
             shown = np.where(classes[picked][..., None] > 0, tinted, colours) * valid[picked][..., None]
-            self._picture[-(-top // step) :, -(-left // step) :][: shown.shape[0], : shown.shape[1]] = shown
+            self._preview[-(-top // stride) :, -(-left // stride) :][: shown.shape[0], : shown.shape[1]] = shown
 
     def commit(self) -> None:
+        """Finishes every file, checks that it reads back, and moves it to its destination."""
         if self._options.preview:
             tags = PngInfo()
             tags.add_text("Software", SOFTWARE)
-            Image.fromarray(self._picture).save(self._draft(self._options.preview), "PNG", pnginfo=tags)
-        for file in filter(None, (self._mask, self._chances)):
+            Image.fromarray(self._preview).save(self._temporary(self._options.preview), "PNG", pnginfo=tags)
+        for file in filter(None, (self._mask, self._probabilities)):
             file.close()
             _read_back(Path(file.name))  # GDAL only logs a write that fails at closing, as on a full disk
-        for destination, draft in self._drafts.items():
-            draft.replace(destination)
-            for suffix in SIDECARS:  # GDAL keeps some CRSs in one, and would take an older file's for this one's
-                beside, own = (path.with_name(path.name + suffix) for path in (destination, draft))
+        for destination, temporary in self._temporaries.items():
+            temporary.replace(destination)
+            for suffix in SIDECARS:  # GDAL keeps some CRSs in a sidecar, so a stale one must not remain
+                beside, own = (path.with_name(path.name + suffix) for path in (destination, temporary))
                 own.replace(beside) if own.exists() else beside.unlink(missing_ok=True)
 
     def discard(self) -> None:
-        for file in filter(None, (self._mask, self._chances)):
+        """Removes the temporary files that remain."""
+        for file in filter(None, (self._mask, self._probabilities)):
             with contextlib.suppress(Exception):
                 file.close()
-        for draft in self._drafts.values():
+        for temporary in self._temporaries.values():
             for suffix in ("", *SIDECARS):
-                draft.with_name(draft.name + suffix).unlink(missing_ok=True)
+                temporary.with_name(temporary.name + suffix).unlink(missing_ok=True)
 
-    def _draft(self, destination: Path) -> Path:
+    def _temporary(self, destination: Path) -> Path:
         destination = destination.resolve()
-        self._drafts[destination] = destination.with_name(f".spanwise-{secrets.token_hex(8)}.part")
-        return self._drafts[destination]
+        self._temporaries[destination] = destination.with_name(f".spanwise-{secrets.token_hex(8)}.part")
+        return self._temporaries[destination]
 
     def _create(self, path: Path, bands: int, dtype: str, nodata: float) -> Any:
+        """Opens a temporary GeoTIFF with the scene's size and georeferencing."""
         source = self._scene.file
         points, points_crs = source.gcps
         place = (
@@ -130,7 +137,7 @@ class Products:
         layout = {"tiled": True, "compress": "lzw", "bigtiff": "if_safer"}
         size = {"width": source.width, "height": source.height, "count": bands}
         file = rasterio.open(
-            self._draft(path), "w", driver="GTiff", dtype=dtype, nodata=nodata, **size, **place, **layout
+            self._temporary(path), "w", driver="GTiff", dtype=dtype, nodata=nodata, **size, **place, **layout
         )
         file.update_tags(TIFFTAG_SOFTWARE=SOFTWARE)
         return file
