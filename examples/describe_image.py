@@ -12,7 +12,7 @@ else:
     image = Image.new("RGB", (400, 400), "white")
     ImageDraw.Draw(image).ellipse((80, 80, 320, 320), fill="red")
 
-# One view is many times faster than the default 17, and enough for all but fine print.
+# One tile is many times faster than the default 17, and enough for all but fine print.
 llm = LLM("HuggingFaceTB/SmolVLM-256M-Instruct", mm_processor_kwargs={"do_image_splitting": False})
 for question in ("What is in this picture?", "What is its main colour?"):
     prompt = {"prompt": question, "multi_modal_data": {"image": image}}

@@ -12,7 +12,7 @@ from spanwise import LLM
 
 llm = LLM(sys.argv[1] if sys.argv[1:] else Path(__file__).parent.parent / "tests" / "data" / "prithvi-tiny")
 tile = {
-    "pixel_values": torch.randn(6, 512, 512),  # six bands of reflectance, each less its mean and over its deviation
+    "pixel_values": torch.randn(6, 512, 512),  # six bands of reflectance, each normalised to mean 0 and variance 1
     "location_coords": torch.tensor([[-0.8, 38.1]]),
 }
 (result,) = llm.encode({"multi_modal_data": tile})

@@ -1,4 +1,4 @@
-"""Multiple choice by prompt scores. The question is computed and scored once for all the answers."""
+"""Multiple choice by prompt logprobs. The question is computed and scored once for all the answers."""
 
 from spanwise import LLM, SamplingParams
 
