@@ -1,18 +1,21 @@
-"""The streaming interface."""
+"""`AsyncLLM`, the asynchronous and streaming interface."""
 
+import contextlib
 import math
 import weakref
-from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 from spanwise.core.errors import EngineStoppedError
 from spanwise.core.span import Media, Vectors
-from spanwise.engine.background import BackgroundEngine
+from spanwise.engine.background import SHUT_DOWN, BackgroundEngine
 from spanwise.engine.input_processor import InputProcessor
+from spanwise.engine.observer import Observer
 from spanwise.engine.output_stream import OutputStream
 from spanwise.engine.preparer import Preparer
 from spanwise.engine.request import Request
 from spanwise.engine.request_logger import RequestLogger
+from spanwise.engine.stats import SchedulerStats
 from spanwise.inputs import PromptType
 from spanwise.kernels.memory import release_gpu_memory
 from spanwise.lora.request import LoRARequest
@@ -27,17 +30,26 @@ from spanwise.utils.lazy_imports import torch
 
 
 class AsyncLLM:
-    """An engine that steps on its own thread, for any number of tasks and event loops."""
+    """An engine that runs on its own thread, and serves any number of tasks and event loops.
+
+    Most callers need only `generate` and `encode`. A front end such as the HTTP server builds its requests with
+    `input_processor` and runs them with `submit`. It monitors the engine with `get_stats`, `set_stat_logger` and
+    `health_problem`.
+    """
 
     def __init__(self, engine_args: EngineArgs, *, request_logger: RequestLogger | None = None) -> None:
         logs = getattr(engine_args, "enable_log_requests", False)
         self._request_logger = request_logger or (RequestLogger() if logs else None)
         background = BackgroundEngine(engine_args)
         self._running: BackgroundEngine | None = background
+        self._stop_cause = SHUT_DOWN
+        self.engine_args = engine_args
+        self.max_num_seqs = background.engine.capacity.max_num_seqs
+        """How many sequences may run at once, after defaults were applied."""
         self._stop = weakref.finalize(self, background.stop)
         self._budget, self._preparer = Budget(engine_args.request_memory_bytes, refuses=False), Preparer()
         self._parsing: dict[object, str] = {}
-        """The ids of requests that are not queued yet. An abort takes them out."""
+        """The ids of requests whose prompts are still being processed. `abort` removes them."""
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs, *, request_logger: RequestLogger | None = None) -> Self:
@@ -53,7 +65,7 @@ class AsyncLLM:
         priority: int = 0,
         tokenization_kwargs: dict[str, Any] | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """Yields outputs as `sampling_params.output_kind` says. Closing or cancelling it stops the work."""
+        """Streams outputs as `sampling_params.output_kind` says. Closing or cancelling the generator aborts them."""
         return self._run(
             InputProcessor.request, request_id, prompt, sampling_params, priority, tokenization_kwargs, lora_request
         )
@@ -68,12 +80,12 @@ class AsyncLLM:
         priority: int = 0,
         tokenization_kwargs: dict[str, Any] | None = None,
     ) -> AsyncGenerator[PoolingRequestOutput[PoolingOutput], None]:
-        """Yields one output, for `pooling_params.task` or else the model's own task."""
+        """Yields one pooling output, for `pooling_params.task` or else for the model's default task."""
         options = pooling_params, priority, tokenization_kwargs, lora_request
         return self._run(InputProcessor.pooling_request, request_id, prompt, *options)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
-        """Ends requests, which yield a last output with `finish_reason="abort"`. Unknown ids are ignored."""
+        """Aborts requests, each of which yields a last output with `finish_reason="abort"`. Unknown ids are ignored."""
         ids, background = [request_id] if isinstance(request_id, str) else list(request_id), self._background
         for ticket in [ticket for ticket, id in list(self._parsing.items()) if id in ids]:
             self._parsing.pop(ticket, None)
@@ -82,15 +94,50 @@ class AsyncLLM:
     def embed_tokens(
         self, text_or_ids: "str | Sequence[int] | torch.Tensor", *, add_special_tokens: bool = True
     ) -> "torch.Tensor":
-        """As `LLM.embed_tokens`."""
+        """Looks up input embeddings, float32 `[tokens, hidden size]`, as `LLM.embed_tokens` does."""
         return self._background.engine.embed_tokens(text_or_ids, add_special_tokens)
 
     def get_tokenizer(self) -> Tokenizer:
-        return self._background.engine.input_processor.parser.require_tokenizer("get_tokenizer")
+        return self.input_processor.parser.require_tokenizer("get_tokenizer")
 
     async def reset_prefix_cache(self) -> bool:
         await self._background.call(self._background.engine.forget_prefixes)
         return True
+
+    @property
+    def input_processor(self) -> InputProcessor:
+        """Validates prompts and parameters, and builds requests for `submit`. Any thread may use it."""
+        return self._background.engine.input_processor
+
+    @contextlib.contextmanager
+    def submit(self, requests: Sequence[Request]) -> Iterator[OutputStream]:
+        """Queues the requests as one scheduling group, and gives an asynchronous iterator over all their outputs.
+
+        It must be entered on an event loop. Requests that are unfinished when the `with` block ends are aborted.
+        """
+        background = self._background
+        self._log_inputs(requests)
+        stream = background.submit(requests)
+        del requests  # so that each is freed as soon as it finishes
+        try:
+            yield stream
+        finally:
+            background.release(stream)
+
+    def get_stats(self) -> SchedulerStats:
+        """The current load. It never waits for a step, and is all zeros after `shutdown`."""
+        return SchedulerStats() if (running := self._running) is None else running.stats()
+
+    def set_stat_logger(self, stat_logger: Observer) -> None:
+        """Sets the one object that is told, on the engine's thread, as requests start, generate and finish."""
+        self._background.engine.observer = stat_logger
+
+    @property
+    def health_problem(self) -> str | None:
+        """Why the engine cannot take requests (it has stopped, or is stuck in a step), or None if it can."""
+        if (running := self._running) is None:
+            return self._stop_cause
+        return running.engine.watchdog.complaint if running.alive else running.stop_cause or SHUT_DOWN
 
     async def check_health(self) -> None:
         """Raises `RuntimeError` if the engine has stopped, or is stuck in a step."""
@@ -108,10 +155,11 @@ class AsyncLLM:
     def shutdown(self, timeout: float | None = None) -> None:
         """Fails the open requests, stops the thread, and frees the weights and the cache.
 
-        It first waits for the step in hand, unless that is stuck or takes over `timeout` seconds.
+        It first waits for the current step, unless that step is stuck or takes over `timeout` seconds.
         """
         running, self._running = self._running, None
         if self._stop.detach() and running is not None:
+            self._stop_cause = running.stop_cause or SHUT_DOWN
             running.stop(math.inf if timeout is None else timeout)
         del running
         release_gpu_memory()
@@ -135,25 +183,21 @@ class AsyncLLM:
             finally:
                 aborted = self._parsing.pop(ticket, None) is None
             claim.settle()
-            stream = self._submit([request])
-            stream.on_finished = claim.close  # so that a caller who reads later, or never, keeps nobody waiting
-            del request
-            if aborted:
-                background.release(stream)
-            try:
+            with self.submit([request]) as stream:
+                stream.on_finished = claim.close  # so that a caller who reads later, or never, keeps nobody waiting
+                del request
+                if aborted:
+                    background.release(stream)
                 async for output in stream:
                     yield output
-            finally:
-                background.release(stream)
 
-    def _submit(self, requests: Sequence[Request]) -> OutputStream:
+    def _log_inputs(self, requests: Sequence[Request]) -> None:
         if self._request_logger is not None:
             for request in requests:
-                prompt = request.first.prompt
+                prompt = request.prompt
                 tensors = [span.rows for span in prompt.spans if isinstance(span, Vectors)]
                 tensors += [t for span in prompt.spans if isinstance(span, Media) for t in span.tensors.values()]
                 ids = [token for token in prompt.token_ids if token is not None] or None
                 self._request_logger.log_inputs(
                     request.id, prompt.text, ids, tensors, request.params, request.lora_request
                 )
-        return self._background.submit(requests)

@@ -7,6 +7,8 @@ import torch
 
 from spanwise import AsyncEngineArgs, AsyncLLM, AsyncLLMEngine, DryProcessor, RequestLogger
 from spanwise.core.errors import EngineStoppedError
+from spanwise.engine.observer import Observer
+from spanwise.engine.stats import SchedulerStats
 from spanwise.sampling_params import RequestOutputKind
 from tests.support.serving import slow, wait_for
 from tests.support.tiny import greedy, random_ids, run, seeded, tokens
@@ -119,6 +121,27 @@ def test_shutdown_fails_open_requests_and_ends_the_thread(engine):
         asyncio.run(engine.check_health())
     assert AsyncLLM is AsyncLLMEngine
     assert "spanwise-engine" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_a_front_end_submits_a_group_and_watches_the_engine(engine):
+    finished, stat_logger = [], Observer()
+    stat_logger.finished = lambda request: finished.append(request.id)
+    engine.set_stat_logger(stat_logger)
+
+    async def main():
+        with engine.submit([engine.input_processor.request(name, IDS, ENDLESS) for name in "ab"]) as outputs:
+            streaming = set()
+            while len(streaming) < 2:
+                streaming.add((await anext(outputs)).request_id)
+            return engine.get_stats()
+
+    stats = asyncio.run(main())
+    assert (stats.num_running_reqs, stats.num_waiting_reqs) == (2, 0)
+    assert 0 < stats.kv_cache_usage < 1
+    wait_for(lambda: sorted(finished) == ["a", "b"], seconds=3)
+    assert engine.health_problem is None
+    engine.shutdown()
+    assert (engine.health_problem, engine.get_stats()) == ("The engine was shut down.", SchedulerStats())
 
 
 def test_requests_are_logged_with_shapes_and_never_values(engine, caplog):

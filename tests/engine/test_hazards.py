@@ -48,7 +48,7 @@ def served(model, server=None, **options):
         TestClient(build_app(service), headers={"Authorization": "Bearer key"}) as client,
     ):
         yield client
-        engine = service.background.engine
+        engine = service.llm._background.engine
         wait_for(lambda: not (engine.requests or engine.scheduler.pool.held or service.open_requests))
         assert post(client, COMPLETE, prompt=[5], **GREEDY)["usage"]["completion_tokens"] == 4
 

@@ -16,6 +16,7 @@ from spanwise.core.errors import EngineStoppedError, InvalidInputError
 from spanwise.engine.engine import Engine
 from spanwise.engine.output_stream import OutputStream
 from spanwise.engine.request import Request
+from spanwise.engine.stats import SchedulerStats
 from spanwise.options import EngineArgs
 from spanwise.outputs import Output
 from spanwise.utils.lazy_imports import is_gpu_fault
@@ -37,6 +38,7 @@ class BackgroundEngine:
         self._awaited: weakref.WeakSet[OutputStream | Future[Any]] = weakref.WeakSet()
         """All that callers may be waiting on, including what its thread has yet to take up."""
         self._accepting = threading.Lock()
+        self._preemptions_before_reset = 0
         self._thread = threading.Thread(target=self._work, name="spanwise-engine", daemon=True)
         self._thread.start()
 
@@ -48,6 +50,17 @@ class BackgroundEngine:
     def stop_cause(self) -> str | None:
         """A rank may die while the engine is idle."""
         return self.engine.runner.failure or self._ending
+
+    def stats(self) -> SchedulerStats:
+        """Reads the scheduler without waiting for the current step, so the figures may be a step apart."""
+        earlier, scheduler = self._preemptions_before_reset, self.engine.scheduler
+        running = len({sequence.request_id for sequence in scheduler.running.copy()})
+        return SchedulerStats(
+            num_running_reqs=running,
+            num_waiting_reqs=max(0, len(self.engine.requests) - running),
+            kv_cache_usage=scheduler.pool.held / max(1, self.engine.capacity.blocks),
+            num_preemptions=earlier + scheduler.preemptions,
+        )
 
     def submit(self, requests: Sequence[Request]) -> OutputStream:
         stream = OutputStream(requests)
@@ -129,7 +142,9 @@ class BackgroundEngine:
                     logger.error("The engine has stopped: %s", error)
                     return str(error)
                 logger.exception("A step failed, and with it every open request.")
-                self.engine.reset()
+                preemptions = self.engine.scheduler.preemptions
+                self.engine.reset()  # replaces the scheduler
+                self._preemptions_before_reset += preemptions
                 _send([(stream, RuntimeError(_failure(error))) for stream in set(self._streams.values())])
                 self._streams.clear()
 

@@ -48,7 +48,7 @@ class GenerationRequest(Request):
     def end(self, reason: str, cause: int | str | None = None) -> list[Sequence]:
         for index in range(self.params.samples):  # those never forked end too
             if index not in self._choices:
-                self.add_fork(Sequence(self.first.prompt, [], self.id, index, arrival=self.first.arrival))
+                self.add_fork(Sequence(self.prompt, [], self.id, index, arrival=self.first.arrival))
         return super().end(reason, cause)
 
     def update(self, sequences: list[Sequence]) -> RequestOutput | None:
@@ -59,14 +59,14 @@ class GenerationRequest(Request):
         is_delta, is_first, self._sent = kind is RequestOutputKind.DELTA, not self._sent, True
         return RequestOutput(
             request_id=self.id,
-            prompt=self.first.prompt.text,
-            prompt_token_ids=self.first.prompt.token_ids,
+            prompt=self.prompt.text,
+            prompt_token_ids=self.prompt.token_ids,
             prompt_logprobs=self.prompt_logprobs if is_first or not is_delta else None,
             outputs=[choice.output() for choice in changed] if is_delta else self._all_outputs(),
             finished=not self.open,
             metrics=replace(self.metrics),
             lora_request=self.lora_request,
-            num_cached_tokens=self.first.num_cached or 0,
+            num_cached_tokens=self.num_cached_tokens,
         )
 
     def _all_outputs(self) -> list[CompletionOutput]:
@@ -104,7 +104,7 @@ class GenerationRequest(Request):
         """Takes in each step's scores as they come, so that no step has a whole prompt's to write."""
         if (scorer := self._scorer) is None:
             return
-        ids = self.first.prompt.token_ids
+        ids = self.prompt.token_ids
         for position, scores in scorer.scores.items():
             self._prompt_writer.write(ids[position], scores)
         scorer.scores.clear()

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from spanwise.core.sequence import Sequence
+from spanwise.core.span import Prompt
 from spanwise.lora.request import LoRARequest
 from spanwise.outputs import Output, PoolingOutput, PoolingRequestOutput, RequestMetrics
 from spanwise.pooling_params import PoolingParams
@@ -26,6 +27,15 @@ class Request(ABC):
         """Forks that the scheduler has yet to be given."""
         self.metrics = RequestMetrics(arrival_time=time.time())
         self.generated = 0
+
+    @property
+    def prompt(self) -> Prompt:
+        return self.first.prompt
+
+    @property
+    def num_cached_tokens(self) -> int:
+        """How many of the prompt's positions were found in the prefix cache."""
+        return self.first.num_cached or 0
 
     @property
     def is_cumulative(self) -> bool:
@@ -71,6 +81,4 @@ class PoolingRequest(Request):
             return None
         result = self.readout.result  # None if the request was aborted
         data = deferred_tensor(np.empty(0, np.float32) if result is None else result)
-        return PoolingRequestOutput(
-            self.id, PoolingOutput(data), self.first.prompt.token_ids, self.first.num_cached or 0
-        )
+        return PoolingRequestOutput(self.id, PoolingOutput(data), self.prompt.token_ids, self.num_cached_tokens)

@@ -88,7 +88,7 @@ def _add_route(app: FastAPI, service: Service, path: str, route: Route) -> None:
 def _add_status_routes(app: FastAPI, service: Service) -> None:
     @app.get("/health", summary="200 while the engine runs, and is not stuck")
     async def health() -> Response:
-        return ApiError(503, sickness).response() if (sickness := service.sickness) else Response()
+        return ApiError(503, problem).response() if (problem := service.llm.health_problem) else Response()
 
     @app.get("/version", summary="The server's version")
     async def version() -> Response:

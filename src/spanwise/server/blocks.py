@@ -57,7 +57,7 @@ class BlocksReply(Reply[GenerationRequest]):
         self.id, self.model = reply_id, service.adapters.served_name(chat.model)
         self.blocks: list[Block] = []
         self.ending: CompletionOutput | None = None
-        self.prompt_tokens, self.cached_tokens, self.output_tokens = len(request.first.prompt), 0, 0
+        self.prompt_tokens, self.cached_tokens, self.output_tokens = len(request.prompt), 0, 0
         self._parser, self.has_begun = AnswerParser(form), False
 
     @abstractmethod

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import prometheus_client as prometheus
 
-from spanwise.engine.engine import Engine
+from spanwise.async_llm import AsyncLLM
 from spanwise.engine.observer import Observer
 from spanwise.engine.request import Request
 from spanwise.utils.budget import Budget
@@ -13,14 +13,14 @@ SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5)]
 TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 
 
-class Metrics(Observer):
-    def __init__(self, engine: Engine, budget: Budget, model: str) -> None:
+class PrometheusStatLogger(Observer):
+    def __init__(self, llm: AsyncLLM, budget: Budget, model: str) -> None:
         self.registry = prometheus.CollectorRegistry()
-        self._engine, self._model = engine, model
-        self._counted = (engine.scheduler, 0)
-        self._gauge("num_requests_running", "Requests that hold cache blocks.", self.running)
-        self._gauge("num_requests_waiting", "Requests that wait for their turn.", self.waiting)
-        self._gauge("kv_cache_usage_perc", "The share of cache blocks held, from 0 to 1.", self.cache_usage)
+        self._llm, self._model, self._counted_preemptions = llm, model, 0
+        stats = llm.get_stats
+        self._gauge("num_requests_running", "Requests that hold KV blocks.", lambda: stats().num_running_reqs)
+        self._gauge("num_requests_waiting", "Requests waiting to be scheduled.", lambda: stats().num_waiting_reqs)
+        self._gauge("kv_cache_usage_perc", "KV cache usage, from 0 to 1.", lambda: stats().kv_cache_usage)
         self._gauge("request_memory_bytes", "What open requests have claimed of their budget.", lambda: budget.used)
         self._gauge("num_requests_waiting_for_memory", "Requests that wait for room in it.", lambda: budget.waiting)
         self._prompt_tokens = self._counter("prompt_tokens", "Prompt positions taken in.")
@@ -41,27 +41,19 @@ class Metrics(Observer):
         self._prompt_sizes = self._histogram("request_prompt_tokens", "A request's prompt positions.", TOKENS)
         self._output_sizes = self._histogram("request_generation_tokens", "A request's generated tokens.", TOKENS)
 
-    def running(self) -> int:
-        return len({sequence.request_id for sequence in self._engine.scheduler.running.copy()})
-
-    def waiting(self) -> int:
-        return max(0, len(self._engine.requests) - self.running())
-
-    def cache_usage(self) -> float:
-        return self._engine.scheduler.pool.held / max(1, self._engine.capacity.blocks)
-
     def exposition(self) -> bytes:
-        scheduler, (counted_in, counted) = self._engine.scheduler, self._counted
-        self._counted = (scheduler, scheduler.preemptions)
-        self._preemptions.inc(self._counted[1] - (counted if counted_in is scheduler else 0))
+        """Every metric, in Prometheus' text format."""
+        if (new := self._llm.get_stats().num_preemptions - self._counted_preemptions) > 0:
+            self._counted_preemptions += new
+            self._preemptions.inc(new)
         return prometheus.generate_latest(self.registry)
 
     def started(self, request: Request) -> None:
-        times, length = request.metrics, len(request.first.prompt)
+        times, length = request.metrics, len(request.prompt)
         self._queue_time.observe((times.first_scheduled_time or 0) - times.arrival_time)
         self._prompt_tokens.inc(length)
         self._cache_queries.inc(length)
-        self._cache_hits.inc(request.first.num_cached or 0)
+        self._cache_hits.inc(request.num_cached_tokens)
 
     def generated(self, request: Request, tokens: int, previous_time: float | None) -> None:
         self._generation_tokens.inc(tokens)
@@ -74,7 +66,7 @@ class Metrics(Observer):
 
     def finished(self, request: Request) -> None:
         self._latency.observe((request.metrics.finished_time or 0) - request.metrics.arrival_time)
-        self._prompt_sizes.observe(len(request.first.prompt))
+        self._prompt_sizes.observe(len(request.prompt))
         self._output_sizes.observe(request.generated)
         for sequence in request.sequences:
             self._ended[sequence.finish_reason or "abort"].inc()

@@ -83,7 +83,7 @@ class Reply(Response, ABC, Generic[R]):
         return sum(len(output.token_ids) or 1 for output in result.outputs) <= LIGHT_TOKENS
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self.service.place_in_queue(len(self.requests)), self.service.running(self.requests) as outputs:
+        with self.service.place_in_queue(len(self.requests)), self.service.llm.submit(self.requests) as outputs:
             if self._streams:
                 return await self._send_stream(outputs, send)
             results = {result.request_id: self._checked(result) async for result in outputs}

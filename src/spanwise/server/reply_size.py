@@ -45,7 +45,7 @@ def claim_generated(
     """As if every choice ran to its `max_tokens`. `slots` is how many sequences run at once."""
     size, hidden_values, live = _Size(), 0, 0
     for request in requests:
-        params, prompt, sampler = request.params, request.first.prompt, Sampler.of(request.first)
+        params, prompt, sampler = request.params, request.prompt, Sampler.of(request.first)
         # A search holds the live beams, their children and the best that have ended.
         kept, tokens = params.width * (3 if params.use_beam_search else 1), sampler.plan.max_tokens
         size.memory["n"] += kept * CHOICE
@@ -82,7 +82,7 @@ def claim_pooled(requests: list[PoolingRequest]) -> None:
 
 def _add_prompt_parts(size: _Size, request: GenerationRequest, body: GenerationBody, rows: int) -> None:
     """What each choice repeats of its prompt. Its text is made once, and kept until the last choice has it."""
-    params, prompt, parts = request.params, request.first.prompt, Counter[str]()
+    params, prompt, parts = request.params, request.prompt, Counter[str]()
     if params.prompt_logprobs is not None:
         field, scores = "echo" if body.prompt_logprobs is None else "prompt_logprobs", 1 + request.prompt_top
         size.memory[field] += _logprob_bytes(len(prompt), scores, rows)
@@ -102,4 +102,4 @@ def _pooled_values(request: PoolingRequest) -> int:
     if not isinstance(request.readout, Pooling):
         return 0  # a map is no larger than its image, whose decoding was claimed
     recipe = request.readout.recipe
-    return recipe.width * (len(request.first.prompt) if recipe.poolings == ("all",) else 1)
+    return recipe.width * (len(request.prompt) if recipe.poolings == ("all",) else 1)

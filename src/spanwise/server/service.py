@@ -7,25 +7,23 @@ import itertools
 import math
 import time
 import uuid
-from collections.abc import AsyncIterator, Collection, Iterator, Sequence
+from collections.abc import AsyncIterator, Collection, Iterator
 from typing import Any
 
 from starlette.requests import Request as HttpRequest
 
 from spanwise.async_llm import AsyncLLM
 from spanwise.core.errors import InvalidInputError
-from spanwise.engine.background import SHUT_DOWN
 from spanwise.engine.detokenizer import Detokenizer
 from spanwise.engine.generation_request import GenerationRequest
-from spanwise.engine.output_stream import OutputStream
-from spanwise.engine.request import Request
+from spanwise.engine.preparer import Preparer
 from spanwise.engine.request_logger import RequestLogger
 from spanwise.prompts.chat.conversation import Conversation
 from spanwise.sampling_params import RequestOutputKind, SamplingParams, list_sizes
 from spanwise.server.adapters import ServedAdapters
 from spanwise.server.http import limits
 from spanwise.server.http.errors import ApiError
-from spanwise.server.metrics import Metrics
+from spanwise.server.metrics import PrometheusStatLogger
 from spanwise.server.openai.constraints import Constraint, naming
 from spanwise.server.openai.schemas import GenerationBody, ReadingFields, SamplingFields, TemplateFields
 from spanwise.server.options import ServerArgs
@@ -37,13 +35,13 @@ from spanwise.utils.budget import Budget
 
 class Service:
     def __init__(self, llm: AsyncLLM, args: ServerArgs, processors: ProcessorRegistry) -> None:
-        self.llm, self.args, self.background = llm, args, llm._background
-        engine = self.background.engine
-        self.input_processor, self.parser = engine.input_processor, engine.input_processor.parser
+        self.llm, self.args = llm, args
+        self.input_processor, self.parser = llm.input_processor, llm.input_processor.parser
         self.names = args.served_model_name or [self.parser.model]
         self.adapters = ServedAdapters(self.input_processor.adapters, self.names, args.lora_modules)
-        self.budget, self.preparer = Budget(llm._budget.size), llm._preparer
-        self.metrics = engine.observer = Metrics(engine, self.budget, self.names[0])
+        self.budget, self.preparer = Budget(llm.engine_args.request_memory_bytes), Preparer()
+        self.metrics = PrometheusStatLogger(llm, self.budget, self.names[0])
+        llm.set_stat_logger(self.metrics)
         self.output_logger = RequestLogger(args.max_log_len) if args.enable_log_outputs else None
         self.created = int(time.time())
         self.open_requests = 0
@@ -51,20 +49,13 @@ class Service:
         self._unqueued: set[asyncio.Timeout] = set()
 
     @property
-    def sickness(self) -> str | None:
-        """Why the engine can take no request, if it cannot."""
-        if not self.llm.is_running:
-            return self.background.stop_cause or SHUT_DOWN
-        return self.background.engine.watchdog.complaint
-
-    @property
     def is_crowded(self) -> bool:
         """Whether requests wait for memory, or are refused for a full queue."""
         return bool(self.budget.waiting) or self.open_requests >= self.args.max_queued_requests
 
     def check_room(self) -> None:
-        if sickness := self.sickness:
-            raise ApiError(503, sickness)
+        if problem := self.llm.health_problem:
+            raise ApiError(503, problem)
         if self.open_requests >= self.args.max_queued_requests:
             raise ApiError(503, f"The queue is full, with {self.open_requests} prompts open: retry shortly.")
 
@@ -78,15 +69,6 @@ class Service:
         finally:
             self.open_requests -= prompts
 
-    @contextlib.contextmanager
-    def running(self, requests: Sequence[Request]) -> Iterator[OutputStream]:
-        """Gives them to the engine, and stops whatever is left of them afterwards."""
-        outputs = self.llm._submit(requests)
-        try:
-            yield outputs
-        finally:
-            self.background.release(outputs)
-
     @contextlib.asynccontextmanager
     async def until_closed(self) -> AsyncIterator[None]:
         """For a request that the engine does not have yet, and so cannot end at shutdown."""
@@ -97,7 +79,7 @@ class Service:
         except TimeoutError:
             if not deadline.expired():
                 raise
-            raise ApiError(503, SHUT_DOWN) from None
+            raise ApiError(503, "The engine was shut down.") from None
         finally:
             self._unqueued.discard(deadline)
 
@@ -177,8 +159,7 @@ class Service:
             with naming(constraint):
                 options = body.priority, reading(body), adapter, detokenizer
                 requests.append(self.input_processor.request(name, salted, params, *options, packs_logprobs=True))
-        slots = self.background.engine.capacity.max_num_seqs
-        claim_generated(requests, body, self.parser.hidden_size, slots, max_text=self.budget.size)
+        claim_generated(requests, body, self.parser.hidden_size, self.llm.max_num_seqs, max_text=self.budget.size)
         return requests
 
     def request_id(self, reply_id: str, index: int) -> str:

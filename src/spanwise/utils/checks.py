@@ -11,6 +11,10 @@ from spanwise.core.errors import InvalidInputError
 T = TypeVar("T")
 
 
+class OutOfVocabularyError(InvalidInputError):
+    """A token id that is negative, or too large for the model."""
+
+
 def invalid(field: str, expected: str, value: Any) -> InvalidInputError:
     shown = "a huge integer" if isinstance(value, int) and value.bit_length() > 256 else reprlib.repr(value)
     return InvalidInputError(f"{field} must be {expected}, not {shown}.", field)
@@ -96,5 +100,5 @@ def token_ids(field: str, value: Any, vocab_size: int | None = None) -> list[int
             ids[index] = token = int(token)
         if token < 0 or (vocab_size is not None and token >= vocab_size):
             last = "" if vocab_size is None else f" to {vocab_size - 1}"
-            raise invalid(field, f"token ids in the vocabulary, from 0{last}", token)
+            raise OutOfVocabularyError(str(invalid(field, f"token ids in the vocabulary, from 0{last}", token)), field)
     return ids

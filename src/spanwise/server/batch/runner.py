@@ -151,7 +151,7 @@ class _Batch:
         return reading.result()
 
     def _is_full(self) -> bool:
-        waiting = self._service.open_requests - self._service.metrics.running()
+        waiting = self._service.open_requests - self._service.llm.get_stats().num_running_reqs
         return len(self._parsing) >= MAX_PARSING or waiting >= MAX_WAITING or self._held_bytes >= MAX_HELD_BYTES
 
     async def _wait(self) -> None:

@@ -85,7 +85,7 @@ class ChoicesReply(Reply[GenerationRequest]):
             shared[request] = Shared(scores_json(scores, self.detokenizer, top).pieces, uses)
         return {
             "prompt_logprobs": Deferred(shared[request]) if request in shared else None,
-            "prompt_token_ids": request.first.prompt.token_ids if self.fields.return_token_ids else None,
+            "prompt_token_ids": request.prompt.token_ids if self.fields.return_token_ids else None,
         }
 
     def token_text(self, token: int, decoded: str | None) -> str:
@@ -136,10 +136,8 @@ class ChoicesReply(Reply[GenerationRequest]):
         return chunk
 
     def _usage(self, requests: list[GenerationRequest], generated: int) -> Json:
-        prompt = sum(len(request.first.prompt) for request in requests)
+        prompt = sum(len(request.prompt) for request in requests)
         usage: Json = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
         if self.service.args.enable_prompt_tokens_details:
-            usage["prompt_tokens_details"] = {
-                "cached_tokens": sum(request.first.num_cached or 0 for request in requests)
-            }
+            usage["prompt_tokens_details"] = {"cached_tokens": sum(request.num_cached_tokens for request in requests)}
         return usage

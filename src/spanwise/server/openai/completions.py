@@ -102,7 +102,7 @@ class CompletionReply(ChoicesReply):
     def _echo(self, request: GenerationRequest) -> _Echo:
         """Positions from embeddings have no token, and are left out."""
         if request not in self._echoes:
-            params, prompt, runs, length = request.params, request.first.prompt, dict[str, Iterator[bytes]](), 0
+            params, prompt, runs, length = request.params, request.prompt, dict[str, Iterator[bytes]](), 0
             if params.logprobs is not None or params.logprob_token_ids:
                 pairs = zip(prompt.token_ids, request.prompt_logprobs or [None] * len(prompt), strict=True)
                 ids = [token for token in prompt.token_ids if token is not None]

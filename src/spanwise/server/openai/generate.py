@@ -41,7 +41,7 @@ class PlainReply(Reply[GenerationRequest]):
     def __init__(self, service: Service, body: GenerateBody, requests: list[GenerationRequest]) -> None:
         super().__init__(service, requests, body.stream)
         self._fields = body
-        self._opening = echo_text(service, requests[0].first.prompt)
+        self._opening = echo_text(service, requests[0].prompt)
 
     def frame(self, event: Json) -> Iterator[bytes]:
         yield from json_pieces(event)

@@ -22,6 +22,7 @@ from spanwise.server.openai.schemas import ClassifyBody, EmbeddingBody, PoolingB
 from spanwise.server.replies import Json, PiecesResponse, Reply
 from spanwise.server.reply_size import claim_pooled
 from spanwise.server.service import Service, reading
+from spanwise.utils.checks import OutOfVocabularyError
 from spanwise.utils.narrow_floats import BFLOAT16, FP8_E4M3, FP8_E5M2, from_float32
 
 Results = list[PoolingRequestOutput[PoolingOutput]]
@@ -135,9 +136,7 @@ def _prompts(service: Service, body: ClassifyBody) -> list[dict[str, Any]]:
     if body.messages is None:
         try:
             prompts = prompts_of(service, "input", body.input, body.prompt_embeds, limits.MAX_POOLED_PROMPTS)
-        except InvalidInputError as error:
-            if "vocabulary" not in str(error):
-                raise
+        except OutOfVocabularyError as error:
             remedy = "Ids must be this model's own: from LangChain, pass check_embedding_ctx_length=False to send text."
             raise InvalidInputError(f"{error} {remedy}", "input") from None
     elif body.input or body.prompt_embeds:

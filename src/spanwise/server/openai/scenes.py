@@ -101,7 +101,7 @@ class SceneReply(Response):
                 build(n, p, None, self._priority, None, self._adapter) for n, p in zip(names, prompts, strict=True)
             ]
         )
-        with service.running(requests) as outputs:
+        with service.llm.submit(requests) as outputs:
             logits = {output.request_id: output.outputs.data async for output in outputs}
         await _in_thread(self._job.write, [logits[name] for name in names])
 
