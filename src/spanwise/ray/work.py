@@ -124,9 +124,7 @@ class Generation(Work):
         else:
             prompt = Conversation(_without_nulls(await _cell(self.prompt, row)), **self.template)
         params = await _for_row(self.params, row)
-        params = self._final_only(
-            SamplingParams(**llm._background.engine.input_processor.defaults) if params is None else params
-        )
+        params = self._final_only(SamplingParams(**llm.input_processor.defaults) if params is None else params)
         adapter = await _for_row(self.lora_request, row)
         result = await _single_output(llm.generate(prompt, params, uuid.uuid4().hex, lora_request=adapter))
         if (first := result.outputs[0]).finish_reason == "error":
@@ -218,7 +216,7 @@ class Segmentation(Work):
         scene, mask = paths.pop("scene"), paths.pop("mask")
         options = replace(self.options, **paths)
         check_destinations(scene, mask, options)
-        with contextlib.closing(Job(llm._background.engine.input_processor.pooler, scene, mask, options)) as job:
+        with contextlib.closing(Job(llm.input_processor.pooler, scene, mask, options)) as job:
             await asyncio.to_thread(job.open)
             while prompts := await asyncio.to_thread(job.next_prompts):
                 tiles = await asyncio.gather(
