@@ -9,29 +9,37 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spanwise.replies.formats import FORMATS, format_of, read_content, read_named, read_required
-from spanwise.replies.parser import AnswerForm, AnswerParser
+from spanwise.replies.parser import ReplyFormat, ReplyParser
+from spanwise.replies.reasoning_parser import ReasoningParser
+from spanwise.replies.tool_parsers import (
+    TOOL_PARSERS,
+    detect_tool_parser,
+    parse_content,
+    parse_named_call,
+    parse_required_calls,
+)
 
 TOOLS = ("f", "get.time")
-READERS = {name: form.read for name, form in FORMATS.items()}
-READERS |= {"required": read_required, "named": partial(read_named, "f"), "none": read_content}
+PARSERS = {name: form.parse for name, form in TOOL_PARSERS.items()}
+PARSERS |= {"required": parse_required_calls, "named": partial(parse_named_call, "f"), "none": parse_content}
 F = '{"name": "f", "arguments": {"a": 1}}'
 CALLED = [["f", '{"a": 1}']]
 
 
-def parsed(reader, text, cuts=(), **options):
-    parser = AnswerParser(AnswerForm(read=READERS[reader], tools=() if reader == "none" else TOOLS, **options))
+def parsed(reader, text, cuts=(), thinking="possible", **options):
+    tools = () if reader == "none" else TOOLS
+    parser = ReplyParser(ReplyFormat(ReasoningParser(thinking), PARSERS[reader], tools, **options))
     said, calls = {"reasoning": "", "content": ""}, []
     edges = [0, *sorted(cut % (len(text) + 1) for cut in cuts), len(text)]
     for at, (start, end) in enumerate(pairwise(edges)):
-        for kind, piece in parser.feed(text[start:end], is_last=at == len(edges) - 2):
-            assert piece
+        for kind, delta in parser.feed(text[start:end], is_last=at == len(edges) - 2):
+            assert delta
             if kind == "call":
-                calls.append([piece, ""])
+                calls.append([delta, ""])
             elif kind == "arguments":
-                calls[-1][1] += piece
+                calls[-1][1] += delta
             else:
-                said[kind] += piece
+                said[kind] += delta
     return said["reasoning"], said["content"], calls
 
 
@@ -99,7 +107,7 @@ def test_a_call_within_reasoning_is_not_made_and_a_lone_call_ends_the_answer():
     assert parsed("hermes", f"<think>{call}</think>{call}and{call}", parallel=False) == (call, "", CALLED)
 
 
-MARKERS = [marker for form in FORMATS.values() for marker in form.markers] + ["<think>", "</think>"]
+MARKERS = [marker for form in TOOL_PARSERS.values() for marker in form.markers] + ["<think>", "</think>"]
 SCRAPS = st.sampled_from([*MARKERS, F, *F.split(), *'{}[]"\\<;, \nf', "<tool", "[TOOL"]) | st.text(max_size=2)
 NOISE, CUTS = st.lists(SCRAPS, max_size=14).map("".join), st.lists(st.integers(0, 999), max_size=40)
 VALUES = st.recursive(NOISE | st.integers() | st.none(), lambda inner: st.lists(inner, max_size=2), max_leaves=3)
@@ -109,11 +117,11 @@ CALLS = st.lists(st.tuples(st.sampled_from(TOOLS), st.dictionaries(SCRAPS, VALUE
 @settings(max_examples=150)
 @given(NOISE, CUTS, st.sampled_from(["never", "possible", "begun"]), st.booleans())
 def test_any_text_reads_alike_however_it_is_cut_and_none_is_lost(text, cuts, thinking, parallel):
-    for reader in READERS:
+    for reader in PARSERS:
         read = partial(parsed, reader, text, thinking=thinking, parallel=parallel)
         reasoning, content, calls = whole = read()
         assert read(cuts) == read(range(len(text))) == whole
-        if reader in FORMATS:
+        if reader in TOOL_PARSERS:
             assert all(name in TOOLS and isinstance(json.loads(arguments), dict) for name, arguments in calls)
         if not calls and thinking == "never":
             assert content == text
@@ -142,7 +150,7 @@ def test_any_arguments_come_back_from_every_format(calls, cuts, is_ascii):
 @pytest.mark.parametrize("unit", ["<tool_call>", " ", "<", "{", '"\\', "[TOOL_CALLS]f"])
 def test_the_work_is_linear_and_little_is_read_twice(unit):
     def calls_made(reader, count):
-        parser, made = AnswerParser(AnswerForm(read=READERS[reader], tools=TOOLS)), []
+        parser, made = ReplyParser(ReplyFormat(parse=PARSERS[reader], tools=TOOLS)), []
         sys.setprofile(lambda *_: made.append(None))
         try:
             for chunk in ["[TOOL_CALLS]<tool_call><|python_tag|>{", *[unit] * count]:
@@ -152,12 +160,12 @@ def test_the_work_is_linear_and_little_is_read_twice(unit):
         assert len(parser._text._text) < 40
         return len(made)
 
-    for reader in FORMATS:
+    for reader in TOOL_PARSERS:
         assert calls_made(reader, 400) < 4.2 * calls_made(reader, 100)
 
 
 def test_the_template_tells_the_format():
-    assert format_of("{{ tools }}<tool_call>") is FORMATS["hermes"]
-    assert format_of("[TOOL_CALLS]") is FORMATS["mistral"]
-    assert format_of("<|start_header_id|>ipython") is FORMATS["llama3_json"]
-    assert format_of("<tool_call>\n<function=") is format_of("{{ tools }}") is None
+    assert detect_tool_parser("{{ tools }}<tool_call>") is TOOL_PARSERS["hermes"]
+    assert detect_tool_parser("[TOOL_CALLS]") is TOOL_PARSERS["mistral"]
+    assert detect_tool_parser("<|start_header_id|>ipython") is TOOL_PARSERS["llama3_json"]
+    assert detect_tool_parser("<tool_call>\n<function=") is detect_tool_parser("{{ tools }}") is None

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 from starlette.responses import Response
 
-from spanwise.server.http.auth import KeyGuard
+from spanwise.server.http.auth import AuthenticationMiddleware
 
 
 def status(path, headers):
@@ -14,7 +14,7 @@ def status(path, headers):
 
     pairs = [(name.encode(), value.encode()) for name, value in headers.items()]
     scope = {"type": "http", "method": "POST", "path": path, "headers": pairs}
-    asyncio.run(KeyGuard(Response(), ["first", "second"])(scope, None, send))
+    asyncio.run(AuthenticationMiddleware(Response(), ["first", "second"])(scope, None, send))
     return sent[0]["status"]
 
 

@@ -17,10 +17,10 @@ import torch
 from openai.types.responses import Response, ResponseStreamEvent
 from PIL import Image
 
-from spanwise.server.adapters import ServedAdapters
-from spanwise.server.anthropic import body as messages_body
+from spanwise.server.anthropic import protocol as messages_body
 from spanwise.server.http.errors import ApiError
-from spanwise.server.openai.responses import body as responses_body
+from spanwise.server.openai.adapters import ServedAdapters
+from spanwise.server.openai.responses import protocol as responses_body
 from tests.support import serving, tiny
 from tests.support.adapters import save_adapter
 from tests.support.serving import CHAT, COMPLETE, saying, wait_for
@@ -419,12 +419,12 @@ def test_images_reach_the_chat_path_from_both_apis():
     url = f"data:image/png;base64,{data}"
     expected = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
     items = [{"role": "user", "content": [{"type": "input_image", "image_url": url, "detail": "auto"}]}]
-    assert responses_body.translated(responses_body.ResponsesBody(input=items), 100).messages == expected
+    assert responses_body.to_chat_body(responses_body.ResponsesBody(input=items), 100).messages == expected
     for source in ({"type": "base64", "media_type": "image/png", "data": data}, {"type": "url", "url": url}):
         body = messages_body.CountTokensBody(
             messages=[{"role": "user", "content": [{"type": "image", "source": source}]}]
         )
-        assert messages_body.translated(body).messages == expected
+        assert messages_body.to_chat_body(body).messages == expected
 
 
 def test_errors_take_each_apis_shape(client, claude):

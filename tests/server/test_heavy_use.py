@@ -16,8 +16,8 @@ import trustme
 from pydantic import ValidationError
 
 from spanwise.readouts.grammars import Grammars
+from spanwise.server.http.errors import RefusedFieldError
 from spanwise.server.openai import choices
-from spanwise.server.openai.schemas import RefusedFieldError
 from spanwise.server.routes import ROUTES
 from tests.engine.test_hazards import post, seeing, served
 from tests.models.test_vision import GLM, url_part

@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator
 from typing import TypeVar
 
 T = TypeVar("T")
-Reading = Generator[None, None, T]
+Parse = Generator[None, None, T]
 Sink = Callable[[str], object]
 
 ANYTHING, SPACE = re.compile(".*", re.DOTALL), re.compile(r"\s*")
@@ -23,13 +23,13 @@ class Cursor:
     def add(self, chunk: str, is_last: bool) -> None:
         self._text, self._at, self._ended = self._text[self._at :] + chunk, 0, is_last
 
-    def peek(self) -> Reading[str]:
+    def peek(self) -> Parse[str]:
         """The next character, or nothing at the end."""
         while self._at == len(self._text) and not self._ended:
             yield
         return self._text[self._at : self._at + 1]
 
-    def take(self, marker: str) -> Reading[str]:
+    def take(self, marker: str) -> Parse[str]:
         """The marker if it comes next, and otherwise nothing."""
         while (ahead := self._text[self._at : self._at + len(marker)]) != marker:
             if self._ended or not marker.startswith(ahead):
@@ -37,17 +37,17 @@ class Cursor:
             yield
         return self._advance(len(marker))
 
-    def pass_on(self, characters: re.Pattern[str], sink: Sink) -> Reading[None]:
+    def pass_on(self, characters: re.Pattern[str], sink: Sink) -> Parse[None]:
         """Gives the sink a run of these characters, as they arrive."""
         while (yield from self.peek()) and (run := characters.match(self._text, self._at)) and run[0]:
             sink(self._advance(len(run[0])))
 
-    def run(self, characters: re.Pattern[str]) -> Reading[str]:
+    def run(self, characters: re.Pattern[str]) -> Parse[str]:
         parts: list[str] = []
         yield from self.pass_on(characters, parts.append)
         return "".join(parts)
 
-    def until(self, marker: str, sink: Sink) -> Reading[str]:
+    def until(self, marker: str, sink: Sink) -> Parse[str]:
         """Gives the sink all before the marker. Returns the marker, or nothing if the text ends first."""
         others = re.compile(f"[^{re.escape(marker[0])}]*")
         while True:
@@ -56,7 +56,7 @@ class Cursor:
                 return found
             sink(self._advance(1))
 
-    def pass_json(self, sink: Sink) -> Reading[None]:
+    def pass_json(self, sink: Sink) -> Parse[None]:
         """Gives the sink an object or array, if one comes next. It stops early where a broken one meets a tag."""
         depth = 0
         while (character := (yield from self.peek())) in (("{", "[", "]", "}", '"') if depth else ("{", "[")):
@@ -67,13 +67,13 @@ class Cursor:
                 return
             yield from self.pass_on(BETWEEN_STRINGS, sink)
 
-    def json(self) -> Reading[str]:
+    def json(self) -> Parse[str]:
         """The same, whole, with the space before it."""
         parts = [(yield from self.run(SPACE))]
         yield from self.pass_json(parts.append)
         return "".join(parts)
 
-    def _pass_string(self, sink: Sink) -> Reading[None]:
+    def _pass_string(self, sink: Sink) -> Parse[None]:
         yield from self.pass_on(IN_STRING, sink)
         while (yield from self.take("\\")):
             sink("\\" + self._advance(len((yield from self.peek()))))

@@ -5,44 +5,43 @@ from typing import Any
 
 from spanwise.core.errors import InvalidInputError
 from spanwise.prompts.tokenizers.tokenizer import Tokenizer
-from spanwise.replies.formats import CallFormat
-from spanwise.server.openai.constraints import Constraint
-from spanwise.server.openai.tools import Offer
+from spanwise.replies.constraints import Constraint, ToolSet
+from spanwise.replies.tool_parsers import ToolParser
 from spanwise.structured_outputs import JSON_WHITESPACE, check_constants, json_copy
 
 Schema = dict[str, Any]
 OPENS_AN_OBJECT = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"}
 
 
-def named_call(offer: Offer, name: str) -> Constraint:
-    return Constraint("tools", {"json": _arguments(offer.schemas[name])})
+def named_call(tool_set: ToolSet, name: str) -> Constraint:
+    return Constraint("tools", {"json": _arguments(tool_set.schemas[name])})
 
 
-def required_calls(offer: Offer) -> Constraint:
-    return Constraint("tools", {"json": _array(_call(offer, "arguments"), offer.parallel)})
+def required_calls(tool_set: ToolSet) -> Constraint:
+    return Constraint("tools", {"json": _array(_call(tool_set, "arguments"), tool_set.parallel)})
 
 
 def optional_calls(
-    offer: Offer, form: CallFormat, answer: Constraint | None, tokenizer: Tokenizer
+    tool_set: ToolSet, tool_parser: ToolParser, answer: Constraint | None, tokenizer: Tokenizer
 ) -> Constraint | None:
     """Calls in the model's own format, or an answer. None where neither is constrained."""
-    if answer is None and not offer.strict:
+    if answer is None and not tool_set.strict:
         return None
-    call = _call(offer, form.arguments_key, only_strict=True)
-    spelled, token = _spellings(form.markers[0], tokenizer)
-    closing = f"({' | '.join(filter(None, _spellings(form.closing, tokenizer)))})" if form.closing else ""
-    more = "(GAP? opening body)*" if offer.parallel and not form.in_array else ""
-    calls = _json("tools", _array(call, offer.parallel) if form.in_array else call)
+    call = _call(tool_set, tool_parser.arguments_key, only_strict=True)
+    spelled, token = _spellings(tool_parser.markers[0], tokenizer)
+    closing = f"({' | '.join(filter(None, _spellings(tool_parser.closing, tokenizer)))})" if tool_parser.closing else ""
+    more = "(GAP? opening body)*" if tool_set.parallel and not tool_parser.in_array else ""
+    calls = _json("tools", _array(call, tool_set.parallel) if tool_parser.in_array else call)
     rules = [
-        f"opening: {' | '.join(filter(None, (spelled, token)))}" + ("" if form.needs_opening else ' | ";"'),
+        f"opening: {' | '.join(filter(None, (spelled, token)))}" + ("" if tool_parser.needs_opening else ' | ";"'),
         f"calls: body {more} GAP?",
         f"body: GAP? {calls} {closing and 'GAP? ' + closing}",
         r"GAP: /[ \n]{1,2}/",
     ]
-    opening = "opening" if form.needs_opening else "opening?"
+    opening = "opening" if tool_parser.needs_opening else "opening?"
     if answer is not None:
         start = f"GAP? ({_json(answer.field, _answer_schema(answer))} | {opening} calls)"
-    elif form.needs_opening:
+    elif tool_parser.needs_opening:
         start = "TEXT | lead calls" + (token and f" | TEXT {token} calls")
         rules += ["TEXT: /(?s:.*)/", f"lead[lazy]: TEXT {spelled}"]
     else:
@@ -68,18 +67,18 @@ def _arguments(schema: Schema) -> Schema:
     return {"type": "object", **schema, **closed}
 
 
-def _call(offer: Offer, key: str, only_strict: bool = False) -> Schema:
+def _call(tool_set: ToolSet, key: str, only_strict: bool = False) -> Schema:
     def of(index: int, name: str) -> Schema:
         # With an $id of its own, a tool's schema stays the root that its references start from.
-        own = {"$id": f"https://tools.invalid/{index}", **_arguments(offer.schemas[name])}
+        own = {"$id": f"https://tools.invalid/{index}", **_arguments(tool_set.schemas[name])}
         own.pop("$schema", None)  # the oldest drafts know no $id
         properties = {
             "name": {"const": name},
-            key: own if name in offer.strict or not only_strict else {"type": "object"},
+            key: own if name in tool_set.strict or not only_strict else {"type": "object"},
         }
         return {"type": "object", "properties": properties, "required": ["name", key], "additionalProperties": False}
 
-    return {"anyOf": [of(index, name) for index, name in enumerate(offer.schemas)]}
+    return {"anyOf": [of(index, name) for index, name in enumerate(tool_set.schemas)]}
 
 
 def _array(call: Schema, parallel: bool) -> Schema:

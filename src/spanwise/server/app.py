@@ -12,10 +12,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from spanwise import __version__
 from spanwise.core.errors import EngineStoppedError, InvalidInputError
-from spanwise.server.http.auth import STATIC_FILES, KeyGuard
+from spanwise.server.http.auth import STATIC_FILES, AuthenticationMiddleware
 from spanwise.server.http.errors import ApiError, json_response
-from spanwise.server.http.exchange import Exchange
-from spanwise.server.openai import models
+from spanwise.server.http.handler import RequestHandler
+from spanwise.server.openai import serving_models
 from spanwise.server.playground import pages as playground
 from spanwise.server.routes import ROUTES, Route
 from spanwise.server.service import Service
@@ -35,14 +35,14 @@ def build_app(service: Service) -> FastAPI:
     for path, route in ROUTES.items():
         _add_route(app, service, path, route)
     _add_status_routes(app, service)
-    models.add_routes(app, service)
+    serving_models.add_routes(app, service)
     playground.add_routes(app)
     _describe_bodies(app, guarded=bool(args.api_key))
 
     for kind in (ApiError, InvalidInputError, EngineStoppedError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
     if args.api_key:
-        app.add_middleware(KeyGuard, keys=args.api_key)
+        app.add_middleware(AuthenticationMiddleware, keys=args.api_key)
     app.add_middleware(
         CORSMiddleware,
         allow_origins=args.allowed_origins,
@@ -51,11 +51,11 @@ def build_app(service: Service) -> FastAPI:
         allow_credentials=args.allow_credentials,
     )
     if app.root_path:
-        app.add_middleware(_UnderRoot)
+        app.add_middleware(_RootPathMiddleware)
     return app
 
 
-class _UnderRoot:
+class _RootPathMiddleware:
     """A proxy may pass its prefix on or strip it. Mounted files are found only with it, so it is put back."""
 
     def __init__(self, app: ASGIApp) -> None:
@@ -69,7 +69,7 @@ class _UnderRoot:
 
 def _add_route(app: FastAPI, service: Service, path: str, route: Route) -> None:
     async def endpoint() -> Response:
-        return Exchange(service, route)
+        return RequestHandler(service, route)
 
     content = {"application/json": {"schema": {"$ref": SCHEMA_PATH.format(model=route.schema.__name__)}}}
     app.post(

@@ -28,7 +28,7 @@ class PrometheusStatLogger(Observer):
         self._preemptions = self._counter("num_preemptions", "Sequences that lost their blocks to another.")
         self._cache_queries = self._counter("prefix_cache_queries", "Prompt positions looked for in the cache.")
         self._cache_hits = self._counter("prefix_cache_hits", "Prompt positions found in the cache.")
-        self._guessed = self._counter("spec_decode_num_draft_tokens", "Tokens guessed ahead.")
+        self._drafted = self._counter("spec_decode_num_draft_tokens", "Tokens drafted ahead.")
         self._accepted = self._counter("spec_decode_num_accepted_tokens", "Guessed tokens that were right.")
         ended = prometheus.Counter(
             "vllm:request_success", "Choices finished.", ["model_name", "finished_reason"], registry=self.registry
@@ -60,8 +60,8 @@ class PrometheusStatLogger(Observer):
         histogram = self._first_token if previous_time is None else self._between_tokens
         histogram.observe((request.metrics.last_token_time or 0) - (previous_time or request.metrics.arrival_time))
 
-    def speculated(self, guessed: int, accepted: int) -> None:
-        self._guessed.inc(guessed)
+    def speculated(self, drafted: int, accepted: int) -> None:
+        self._drafted.inc(drafted)
         self._accepted.inc(accepted)
 
     def finished(self, request: Request) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from spanwise.core.errors import InvalidInputError
 from spanwise.sampling_params import LogitsProcessor
-from spanwise.server.openai.schemas import ProcessorCall
+from spanwise.server.openai.protocol import ProcessorCall
 from spanwise.utils import checks
 
 FIELD = "logits_processors"

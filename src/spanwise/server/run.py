@@ -78,7 +78,7 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
             ssl_ca_certs=args.ssl_ca_certs,
             ssl_cert_reqs=args.ssl_cert_reqs,
         )
-        logging.getLogger("uvicorn.access").addFilter(playground.is_worth_logging)
+        logging.getLogger("uvicorn.access").addFilter(playground.should_log_access)
         gc.freeze()  # a full collection would otherwise walk all of PyTorch's objects, and stall every stream
         server = _DrainingServer(config, service, listener)
         # uvicorn drains, then raises the signal again for the handler that it found: with this one, we exit with 0.

@@ -32,12 +32,12 @@ class Conversation:
     continue_final_message: bool = False
     tools: list[dict[str, Any]] | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)
-    spells_tools: bool = False
+    tools_as_text: bool = False
     """Whether tools and calls go into the messages' text even if the template has a format of its own for them."""
-    answer_opening: str = ""
+    reply_prefix: str = ""
 
     def template(self, tokenizer: Tokenizer) -> str:
-        return chosen_source(tokenizer.chat_template, self.chat_template, bool(self.tools) and not self.spells_tools)
+        return chosen_source(tokenizer.chat_template, self.chat_template, bool(self.tools) and not self.tools_as_text)
 
     def checked_length(self, tokenizer: Tokenizer) -> int:
         """About how many characters it has, without its images and tensors."""
@@ -60,7 +60,7 @@ class Conversation:
         if not messages:
             raise InvalidInputError("messages is empty: send at least one.", "messages")
         tools = checks.items("tools", self.tools, "tools") if self.tools else None
-        messages = tool_messages.for_template(messages, tools, "" if self.spells_tools else self.template(tokenizer))
+        messages = tool_messages.for_template(messages, tools, "" if self.tools_as_text else self.template(tokenizer))
         contents = [_content(message, images if placeholder else None) for message in messages]
         if self.chat_template or tokenizer.chat_template:
             return self._templated(tokenizer, messages, contents, placeholder or ""), images
@@ -68,7 +68,7 @@ class Conversation:
         check_ending(self.add_generation_prompt, self.continue_final_message)
         turns = [(message["role"], content) for message, content in zip(messages, contents, strict=True)]
         parts = tokenizer.built_in_chat(turns, self.add_generation_prompt)
-        parts += [self.answer_opening] if self.answer_opening else []
+        parts += [self.reply_prefix] if self.reply_prefix else []
         return [placeholder if part is None else part for part in parts], images
 
     def _templated(
@@ -99,14 +99,14 @@ class Conversation:
 
         text = tokenizer.apply_chat_template(
             [{**message, "content": written(content)} for message, content in zip(messages, contents, strict=True)],
-            None if self.spells_tools else self.tools,
+            None if self.tools_as_text else self.tools,
             chat_template=self.chat_template,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
             tokenize=False,
             **self.variables,
         )
-        pieces = re.split(rf"<{mark}:(\d+)>", text + self.answer_opening)
+        pieces = re.split(rf"<{mark}:(\d+)>", text + self.reply_prefix)
         if len(set(pieces[1::2])) < len(tensors):
             message = "The chat template drops a message that holds prompt_embeds: move them to another message."
             raise InvalidInputError(message, "messages")

@@ -142,7 +142,7 @@ class ResultsFile:
             message = f"{path} cannot be written ({error.strerror}): name another output file."
             raise InvalidInputError(message, "output_file") from None
         try:
-            if self.is_regular and self.has_the_log:
+            if self.is_regular and self.is_standard_error:
                 message = f"{path} is also standard error, and the log would spoil the results: send that elsewhere."
                 raise InvalidInputError(message, "output_file")
             if self.is_regular:
@@ -155,7 +155,7 @@ class ResultsFile:
             raise
 
     @property
-    def has_the_log(self) -> bool:
+    def is_standard_error(self) -> bool:
         """Whether standard error goes to the same place."""
         with contextlib.suppress(OSError):
             return os.path.sameopenfile(self._file.fileno(), sys.stderr.fileno())

@@ -25,7 +25,7 @@ from spanwise.options import EngineArgs
 from spanwise.prompts.parser import split_prompts
 from spanwise.server.batch.files import Line, ResultsFile, count_lines, read_lines
 from spanwise.server.http.errors import ApiError, encode_json
-from spanwise.server.http.exchange import Exchange
+from spanwise.server.http.handler import RequestHandler
 from spanwise.server.options import ServerArgs
 from spanwise.server.processors import ProcessorRegistry
 from spanwise.server.routes import ROUTES
@@ -40,7 +40,7 @@ MAX_PARSING = 4  # lines
 MAX_WAITING = 64  # prompts that the engine has no room for yet: enough to fill any step that frees up
 MAX_HELD_BYTES = 64 << 20  # of results that wait for an earlier line
 MAX_RESULT_BYTES_IN_MEMORY = 1 << 20  # a longer one waits in the temporary folder
-SECONDS_BETWEEN_LOOKS = 0.05
+POLL_SECONDS = 0.05
 LINE_BREAKS = {character.encode(): rb"\u%04x" % ord(character) for character in "\x85\u2028\u2029"}
 """JSON lets these stand in a string, but `str.splitlines` and editors end a line at them."""
 
@@ -97,7 +97,9 @@ def _spellings(model: str) -> list[str]:
 def _progress(total: int | None, results: ResultsFile) -> "tqdm[Any]":
     """A bar has no line of its own, so there is none where the results go too."""
     interval = 0.1 if sys.stderr.isatty() else 10
-    return tqdm(total=total, initial=results.written, unit="line", mininterval=interval, disable=results.has_the_log)
+    return tqdm(
+        total=total, initial=results.written, unit="line", mininterval=interval, disable=results.is_standard_error
+    )
 
 
 def _on_pipe(work: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]":
@@ -118,7 +120,7 @@ def _on_pipe(work: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]":
 class _Result(NamedTuple):
     line: IO[bytes]
     size: int
-    complaint: str | None
+    log_message: str | None
     """For the log, if it failed."""
 
 
@@ -156,20 +158,20 @@ class _Batch:
 
     async def _wait(self) -> None:
         with contextlib.suppress(TimeoutError):  # the engine does not announce that it has taken up a prompt
-            async with asyncio.timeout(SECONDS_BETWEEN_LOOKS):
+            async with asyncio.timeout(POLL_SECONDS):
                 await self._changed.wait()
         self._changed.clear()
         await self._write_finished()
 
     async def _write_finished(self) -> None:
         while self._unwritten and self._unwritten[0].done():
-            line, size, complaint = self._unwritten.popleft().result()
+            line, size, log_message = self._unwritten.popleft().result()
             if self._results.is_regular:
-                self._results.append(line, complaint is not None)
+                self._results.append(line, log_message is not None)
             else:
-                await _on_pipe(self._results.append, line, complaint is not None)
-            if complaint is not None:  # only between results, as both may go to one pipe
-                self._progress.write("".join(c if c.isprintable() else ascii(c)[1:-1] for c in complaint), sys.stderr)
+                await _on_pipe(self._results.append, line, log_message is not None)
+            if log_message is not None:  # only between results, as both may go to one pipe
+                self._progress.write("".join(c if c.isprintable() else ascii(c)[1:-1] for c in log_message), sys.stderr)
             line.close()
             self._held_bytes -= size
 
@@ -225,7 +227,7 @@ class _Batch:
             route = ROUTES[checks.choice("url", line.url, ROUTES)]
             incoming.put_nowait({"type": "http.request", "body": to_json(self._seeded(line))})
             line.body = {}
-            await Exchange(self._service, route, prepared)(scope, incoming.get, send)
+            await RequestHandler(self._service, route, prepared)(scope, incoming.get, send)
         except Exception as error:
             if (refusal := ApiError.of(error)).status == 503:  # no fault of the line's, so it is left for the next run
                 raise EngineStoppedError(str(refusal)) from error

@@ -14,7 +14,7 @@ OPEN_PATHS = ("/", "/health", "/docs", "/openapi.json")
 OPEN_FOLDERS = (f"{STATIC_FILES}/", f"{playground.FILES}/")
 
 
-class KeyGuard:
+class AuthenticationMiddleware:
     def __init__(self, app: ASGIApp, keys: list[str]) -> None:
         self._app = app
         self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]  # of one length, whatever the key's

@@ -8,10 +8,9 @@ from starlette.requests import Request
 
 from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.engine.preparer import Preparer
-from spanwise.server.http.errors import ApiError
+from spanwise.server.http.errors import ApiError, RefusedFieldError
 from spanwise.server.http.json_reader import parse_json, parsed_size
 from spanwise.server.http.uploads import receive_body
-from spanwise.server.openai.schemas import RefusedFieldError
 from spanwise.server.options import ServerArgs
 from spanwise.utils.budget import Claim
 

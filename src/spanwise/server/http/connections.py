@@ -109,13 +109,15 @@ class Acceptor:
         while True:
             await asyncio.sleep(SECONDS_BETWEEN_SWEEPS)
             now, is_full = time.monotonic(), self._room.locked()
-            is_crowded = is_full or self._service.is_crowded
+            is_saturated = is_full or self._service.is_saturated
             for opening, since in self._openings.items():
                 if is_full and now - since > IDLE_SECONDS:
                     opening.cancel()
             for each in [each for each in self._server.server_state.connections if isinstance(each, Connection)]:
                 if each.transport.get_write_buffer_size():
-                    is_over = is_crowded and now - (each.unread_since or each.head_awaited_since or now) > self._timeout
+                    is_over = (
+                        is_saturated and now - (each.unread_since or each.head_awaited_since or now) > self._timeout
+                    )
                 else:
                     is_over = now - (each.head_awaited_since or now) > self._timeout
                     is_over |= is_full and now - (each.silent_since() or now) > IDLE_SECONDS

@@ -50,6 +50,10 @@ class ApiError(Exception):
         return json_response(body, self.status, headers.get(self.status))
 
 
+class RefusedFieldError(Exception):
+    """Not a ValueError, so that pydantic lets it through."""
+
+
 def encode_json(content: Any) -> bytes:
     return to_json(content, inf_nan_mode="null")
 

@@ -17,7 +17,7 @@ from spanwise.utils import preparation
 PIECE = 1 << 18
 MAX_LARGE_DEPTH = 32  # of values that are each longer than a piece
 LONGEST_ESCAPE = len(r"\ud83c\udf0a")
-BYTES_A_VALUE, BYTES_AN_OBJECT = 48, 160
+BYTES_PER_VALUE, BYTES_PER_OBJECT = 48, 160
 
 _NOT_BLANK = re.compile(rb"[^ \t\r\n]")
 _CLOSING = {b"[": b"]", b"{": b"}"}
@@ -45,7 +45,7 @@ def parse_json(data: bytes | bytearray, start: int = 0) -> Any:
 def parsed_size(text: bytes | bytearray, marks: bytes | bytearray | None = None) -> int:
     """At most how many bytes its values take. `marks` is the text without what stands inside strings."""
     values, objects = _counts(text if marks is None else marks)
-    return len(text) * _width(text) + values * BYTES_A_VALUE + objects * BYTES_AN_OBJECT
+    return len(text) * _width(text) + values * BYTES_PER_VALUE + objects * BYTES_PER_OBJECT
 
 
 def _counts(marks: bytes | bytearray) -> tuple[int, int]:

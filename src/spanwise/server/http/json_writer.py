@@ -9,8 +9,10 @@ from typing import Any
 from numpy.typing import NDArray
 from pydantic_core import to_json
 
+Json = dict[str, Any]
+
 PIECE = 1 << 18
-NUMBERS_A_PIECE = 1 << 14
+NUMBERS_PER_PIECE = 1 << 14
 
 _MARK = secrets.token_hex(16)
 """Stands for a deferred value. No user can guess it."""
@@ -35,7 +37,7 @@ class Shared:
         if not self._uses:
             self._made = []
         yield from made
-        while piece := gathered(self._source):
+        while piece := join_pieces(self._source):
             if self._uses:
                 made.append(piece)
             yield piece
@@ -78,15 +80,15 @@ def array(*runs: Iterable[bytes]) -> Deferred:
 
 def scalar_items(values: list[Any]) -> Iterator[bytes]:
     """`items`, but faster, for numbers and short strings."""
-    for at in range(0, len(values), NUMBERS_A_PIECE):
-        yield b"," + to_json(values[at : at + NUMBERS_A_PIECE], inf_nan_mode="null")[1:-1]
+    for at in range(0, len(values), NUMBERS_PER_PIECE):
+        yield b"," + to_json(values[at : at + NUMBERS_PER_PIECE], inf_nan_mode="null")[1:-1]
 
 
 def tensor_json(tensor: NDArray[Any]) -> Any:
     """As nested lists."""
-    if tensor.size <= NUMBERS_A_PIECE:
+    if tensor.size <= NUMBERS_PER_PIECE:
         return tensor.tolist()
-    if (rows := NUMBERS_A_PIECE // tensor[0].size) == 0:
+    if (rows := NUMBERS_PER_PIECE // tensor[0].size) == 0:
         return array(items(map(tensor_json, tensor)))
     parts = (tensor[start : start + rows] for start in range(0, len(tensor), rows))
     return array(piece for part in parts for piece in scalar_items(part.tolist()))
@@ -105,7 +107,7 @@ def base64_json(data: Iterable[bytes]) -> Deferred:
     return Deferred(pieces())
 
 
-def gathered(pieces: Iterator[bytes]) -> bytes:
+def join_pieces(pieces: Iterator[bytes]) -> bytes:
     """The next pieces joined. It is shorter than `PIECE` only at the end."""
     chunk = bytearray()
     for piece in pieces:

@@ -21,4 +21,4 @@ MAX_SALT_CHARACTERS = 1 << 16
 MAX_HEAD_BYTES = 1 << 16
 MAX_PIPELINED = 64
 SPARE_CONNECTIONS = 512  # beyond --max-queued-requests, so that a full server can still say so
-MIN_BYTES_A_SECOND = 1 << 10  # of an upload
+MIN_BYTES_PER_SECOND = 1 << 10  # of an upload

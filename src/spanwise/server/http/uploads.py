@@ -15,8 +15,8 @@ READ_AHEAD = 4 << 20
 """Claimed before it is read. So a body that waits for room stays in the kernel's buffers, and a crowd of them does not
 fill the budget with beginnings."""
 EXPECTED_GROWTH = 4  # of a body, as it is parsed and decoded
-SECONDS_BETWEEN_LOOKS = 1
-CROWDED_HASTE = 6  # how much sooner a silent client is dropped while others wait for memory
+POLL_SECONDS = 1
+CONTENTION_FACTOR = 6  # how much sooner a silent client is dropped while others wait for memory
 
 
 async def receive_body(request: Request, args: ServerArgs, claim: Claim) -> bytearray:
@@ -32,15 +32,15 @@ async def receive_body(request: Request, args: ServerArgs, claim: Claim) -> byte
         await claim.resize(min(declared, len(data) + READ_AHEAD) if declared else len(data))
         began, message = clock(), dict[str, Any](more_body=True)
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(SECONDS_BETWEEN_LOOKS):
+            async with asyncio.timeout(POLL_SECONDS):
                 message = dict(await request.receive())
         if message.get("type") == "http.disconnect":
             raise ApiError(400, "The body was cut off.")
         chunk, has_more = message.get("body", b""), message.get("more_body", False)
         _check_size(len(data) + len(chunk), args)
         data += chunk
-        spent = min(clock() - began, SECONDS_BETWEEN_LOOKS) * (CROWDED_HASTE if claim.budget.waiting else 1)
-        credit = min(args.client_timeout, credit - spent + len(chunk) / limits.MIN_BYTES_A_SECOND)
+        spent = min(clock() - began, POLL_SECONDS) * (CONTENTION_FACTOR if claim.budget.waiting else 1)
+        credit = min(args.client_timeout, credit - spent + len(chunk) / limits.MIN_BYTES_PER_SECOND)
         if has_more and credit <= 0:
             raise ApiError(408, "The body stalled, or came too slowly for --client-timeout: send it again.", "body")
     claim.expected = 0

@@ -10,20 +10,20 @@ from spanwise.engine.generation_request import GenerationRequest
 from spanwise.engine.logprobs import PackedLogprobs
 from spanwise.outputs import CompletionOutput, Logprob, RequestOutput
 from spanwise.prompts.media.wire import npy_chunks
-from spanwise.server.http.json_writer import Deferred, Shared, array, base64_json, items, tensor_json
-from spanwise.server.openai.schemas import GenerationBody, StreamOptions
-from spanwise.server.replies import Json, Reply
+from spanwise.server.http.json_writer import Deferred, Json, Shared, array, base64_json, items, tensor_json
+from spanwise.server.openai.protocol import GenerationBody, StreamOptions
+from spanwise.server.openai.serving_engine import EngineResponse
 from spanwise.server.service import Service
 
 LOGPROB_FLOOR = -9999.0
 
 
-def finite(logprob: float) -> float:
+def clamped_logprob(logprob: float) -> float:
     """JSON has no infinity."""
     return min(logprob, -LOGPROB_FLOOR) if logprob > LOGPROB_FLOOR else LOGPROB_FLOOR
 
 
-def narrowed(entry: dict[int, Logprob], top: int) -> dict[int, Logprob]:
+def top_entries(entry: dict[int, Logprob], top: int) -> dict[int, Logprob]:
     """A position's own token and its `top` likeliest, from an entry that may hold more."""
     pairs = enumerate(entry.items())
     return {token: value for at, (token, value) in pairs if at == 0 or top == -1 or (value.rank or 0) <= top}
@@ -34,11 +34,15 @@ def unpacked(entry: Any, detokenizer: Detokenizer | None) -> dict[int, Logprob]:
     return cast(PackedLogprobs, entry).unpack(detokenizer)
 
 
-def scores_json(entries: list[Any], detokenizer: Detokenizer | None, top: int = -1) -> Deferred:
+def logprobs_json(entries: list[Any], detokenizer: Detokenizer | None, top: int = -1) -> Deferred:
     def position(entry: Any) -> Json:
         return {
-            str(token): {"logprob": finite(value.logprob), "rank": value.rank, "decoded_token": value.decoded_token}
-            for token, value in narrowed(unpacked(entry, detokenizer), top).items()
+            str(token): {
+                "logprob": clamped_logprob(value.logprob),
+                "rank": value.rank,
+                "decoded_token": value.decoded_token,
+            }
+            for token, value in top_entries(unpacked(entry, detokenizer), top).items()
         }
 
     return array(items(entry and position(entry) for entry in entries))
@@ -50,17 +54,17 @@ def hidden_states_json(output: CompletionOutput, body: GenerationBody) -> Any:
     return base64_json(npy_chunks(states)) if body.encoding_format == "base64" else tensor_json(states)
 
 
-class ChoicesReply(Reply[GenerationRequest]):
-    whole_object: str
+class ChoicesResponse(EngineResponse[GenerationRequest]):
+    response_object: str
     chunk_object: str
 
     def __init__(
-        self, service: Service, reply_id: str, body: GenerationBody, requests: list[GenerationRequest]
+        self, service: Service, response_id: str, body: GenerationBody, requests: list[GenerationRequest]
     ) -> None:
         super().__init__(service, requests, body.stream)
         self.fields = body
         self._envelope = {
-            "id": reply_id,
+            "id": response_id,
             "created": int(time.time()),
             "model": service.adapters.served_name(body.model),
         }
@@ -82,7 +86,7 @@ class ChoicesReply(Reply[GenerationRequest]):
         """`uses` is how often the reply repeats them."""
         top, scores, shared = self.fields.prompt_logprobs, request.prompt_logprobs, self._prompt_scores
         if top is not None and scores is not None and request not in shared:
-            shared[request] = Shared(scores_json(scores, self.detokenizer, top).pieces, uses)
+            shared[request] = Shared(logprobs_json(scores, self.detokenizer, top).pieces, uses)
         return {
             "prompt_logprobs": Deferred(shared[request]) if request in shared else None,
             "prompt_token_ids": request.prompt.token_ids if self.fields.return_token_ids else None,
@@ -91,10 +95,10 @@ class ChoicesReply(Reply[GenerationRequest]):
     def token_text(self, token: int, decoded: str | None) -> str:
         return f"token_id:{token}" if self._tokens_as_ids or decoded is None else decoded
 
-    def whole(self, results: list[RequestOutput]) -> Json:
+    def full_body(self, results: list[RequestOutput]) -> Json:
         choices = array(items(self._choice(at, output) for at, each in enumerate(results) for output in each.outputs))
         usage = self._usage(self.requests, sum(len(output.token_ids) for each in results for output in each.outputs))
-        return {**self._envelope, "object": self.whole_object, "choices": choices, "usage": usage}
+        return {**self._envelope, "object": self.response_object, "choices": choices, "usage": usage}
 
     def is_light(self, prompt_index: int, result: RequestOutput) -> bool:
         fields, first = self.fields, prompt_index * self.requests[prompt_index].params.n

@@ -17,7 +17,7 @@ POLICY = (
 HEADERS = {"Content-Security-Policy": POLICY, "X-Content-Type-Options": "nosniff", "Cache-Control": "no-cache"}
 
 
-def is_worth_logging(access: logging.LogRecord) -> bool:
+def should_log_access(access: logging.LogRecord) -> bool:
     """An open page reads the metrics every second, which would bury every other line."""
     match access.args:
         case (_, "GET", str(path), _, 200):

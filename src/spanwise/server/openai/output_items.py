@@ -1,4 +1,4 @@
-"""What /v1/responses and /v1/messages share: one answer, as a list of blocks that open, grow and close in turn."""
+"""What /v1/responses and /v1/messages share: one answer, as a list of items that open, grow and close in turn."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
@@ -6,19 +6,20 @@ from dataclasses import dataclass, field
 
 from spanwise.engine.generation_request import GenerationRequest
 from spanwise.outputs import CompletionOutput, RequestOutput
-from spanwise.replies.parser import AnswerParser
-from spanwise.replies.pieces import Kind, new_call_id
+from spanwise.replies.deltas import DeltaKind, new_call_id
+from spanwise.replies.parser import ReplyParser
 from spanwise.server.http.bodies import validated
-from spanwise.server.openai.schemas import ChatBody, TranslatedBody, TranslatedChat
-from spanwise.server.openai.turn import take_turn
-from spanwise.server.replies import Json, Reply
+from spanwise.server.http.json_writer import Json
+from spanwise.server.openai.chat_request import build_chat_request
+from spanwise.server.openai.protocol import ChatBody, TranslatedBody, TranslatedChat
+from spanwise.server.openai.serving_engine import EngineResponse
 from spanwise.server.service import Service
 from spanwise.utils import checks
 
 
 @dataclass
-class Block:
-    kind: Kind
+class OutputItem:
+    kind: DeltaKind
     index: int
     tool: str
     id: str = field(default_factory=new_call_id)
@@ -48,17 +49,17 @@ def _response_format(format_field: str, shape: Json | None) -> Json | None:
     return {"type": "json_schema", "json_schema": shape}
 
 
-class BlocksReply(Reply[GenerationRequest]):
+class OutputItemsResponse(EngineResponse[GenerationRequest]):
     closing = b""
 
-    def __init__(self, service: Service, reply_id: str, chat: ChatBody) -> None:
-        request, form = take_turn(service, reply_id, chat)
+    def __init__(self, service: Service, response_id: str, chat: ChatBody) -> None:
+        request, form = build_chat_request(service, response_id, chat)
         super().__init__(service, [request], chat.stream)
-        self.id, self.model = reply_id, service.adapters.served_name(chat.model)
-        self.blocks: list[Block] = []
+        self.id, self.model = response_id, service.adapters.served_name(chat.model)
+        self.items: list[OutputItem] = []
         self.ending: CompletionOutput | None = None
         self.prompt_tokens, self.cached_tokens, self.output_tokens = len(request.prompt), 0, 0
-        self._parser, self.has_begun = AnswerParser(form), False
+        self._parser, self.has_begun = ReplyParser(form), False
 
     @abstractmethod
     def summary(self) -> Json:
@@ -68,37 +69,37 @@ class BlocksReply(Reply[GenerationRequest]):
     def begun(self) -> Iterable[Json]: ...
 
     @abstractmethod
-    def opened(self, block: Block) -> Iterable[Json]: ...
+    def opened(self, item: OutputItem) -> Iterable[Json]: ...
 
     @abstractmethod
-    def grown(self, block: Block, text: str) -> Json: ...
+    def grown(self, item: OutputItem, text: str) -> Json: ...
 
     @abstractmethod
-    def closed(self, block: Block) -> Iterable[Json]: ...
+    def closed(self, item: OutputItem) -> Iterable[Json]: ...
 
     def frame(self, event: Json) -> Iterator[bytes]:
         yield f"event: {event['type']}\n".encode()
         yield from super().frame(event)
 
-    def whole(self, results: list[RequestOutput]) -> Json:
+    def full_body(self, results: list[RequestOutput]) -> Json:
         list(self.events(0, results[0]))
         return self.summary()
 
     def events(self, prompt_index: int, result: RequestOutput) -> Iterator[Json]:
-        (output,), blocks = result.outputs, self.blocks
+        (output,), items = result.outputs, self.items
         if not self.has_begun:
             self.has_begun = True
             self.cached_tokens = result.num_cached_tokens if self.service.args.enable_prompt_tokens_details else 0
             yield from self.begun()
         self.output_tokens += len(output.token_ids)
         for kind, text in self._parser.feed(output.text, output.finished()):
-            if kind == "call" or (kind != "arguments" and (not blocks or blocks[-1].kind != kind)):
-                yield from self.closed(blocks[-1]) if blocks else ()
-                blocks.append(Block(kind, len(blocks), text if kind == "call" else ""))
-                yield from self.opened(blocks[-1])
+            if kind == "call" or (kind != "arguments" and (not items or items[-1].kind != kind)):
+                yield from self.closed(items[-1]) if items else ()
+                items.append(OutputItem(kind, len(items), text if kind == "call" else ""))
+                yield from self.opened(items[-1])
             if kind != "call":
-                blocks[-1].parts.append(text)
-                yield self.grown(blocks[-1], text)
+                items[-1].parts.append(text)
+                yield self.grown(items[-1], text)
         if output.finished():
             self.ending = output
-            yield from self.closed(blocks[-1]) if blocks else ()
+            yield from self.closed(items[-1]) if items else ()

@@ -13,38 +13,17 @@ from spanwise.engine.output_stream import OutputStream
 from spanwise.engine.request import Request
 from spanwise.outputs import RequestOutput
 from spanwise.server.http.errors import ApiError
-from spanwise.server.http.json_writer import PIECE, gathered, json_pieces
+from spanwise.server.http.json_writer import Json, json_pieces
+from spanwise.server.http.responses import PiecesResponse, send_pieces
 from spanwise.server.service import Service
 from spanwise.utils.logs import logger
 
-Json = dict[str, Any]
 R = TypeVar("R", bound=Request)
 
 LIGHT_TOKENS = 32  # an output of no more is written on the event loop, which is quicker than a thread
 
 
-class PiecesResponse(Response):
-    """A body that is made on other threads, no faster than its client reads it."""
-
-    def __init__(
-        self, pieces: Iterator[bytes], media_type: str = "application/json", headers: dict[str, str] | None = None
-    ) -> None:
-        """It makes the first chunk at once, so it belongs off the event loop."""
-        super().__init__(gathered(pieces), headers=headers, media_type=media_type)
-        self._rest = pieces if len(self.body) >= PIECE else None
-        if self._rest is not None:
-            del self.headers["content-length"]
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._rest is None:
-            return await super().__call__(scope, receive, send)
-        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        await send({"type": "http.response.body", "body": self.body, "more_body": True})
-        await _send_pieces(self._rest, send)
-        await send({"type": "http.response.body"})
-
-
-class Reply(Response, ABC, Generic[R]):
+class EngineResponse(Response, ABC, Generic[R]):
     """A route's format. Nothing is queued until it is sent, so nothing can be left running."""
 
     stream_type = b"text/event-stream; charset=utf-8"
@@ -56,11 +35,11 @@ class Reply(Response, ABC, Generic[R]):
         self._index_of = {request.id: index for index, request in enumerate(requests)}
 
     @abstractmethod
-    def whole(self, results: list[Any]) -> Json:
+    def full_body(self, results: list[Any]) -> Json:
         """The reply, in which large parts are `Deferred`."""
 
     def respond(self, results: list[Any]) -> Response:
-        return PiecesResponse(json_pieces(self.whole(results)))
+        return PiecesResponse(json_pieces(self.full_body(results)))
 
     def events(self, prompt_index: int, result: RequestOutput) -> Iterable[Json]:
         return ()
@@ -83,7 +62,7 @@ class Reply(Response, ABC, Generic[R]):
         return sum(len(output.token_ids) or 1 for output in result.outputs) <= LIGHT_TOKENS
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self.service.place_in_queue(len(self.requests)), self.service.llm.submit(self.requests) as outputs:
+        with self.service.admitted(len(self.requests)), self.service.llm.submit(self.requests) as outputs:
             if self._streams:
                 return await self._send_stream(outputs, send)
             results = {result.request_id: self._checked(result) async for result in outputs}
@@ -106,7 +85,7 @@ class Reply(Response, ABC, Generic[R]):
 
     async def _send_events(self, events: Iterable[Json], send: Send, is_light: bool) -> None:
         if events:
-            await _send_pieces((piece for event in events for piece in self.frame(event)), send, is_light)
+            await send_pieces((piece for event in events for piece in self.frame(event)), send, is_light)
 
     def _checked(self, result: Any) -> Any:
         request = self.requests[self._index_of[result.request_id]]
@@ -121,11 +100,3 @@ class Reply(Response, ABC, Generic[R]):
             if output.finish_reason == "error":  # its own processors or masks did it, so the server is not at fault
                 raise ApiError(400, f"The request failed while it ran: {output.stop_reason}")
         return result
-
-
-async def _send_pieces(pieces: Iterator[bytes], send: Send, is_light: bool = False) -> None:
-    while chunk := gathered(pieces) if is_light else await asyncio.to_thread(gathered, pieces):
-        await send({"type": "http.response.body", "body": chunk, "more_body": True})
-        if len(chunk) < PIECE:
-            return
-        is_light = False

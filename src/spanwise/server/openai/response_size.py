@@ -8,7 +8,7 @@ from spanwise.engine.request import PoolingRequest
 from spanwise.readouts.pooling import Pooling
 from spanwise.readouts.sampling import FORKS_A_STEP, Sampler
 from spanwise.server.http import limits
-from spanwise.server.openai.schemas import GenerationBody
+from spanwise.server.openai.protocol import GenerationBody
 from spanwise.utils import preparation
 
 # Bytes of memory.
@@ -39,7 +39,7 @@ class _Size:
         preparation.hold(self.memory.total(), self.memory.most_common(1)[0][0])
 
 
-def claim_generated(
+def claim_generation_memory(
     requests: list[GenerationRequest], body: GenerationBody, hidden_size: int, slots: int, max_text: int
 ) -> None:
     """As if every choice ran to its `max_tokens`. `slots` is how many sequences run at once."""
@@ -72,7 +72,7 @@ def claim_generated(
     size.claim(max_text)
 
 
-def claim_pooled(requests: list[PoolingRequest]) -> None:
+def claim_pooling_memory(requests: list[PoolingRequest]) -> None:
     sizes = [_pooled_values(request) for request in requests]
     if sum(sizes) > limits.MAX_HIDDEN_VALUES:
         message = f"The reply would hold over {limits.MAX_HIDDEN_VALUES} numbers: send less input."

@@ -8,25 +8,25 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from spanwise.replies.cursor import ANYTHING, SPACE, Cursor, Reading
-from spanwise.replies.pieces import Collector
+from spanwise.replies.cursor import ANYTHING, SPACE, Cursor, Parse
+from spanwise.replies.deltas import DeltaCollector
 
-Reader = Callable[[Cursor, Collector], Reading[None]]
+ParseFunction = Callable[[Cursor, DeltaCollector], Parse[None]]
 NAME, BEFORE_BRACE = re.compile(r"[\w.:/-]*"), re.compile("[^{]*")
 
 
-def read_content(text: Cursor, out: Collector) -> Reading[None]:
+def parse_content(text: Cursor, out: DeltaCollector) -> Parse[None]:
     yield from text.pass_on(ANYTHING, out.content)
 
 
-def read_hermes(text: Cursor, out: Collector) -> Reading[None]:
+def parse_hermes(text: Cursor, out: DeltaCollector) -> Parse[None]:
     """<tool_call>{"name": ..., "arguments": ...}</tool_call>, anywhere."""
     while opening := (yield from text.until("<tool_call>", out.content)):
         body = (yield from text.json()) + (yield from text.run(SPACE))
         out.calls_or_content(opening + body + (yield from text.take("</tool_call>")), body)
 
 
-def read_llama(text: Cursor, out: Collector) -> Reading[None]:
+def parse_llama3_json(text: Cursor, out: DeltaCollector) -> Parse[None]:
     """{"name": ..., "parameters": ...}, at the start or after <|python_tag|>, with semicolons between several."""
     opening = ""
     while True:
@@ -38,7 +38,7 @@ def read_llama(text: Cursor, out: Collector) -> Reading[None]:
             return
 
 
-def read_mistral(text: Cursor, out: Collector) -> Reading[None]:
+def parse_mistral(text: Cursor, out: DeltaCollector) -> Parse[None]:
     """[TOOL_CALLS] before an array of calls, or in newer models before each name[CALL_ID]id[ARGS]{...}."""
     while opening := (yield from text.until("[TOOL_CALLS]", out.content)):
         opening += yield from text.run(SPACE)
@@ -49,31 +49,31 @@ def read_mistral(text: Cursor, out: Collector) -> Reading[None]:
         out.calls_or_content(opening + body, body, name)
 
 
-def read_named(name: str, text: Cursor, out: Collector) -> Reading[None]:
+def parse_named_call(name: str, text: Cursor, out: DeltaCollector) -> Parse[None]:
     """The arguments alone."""
     space = yield from text.run(SPACE)
     if (yield from text.peek()) != "{":
         out.content(space)
-        return (yield from read_content(text, out))
+        return (yield from parse_content(text, out))
     out.call(name)
     yield from text.pass_json(out.arguments)
 
 
-def read_required(text: Cursor, out: Collector) -> Reading[None]:
+def parse_required_calls(text: Cursor, out: DeltaCollector) -> Parse[None]:
     """[{"name": ..., "arguments": ...}, ...], with the keys in that order."""
     while True:
         gap = yield from text.run(BEFORE_BRACE)
         head = (yield from text.take("{")) + (yield from text.run(BEFORE_BRACE))
         if not (yield from text.peek()) or len(quoted := head.split('"')) != 7:
             out.content(head if out.calls else gap + head)  # cut off before its arguments
-            return (yield from read_content(text, out))
+            return (yield from parse_content(text, out))
         out.call(quoted[3])
         yield from text.pass_json(out.arguments)
 
 
-class CallFormat(NamedTuple):
-    read: Reader
-    sign: str
+class ToolParser(NamedTuple):
+    parse: ParseFunction
+    template_pattern: str
     """A pattern that finds it in a chat template."""
     markers: tuple[str, ...]
     """The first opens a call."""
@@ -83,17 +83,21 @@ class CallFormat(NamedTuple):
     arguments_key: str = "arguments"
 
 
-FORMATS = {
+TOOL_PARSERS = {
     # Other families put XML between Hermes' tags.
-    "hermes": CallFormat(
-        read_hermes, r"(?s)\A(?!.*<(function=|arg_key>)).*<tool_call>", ("<tool_call>", "</tool_call>"), "</tool_call>"
+    "hermes": ToolParser(
+        parse_hermes, r"(?s)\A(?!.*<(function=|arg_key>)).*<tool_call>", ("<tool_call>", "</tool_call>"), "</tool_call>"
     ),
-    "mistral": CallFormat(read_mistral, r"\[TOOL_CALLS\]", ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"), in_array=True),
-    "llama3_json": CallFormat(
-        read_llama, r"<\|python_tag\|>|ipython", ("<|python_tag|>",), needs_opening=False, arguments_key="parameters"
+    "mistral": ToolParser(parse_mistral, r"\[TOOL_CALLS\]", ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"), in_array=True),
+    "llama3_json": ToolParser(
+        parse_llama3_json,
+        r"<\|python_tag\|>|ipython",
+        ("<|python_tag|>",),
+        needs_opening=False,
+        arguments_key="parameters",
     ),
 }
 
 
-def format_of(template: str) -> CallFormat | None:
-    return next((form for form in FORMATS.values() if re.search(form.sign, template)), None)
+def detect_tool_parser(template: str) -> ToolParser | None:
+    return next((parser for parser in TOOL_PARSERS.values() if re.search(parser.template_pattern, template)), None)

@@ -4,10 +4,10 @@ import itertools
 import time
 from collections.abc import Iterator
 
-from spanwise.server.blocks import Block, BlocksReply
 from spanwise.server.http.errors import ApiError
-from spanwise.server.openai.responses.body import ResponsesBody, translated
-from spanwise.server.replies import Json
+from spanwise.server.http.json_writer import Json
+from spanwise.server.openai.output_items import OutputItem, OutputItemsResponse
+from spanwise.server.openai.responses.protocol import ResponsesBody, to_chat_body
 from spanwise.server.service import Service
 
 ID_PREFIXES = {"reasoning": "rs_", "content": "msg_", "call": "fc_"}
@@ -15,12 +15,12 @@ EVENTS = {"reasoning": "reasoning_text", "content": "output_text", "call": "func
 ECHOED = {"instructions", "max_output_tokens", "tools", "tool_choice", "parallel_tool_calls", "truncation", "metadata"}
 
 
-class ResponsesReply(BlocksReply):
-    def __init__(self, service: Service, reply_id: str, body: ResponsesBody) -> None:
-        super().__init__(service, reply_id, translated(body, service.parser.max_model_len))
+class ResponsesResponse(OutputItemsResponse):
+    def __init__(self, service: Service, response_id: str, body: ResponsesBody) -> None:
+        super().__init__(service, response_id, to_chat_body(body, service.parser.max_model_len))
         params, self._numbers = self.requests[0].params, itertools.count()
         self._envelope = {
-            **{"id": reply_id, "object": "response", "created_at": int(time.time()), "model": self.model},
+            **{"id": response_id, "object": "response", "created_at": int(time.time()), "model": self.model},
             **{name: getattr(body, name) for name in sorted(ECHOED)},
             **{"temperature": params.temperature, "top_p": params.top_p, "store": False, "error": None},
             "text": {"format": body.text.format or {"type": "text"}},
@@ -32,7 +32,7 @@ class ResponsesReply(BlocksReply):
         return self._envelope | {
             "status": status,
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
-            "output": [self._item(block) for block in self.blocks],
+            "output": [self._item_json(item) for item in self.items],
             "usage": self.ending and self._usage(),
         }
 
@@ -42,22 +42,24 @@ class ResponsesReply(BlocksReply):
     def begun(self) -> Iterator[Json]:
         return ({"type": f"response.{name}", "response": self.summary()} for name in ("created", "in_progress"))
 
-    def opened(self, block: Block) -> Iterator[Json]:
-        item: Json = self._item(block) | {"status": "in_progress"} | ({} if block.kind == "call" else {"content": []})
-        yield {"type": "response.output_item.added", "output_index": block.index, "item": item}
-        if block.kind != "call":
-            yield self._event(block, "content_part.added", part=_part(block))
+    def opened(self, item: OutputItem) -> Iterator[Json]:
+        fields: Json = (
+            self._item_json(item) | {"status": "in_progress"} | ({} if item.kind == "call" else {"content": []})
+        )
+        yield {"type": "response.output_item.added", "output_index": item.index, "item": fields}
+        if item.kind != "call":
+            yield self._event(item, "content_part.added", part=_part(item))
 
-    def grown(self, block: Block, text: str) -> Json:
-        return self._event(block, f"{EVENTS[block.kind]}.delta", delta=text)
+    def grown(self, item: OutputItem, text: str) -> Json:
+        return self._event(item, f"{EVENTS[item.kind]}.delta", delta=text)
 
-    def closed(self, block: Block) -> Iterator[Json]:
-        if block.kind == "call":
-            yield self._event(block, "function_call_arguments.done", name=block.tool, arguments=block.text)
+    def closed(self, item: OutputItem) -> Iterator[Json]:
+        if item.kind == "call":
+            yield self._event(item, "function_call_arguments.done", name=item.tool, arguments=item.text)
         else:
-            yield self._event(block, f"{EVENTS[block.kind]}.done", text=block.text)
-            yield self._event(block, "content_part.done", part=_part(block))
-        yield {"type": "response.output_item.done", "output_index": block.index, "item": self._item(block)}
+            yield self._event(item, f"{EVENTS[item.kind]}.done", text=item.text)
+            yield self._event(item, "content_part.done", part=_part(item))
+        yield {"type": "response.output_item.done", "output_index": item.index, "item": self._item_json(item)}
 
     def last_events(self) -> Iterator[Json]:
         yield {"type": f"response.{self._status()}", "response": self.summary()}
@@ -73,26 +75,26 @@ class ResponsesReply(BlocksReply):
             return "in_progress"
         return "completed" if self.ending.finish_reason == "stop" else "incomplete"
 
-    def _item(self, block: Block) -> Json:
-        status = self._status() if self.ending and block is self.blocks[-1] else "completed"
-        item = {"id": _item_id(block), "status": status}
-        if block.kind == "call":
-            return item | {"type": "function_call", "call_id": block.id, "name": block.tool, "arguments": block.text}
+    def _item_json(self, item: OutputItem) -> Json:
+        status = self._status() if self.ending and item is self.items[-1] else "completed"
+        common = {"id": _item_id(item), "status": status}
+        if item.kind == "call":
+            return common | {"type": "function_call", "call_id": item.id, "name": item.tool, "arguments": item.text}
         own: Json = {"type": "reasoning", "summary": []}
         return (
-            item
-            | (own if block.kind == "reasoning" else {"type": "message", "role": "assistant"})
-            | {"content": [_part(block)]}
+            common
+            | (own if item.kind == "reasoning" else {"type": "message", "role": "assistant"})
+            | {"content": [_part(item)]}
         )
 
-    def _event(self, block: Block, name: str, /, **fields: object) -> Json:
-        event = {"type": f"response.{name}", "item_id": _item_id(block), "output_index": block.index, **fields}
-        if block.kind != "call":
+    def _event(self, item: OutputItem, name: str, /, **fields: object) -> Json:
+        event = {"type": f"response.{name}", "item_id": _item_id(item), "output_index": item.index, **fields}
+        if item.kind != "call":
             event["content_index"] = 0
         return event | {"logprobs": []} if name.startswith("output_text") else event
 
     def _usage(self) -> Json:
-        thought = "".join(block.text for block in self.blocks if block.kind == "reasoning")
+        thought = "".join(item.text for item in self.items if item.kind == "reasoning")
         thought_ids = self.service.parser.require_tokenizer("input").encode(thought, add_special_tokens=False)
         return {
             "input_tokens": self.prompt_tokens,
@@ -103,10 +105,10 @@ class ResponsesReply(BlocksReply):
         }
 
 
-def _item_id(block: Block) -> str:
-    return ID_PREFIXES[block.kind] + block.id
+def _item_id(item: OutputItem) -> str:
+    return ID_PREFIXES[item.kind] + item.id
 
 
-def _part(block: Block) -> Json:
-    part = {"type": EVENTS[block.kind], "text": block.text}
-    return part | {"annotations": []} if block.kind == "content" else part
+def _part(item: OutputItem) -> Json:
+    part = {"type": EVENTS[item.kind], "text": item.text}
+    return part | {"annotations": []} if item.kind == "content" else part

@@ -9,39 +9,45 @@ from spanwise.engine.generation_request import GenerationRequest
 from spanwise.prompts.chat.conversation import Conversation
 from spanwise.prompts.chat.tool_messages import normalised, shows_tools
 from spanwise.replies import grammars
-from spanwise.replies.formats import FORMATS, CallFormat, Reader, format_of, read_named, read_required
-from spanwise.replies.parser import END_THINK, THINK, AnswerForm, Thinking
-from spanwise.server.openai.constraints import Constraint, constraint_of, format_field_of, naming
-from spanwise.server.openai.schemas import ChatBody
-from spanwise.server.openai.tools import Offer, offer_of
+from spanwise.replies.constraints import Constraint, ToolSet
+from spanwise.replies.parser import ReplyFormat
+from spanwise.replies.reasoning_parser import END_THINK, THINK, ReasoningParser, Thinking
+from spanwise.replies.tool_parsers import (
+    TOOL_PARSERS,
+    ParseFunction,
+    ToolParser,
+    detect_tool_parser,
+    parse_named_call,
+    parse_required_calls,
+)
+from spanwise.server.openai.protocol import ChatBody
+from spanwise.server.openai.request_builder import conversation_of, generation_requests
+from spanwise.server.openai.response_format import blaming, constraint_of, format_field_of
+from spanwise.server.openai.tool_choice import tool_set_of
 from spanwise.server.service import Service
 from spanwise.structured_outputs import checked_structure
 from spanwise.utils import checks
 
 
-class Turn(NamedTuple):
-    request: GenerationRequest
-    form: AnswerForm
-
-
-class StepPlan(NamedTuple):
+class ChatPlan(NamedTuple):
     conversation: Conversation
-    form: AnswerForm
+    form: ReplyFormat
     constraint: Constraint | None
     markers: tuple[str, ...]
     """What the parser must see, even where the tokenizer counts it as a special token."""
 
 
-def take_turn(service: Service, reply_id: str, body: ChatBody) -> Turn:
+def build_chat_request(service: Service, response_id: str, body: ChatBody) -> tuple[GenerationRequest, ReplyFormat]:
     if body.prompt_embeds is not None:
         raise unsupported("prompt_embeds", 'send them in a message, as {"type": "prompt_embeds", "data": ...}')
     if body.top_logprobs and not body.logprobs:
         raise InvalidInputError("top_logprobs needs logprobs to be true.", "top_logprobs")
     service.input_processor.top_count("top_logprobs", checks.integer("top_logprobs", body.top_logprobs, -1))
     checks.optional_integer("max_completion_tokens", body.max_completion_tokens, 0, service.parser.max_model_len)
-    conversation, form, constraint, markers = plan_turn(service, body)
-    (request,) = service.generation_requests(
-        reply_id,
+    conversation, form, constraint, markers = plan_chat(service, body)
+    (request,) = generation_requests(
+        service,
+        response_id,
         [{"prompt": conversation}],
         body,
         constraint,
@@ -50,63 +56,68 @@ def take_turn(service: Service, reply_id: str, body: ChatBody) -> Turn:
         logprobs=body.top_logprobs if body.logprobs else None,
         prompt_logprobs=body.prompt_logprobs,
     )
-    return Turn(request, form)
+    return request, form
 
 
-def plan_turn(service: Service, body: ChatBody) -> StepPlan:
+def plan_chat(service: Service, body: ChatBody) -> ChatPlan:
     tokenizer = service.parser.require_tokenizer("messages")
-    offer, constraint, conversation = offer_of(body), constraint_of(body), service.conversation(body.messages, body)
+    tool_set, constraint, conversation = (
+        tool_set_of(body),
+        constraint_of(body),
+        conversation_of(service, body.messages, body),
+    )
     conversation.checked_length(tokenizer)  # before a grammar is written from its tools
     template = conversation.template(tokenizer)
-    form, markers = AnswerForm(shows_reasoning=body.include_reasoning), tuple[str, ...]()
-    if offer is None:
+    form, markers = ReplyFormat(), tuple[str, ...]()
+    if tool_set is None:
         conversation = conversation if shows_tools(template) else replace(conversation, tools=None)
     else:
-        read: Reader
-        if offer.choice == "auto":
-            call_format = _call_format(service, template)
-            conversation = replace(conversation, spells_tools=call_format is None)
-            call_format = call_format or FORMATS["hermes"]
-            read, markers = call_format.read, call_format.markers
-            constraint = grammars.optional_calls(offer, call_format, constraint, tokenizer)
+        parse: ParseFunction
+        if tool_set.choice == "auto":
+            tool_parser = _tool_parser(service, template)
+            conversation = replace(conversation, tools_as_text=tool_parser is None)
+            tool_parser = tool_parser or TOOL_PARSERS["hermes"]
+            parse, markers = tool_parser.parse, tool_parser.markers
+            constraint = grammars.optional_calls(tool_set, tool_parser, constraint, tokenizer)
         else:
-            read, constraint = _forced(service, offer, constraint, format_field_of(body))
-        form = replace(form, read=read, tools=offer.schemas.keys(), parallel=offer.parallel)
+            parse, constraint = _forced(service, tool_set, constraint, format_field_of(body))
+        form = replace(form, parse=parse, tools=tool_set.schemas.keys(), parallel=tool_set.parallel)
 
     thinking, is_expected = _thinking(service, conversation, template)
     if constraint is not None and "after" not in constraint.options:
         if thinking == "possible":  # a grammar waits for reasoning to end, so it must know whether there will be any
             thinking = "begun" if is_expected else "never"
-            conversation = replace(conversation, answer_opening=f"{THINK}\n" if is_expected else "")
+            conversation = replace(conversation, reply_prefix=f"{THINK}\n" if is_expected else "")
         if thinking == "begun":
             constraint = constraint._replace(options=constraint.options | {"after": END_THINK})
     markers += () if thinking == "never" else (THINK, END_THINK)
-    return StepPlan(conversation, replace(form, thinking=thinking), constraint, markers)
+    form = replace(form, reasoning_parser=ReasoningParser(thinking, body.include_reasoning))
+    return ChatPlan(conversation, form, constraint, markers)
 
 
-def _call_format(service: Service, template: str) -> CallFormat | None:
+def _tool_parser(service: Service, template: str) -> ToolParser | None:
     args = service.args
     if not args.enable_auto_tool_choice:
         message = 'tool_choice "auto" is turned off on this server: send "none", "required" or a function.'
         raise InvalidInputError(message, "tool_choice")
     if args.tool_call_parser:
-        return FORMATS[args.tool_call_parser]
-    return format_of(template) if shows_tools(template) else None
+        return TOOL_PARSERS[args.tool_call_parser]
+    return detect_tool_parser(template) if shows_tools(template) else None
 
 
 def _forced(
-    service: Service, offer: Offer, constraint: Constraint | None, format_field: str
-) -> tuple[Reader, Constraint]:
+    service: Service, tool_set: ToolSet, constraint: Constraint | None, format_field: str
+) -> tuple[ParseFunction, Constraint]:
     if constraint is not None:
         if constraint.field != format_field:
             message = f"{constraint.field} cannot shape a call that tool_choice forces: use the tool's parameters."
             raise InvalidInputError(message, constraint.field)
-        with naming(constraint):  # it shapes only content, of which there will be none, but a bad one is refused
+        with blaming(constraint):  # it shapes only content, of which there will be none, but a bad one is refused
             service.input_processor.grammars().compile(checked_structure("structured_outputs", constraint.options))
-    if offer.choice == "required":
-        return read_required, grammars.required_calls(offer)
-    (name,) = offer.schemas
-    return partial(read_named, name), grammars.named_call(offer, name)
+    if tool_set.choice == "required":
+        return parse_required_calls, grammars.required_calls(tool_set)
+    (name,) = tool_set.schemas
+    return partial(parse_named_call, name), grammars.named_call(tool_set, name)
 
 
 def _thinking(service: Service, conversation: Conversation, template: str) -> tuple[Thinking, bool]:

@@ -2,23 +2,17 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from spanwise.core.errors import InvalidInputError
-from spanwise.server.openai.schemas import GenerationBody, TranslatedChat
+from spanwise.replies.constraints import Constraint
+from spanwise.server.openai.protocol import GenerationBody, TranslatedChat
 from spanwise.structured_outputs import KINDS
 from spanwise.utils import checks
 
-OLDER_FIELDS = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")} | {
+DEPRECATED_FIELDS = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")} | {
     "structural_tag": "structural_tag"
 }
-
-
-class Constraint(NamedTuple):
-    field: str
-    """Where the request asked for it, which errors name."""
-    options: dict[str, Any]
-    """The keywords of `StructuredOutputsParams`."""
 
 
 def format_field_of(body: GenerationBody) -> str:
@@ -26,7 +20,7 @@ def format_field_of(body: GenerationBody) -> str:
 
 
 def constraint_of(body: GenerationBody) -> Constraint | None:
-    asked = {field: {kind: getattr(body, field)} for field, kind in OLDER_FIELDS.items()}
+    asked = {field: {kind: getattr(body, field)} for field, kind in DEPRECATED_FIELDS.items()}
     asked["structured_outputs"] = body.structured_outputs or {}
     asked[format_field_of(body)] = _options(body.response_format)
     asked["guided_whitespace_pattern"] = {"whitespace_pattern": body.guided_whitespace_pattern}
@@ -50,7 +44,7 @@ def constraint_of(body: GenerationBody) -> Constraint | None:
 
 
 @contextlib.contextmanager
-def naming(constraint: Constraint | None) -> Iterator[None]:
+def blaming(constraint: Constraint | None) -> Iterator[None]:
     """Gives an error in the grammar the name of the field that the client sent."""
     try:
         yield

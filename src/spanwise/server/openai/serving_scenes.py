@@ -23,8 +23,8 @@ from spanwise.prompts.media.base64_text import decode_base64
 from spanwise.prompts.media.sources import confined, read_url
 from spanwise.server.http import limits
 from spanwise.server.http.json_writer import PIECE, base64_json, json_pieces
-from spanwise.server.openai.schemas import SceneData
-from spanwise.server.replies import PiecesResponse
+from spanwise.server.http.responses import PiecesResponse
+from spanwise.server.openai.protocol import SceneData
 from spanwise.server.service import Service
 from spanwise.utils import preparation
 
@@ -33,15 +33,15 @@ T = TypeVar("T")
 _THREADS = ThreadPoolExecutor(4, "spanwise-scenes")  # their own, as one call may read a whole scene
 
 
-class SceneReply(Response):
+class SceneResponse(Response):
     def __init__(
-        self, service: Service, reply_id: str, data: SceneData, priority: int, adapter: LoRARequest | None
+        self, service: Service, response_id: str, data: SceneData, priority: int, adapter: LoRARequest | None
     ) -> None:
         super().__init__()
         require_extra()
         from spanwise.geo.job import Job
 
-        self._service, self._id, self._data, self._priority = service, reply_id, data, priority
+        self._service, self._id, self._data, self._priority = service, response_id, data, priority
         self._adapter, self._folder = adapter, None
         if data.out_data_format == "path":
             allowed = service.args.allowed_output_path
@@ -87,7 +87,7 @@ class SceneReply(Response):
 
     async def _segment(self) -> None:
         service, job = self._service, self._job
-        with service.place_in_queue(1), contextlib.closing(job):
+        with service.admitted(1), contextlib.closing(job):
             await _in_thread(job.open)
             while prompts := await _in_thread(job.next_prompts):
                 await self._run(prompts)

@@ -10,11 +10,11 @@ from pydantic_core import from_json
 
 from spanwise.prompts.chat.tool_messages import ID_LENGTH
 
-Kind = Literal["reasoning", "content", "call", "arguments"]
+DeltaKind = Literal["reasoning", "content", "call", "arguments"]
 
 
-class Piece(NamedTuple):
-    kind: Kind
+class Delta(NamedTuple):
+    kind: DeltaKind
     text: str
     """Of a call, the tool's name. Its arguments follow in pieces of their own."""
 
@@ -23,11 +23,11 @@ def new_call_id() -> str:
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(ID_LENGTH))
 
 
-class Collector:
+class DeltaCollector:
     """Drops the whitespace that only sets reasoning and calls off from the content."""
 
     def __init__(self, tools: Collection[str], parallel: bool) -> None:
-        self.pieces: list[Piece] = []
+        self.deltas: list[Delta] = []
         self.calls = 0
         self._tools, self._parallel = tools, parallel
         self._spaces: list[str] = []  # held until what follows them is known
@@ -44,13 +44,13 @@ class Collector:
             self._add_text("content", text, holds_spaces=bool(self._tools))
 
     def call(self, name: str) -> None:
-        self.pieces.append(Piece("call", name))
+        self.deltas.append(Delta("call", name))
         self.calls += 1
         self._follows_marker = True
 
     def arguments(self, text: str) -> None:
         if text:
-            self.pieces.append(Piece("arguments", text))
+            self.deltas.append(Delta("arguments", text))
 
     def calls_or_content(self, written: str, body: str, name: str = "") -> bool:
         """Takes `body` as JSON for calls, or for the arguments of `name`. If it is not, all `written` is content."""
@@ -70,17 +70,17 @@ class Collector:
 
     def end(self) -> None:
         if not self.calls and (spaces := "".join(self._spaces)):
-            self.pieces.append(Piece("content", spaces))
+            self.deltas.append(Delta("content", spaces))
 
     @property
     def _is_full(self) -> bool:
         return self.calls > 0 and not self._parallel
 
-    def _add_text(self, kind: Kind, text: str, holds_spaces: bool) -> None:
+    def _add_text(self, kind: DeltaKind, text: str, holds_spaces: bool) -> None:
         if self._follows_marker and not self._has_text:
             text, self._spaces = text.lstrip(), []
         if kept := text.rstrip() if holds_spaces else text:
-            self.pieces.append(Piece(kind, "".join(self._spaces) + kept))
+            self.deltas.append(Delta(kind, "".join(self._spaces) + kept))
             self._spaces, self._has_text = [], True
         self._spaces.append(text[len(kept) :])
 

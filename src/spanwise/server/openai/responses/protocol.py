@@ -5,9 +5,9 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from spanwise.core.errors import unsupported
-from spanwise.server.blocks import as_chat
-from spanwise.server.openai.schemas import ChatBody, Items, Messages, TranslatedBody
-from spanwise.server.replies import Json
+from spanwise.server.http.json_writer import Json
+from spanwise.server.openai.output_items import as_chat
+from spanwise.server.openai.protocol import ChatBody, Items, Messages, TranslatedBody
 from spanwise.utils import checks
 
 STATELESS = "this server stores nothing, so send the whole conversation in input"
@@ -43,7 +43,7 @@ class ResponsesBody(TranslatedBody):
     context_management: Any = Field(None, description="Refused: nothing is stored.")
 
 
-def translated(body: ResponsesBody, max_model_len: int) -> ChatBody:
+def to_chat_body(body: ResponsesBody, max_model_len: int) -> ChatBody:
     for name in NEEDS_STORAGE:
         if getattr(body, name):
             raise unsupported(

@@ -6,9 +6,9 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, SkipValidation
 
 from spanwise.core.errors import unsupported
-from spanwise.server.blocks import as_chat
-from spanwise.server.openai.schemas import ChatBody, Items, Messages, TranslatedBody
-from spanwise.server.replies import Json
+from spanwise.server.http.json_writer import Json
+from spanwise.server.openai.output_items import as_chat
+from spanwise.server.openai.protocol import ChatBody, Items, Messages, TranslatedBody
 from spanwise.utils import checks
 
 
@@ -45,7 +45,7 @@ class MessagesBody(CountTokensBody):
     stop_sequences: Items[str] | None = None
 
 
-def translated(body: CountTokensBody, **fields: object) -> ChatBody:
+def to_chat_body(body: CountTokensBody, **fields: object) -> ChatBody:
     for name in ("container", "mcp_servers"):
         if getattr(body, name):
             raise unsupported(name, "this server stores nothing and runs no tools, so run them in the client")

@@ -13,11 +13,11 @@ from spanwise.outputs import CompletionOutput, Logprob
 from spanwise.prompts.media.wire import decode_tensor, split_tensors
 from spanwise.prompts.parser import split_prompts
 from spanwise.server.http import limits
-from spanwise.server.http.json_writer import Shared, array, items, scalar_items
-from spanwise.server.openai.choices import ChoicesReply, finite, narrowed, unpacked
-from spanwise.server.openai.constraints import constraint_of
-from spanwise.server.openai.schemas import CompletionBody
-from spanwise.server.replies import Json
+from spanwise.server.http.json_writer import Json, Shared, array, items, scalar_items
+from spanwise.server.openai.choices import ChoicesResponse, clamped_logprob, top_entries, unpacked
+from spanwise.server.openai.protocol import CompletionBody
+from spanwise.server.openai.request_builder import generation_requests
+from spanwise.server.openai.response_format import constraint_of
 from spanwise.server.service import Service
 from spanwise.utils import checks
 
@@ -54,11 +54,12 @@ def echo_text(service: Service, prompt: Prompt) -> str:
     return service.parser.tokenizer.decode(prompt.token_ids) if service.parser.tokenizer else ""
 
 
-def complete(service: Service, reply_id: str, body: CompletionBody) -> "CompletionReply":
+def complete(service: Service, response_id: str, body: CompletionBody) -> "CompletionResponse":
     checks.optional_integer("prompt_logprobs", body.prompt_logprobs, -1)
     tops = [top for top in (body.prompt_logprobs, body.logprobs if body.echo else None) if top is not None]
-    requests = service.generation_requests(
-        reply_id,
+    requests = generation_requests(
+        service,
+        response_id,
         prompts_of(service, "prompt", body.prompt, body.prompt_embeds),
         body,
         constraint_of(body),
@@ -66,7 +67,7 @@ def complete(service: Service, reply_id: str, body: CompletionBody) -> "Completi
         logprobs=body.logprobs,
         prompt_logprobs=-1 if -1 in tops else max(tops, default=None),
     )
-    return CompletionReply(service, reply_id, body, requests)
+    return CompletionResponse(service, response_id, body, requests)
 
 
 class _Echo(NamedTuple):
@@ -78,14 +79,14 @@ class _Echo(NamedTuple):
     """Of its tokens' text."""
 
 
-class CompletionReply(ChoicesReply):
-    whole_object = chunk_object = "text_completion"
+class CompletionResponse(ChoicesResponse):
+    response_object = chunk_object = "text_completion"
     fields: CompletionBody
 
     def __init__(
-        self, service: Service, reply_id: str, body: CompletionBody, requests: list[GenerationRequest]
+        self, service: Service, response_id: str, body: CompletionBody, requests: list[GenerationRequest]
     ) -> None:
-        super().__init__(service, reply_id, body, requests)
+        super().__init__(service, response_id, body, requests)
         self._offsets: dict[int, int] = {}
         self._echoes: dict[GenerationRequest, _Echo] = {}
 
@@ -120,10 +121,10 @@ class CompletionReply(ChoicesReply):
         """These positions' items of each list in `logprobs`, and the offset at which their text ends."""
         tokens = list(map(self.token_text, ids, texts))
         *offsets, end = accumulate(map(len, tokens), initial=start)
-        tops = (entry and self._by_text(narrowed(unpacked(entry, self.detokenizer), top)) for entry in entries)
+        tops = (entry and self._by_text(top_entries(unpacked(entry, self.detokenizer), top)) for entry in entries)
         runs = {
             "tokens": scalar_items(tokens),
-            "token_logprobs": scalar_items([entry and finite(entry.logprob) for entry in entries]),
+            "token_logprobs": scalar_items([entry and clamped_logprob(entry.logprob) for entry in entries]),
             "top_logprobs": items(tops),
             "text_offset": scalar_items(offsets),
         }
@@ -133,5 +134,7 @@ class CompletionReply(ChoicesReply):
         found: dict[str, float] = {}
         for token, value in entry.items():
             text = self.token_text(token, value.decoded_token)
-            found[f"token_id:{token}" if text in found else text] = finite(value.logprob)  # two may print alike
+            found[f"token_id:{token}" if text in found else text] = clamped_logprob(
+                value.logprob
+            )  # two may print alike
         return found

@@ -7,21 +7,23 @@ from spanwise.core.errors import InvalidInputError
 from spanwise.engine.generation_request import GenerationRequest
 from spanwise.outputs import CompletionOutput, RequestOutput
 from spanwise.sampling_params import RequestOutputKind
-from spanwise.server.http.json_writer import Deferred, array, items, json_pieces
-from spanwise.server.openai.choices import hidden_states_json, scores_json
-from spanwise.server.openai.completions import echo_text, max_tokens_of, prompts_of
-from spanwise.server.openai.constraints import constraint_of
-from spanwise.server.openai.schemas import GenerateBody
-from spanwise.server.replies import Json, Reply
+from spanwise.server.http.json_writer import Deferred, Json, array, items, json_pieces
+from spanwise.server.openai.choices import hidden_states_json, logprobs_json
+from spanwise.server.openai.protocol import GenerateBody
+from spanwise.server.openai.request_builder import generation_requests
+from spanwise.server.openai.response_format import constraint_of
+from spanwise.server.openai.serving_completion import echo_text, max_tokens_of, prompts_of
+from spanwise.server.openai.serving_engine import EngineResponse
 from spanwise.server.service import Service
 
 
-def generate(service: Service, reply_id: str, body: GenerateBody) -> "PlainReply":
+def generate(service: Service, response_id: str, body: GenerateBody) -> "GenerateResponse":
     prompts = prompts_of(service, "prompt", body.prompt or body.prompt_token_ids or body.prompt, body.prompt_embeds)
     if len(prompts) > 1 or (body.prompt and body.prompt_token_ids):
         raise InvalidInputError("/generate takes one prompt: send several to /v1/completions.", "prompt")
-    requests = service.generation_requests(
-        reply_id,
+    requests = generation_requests(
+        service,
+        response_id,
         prompts,
         body.model_copy(update={"echo": True}),  # as it is sized: each text begins with the prompt
         constraint_of(body),
@@ -30,10 +32,10 @@ def generate(service: Service, reply_id: str, body: GenerateBody) -> "PlainReply
         prompt_logprobs=body.prompt_logprobs,
         output_kind=RequestOutputKind.CUMULATIVE if body.stream else RequestOutputKind.FINAL_ONLY,
     )
-    return PlainReply(service, body, requests)
+    return GenerateResponse(service, body, requests)
 
 
-class PlainReply(Reply[GenerationRequest]):
+class GenerateResponse(EngineResponse[GenerationRequest]):
     """Streams as JSON lines, each of which holds all that has been generated so far."""
 
     stream_type, closing = b"application/x-ndjson", b""
@@ -51,9 +53,9 @@ class PlainReply(Reply[GenerationRequest]):
         return False  # each line repeats the prompt
 
     def events(self, prompt_index: int, result: RequestOutput) -> Iterator[Json]:
-        yield self.whole([result])
+        yield self.full_body([result])
 
-    def whole(self, results: list[RequestOutput]) -> Json:
+    def full_body(self, results: list[RequestOutput]) -> Json:
         (result,), body, detokenizer = results, self._fields, self.service.input_processor.detokenizer
 
         def each(part: Callable[[CompletionOutput], Any]) -> Deferred:
@@ -63,9 +65,9 @@ class PlainReply(Reply[GenerationRequest]):
         if body.return_token_ids or self.service.parser.tokenizer is None:
             reply["token_ids"] = each(lambda output: output.token_ids)
         if result.outputs[0].logprobs is not None:
-            reply["logprobs"] = each(lambda output: scores_json(output.logprobs or [], detokenizer))
+            reply["logprobs"] = each(lambda output: logprobs_json(output.logprobs or [], detokenizer))
         if result.finished and result.prompt_logprobs is not None:
-            reply["prompt_logprobs"] = scores_json(result.prompt_logprobs, detokenizer)
+            reply["prompt_logprobs"] = logprobs_json(result.prompt_logprobs, detokenizer)
         if result.finished and body.hidden_states:
             reply["hidden_states"] = each(lambda output: hidden_states_json(output, body))
         return reply

@@ -10,21 +10,21 @@ from spanwise.pooling_params import PoolingParams
 from spanwise.prompts.media.wire import decode_tensor
 from spanwise.prompts.parser import split_prompts
 from spanwise.server.http import limits
-from spanwise.server.openai.pooling import PooledReply, Results
-from spanwise.server.openai.schemas import PoolingFields, RerankBody, ScoreBody
-from spanwise.server.replies import Json
+from spanwise.server.http.json_writer import Json
+from spanwise.server.openai.protocol import PoolingFields, RerankBody, ScoreBody
+from spanwise.server.openai.serving_pooling import PoolingResponse, Results
 from spanwise.server.service import Service
 from spanwise.utils import checks
 
 
-def score(service: Service, reply_id: str, body: ScoreBody) -> Response:
+def score(service: Service, response_id: str, body: ScoreBody) -> Response:
     def items(scores: list[float]) -> Json:
         return {"data": [{"index": at, "object": "score", "score": value} for at, value in enumerate(scores)]}
 
-    return _reply(service, reply_id, body, _side("text_1", body.text_1), _side("text_2", body.text_2), items)
+    return _reply(service, response_id, body, _side("text_1", body.text_1), _side("text_2", body.text_2), items)
 
 
-def rerank(service: Service, reply_id: str, body: RerankBody) -> Response:
+def rerank(service: Service, response_id: str, body: RerankBody) -> Response:
     queries, documents = _side("query", body.query), _side("documents", body.documents)
     if len(queries) != 1:
         raise checks.invalid("query", "one query", body.query)
@@ -38,12 +38,12 @@ def rerank(service: Service, reply_id: str, body: RerankBody) -> Response:
             ]
         }
 
-    return _reply(service, reply_id, body, queries, documents, ranking)
+    return _reply(service, response_id, body, queries, documents, ranking)
 
 
 def _reply(
     service: Service,
-    reply_id: str,
+    response_id: str,
     body: PoolingFields,
     firsts: list[Json],
     seconds: list[Json],
@@ -55,7 +55,7 @@ def _reply(
     def combined(results: Results) -> Json:
         return fields([result.outputs.score for result in scoring.combine(results)])
 
-    return PooledReply(service, reply_id, body, scoring.prompts, PoolingParams(task=scoring.task), combined)
+    return PoolingResponse(service, response_id, body, scoring.prompts, PoolingParams(task=scoring.task), combined)
 
 
 def _side(field: str, value: Any) -> list[Json]:

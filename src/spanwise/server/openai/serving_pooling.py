@@ -15,13 +15,15 @@ from spanwise.engine.request import PoolingRequest
 from spanwise.outputs import PoolingOutput, PoolingRequestOutput
 from spanwise.pooling_params import PoolingParams
 from spanwise.server.http import limits
-from spanwise.server.http.json_writer import NUMBERS_A_PIECE, array, base64_json, items, tensor_json
-from spanwise.server.openai.completions import prompts_of
-from spanwise.server.openai.scenes import SceneReply
-from spanwise.server.openai.schemas import ClassifyBody, EmbeddingBody, PoolingBody, PoolingFields
-from spanwise.server.replies import Json, PiecesResponse, Reply
-from spanwise.server.reply_size import claim_pooled
-from spanwise.server.service import Service, reading
+from spanwise.server.http.json_writer import NUMBERS_PER_PIECE, Json, array, base64_json, items, tensor_json
+from spanwise.server.http.responses import PiecesResponse
+from spanwise.server.openai.protocol import ClassifyBody, EmbeddingBody, PoolingBody, PoolingFields
+from spanwise.server.openai.request_builder import conversation_of, tokenization_kwargs
+from spanwise.server.openai.response_size import claim_pooling_memory
+from spanwise.server.openai.serving_completion import prompts_of
+from spanwise.server.openai.serving_engine import EngineResponse
+from spanwise.server.openai.serving_scenes import SceneResponse
+from spanwise.server.service import Service
 from spanwise.utils.checks import OutOfVocabularyError
 from spanwise.utils.narrow_floats import BFLOAT16, FP8_E4M3, FP8_E5M2, from_float32
 
@@ -35,13 +37,13 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 
 
-class PooledReply(Reply[PoolingRequest]):
+class PoolingResponse(EngineResponse[PoolingRequest]):
     """Runs prompts for a task. `fields` makes what is the route's own in the reply."""
 
     def __init__(
         self,
         service: Service,
-        reply_id: str,
+        response_id: str,
         body: PoolingFields,
         prompts: list[Any],
         params: PoolingParams,
@@ -52,15 +54,17 @@ class PooledReply(Reply[PoolingRequest]):
         params.use_activation, requests = body.use_activation, []
         adapter = service.adapters.find(body.model)
         for index, prompt in enumerate(prompts):
-            name = service.request_id(reply_id, index)
+            name = service.request_id(response_id, index)
             requests.append(
-                service.input_processor.pooling_request(name, prompt, params, body.priority, reading(body), adapter)
+                service.input_processor.pooling_request(
+                    name, prompt, params, body.priority, tokenization_kwargs(body), adapter
+                )
             )
-        claim_pooled(requests)
+        claim_pooling_memory(requests)
         super().__init__(service, requests)
-        self._id, self._fields, self._model = reply_id, fields, service.adapters.served_name(body.model)
+        self._id, self._fields, self._model = response_id, fields, service.adapters.served_name(body.model)
 
-    def whole(self, results: Results) -> Json:
+    def full_body(self, results: Results) -> Json:
         if not all(np.isfinite(result.outputs.array).all() for result in results):
             raise InvalidInputError("The result is not finite: the input's values are too large.", "input")
         tokens = sum(len(result.prompt_token_ids) for result in results)
@@ -69,16 +73,16 @@ class PooledReply(Reply[PoolingRequest]):
         return envelope | self._fields(results) | {"usage": usage}
 
 
-class TensorsReply(PooledReply):
+class TensorsResponse(PoolingResponse):
     def __init__(
-        self, service: Service, reply_id: str, body: EmbeddingBody, task: str | None, kind: str, key: str
+        self, service: Service, response_id: str, body: EmbeddingBody, task: str | None, kind: str, key: str
     ) -> None:
         def data(results: Results) -> Json:
             rows = ({"index": at, "object": kind, key: self._encoded(r.outputs.array)} for at, r in enumerate(results))
             return {"data": array(items(rows))}
 
         params = PoolingParams(task=task, dimensions=body.dimensions)
-        super().__init__(service, reply_id, body, _prompts(service, body), params, data)
+        super().__init__(service, response_id, body, _prompts(service, body), params, data)
         self._format = body
 
     def respond(self, results: Results) -> Response:
@@ -90,7 +94,7 @@ class TensorsReply(PooledReply):
             end = start + tensor.size * DTYPES[body.embed_dtype].itemsize
             place, start = {"start": start, "end": end, "shape": list(tensor.shape)}, end
             places.append({"index": index, "embed_dtype": body.embed_dtype, "endianness": body.endianness, **place})
-        metadata = json.dumps(self.whole(results) | {"data": places})
+        metadata = json.dumps(self.full_body(results) | {"data": places})
         headers = {"metadata": metadata} if body.encoding_format == "bytes" else None
         pieces = (piece for tensor in tensors for piece in self._bytes(tensor))
         return PiecesResponse(pieces, "application/octet-stream", headers)
@@ -100,25 +104,25 @@ class TensorsReply(PooledReply):
 
     def _bytes(self, tensor: NDArray[np.float32]) -> Iterator[bytes]:
         dtype, flat = DTYPES[self._format.embed_dtype], tensor.reshape(-1)
-        for start in range(0, len(flat), NUMBERS_A_PIECE):
-            rounded = from_float32(flat[start : start + NUMBERS_A_PIECE], dtype)
+        for start in range(0, len(flat), NUMBERS_PER_PIECE):
+            rounded = from_float32(flat[start : start + NUMBERS_PER_PIECE], dtype)
             values = rounded.view(np.uint8).reshape(-1, dtype.itemsize)
             yield (values if self._format.endianness in ("native", sys.byteorder) else values[:, ::-1]).tobytes()
 
 
-def embed(service: Service, reply_id: str, body: EmbeddingBody) -> Response:
-    return TensorsReply(service, reply_id, body, "embed", "embedding", "embedding")
+def embed(service: Service, response_id: str, body: EmbeddingBody) -> Response:
+    return TensorsResponse(service, response_id, body, "embed", "embedding", "embedding")
 
 
-def pool(service: Service, reply_id: str, body: PoolingBody) -> Response:
+def pool(service: Service, response_id: str, body: PoolingBody) -> Response:
     if body.dimensions is not None:
         raise unsupported("dimensions", "use /v1/embeddings")
     if body.data is not None:
-        return SceneReply(service, reply_id, body.data, body.priority, service.adapters.find(body.model))
-    return TensorsReply(service, reply_id, body, body.task, "pooling", "data")
+        return SceneResponse(service, response_id, body.data, body.priority, service.adapters.find(body.model))
+    return TensorsResponse(service, response_id, body, body.task, "pooling", "data")
 
 
-def classify(service: Service, reply_id: str, body: ClassifyBody) -> Response:
+def classify(service: Service, response_id: str, body: ClassifyBody) -> Response:
     classifier = service.input_processor.pooler.model.classifier
     labels = classifier.labels if classifier else []
 
@@ -129,7 +133,7 @@ def classify(service: Service, reply_id: str, body: ClassifyBody) -> Response:
         )
         return {"data": array(items(rows))}
 
-    return PooledReply(service, reply_id, body, _prompts(service, body), PoolingParams(task="classify"), data)
+    return PoolingResponse(service, response_id, body, _prompts(service, body), PoolingParams(task="classify"), data)
 
 
 def _prompts(service: Service, body: ClassifyBody) -> list[dict[str, Any]]:
@@ -142,5 +146,5 @@ def _prompts(service: Service, body: ClassifyBody) -> list[dict[str, Any]]:
     elif body.input or body.prompt_embeds:
         raise InvalidInputError("Send either input or messages.", "input")
     else:
-        prompts = [{"prompt": service.conversation(body.messages, body, add_generation_prompt=False)}]
+        prompts = [{"prompt": conversation_of(service, body.messages, body, add_generation_prompt=False)}]
     return [prompt | {"cache_salt": body.cache_salt} for prompt in prompts]

@@ -68,7 +68,7 @@ def test_base64_in_pieces(data, piece, strict):
 @given(st.lists(st.integers(1, 7), min_size=1, max_size=3), st.integers(1, 30))
 def test_tensors_in_pieces(shape, piece):
     tensor = torch.randn(shape).numpy()
-    with patch.object(json_writer, "NUMBERS_A_PIECE", piece), patch.object(wire, "CHUNK", piece):
+    with patch.object(json_writer, "NUMBERS_PER_PIECE", piece), patch.object(wire, "CHUNK", piece):
         assert written({"states": tensor_json(tensor)}) == {"states": tensor.tolist()}
         assert np.array_equal(wire.decode_tensor("field", tensor.tolist()), tensor)
         np.save(file := io.BytesIO(), tensor)

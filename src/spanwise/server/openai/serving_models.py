@@ -5,8 +5,8 @@ from starlette.responses import PlainTextResponse
 
 from spanwise.prompts.chat.template import chosen_source
 from spanwise.server.http.errors import ApiError, json_response
-from spanwise.server.openai.schemas import LoadAdapterBody, UnloadAdapterBody
-from spanwise.server.replies import Json
+from spanwise.server.http.json_writer import Json
+from spanwise.server.openai.protocol import LoadAdapterBody, UnloadAdapterBody
 from spanwise.server.service import Service
 
 
@@ -29,13 +29,13 @@ def add_routes(app: FastAPI, service: Service) -> None:
             return json_response(tokenizer.special_tokens_map | {"chat_template": template})
 
 
-def load_adapter(service: Service, reply_id: str, body: LoadAdapterBody) -> Response:
+def load_adapter(service: Service, response_id: str, body: LoadAdapterBody) -> Response:
     _check_allowed(service)
     service.adapters.load(body.lora_name, body.lora_path, body.load_inplace)
     return PlainTextResponse(f"Success: the adapter {body.lora_name!r} is loaded.")
 
 
-def unload_adapter(service: Service, reply_id: str, body: UnloadAdapterBody) -> Response:
+def unload_adapter(service: Service, response_id: str, body: UnloadAdapterBody) -> Response:
     _check_allowed(service)
     service.adapters.unload(body.lora_name)
     return PlainTextResponse(f"Success: the adapter {body.lora_name!r} is unloaded.")

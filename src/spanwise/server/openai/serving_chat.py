@@ -6,27 +6,26 @@ from typing import Any
 
 from spanwise.engine.generation_request import GenerationRequest
 from spanwise.outputs import CompletionOutput, RequestOutput
-from spanwise.replies.parser import AnswerParser
-from spanwise.replies.pieces import new_call_id
-from spanwise.server.http.json_writer import array, items
-from spanwise.server.openai.choices import ChoicesReply, finite, unpacked
-from spanwise.server.openai.schemas import ChatBody
-from spanwise.server.openai.turn import take_turn
-from spanwise.server.replies import Json
+from spanwise.replies.deltas import new_call_id
+from spanwise.replies.parser import ReplyParser
+from spanwise.server.http.json_writer import Json, array, items
+from spanwise.server.openai.chat_request import build_chat_request
+from spanwise.server.openai.choices import ChoicesResponse, clamped_logprob, unpacked
+from spanwise.server.openai.protocol import ChatBody
 from spanwise.server.service import Service
 
 
-class ChatReply(ChoicesReply):
-    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+class ChatCompletionResponse(ChoicesResponse):
+    response_object, chunk_object = "chat.completion", "chat.completion.chunk"
     fields: ChatBody
 
-    def __init__(self, service: Service, reply_id: str, body: ChatBody) -> None:
-        request, form = take_turn(service, reply_id, body)
-        super().__init__(service, reply_id, body, [request])
-        self._parsers: dict[int, AnswerParser] = defaultdict(lambda: AnswerParser(form))
+    def __init__(self, service: Service, response_id: str, body: ChatBody) -> None:
+        request, form = build_chat_request(service, response_id, body)
+        super().__init__(service, response_id, body, [request])
+        self._parsers: dict[int, ReplyParser] = defaultdict(lambda: ReplyParser(form))
 
-    def whole(self, results: list[RequestOutput]) -> Json:
-        return super().whole(results) | self.prompt_fields(self.requests[0])
+    def full_body(self, results: list[RequestOutput]) -> Json:
+        return super().full_body(results) | self.prompt_fields(self.requests[0])
 
     def opening_chunks(self, request: GenerationRequest, index: int) -> Iterator[Json]:
         delta = {"role": self._role(), "content": ""}
@@ -54,7 +53,7 @@ class ChatReply(ChoicesReply):
             "message": {"role": self._role(), "content": content, "reasoning": None, "tool_calls": [], **said}
         } | choice
 
-    def _delta(self, parser: AnswerParser, output: CompletionOutput) -> Json:
+    def _delta(self, parser: ReplyParser, output: CompletionOutput) -> Json:
         said: Json = {}
         calls: dict[int, Json] = {}
         at = parser.calls - 1
@@ -77,7 +76,7 @@ class ChatReply(ChoicesReply):
         tokens = [
             {
                 "token": self.token_text(token, value.decoded_token),
-                "logprob": finite(value.logprob),
+                "logprob": clamped_logprob(value.logprob),
                 "bytes": None if detokenizer is None else list(detokenizer.bytes_of(token)),
             }
             for token, value in unpacked(entry, detokenizer).items()

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import AliasChoices, BaseModel, Field, SkipValidation, StrictInt, model_validator
 
 from spanwise.server.http import limits
+from spanwise.server.http.errors import RefusedFieldError
 
 T = TypeVar("T")
 
@@ -59,7 +60,7 @@ class StreamOptions(BaseModel):
     continuous_usage_stats: bool | None = None
 
 
-class ReadingFields(BaseModel):
+class TokenizationFields(BaseModel):
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] | None = None
@@ -114,7 +115,7 @@ class SamplingFields(CommonSamplingFields):
     early_stopping: bool | Literal["never"] | None = None
 
 
-class GenerationBody(Body, ReadingFields, SamplingFields):
+class GenerationBody(Body, TokenizationFields, SamplingFields):
     max_tokens: int | None = None
     prompt_logprobs: int | None = None
     logit_bias: Biases | None = None
@@ -137,10 +138,6 @@ class GenerationBody(Body, ReadingFields, SamplingFields):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool | None = None
     encoding_format: Literal["float", "base64"] = Field("float", description="How hidden states come back.")
-
-
-class RefusedFieldError(Exception):
-    """Not a ValueError, so that pydantic lets it through."""
 
 
 REFUSED: dict[str, Any] = {
@@ -206,7 +203,7 @@ class LoadAdapterBody(UnloadAdapterBody):
     load_inplace: bool = Field(False, description="Replace the adapter that has this name.")
 
 
-class TokenizeBody(Body, ReadingFields, TemplateFields):
+class TokenizeBody(Body, TokenizationFields, TemplateFields):
     prompt: SkipValidation[str | list[int] | None] = None
     messages: Messages | None = None
     return_token_strs: bool = False
@@ -216,7 +213,7 @@ class DetokenizeBody(Body):
     tokens: Ids
 
 
-class PoolingFields(Body, ReadingFields):
+class PoolingFields(Body, TokenizationFields):
     use_activation: bool | None = None
     normalize: Any = Field(None, description="Refused: send use_activation.")
     priority: int = 0

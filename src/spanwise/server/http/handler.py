@@ -1,6 +1,7 @@
 """One request's life on the server: read, prepared, run and answered, within its claim on memory."""
 
 import asyncio
+import uuid
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -8,14 +9,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from spanwise.server.http import limits
 from spanwise.server.http.bodies import read_body
 from spanwise.server.http.uploads import declared_length
 from spanwise.server.routes import Route
-from spanwise.server.service import Service, reply_id
+from spanwise.server.service import Service
 from spanwise.utils.budget import FREE_BYTES
 
 
-class Exchange(Response):
+class RequestHandler(Response):
     """Whatever it is doing or waiting for ends when its client leaves."""
 
     def __init__(self, service: Service, route: Route, on_prepared: Callable[[], None] = lambda: None) -> None:
@@ -26,7 +28,7 @@ class Exchange(Response):
         service, route, request = self._service, self._route, Request(scope, receive)
 
         async def answer() -> None:
-            name = reply_id(route.id_prefix, request, getattr(body, "request_id", None))
+            name = _response_id(route.id_prefix, request, getattr(body, "request_id", None))
             async with service.until_closed():
                 reply = await service.preparer.run(claim, route.prepare, service, name, body)
             claim.settle()
@@ -39,6 +41,10 @@ class Exchange(Response):
                 body = await read_body(request, route.schema, service.args, claim, service.preparer)
             service.adapters.find(body.model)
             await _while_connected(receive, answer())
+
+
+def _response_id(prefix: str, request: Request, chosen: str | None) -> str:
+    return prefix + (request.headers.get("x-request-id") or chosen or uuid.uuid4().hex)[: limits.MAX_ID_CHARACTERS]
 
 
 async def _while_connected(receive: Receive, work: Coroutine[Any, Any, None]) -> None:

@@ -1,26 +1,19 @@
 """Checks the tools that a request offers, and its choice among them."""
 
 import re
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 from spanwise.core.errors import InvalidInputError
-from spanwise.replies.formats import NAME
+from spanwise.replies.constraints import ToolSet
+from spanwise.replies.tool_parsers import NAME
 from spanwise.server.http import limits
-from spanwise.server.openai.schemas import ChatBody
+from spanwise.server.openai.protocol import ChatBody
 from spanwise.utils import checks
 
 CHOICES = '"none", "auto", "required" or {"type": "function", "function": {"name": ...}}'
 
 
-class Offer(NamedTuple):
-    choice: Literal["auto", "required", "named"]
-    schemas: dict[str, dict[str, Any]]
-    """The parameters of each tool that may be called."""
-    strict: frozenset[str]
-    parallel: bool
-
-
-def offer_of(body: ChatBody) -> Offer | None:
+def tool_set_of(body: ChatBody) -> ToolSet | None:
     """None if nothing may be called."""
     if len(body.tools or ()) > limits.MAX_TOOLS:
         raise InvalidInputError(f"tools holds too many: send at most {limits.MAX_TOOLS}.", "tools")
@@ -35,7 +28,7 @@ def offer_of(body: ChatBody) -> Offer | None:
         raise InvalidInputError("tool_choice asks for a call, and there is no tool to call: send tools.", "tool_choice")
     schemas = {name: functions[name].get("parameters") or {"properties": {}} for name in names}
     strict = frozenset(name for name in names if functions[name].get("strict"))
-    return Offer(choice, schemas, strict, body.parallel_tool_calls)
+    return ToolSet(choice, schemas, strict, body.parallel_tool_calls)
 
 
 def _function(tool: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,113 @@
+"""Turns the fields of an HTTP body into sampling parameters, conversations and engine requests."""
+
+import copy
+import math
+from collections.abc import Collection
+from typing import Any
+
+from spanwise.core.errors import InvalidInputError
+from spanwise.engine.detokenizer import Detokenizer
+from spanwise.engine.generation_request import GenerationRequest
+from spanwise.prompts.chat.conversation import Conversation
+from spanwise.replies.constraints import Constraint
+from spanwise.sampling_params import RequestOutputKind, SamplingParams, list_sizes
+from spanwise.server.http import limits
+from spanwise.server.openai.protocol import GenerationBody, SamplingFields, TemplateFields, TokenizationFields
+from spanwise.server.openai.response_format import blaming
+from spanwise.server.openai.response_size import claim_generation_memory
+from spanwise.server.service import Service
+from spanwise.utils import checks, preparation
+
+
+def tokenization_kwargs(body: TokenizationFields) -> dict[str, Any]:
+    return {name: getattr(body, name) for name in TokenizationFields.model_fields}
+
+
+def check_stops(service: Service, field: str, stops: str | list[str] | None) -> None:
+    if isinstance(stops, list) and len(stops) > (most := service.args.max_stop_strings):
+        raise InvalidInputError(f"{field} holds over {most} strings: send fewer, or raise --max-stop-strings.", field)
+
+
+def conversation_of(
+    service: Service, messages: Any, body: TemplateFields, add_generation_prompt: bool = True
+) -> Conversation:
+    if body.chat_template is not None and not service.args.trust_request_chat_template:
+        message = "chat_template in a request needs a server started with --trust-request-chat-template."
+        raise InvalidInputError(message, "chat_template")
+    variables: dict[str, Any] = {"documents": body.documents} if body.documents else {}
+    if effort := body.reasoning_effort:
+        variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    by_default = add_generation_prompt and not body.continue_final_message
+    return Conversation(
+        messages,
+        body.chat_template,
+        by_default if body.add_generation_prompt is None else body.add_generation_prompt,
+        body.continue_final_message,
+        body.tools or None,
+        service.args.default_chat_template_kwargs | variables | (body.chat_template_kwargs or {}),
+    )
+
+
+def generation_requests(
+    service: Service,
+    response_id: str,
+    prompts: list[dict[str, Any]],
+    body: GenerationBody,
+    constraint: Constraint | None,
+    markers: Collection[str] = (),
+    **fields: Any,
+) -> list[GenerationRequest]:
+    """`fields` are the parameters that each route reads in its own way. `markers` are never skipped as special."""
+    if body.stream_options and not body.stream:
+        raise InvalidInputError("stream_options needs stream to be true.", "stream_options")
+    checks.optional_integer("max_tokens", fields.get("max_tokens"), 0, service.parser.max_model_len)
+    check_stops(service, "stop", body.stop)
+    given = {name: getattr(body, name) for name in SamplingFields.model_fields} | fields
+    given["stop"] = body.stop or None  # clients send "" for none
+    given["logit_bias"] = {key: _clamped(bias) for key, bias in (body.logit_bias or {}).items()} or None
+    given["structured_outputs"] = constraint and constraint.options
+    given["extra_args"] = body.vllm_xargs
+    given.setdefault("output_kind", RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY)
+    defaults: dict[str, Any] = {"max_tokens": None, **service.input_processor.defaults}
+    if body.use_beam_search:  # the checkpoint's defaults are for sampling
+        defaults |= {"temperature": 0, "top_p": 1, "top_k": 0, "min_p": 0}
+        if body.best_of is None:  # it is `LLM.beam_search`, but with no length given it must not fill the context
+            defaults |= {"length_norm": "output", "early_stopping": given["max_tokens"] is not None and "never"}
+    with blaming(constraint):
+        params = SamplingParams(**defaults | {name: value for name, value in given.items() if value is not None})
+    if len(prompts) * params.width > limits.MAX_CHOICES:
+        field = "best_of" if body.best_of else "n"
+        raise checks.invalid(field, f"at most {limits.MAX_CHOICES} over all the prompts", params.width)
+    _check_list_sizes(params, len(prompts))
+
+    requests, adapter, detokenizer = [], service.adapters.find(body.model), _detokenizer_keeping(service, markers)
+    for index, prompt in enumerate(prompts):
+        params.logits_processors = preparation.once(
+            lambda: [service.processors.build(call, service.parser.tokenizer) for call in body.logits_processors]
+        )
+        name, salted = service.request_id(response_id, index), prompt | {"cache_salt": body.cache_salt}
+        with blaming(constraint):
+            options = body.priority, tokenization_kwargs(body), adapter, detokenizer
+            requests.append(service.input_processor.request(name, salted, params, *options, packs_logprobs=True))
+    claim_generation_memory(
+        requests, body, service.parser.hidden_size, service.llm.max_num_seqs, max_text=service.budget.size
+    )
+    return requests
+
+
+def _detokenizer_keeping(service: Service, markers: Collection[str]) -> Detokenizer | None:
+    """A detokenizer that writes these special tokens into the text, and still skips the others."""
+    tokenizer, detokenizer = service.parser.tokenizer, copy.copy(service.input_processor.detokenizer)
+    if tokenizer is not None and detokenizer is not None:
+        detokenizer.special_ids -= set(tokenizer.convert_tokens_to_ids(markers)) - {tokenizer.unk_token_id}
+    return detokenizer
+
+
+def _check_list_sizes(params: SamplingParams, prompts: int) -> None:
+    for name, size in list_sizes(params).items():
+        if size * prompts > limits.MAX_LISTED_OVER_PROMPTS:
+            raise InvalidInputError(f"{name} is too long for {prompts} prompts: send fewer of either.", name)
+
+
+def _clamped(bias: float) -> float:
+    return bias if math.isnan(bias) else max(-100.0, min(100.0, bias))
