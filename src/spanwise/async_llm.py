@@ -153,7 +153,7 @@ class AsyncLLM:
         return not self.is_running
 
     def shutdown(self, timeout: float | None = None) -> None:
-        """Fails the open requests, stops the thread, and frees the weights and the cache.
+        """Fails the unfinished requests, stops the engine's thread, and frees the weights and the KV cache.
 
         It first waits for the current step, unless that step is stuck or takes over `timeout` seconds.
         """
@@ -184,7 +184,7 @@ class AsyncLLM:
                 aborted = self._parsing.pop(ticket, None) is None
             claim.settle()
             with self.submit([request]) as stream:
-                stream.on_finished = claim.close  # so that a caller who reads later, or never, keeps nobody waiting
+                stream.on_finished = claim.close  # a caller who reads late, or never, must not hold memory
                 del request
                 if aborted:
                     background.release(stream)

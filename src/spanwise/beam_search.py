@@ -9,7 +9,7 @@ from spanwise.outputs import Logprob
 @dataclass
 class BeamSearchSequence:
     tokens: list[int | None]
-    """The prompt's, then the output's. None where a position came from an embedding or an image."""
+    """The prompt's tokens, then the output's. None where a position came from an embedding or an image."""
     logprobs: list[dict[int, Logprob]]
     lora_request: LoRARequest | None = None
     cum_logprob: float = 0.0
@@ -21,4 +21,4 @@ class BeamSearchSequence:
 @dataclass
 class BeamSearchOutput:
     sequences: list[BeamSearchSequence]
-    """Best first."""
+    """The beams, best first."""

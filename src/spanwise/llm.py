@@ -1,4 +1,4 @@
-"""The offline interface."""
+"""`LLM`, the offline batch interface."""
 
 import functools
 import itertools
@@ -43,12 +43,12 @@ R = TypeVar("R", bound=Request)
 
 
 class LLM:
-    """A loaded model. `model` is a Hub name or a folder, and the keywords are those of `EngineArgs`."""
+    """A loaded model. `model` is a Hub name or a folder, and the keyword arguments are those of `EngineArgs`."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._loaded: Engine | None = Engine(EngineArgs(model, **options))  # type: ignore[arg-type]
         self._ids = itertools.count()
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._callers: set[int] = set()
 
     def generate(
@@ -63,10 +63,10 @@ class LLM:
         priority: int | Sequence[int] | None = None,
         tokenization_kwargs: dict[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """Completes the prompts as one batch, and gives their results in order.
+        """Completes the prompts as one batch, and returns their results in order.
 
-        Parameters and priorities are one for all or one for each; a lower priority runs first.
-        If any prompt is invalid, this raises `ValueError` and runs none.
+        `sampling_params`, `lora_request` and `priority` each take one value for all the prompts, or a list with one for
+        each. A lower priority runs first. If any prompt is invalid, this raises `ValueError` and runs none.
         """
         batch = _gather(prompts, prompt_embeds=prompt_embeds, prompt_token_ids=prompt_token_ids)
         options = priority, tokenization_kwargs, lora_request
@@ -91,7 +91,7 @@ class LLM:
         mm_processor_kwargs: dict[str, Any] | None = None,
         **options: Any,
     ) -> list[RequestOutput]:
-        """Answers one conversation or a list of them. Other keywords are those of `generate`."""
+        """Generates the reply to one conversation, or to each of a list. Other keywords are those of `generate`."""
         checks.choice("chat_template_content_format", chat_template_content_format, ("auto", "string", "openai"))
         items = checks.items("messages", messages, "messages, or of conversations")
         template, variables = template_source(chat_template), chat_template_kwargs or {}
@@ -109,15 +109,18 @@ class LLM:
         lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         use_tqdm: bool | Callable[..., Any] = False,
     ) -> list[BeamSearchOutput]:
-        """Each prompt's best continuations. For penalties and the rest, use `SamplingParams(use_beam_search=True)`."""
+        """Finds each prompt's best continuations by beam search.
+
+        To combine beams with penalties or stop strings, call `generate` with `SamplingParams(use_beam_search=True)`.
+        """
         input_processor, batch, searches = self._engine.input_processor, split_prompts(prompts), []
-        for each in _for_each("params", params, len(batch)):
+        for each in _broadcast("params", params, len(batch)):
             if not isinstance(each, BeamSearchParams):
                 raise checks.invalid("params", "a BeamSearchParams", each)
             searches.append(search := each.as_sampling_params())
             search.logprobs, search.skip_special_tokens = min(2 * search.width, input_processor.max_logprobs), False
         results = self.generate(batch, searches, lora_request=lora_request, use_tqdm=use_tqdm)
-        return [_as_beams(result, input_processor.parser.tokenizer) for result in results]
+        return [_beam_search_output(result, input_processor.parser.tokenizer) for result in results]
 
     def encode(
         self,
@@ -131,7 +134,7 @@ class LLM:
         truncate_prompt_tokens: int | None = None,
         tokenization_kwargs: dict[str, Any] | None = None,
     ) -> list[PoolingRequestOutput[PoolingOutput]]:
-        """A tensor for each prompt, in `.outputs.data`. Without a task, it is the model's own."""
+        """Runs a pooling task, by default the model's own. Each result has a tensor in `.outputs.data`."""
         tokenization = tokenization_kwargs or {}
         if truncate_prompt_tokens is not None:
             tokenization = {"truncate_prompt_tokens": truncate_prompt_tokens, **tokenization}
@@ -140,38 +143,39 @@ class LLM:
         return self._run(self._requests(build, split_prompts(prompts), *options), use_tqdm)
 
     def embed(self, prompts: PromptType | Sequence[PromptType], **options: Any) -> list[EmbeddingRequestOutput]:
-        """A vector for each prompt, in `.outputs.embedding`. The keywords are those of `encode`."""
+        """Embeds each prompt as one vector, in `.outputs.embedding`. The keywords are those of `encode`."""
         results = self.encode(prompts, pooling_task="embed", **options)
         return [EmbeddingRequestOutput.of(r, EmbeddingOutput(r.outputs.array.tolist())) for r in results]
 
     def classify(self, prompts: PromptType | Sequence[PromptType], **options: Any) -> list[ClassificationRequestOutput]:
-        """Each label's probability, in `.outputs.probs`."""
+        """Classifies each prompt, with the probability of each label in `.outputs.probs`."""
         results = self.encode(prompts, pooling_task="classify", **options)
         return [ClassificationRequestOutput.of(r, ClassificationOutput(r.outputs.array.tolist())) for r in results]
 
     def reward(
         self, prompts: PromptType | Sequence[PromptType], **options: Any
     ) -> list[PoolingRequestOutput[PoolingOutput]]:
-        """The head's output at every position."""
+        """Runs the classifier at every position. `.outputs.data` is `[tokens, labels]`."""
         return self.encode(prompts, pooling_task="token_classify", **options)
 
     def score(
         self, data_1: PromptType | Sequence[PromptType], data_2: PromptType | Sequence[PromptType], **options: Any
     ) -> list[ScoringRequestOutput]:
-        """How well each pair matches, in `.outputs.score`: one with one, one with many, or many with as many."""
+        """Scores how well pairs match, in `.outputs.score`. `data_1` is one query, or one for each document."""
         scoring = Scoring(self._engine.input_processor.pooler, split_prompts(data_1), split_prompts(data_2))
         for name in options.keys() & {"pooling_params", "priority"}:
             options[name] = scoring.for_prompts(
-                _for_each(name, options[name] or (0 if name == "priority" else None), scoring.pairs)
+                _broadcast(name, options[name] or (0 if name == "priority" else None), scoring.pairs)
             )
         return scoring.combine(self.encode(scoring.prompts, pooling_task=scoring.task, **options))
 
     def embed_tokens(
         self, text_or_ids: "str | Sequence[int] | torch.Tensor", *, add_special_tokens: bool = True
     ) -> "torch.Tensor":
-        """The model's input embeddings, as float32 `[tokens, hidden size]`.
+        """Looks up the model's input embeddings, as float32 `[tokens, hidden size]`.
 
-        As a prompt, they give exactly the text's result. For the middle of one, turn special tokens off.
+        Passed as a prompt, they give exactly the same result as the text. To embed text for the middle of a prompt,
+        pass `add_special_tokens=False`.
         """
         return self._engine.embed_tokens(text_or_ids, add_special_tokens)
 
@@ -179,17 +183,17 @@ class LLM:
         return self._engine.input_processor.parser.require_tokenizer("get_tokenizer")
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """What `generate` uses when given none: the checkpoint's generation_config.json."""
+        """The parameters that `generate` uses when given none, from the checkpoint's generation_config.json."""
         return SamplingParams(**self._engine.input_processor.defaults)
 
     def reset_prefix_cache(self) -> bool:
-        with self._take_turn():
+        with self._locked():
             self._engine.forget_prefixes()
         return True
 
     def close(self) -> None:
-        """Frees the weights and the cache."""
-        with self._take_turn():
+        """Frees the weights and the KV cache."""
+        with self._locked():
             engine, self._loaded = self._loaded, None
             if engine is not None:
                 engine.close()
@@ -217,8 +221,9 @@ class LLM:
         tokenization: Any,
         adapter: Any,
     ) -> list[R]:
+        """Builds one request for each prompt. `params` is the name of the parameters' argument, and its value."""
         given = params, ("priority", priority or 0), ("lora_request", adapter)
-        rows = zip(batch, *(_for_each(field, value, len(batch)) for field, value in given), strict=True)
+        rows = zip(batch, *(_broadcast(field, value, len(batch)) for field, value in given), strict=True)
         requests = []
         for index, (prompt, own_params, own_priority, own_adapter) in enumerate(rows):
             try:
@@ -230,14 +235,14 @@ class LLM:
         return requests
 
     def _run(self, requests: list[R], use_tqdm: bool | Callable[..., Any]) -> list[Any]:
-        """Empties `requests`, so that each is freed as it ends, with the rows of its images."""
+        """Runs the requests to the end. It empties the list, so that each request is freed as soon as it finishes."""
         by_id, tokens = {request.id: request for request in requests}, 0
         results = dict.fromkeys(by_id)
         requests.clear()
         bar = _progress_bar(use_tqdm, len(by_id)) if use_tqdm else None
         with (
             nullcontext() if bar is None else bar,
-            self._take_turn(),
+            self._locked(),
             closing(self._engine.run(by_id.values())) as outputs,
         ):
             for output in outputs:
@@ -251,12 +256,13 @@ class LLM:
         return list(results.values())
 
     @contextmanager
-    def _take_turn(self) -> Iterator[None]:
+    def _locked(self) -> Iterator[None]:
+        """Locks the engine against other threads, and refuses a re-entrant call, which would deadlock."""
         if (caller := threading.get_ident()) in self._callers:
             raise RuntimeError("A logits processor cannot call the LLM that it runs in: load a second one.")
         try:
             self._callers.add(caller)
-            with self._turn:
+            with self._lock:
                 yield
         finally:
             self._callers.discard(caller)
@@ -269,8 +275,8 @@ def _progress_bar(use_tqdm: bool | Callable[..., Any], total: int) -> Any:
     return use_tqdm(total=total, unit="prompt", disable=False)
 
 
-def _as_beams(result: RequestOutput, tokenizer: Tokenizer | None) -> BeamSearchOutput:
-    opening = None if tokenizer is None else tokenizer.decode(result.prompt_token_ids)
+def _beam_search_output(result: RequestOutput, tokenizer: Tokenizer | None) -> BeamSearchOutput:
+    prompt_text = None if tokenizer is None else tokenizer.decode(result.prompt_token_ids)
     return BeamSearchOutput(
         [
             BeamSearchSequence(
@@ -278,7 +284,7 @@ def _as_beams(result: RequestOutput, tokenizer: Tokenizer | None) -> BeamSearchO
                 logprobs=output.logprobs or [],
                 lora_request=result.lora_request,
                 cum_logprob=output.cumulative_logprob or 0.0,
-                text=None if opening is None else opening + output.text,
+                text=None if prompt_text is None else prompt_text + output.text,
                 finish_reason=output.finish_reason,
                 stop_reason=output.stop_reason,
             )
@@ -288,6 +294,7 @@ def _as_beams(result: RequestOutput, tokenizer: Tokenizer | None) -> BeamSearchO
 
 
 def _gather(prompts: Any, **keywords: Any) -> list[Any]:
+    """Lists the prompts, from whichever one of the prompt arguments was given."""
     given = {name: value for name, value in {"prompts": prompts, **keywords}.items() if value is not None}
     if len(given) != 1:
         raise InvalidInputError("Pass exactly one of prompts, prompt_embeds and prompt_token_ids.", "prompts")
@@ -295,7 +302,8 @@ def _gather(prompts: Any, **keywords: Any) -> list[Any]:
     return [prompt if name == "prompts" else {name: prompt} for prompt in split_prompts(value)]
 
 
-def _for_each(field: str, value: Any, count: int) -> list[Any]:
+def _broadcast(field: str, value: Any, count: int) -> list[Any]:
+    """Broadcasts one value to `count` prompts, or checks that a list has one value for each."""
     if not isinstance(value, list | tuple):
         return [value] * count
     if len(value) != count:

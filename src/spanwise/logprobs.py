@@ -1,4 +1,4 @@
-"""An import path of vLLM's."""
+"""`Logprob`, at the import path that vLLM gives it."""
 
 from spanwise.outputs import Logprob
 

@@ -1,4 +1,4 @@
-"""What requests return."""
+"""The results that `LLM` and `AsyncLLM` return."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from spanwise.utils.lazy_imports import torch
 
 @dataclass(slots=True)
 class Logprob:
+    """A token's log probability at one position, and its rank there: 1 for the most likely token."""
+
     logprob: float
     rank: int | None = None
     decoded_token: str | None = None
@@ -22,7 +24,7 @@ class Logprob:
 
 @dataclass
 class RequestMetrics:
-    """Moments in a request's life, in seconds since the epoch."""
+    """The times of a request's events, in seconds since the epoch."""
 
     arrival_time: float
     first_scheduled_time: float | None = None
@@ -34,15 +36,17 @@ class RequestMetrics:
 @tensor_field("hidden_states")
 @dataclass
 class CompletionOutput:
+    """One of the `n` completions of a prompt."""
+
     index: int
     text: str
     token_ids: list[int]
     cumulative_logprob: float | None = None
     logprobs: list[dict[int, Logprob]] | None = None
     finish_reason: str | None = None
-    """"stop", "length", "abort" or "error"; None while it runs."""
+    """One of "stop", "length", "abort" and "error", or None until the completion finishes."""
     stop_reason: int | str | None = None
-    """The stop string or stop token id, or the cause of an error. None for end-of-sequence."""
+    """The stop string, the stop token id, or the cause of an error. None for the end-of-sequence token."""
     hidden_states: torch.Tensor | None = None
     """`[positions, hidden size]` for "all" and `[hidden size]` for "last". `hidden_layers` adds a first axis."""
 
@@ -57,6 +61,8 @@ class CompletionOutput:
 
 @dataclass
 class RequestOutput:
+    """The result of a generation request, or one update of a streamed request."""
+
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int | None]
@@ -72,6 +78,8 @@ class RequestOutput:
 @tensor_field("data")
 @dataclass
 class PoolingOutput:
+    """The result of a pooling task: `[width]`, or `[tokens, width]` for a token-level task."""
+
     data: torch.Tensor
 
     @property
@@ -116,6 +124,7 @@ class PoolingRequestOutput(Generic[Pooled]):
 
     @classmethod
     def of(cls, result: PoolingRequestOutput[PoolingOutput], outputs: Pooled) -> Self:
+        """A copy of `result` with other `outputs`."""
         return cls(result.request_id, outputs, result.prompt_token_ids, result.num_cached_tokens)
 
 

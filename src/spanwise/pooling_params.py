@@ -1,4 +1,4 @@
-"""What to make of a prompt's hidden states, when the result is a tensor."""
+"""`PoolingParams` and `PoolerConfig`: how to turn a prompt's hidden states into an embedding or a classification."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -15,9 +15,9 @@ POOLING_TYPES = {"CLS": "cls", "LAST": "lasttoken", "MEAN": "mean", "MAX": "max"
 class PoolingParams:
     task: str | None = None
     use_activation: bool | None = None
-    """Normalises an embedding, or turns logits into probabilities. By default, as the checkpoint says."""
+    """Whether to normalise an embedding, or turn logits into probabilities. The default is the checkpoint's."""
     dimensions: int | None = None
-    """Shortens a Matryoshka model's embeddings."""
+    """The length to which a Matryoshka model's embeddings are shortened."""
     truncate_prompt_tokens: int | None = None
     skip_reading_prefix_cache: bool | None = None
 
@@ -28,7 +28,7 @@ class PoolingParams:
         checked_truncation(self.truncate_prompt_tokens)
 
     def for_task(self, task: str | None) -> Self:
-        """A copy, checked anew."""
+        """A validated copy that names `task`. Raises if these parameters name a different task."""
         if task and self.task and task != self.task:
             raise InvalidInputError(f"pooling_params has the task {self.task!r}, and this is {task!r}.", "task")
         return replace(self, task=task or self.task)
@@ -36,7 +36,7 @@ class PoolingParams:
 
 @dataclass(frozen=True, kw_only=True)
 class PoolerConfig:
-    """Overrides a checkpoint's own pooling."""
+    """Overrides the pooling that a checkpoint declares."""
 
     task: str | None = None
     pooling_type: str | None = None

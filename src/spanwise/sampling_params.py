@@ -1,4 +1,4 @@
-"""What to generate from a prompt, and what to report."""
+"""`SamplingParams` and `BeamSearchParams`: how to generate from a prompt, and what to report."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -20,7 +20,7 @@ __all__ = [
 ]
 
 MAX_SAMPLES = 16384
-MAX_BEAMS = 128  # a step ranks twice its square of candidates
+MAX_BEAMS = 128  # each step sorts twice the square of this many candidates
 MAX_LOGPROB_IDS = 128
 LARGEST_FLOAT32 = 3.4e38
 
@@ -28,13 +28,15 @@ LogitsProcessor = Callable[..., Any]
 
 
 class RequestOutputKind(Enum):
+    """Whether each streamed output holds everything so far or only what is new, or there is only the final one."""
+
     CUMULATIVE = 0
     DELTA = 1
     FINAL_ONLY = 2
 
 
 @dataclass(kw_only=True, repr=False)
-class _RefusedParams:
+class _UnsupportedParams:
     """vLLM's fields that Spanwise lacks. Each is accepted at its default, and otherwise refused by name."""
 
     flat_logprobs: bool = False
@@ -50,7 +52,7 @@ class _RefusedParams:
 
 
 @dataclass(kw_only=True, repr=False)
-class SamplingParams(_RefusedParams):
+class SamplingParams(_UnsupportedParams):
     """vLLM's sampling parameters, with per-request processors and hidden states. See docs/generation.md."""
 
     n: int = 1
@@ -64,7 +66,10 @@ class SamplingParams(_RefusedParams):
     use_beam_search: bool = False
     length_penalty: float = 1.0
     length_norm: Literal["total", "output"] = "total"
-    """The length that divides a beam's logprob: with the prompt and less a final end-of-sequence, or the output's."""
+    """The length that normalises a beam's logprob.
+
+    "total" counts the prompt and the output, without a final end-of-sequence token. "output" counts the output alone.
+    """
     early_stopping: bool | Literal["never"] = False
 
     presence_penalty: float = 0.0
@@ -101,45 +106,45 @@ class SamplingParams(_RefusedParams):
     skip_reading_prefix_cache: bool | None = None
 
     def __post_init__(self) -> None:
-        for refused in fields(_RefusedParams):
+        for refused in fields(_UnsupportedParams):
             if getattr(self, refused.name) not in (None, refused.default):
                 raise unsupported(refused.name)
-        self._check_draw()
-        self._check_search()
-        self._check_adjustments()
+        self._check_sampling()
+        self._check_beam_search()
+        self._check_logit_edits()
         self._check_structure()
         self._check_stops()
-        self._check_reports()
+        self._check_outputs()
 
     @property
     def width(self) -> int:
-        """How many beams or samples compete to be the n outputs."""
+        """The number of beams or samples from which the `n` outputs are chosen."""
         return self.best_of or self.n
 
     @property
     def samples(self) -> int:
-        """The sequences that start from the prompt."""
+        """The number of sequences that start from the prompt. A beam search starts with one."""
         return 1 if self.use_beam_search else self.width
 
     @property
     def is_ranked(self) -> bool:
-        """Whether its outputs are chosen at the end, so that a stream has only one."""
+        """Whether the outputs are chosen only at the end (beams or `best_of`), so that they cannot be streamed."""
         return self.use_beam_search or self.width > self.n
 
     @classmethod
     def from_optional(cls, **values: Any) -> Self:
-        """Builds parameters in which None means the default."""
+        """Builds parameters from keywords in which None means the default."""
         return cls(**{name: value for name, value in values.items() if value is not None or name == "max_tokens"})
 
     def clone(self) -> Self:
-        """A copy, checked anew, that shares only the processors and the values of `extra_args`."""
+        """A validated copy. It shares only the logits processors and the values of `extra_args` with the original."""
         return replace(self)
 
     def __repr__(self) -> str:
         changed = (field.name for field in fields(self) if getattr(self, field.name) not in (field.default, []))
         return f"SamplingParams({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
 
-    def _check_draw(self) -> None:
+    def _check_sampling(self) -> None:
         self.n = checks.integer("n", self.n, 1, MAX_SAMPLES)
         self.best_of = checks.optional_integer("best_of", self.best_of, self.n, MAX_SAMPLES)
         self.temperature = checks.number("temperature", self.temperature, 0, 2)
@@ -152,7 +157,7 @@ class SamplingParams(_RefusedParams):
         if self.temperature == 0:
             self.top_p, self.top_k, self.min_p = 1.0, 0, 0.0
 
-    def _check_search(self) -> None:
+    def _check_beam_search(self) -> None:
         self.use_beam_search = bool(checks.choice("use_beam_search", self.use_beam_search, (None, True, False)))
         self.length_penalty = checks.number("length_penalty", self.length_penalty, -16, 16)
         checks.choice("length_norm", self.length_norm, ("total", "output"))
@@ -171,7 +176,7 @@ class SamplingParams(_RefusedParams):
             if getattr(self, name) != getattr(SamplingParams, name):
                 raise InvalidInputError(f"{name} applies only to beams: set use_beam_search, or leave it out.", name)
 
-    def _check_adjustments(self) -> None:
+    def _check_logit_edits(self) -> None:
         self.presence_penalty = checks.number("presence_penalty", self.presence_penalty, -2, 2)
         self.frequency_penalty = checks.number("frequency_penalty", self.frequency_penalty, -2, 2)
         self.repetition_penalty = checks.number(
@@ -214,7 +219,7 @@ class SamplingParams(_RefusedParams):
         stop_ids = self.stop_token_ids
         self.stop_token_ids = [] if stop_ids is None else checks.token_ids("stop_token_ids", stop_ids)
 
-    def _check_reports(self) -> None:
+    def _check_outputs(self) -> None:
         for name in ("logprobs", "prompt_logprobs"):
             value = getattr(self, name)
             setattr(self, name, checks.optional_integer(name, 1 if value is True else value, -1))
@@ -234,6 +239,8 @@ class SamplingParams(_RefusedParams):
 
 @dataclass
 class BeamSearchParams:
+    """The parameters of `LLM.beam_search`."""
+
     beam_width: int
     max_tokens: int
     ignore_eos: bool = False
@@ -247,7 +254,7 @@ class BeamSearchParams:
         self.as_sampling_params()
 
     def as_sampling_params(self) -> SamplingParams:
-        """The same search, for `generate`."""
+        """The parameters with which `generate` runs the same search."""
         return SamplingParams(
             use_beam_search=True,
             n=checks.integer("beam_width", self.beam_width, 1, MAX_BEAMS),
@@ -258,12 +265,13 @@ class BeamSearchParams:
 
 
 def list_sizes(params: SamplingParams) -> dict[str, int]:
-    """The lengths of the fields that can be long, of which each prompt gets its own copy."""
+    """The lengths of the list fields that can be long. Each prompt's request gets its own copy of these."""
     sizes = {name: len(getattr(params, name) or ()) for name in ("allowed_token_ids", "stop_token_ids", "logit_bias")}
     return sizes | {"bad_words": sum(map(len, params.bad_words or ()))}
 
 
 def checked_truncation(value: Any) -> int | None:
+    """Validates `truncate_prompt_tokens`: None, a positive count, or -1 for the most that fits."""
     count = checks.optional_integer("truncate_prompt_tokens", value, -1)
     if count == 0:
         raise checks.invalid("truncate_prompt_tokens", "at least 1, or -1 for the most that fits", 0)

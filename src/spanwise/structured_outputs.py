@@ -1,4 +1,4 @@
-"""The form that an output must take."""
+"""`StructuredOutputsParams`: the schema, pattern or grammar that an output must follow."""
 
 import json
 from collections.abc import Mapping
@@ -12,19 +12,19 @@ KINDS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 MAX_MARKER_CHARACTERS = 64
 
 JSON_WHITESPACE = r"\x20|\n[\x20\t]{0,24}"
-"""What may stand between the parts of a JSON value. With no bound, a model can fill its output with blanks."""
+"""The whitespace allowed between JSON tokens. It is bounded, or a model could fill its output with blanks."""
 
 
 @dataclass
 class StructuredOutputsParams:
-    """Exactly one of the first six fields. See docs/structured-outputs.md."""
+    """A constraint on the output. Set exactly one of the first six fields. See docs/structured-outputs.md."""
 
     json: Any = None
     """A JSON schema: a dictionary, its text, or a pydantic class."""
     regex: str | None = None
     choice: list[str] | None = None
     grammar: str | None = None
-    """In Lark's or GBNF's syntax."""
+    """A grammar in Lark or GBNF syntax."""
     json_object: bool | None = None
     _: KW_ONLY
     structural_tag: str | dict[str, Any] | None = None
@@ -33,7 +33,7 @@ class StructuredOutputsParams:
     whitespace_pattern: str | None = None
     disable_additional_properties: bool = False
     after: str | None = None
-    """The text is free up to and including this marker, and constrained from there."""
+    """A marker such as "</think>". The output is free up to and including it, and constrained from there on."""
 
     def __post_init__(self) -> None:
         self.json_object = checks.choice("json_object", self.json_object, (None, True, False)) or None
@@ -72,7 +72,7 @@ class StructuredOutputsParams:
 
 @dataclass
 class GuidedDecodingParams(StructuredOutputsParams):
-    """Its older name."""
+    """Deprecated alias of `StructuredOutputsParams`, which also accepts `backend`."""
 
     backend: str | None = None
 
@@ -83,7 +83,7 @@ class GuidedDecodingParams(StructuredOutputsParams):
 
 
 def checked_structure(field: str, value: Any) -> StructuredOutputsParams:
-    """A copy, checked anew."""
+    """A validated copy of a `StructuredOutputsParams`, or one built from a dictionary of its fields."""
     if isinstance(value, StructuredOutputsParams):
         return replace(value)
     if not isinstance(value, Mapping):
@@ -96,7 +96,7 @@ def checked_structure(field: str, value: Any) -> StructuredOutputsParams:
 
 
 def json_copy(field: str, value: Any) -> Any:
-    """The JSON value that some text spells, or a copy of one."""
+    """Parses JSON text, or deep-copies a value and checks that it is JSON."""
     try:
         return json.loads(value if isinstance(value, str) else json.dumps(value, allow_nan=False))
     except (TypeError, ValueError, RecursionError) as error:
@@ -104,7 +104,7 @@ def json_copy(field: str, value: Any) -> Any:
 
 
 def check_constants(field: str, schema: Any) -> None:
-    """llguidance holds a number as a double, so for a longer integer it would write a neighbour."""
+    """Refuses a schema with an integer constant beyond 2**53, which llguidance would round to a double."""
     pending = [(schema, False)]
     while pending:
         value, is_constant = pending.pop()

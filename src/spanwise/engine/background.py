@@ -27,16 +27,16 @@ SHUT_DOWN = "The engine was shut down."
 
 
 class BackgroundEngine:
-    """Only its thread touches the scheduler. Others send it commands, which run between steps."""
+    """An `Engine` and the thread that steps it. Other threads send commands, which that thread runs between steps."""
 
     def __init__(self, args: EngineArgs) -> None:
         self.engine = Engine(args)
         self._commands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._streams: dict[str, OutputStream] = {}
         self._ending: str | None = None
-        """Why it stopped, once it has."""
+        """Why the engine stopped, once it has."""
         self._awaited: weakref.WeakSet[OutputStream | Future[Any]] = weakref.WeakSet()
-        """All that callers may be waiting on, including what its thread has yet to take up."""
+        """Every stream and future that a caller may be waiting on, including those of commands not yet run."""
         self._accepting = threading.Lock()
         self._preemptions_before_reset = 0
         self._thread = threading.Thread(target=self._work, name="spanwise-engine", daemon=True)
@@ -48,7 +48,7 @@ class BackgroundEngine:
 
     @property
     def stop_cause(self) -> str | None:
-        """A rank may die while the engine is idle."""
+        """Why the engine has stopped, or None. A tensor-parallel rank may die even while the engine is idle."""
         return self.engine.runner.failure or self._ending
 
     def stats(self) -> SchedulerStats:
@@ -63,18 +63,20 @@ class BackgroundEngine:
         )
 
     def submit(self, requests: Sequence[Request]) -> OutputStream:
+        """Queues the requests as one scheduling group, and returns the stream of their outputs."""
         stream = OutputStream(requests)
-        self._ask(lambda: self._add(requests, stream), stream)
+        self._send_command(lambda: self._add(requests, stream), stream)
         return stream
 
     def release(self, stream: OutputStream) -> None:
-        """Stops the work that a stream's reader no longer wants."""
+        """Aborts a stream's unfinished requests, whose reader has gone."""
         if ids := list(stream.unfinished):
             self._commands.put(lambda: self.abort([id for id in ids if self._streams.get(id) is stream]))
 
     def call(self, command: Callable[[], T]) -> "asyncio.Future[T]":
+        """Runs `command` on the engine's thread between steps, and returns a future of its result."""
         done: Future[T] = Future()
-        done.set_running_or_notify_cancel()  # it runs even if its caller stops waiting
+        done.set_running_or_notify_cancel()  # the command runs even if its caller stops waiting
 
         def run() -> None:
             try:
@@ -83,15 +85,18 @@ class BackgroundEngine:
                 _settle(done.set_exception, RuntimeError(_failure(error)))
                 raise
 
-        self._ask(run, done)
+        self._send_command(run, done)
         return asyncio.wrap_future(done)
 
     def abort(self, request_ids: list[str]) -> None:
-        """A command: it must run on the engine's thread."""
+        """Aborts requests and delivers their last outputs. It must run on the engine's thread, as a command."""
         self._deliver([output for id in request_ids if (output := self.engine.abort(id))])
 
     def stop(self, seconds: float = math.inf) -> None:
-        """Waits for the step in hand, but no longer than this, nor once it is stuck. It then answers the callers."""
+        """Stops the thread after the current step.
+
+        If that step is stuck, or takes over `seconds`, this fails the waiting callers itself and returns.
+        """
         self._commands.put(None)
         if threading.current_thread() is self._thread:
             return
@@ -103,7 +108,7 @@ class BackgroundEngine:
             self._fail_awaited(SHUT_DOWN)
             self.engine.runner.interrupt()
 
-    def _ask(self, command: Callable[[], object], answer: OutputStream | Future[Any]) -> None:
+    def _send_command(self, command: Callable[[], object], answer: OutputStream | Future[Any]) -> None:
         with self._accepting:
             if self._ending is not None:
                 raise EngineStoppedError(self._ending)
@@ -114,7 +119,7 @@ class BackgroundEngine:
         ending = self._serve()
         self._end(ending)
         try:
-            while not self._commands.empty():  # their senders are waiting
+            while not self._commands.empty():  # the callers that sent them are waiting
                 if (command := self._commands.get()) is not None:
                     command()
         finally:
@@ -127,7 +132,7 @@ class BackgroundEngine:
             self._ending = self._ending or cause
 
     def _serve(self) -> str:
-        """Runs commands and steps until it must stop, and says why."""
+        """Runs commands and steps until the engine must stop, and returns the reason."""
         while True:
             try:
                 while not (self.engine.requests and self._commands.empty()):
@@ -185,7 +190,7 @@ def _settle(setter: Callable[[Any], None], outcome: Any) -> None:
 
 
 def _send(items: list[tuple[OutputStream, Output | Exception]]) -> set[asyncio.AbstractEventLoop]:
-    """Wakes each event loop once, and gives those that have closed."""
+    """Passes items to their streams, waking each event loop once. Returns the event loops that have closed."""
     by_loop = defaultdict(list)
     for stream, item in items:
         by_loop[stream.loop].append((stream, item))

@@ -1,4 +1,4 @@
-"""One of a request's n outputs: its text, stop strings and logprobs."""
+"""The text, stop strings and logprobs of one of a request's `n` completions."""
 
 import copy
 
@@ -13,52 +13,55 @@ from spanwise.utils.deferred_tensors import deferred_tensor
 
 
 class Choice:
+    """Detokenises one sequence incrementally, finishes it at a stop string, and builds its `CompletionOutput`."""
+
     def __init__(
-        self, sequence: Sequence, params: SamplingParams, detokenizer: Detokenizer | None, packs: bool
+        self, sequence: Sequence, params: SamplingParams, detokenizer: Detokenizer | None, packs_logprobs: bool
     ) -> None:
         self.sequence, self.index = sequence, sequence.index
         self._params, self._detokenizer = params, detokenizer
         self._stream = None if detokenizer is None else TextStream(detokenizer)
         self._stops = list(params.stop or ())
-        # A stream holds back what may yet turn out to begin a stop string.
-        self._held = 0 if params.include_stop_str_in_output else max(map(len, self._stops), default=1) - 1
+        # Streaming holds back the characters that may turn out to begin a stop string.
+        self._held_back = 0 if params.include_stop_str_in_output else max(map(len, self._stops), default=1) - 1
         self.text = ""
         reports = params.logprobs is not None or bool(params.logprob_token_ids)
-        self._logprobs = LogprobWriter(detokenizer, packs) if reports else None
-        self.taken = self._sent_tokens = self._sent_text = 0
+        self._logprobs = LogprobWriter(detokenizer, packs_logprobs) if reports else None
+        self.num_processed = self._sent_tokens = self._sent_text = 0
 
     @property
     def cumulative_logprob(self) -> float:
-        return Sampler.of(self.sequence).cumulative if self.taken else 0.0
+        return Sampler.of(self.sequence).cumulative if self.num_processed else 0.0
 
     def fork(self, sequence: Sequence) -> "Choice":
-        """The choice of a fork of its sequence."""
+        """A copy that continues with `sequence`, which is a fork of this choice's sequence."""
         other = copy.copy(self)
         other.sequence, other._stream = sequence, copy.copy(self._stream)
         other._logprobs = self._logprobs and self._logprobs.fork()
         return other
 
     def advance(self) -> bool:
-        """Takes in the sequence's new tokens, which may finish it. Tells whether there is news."""
+        """Processes the sequence's new tokens, which may finish it. Returns whether there is anything to report."""
         sequence = self.sequence
-        new = sequence.output_ids[self.taken :]
+        new = sequence.output_ids[self.num_processed :]
         for token in new:
             sampler = Sampler.of(sequence)
             scores = sampler.scores.pop(0) if sampler.scores else None
             if self._logprobs is not None:
                 self._logprobs.write(token, scores)
-            self.taken += 1
+            self.num_processed += 1
             self._add_text(token, sampler)
         if sequence.finish_reason is not None and self._stream is not None:
             self.text += self._stream.flush()
         return bool(new) or sequence.finish_reason is not None
 
     def output(self) -> CompletionOutput:
+        """The completion so far or, when streaming deltas, what is new since the last call."""
         sequence, finished = self.sequence, self.sequence.finish_reason is not None
-        end = len(self.text) if finished else max(0, len(self.text) - self._held)
+        end = len(self.text) if finished else max(0, len(self.text) - self._held_back)
         first_token, first_character = self._sent_tokens, self._sent_text
         if self._params.output_kind is RequestOutputKind.DELTA:
-            self._sent_tokens, self._sent_text = self.taken, end
+            self._sent_tokens, self._sent_text = self.num_processed, end
         readout = sequence.readout(HiddenStates) if finished else None
         states = None if readout is None else readout.result()
         is_scored = self._logprobs is not None or self._params.is_ranked
@@ -84,14 +87,15 @@ class Choice:
         ):
             return
         new = self._stream.add(token)
-        if not params.spaces_between_special_tokens and self.taken > 1:
-            new = new.removeprefix(" ") if {token, sequence.output_ids[self.taken - 2]} <= special else new
+        if not params.spaces_between_special_tokens and self.num_processed > 1:
+            new = new.removeprefix(" ") if {token, sequence.output_ids[self.num_processed - 2]} <= special else new
         known = len(self.text)
         self.text += new
-        if self._stops and self.taken > params.min_tokens:
+        if self._stops and self.num_processed > params.min_tokens:
             self._check_stops(known, sampler)
 
     def _check_stops(self, known: int, sampler: Sampler) -> None:
+        """Looks for a stop string that ends after the first `known` characters, and cuts the text there."""
         found = [(at, stop) for stop in self._stops if (at := self.text.find(stop, max(0, known - len(stop) + 1))) >= 0]
         if found:
             at, stop = min(found)

@@ -1,4 +1,4 @@
-"""Turns tokens into text as they arrive."""
+"""Incremental detokenisation."""
 
 import codecs
 import contextlib
@@ -12,6 +12,8 @@ BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 
 
 class Detokenizer:
+    """The text and bytes of single tokens. One is shared by all requests."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self.special_ids = frozenset(tokenizer.all_special_ids)
@@ -19,22 +21,23 @@ class Detokenizer:
         self._anchor_length = len(tokenizer.decode(self._anchor))
         self._pieces: dict[int, str] = {}
         self.has_byte_tokens = tokenizer.convert_tokens_to_ids("<0x80>") != tokenizer.unk_token_id
-        """As SentencePiece's vocabularies do, for characters that have no token."""
+        """Whether the vocabulary has byte-fallback tokens such as `<0x80>`, as SentencePiece's do."""
 
     def decode(self, token: int, continues: bool = True) -> str:
-        """As the continuation of some text, a word keeps its leading space."""
+        """One token's text. If it `continues` earlier text, a word keeps its leading space."""
         return self.piece(token) if continues else self._tokenizer.decode([token])
 
     def is_byte(self, token: int) -> bool:
         return bool(BYTE_TOKEN.fullmatch(self._tokenizer.convert_ids_to_tokens(token) or ""))
 
     def piece(self, token: int) -> str:
-        """One token's text. Part of a character shows as U+FFFD."""
+        """One token's text as a continuation of other text. An incomplete character shows as U+FFFD."""
         if token not in self._pieces:
             self._pieces[token] = self._tokenizer.decode([*self._anchor, token])[self._anchor_length :]
         return self._pieces[token]
 
     def bytes_of(self, token: int) -> bytes:
+        """One token's UTF-8 bytes, which may be only part of a character."""
         if INCOMPLETE in (text := self.piece(token)):
             name = self._tokenizer.convert_ids_to_tokens(token)
             if BYTE_TOKEN.fullmatch(name):
@@ -44,7 +47,7 @@ class Detokenizer:
         return text.encode()
 
     def control_ids(self) -> dict[str, int]:
-        """By name: the special tokens, and added ones such as `<think>`, which many tokenizers leave unmarked."""
+        """Maps names to ids, for special tokens and for added ones such as `<think>`, which are often unmarked."""
         tokenizer = self._tokenizer
         added = range(tokenizer.vocab_size, len(tokenizer))
         names = {token: tokenizer.convert_ids_to_tokens(token) or "" for token in (*self.special_ids, *added)}
@@ -52,7 +55,10 @@ class Detokenizer:
 
 
 class TextStream:
-    """Gives whole characters only. Joined, they equal the tokens decoded at once."""
+    """Detokenises one sequence a token at a time, and returns only whole characters.
+
+    Joined, the results equal the text of all the tokens decoded at once.
+    """
 
     def __init__(self, detokenizer: Detokenizer, continues: bool = True) -> None:
         self._detokenizer, self._continues = detokenizer, continues
@@ -71,12 +77,12 @@ class TextStream:
         return text
 
     def flush(self) -> str:
-        """What is left of a character that was cut off."""
+        """Ends the text, and returns U+FFFD for the bytes of any incomplete character."""
         rest, self._pending, self._is_broken = self._pending, b"", False
         return INCOMPLETE * len(rest) if self._detokenizer.has_byte_tokens else rest.decode(errors="replace")
 
     def _add_byte(self, byte: bytes) -> str:
-        """Once a run of byte tokens is not UTF-8, the tokenizer shows each of them as U+FFFD."""
+        """Adds a byte-fallback token. Once a run of them is invalid UTF-8, each is U+FFFD, as in the tokenizer."""
         data = self._pending + byte
         if not self._is_broken:
             with contextlib.suppress(UnicodeDecodeError):

@@ -1,4 +1,4 @@
-"""A request for generated text, and the outputs made from its sequences."""
+"""A request for generated text, which turns its sequences' tokens into `RequestOutput`s."""
 
 from dataclasses import replace
 
@@ -23,14 +23,14 @@ class GenerationRequest(Request):
         lora_request: LoRARequest | None = None,
         packs_logprobs: bool = False,
     ) -> None:
-        """With `packs_logprobs`, each position's entry is a `PackedLogprobs` in place of a dictionary."""
+        """With `packs_logprobs`, each position's logprobs are a compact `PackedLogprobs` instead of a dictionary."""
         super().__init__(sequence, lora_request)
         self.params, self._detokenizer, self._packs = params, detokenizer, packs_logprobs
         self._choices = {0: Choice(sequence, params, detokenizer, packs_logprobs)}
         self._scorer, self._prompt_writer = sequence.readout(PromptScorer), LogprobWriter(detokenizer, packs_logprobs)
         self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
         self.prompt_top = self._scorer.top if self._scorer else 0
-        """How many of the likeliest tokens are scored at each position of the prompt."""
+        """How many of the most likely tokens are reported at each position of the prompt."""
         self._sent = False
 
     @property
@@ -46,7 +46,7 @@ class GenerationRequest(Request):
         super().add_fork(sequence)
 
     def end(self, reason: str, cause: int | str | None = None) -> list[Sequence]:
-        for index in range(self.params.samples):  # those never forked end too
+        for index in range(self.params.samples):  # samples that were never forked must end too
             if index not in self._choices:
                 self.add_fork(Sequence(self.prompt, [], self.id, index, arrival=self.first.arrival))
         return super().end(reason, cause)
@@ -70,7 +70,7 @@ class GenerationRequest(Request):
         )
 
     def _all_outputs(self) -> list[CompletionOutput]:
-        """One for each of the n, even if it has yet to be forked."""
+        """One output for each of the `n` samples, with empty ones for those that have not been forked yet."""
         outputs = [choice.output() for choice in self._choices.values()]
         unforked, is_scored = range(len(outputs), self.params.n if self.open else 0), outputs[0].logprobs is not None
         return outputs + [
@@ -78,9 +78,9 @@ class GenerationRequest(Request):
         ]
 
     def _advance(self, sequences: list[Sequence]) -> list[Choice]:
-        """Gives the choices that have news."""
+        """Processes these sequences' new tokens, and returns the choices that changed."""
         choices = [self._choices[sequence.index] for sequence in sequences]
-        tokens = sum(len(choice.sequence.output_ids) - choice.taken for choice in choices)
+        tokens = sum(len(choice.sequence.output_ids) - choice.num_processed for choice in choices)
         changed = [choice for choice in choices if choice.advance()]
         self._note(sequences, tokens)
         for sequence in sequences:
@@ -89,19 +89,19 @@ class GenerationRequest(Request):
                 sequence.digests = []
         if self.open or not self.params.is_ranked:
             return changed
-        # Those that were cut short come first, or a failure could pass for a result.
-        ranks = {c: (c.sequence.finish_reason in ("stop", "length"), -c.cumulative_logprob) for c in self.choices}
-        self._keep(sorted(ranks, key=ranks.__getitem__))
+        # Aborted and failed choices sort first, or a failure could pass for a result.
+        keys = {c: (c.sequence.finish_reason in ("stop", "length"), -c.cumulative_logprob) for c in self.choices}
+        self._keep(sorted(keys, key=keys.__getitem__))
         return self.choices
 
     def _keep(self, ranked: list[Choice]) -> None:
-        """Makes the first n its outputs."""
+        """Keeps the first `n` choices as the request's outputs, and renumbers them."""
         self._choices = dict(enumerate(ranked[: self.params.n]))
         for index, choice in self._choices.items():
             choice.index = index
 
     def _write_prompt_logprobs(self) -> None:
-        """Takes in each step's scores as they come, so that no step has a whole prompt's to write."""
+        """Converts each prefill chunk's prompt logprobs as they come, so that no step converts a whole prompt's."""
         if (scorer := self._scorer) is None:
             return
         ids = self.prompt.token_ids

@@ -10,7 +10,7 @@ from spanwise.outputs import Logprob
 
 
 class PackedLogprobs:
-    """One position's entry in 12 bytes a token, where a dictionary of `Logprob` objects takes about 200."""
+    """One position's logprobs in 12 bytes a token, where a dictionary of `Logprob` objects takes about 200."""
 
     __slots__ = ("_data", "text")
 
@@ -19,7 +19,7 @@ class PackedLogprobs:
 
     @property
     def logprob(self) -> float:
-        """Of the token that stands there, as `text` is its text."""
+        """The logprob of the token that was chosen at this position, whose text is `text`."""
         return float(struct.unpack_from("f", self._data, len(self._data) // 3)[0])
 
     def unpack(self, detokenizer: Detokenizer | None) -> dict[int, Logprob]:
@@ -29,7 +29,7 @@ class PackedLogprobs:
 
 
 class LogprobWriter:
-    """Collects the entries. The tokens that stand in the text are given as they join to it."""
+    """Collects one entry for each position. Chosen tokens are detokenised in context, so that they join to the text."""
 
     def __init__(self, detokenizer: Detokenizer | None, packs: bool) -> None:
         self.entries: list[Any] = []
@@ -42,6 +42,7 @@ class LogprobWriter:
         return other
 
     def write(self, token: int | None, scores: Scores | None) -> None:
+        """Appends a position's entry. `token` is None for an embedding, and `scores` if nothing predicts the token."""
         text = None if self._stream is None or token is None else self._stream.add(token)
         if scores is None:
             self.entries.append(None)
@@ -52,7 +53,7 @@ class LogprobWriter:
 
 
 def _layout(count: int) -> str:
-    return f"{count}i{count}f{count}i"  # the kernels score in float32, so nothing is rounded
+    return f"{count}i{count}f{count}i"  # the kernels compute logprobs in float32, so nothing is rounded
 
 
 def _entry(scores: Scores, text: str | None, detokenizer: Detokenizer | None) -> dict[int, Logprob]:

@@ -1,18 +1,19 @@
-"""What the engine tells a front end that keeps statistics."""
+"""The hooks through which the engine reports statistics, as it does to a `StatLogger` in vLLM."""
 
 from spanwise.engine.request import Request
 
 
 class Observer:
-    """Called on the engine's thread, before the outputs of the step are delivered."""
+    """The base of stat loggers. The engine calls it on its own thread, before it delivers the step's outputs."""
 
     def started(self, request: Request) -> None:
-        """The request is in a step for the first time."""
+        """Called when a request is scheduled for the first time."""
 
     def generated(self, request: Request, tokens: int, previous_time: float | None) -> None:
-        """`previous_time` is when it last had a token, if it has had one."""
+        """Called when a request gains `tokens` tokens. `previous_time` is when it last gained any, if it has."""
 
-    def speculated(self, guessed: int, accepted: int) -> None:
-        """A step checked one sequence's guesses, of which the first `accepted` were right."""
+    def speculated(self, drafted: int, accepted: int) -> None:
+        """Called when a step has verified one sequence's draft tokens, and accepted the first `accepted` of them."""
 
-    def finished(self, request: Request) -> None: ...
+    def finished(self, request: Request) -> None:
+        """Called when the last of a request's sequences has finished."""

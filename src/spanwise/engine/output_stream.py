@@ -9,11 +9,12 @@ from spanwise.engine.request import Request
 from spanwise.outputs import CompletionOutput, Output, RequestOutput
 from spanwise.utils.deferred_tensors import deferred_tensor
 
-MAX_UNREAD_OUTPUTS = 64  # beyond one for each request. Further deltas are joined, as each takes a kilobyte
+# Unread outputs allowed beyond one for each request. Further deltas are merged, as each takes about a kilobyte.
+MAX_UNREAD_OUTPUTS = 64
 
 
 class OutputStream:
-    """The outputs of some requests, in the order made. It belongs to the event loop that made it."""
+    """An asynchronous iterator over the outputs of a group of requests. It belongs to the event loop that made it."""
 
     def __init__(self, requests: Sequence[Request]) -> None:
         self.loop = asyncio.get_running_loop()
@@ -23,10 +24,11 @@ class OutputStream:
         self._cumulative = {request.id for request in requests if request.is_cumulative}
         self._items: deque[Output | Exception] = deque()
         self._unread: dict[str, tuple[RequestOutput, dict[int, CompletionOutput]]] = {}
-        """Each request's newest output if that is unread, with its choices by index."""
+        """For each request whose newest output is unread: that output, and its completions by index."""
         self._arrived = asyncio.Event()
 
     def put(self, item: Output | Exception) -> None:
+        """Adds an output, or an error for the reader to raise. It must run on the stream's event loop."""
         if not (isinstance(item, RequestOutput) and self._merge(item)):
             self._items.append(item)
             self._arrived.set()
@@ -40,7 +42,7 @@ class OutputStream:
         if not self.unfinished:
             raise StopAsyncIteration
         if self._items:
-            await asyncio.sleep(0)  # or a backlog would hold the event loop until it was gone
+            await asyncio.sleep(0)  # a backlog must not monopolise the event loop
         while not self._items:
             self._arrived.clear()
             await self._arrived.wait()
@@ -53,7 +55,10 @@ class OutputStream:
         return item
 
     def _merge(self, new: RequestOutput) -> bool:
-        """Makes it part of its request's unread output, if that is outdated by it or the reader is far behind."""
+        """Merges `new` into its request's unread output, and returns whether it did.
+
+        A cumulative output always replaces the unread one. Deltas are merged only if the reader is far behind.
+        """
         is_cumulative = new.request_id in self._cumulative
         is_behind = len(self._items) >= MAX_UNREAD_OUTPUTS + len(self.unfinished)
         if new.request_id not in self._unread or not (is_cumulative or is_behind):

@@ -18,14 +18,17 @@ LIGHT_THREADS = 4  # more would only queue for the GIL, ahead of the engine and 
 
 
 class Preparer:
-    """Large inputs have threads of their own, so a small one never queues behind them."""
+    """Two thread pools for input processing, so that a small input never queues behind large ones."""
 
     def __init__(self) -> None:
         self._light = ThreadPoolExecutor(LIGHT_THREADS, "spanwise-prepare")
         self._heavy = ThreadPoolExecutor(min(8, max(2, machine.core_count() // 2)), "spanwise-prepare-large")
 
     async def run(self, claim: Claim, work: Callable[..., T], *arguments: Any) -> T:
-        """Runs work(*arguments), as often as `core.preparation` makes it start again. What it holds stays claimed."""
+        """Runs `work(*arguments)` on a pool, and retries it after each wait that `utils.preparation` asks for.
+
+        The memory that the successful attempt holds stays in `claim`.
+        """
         before = claim.size
         state = Preparation(claim, before, is_heavy=before > HEAVY_BYTES)
         try:
@@ -41,14 +44,14 @@ class Preparer:
                     return result
                 await result.wait()
         finally:
-            state.is_abandoned = True  # if it was cancelled, its thread stops at the next claim
+            state.is_abandoned = True  # after a cancellation, the thread stops when it next claims memory
 
 
 def _attempt(state: Preparation, work: Callable[..., T], arguments: tuple[Any, ...]) -> T | NotYet:
     preparation.current.set(state)
     state.rested_at = time.monotonic()
     try:
-        with ThreadLimit(1):  # or each of these threads would get a spinning pool of PyTorch's
+        with ThreadLimit(1):  # or PyTorch would start a spinning thread pool for each of these threads
             return work(*arguments)
     except NotYet as pause:
-        return pause.with_traceback(None)  # which would keep all that it had made
+        return pause.with_traceback(None)  # the traceback would keep the attempt's allocations alive

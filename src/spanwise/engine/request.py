@@ -1,4 +1,4 @@
-"""A request is a group of sequences, and what is reported of them."""
+"""The engine's state for one request: its sequences, its timings and its outputs."""
 
 import time
 from abc import ABC, abstractmethod
@@ -16,15 +16,17 @@ from spanwise.utils.deferred_tensors import deferred_tensor
 
 
 class Request(ABC):
+    """One prompt and the sequences that run from it: `first`, which computes the prompt, and its forks."""
+
     params: Any
 
     def __init__(self, sequence: Sequence, lora_request: LoRARequest | None) -> None:
         self.lora_request = lora_request
         self.id, self.first, self.sequences = sequence.request_id, sequence, [sequence]
         self.open = {sequence}
-        """Its sequences whose end has not been reported."""
+        """The sequences whose end has not yet been reported."""
         self.unqueued: list[Sequence] = []
-        """Forks that the scheduler has yet to be given."""
+        """Forks that have not yet been added to the scheduler."""
         self.metrics = RequestMetrics(arrival_time=time.time())
         self.generated = 0
 
@@ -39,12 +41,12 @@ class Request(ABC):
 
     @property
     def is_cumulative(self) -> bool:
-        """Whether each output outdates the one before."""
+        """Whether each output holds everything so far, and so replaces the one before."""
         return False
 
     @abstractmethod
     def update(self, sequences: list[Sequence]) -> Output | None:
-        """Takes in what a step did to these sequences, and gives an output if one is due."""
+        """Processes what a step did to these sequences, and returns an output if one is due."""
 
     def add_fork(self, sequence: Sequence) -> None:
         self.sequences.append(sequence)
@@ -52,13 +54,14 @@ class Request(ABC):
         self.unqueued.append(sequence)
 
     def end(self, reason: str, cause: int | str | None = None) -> list[Sequence]:
-        """Finishes every sequence that has not, and gives all the open ones."""
+        """Finishes every unfinished sequence with this reason, and returns all those whose end is unreported."""
         for sequence in self.open:
             if sequence.finish_reason is None:
                 sequence.finish(reason, cause)
         return sorted(self.open, key=lambda sequence: sequence.index)
 
     def _note(self, sequences: list[Sequence], tokens: int) -> None:
+        """Updates the open sequences and the timings after a step that generated `tokens` tokens."""
         now, metrics = time.time(), self.metrics
         self.open.difference_update(sequence for sequence in sequences if sequence.finish_reason is not None)
         self.generated += tokens
@@ -69,6 +72,8 @@ class Request(ABC):
 
 
 class PoolingRequest(Request):
+    """A request whose one output is a tensor that `readout` computes from the prompt's hidden states."""
+
     def __init__(
         self, sequence: Sequence, params: PoolingParams, readout: TensorReadout, lora_request: LoRARequest | None
     ) -> None:

@@ -10,7 +10,7 @@ PARAMS_ALLOWANCE = 500  # characters: room for the usual parameters, and not for
 
 
 class RequestLogger:
-    """Writes one line a request to the `spanwise` logger. `max_log_len` cuts characters and token ids."""
+    """Logs one line for each request to the `spanwise` logger. `max_log_len` truncates text and token ids."""
 
     def __init__(self, max_log_len: int | None = None) -> None:
         self.max_log_len = checks.optional_integer("max_log_len", max_log_len, 0)
@@ -24,7 +24,7 @@ class RequestLogger:
         params: Any = None,
         lora_request: Any = None,
     ) -> None:
-        """`prompt_embeds` is a tensor or a list of them, and only shapes are logged."""
+        """Logs a request's arrival. `prompt_embeds` is a tensor or a list of them, of which only shapes are logged."""
         tensors = prompt_embeds if isinstance(prompt_embeds, list | tuple) else [prompt_embeds]
         shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors if tensor is not None) or None
         _log(
@@ -46,7 +46,7 @@ class RequestLogger:
 
 
 def _log(line: str) -> None:
-    # Any field may hold a user's text, and a line break or an escape code in it must stay text.
+    # Any field may hold a user's text, so line breaks and terminal escape codes are escaped.
     if not line.isprintable():
         line = "".join(character if character.isprintable() else repr(character)[1:-1] for character in line)
     logger.info("%s", line)

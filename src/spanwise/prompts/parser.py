@@ -1,4 +1,4 @@
-"""Reads every form of prompt into spans, and enforces the limits on it."""
+"""Parses every form of prompt into spans, and enforces the limits on its length."""
 
 import math
 from collections.abc import Mapping
@@ -27,22 +27,22 @@ if TYPE_CHECKING:
     from spanwise.prompts.media.image_processor import ImageProcessor
 
 OPTIONS = ("add_special_tokens", "truncate_prompt_tokens", "truncation_side")
-BYTES_AN_ID = 32
+BYTES_PER_ID = 32
 
 
 @dataclass(frozen=True)
 class TokenizeOptions:
-    """How to read a prompt."""
+    """How to tokenise and truncate a prompt."""
 
     add_special_tokens: bool | None = None
-    """By default, True for text and False for a conversation, whose template adds its own."""
+    """By default, True for text and False for a conversation, whose template adds its own special tokens."""
     truncate_prompt_tokens: int | None = None
     truncation_side: str = "left"
     keeps_frame: bool = False
-    """Whether truncation spares the special tokens at the ends, which pooling reads."""
+    """Whether truncation keeps the special tokens at both ends, such as [CLS] and [SEP], which pooling reads."""
     adapter: Adapter | None = None
     max_length: float = math.inf
-    """A long text is tokenised only until it passes this many tokens. It is then cut or, if none may be, refused."""
+    """Tokenising stops once a text exceeds this many tokens. The text is then truncated, or else refused."""
 
     @classmethod
     def from_options(
@@ -71,7 +71,7 @@ class Pair:
 
 
 def split_prompts(prompts: Any) -> list[Any]:
-    """One prompt or many, as a list of prompts."""
+    """Takes one prompt or a sequence of them, and returns a list of prompts."""
     if isinstance(prompts, str | Mapping | np.ndarray) or is_tensor(prompts):
         return [prompts]
     items = checks.items("prompts", prompts, "prompts, or one prompt")
@@ -80,6 +80,8 @@ def split_prompts(prompts: Any) -> list[Any]:
 
 @dataclass(frozen=True)
 class PromptParser:
+    """Turns text, token ids, embeddings, images and conversations into a `Prompt`. Any thread may use it."""
+
     model: str
     tokenizer: Tokenizer | None
     vocab_size: int
@@ -89,50 +91,52 @@ class PromptParser:
     pictures: "ImageProcessor | None" = None
 
     def require_tokenizer(self, field: str, remedy: str = "send token ids or embeddings") -> Tokenizer:
+        """Returns the tokenizer, or raises an error that says that `field` needs one and suggests `remedy`."""
         if self.tokenizer is None:
             raise InvalidInputError(
                 f"{field} needs a tokenizer, and {self.model} was loaded with skip_tokenizer_init "
-                f"(--skip-tokenizer-init): {remedy}, or load it without.",
+                f"(--skip-tokenizer-init): {remedy}, or load it with its tokenizer.",
                 field,
             )
         return self.tokenizer
 
-    def parse(self, prompt: Any, reading: TokenizeOptions, max_tokens: int | None) -> Prompt:
-        """A prompt that fits the context, with room for a token unless `max_tokens` is 0."""
+    def parse(self, prompt: Any, options: TokenizeOptions, max_tokens: int | None) -> Prompt:
+        """Parses a prompt, and checks that it fits the context with room for one token, unless `max_tokens` is 0."""
         most = self.max_model_len - (max_tokens != 0)
-        parsed = self.read_truncated(prompt, replace(reading, max_length=most), max_tokens)
+        parsed = self.read_truncated(prompt, replace(options, max_length=most), max_tokens)
         if not len(parsed):
             raise InvalidInputError("The prompt is empty: send at least one token or embedding.", "prompt")
-        if reading.adapter and reading.adapter.soft_prompt:
-            parsed = replace(parsed, spans=(reading.adapter.soft_prompt, *parsed.spans))
+        if options.adapter and options.adapter.soft_prompt:
+            parsed = replace(parsed, spans=(options.adapter.soft_prompt, *parsed.spans))
         if len(parsed) > most:
             raise self._too_long(len(parsed), most)
         return parsed
 
-    def read_truncated(self, prompt: Any, reading: TokenizeOptions, max_tokens: int | None) -> Prompt:
-        keep = checks.optional_integer("truncate_prompt_tokens", reading.truncate_prompt_tokens, -1, self.max_model_len)
+    def read_truncated(self, prompt: Any, options: TokenizeOptions, max_tokens: int | None) -> Prompt:
+        """Parses a prompt or a `Pair`, and applies `truncate_prompt_tokens`."""
+        keep = checks.optional_integer("truncate_prompt_tokens", options.truncate_prompt_tokens, -1, self.max_model_len)
         if keep == -1:
-            tuned = len(reading.adapter.soft_prompt or ()) if reading.adapter else 0
+            tuned = len(options.adapter.soft_prompt or ()) if options.adapter else 0
             keep = max(1, self.max_model_len - tuned - (1 if max_tokens is None else max_tokens))
-        reading = reading if keep is None else replace(reading, max_length=keep)
+        options = options if keep is None else replace(options, max_length=keep)
         if isinstance(prompt, Pair):
-            return self._pair(prompt, reading, keep)
-        whole = self.read(prompt, reading)
+            return self._pair(prompt, options, keep)
+        whole = self.read(prompt, options)
         if keep is None or keep >= len(whole):
             return whole
-        frame = self.tokenizer.frame if self.tokenizer and reading.keeps_frame else ([], [])
-        return truncation.truncated(whole, keep, reading.truncation_side, *frame)
+        frame = self.tokenizer.frame if self.tokenizer and options.keeps_frame else ([], [])
+        return truncation.truncated(whole, keep, options.truncation_side, *frame)
 
-    def _pair(self, pair: Pair, reading: TokenizeOptions, keep: int | None) -> Prompt:
-        layout = self.require_tokenizer("A pair", "frame it yourself and classify it").pair_frame
-        if reading.add_special_tokens is False:
+    def _pair(self, pair: Pair, options: TokenizeOptions, keep: int | None) -> Prompt:
+        layout = self.require_tokenizer("A pair", "join the token ids yourself and call classify").pair_frame
+        if options.add_special_tokens is False:
             layout = [(token, segment) for token, segment in layout if token is None]
-        reading = replace(reading, add_special_tokens=False)
-        sides = [self.read(side, reading) for side in (pair.first, pair.second)]
+        options = replace(options, add_special_tokens=False)
+        sides = [self.read(side, options) for side in (pair.first, pair.second)]
         if keep is not None:
             if (keep - len(layout)) % 2 and min(map(len, sides)) > keep:  # the odd token goes to the longer whole text
-                sides = [self.read(side, replace(reading, max_length=math.inf)) for side in (pair.first, pair.second)]
-            sides = truncation.sharing(sides, max(0, keep - len(layout) + 2), reading.truncation_side)
+                sides = [self.read(side, replace(options, max_length=math.inf)) for side in (pair.first, pair.second)]
+            sides = truncation.truncated_pair(sides, max(0, keep - len(layout) + 2), options.truncation_side)
         texts = iter(sides)
         spans = [
             replace(span, segment=segment)  # type: ignore[type-var]
@@ -141,9 +145,9 @@ class PromptParser:
         ]
         return Prompt(tuple(spans), cache_salt=sides[0].cache_salt)
 
-    def read(self, prompt: Any, reading: TokenizeOptions) -> Prompt:
-        """A prompt that is not yet truncated, nor checked against the context."""
-        add_special_tokens = reading.add_special_tokens
+    def read(self, prompt: Any, options: TokenizeOptions) -> Prompt:
+        """Parses a prompt without truncating it or checking it against the context length."""
+        add_special_tokens = options.add_special_tokens
         if not isinstance(prompt, Mapping):
             key = "prompt" if isinstance(prompt, str | Conversation) else "prompt_token_ids"
             prompt = {"prompt_embeds" if embeddings.holds_floats(prompt) else key: prompt}
@@ -157,10 +161,10 @@ class PromptParser:
             text = Conversation([{"role": "user", "content": [*map(_image_part, images), text]}])
         if isinstance(text, Conversation):
             parts, images = text.render(self.require_tokenizer("messages"), placeholder)
-            spans = self._parts(parts, bool(add_special_tokens), _sparing(images, reading))
+            spans = self._parts(parts, bool(add_special_tokens), _for_images(images, options))
             text = form["prompt"] if isinstance(form["prompt"], str) else self._written(parts)
         elif not content and text is not None:
-            spans = [self._text(text, add_special_tokens is not False and text != "", _sparing(images, reading))]
+            spans = [self._text(text, add_special_tokens is not False and text != "", _for_images(images, options))]
         elif content == {"prompt_token_ids"}:
             spans = [self._tokens("prompt_token_ids", form["prompt_token_ids"])]
         elif content == {"prompt_embeds"}:
@@ -174,7 +178,7 @@ class PromptParser:
                 raise InvalidInputError("Send images either in parts or in multi_modal_data.", "parts")
             images += own
             parts = [placeholder if is_image(part) else part for part in parts]
-            spans = self._parts(parts, add_special_tokens is not False, _sparing(images, reading))
+            spans = self._parts(parts, add_special_tokens is not False, _for_images(images, options))
         else:
             raise InvalidInputError(
                 f"A prompt with the keys {sorted(form)} cannot be read: send one of prompt, prompt_token_ids, "
@@ -183,8 +187,8 @@ class PromptParser:
             )
         salt = form.get("cache_salt")
         if self.pictures and (images or self.tokenizer):
-            options = form.get("mm_processor_kwargs", {})
-            spans = self.pictures.place(spans, images, options, salt, self.max_model_len, reading.adapter)
+            mm_kwargs = form.get("mm_processor_kwargs", {})
+            spans = self.pictures.place(spans, images, mm_kwargs, salt, self.max_model_len, options.adapter)
         return Prompt(
             tuple(span for span in spans if len(span)),
             None if text is None else checks.text("prompt", text),
@@ -217,17 +221,17 @@ class PromptParser:
             "prompt",
         )
 
-    def _text(self, text: Any, add_special_tokens: bool, reading: TokenizeOptions, before: int = 0) -> Tokens:
-        """`before` is how many positions the prompt's earlier parts took."""
-        tokenizer, may_cut = self.require_tokenizer("prompt"), reading.truncate_prompt_tokens is not None
+    def _text(self, text: Any, add_special_tokens: bool, options: TokenizeOptions, before: int = 0) -> Tokens:
+        """Tokenises text. `before` is the number of positions that the prompt's earlier parts take."""
+        tokenizer, may_cut = self.require_tokenizer("prompt"), options.truncate_prompt_tokens is not None
         encode: long_texts.Encode = partial(tokenizer.encode, add_special_tokens=add_special_tokens)
         encode = tokenizer.encode_literal if isinstance(text, LiteralText) else encode
-        most, from_end = reading.max_length - (0 if may_cut else before), may_cut and reading.truncation_side == "left"
+        most, from_end = options.max_length - (0 if may_cut else before), may_cut and options.truncation_side == "left"
         measure = long_texts.measured(tokenizer.checked_text(text), encode, most, from_end)
         if not may_cut and (measure.is_over or most < 0):
-            raise self._too_long(f"over {reading.max_length}", reading.max_length)
+            raise self._too_long(f"over {options.max_length}", options.max_length)
         ids = long_texts.encoded(measure, encode)
-        preparation.hold(len(ids) * BYTES_AN_ID, "prompt")
+        preparation.hold(len(ids) * BYTES_PER_ID, "prompt")
         return self._tokens("prompt", ids)
 
     def _tokens(self, field: str, ids: Any) -> Tokens:
@@ -238,14 +242,14 @@ class PromptParser:
             raise InvalidInputError(f"{field} is turned off on this engine: set enable_prompt_embeds.", field)
         rows = embeddings.shaped_rows(field, value, self.hidden_size)
         if len(rows) > self.max_model_len and embeddings.is_broadcast(rows):
-            raise self._too_long(len(rows), self.max_model_len)  # a broadcast view, of any size: never copy it
+            raise self._too_long(len(rows), self.max_model_len)  # an expanded view can be of any size, so never copy it
         return rows
 
-    def _parts(self, parts: list[Any], add_special_tokens: bool, reading: TokenizeOptions) -> list[Span]:
+    def _parts(self, parts: list[Any], add_special_tokens: bool, options: TokenizeOptions) -> list[Span]:
         spans, length = list[Span](), 0
         for part in parts:
             if isinstance(part, str):
-                spans.append(self._text(part, False, reading, length))
+                spans.append(self._text(part, False, options, length))
             elif embeddings.holds_floats(part):
                 spans.append(embeddings.vectors("parts", self._rows("parts", part)))
             else:
@@ -259,6 +263,7 @@ class PromptParser:
         return spans
 
     def _mixed(self, tensor: Any, ids: Any, mask: Any) -> list[Span]:
+        """Takes each position from `ids` where `mask` is True, and from `tensor` where it is False."""
         rows = self._rows("prompt_embeds", tensor)
         ids, mask = (
             checks.items("prompt_token_ids", ids, "token ids"),
@@ -287,6 +292,6 @@ def _image_part(image: Any) -> dict[str, Any]:
     return {"type": kind, kind: image}
 
 
-def _sparing(images: list[Any], reading: TokenizeOptions) -> TokenizeOptions:
-    """A text that holds placeholders is read whole before it is truncated, so that no image is lost unseen."""
-    return replace(reading, max_length=math.inf) if images and reading.truncate_prompt_tokens else reading
+def _for_images(images: list[Any], options: TokenizeOptions) -> TokenizeOptions:
+    """Has a text with image placeholders tokenised whole before it is truncated, so that no image is silently lost."""
+    return replace(options, max_length=math.inf) if images and options.truncate_prompt_tokens else options

@@ -1,4 +1,4 @@
-"""Shortens prompts. `side` is the end that is cut off."""
+"""Truncates prompts. `side` is the end that is cut off."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,21 +8,21 @@ from spanwise.core.span import Picture, Prompt
 
 
 def truncated(whole: Prompt, keep: int, side: str, opening: Sequence[int] = (), closing: Sequence[int] = ()) -> Prompt:
-    """Spares the opening or closing special tokens, if the prompt has them."""
+    """Cuts a prompt to `keep` positions, keeping its `opening` or `closing` special tokens if it has them."""
     ids = whole.token_ids
     if side == "left":
-        head = min(keep, len(opening)) if ids[: len(opening)] == list(opening) else 0
+        prefix = min(keep, len(opening)) if ids[: len(opening)] == list(opening) else 0
     else:
-        head = keep - (min(keep, len(closing)) if ids[len(ids) - len(closing) :] == list(closing) else 0)
-    spans = [*whole.cut(0, head), *whole.cut(len(whole) - keep + head, len(whole))]
+        prefix = keep - (min(keep, len(closing)) if ids[len(ids) - len(closing) :] == list(closing) else 0)
+    spans = [*whole.cut(0, prefix), *whole.cut(len(whole) - keep + prefix, len(whole))]
     kept = replace(whole, spans=tuple(span for span in spans if len(span)), truncated=True)
-    if _pictured(kept) != _pictured(whole):
+    if _image_positions(kept) != _image_positions(whole):
         raise InvalidInputError("truncate_prompt_tokens would cut an image: keep more.", "truncate_prompt_tokens")
     return kept
 
 
-def sharing(pair: list[Prompt], room: int, side: str) -> list[Prompt]:
-    """Fits two prompts into one room. The longer gives way first."""
+def truncated_pair(pair: list[Prompt], room: int, side: str) -> list[Prompt]:
+    """Truncates two prompts to `room` positions in all, cutting the longer one first."""
     lengths = [len(prompt) for prompt in pair]
     if sum(lengths) <= room:
         return pair
@@ -32,5 +32,5 @@ def sharing(pair: list[Prompt], room: int, side: str) -> list[Prompt]:
     return [truncated(prompt, length, side) for prompt, length in zip(pair, lengths, strict=True)]
 
 
-def _pictured(prompt: Prompt) -> int:
+def _image_positions(prompt: Prompt) -> int:
     return sum(len(span) for span in prompt.spans if isinstance(span, Picture))

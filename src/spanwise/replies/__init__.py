@@ -1,1 +1,1 @@
-"""Reads a model's answer as reasoning, content and tool calls, while it arrives."""
+"""Tool parsers and the reasoning parser, which split a model's reply as it streams."""

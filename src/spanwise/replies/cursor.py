@@ -1,7 +1,7 @@
-"""Reads text that arrives in chunks as if it were all there.
+"""Lets a parser read streamed text as if it were all there.
 
-Each method is a generator that yields when it needs more, so a parser built on them cannot tell where the chunks were
-cut. Less than a marker is ever kept between chunks, so reading is linear in the text.
+Each method is a generator that yields when it needs more text, so a parser built on them cannot tell where the chunks
+were cut. At most part of a marker is kept between chunks, so parsing takes time linear in the text.
 """
 
 import re
@@ -24,13 +24,13 @@ class Cursor:
         self._text, self._at, self._ended = self._text[self._at :] + chunk, 0, is_last
 
     def peek(self) -> Parse[str]:
-        """The next character, or nothing at the end."""
+        """Returns the next character without consuming it, or an empty string at the end of the text."""
         while self._at == len(self._text) and not self._ended:
             yield
         return self._text[self._at : self._at + 1]
 
     def take(self, marker: str) -> Parse[str]:
-        """The marker if it comes next, and otherwise nothing."""
+        """Consumes and returns `marker` if it comes next, and otherwise returns an empty string."""
         while (ahead := self._text[self._at : self._at + len(marker)]) != marker:
             if self._ended or not marker.startswith(ahead):
                 return ""
@@ -38,17 +38,18 @@ class Cursor:
         return self._advance(len(marker))
 
     def pass_on(self, characters: re.Pattern[str], sink: Sink) -> Parse[None]:
-        """Gives the sink a run of these characters, as they arrive."""
+        """Consumes the longest run that matches `characters`, and passes it to `sink` as it arrives."""
         while (yield from self.peek()) and (run := characters.match(self._text, self._at)) and run[0]:
             sink(self._advance(len(run[0])))
 
     def run(self, characters: re.Pattern[str]) -> Parse[str]:
+        """Consumes and returns the longest run that matches `characters`."""
         parts: list[str] = []
         yield from self.pass_on(characters, parts.append)
         return "".join(parts)
 
     def until(self, marker: str, sink: Sink) -> Parse[str]:
-        """Gives the sink all before the marker. Returns the marker, or nothing if the text ends first."""
+        """Passes all text before `marker` to `sink`. Consumes and returns the marker, or "" if the text ends first."""
         others = re.compile(f"[^{re.escape(marker[0])}]*")
         while True:
             yield from self.pass_on(others, sink)
@@ -57,7 +58,7 @@ class Cursor:
             sink(self._advance(1))
 
     def pass_json(self, sink: Sink) -> Parse[None]:
-        """Gives the sink an object or array, if one comes next. It stops early where a broken one meets a tag."""
+        """Passes the JSON object or array that comes next, if any, to `sink`. A broken one ends at the next tag."""
         depth = 0
         while (character := (yield from self.peek())) in (("{", "[", "]", "}", '"') if depth else ("{", "[")):
             sink(self._advance(1))
@@ -68,7 +69,7 @@ class Cursor:
             yield from self.pass_on(BETWEEN_STRINGS, sink)
 
     def json(self) -> Parse[str]:
-        """The same, whole, with the space before it."""
+        """Consumes and returns any whitespace, and the JSON object or array that follows it."""
         parts = [(yield from self.run(SPACE))]
         yield from self.pass_json(parts.append)
         return "".join(parts)

@@ -1,4 +1,4 @@
-"""What an answer is made of, and the collector that parsers write it to."""
+"""The deltas that a parsed reply consists of, and the collector that parsers write them to."""
 
 import json
 import secrets
@@ -16,7 +16,7 @@ DeltaKind = Literal["reasoning", "content", "call", "arguments"]
 class Delta(NamedTuple):
     kind: DeltaKind
     text: str
-    """Of a call, the tool's name. Its arguments follow in pieces of their own."""
+    """For a "call", this is the tool's name, and the arguments follow in deltas of their own."""
 
 
 def new_call_id() -> str:
@@ -24,7 +24,7 @@ def new_call_id() -> str:
 
 
 class DeltaCollector:
-    """Drops the whitespace that only sets reasoning and calls off from the content."""
+    """Collects deltas, and drops whitespace that only separates reasoning and tool calls from the content."""
 
     def __init__(self, tools: Collection[str], parallel: bool) -> None:
         self.deltas: list[Delta] = []
@@ -53,7 +53,10 @@ class DeltaCollector:
             self.deltas.append(Delta("arguments", text))
 
     def calls_or_content(self, written: str, body: str, name: str = "") -> bool:
-        """Takes `body` as JSON for calls, or for the arguments of `name`. If it is not, all `written` is content."""
+        """Emits the tool calls in the JSON `body`, and returns True. With a `name`, `body` is only the arguments.
+
+        If they are not valid calls, it emits `written`, the whole text with its markers, as content and returns False.
+        """
         try:
             value = from_json(body.strip(), allow_inf_nan=False)
             value = {"name": name, "arguments": value} if name else value

@@ -14,17 +14,22 @@ OPENS_AN_OBJECT = {"additionalProperties", "patternProperties", "allOf", "anyOf"
 
 
 def named_call(tool_set: ToolSet, name: str) -> Constraint:
+    """Constrains the reply to the arguments of the tool `name`."""
     return Constraint("tools", {"json": _arguments(tool_set.schemas[name])})
 
 
 def required_calls(tool_set: ToolSet) -> Constraint:
+    """Constrains the reply to a JSON array of at least one call."""
     return Constraint("tools", {"json": _array(_call(tool_set, "arguments"), tool_set.parallel)})
 
 
 def optional_calls(
     tool_set: ToolSet, tool_parser: ToolParser, answer: Constraint | None, tokenizer: Tokenizer
 ) -> Constraint | None:
-    """Calls in the model's own format, or an answer. None where neither is constrained."""
+    """Constrains the reply to either calls in the model's own format, or content that follows `answer`.
+
+    Returns None if there is nothing to enforce: no structured output, and no strict tool.
+    """
     if answer is None and not tool_set.strict:
         return None
     call = _call(tool_set, tool_parser.arguments_key, only_strict=True)
@@ -60,7 +65,7 @@ def _answer_schema(answer: Constraint) -> Schema:
 
 
 def _arguments(schema: Schema) -> Schema:
-    """A tool gets only the parameters that it lists, unless it asks for more."""
+    """The schema of a tool's arguments. It allows only the listed parameters, unless the tool asks for more."""
     listed, required = schema.get("properties"), schema.get("required", [])
     is_complete = isinstance(listed, dict) and isinstance(required, list) and set(map(str, required)) <= listed.keys()
     closed = {"additionalProperties": False} if is_complete and not OPENS_AN_OBJECT & schema.keys() else {}
@@ -91,6 +96,6 @@ def _json(field: str, schema: Schema) -> str:
 
 
 def _spellings(marker: str, tokenizer: Tokenizer) -> tuple[str, str]:
-    """As text, and as a token of its own if it has one."""
+    """The grammar's terminals for a marker: as text, and as a single token if the vocabulary has one."""
     token = tokenizer.convert_tokens_to_ids(marker)
     return json.dumps(marker), "" if token in (None, tokenizer.unk_token_id) else f"<[{token}]>"

@@ -1,7 +1,7 @@
-"""The ways in which models write tool calls.
+"""The tool parsers: one for each format in which models write tool calls.
 
-A call that the model wrote freely is held until it is whole, as only then is it known to be one. A call that a grammar
-forced streams as it is written.
+A call that the model wrote freely is held back until it is complete, as only then is it known to be valid. A call that
+a grammar forced is streamed as it is written.
 """
 
 import re
@@ -16,18 +16,19 @@ NAME, BEFORE_BRACE = re.compile(r"[\w.:/-]*"), re.compile("[^{]*")
 
 
 def parse_content(text: Cursor, out: DeltaCollector) -> Parse[None]:
+    """Treats all the text as content."""
     yield from text.pass_on(ANYTHING, out.content)
 
 
 def parse_hermes(text: Cursor, out: DeltaCollector) -> Parse[None]:
-    """<tool_call>{"name": ..., "arguments": ...}</tool_call>, anywhere."""
+    """Parses `<tool_call>{"name": ..., "arguments": ...}</tool_call>`, anywhere in the reply."""
     while opening := (yield from text.until("<tool_call>", out.content)):
         body = (yield from text.json()) + (yield from text.run(SPACE))
         out.calls_or_content(opening + body + (yield from text.take("</tool_call>")), body)
 
 
 def parse_llama3_json(text: Cursor, out: DeltaCollector) -> Parse[None]:
-    """{"name": ..., "parameters": ...}, at the start or after <|python_tag|>, with semicolons between several."""
+    """Parses `{"name": ..., "parameters": ...}`, at the start or after `<|python_tag|>`. Semicolons separate calls."""
     opening = ""
     while True:
         body = yield from text.json()
@@ -39,7 +40,7 @@ def parse_llama3_json(text: Cursor, out: DeltaCollector) -> Parse[None]:
 
 
 def parse_mistral(text: Cursor, out: DeltaCollector) -> Parse[None]:
-    """[TOOL_CALLS] before an array of calls, or in newer models before each name[CALL_ID]id[ARGS]{...}."""
+    """Parses `[TOOL_CALLS]` before an array of calls, or in newer models before each `name[CALL_ID]id[ARGS]{...}`."""
     while opening := (yield from text.until("[TOOL_CALLS]", out.content)):
         opening += yield from text.run(SPACE)
         name = yield from text.run(NAME)
@@ -50,7 +51,7 @@ def parse_mistral(text: Cursor, out: DeltaCollector) -> Parse[None]:
 
 
 def parse_named_call(name: str, text: Cursor, out: DeltaCollector) -> Parse[None]:
-    """The arguments alone."""
+    """Parses the reply when `tool_choice` names a function: the arguments alone."""
     space = yield from text.run(SPACE)
     if (yield from text.peek()) != "{":
         out.content(space)
@@ -60,23 +61,25 @@ def parse_named_call(name: str, text: Cursor, out: DeltaCollector) -> Parse[None
 
 
 def parse_required_calls(text: Cursor, out: DeltaCollector) -> Parse[None]:
-    """[{"name": ..., "arguments": ...}, ...], with the keys in that order."""
+    """Parses the reply to `tool_choice="required"`: `[{"name": ..., "arguments": ...}, ...]`, in that key order."""
     while True:
         gap = yield from text.run(BEFORE_BRACE)
-        head = (yield from text.take("{")) + (yield from text.run(BEFORE_BRACE))
-        if not (yield from text.peek()) or len(quoted := head.split('"')) != 7:
-            out.content(head if out.calls else gap + head)  # cut off before its arguments
+        opening = (yield from text.take("{")) + (yield from text.run(BEFORE_BRACE))
+        if not (yield from text.peek()) or len(quoted := opening.split('"')) != 7:
+            out.content(opening if out.calls else gap + opening)  # cut off before its arguments
             return (yield from parse_content(text, out))
         out.call(quoted[3])
         yield from text.pass_json(out.arguments)
 
 
 class ToolParser(NamedTuple):
+    """A tool call format: how to parse it, how to recognise it, and what a grammar needs to generate it."""
+
     parse: ParseFunction
     template_pattern: str
-    """A pattern that finds it in a chat template."""
+    """A regular expression that matches the chat templates that use this format."""
     markers: tuple[str, ...]
-    """The first opens a call."""
+    """The format's special strings, which must not be skipped as special tokens. The first one opens a call."""
     closing: str = ""
     in_array: bool = False
     needs_opening: bool = True

@@ -1,1 +1,1 @@
-"""The HTTP protocol, over `AsyncLLM`, and the batch files that run through its routes."""
+"""The OpenAI-compatible HTTP server, which is a client of `AsyncLLM`, and the runner of batch files."""

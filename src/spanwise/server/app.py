@@ -1,4 +1,4 @@
-"""Puts the routes, the guards and the error handlers together."""
+"""Builds the FastAPI application from the routes, the middleware and the error handlers."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ SCHEMA_PATH = "#/components/schemas/{model}"
 
 def build_app(service: Service) -> FastAPI:
     args = service.args
-    app: FastAPI = FastAPIOffline(  # its reference page needs no outside request
+    app: FastAPI = FastAPIOffline(  # serves the files of /docs itself, instead of from a CDN
         title="Spanwise",
         version=__version__,
         root_path=args.root_path.rstrip("/"),
@@ -56,7 +56,7 @@ def build_app(service: Service) -> FastAPI:
 
 
 class _RootPathMiddleware:
-    """A proxy may pass its prefix on or strip it. Mounted files are found only with it, so it is put back."""
+    """Restores `--root-path` if a proxy has stripped it, because mounted files are found only with that prefix."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -100,7 +100,7 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
 
 
 def _describe_bodies(app: FastAPI, guarded: bool) -> None:
-    """Routes read their own bodies, within limits, so FastAPI does not know their schemas."""
+    """Adds the request schemas to /openapi.json. FastAPI does not know them, as the routes read their own bodies."""
     describe_paths = app.openapi
 
     def describe() -> dict[str, Any]:

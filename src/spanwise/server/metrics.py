@@ -14,6 +14,8 @@ TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 
 
 class PrometheusStatLogger(Observer):
+    """Records the engine's events in a Prometheus registry of its own, for /metrics."""
+
     def __init__(self, llm: AsyncLLM, budget: Budget, model: str) -> None:
         self.registry = prometheus.CollectorRegistry()
         self._llm, self._model, self._counted_preemptions = llm, model, 0
@@ -21,24 +23,24 @@ class PrometheusStatLogger(Observer):
         self._gauge("num_requests_running", "Requests that hold KV blocks.", lambda: stats().num_running_reqs)
         self._gauge("num_requests_waiting", "Requests waiting to be scheduled.", lambda: stats().num_waiting_reqs)
         self._gauge("kv_cache_usage_perc", "KV cache usage, from 0 to 1.", lambda: stats().kv_cache_usage)
-        self._gauge("request_memory_bytes", "What open requests have claimed of their budget.", lambda: budget.used)
-        self._gauge("num_requests_waiting_for_memory", "Requests that wait for room in it.", lambda: budget.waiting)
-        self._prompt_tokens = self._counter("prompt_tokens", "Prompt positions taken in.")
+        self._gauge("request_memory_bytes", "Bytes of the request memory budget in use.", lambda: budget.used)
+        self._gauge("num_requests_waiting_for_memory", "Requests waiting for that memory.", lambda: budget.waiting)
+        self._prompt_tokens = self._counter("prompt_tokens", "Prompt tokens processed.")
         self._generation_tokens = self._counter("generation_tokens", "Tokens generated.")
-        self._preemptions = self._counter("num_preemptions", "Sequences that lost their blocks to another.")
-        self._cache_queries = self._counter("prefix_cache_queries", "Prompt positions looked for in the cache.")
-        self._cache_hits = self._counter("prefix_cache_hits", "Prompt positions found in the cache.")
-        self._drafted = self._counter("spec_decode_num_draft_tokens", "Tokens drafted ahead.")
-        self._accepted = self._counter("spec_decode_num_accepted_tokens", "Guessed tokens that were right.")
+        self._preemptions = self._counter("num_preemptions", "Sequences preempted for KV blocks.")
+        self._cache_queries = self._counter("prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
+        self._cache_hits = self._counter("prefix_cache_hits", "Prompt tokens found in the prefix cache.")
+        self._drafted = self._counter("spec_decode_num_draft_tokens", "Draft tokens proposed.")
+        self._accepted = self._counter("spec_decode_num_accepted_tokens", "Draft tokens accepted.")
         ended = prometheus.Counter(
             "vllm:request_success", "Choices finished.", ["model_name", "finished_reason"], registry=self.registry
         )
         self._ended = {reason: ended.labels(model, reason) for reason in ("stop", "length", "abort", "error")}
-        self._first_token = self._histogram("time_to_first_token_seconds", "From arrival to a token.", SECONDS)
-        self._between_tokens = self._histogram("inter_token_latency_seconds", "From token to token.", SECONDS)
-        self._latency = self._histogram("e2e_request_latency_seconds", "From arrival to the end.", SECONDS)
-        self._queue_time = self._histogram("request_queue_time_seconds", "From arrival to the first step.", SECONDS)
-        self._prompt_sizes = self._histogram("request_prompt_tokens", "A request's prompt positions.", TOKENS)
+        self._first_token = self._histogram("time_to_first_token_seconds", "Time to the first token.", SECONDS)
+        self._between_tokens = self._histogram("inter_token_latency_seconds", "Time between tokens.", SECONDS)
+        self._latency = self._histogram("e2e_request_latency_seconds", "Time from arrival to the end.", SECONDS)
+        self._queue_time = self._histogram("request_queue_time_seconds", "Time until first scheduled.", SECONDS)
+        self._prompt_sizes = self._histogram("request_prompt_tokens", "A request's prompt tokens.", TOKENS)
         self._output_sizes = self._histogram("request_generation_tokens", "A request's generated tokens.", TOKENS)
 
     def exposition(self) -> bytes:

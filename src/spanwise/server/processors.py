@@ -16,12 +16,13 @@ FIELD = "logits_processors"
 
 
 class ProcessorRegistry:
-    """The operator's modules are imported at start-up. A request can never name a module."""
+    """The factories of logits processors. Their modules are imported at start-up: a request can never name one."""
 
     def __init__(self, entries: list[str]) -> None:
         self._factories: dict[str, Callable[..., Any]] = {"dry": _dry} | dict(map(_load, entries))
 
     def build(self, call: str | ProcessorCall, tokenizer: Any) -> LogitsProcessor:
+        """Calls the factory that a request names, with the request's arguments."""
         call = ProcessorCall(name=call) if isinstance(call, str) else call
         factory = self._factories[checks.choice(FIELD, call.name, self._factories)]
         args, named = ([], call.args) if isinstance(call.args, dict) else (call.args or [], {})

@@ -1,4 +1,4 @@
-"""Starts the server, and drains it on a signal."""
+"""Launches the server under uvicorn, and shuts it down gracefully on a signal."""
 
 import asyncio
 import contextlib
@@ -29,7 +29,7 @@ SECONDS_FOR_A_STEP, SECONDS_FOR_LAST_ERRORS, SECONDS_TO_EXIT = 1, 3, 5  # after 
 
 
 class _DrainingServer(uvicorn.Server):
-    """When time is up it stops the engine, so that what is still open ends with an error object."""
+    """Lets open requests finish for `--shutdown-timeout`, then stops the engine, so that the rest get an error."""
 
     def __init__(self, config: uvicorn.Config, service: Service, listener: socket.socket) -> None:
         super().__init__(config)
@@ -63,7 +63,10 @@ def _exit_now() -> None:
 
 
 def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
-    """What can fail quickly (processors, certificates, the port) is tried before the model loads."""
+    """Runs the server until a signal stops it.
+
+    What can fail quickly (logits processors, certificates and the port) is tried before the model loads.
+    """
     processors = ProcessorRegistry(args.logits_processors)
     _check_certificates(args)
     with _bind(args) as listener, start_service(engine_args, args, processors) as service:
@@ -79,9 +82,9 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
             ssl_cert_reqs=args.ssl_cert_reqs,
         )
         logging.getLogger("uvicorn.access").addFilter(playground.should_log_access)
-        gc.freeze()  # a full collection would otherwise walk all of PyTorch's objects, and stall every stream
+        gc.freeze()  # or each full collection would walk every object made at start-up, and stall streaming
         server = _DrainingServer(config, service, listener)
-        # uvicorn drains, then raises the signal again for the handler that it found: with this one, we exit with 0.
+        # Uvicorn drains, then raises the signal again for the previous handler. This one makes the exit status 0.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         listener.listen(config.backlog)
         host, port = listener.getsockname()[:2]
@@ -96,6 +99,7 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
 
 @contextlib.contextmanager
 def start_service(engine_args: EngineArgs, args: ServerArgs, processors: ProcessorRegistry) -> Iterator[Service]:
+    """Loads the model, and shuts its engine down when the `with` block ends."""
     request_logger = RequestLogger(args.max_log_len) if args.enable_log_requests else None
     llm = AsyncLLM(engine_args, request_logger=request_logger)
     try:

@@ -1,4 +1,4 @@
-"""What the routes share: the engine, the operator's settings, and the way from a body to requests."""
+"""The state that all routes share, and the admission of requests."""
 
 import asyncio
 import contextlib
@@ -19,6 +19,8 @@ from spanwise.utils.budget import Budget
 
 
 class Service:
+    """The engine, the operator's settings, the memory budget and the count of open requests."""
+
     def __init__(self, llm: AsyncLLM, args: ServerArgs, processors: ProcessorRegistry) -> None:
         self.llm, self.args = llm, args
         self.input_processor, self.parser = llm.input_processor, llm.input_processor.parser
@@ -35,10 +37,11 @@ class Service:
 
     @property
     def is_saturated(self) -> bool:
-        """Whether requests wait for memory, or are refused for a full queue."""
+        """Whether requests are waiting for memory, or the queue is full."""
         return bool(self.budget.waiting) or self.open_requests >= self.args.max_queued_requests
 
     def check_capacity(self) -> None:
+        """Raises a 503 if the engine is unhealthy or the queue is full."""
         if problem := self.llm.health_problem:
             raise ApiError(503, problem)
         if self.open_requests >= self.args.max_queued_requests:
@@ -46,7 +49,7 @@ class Service:
 
     @contextlib.contextmanager
     def admitted(self, prompts: int) -> Iterator[None]:
-        """Counts them as open, unless the queue is full."""
+        """Counts `prompts` prompts as open for the duration of a `with` block, or raises a 503 if there is no room."""
         self.check_capacity()
         self.open_requests += prompts
         try:
@@ -56,7 +59,7 @@ class Service:
 
     @contextlib.asynccontextmanager
     async def until_closed(self) -> AsyncIterator[None]:
-        """For a request that the engine does not have yet, and so cannot end at shutdown."""
+        """Makes a `with` block fail with a 503 at shutdown. It is for requests that the engine does not have yet."""
         self._unqueued.add(deadline := asyncio.timeout(None))
         try:
             async with deadline:
@@ -69,17 +72,20 @@ class Service:
             self._unqueued.discard(deadline)
 
     def refuse_unqueued(self) -> None:
-        """Ends each of those with a 503."""
+        """Fails every request that is inside `until_closed`."""
         while self._unqueued:
             self._unqueued.pop().reschedule(0)
 
     def check_arrival(self, has_large_body: bool) -> None:
-        """Those that are not queued yet take connections too. Small bodies have room to spare beyond large ones."""
+        """Raises a 503 if too many requests are open or still uploading, as those take connections too.
+
+        The limit is higher for small bodies, so that large uploads cannot shut them out.
+        """
         self.check_capacity()
         most = self.args.max_queued_requests + (1 if has_large_body else 3) * limits.SPARE_CONNECTIONS // 4
         if (count := self.open_requests + len(self._unqueued)) >= most:
             raise ApiError(503, f"The queue is full, with {count} requests open or arriving: retry shortly.")
 
     def request_id(self, response_id: str, index: int) -> str:
-        """Clients choose reply ids, and may repeat them."""
+        """A unique id for one prompt's engine request. Clients choose response ids, and may repeat them."""
         return f"{response_id}-{index}-{next(self._serials)}"

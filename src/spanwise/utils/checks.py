@@ -1,4 +1,4 @@
-"""Checks on values from callers. Each returns the value as a plain Python type."""
+"""Validates values from callers. Each check returns the value as a plain Python type, or raises `InvalidInputError`."""
 
 import math
 import reprlib
@@ -16,6 +16,7 @@ class OutOfVocabularyError(InvalidInputError):
 
 
 def invalid(field: str, expected: str, value: Any) -> InvalidInputError:
+    """The error that says "`field` must be `expected`, not `value`"."""
     shown = "a huge integer" if isinstance(value, int) and value.bit_length() > 256 else reprlib.repr(value)
     return InvalidInputError(f"{field} must be {expected}, not {shown}.", field)
 
@@ -31,7 +32,7 @@ def optional_integer(field: str, value: Any, low: int, high: float = math.inf) -
 
 
 def size(config: Mapping[str, Any], name: str, default: int | None = None) -> int:
-    """A positive integer from a model's config."""
+    """Reads a positive integer from a model's config."""
     return integer(name, default if config.get(name) is None else config[name], 1)
 
 
@@ -49,7 +50,7 @@ def choice(field: str, value: T, options: Collection[Any]) -> T:
 
 
 def items(field: str, value: Any, expected: str) -> list[Any]:
-    """The items of a list, tuple, set, array or tensor."""
+    """Returns the items of a list, tuple, set, array or tensor. `expected` describes them in the error."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
         raise invalid(field, f"a list of {expected}", value)
@@ -69,7 +70,7 @@ def text(field: str, value: Any) -> str:
 
 
 def characters(field: str, value: Any, most: int, skip: Callable[[Any], bool] = lambda _: False) -> int:
-    """About how long nested lists and dictionaries are as text. Past `most`, it stops counting and refuses them."""
+    """Estimates the length as text of nested lists and dictionaries, and raises as soon as it exceeds `most`."""
     count, pending = 0, [value]
     while pending:
         if isinstance(item := pending.pop(), str):
@@ -84,7 +85,7 @@ def characters(field: str, value: Any, most: int, skip: Callable[[Any], bool] = 
 
 
 def strings(field: str, value: Any) -> list[str]:
-    """One non-empty string or a list of them."""
+    """Accepts one non-empty string or a list of them, and returns a list."""
     values = [text(field, item) for item in ([value] if isinstance(value, str) else items(field, value, "strings"))]
     if "" in values:
         raise InvalidInputError(f"{field} holds an empty string: remove it.", field)

@@ -8,7 +8,7 @@ from spanwise.core.errors import CheckpointError
 
 
 def read_text(path: Path) -> str:
-    """A file's text, also as Windows saves it: with a byte-order mark, in UTF-16, or with CRLF."""
+    """Reads a text file, including one that Windows saved with a byte-order mark, in UTF-16, or with CRLF."""
     try:
         data = path.read_bytes()
         return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
@@ -17,7 +17,7 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A file's JSON object, or an empty one if there is no such file."""
+    """Reads a file's JSON object, or returns an empty one if there is no such file."""
     if not isinstance(content := _parsed(path, {}), dict):
         raise CheckpointError(f"{path} must hold a JSON object: repair it, or download it again.")
     return content

@@ -1,7 +1,8 @@
-"""How code that turns input into requests claims memory, and waits for what is slow.
+"""How input processing claims memory, and waits for slow work such as fetching a URL.
 
-Under a `Preparer` it must never block its thread. So a function here may raise `NotYet`, and the whole preparation is
-then run again once the wait is over. Without one, as in `LLM`, memory is not counted and waits simply block.
+Under a `Preparer`, that code must never block its thread. So the functions here may raise `NotYet`, and the `Preparer`
+then waits on the event loop and retries from the start. Without one, as in `LLM`, memory is not counted and waits
+block.
 """
 
 import contextlib
@@ -24,7 +25,7 @@ SECONDS_BETWEEN_RESTS, SECONDS_OF_REST = 0.01, 0.0005
 
 
 class NotYet(BaseException):
-    """Not an `Exception`, so that no handler takes it for a fault in the input."""
+    """Asks for a retry after `wait()`. It is not an `Exception`, so that no handler mistakes it for bad input."""
 
     def __init__(self, wait: Callable[[], Awaitable[None]]) -> None:
         self.wait = wait
@@ -32,21 +33,24 @@ class NotYet(BaseException):
 
 @dataclass
 class Preparation:
+    """The state of one request's input processing, which lasts across its attempts."""
+
     claim: "Claim"
     base: int
-    """The bytes that outlast an attempt: what was claimed before, and what was fetched since."""
+    """The bytes that outlast an attempt: those claimed before the first, and those fetched since."""
     held: int = 0
-    """The bytes that this attempt has taken on top of those."""
+    """The bytes that the current attempt has claimed on top of `base`."""
     is_heavy: bool = False
-    """Whether it runs on the threads for large inputs, where it keeps no small one waiting."""
+    """Whether it runs on the thread pool for large inputs, where it delays no small one."""
     is_abandoned: bool = False
     results: dict[Hashable, Any] = field(default_factory=dict)
     made: list[Any] = field(default_factory=list)
-    """What `once` has made, of which this attempt has met `replayed`."""
+    """The values that `once` has made. The current attempt has reused the first `replayed` of them."""
     replayed: int = 0
     rested_at: float = 0
 
     def take(self, size: int, field: str, is_heavy: bool = False) -> None:
+        """Claims `size` more bytes, or raises `NotYet` to wait for room or to move to the pool for large inputs."""
         # A thread that often drops the GIL for an instant is never asked to give it up, and starves the others.
         if time.monotonic() > self.rested_at + SECONDS_BETWEEN_RESTS:
             time.sleep(SECONDS_OF_REST)
@@ -60,7 +64,7 @@ class Preparation:
 
         async def wait() -> None:
             self.is_heavy |= is_heavy
-            if not has_room:  # for twice what it had come to, so that it starts again only a few times
+            if not has_room:  # ask for twice what this attempt reached, so that there are only a few retries
                 self.claim.try_resize(self.base)
                 await self.claim.resize(max(wanted, min(wanted + self.held, self.claim.budget.max_claim)), field)
 
@@ -71,18 +75,19 @@ current: ContextVar[Preparation | None] = ContextVar("preparation", default=None
 
 
 def is_budgeted() -> bool:
+    """Whether the calling code runs under a `Preparer`."""
     return current.get() is not None
 
 
 def hold(size: int, field: str) -> None:
-    """Claims bytes until the request ends. `field` is blamed if they can never fit."""
+    """Claims bytes until the request ends. The error names `field` if they can never fit."""
     if (preparation := current.get()) is not None:
         preparation.take(size, field)
 
 
 @contextlib.contextmanager
 def scratch(size: int, field: str) -> Iterator[None]:
-    """Claims bytes for a while."""
+    """Claims bytes for the duration of a `with` block."""
     if (preparation := current.get()) is None or size <= UNCOUNTED_SCRATCH:
         yield
         return
@@ -93,14 +98,14 @@ def scratch(size: int, field: str) -> Iterator[None]:
         preparation.held -= size
 
 
-def working_hard() -> None:
-    """For each round of work that is slow though it takes little memory, so that no small input waits for it."""
+def mark_heavy() -> None:
+    """Moves work that is slow, though it takes little memory, to the pool for large inputs. Call it in each round."""
     if (preparation := current.get()) is not None:
         preparation.take(0, "body", is_heavy=True)
 
 
 def once(make: Callable[[], T]) -> T:
-    """For what must not be done again when a preparation starts again, such as drawing a seed."""
+    """Calls `make` in the first attempt, and returns the same value in retries, as drawing a seed requires."""
     if (preparation := current.get()) is None:
         return make()
     if preparation.replayed == len(preparation.made):
@@ -110,12 +115,12 @@ def once(make: Callable[[], T]) -> T:
 
 
 def awaited(key: Hashable, blocking: Callable[[], T], later: Callable[["Claim"], Awaitable[T]]) -> T:
-    """The result of slow work, done once for each key: by `later` on the event loop, or else by `blocking` here."""
+    """Does slow work once for each `key`: by `later` on the event loop under a `Preparer`, or else by `blocking`."""
     if (preparation := current.get()) is None:
         return blocking()
     if key in preparation.results:
         if isinstance(result := preparation.results[key], InvalidInputError):
-            raise InvalidInputError(str(result), result.field)  # here, where the callers may reword it
+            raise InvalidInputError(str(result), result.field)  # raised here, so that callers can reword it
         return cast(T, result)
 
     async def wait() -> None:

@@ -19,13 +19,14 @@ RESERVED_VARIABLES = frozenset(
 )
 TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 IMAGE_PARTS = ("image_url", "image_pil", "image", "image_embeds")
-BYTES_A_CHARACTER = (
-    24  # while a conversation is rendered: it is copied a few times, and a tool call's arguments are parsed
-)
+BYTES_PER_CHARACTER = 24
+"""The scratch memory of rendering, which copies the text a few times and parses the arguments of tool calls."""
 
 
 @dataclass(frozen=True)
 class Conversation:
+    """A chat prompt before it is rendered: its messages, and the options of its chat template."""
+
     messages: Any
     chat_template: str | None = None
     add_generation_prompt: bool = True
@@ -33,14 +34,15 @@ class Conversation:
     tools: list[dict[str, Any]] | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)
     tools_as_text: bool = False
-    """Whether tools and calls go into the messages' text even if the template has a format of its own for them."""
+    """Whether to write tools and calls into the messages' text, even if the template has a format for them."""
     reply_prefix: str = ""
 
     def template(self, tokenizer: Tokenizer) -> str:
+        """The source of the chat template that applies, or an empty string if there is none."""
         return chosen_source(tokenizer.chat_template, self.chat_template, bool(self.tools) and not self.tools_as_text)
 
     def checked_length(self, tokenizer: Tokenizer) -> int:
-        """About how many characters it has, without its images and tensors."""
+        """Estimates the length in characters, without images and tensors, and raises if it is over the limit."""
         length = checks.characters("messages", self.messages, tokenizer.max_characters, _is_media)
         others = [self.tools, dict(self.variables), self.chat_template]
         return length + checks.characters(
@@ -48,8 +50,11 @@ class Conversation:
         )
 
     def render(self, tokenizer: Tokenizer, placeholder: str | None) -> tuple[list[Any], list[Any]]:
-        """The prompt's parts, with the model's placeholder for each image, and the images, not yet opened."""
-        with preparation.scratch(self.checked_length(tokenizer) * BYTES_A_CHARACTER, "messages"):
+        """Returns the prompt's parts (text, token ids and embeddings) and its images, which are not yet opened.
+
+        The text has the model's `placeholder` where each image goes.
+        """
+        with preparation.scratch(self.checked_length(tokenizer) * BYTES_PER_CHARACTER, "messages"):
             return self._render(tokenizer, placeholder)
 
     def _render(self, tokenizer: Tokenizer, placeholder: str | None) -> tuple[list[Any], list[Any]]:
@@ -74,7 +79,7 @@ class Conversation:
     def _templated(
         self, tokenizer: Tokenizer, messages: list[Any], contents: list[list[Any]], placeholder: str
     ) -> list[Any]:
-        # Tensors pass through the template as a mark that no user can guess.
+        # Each tensor passes through the template as a random marker, which no user can forge.
         mark, tensors = secrets.token_hex(16), list[Any]()
         lays_out_images = bool(
             placeholder and re.search("""['"]image['"]""", str(self.chat_template or tokenizer.chat_template))
@@ -114,7 +119,7 @@ class Conversation:
 
 
 def image_tensors(messages: Any) -> dict[str, Any]:
-    """The named tensors of a conversation's one `image_embeds` part, for a model that reads nothing else."""
+    """Returns the named tensors of a conversation's one `image_embeds` part, for a model that takes no text."""
     images: list[Any] = []
     checked = map(tool_messages.normalised, checks.items("messages", messages, "messages"))
     contents = [_content(message, images) for message in checked]
@@ -129,7 +134,10 @@ def _is_media(part: Any) -> bool:
 
 
 def _content(message: Any, images: list[Any] | None) -> list[Any]:
-    """A message's text and tensors, with None for each image, which goes to `images` if the model sees."""
+    """Lists a message's text and tensors, with None for each image.
+
+    The images are appended to `images`, which is None if the model takes none.
+    """
     content = message.get("content")
     if content is None or isinstance(content, str):
         return [content or ""]

@@ -17,11 +17,14 @@ from spanwise.prompts.chat.template import NO_TEMPLATE, Templates, check_ending,
 
 
 class ChatTemplate:
+    """A compiled chat template."""
+
     def __init__(self, source: str) -> None:
         environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
         )
-        environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)  # Jinja's escapes for HTML
+        # Jinja's own filter escapes HTML.
+        environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
         environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
         try:
             self._template = environment.from_string(source)
@@ -39,7 +42,8 @@ class ChatTemplate:
     ) -> str:
         check_ending(add_generation_prompt, continue_final_message)
         mark = secrets.token_hex(16)
-        if continue_final_message:  # the mark shows where to cut, and its space whether the template trims
+        # The marker shows where to cut, and the space after it shows whether the template trims content.
+        if continue_final_message:
             messages = [*messages[:-1], {**messages[-1], "content": _extended(messages[-1].get("content"), f"{mark} ")}]
         try:
             text = self._template.render(

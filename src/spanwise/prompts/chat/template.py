@@ -10,7 +10,7 @@ from spanwise.utils.files import read_json, read_text
 NO_TEMPLATE = "This model has no chat template: pass one as chat_template, or send a plain prompt."
 
 Templates = str | dict[str, str] | None
-"""One template, or several by name."""
+"""A checkpoint's chat template, or several of them by name."""
 
 
 def saved_templates(folder: Path, tokenizer_config: dict[str, Any]) -> Templates:
@@ -22,7 +22,7 @@ def saved_templates(folder: Path, tokenizer_config: dict[str, Any]) -> Templates
 
 
 def template_source(file_or_source: str | None) -> str | None:
-    """What an operator or a script names as its template."""
+    """Resolves the `chat_template` option, which is a file's path or the template's own text."""
     if file_or_source is None or any(mark in file_or_source for mark in "{\n"):
         return file_or_source
     if not os.path.isfile(file_or_source):
@@ -35,7 +35,7 @@ def template_source(file_or_source: str | None) -> str | None:
 
 
 def chosen_source(saved: Templates, requested: str | None, with_tools: bool) -> str:
-    """Empty if there is no template."""
+    """The source of the requested template, or else of the default one. It is empty if there is none."""
     named = saved if isinstance(saved, dict) else {"default": saved or ""}
     name = requested or ("tool_use" if with_tools and "tool_use" in named else "default")
     return named.get(name, requested or "")

@@ -1,4 +1,4 @@
-"""Puts tools, calls and their results into the form that a chat template can render."""
+"""Adapts tools, tool calls and their results to what a chat template can render."""
 
 import hashlib
 import json
@@ -18,20 +18,21 @@ To use one, write <tool_call>{{"name": "its name", "arguments": {{...}}}}</tool_
 
 
 def shows_tools(template: str) -> bool:
+    """Whether a template renders the `tools` variable."""
     return re.search(r"\btools\b", template) is not None
 
 
 def for_template(messages: list[Any], tools: list[Any] | None, template: str) -> list[Message]:
-    """What the template has no place for is spelled out in the messages' text, in Hermes' format."""
+    """Adapts messages to a template. Whatever it cannot render is written into their text, in Hermes' format."""
     fitted = [normalised(message) for message in messages]
     if "[TOOL_CALLS]" in template:
         fitted = [_with_short_ids(message) for message in fitted]
     if re.search(r"tool_calls\s*\|\s*length\s*[=!]=\s*1\b", template):  # Llama 3 takes one call a message
         fitted = [single for message in fitted for single in _one_call_each(message)]
     if "tool_calls" not in template:
-        fitted = [_with_calls_spelled(message) for message in fitted]
+        fitted = [_with_calls_as_text(message) for message in fitted]
         if not re.search("""['"]tool['"]""", template):
-            fitted = _with_results_spelled(fitted)
+            fitted = _with_results_as_text(fitted)
     if tools and not shows_tools(template):
         listed = "\n".join(_json(tool.get("function", tool) if isinstance(tool, Mapping) else tool) for tool in tools)
         fitted[0]["content"] = [INSTRUCTION.format(tools=listed), *_parts(fitted[0])]
@@ -39,6 +40,7 @@ def for_template(messages: list[Any], tools: list[Any] | None, template: str) ->
 
 
 def normalised(message: Any) -> Message:
+    """Validates a message, and returns a copy whose tool calls have their arguments decoded."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise checks.invalid("messages", 'dictionaries with a "role" and a "content"', message)
     fields = dict(message)
@@ -84,15 +86,15 @@ def _one_call_each(message: Message) -> list[Message]:
     ] or [message]
 
 
-def _with_calls_spelled(message: Message) -> Message:
+def _with_calls_as_text(message: Message) -> Message:
     if not (calls := message.pop("tool_calls", None)):
         return message
     written = [f"<tool_call>{_json(call.get('function', call))}</tool_call>" for call in calls]
     return message | {"content": [*_parts(message), *written]}
 
 
-def _with_results_spelled(messages: list[Message]) -> list[Message]:
-    """Results join the user's turn, as some templates insist that turns alternate."""
+def _with_results_as_text(messages: list[Message]) -> list[Message]:
+    """Writes tool results into user messages. Neighbours are merged, as some templates insist that roles alternate."""
     spelled: list[Message] = []
     follows_result = False
     for message in messages:

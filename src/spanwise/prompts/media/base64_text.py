@@ -12,7 +12,7 @@ NOT_BASE64 = bytes(set(range(256)) - set(f"{string.ascii_letters}{string.digits}
 
 
 def decode_base64(field: str, text: str, start: int = 0, strict: bool = False) -> bytes:
-    """Of `text[start:]`. It skips whitespace, and unless `strict` any foreign character. Raises `ValueError`."""
+    """Decodes `text[start:]`, or raises `ValueError`. It skips whitespace, and unless `strict` all other non-base64."""
     preparation.hold((len(text) - start) * 3 // 4, field)
     decoded, rest = io.BytesIO(), b""
     for at in range(start, len(text), PIECE):

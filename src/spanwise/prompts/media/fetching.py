@@ -1,4 +1,4 @@
-"""The one fetcher of URLs that requests name. It reaches only the hosts that the operator allowed."""
+"""Fetches the URLs that requests name, only from the hosts that the operator allowed."""
 
 import asyncio
 import io
@@ -18,7 +18,7 @@ MAX_URL_CHARACTERS = 1 << 16
 
 
 class _Resolver(aiohttp.ThreadedResolver):
-    """An allowed name must not lead into this machine or its network, unless that address is allowed too."""
+    """Refuses a host name that resolves to a private address, unless that address is allowed too."""
 
     def __init__(self, allowed: set[str]) -> None:
         super().__init__()
@@ -37,7 +37,7 @@ class _Resolver(aiohttp.ThreadedResolver):
 
 
 async def fetch(url: str, domains: list[str], max_bytes: int, field: str, claim: Claim | None = None) -> bytes:
-    """What arrives is added to `claim`."""
+    """Downloads up to `max_bytes` from a host in `domains`, and adds the bytes to `claim` as they arrive."""
     if len(url) > MAX_URL_CHARACTERS:
         raise InvalidInputError(f"{field} has over {MAX_URL_CHARACTERS} characters: send a shorter URL.", field)
     allowed = {domain.lower() for domain in domains}

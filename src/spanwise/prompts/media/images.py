@@ -1,4 +1,4 @@
-"""Opens images as a viewer shows them."""
+"""Opens images, and converts them to RGB as an image viewer would show them."""
 
 import contextlib
 import hashlib
@@ -23,10 +23,10 @@ MAX_PIXELS = 1 << 26
 MAX_SIDE = 65535  # JPEG's own limit. Resizing takes memory by the length of a side, however thin the image
 MAX_BYTES = 256 << 20
 STRIP_PIXELS = 1 << 19  # converted at a time
-BYTES_A_PIXEL = {"JPEG": 10, "MPO": 10, "WEBP": 16}
-"""While an image is decoded, where that is not 12: four each as it is stored, flattened and turned."""
+BYTES_PER_PIXEL = {"JPEG": 10, "MPO": 10, "WEBP": 16}
+"""The peak memory while decoding, by format. The default is 12: four each for the stored, RGB and rotated copies."""
 BACKGROUND = "white"
-TURNS = {
+TRANSPOSITIONS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -35,9 +35,9 @@ TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-"""By EXIF orientation. Pillow's own function also rewrites the EXIF, and fails on a mistyped tag."""
+"""The transposition for each EXIF orientation. Pillow's `exif_transpose` is not used, as it fails on a mistyped tag."""
 
-_CALLERS_FILES = threading.Lock()  # several requests may share one image, and so its place in its file
+_CALLERS_FILES = threading.Lock()  # several requests may share one image, and so its file position
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class ImageOpener:
     domains: list[str]
 
     def open(self, source: Any) -> Image.Image:
-        """Reads a file's header only, so that its size is checked before it is decoded."""
+        """Opens a URL, bytes, array or Pillow image. It reads only the header, and checks the size before decoding."""
         if isinstance(source, str):
             source = self._read(source)
         if isinstance(source, bytes | bytearray):
@@ -90,17 +90,18 @@ class ImageOpener:
 
 
 def decoding_bytes(image: Image.Image) -> int:
-    return image.width * image.height * BYTES_A_PIXEL.get(image.format or "", 12)
+    """Estimates the peak memory of decoding an image."""
+    return image.width * image.height * BYTES_PER_PIXEL.get(image.format or "", 12)
 
 
 def as_shown(image: Image.Image) -> Image.Image:
-    """Its first frame: upright, in 8-bit RGB, and laid over white. The caller's image is left as it is."""
+    """Decodes an image's first frame: upright, in 8-bit RGB, and over white. The caller's image is not changed."""
     try:
         flat = _flattened(image)
     except Exception as error:  # each decoder has errors of its own
         raise _damaged(error) from None
     with contextlib.suppress(Exception):  # a viewer shows an image whose EXIF is damaged, too
-        return flat.transpose(TURNS[image.getexif()[ExifTags.Base.Orientation]])
+        return flat.transpose(TRANSPOSITIONS[image.getexif()[ExifTags.Base.Orientation]])
     return flat
 
 
@@ -112,7 +113,7 @@ def content_digest(image: Image.Image) -> bytes:
 
 
 def _reopened(image: ImageFile) -> Image.Image:
-    """A caller's image keeps its pixels once it is loaded, so one that is not is decoded through another object."""
+    """Opens a second copy of a caller's unloaded image, because Pillow keeps the pixels in the object that decodes."""
     with contextlib.suppress(Exception):
         if image.tile and image.fp:
             with _CALLERS_FILES:
@@ -126,7 +127,7 @@ def _reopened(image: ImageFile) -> Image.Image:
 
 
 def _strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
-    """Each with the number of its first row."""
+    """Cuts an image into horizontal strips, and yields each with the index of its first row."""
     rows = max(1, STRIP_PIXELS // image.width)
     for top in range(0, image.height, rows):
         yield top, image.crop((0, top, image.width, min(top + rows, image.height)))
@@ -139,7 +140,7 @@ def _flattened(image: Image.Image) -> Image.Image:
     flat, tags = Image.new("RGB", image.size, None), getattr(image, "tag_v2", {})
     white = _white(image, tags) if image.mode.startswith(("I", "F")) else None
     for top, strip in _strips(image):
-        flat.paste(_over_background(strip) if white is None else _narrowed(strip, white, tags), (0, top))
+        flat.paste(_over_background(strip) if white is None else _scaled_to_rgb(strip, white, tags), (0, top))
     return flat
 
 
@@ -153,16 +154,16 @@ def _over_background(image: Image.Image) -> Image.Image:
 
 
 def _white(image: Image.Image, tags: Any) -> int:
-    """The value of white, in grey of more than 8 bits."""
+    """The pixel value that means white, in a greyscale image of more than 8 bits."""
     if image.mode.startswith("I;16"):
         return int(2 ** tags.get(ExifTags.Base.BitsPerSample, (16,))[0] - 1)
-    # Nothing says what it is, so take the usual range that holds the values.
+    # The file does not declare its range, so take the usual one that holds the values.
     top = max(np.nan_to_num(np.asarray(strip, np.float32)).max() for _, strip in _strips(image))
     return 1 if image.mode == "F" and top < 2 else 255 if top < 256 else 65535
 
 
-def _narrowed(image: Image.Image, white: int, tags: Any) -> Image.Image:
-    """Grey of more than 8 bits, which converting would clip at 255."""
+def _scaled_to_rgb(image: Image.Image, white: int, tags: Any) -> Image.Image:
+    """Scales a greyscale image of more than 8 bits down to RGB. Pillow's `convert` would clip it at 255."""
     values = np.nan_to_num(np.asarray(image, np.float32))
     grey = np.rint(values.clip(0, white) * (255 / white))
     grey = 255 - grey if tags.get(ExifTags.Base.PhotometricInterpretation) == 0 else grey  # white is zero

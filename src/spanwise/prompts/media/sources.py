@@ -1,4 +1,4 @@
-"""The only way from a request to a file or a URL. Both are closed until the operator opens them."""
+"""Reads the files and URLs that requests name. Both are refused unless the operator has allowed them."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ from spanwise.utils import preparation
 
 
 def confined(path: str, root: str, flag: str, field: str) -> Path:
-    """The path with its links resolved, if that lies in the operator's folder."""
+    """Resolves a path's symbolic links, and raises unless it lies under `root`, which the operator set with `flag`."""
     path = unquote(path.removeprefix("file://")) if path.startswith("file://") else path
     with contextlib.suppress(OSError, RuntimeError, ValueError):  # a loop of links, a NUL, a name too long
         folder = Path(root).resolve()
@@ -31,11 +31,11 @@ def read_file(path: Path, max_bytes: int, field: str) -> bytes:
 
 
 def read_url(url: str, domains: list[str], max_bytes: int, field: str) -> bytes:
-    """On a server, no thread waits for it, and it ends if its client leaves."""
+    """Fetches a URL. On a server no thread waits for the fetch, and it is cancelled if the client disconnects."""
     from spanwise.prompts.media.fetching import fetch  # its HTTP client is slow to import
 
     def blocking() -> bytes:
-        with ThreadPoolExecutor(1) as thread:  # the caller's may be running an event loop, as a notebook's is
+        with ThreadPoolExecutor(1) as thread:  # the caller's thread may be running an event loop, as in a notebook
             return thread.submit(asyncio.run, fetch(url, domains, max_bytes, field)).result()
 
     return preparation.awaited(url, blocking, lambda claim: fetch(url, domains, max_bytes, field, claim))

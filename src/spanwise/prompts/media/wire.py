@@ -134,7 +134,7 @@ class _DescriptionUnpickler(pickle.Unpickler):
         if module == "torch" and name in TORCH_DTYPES:
             return TORCH_DTYPES[name]
         if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
-            return lambda storage, offset, shape, strides, *_: _SavedTensor(*storage, offset, shape, strides)
+            return lambda storage, *layout: _SavedTensor(storage[0], storage[1], *layout[:3])
         if (module, name) == ("torch.storage", "UntypedStorage"):
             return None
         if (module, name) == ("torch._utils", "_rebuild_tensor_v3"):  # this one names its dtype apart from the storage

@@ -19,7 +19,7 @@ BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + at): byte for at
 
 
 def load_backend(folder: Path, config: dict[str, Any], model_type: str, lower_case: bool) -> Any:
-    """Adds to `config` the special tokens that it leaves at their defaults."""
+    """Loads a `tokenizers.Tokenizer`, and adds to `config` the special tokens that it left at their defaults."""
     readers = {"tokenizer.json": _saved, "vocab.txt": _word_pieces, "tokenizer.model": _sentence_pieces}
     if model_type == "roberta":
         readers["vocab.json"] = _roberta_bytes
@@ -48,6 +48,7 @@ def load_backend(folder: Path, config: dict[str, Any], model_type: str, lower_ca
 
 
 def named_tokens(config: dict[str, Any]) -> dict[str, str]:
+    """The text of each special token that a tokenizer's config names, such as "eos_token"."""
     return {name: _content(token) for name in SPECIAL_TOKENS if (token := config.get(name))}
 
 
@@ -82,7 +83,7 @@ def _added_tokens(folder: Path, config: dict[str, Any]) -> dict[int, Any]:
 
 
 def _completed(backend: Any, config: dict[str, Any], added: dict[int, Any]) -> Any:
-    """With the added and special tokens that a vocabulary file does not mark, and those that frame a text."""
+    """Adds what a bare vocabulary file lacks: added tokens, special tokens, and the BOS and EOS around a text."""
     backend.add_tokens(list(added.values()))
     if moved := [token.content for id, token in added.items() if backend.token_to_id(token.content) != id]:
         raise ValueError(f"the added token {moved[0]!r} cannot have the id that is listed for it")

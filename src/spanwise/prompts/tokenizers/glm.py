@@ -1,4 +1,4 @@
-"""GLM-4's tokenizer: a tiktoken rank file, and a chat format that is code, not a template."""
+"""GLM-4's tokenizer, which is a tiktoken file, and its chat format, which is code and not a Jinja template."""
 
 import base64
 from pathlib import Path
@@ -30,12 +30,12 @@ class GlmTokenizer(Tokenizer):
     def _load(self, folder: Path, config: dict[str, Any], model_type: str, lower_case: bool) -> Any:
         path = folder / "tokenizer.model"
         try:
-            model = _merging_by_rank(path)
+            model = _tiktoken_bpe(path)
             specials = {int(id): token["content"] for id, token in config["added_tokens_decoder"].items()}
             backend, self._ordinary = tokenizers.Tokenizer(model), tokenizers.Tokenizer(model)
             backend.add_special_tokens([specials[id] for id in sorted(specials)])
             if any(backend.token_to_id(name) != id for id, name in specials.items()):
-                raise ValueError("the special tokens' ids do not follow its last rank")
+                raise ValueError("the special tokens' ids do not follow the last ordinary token's")
             opening = [(name, backend.token_to_id(name)) for name in OPENING]
             backend.post_processor = processors.TemplateProcessing([*OPENING, "$A"], special_tokens=opening)
         except Exception as error:
@@ -61,15 +61,18 @@ class GlmTokenizer(Tokenizer):
         return [*parts, self.convert_tokens_to_ids(["<|assistant|>"] * add_generation_prompt)]
 
 
-def _merging_by_rank(path: Path) -> Any:
-    """tiktoken joins whichever neighbours make the lowest-ranked token, so every way to split one is a merge."""
+def _tiktoken_bpe(path: Path) -> Any:
+    """Builds a BPE model from a tiktoken file.
+
+    tiktoken merges whichever neighbours make the token with the lowest id, so every split of a token is a merge rule.
+    """
     spelling = {byte: character for character, byte in BYTE_OF.items()}
     lines = (line.split() for line in path.read_bytes().splitlines() if line)
-    ranks = {base64.b64decode(token).decode("latin-1").translate(spelling): int(rank) for token, rank in lines}
+    ids = {base64.b64decode(token).decode("latin-1").translate(spelling): int(id) for token, id in lines}
     merges = [
         (token[:at], token[at:])
-        for token in sorted(ranks, key=ranks.__getitem__)
+        for token in sorted(ids, key=ids.__getitem__)
         for at in range(1, len(token))
-        if token[:at] in ranks and token[at:] in ranks
+        if token[:at] in ids and token[at:] in ids
     ]
-    return models.BPE(ranks, merges, ignore_merges=True)
+    return models.BPE(ids, merges, ignore_merges=True)

@@ -9,7 +9,7 @@ from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 SPACE = "▁"
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = range(1, 6)
 UNIGRAM, BPE = 1, 2
-NEVER = -1e6  # the score of a piece that no text spells
+NEVER = -1e6  # the score of a piece that must never be matched in text
 
 
 class Piece(NamedTuple):
@@ -19,7 +19,7 @@ class Piece(NamedTuple):
 
 
 def read_sentencepiece(path: Path, config: dict[str, Any], added: dict[int, str]) -> Any:
-    """An added token takes its id, even from a piece: InternLM2 names its chat markers so."""
+    """Converts the model. A token in `added` replaces the piece with its id, as InternLM2's chat markers do."""
     from sentencepiece import sentencepiece_model_pb2  # slow to import
 
     saved = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())  # type: ignore[attr-defined]
@@ -38,7 +38,7 @@ def read_sentencepiece(path: Path, config: dict[str, Any], added: dict[int, str]
 
     whole = sorted((piece.text for piece in pieces if piece.kind == USER_DEFINED), key=len, reverse=True)
     if trained.model_type == BPE:
-        model = _merging_by_score(pieces, pieces[trained.unk_id].text, trained.byte_fallback, bool(whole))
+        model = _sentencepiece_bpe(pieces, pieces[trained.unk_id].text, trained.byte_fallback, bool(whole))
     else:
         scores = [(piece.text, piece.score if piece.kind in (NORMAL, USER_DEFINED) else NEVER) for piece in pieces]
         model = models.Unigram(scores, trained.unk_id, trained.byte_fallback)
@@ -54,8 +54,11 @@ def read_sentencepiece(path: Path, config: dict[str, Any], added: dict[int, str]
     return backend
 
 
-def _merging_by_score(pieces: list[Piece], unknown: str, byte_fallback: bool, takes_whole: bool) -> Any:
-    """SentencePiece joins the neighbours that make the best piece, leftmost first, so every split of one is a merge."""
+def _sentencepiece_bpe(pieces: list[Piece], unknown: str, byte_fallback: bool, takes_whole: bool) -> Any:
+    """Builds a BPE model from SentencePiece's pieces.
+
+    SentencePiece merges the neighbours that make the best-scoring piece, so every split of a piece is a merge rule.
+    """
     scores = {piece.text: piece.score for piece in pieces if piece.kind == NORMAL}
     merges = [
         (text[:at], text[at:])

@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer, with the methods of Transformers' that scripts use."""
+"""A checkpoint's tokenizer, with the methods of a Transformers tokenizer that scripts commonly use."""
 
 from collections.abc import Iterable
 from functools import cached_property
@@ -27,14 +27,14 @@ class Encoding(dict[str, Any]):
 
 
 class LiteralText(str):
-    """Text in which a special token's spelling is only text."""
+    """Text in which the spelling of a special token is tokenised as ordinary text."""
 
 
 class Tokenizer:
-    """It has no settings that a call changes, so threads may share it."""
+    """Wraps a `tokenizers.Tokenizer`. No call changes its settings, so threads may share it."""
 
     max_characters = 1 << 22
-    """Of a prompt's text, and of a conversation with its tools."""
+    """The limit on the length of a prompt's text, and on that of a conversation with its tools."""
 
     def __init__(
         self, folder: Path, chat_template: str | None = None, model_type: str = "", lower_case: bool = False
@@ -71,7 +71,7 @@ class Tokenizer:
 
     @cached_property
     def pair_frame(self) -> list[tuple[int | None, int]]:
-        """A pair's layout, as (special token, segment). None stands for each text."""
+        """The layout of a text pair, as (special token id, token type id). An id of None stands for each text."""
         encoding, layout = self._backend.encode("a", "b"), list[tuple[int | None, int]]()
         previous = None
         for token, segment, text in zip(encoding.ids, encoding.type_ids, encoding.sequence_ids, strict=True):
@@ -93,7 +93,7 @@ class Tokenizer:
     ) -> Any:
         if len(checks.text("prompt", text)) < LONG_TEXT:
             ids = self._backend.encode(text, add_special_tokens=add_special_tokens).ids
-        else:  # only the batch form lets other threads run meanwhile
+        else:  # only the batch form releases the GIL
             ids = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         if truncation and len(ids) > (most := max_length or self.model_max_length):
             closing = self.frame[1] if add_special_tokens else []
@@ -118,7 +118,7 @@ class Tokenizer:
     def decode(
         self, token_ids: Any, skip_special_tokens: bool = False, clean_up_tokenization_spaces: bool = False
     ) -> str:
-        """Ids that the tokenizer lacks, and the None of an embedding's position, give no text."""
+        """Decodes token ids. It skips ids that the tokenizer lacks, and the None that stands for an embedding."""
         if clean_up_tokenization_spaces:
             raise unsupported("clean_up_tokenization_spaces")
         ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
@@ -160,7 +160,7 @@ class Tokenizer:
         return_tensors: str | None = None,
         **variables: Any,
     ) -> Any:
-        """One conversation or a list of them, as text or as token ids."""
+        """Renders one conversation or a list of them, as text or as token ids."""
         if not (chat_template or self.chat_template):
             turns = [(message["role"], [message["content"]]) for message in conversation]
             parts = self.built_in_chat(turns, add_generation_prompt)
@@ -184,7 +184,10 @@ class Tokenizer:
         return encoding if return_dict else encoding.input_ids
 
     def built_in_chat(self, turns: list[tuple[str, list[Any]]], add_generation_prompt: bool) -> list[Any]:
-        """For a model with no template: a prompt's parts, from each role's text, tensors and images (None)."""
+        """Renders a chat for a model whose format is not a template, and returns the prompt's parts.
+
+        Each turn is a role and its content: text, tensors, and None for each image.
+        """
         raise InvalidInputError(NO_TEMPLATE, "chat_template")
 
     def checked_text(self, text: Any) -> str:
@@ -193,7 +196,7 @@ class Tokenizer:
         return checks.text("prompt", text)
 
     def encode_literal(self, text: str) -> list[int]:
-        """Of a `LiteralText`. Only a tokenizer whose `built_in_chat` makes those has it."""
+        """Tokenises a `LiteralText`. Only a subclass whose `built_in_chat` returns those implements this."""
         raise NotImplementedError
 
     def _load(self, folder: Path, config: dict[str, Any], model_type: str, lower_case: bool) -> Any:

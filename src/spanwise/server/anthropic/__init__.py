@@ -1,1 +1,1 @@
-"""Anthropic's Messages API, as a translation onto chat."""
+"""Anthropic's Messages API, which is translated to chat completions."""

@@ -1,4 +1,4 @@
-"""The body of /v1/messages, and the chat body that it stands for."""
+"""The request bodies of /v1/messages, and their translation to a chat completion body."""
 
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -35,7 +35,7 @@ class CountTokensBody(TranslatedBody):
     tool_choice: ToolChoice = ToolChoice()
     thinking: ThinkingOptions = ThinkingOptions()
     output_config: OutputConfig = OutputConfig()
-    output_format: dict[str, Any] | None = Field(None, description="The older name of output_config.format.")
+    output_format: dict[str, Any] | None = Field(None, description="Deprecated alias of output_config.format.")
     container: Any = Field(None, description="Refused: nothing is stored.")
     mcp_servers: Any = Field(None, description="Refused: the server runs no tools.")
 
@@ -71,7 +71,7 @@ def to_chat_body(body: CountTokensBody, **fields: object) -> ChatBody:
 
 
 def _turns(messages: Any) -> list[tuple[str, list[Any]]]:
-    """Messages in a row from one role are one turn."""
+    """Groups the content blocks by role, merging consecutive messages from the same role."""
     turns: list[tuple[str, list[Any]]] = []
     for message in checks.items("messages", messages, "messages"):
         match message:
@@ -87,6 +87,7 @@ def _turns(messages: Any) -> list[tuple[str, list[Any]]]:
 
 
 def _messages(role: str, blocks: list[Any]) -> Iterator[Json]:
+    """Translates one turn's content blocks to chat messages. Each tool result becomes a message of its own."""
     message: Json = {"role": role, "content": []}
     has_results = False
     for block in blocks:

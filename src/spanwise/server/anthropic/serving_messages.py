@@ -1,4 +1,4 @@
-"""The replies of /v1/messages and /v1/messages/count_tokens."""
+"""/v1/messages and /v1/messages/count_tokens."""
 
 from collections.abc import Iterator
 

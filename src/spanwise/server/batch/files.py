@@ -22,7 +22,7 @@ from spanwise.server.http.errors import encode_json
 from spanwise.server.http.json_reader import parse_json
 from spanwise.utils import checks
 
-PIECE = 16 << 20  # of a result. One may be far longer than fits in memory
+PIECE = 16 << 20  # bytes read at a time, since one result may be too long to hold in memory
 RESULT_OPENING = re.compile(rb'\{"id":"(batch_req_[0-9a-f]{32})"')
 
 UNDECODABLE = "\udcff"  # no decoder makes a lone surrogate, so it can stand for bytes that are not text
@@ -31,10 +31,12 @@ codecs.register_error("spanwise.mark", lambda error: (UNDECODABLE, error.end))
 
 @dataclass
 class Line:
+    """One request of a batch file. If it is invalid, `problem` says why."""
+
     number: int
     model: str
     digest: bytes
-    """Of the model's name and the requests up to this one, however the file was saved."""
+    """A hash of the model's name and of every request up to this one, whatever the file's encoding."""
     custom_id: str | None = None
     url: str = ""
     body: dict[str, Any] = field(default_factory=dict)
@@ -46,16 +48,20 @@ class Line:
 
 
 def count_lines(path: Path, max_characters: int) -> int | None:
-    """None for a pipe, which can be read only once."""
+    """Counts a file's requests. Returns None for a pipe, which can be read only once."""
     return sum(1 for _ in _texts(path, max_characters)) if path.is_file() else None
 
 
 def read_lines(
     path: Path, names: Sequence[str], first_id: str | None, max_characters: int
 ) -> Generator[Line, None, None]:
-    """`names` are spellings of the model's name. It takes the one that gives `first_id`, or else the first."""
+    """Yields a batch file's requests.
+
+    `names` are spellings of the model's name. The one that reproduces `first_id`, the id of an earlier run's first
+    result, is used if there is one, and otherwise the first.
+    """
     chains = {name: hashlib.sha256(name.encode(errors="replace")) for name in names}
-    # It spills to disk, however many ids there are.
+    # A temporary database spills to disk, so memory does not grow with the number of ids.
     with contextlib.closing(sqlite3.connect("", check_same_thread=False)) as seen:
         seen.execute("CREATE TABLE ids (id TEXT PRIMARY KEY, line INTEGER) WITHOUT ROWID")
         for number, text in _texts(path, max_characters):
@@ -66,7 +72,7 @@ def read_lines(
             chains = {line.model: chains[line.model]}
             try:
                 fields = _fields(text)
-                line.custom_id = _claim(seen, fields.get("custom_id"), number)
+                line.custom_id = _unique_id(seen, fields.get("custom_id"), number)
                 line.url, line.body = _request(fields)
             except InvalidInputError as error:
                 line.problem = str(error)
@@ -74,7 +80,7 @@ def read_lines(
 
 
 def _texts(path: Path, max_characters: int) -> Iterator[tuple[int, str | None]]:
-    """Each line that is not blank, with its number. One that is too long is None."""
+    """Yields the number and text of each line that is not blank. The text is None if it is too long."""
     try:
         with path.open("rb") as raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), "spanwise.mark") as file:
             for number, text in enumerate(iter(lambda: file.readline(max_characters + 1), ""), 1):
@@ -82,7 +88,7 @@ def _texts(path: Path, max_characters: int) -> Iterator[tuple[int, str | None]]:
                     while text and not text.endswith("\n"):
                         text = file.readline(1 << 20)
                     yield number, None
-                elif text := text.removeprefix("\ufeff").strip():  # files that were joined keep their marks
+                elif text := text.removeprefix("\ufeff").strip():  # concatenated files keep their byte-order marks
                     yield number, text
     except (OSError, UnicodeError) as error:
         raise InvalidInputError(f"{path} cannot be read ({error}): name a file of JSON lines.", "input_file") from None
@@ -90,22 +96,25 @@ def _texts(path: Path, max_characters: int) -> Iterator[tuple[int, str | None]]:
 
 def _fields(text: str | None) -> dict[str, Any]:
     if text is None:
-        raise InvalidInputError("It is longer than --max-body-bytes: raise that, or send less.")
+        raise InvalidInputError("The line is longer than --max-body-bytes: raise that, or send less.")
     if UNDECODABLE in text:
-        raise InvalidInputError("It holds bytes that are not text: save the file as UTF-8.")
+        raise InvalidInputError("The line holds bytes that are not text: save the file as UTF-8.")
     try:
         fields = parse_json(text.encode())
     except InvalidInputError:
         raise
     except ValueError as error:
         reason = str(error).replace("line 1 ", "")
-        raise InvalidInputError(f"It is not valid JSON ({reason}): write one whole request on each line.") from None
+        raise InvalidInputError(
+            f"The line is not valid JSON ({reason}): write one whole request on each line."
+        ) from None
     if not isinstance(fields, dict):
-        raise InvalidInputError("It is not a JSON object: write one request on each line, with no list around them.")
+        raise InvalidInputError("The line is not a JSON object: write one request on each, with no list around them.")
     return fields
 
 
-def _claim(seen: sqlite3.Connection, custom_id: Any, number: int) -> str:
+def _unique_id(seen: sqlite3.Connection, custom_id: Any, number: int) -> str:
+    """Validates a line's `custom_id`, and records it so that no later line can reuse it."""
     if not isinstance(custom_id, str) or not custom_id:
         raise checks.invalid("custom_id", "a string that no other line has", custom_id)
     try:
@@ -129,10 +138,10 @@ def _request(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
 
 
 class ResultsFile:
-    """Result n answers request n and bears its digest, so the file is the only record that resuming needs."""
+    """The output file. Result n answers request n and carries its digest, so resuming needs no other record."""
 
     def __init__(self, path: Path, overwrite: bool) -> None:
-        """With `overwrite`, what the file holds is dropped when there is a first result to replace it."""
+        """With `overwrite`, the file is emptied only once there is a first result to write."""
         self.path, self.written, self.failed = path, 0, 0
         self.is_regular = path.is_file() or not path.exists()
         self._resumes, self._overwrites = self.is_regular and not overwrite, self.is_regular and overwrite
@@ -156,13 +165,13 @@ class ResultsFile:
 
     @property
     def is_standard_error(self) -> bool:
-        """Whether standard error goes to the same place."""
+        """Whether standard error goes to this same file."""
         with contextlib.suppress(OSError):
             return os.path.sameopenfile(self._file.fileno(), sys.stderr.fileno())
         return False
 
     def first_id(self) -> str | None:
-        """Of the results that it would resume."""
+        """The id of the first result that an earlier run wrote, or None if this run starts afresh."""
         if not self._resumes:
             return None
         with self.path.open("rb") as file:
@@ -170,28 +179,28 @@ class ResultsFile:
         return found[1].decode() if found else None
 
     def resume(self, lines: Iterator[Line]) -> Iterator[Line]:
-        """Passes over the lines that have results, and gives back the one whose result was cut off, if any."""
+        """Consumes the lines that already have results. Returns the line whose result was cut off, if there is one."""
         if not self._resumes:
             return iter(())
         with self.path.open("rb") as file:
-            for start, head, tail, is_blank in _result_lines(file):
+            for start, first_piece, tail, is_blank in _result_lines(file):
                 line = next(lines, None)
                 opening = encode_json({"id": line.id})[:-1] if line else b""
-                # A power cut leaves zeros, but nothing after them.
-                is_begun = opening.startswith(head.rstrip(b"\0")) and is_blank
-                if line is None or not (head.startswith(opening) or is_begun):
+                # After a power cut, a file may end in zeros.
+                is_begun = opening.startswith(first_piece.rstrip(b"\0")) and is_blank
+                if line is None or not (first_piece.startswith(opening) or is_begun):
                     raise self._foreign(line)
                 if not tail.endswith(b"\n"):
                     self._file.truncate(start)
                     return iter([line])
                 try:
-                    self._count(_has_failed(head, tail))
+                    self._count(_has_failed(first_piece, tail))
                 except (ValueError, KeyError):
                     raise self._foreign(line) from None
         return iter(())
 
     def append(self, result: IO[bytes], failed: bool) -> None:
-        """`result` holds one whole line."""
+        """Appends a result. `result` is a file that holds one whole line."""
         if self._overwrites and not self.written:
             self._file.truncate(0)
         result.seek(0)
@@ -221,16 +230,16 @@ class ResultsFile:
 
 
 def _result_lines(file: IO[bytes]) -> Iterator[tuple[int, bytes, bytes, bool]]:
-    """Where each begins, its first piece, its end, and whether all after that first piece is zeros."""
-    while head := file.readline(PIECE):
-        start, tail, is_blank = file.tell() - len(head), head, True
+    """Yields each line's offset, its first piece, its last bytes, and whether its later pieces are all zeros."""
+    while first_piece := file.readline(PIECE):
+        start, tail, is_blank = file.tell() - len(first_piece), first_piece, True
         while not tail.endswith(b"\n") and (piece := file.readline(PIECE)):
             tail, is_blank = tail[-64:] + piece, is_blank and not piece.strip(b"\0")
-        yield start, head, tail, is_blank
+        yield start, first_piece, tail, is_blank
 
 
-def _has_failed(head: bytes, tail: bytes) -> bool:
-    """A result that fits in a piece is parsed, which finds damage. A longer one is judged by its end."""
-    if head.endswith(b"\n"):
-        return from_json(head)["error"] is not None
+def _has_failed(first_piece: bytes, tail: bytes) -> bool:
+    """Whether a result is an error. A short one is parsed, which also finds damage. A long one is judged by its end."""
+    if first_piece.endswith(b"\n"):
+        return from_json(first_piece)["error"] is not None
     return not tail.rstrip().endswith(b'"error":null}')

@@ -37,18 +37,18 @@ from spanwise.utils.logs import logger
 T = TypeVar("T")
 
 MAX_PARSING = 4  # lines
-MAX_WAITING = 64  # prompts that the engine has no room for yet: enough to fill any step that frees up
+MAX_WAITING = 64  # prompts waiting in the engine's queue: enough to fill any room that a step frees
 MAX_HELD_BYTES = 64 << 20  # of results that wait for an earlier line
 MAX_RESULT_BYTES_IN_MEMORY = 1 << 20  # a longer one waits in the temporary folder
 POLL_SECONDS = 0.05
 LINE_BREAKS = {character.encode(): rb"\u%04x" % ord(character) for character in "\x85\u2028\u2029"}
-"""JSON lets these stand in a string, but `str.splitlines` and editors end a line at them."""
+"""Characters that JSON allows in a string, but at which `str.splitlines` and editors end a line."""
 
 
 def run_batch(
     engine_args: EngineArgs, args: ServerArgs, source: Path, destination: Path, overwrite: bool = False
 ) -> int:
-    """Gives the number of lines that failed, in this run and those that it resumes."""
+    """Answers each line of `source`. Returns the number that failed, including those of the runs that it resumes."""
     if not source.exists() or source.is_dir():
         raise InvalidInputError(f"{source} is not a file: name a local file of JSON lines.", "input_file")
     if source.is_file() and destination.exists() and source.samefile(destination):
@@ -63,7 +63,7 @@ def run_batch(
                 seed, served = engine_args.seed, args.served_model_name or list(dict.fromkeys([first.model, *names]))
                 if results.written:
                     logger.info("Resuming after the %d results in %s.", results.written, destination)
-                    # Or what the engine seeds would repeat the samples at the start of the file.
+                    # With the original seed, the engine would repeat the samples from the start of the file.
                     engine_args = replace(engine_args, seed=None if seed is None else (seed + results.written) % 2**64)
                 # No client waits on a batch, so its queue is never full, and a slow step is no reason to stop.
                 engine_args = replace(engine_args, step_timeout=engine_args.step_timeout or math.inf)
@@ -87,7 +87,7 @@ def run_batch(
 
 
 def _spellings(model: str) -> list[str]:
-    """The ways in which an earlier run may have named the same folder."""
+    """The paths by which an earlier run may have named the same model folder."""
     if not os.path.isdir(model):
         return [model]
     paths = os.path.normpath(model), (relative := os.path.relpath(model)), f"./{relative}", os.path.abspath(model)
@@ -95,7 +95,7 @@ def _spellings(model: str) -> list[str]:
 
 
 def _progress(total: int | None, results: ResultsFile) -> "tqdm[Any]":
-    """A bar has no line of its own, so there is none where the results go too."""
+    """The progress bar. It is off if the results go to standard error too, as it would corrupt their lines."""
     interval = 0.1 if sys.stderr.isatty() else 10
     return tqdm(
         total=total, initial=results.written, unit="line", mininterval=interval, disable=results.is_standard_error
@@ -103,7 +103,7 @@ def _progress(total: int | None, results: ResultsFile) -> "tqdm[Any]":
 
 
 def _on_pipe(work: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]":
-    """On a thread that nothing waits for at exit: the run goes on while a pipe pauses, and Ctrl-C ends it."""
+    """Runs blocking I/O on a daemon thread, so that the run goes on while a pipe pauses, and Ctrl-C can end it."""
     done: Future[T] = Future()
     done.set_running_or_notify_cancel()
 
@@ -121,7 +121,7 @@ class _Result(NamedTuple):
     line: IO[bytes]
     size: int
     log_message: str | None
-    """For the log, if it failed."""
+    """What to log, if the request failed."""
 
 
 class _Batch:
@@ -138,7 +138,7 @@ class _Batch:
         while (line := await self._next_from_pipe(lines) if may_pause else next(lines, None)) is not None:
             self._unwritten.append(task := asyncio.create_task(self._answer(line)))
             task.add_done_callback(lambda _: self._changed.set())
-            await asyncio.sleep(0)  # it starts, and counts itself
+            await asyncio.sleep(0)  # lets the task start, so that it counts as being parsed
             await self._write_finished()
             while self._unwritten and self._is_full():
                 await self._wait()
@@ -157,7 +157,7 @@ class _Batch:
         return len(self._parsing) >= MAX_PARSING or waiting >= MAX_WAITING or self._held_bytes >= MAX_HELD_BYTES
 
     async def _wait(self) -> None:
-        with contextlib.suppress(TimeoutError):  # the engine does not announce that it has taken up a prompt
+        with contextlib.suppress(TimeoutError):  # poll, as the engine does not announce that it has scheduled a prompt
             async with asyncio.timeout(POLL_SECONDS):
                 await self._changed.wait()
         self._changed.clear()
@@ -194,7 +194,7 @@ class _Batch:
             write(opening + b"null")
         else:
             begin(200)
-            if refusal := await self._reply(line, write):
+            if refusal := await self._respond(line, write):
                 error = {"code": "request_failed", "message": refusal.body()["error"]["message"], "line": line.number}
                 begin(refusal.status)
                 write(encode_json(refusal.body()))
@@ -204,8 +204,8 @@ class _Batch:
         self._progress.update()
         return _Result(result, size, None if error is None else f"Line {line.number}: {error['message']}")
 
-    async def _reply(self, line: Line, write: Callable[[bytes], None]) -> ApiError | None:
-        """Writes the body that the server would answer with, or gives its refusal."""
+    async def _respond(self, line: Line, write: Callable[[bytes], None]) -> ApiError | None:
+        """Writes the body that the server would respond with, or returns the error that it would send."""
         scope = {"type": "http", "method": "POST", "headers": [(b"content-type", b"application/json")]}
         incoming = asyncio.Queue[Message]()
 
@@ -229,7 +229,8 @@ class _Batch:
             line.body = {}
             await RequestHandler(self._service, route, prepared)(scope, incoming.get, send)
         except Exception as error:
-            if (refusal := ApiError.of(error)).status == 503:  # no fault of the line's, so it is left for the next run
+            # The line is not at fault, so it is left for the next run.
+            if (refusal := ApiError.of(error)).status == 503:
                 raise EngineStoppedError(str(refusal)) from error
             if refusal.status == 500:
                 logger.exception("Line %d failed.", line.number)
@@ -239,7 +240,7 @@ class _Batch:
         return None
 
     def _seeded(self, line: Line) -> dict[str, Any]:
-        """A seed of the line's own makes its result the same however the run is timed or resumed."""
+        """The line's body with its own seed, so that its result is the same however the run is timed or resumed."""
         body, prompt = line.body, line.body.get("prompt")
         several = body.get("prompt_embeds") is not None or (isinstance(prompt, list) and len(split_prompts(prompt)) > 1)
         if self._seed is None or body.get("seed") is not None or several:  # equal prompts would sample alike

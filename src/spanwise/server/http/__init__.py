@@ -1,1 +1,1 @@
-"""What every route shares: limits, API keys, errors and JSON."""
+"""The HTTP plumbing that every route shares: connections, limits, API keys, errors and JSON."""

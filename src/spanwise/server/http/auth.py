@@ -17,7 +17,8 @@ OPEN_FOLDERS = (f"{STATIC_FILES}/", f"{playground.FILES}/")
 class AuthenticationMiddleware:
     def __init__(self, app: ASGIApp, keys: list[str]) -> None:
         self._app = app
-        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]  # of one length, whatever the key's
+        # Equal lengths, for a constant-time comparison.
+        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or _is_open(scope) or self._has_key(scope):
@@ -25,7 +26,7 @@ class AuthenticationMiddleware:
         await json_response({"error": "Unauthorized"}, 401, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
-        """As OpenAI's clients send it, or as Anthropic's do."""
+        """Whether the request has a valid key, as a bearer token (OpenAI) or in `x-api-key` (Anthropic)."""
         headers = Headers(scope=scope)
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         offered = [bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]

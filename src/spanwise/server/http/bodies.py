@@ -1,4 +1,4 @@
-"""Turns a request's body into its schema's fields."""
+"""Parses and validates a request's JSON body."""
 
 import codecs
 from typing import Any, TypeVar
@@ -19,7 +19,7 @@ SMALL_BODY = 16 << 10
 
 
 async def read_body(request: Request, schema: type[B], args: ServerArgs, claim: Claim, preparer: Preparer) -> B:
-    """The parsed body stays claimed."""
+    """Receives a body and validates it against `schema`. The memory of the parsed body stays in `claim`."""
     kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if kind != "application/json":
         raise ApiError(400, "The Content-Type header must be application/json.", "Content-Type")
@@ -43,6 +43,7 @@ def _parse(data: bytearray, schema: type[B]) -> B:
 
 
 def validated(schema: type[B], fields: Any) -> B:
+    """Validates parsed JSON against `schema`, and turns any failure into a 400 that names the field."""
     try:
         return schema.model_validate(fields)
     except RefusedFieldError as error:

@@ -17,21 +17,21 @@ from spanwise.utils.logs import logger
 
 SPARE_DESCRIPTORS = 64
 SECONDS_BETWEEN_SWEEPS = 0.25
-IDLE_SECONDS = 2  # of silence, after which a connection gives way if others cannot get in
+IDLE_SECONDS = 2  # of silence, after which a connection is closed if others cannot get in
 
 
 class Connection(HttpToolsProtocol):
-    """uvicorn's protocol, which also notes since when it has been waiting for its client."""
+    """uvicorn's HTTP protocol, which also records how long it has been waiting for its client."""
 
-    head_awaited_since: float | None = None
+    headers_awaited_since: float | None = None
     unread_since: float | None = None
     on_close: Callable[[], None]
     _heard_at = 0.0
-    _head_bytes: int | None = None
+    _header_bytes: int | None = None
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        self.head_awaited_since = time.monotonic()
+        self.headers_awaited_since = time.monotonic()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
@@ -39,29 +39,30 @@ class Connection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         self._heard_at = time.monotonic()
-        if self._head_bytes is not None:  # an earlier read began it
-            self._head_bytes += len(data)
+        if self._header_bytes is not None:  # the headers began in an earlier read
+            self._header_bytes += len(data)
         super().data_received(data)
-        if (self._head_bytes or 0) > limits.MAX_HEAD_BYTES and not self.transport.is_closing():
-            self.send_400_response(f"The URL and headers take over {limits.MAX_HEAD_BYTES} bytes.")
+        if (self._header_bytes or 0) > limits.MAX_HEADER_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The URL and headers take over {limits.MAX_HEADER_BYTES} bytes.")
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        self._head_bytes = 0
+        self._header_bytes = 0
 
     def on_headers_complete(self) -> None:
         if len(self.pipeline) >= limits.MAX_PIPELINED:
             raise ValueError("too many pipelined requests")  # which the parser turns into a 400
-        self.head_awaited_since = self._head_bytes = None
+        self.headers_awaited_since = self._header_bytes = None
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
-        if self.cycle.response_complete:  # it was refused, and its client will read that once it has sent the rest
-            self.head_awaited_since = self._heard_at
+        # The request was refused, and its client reads that only after sending the rest.
+        if self.cycle.response_complete:
+            self.headers_awaited_since = self._heard_at
         super().on_body(body)
 
     def on_response_complete(self) -> None:
-        self.head_awaited_since = None if self.pipeline else time.monotonic()
+        self.headers_awaited_since = None if self.pipeline else time.monotonic()
         super().on_response_complete()
 
     def pause_writing(self) -> None:
@@ -73,14 +74,17 @@ class Connection(HttpToolsProtocol):
         self.unread_since = None
 
     def silent_since(self) -> float | None:
-        """Since when its client has owed it a request, or more of a body."""
-        if self.head_awaited_since is None and self.cycle.more_body and not self.flow.read_paused:
+        """The time since which the client has owed a request or more of a body, or None if it owes nothing."""
+        if self.headers_awaited_since is None and self.cycle.more_body and not self.flow.read_paused:
             return self._heard_at
-        return self.head_awaited_since
+        return self.headers_awaited_since
 
 
 class Acceptor:
-    """Clients beyond its limit wait in the kernel's queue. Out of descriptors, the event loop would drop them."""
+    """Accepts connections up to a limit, and leaves further clients waiting in the kernel's queue.
+
+    Without a limit, the event loop would drop clients once the process ran out of file descriptors.
+    """
 
     def __init__(self, server: uvicorn.Server, service: Service) -> None:
         self._server, self._service, self._timeout = server, service, service.args.client_timeout
@@ -88,7 +92,7 @@ class Acceptor:
         most = min(service.args.max_queued_requests + limits.SPARE_CONNECTIONS, _raise_descriptor_limit() // 2)
         self._room = asyncio.Semaphore(max(1, most - SPARE_DESCRIPTORS // 2))
         self._openings: dict[asyncio.Task[None], float] = {}
-        """Connections in their TLS handshake, each with its start."""
+        """The connections that are in their TLS handshake, each with the time at which it began."""
 
     async def accept(self, listener: socket.socket) -> None:
         listener.setblocking(False)
@@ -105,7 +109,7 @@ class Acceptor:
                 opening.add_done_callback(self._openings.pop)
 
     async def sweep(self) -> None:
-        """A client that does not read is cut off only when others need what its reply holds."""
+        """Closes stalled connections. A client that does not read is cut off only while the server is saturated."""
         while True:
             await asyncio.sleep(SECONDS_BETWEEN_SWEEPS)
             now, is_full = time.monotonic(), self._room.locked()
@@ -116,10 +120,10 @@ class Acceptor:
             for each in [each for each in self._server.server_state.connections if isinstance(each, Connection)]:
                 if each.transport.get_write_buffer_size():
                     is_over = (
-                        is_saturated and now - (each.unread_since or each.head_awaited_since or now) > self._timeout
+                        is_saturated and now - (each.unread_since or each.headers_awaited_since or now) > self._timeout
                     )
                 else:
-                    is_over = now - (each.head_awaited_since or now) > self._timeout
+                    is_over = now - (each.headers_awaited_since or now) > self._timeout
                     is_over |= is_full and now - (each.silent_since() or now) > IDLE_SECONDS
                 if is_over:
                     each.transport.abort()
@@ -140,7 +144,7 @@ class Acceptor:
 
 
 async def _next_client(listener: socket.socket) -> socket.socket:
-    """Without a turn of the event loop if one is there already, so that a crowd gets in at once."""
+    """Accepts a client, without yielding to the event loop if one is waiting, so that a burst gets in at once."""
     try:
         return listener.accept()[0]
     except BlockingIOError:
@@ -148,7 +152,7 @@ async def _next_client(listener: socket.socket) -> socket.socket:
 
 
 def _raise_descriptor_limit() -> int:
-    """The usual soft limit of 1,024 is less than the queue holds. Gives the new one."""
+    """Raises the soft limit on file descriptors, whose usual 1,024 is less than the queue holds, and returns it."""
     if sys.platform == "win32":
         return sys.maxsize
     import resource

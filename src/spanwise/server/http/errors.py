@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape, or on its routes in Anthropic's."""
+"""Error responses, in OpenAI's format or, on the Messages routes, in Anthropic's."""
 
 from typing import Any
 
@@ -19,12 +19,15 @@ ANTHROPIC_TYPES = {404: "not_found_error", 408: "timeout_error", 500: "api_error
 
 
 class ApiError(Exception):
+    """An error with its HTTP status. `field` is the request's field that is at fault."""
+
     def __init__(self, status: int, message: str, field: str | None = None, kind: str | None = None) -> None:
         super().__init__(message)
         self.status, self.field, self.kind = status, field, kind or TYPES.get(status, TYPES[400])
 
     @classmethod
     def of(cls, error: Exception) -> "ApiError":
+        """Maps any exception to an `ApiError` by its type. An unexpected one becomes a 500 that reveals nothing."""
         if isinstance(error, ApiError):
             return error
         if isinstance(error, InvalidInputError):
@@ -51,7 +54,7 @@ class ApiError(Exception):
 
 
 class RefusedFieldError(Exception):
-    """Not a ValueError, so that pydantic lets it through."""
+    """A body has a field that the server cannot honour. It is not a `ValueError`, so that pydantic lets it through."""
 
 
 def encode_json(content: Any) -> bytes:

@@ -1,4 +1,4 @@
-"""One request's life on the server: read, prepared, run and answered, within its claim on memory."""
+"""Handles one POST request from its first byte to its response's last, within its claim on the memory budget."""
 
 import asyncio
 import uuid
@@ -18,7 +18,7 @@ from spanwise.utils.budget import FREE_BYTES
 
 
 class RequestHandler(Response):
-    """Whatever it is doing or waiting for ends when its client leaves."""
+    """Reads the body, builds the engine requests and sends the response. All of it stops if the client disconnects."""
 
     def __init__(self, service: Service, route: Route, on_prepared: Callable[[], None] = lambda: None) -> None:
         super().__init__()
@@ -48,7 +48,7 @@ def _response_id(prefix: str, request: Request, chosen: str | None) -> str:
 
 
 async def _while_connected(receive: Receive, work: Coroutine[Any, Any, None]) -> None:
-    """Does the work, or cancels it when the client leaves. Either way, it has ended when this returns."""
+    """Runs `work`, and cancels it if the client disconnects. Either way, it has ended when this returns."""
     tasks = [asyncio.create_task(work), asyncio.create_task(_disconnection(receive))]
     try:
         for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:

@@ -1,7 +1,7 @@
 """Parses a JSON body a piece at a time, and claims the memory for each piece first.
 
-The parser holds the GIL, and on a large body one call would stall every stream for seconds. So this finds where the
-text can be cut, and leaves each piece to the parser.
+pydantic's parser holds the GIL, so one call on a large body would stall streaming for seconds. This module finds where
+the text can be cut, and gives that parser one piece at a time.
 """
 
 import re
@@ -15,7 +15,7 @@ from spanwise.server.http import limits
 from spanwise.utils import preparation
 
 PIECE = 1 << 18
-MAX_LARGE_DEPTH = 32  # of values that are each longer than a piece
+MAX_LARGE_DEPTH = 32  # the nesting allowed of values that are each longer than a piece
 LONGEST_ESCAPE = len(r"\ud83c\udf0a")
 BYTES_PER_VALUE, BYTES_PER_OBJECT = 48, 160
 
@@ -26,7 +26,7 @@ _DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
 
 
 def parse_json(data: bytes | bytearray, start: int = 0) -> Any:
-    """Raises `ValueError` if `data[start:]` is not JSON."""
+    """Parses `data[start:]`, and raises `ValueError` if it is not JSON."""
     if len(data) - start <= PIECE:
         preparation.hold(parsed_size(data), "body")
         return from_json(data[start:])  # it refuses nesting past 200
@@ -43,18 +43,19 @@ def parse_json(data: bytes | bytearray, start: int = 0) -> Any:
 
 
 def parsed_size(text: bytes | bytearray, marks: bytes | bytearray | None = None) -> int:
-    """At most how many bytes its values take. `marks` is the text without what stands inside strings."""
+    """An upper bound on the memory of `text` once parsed. `marks` is the text without the contents of its strings."""
     values, objects = _counts(text if marks is None else marks)
     return len(text) * _width(text) + values * BYTES_PER_VALUE + objects * BYTES_PER_OBJECT
 
 
 def _counts(marks: bytes | bytearray) -> tuple[int, int]:
+    """Upper bounds on the number of values, and on the number of lists, objects and strings."""
     containers = marks.count(b"[") + marks.count(b"{")
     return marks.count(b",") + containers, marks.count(b'"') // 2 + containers
 
 
 def _width(text: bytes | bytearray) -> int:
-    """One character outside ASCII can make each of a string's take four bytes."""
+    """The bytes that Python may need for each character. One character outside ASCII can widen a whole string."""
     return 1 if text.isascii() and b"\\u" not in text else 4
 
 
@@ -64,7 +65,7 @@ class _Reader:
         self._values = self._objects = 0
 
     def peek(self) -> bytes:
-        """Skips blanks, and gives the next character, or nothing at the end."""
+        """Skips whitespace and returns the next character, which is empty at the end of the text."""
         while self.at < len(self._data):
             if found := _NOT_BLANK.search(self._data, self.at, self.at + PIECE):
                 self.at = found.start()
@@ -98,7 +99,7 @@ class _Reader:
         return whole
 
     def _whole_items(self, opening: bytes) -> Any:
-        """As many of a container's items as end within a piece, or None if the first does not."""
+        """Parses as many of a container's items as end within one piece. Returns None if the first does not."""
         self.peek()
         text = np.frombuffer(self._unescaped(), np.uint8)
         is_quote = text == ord('"')
@@ -141,7 +142,7 @@ class _Reader:
                 return text
 
     def _unescaped(self) -> bytes | bytearray:
-        """The next piece, in which every quotation mark opens or closes a string."""
+        """The next piece with its escaped quotes masked, so that every quotation mark opens or closes a string."""
         return self._data[self.at : self.at + PIECE].replace(b"\\\\", b"..").replace(b'\\"', b"..")
 
     def _expect(self, mark: bytes) -> None:
@@ -162,7 +163,10 @@ class _Reader:
 
 
 def _characters(piece: bytes | bytearray, may_cut: bool) -> tuple[str, int]:
-    """Part of a string, and the bytes that it took. A piece may end inside an escape or a character, which is left."""
+    """Decodes part of a JSON string, and returns the text and the number of bytes consumed.
+
+    With `may_cut`, the piece may end inside an escape or a character, whose bytes are left for the next piece.
+    """
     for length in range(len(piece), len(piece) - LONGEST_ESCAPE * may_cut, -1):
         try:
             return from_json(b'"' + piece[:length] + b'"'), length

@@ -1,4 +1,4 @@
-"""Writes JSON a piece at a time, so that a large reply is never in memory whole and never holds the GIL for long."""
+"""Writes JSON a piece at a time, so that a large response is never in memory whole and never holds the GIL for long."""
 
 import base64
 import itertools
@@ -15,7 +15,7 @@ PIECE = 1 << 18
 NUMBERS_PER_PIECE = 1 << 14
 
 _MARK = secrets.token_hex(16)
-"""Stands for a deferred value. No user can guess it."""
+"""The placeholder for a deferred value. It is random, so that no user's text can forge it."""
 
 
 class Deferred:
@@ -26,7 +26,7 @@ class Deferred:
 
 
 class Shared:
-    """Pieces that are made once, for several choices that each repeat them."""
+    """JSON text that is encoded once, for a response that repeats it `uses` times. It is freed after the last use."""
 
     def __init__(self, pieces: Iterable[bytes], uses: int) -> None:
         self._source, self._uses, self._made = iter(pieces), uses, list[bytes]()
@@ -44,7 +44,7 @@ class Shared:
 
 
 def json_pieces(content: Any) -> Iterator[bytes]:
-    """Its text. `Deferred` values may stand anywhere in it."""
+    """Encodes `content`, which may hold `Deferred` values anywhere, as pieces of JSON text."""
     deferred: list[Deferred] = []
 
     def mark(value: Deferred) -> str:
@@ -60,14 +60,14 @@ def json_pieces(content: Any) -> Iterator[bytes]:
 
 
 def items(values: Iterable[Any]) -> Iterator[bytes]:
-    """A run of an array's items, each after a comma."""
+    """Encodes values as a run of array items, each with a comma before it, for `array`."""
     for value in values:
         yield b","
         yield from json_pieces(value)
 
 
 def array(*runs: Iterable[bytes]) -> Deferred:
-    """Of these runs of `items`, end to end."""
+    """A JSON array that concatenates runs from `items` or `scalar_items`."""
 
     def pieces() -> Iterator[bytes]:
         body = itertools.chain(*runs)
@@ -79,13 +79,13 @@ def array(*runs: Iterable[bytes]) -> Deferred:
 
 
 def scalar_items(values: list[Any]) -> Iterator[bytes]:
-    """`items`, but faster, for numbers and short strings."""
+    """A faster form of `items`, for numbers and short strings."""
     for at in range(0, len(values), NUMBERS_PER_PIECE):
         yield b"," + to_json(values[at : at + NUMBERS_PER_PIECE], inf_nan_mode="null")[1:-1]
 
 
 def tensor_json(tensor: NDArray[Any]) -> Any:
-    """As nested lists."""
+    """An array as nested JSON lists, which are deferred if it is large."""
     if tensor.size <= NUMBERS_PER_PIECE:
         return tensor.tolist()
     if (rows := NUMBERS_PER_PIECE // tensor[0].size) == 0:
@@ -95,6 +95,8 @@ def tensor_json(tensor: NDArray[Any]) -> Any:
 
 
 def base64_json(data: Iterable[bytes]) -> Deferred:
+    """A JSON string that holds the base64 of these bytes."""
+
     def pieces() -> Iterator[bytes]:
         rest = b""
         yield b'"'
@@ -108,7 +110,7 @@ def base64_json(data: Iterable[bytes]) -> Deferred:
 
 
 def join_pieces(pieces: Iterator[bytes]) -> bytes:
-    """The next pieces joined. It is shorter than `PIECE` only at the end."""
+    """Joins the next pieces into about `PIECE` bytes. The result is shorter than that only when they run out."""
     chunk = bytearray()
     for piece in pieces:
         chunk += piece

@@ -1,7 +1,7 @@
-"""What one request may ask for. docs/limits.md states these, or links to the page that does."""
+"""The limits on one request. docs/limits.md states them, or links to the page that does."""
 
 MAX_JSON_VALUES = 1 << 24
-MAX_JSON_OBJECTS = 1 << 20  # lists, objects and strings: each collection of garbage walks them all
+MAX_JSON_OBJECTS = 1 << 20  # lists, objects and strings, all of which each garbage collection walks
 MAX_PROMPTS = 1024
 MAX_POOLED_PROMPTS = 4096
 MAX_SCENE_PIXELS = 1 << 28
@@ -18,7 +18,7 @@ MAX_LAYERS = 256
 MAX_HIDDEN_VALUES = 1 << 26
 MAX_ID_CHARACTERS = 256
 MAX_SALT_CHARACTERS = 1 << 16
-MAX_HEAD_BYTES = 1 << 16
+MAX_HEADER_BYTES = 1 << 16
 MAX_PIPELINED = 64
 SPARE_CONNECTIONS = 512  # beyond --max-queued-requests, so that a full server can still say so
 MIN_BYTES_PER_SECOND = 1 << 10  # of an upload

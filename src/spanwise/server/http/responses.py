@@ -10,12 +10,12 @@ from spanwise.server.http.json_writer import PIECE, join_pieces
 
 
 class PiecesResponse(Response):
-    """A body that is made on other threads, no faster than its client reads it."""
+    """A response whose body is encoded on other threads, no faster than its client reads it."""
 
     def __init__(
         self, pieces: Iterator[bytes], media_type: str = "application/json", headers: dict[str, str] | None = None
     ) -> None:
-        """It makes the first chunk at once, so it belongs off the event loop."""
+        """This encodes the first piece, so call it off the event loop."""
         super().__init__(join_pieces(pieces), headers=headers, media_type=media_type)
         self._rest = pieces if len(self.body) >= PIECE else None
         if self._rest is not None:
@@ -31,6 +31,7 @@ class PiecesResponse(Response):
 
 
 async def send_pieces(pieces: Iterator[bytes], send: Send, is_light: bool = False) -> None:
+    """Sends pieces as body chunks. They are encoded on a thread, except for the first if it `is_light`."""
     while chunk := join_pieces(pieces) if is_light else await asyncio.to_thread(join_pieces, pieces):
         await send({"type": "http.response.body", "body": chunk, "more_body": True})
         if len(chunk) < PIECE:

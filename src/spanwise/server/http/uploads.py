@@ -12,17 +12,20 @@ from spanwise.server.options import ServerArgs
 from spanwise.utils.budget import Claim
 
 READ_AHEAD = 4 << 20
-"""Claimed before it is read. So a body that waits for room stays in the kernel's buffers, and a crowd of them does not
-fill the budget with beginnings."""
-EXPECTED_GROWTH = 4  # of a body, as it is parsed and decoded
+"""How many bytes of a body are claimed before they are read.
+
+A body that waits for room therefore stays in the kernel's buffers, and many uploads cannot fill the budget with their
+first few bytes each.
+"""
+EXPECTED_GROWTH = 4  # the factor by which a body's memory grows as it is parsed and decoded
 POLL_SECONDS = 1
 CONTENTION_FACTOR = 6  # how much sooner a silent client is dropped while others wait for memory
 
 
 async def receive_body(request: Request, args: ServerArgs, claim: Claim) -> bytearray:
-    """It is claimed as it arrives, so a large upload that stalls early holds little.
+    """Receives a body, and claims its memory as it arrives, so that a large upload that stalls early holds little.
 
-    Its client has `client_timeout` seconds of credit, which silence uses up and bytes earn back.
+    The client has `client_timeout` seconds of credit, which silence uses up and bytes earn back.
     """
     declared, clock = declared_length(request), asyncio.get_running_loop().time
     _check_size(declared, args)

@@ -13,7 +13,10 @@ from spanwise.utils import checks
 
 
 class ServedAdapters:
-    """A request holds its adapter's weights, so a name may be dropped or replaced while requests run."""
+    """The LoRA adapters that requests may name.
+
+    A running request holds its adapter's weights, so a name may be unloaded or replaced at any time.
+    """
 
     def __init__(self, store: AdapterStore, base_names: list[str], entries: list[str]) -> None:
         self.named: dict[str, LoRARequest] = {}
@@ -23,7 +26,7 @@ class ServedAdapters:
             self.load(*_name_and_path(entry))
 
     def find(self, model: str | None) -> LoRARequest | None:
-        """None for the base model."""
+        """The adapter that `model` names, or None for the base model. An unknown name raises a 404."""
         if not model or model in self._base_names:
             return None
         if (adapter := self.named.get(model)) is None:
@@ -34,7 +37,7 @@ class ServedAdapters:
         return model if model and model not in self._base_names else self._base_names[0]
 
     def load(self, name: str, path: str, replaces: bool = False) -> None:
-        """Reads the files, so it belongs off the event loop."""
+        """Loads an adapter and serves it as `name`. It reads files, so call it off the event loop."""
         self._check_name(name, replaces)
         adapter = LoRARequest(name, next(self._ids), path)
         self._store.load(adapter)

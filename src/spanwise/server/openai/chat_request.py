@@ -1,4 +1,4 @@
-"""The way from a conversation to its request, and the form in which to read the answer. Three APIs share it."""
+"""Builds the engine request for a chat, and chooses the parsers for its reply. All three chat APIs use this."""
 
 from dataclasses import replace
 from functools import partial
@@ -30,11 +30,13 @@ from spanwise.utils import checks
 
 
 class ChatPlan(NamedTuple):
+    """A chat's prompt, the format of its reply, and the grammar that constrains that reply, if any."""
+
     conversation: Conversation
     form: ReplyFormat
     constraint: Constraint | None
     markers: tuple[str, ...]
-    """What the parser must see, even where the tokenizer counts it as a special token."""
+    """The strings that the reply parser must see, even if the tokenizer treats them as special tokens."""
 
 
 def build_chat_request(service: Service, response_id: str, body: ChatBody) -> tuple[GenerationRequest, ReplyFormat]:
@@ -60,6 +62,7 @@ def build_chat_request(service: Service, response_id: str, body: ChatBody) -> tu
 
 
 def plan_chat(service: Service, body: ChatBody) -> ChatPlan:
+    """Works out how tools, reasoning and structured output combine for one body."""
     tokenizer = service.parser.require_tokenizer("messages")
     tool_set, constraint, conversation = (
         tool_set_of(body),
@@ -85,7 +88,7 @@ def plan_chat(service: Service, body: ChatBody) -> ChatPlan:
 
     thinking, is_expected = _thinking(service, conversation, template)
     if constraint is not None and "after" not in constraint.options:
-        if thinking == "possible":  # a grammar waits for reasoning to end, so it must know whether there will be any
+        if thinking == "possible":  # a grammar starts after the reasoning, so settle now whether there will be any
             thinking = "begun" if is_expected else "never"
             conversation = replace(conversation, reply_prefix=f"{THINK}\n" if is_expected else "")
         if thinking == "begun":
@@ -96,6 +99,7 @@ def plan_chat(service: Service, body: ChatBody) -> ChatPlan:
 
 
 def _tool_parser(service: Service, template: str) -> ToolParser | None:
+    """The parser for `tool_choice="auto"`, or None if the template has no known format for tool calls."""
     args = service.args
     if not args.enable_auto_tool_choice:
         message = 'tool_choice "auto" is turned off on this server: send "none", "required" or a function.'
@@ -108,11 +112,12 @@ def _tool_parser(service: Service, template: str) -> ToolParser | None:
 def _forced(
     service: Service, tool_set: ToolSet, constraint: Constraint | None, format_field: str
 ) -> tuple[ParseFunction, Constraint]:
+    """The parser and the grammar for a `tool_choice` that is "required" or names a function."""
     if constraint is not None:
         if constraint.field != format_field:
-            message = f"{constraint.field} cannot shape a call that tool_choice forces: use the tool's parameters."
+            message = f"{constraint.field} cannot constrain a forced tool call: use the tool's parameters."
             raise InvalidInputError(message, constraint.field)
-        with blaming(constraint):  # it shapes only content, of which there will be none, but a bad one is refused
+        with blaming(constraint):  # it would constrain only content, and there is none, but a bad one is refused
             service.input_processor.grammars().compile(checked_structure("structured_outputs", constraint.options))
     if tool_set.choice == "required":
         return parse_required_calls, grammars.required_calls(tool_set)
@@ -121,7 +126,7 @@ def _forced(
 
 
 def _thinking(service: Service, conversation: Conversation, template: str) -> tuple[Thinking, bool]:
-    """Where the prompt leaves the reasoning, and whether the model is one that begins some by itself."""
+    """Returns the state in which the prompt leaves the reasoning, and whether the model will open `<think>` itself."""
     chosen = service.args.reasoning_parser
     if chosen == "none":
         return "never", False

@@ -1,4 +1,4 @@
-"""What completions and chat replies have in common: the envelope, usage, logprobs and hidden states."""
+"""What completion and chat completion responses share: the envelope, usage, logprobs and hidden states."""
 
 import time
 from abc import abstractmethod
@@ -19,18 +19,18 @@ LOGPROB_FLOOR = -9999.0
 
 
 def clamped_logprob(logprob: float) -> float:
-    """JSON has no infinity."""
+    """Clamps a logprob to a finite range, because JSON has no infinity."""
     return min(logprob, -LOGPROB_FLOOR) if logprob > LOGPROB_FLOOR else LOGPROB_FLOOR
 
 
 def top_entries(entry: dict[int, Logprob], top: int) -> dict[int, Logprob]:
-    """A position's own token and its `top` likeliest, from an entry that may hold more."""
+    """Keeps a position's chosen token and its `top` most likely ones, from an entry that may hold more."""
     pairs = enumerate(entry.items())
     return {token: value for at, (token, value) in pairs if at == 0 or top == -1 or (value.rank or 0) <= top}
 
 
 def unpacked(entry: Any, detokenizer: Detokenizer | None) -> dict[int, Logprob]:
-    """One position's logprobs, which the server's requests keep packed."""
+    """Expands one position's `PackedLogprobs`, which is how the server's requests store logprobs."""
     return cast(PackedLogprobs, entry).unpack(detokenizer)
 
 
@@ -55,6 +55,8 @@ def hidden_states_json(output: CompletionOutput, body: GenerationBody) -> Any:
 
 
 class ChoicesResponse(EngineResponse[GenerationRequest]):
+    """A response with a list of `choices`: `n` for each prompt."""
+
     response_object: str
     chunk_object: str
 
@@ -77,13 +79,17 @@ class ChoicesResponse(EngineResponse[GenerationRequest]):
 
     @abstractmethod
     def content(self, request: GenerationRequest, output: CompletionOutput, index: int, is_first: bool) -> Json:
-        """A choice's own fields. `is_first` is true in a whole reply, and in a choice's first chunk."""
+        """The fields of a choice that are particular to the route.
+
+        `is_first` is True in a response that is not streamed, and in the first chunk of a streamed choice.
+        """
 
     def opening_chunks(self, request: GenerationRequest, index: int) -> Iterable[Json]:
+        """The chunks that come before a streamed choice's first text."""
         return ()
 
     def prompt_fields(self, request: GenerationRequest, uses: int = 1) -> Json:
-        """`uses` is how often the reply repeats them."""
+        """The `prompt_logprobs` and `prompt_token_ids` fields. `uses` is how often the response repeats them."""
         top, scores, shared = self.fields.prompt_logprobs, request.prompt_logprobs, self._prompt_scores
         if top is not None and scores is not None and request not in shared:
             shared[request] = Shared(logprobs_json(scores, self.detokenizer, top).pieces, uses)

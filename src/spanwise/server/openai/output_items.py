@@ -1,4 +1,4 @@
-"""What /v1/responses and /v1/messages share: one answer, as a list of items that open, grow and close in turn."""
+"""What /v1/responses and /v1/messages share: both become a chat request, and return its reply as a list of items."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
@@ -19,6 +19,8 @@ from spanwise.utils import checks
 
 @dataclass
 class OutputItem:
+    """Reasoning, text or one tool call: an output item of the Responses API, or a content block of the Messages API."""
+
     kind: DeltaKind
     index: int
     tool: str
@@ -33,7 +35,10 @@ class OutputItem:
 def as_chat(
     body: TranslatedBody, thinks: bool | None, format_field: str, shape: Json | None, **fields: object
 ) -> ChatBody:
-    """`shape` is the format that the answer must take, as the body gives it in `format_field`."""
+    """Builds the chat body for another API's body.
+
+    `thinks` sets the template's `enable_thinking`. `shape` is the output format that the body gave in `format_field`.
+    """
     shared = {name: getattr(body, name) for name in TranslatedBody.model_fields}
     if thinks is not None:
         shared["chat_template_kwargs"] = {"enable_thinking": thinks} | (body.chat_template_kwargs or {})
@@ -50,6 +55,8 @@ def _response_format(format_field: str, shape: Json | None) -> Json | None:
 
 
 class OutputItemsResponse(EngineResponse[GenerationRequest]):
+    """A response whose items are opened, extended and closed one after another."""
+
     closing = b""
 
     def __init__(self, service: Service, response_id: str, chat: ChatBody) -> None:
@@ -63,19 +70,23 @@ class OutputItemsResponse(EngineResponse[GenerationRequest]):
 
     @abstractmethod
     def summary(self) -> Json:
-        """The answer so far, which at the end is the plain reply."""
+        """The response so far. Once the reply has finished, this is the body of a response that is not streamed."""
 
     @abstractmethod
-    def begun(self) -> Iterable[Json]: ...
+    def begun(self) -> Iterable[Json]:
+        """The events that start the stream."""
 
     @abstractmethod
-    def opened(self, item: OutputItem) -> Iterable[Json]: ...
+    def opened(self, item: OutputItem) -> Iterable[Json]:
+        """The events that start an item."""
 
     @abstractmethod
-    def grown(self, item: OutputItem, text: str) -> Json: ...
+    def grown(self, item: OutputItem, text: str) -> Json:
+        """The event that adds `text` to an item."""
 
     @abstractmethod
-    def closed(self, item: OutputItem) -> Iterable[Json]: ...
+    def closed(self, item: OutputItem) -> Iterable[Json]:
+        """The events that end an item."""
 
     def frame(self, event: Json) -> Iterator[bytes]:
         yield f"event: {event['type']}\n".encode()

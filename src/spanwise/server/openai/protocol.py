@@ -1,4 +1,8 @@
-"""Request bodies. Prompts and tensors pass through unread, to the one parser in prompts/."""
+"""The request bodies of the OpenAI-compatible routes.
+
+`CompletionBody`, `ChatBody` and `EmbeddingBody` are vLLM's `CompletionRequest`, `ChatCompletionRequest` and
+`EmbeddingRequest`. Prompts and tensors are not validated here, but by the one parser in `prompts/`.
+"""
 
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -9,7 +13,7 @@ from spanwise.server.http.errors import RefusedFieldError
 
 T = TypeVar("T")
 
-# These stop at their first bad item. An error takes a kilobyte, and a body may hold millions of items.
+# These types stop at their first bad item, since an error takes a kilobyte and a body may hold millions of items.
 Items = Annotated[list[T], Field(fail_fast=True)]
 Biases = Annotated[dict[str, float], Field(fail_fast=True)]
 
@@ -26,7 +30,7 @@ Ids = Annotated[list[StrictInt], Field(max_length=limits.MAX_LISTED_IDS, fail_fa
 
 
 class Body(BaseModel):
-    """Unknown fields are ignored, and null means the default."""
+    """The base of every request body. Unknown fields are ignored, and null means the default."""
 
     model: str | None = None
 
@@ -77,7 +81,7 @@ class TemplateFields(BaseModel):
 
 
 class CommonSamplingFields(BaseModel):
-    """Those of `SamplingFields` that every API takes."""
+    """The sampling parameters that every generating route takes."""
 
     temperature: float | None = None
     top_p: float | None = None
@@ -91,7 +95,7 @@ class CommonSamplingFields(BaseModel):
 
 
 class SamplingFields(CommonSamplingFields):
-    """The fields that go to `SamplingParams` as they are."""
+    """The fields that are passed to `SamplingParams` unchanged."""
 
     n: int | None = None
     best_of: int | None = None
@@ -150,7 +154,7 @@ REFUSED: dict[str, Any] = {
     "multi_modal_data": {},
     **dict.fromkeys(("thinking_token_budget", "repetition_detection", "prompt_logprob_token_ids")),
 }
-"""Fields that would change the answer and that the server cannot honour, each with a value that asks for nothing."""
+"""Fields that would change the result but are not supported. Each is accepted only as null or the value given here."""
 
 
 class CompletionBody(GenerationBody):
@@ -175,7 +179,7 @@ class ChatBody(GenerationBody, TemplateFields):
 
 
 class TranslatedBody(Body, CommonSamplingFields):
-    """The fields that other APIs' bodies pass to a chat body as they are."""
+    """The fields that the Responses and Messages APIs pass to a chat body unchanged."""
 
     stream: bool = False
     logit_bias: Biases | None = None
@@ -188,10 +192,10 @@ class TranslatedBody(Body, CommonSamplingFields):
 
 
 class TranslatedChat(ChatBody):
-    """The chat body that another API's body stands for."""
+    """A chat body that was translated from the Responses or Messages API."""
 
     format_field: str
-    """What that API calls `response_format`, which errors name."""
+    """That API's name for `response_format`, for error messages."""
 
 
 class UnloadAdapterBody(Body):

@@ -31,6 +31,7 @@ def check_stops(service: Service, field: str, stops: str | list[str] | None) -> 
 def conversation_of(
     service: Service, messages: Any, body: TemplateFields, add_generation_prompt: bool = True
 ) -> Conversation:
+    """Builds a body's chat prompt. `add_generation_prompt` is the route's default for that field."""
     if body.chat_template is not None and not service.args.trust_request_chat_template:
         message = "chat_template in a request needs a server started with --trust-request-chat-template."
         raise InvalidInputError(message, "chat_template")
@@ -57,7 +58,11 @@ def generation_requests(
     markers: Collection[str] = (),
     **fields: Any,
 ) -> list[GenerationRequest]:
-    """`fields` are the parameters that each route reads in its own way. `markers` are never skipped as special."""
+    """Builds one engine request for each prompt, and claims the memory for their results.
+
+    `fields` are the sampling parameters that each route derives in its own way. `markers` are special tokens that stay
+    in the output text, for the reply parser.
+    """
     if body.stream_options and not body.stream:
         raise InvalidInputError("stream_options needs stream to be true.", "stream_options")
     checks.optional_integer("max_tokens", fields.get("max_tokens"), 0, service.parser.max_model_len)
@@ -71,7 +76,7 @@ def generation_requests(
     defaults: dict[str, Any] = {"max_tokens": None, **service.input_processor.defaults}
     if body.use_beam_search:  # the checkpoint's defaults are for sampling
         defaults |= {"temperature": 0, "top_p": 1, "top_k": 0, "min_p": 0}
-        if body.best_of is None:  # it is `LLM.beam_search`, but with no length given it must not fill the context
+        if body.best_of is None:  # as `LLM.beam_search`, but with no max_tokens it must not fill the context
             defaults |= {"length_norm": "output", "early_stopping": given["max_tokens"] is not None and "never"}
     with blaming(constraint):
         params = SamplingParams(**defaults | {name: value for name, value in given.items() if value is not None})
@@ -96,7 +101,7 @@ def generation_requests(
 
 
 def _detokenizer_keeping(service: Service, markers: Collection[str]) -> Detokenizer | None:
-    """A detokenizer that writes these special tokens into the text, and still skips the others."""
+    """A detokenizer that writes the special tokens `markers` into the text, and still skips the others."""
     tokenizer, detokenizer = service.parser.tokenizer, copy.copy(service.input_processor.detokenizer)
     if tokenizer is not None and detokenizer is not None:
         detokenizer.special_ids -= set(tokenizer.convert_tokens_to_ids(markers)) - {tokenizer.unk_token_id}

@@ -1,4 +1,4 @@
-"""Reads the fields that ask for structured output, of which a request may have one."""
+"""Reads `response_format`, `structured_outputs` and the `guided_*` fields, of which a request may have one."""
 
 import contextlib
 from collections.abc import Iterator
@@ -20,6 +20,7 @@ def format_field_of(body: GenerationBody) -> str:
 
 
 def constraint_of(body: GenerationBody) -> Constraint | None:
+    """The structured output that a body asks for, or None."""
     asked = {field: {kind: getattr(body, field)} for field, kind in DEPRECATED_FIELDS.items()}
     asked["structured_outputs"] = body.structured_outputs or {}
     asked[format_field_of(body)] = _options(body.response_format)
@@ -33,10 +34,12 @@ def constraint_of(body: GenerationBody) -> Constraint | None:
         if body.structured_outputs is not None:
             raise checks.invalid("structured_outputs", f"given one of {', '.join(KINDS)}", body.structured_outputs)
         return None
-    # A field that holds only options, such as for whitespace, adjusts the one that gives the form.
+    # A field that holds only options, such as a whitespace pattern, adjusts the field that gives the constraint.
     first, *others = [each for each in found if each.options.keys() & KINDS] or found[:1]
     if others:
-        raise InvalidInputError(f"{first.field} and {others[0].field} both shape the output: send one.", first.field)
+        raise InvalidInputError(
+            f"{first.field} and {others[0].field} both constrain the output: send one.", first.field
+        )
     if not first.options.keys() & KINDS:
         message = f"{first.field} gives only {', '.join(first.options)[:200]}: add one of {', '.join(KINDS)}."
         raise InvalidInputError(message, first.field)
@@ -45,7 +48,7 @@ def constraint_of(body: GenerationBody) -> Constraint | None:
 
 @contextlib.contextmanager
 def blaming(constraint: Constraint | None) -> Iterator[None]:
-    """Gives an error in the grammar the name of the field that the client sent."""
+    """Rewords an error in a grammar so that it names the field that the client sent."""
     try:
         yield
     except InvalidInputError as error:

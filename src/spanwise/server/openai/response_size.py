@@ -1,4 +1,4 @@
-"""Sizes a reply before its requests are queued: the most memory that it can take, and about how long it is as JSON."""
+"""Estimates a response's peak memory and its length as JSON before its requests are queued, and claims the memory."""
 
 from collections import Counter
 
@@ -13,17 +13,17 @@ from spanwise.utils import preparation
 
 # Bytes of memory.
 CHOICE = 3 << 10
-TOKEN = 64  # its id and its text, in the sequence and in the output
-POSITION, PACKED_SCORE = 200, 12  # of logprobs
-UNPACKED_SCORE = 100  # while a step hands it over
-TENSOR = 700  # beside its numbers
+TOKEN = 64  # a token's id and text, in the sequence and in the output
+POSITION, PACKED_SCORE = 200, 12  # a position's logprobs, and each token among them
+UNPACKED_SCORE = 100  # a token's logprob, during the step that computes it
+TENSOR = 700  # a tensor's overhead
 
 # Bytes of JSON.
 SCORE_TEXT, ID_TEXT, FLOAT_TEXT = 80, 7, 19
 
 
 class _Size:
-    """By the field that asks for each part, so that a refusal can name the largest."""
+    """Bytes of memory and of JSON, by the field that asks for them, so that a refusal can name the largest."""
 
     def __init__(self) -> None:
         self.memory, self.text = Counter[str](), Counter[str]()
@@ -32,7 +32,7 @@ class _Size:
         if (length := self.text.total()) > max_text:
             field = self.text.most_common(1)[0][0]
             raise InvalidInputError(
-                f"With this {field}, the reply would be about {length >> 20} MiB long, and the limit is "
+                f"With this {field}, the response would be about {length >> 20} MiB long, and the limit is "
                 f"{max_text >> 20}: ask for less, or raise --request-memory-bytes.",
                 field,
             )
@@ -42,11 +42,11 @@ class _Size:
 def claim_generation_memory(
     requests: list[GenerationRequest], body: GenerationBody, hidden_size: int, slots: int, max_text: int
 ) -> None:
-    """As if every choice ran to its `max_tokens`. `slots` is how many sequences run at once."""
+    """Claims memory as if every choice ran to its `max_tokens`. `slots` is how many sequences can run at once."""
     size, hidden_values, live = _Size(), 0, 0
     for request in requests:
         params, prompt, sampler = request.params, request.prompt, Sampler.of(request.first)
-        # A search holds the live beams, their children and the best that have ended.
+        # A beam search holds the live beams, their children, and the best finished beams.
         kept, tokens = params.width * (3 if params.use_beam_search else 1), sampler.plan.max_tokens
         size.memory["n"] += kept * CHOICE
         # One choice's tokens are not counted: they take far less than its KV cache, and seldom reach `max_tokens`.
@@ -75,13 +75,13 @@ def claim_generation_memory(
 def claim_pooling_memory(requests: list[PoolingRequest]) -> None:
     sizes = [_pooled_values(request) for request in requests]
     if sum(sizes) > limits.MAX_HIDDEN_VALUES:
-        message = f"The reply would hold over {limits.MAX_HIDDEN_VALUES} numbers: send less input."
+        message = f"The response would hold over {limits.MAX_HIDDEN_VALUES} numbers: send less input."
         raise InvalidInputError(message, "input")
-    preparation.hold(4 * sum(sizes) + 8 * max(sizes), "input")  # one at a time is pooled, through two copies
+    preparation.hold(4 * sum(sizes) + 8 * max(sizes), "input")  # prompts are pooled one at a time, through two copies
 
 
 def _add_prompt_parts(size: _Size, request: GenerationRequest, body: GenerationBody, rows: int) -> None:
-    """What each choice repeats of its prompt. Its text is made once, and kept until the last choice has it."""
+    """Adds what each choice repeats of its prompt. That JSON is encoded once, and kept until the last choice."""
     params, prompt, parts = request.params, request.prompt, Counter[str]()
     if params.prompt_logprobs is not None:
         field, scores = "echo" if body.prompt_logprobs is None else "prompt_logprobs", 1 + request.prompt_top
@@ -94,12 +94,12 @@ def _add_prompt_parts(size: _Size, request: GenerationRequest, body: GenerationB
 
 
 def _logprob_bytes(positions: int, scores: int, rows: int) -> int:
-    """`rows` is how many positions one step can score."""
+    """The memory for `scores` logprobs at each of `positions`, of which one step computes at most `rows`."""
     return positions * (POSITION + scores * PACKED_SCORE) + min(positions, rows) * scores * UNPACKED_SCORE
 
 
 def _pooled_values(request: PoolingRequest) -> int:
     if not isinstance(request.readout, Pooling):
-        return 0  # a map is no larger than its image, whose decoding was claimed
+        return 0  # a segmentation map is no larger than its image, whose memory was claimed
     recipe = request.readout.recipe
     return recipe.width * (len(request.prompt) if recipe.poolings == ("all",) else 1)

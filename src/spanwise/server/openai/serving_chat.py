@@ -34,27 +34,27 @@ class ChatCompletionResponse(ChoicesResponse):
 
     def content(self, request: GenerationRequest, output: CompletionOutput, index: int, is_first: bool) -> Json:
         parser, last = self._parsers[index], self.fields.messages[-1]
-        said = self._delta(parser, output)
+        message = self._delta(parser, output)
         if output.finished():
             del self._parsers[index]
         if is_first and self.fields.echo and last["role"] == self._role() and isinstance(last.get("content"), str):
-            said["content"] = last["content"] + said.get("content", "")
+            message["content"] = last["content"] + message.get("content", "")
         logprobs = None if output.logprobs is None else {"content": array(items(map(self._position, output.logprobs)))}
         choice: Json = {"logprobs": logprobs}
         is_named = isinstance(self.fields.tool_choice, dict) and "function" in self.fields.tool_choice
         if output.finish_reason == "stop" and parser.calls and not is_named:
             choice["finish_reason"] = "tool_calls"
         if self.fields.stream:
-            return {"delta": said or {"content": ""}} | choice
-        for call in said.get("tool_calls", ()):
+            return {"delta": message or {"content": ""}} | choice
+        for call in message.get("tool_calls", ()):
             del call["index"]
         content = None if parser.calls else ""
         return {
-            "message": {"role": self._role(), "content": content, "reasoning": None, "tool_calls": [], **said}
+            "message": {"role": self._role(), "content": content, "reasoning": None, "tool_calls": [], **message}
         } | choice
 
     def _delta(self, parser: ReplyParser, output: CompletionOutput) -> Json:
-        said: Json = {}
+        message: Json = {}
         calls: dict[int, Json] = {}
         at = parser.calls - 1
         for kind, text in parser.feed(output.text, output.finished()):
@@ -64,8 +64,8 @@ class ChatCompletionResponse(ChoicesResponse):
             elif kind == "arguments":
                 calls.setdefault(at, {"index": at, "function": {}})["function"]["arguments"] = text
             else:
-                said[kind] = said.get(kind, "") + text
-        return said | {"tool_calls": list(calls.values())} if calls else said
+                message[kind] = message.get(kind, "") + text
+        return message | {"tool_calls": list(calls.values())} if calls else message
 
     def _role(self) -> str:
         continues = self.fields.continue_final_message or self.fields.add_generation_prompt is False

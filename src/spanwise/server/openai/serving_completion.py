@@ -27,7 +27,7 @@ DEFAULT_MAX_TOKENS = 16
 def prompts_of(
     service: Service, field: str, prompt: Any, embeds: Any, most: int = limits.MAX_PROMPTS
 ) -> list[dict[str, Any]]:
-    """A body's prompts, embeddings first. An empty prompt beside embeddings is ignored."""
+    """Lists a body's prompts, with those in `embeds` first. An empty prompt beside embeddings is ignored."""
     vocab_size = service.parser.vocab_size if service.input_processor.pooler.model.reads_text else None
     tensors = [] if embeds is None else split_tensors(embeds)
     if prompt is not None and not isinstance(prompt, str | list):
@@ -71,12 +71,12 @@ def complete(service: Service, response_id: str, body: CompletionBody) -> "Compl
 
 
 class _Echo(NamedTuple):
-    """What each of a prompt's choices begins with."""
+    """The prompt's text and logprobs, with which each of its choices begins when `echo` is set."""
 
     text: str
     logprobs: dict[str, Shared]
     length: int
-    """Of its tokens' text."""
+    """The length of its tokens' text, where the completion's `text_offset` starts."""
 
 
 class CompletionResponse(ChoicesResponse):
@@ -101,7 +101,7 @@ class CompletionResponse(ChoicesResponse):
         return content | self.prompt_fields(request, request.params.n) if is_first else content
 
     def _echo(self, request: GenerationRequest) -> _Echo:
-        """Positions from embeddings have no token, and are left out."""
+        """Builds a prompt's echo once. Positions that came from embeddings have no token, and are left out."""
         if request not in self._echoes:
             params, prompt, runs, length = request.params, request.prompt, dict[str, Iterator[bytes]](), 0
             if params.logprobs is not None or params.logprob_token_ids:
@@ -118,7 +118,7 @@ class CompletionResponse(ChoicesResponse):
     def _logprobs(
         self, ids: list[int], texts: list[str | None], entries: list[Any], start: int, top: int = -1
     ) -> tuple[dict[str, Iterator[bytes]], int]:
-        """These positions' items of each list in `logprobs`, and the offset at which their text ends."""
+        """Encodes these positions' items for each list in `logprobs`. Also returns the offset where their text ends."""
         tokens = list(map(self.token_text, ids, texts))
         *offsets, end = accumulate(map(len, tokens), initial=start)
         tops = (entry and self._by_text(top_entries(unpacked(entry, self.detokenizer), top)) for entry in entries)
@@ -136,5 +136,5 @@ class CompletionResponse(ChoicesResponse):
             text = self.token_text(token, value.decoded_token)
             found[f"token_id:{token}" if text in found else text] = clamped_logprob(
                 value.logprob
-            )  # two may print alike
+            )  # two ids may have the same text
         return found

@@ -1,4 +1,4 @@
-"""Runs a body's requests and sends their results, whole or as a stream."""
+"""The base of every response that runs requests on the engine, as `OpenAIServing` is in vLLM."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -20,11 +20,14 @@ from spanwise.utils.logs import logger
 
 R = TypeVar("R", bound=Request)
 
-LIGHT_TOKENS = 32  # an output of no more is written on the event loop, which is quicker than a thread
+LIGHT_TOKENS = 32  # an output of up to this many tokens is encoded on the event loop, and not on a thread
 
 
 class EngineResponse(Response, ABC, Generic[R]):
-    """A route's format. Nothing is queued until it is sent, so nothing can be left running."""
+    """Submits its requests when it is sent, and sends their results in one body or as a stream of events.
+
+    A subclass gives a route's format. Nothing is queued before the response is sent, so nothing can be left running.
+    """
 
     stream_type = b"text/event-stream; charset=utf-8"
     closing = b"data: [DONE]\n\n"
@@ -36,27 +39,31 @@ class EngineResponse(Response, ABC, Generic[R]):
 
     @abstractmethod
     def full_body(self, results: list[Any]) -> Json:
-        """The reply, in which large parts are `Deferred`."""
+        """The body of a response that is not streamed. Its large parts are `Deferred`."""
 
     def respond(self, results: list[Any]) -> Response:
         return PiecesResponse(json_pieces(self.full_body(results)))
 
     def events(self, prompt_index: int, result: RequestOutput) -> Iterable[Json]:
+        """The streaming events for one output of the prompt at `prompt_index`."""
         return ()
 
     def last_events(self) -> Iterable[Json]:
+        """The events that end a successful stream."""
         return ()
 
     def error_events(self, error: ApiError) -> Iterable[Json]:
+        """The events that end a failed stream."""
         return [error.body()]
 
     def frame(self, event: Json) -> Iterator[bytes]:
+        """Encodes one event, by default as a server-sent event."""
         yield b"data: "
         yield from json_pieces(event)
         yield b"\n\n"
 
     def is_light(self, prompt_index: int, result: RequestOutput) -> bool:
-        """Whether its events are quick to write."""
+        """Whether an output's events are quick enough to encode on the event loop."""
         if any(output.hidden_states_array is not None for output in result.outputs):
             return False
         return sum(len(output.token_ids) or 1 for output in result.outputs) <= LIGHT_TOKENS
@@ -88,6 +95,7 @@ class EngineResponse(Response, ABC, Generic[R]):
             await send_pieces((piece for event in events for piece in self.frame(event)), send, is_light)
 
     def _checked(self, result: Any) -> Any:
+        """Logs a finished generation if the operator asked for that, and raises if it failed."""
         request = self.requests[self._index_of[result.request_id]]
         if not isinstance(request, GenerationRequest):
             return result
@@ -97,6 +105,6 @@ class EngineResponse(Response, ABC, Generic[R]):
                     request.id, choice.text, choice.sequence.output_ids, choice.sequence.finish_reason
                 )
         for output in result.outputs:
-            if output.finish_reason == "error":  # its own processors or masks did it, so the server is not at fault
+            if output.finish_reason == "error":  # its own logits processors or grammar failed, not the server
                 raise ApiError(400, f"The request failed while it ran: {output.stop_reason}")
         return result

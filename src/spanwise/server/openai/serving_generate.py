@@ -1,4 +1,4 @@
-"""/generate: one prompt in, and the prompt with each completion out."""
+"""/generate, which completes one prompt and returns the prompt followed by each completion."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -25,7 +25,7 @@ def generate(service: Service, response_id: str, body: GenerateBody) -> "Generat
         service,
         response_id,
         prompts,
-        body.model_copy(update={"echo": True}),  # as it is sized: each text begins with the prompt
+        body.model_copy(update={"echo": True}),  # for the size estimate: each text begins with the prompt
         constraint_of(body),
         max_tokens=max_tokens_of(service, body),
         logprobs=body.logprobs,
@@ -61,13 +61,13 @@ class GenerateResponse(EngineResponse[GenerationRequest]):
         def each(part: Callable[[CompletionOutput], Any]) -> Deferred:
             return array(items(map(part, result.outputs)))
 
-        reply: Json = {"text": each(lambda output: self._opening + output.text)}
+        content: Json = {"text": each(lambda output: self._opening + output.text)}
         if body.return_token_ids or self.service.parser.tokenizer is None:
-            reply["token_ids"] = each(lambda output: output.token_ids)
+            content["token_ids"] = each(lambda output: output.token_ids)
         if result.outputs[0].logprobs is not None:
-            reply["logprobs"] = each(lambda output: logprobs_json(output.logprobs or [], detokenizer))
+            content["logprobs"] = each(lambda output: logprobs_json(output.logprobs or [], detokenizer))
         if result.finished and result.prompt_logprobs is not None:
-            reply["prompt_logprobs"] = logprobs_json(result.prompt_logprobs, detokenizer)
+            content["prompt_logprobs"] = logprobs_json(result.prompt_logprobs, detokenizer)
         if result.finished and body.hidden_states:
-            reply["hidden_states"] = each(lambda output: hidden_states_json(output, body))
-        return reply
+            content["hidden_states"] = each(lambda output: hidden_states_json(output, body))
+        return content

@@ -1,4 +1,4 @@
-"""The routes that describe what is served, and those that load and unload adapters."""
+"""/v1/models, /tokenizer_info, and the routes that load and unload LoRA adapters."""
 
 from fastapi import FastAPI, Response
 from starlette.responses import PlainTextResponse
@@ -16,7 +16,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
         cards = [_card(service, name) for name in [*service.names, *service.adapters.named]]
         return json_response({"object": "list", "data": cards})
 
-    @app.get("/v1/models/{name:path}", summary="One of those")
+    @app.get("/v1/models/{name:path}", summary="One served model or adapter")
     async def model(name: str) -> Response:
         return json_response(_card(service, name or service.names[0]))
 

@@ -38,7 +38,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
 
 
 class PoolingResponse(EngineResponse[PoolingRequest]):
-    """Runs prompts for a task. `fields` makes what is the route's own in the reply."""
+    """Runs a pooling task on each prompt. `fields` builds the part of the body that is particular to the route."""
 
     def __init__(
         self,
@@ -74,6 +74,8 @@ class PoolingResponse(EngineResponse[PoolingRequest]):
 
 
 class TensorsResponse(PoolingResponse):
+    """Returns each prompt's tensor as JSON numbers, base64 or raw bytes, as `encoding_format` says."""
+
     def __init__(
         self, service: Service, response_id: str, body: EmbeddingBody, task: str | None, kind: str, key: str
     ) -> None:

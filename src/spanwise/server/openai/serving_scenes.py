@@ -1,4 +1,4 @@
-"""The GeoTIFF form of /pooling."""
+"""The form of /pooling that segments a GeoTIFF scene."""
 
 import asyncio
 import contextlib
@@ -30,7 +30,7 @@ from spanwise.utils import preparation
 
 T = TypeVar("T")
 
-_THREADS = ThreadPoolExecutor(4, "spanwise-scenes")  # their own, as one call may read a whole scene
+_THREADS = ThreadPoolExecutor(4, "spanwise-scenes")  # a pool of their own, as one call may read a whole scene
 
 
 class SceneResponse(Response):
@@ -66,11 +66,11 @@ class SceneResponse(Response):
                 result = str(await _in_thread(shutil.move, self._mask, self._folder / f"{uuid.uuid4().hex}.tiff"))
             form = self._data.out_data_format
             data = {"data_format": form, "type": form, "format": "tiff", "data": result, "request_id": self._id}
-            reply = {"request_id": self._id, "created_at": int(time.time()), "data": data}
-            await (await _in_thread(PiecesResponse, json_pieces(reply)))(scope, receive, send)
+            content = {"request_id": self._id, "created_at": int(time.time()), "data": data}
+            await (await _in_thread(PiecesResponse, json_pieces(content)))(scope, receive, send)
 
     def _source(self, copy: Path) -> Path:
-        """The scene's file: one that the server may read, or else `copy`, which this writes."""
+        """The path of the scene: a local file that the server may read, or else `copy`, which this writes."""
         data, args = self._data, self._service.args
         if data.data_format == "path":
             return confined(data.data, args.allowed_local_media_path, "--allowed-local-media-path", "data")
@@ -107,7 +107,7 @@ class SceneResponse(Response):
 
 
 async def _in_thread(work: Callable[..., T], *arguments: Any) -> T:
-    """If cancelled, it still waits for the work, so that files are not closed under it."""
+    """Runs `work` on a thread. If cancelled, it still waits for the work, so that no file is closed while in use."""
     running = asyncio.get_running_loop().run_in_executor(_THREADS, work, *arguments)
     try:
         return await asyncio.shield(running)

@@ -21,7 +21,7 @@ def score(service: Service, response_id: str, body: ScoreBody) -> Response:
     def items(scores: list[float]) -> Json:
         return {"data": [{"index": at, "object": "score", "score": value} for at, value in enumerate(scores)]}
 
-    return _reply(service, response_id, body, _side("text_1", body.text_1), _side("text_2", body.text_2), items)
+    return _response(service, response_id, body, _side("text_1", body.text_1), _side("text_2", body.text_2), items)
 
 
 def rerank(service: Service, response_id: str, body: RerankBody) -> Response:
@@ -38,10 +38,10 @@ def rerank(service: Service, response_id: str, body: RerankBody) -> Response:
             ]
         }
 
-    return _reply(service, response_id, body, queries, documents, ranking)
+    return _response(service, response_id, body, queries, documents, ranking)
 
 
-def _reply(
+def _response(
     service: Service,
     response_id: str,
     body: PoolingFields,

@@ -25,8 +25,8 @@ def tokenize(service: Service, response_id: str, body: TokenizeBody) -> Response
         tokenizer = parser.require_tokenizer("return_token_strs", "leave it out")
         preparation.hold(len(ids) * BYTES_PER_STRING, "return_token_strs")
         strings = array(scalar_items([None if id is None else tokenizer.convert_ids_to_tokens(id) for id in ids]))
-    reply = {"count": len(ids), "max_model_len": parser.max_model_len, "tokens": array(scalar_items(ids))}
-    return PiecesResponse(json_pieces(reply | {"token_strs": strings}))
+    content = {"count": len(ids), "max_model_len": parser.max_model_len, "tokens": array(scalar_items(ids))}
+    return PiecesResponse(json_pieces(content | {"token_strs": strings}))
 
 
 def detokenize(service: Service, response_id: str, body: DetokenizeBody) -> Response:

@@ -1,4 +1,4 @@
-"""Checks the tools that a request offers, and its choice among them."""
+"""Validates a request's `tools` and `tool_choice`."""
 
 import re
 from typing import Any
@@ -14,9 +14,9 @@ CHOICES = '"none", "auto", "required" or {"type": "function", "function": {"name
 
 
 def tool_set_of(body: ChatBody) -> ToolSet | None:
-    """None if nothing may be called."""
+    """The tools that the model may call, or None if there are none."""
     if len(body.tools or ()) > limits.MAX_TOOLS:
-        raise InvalidInputError(f"tools holds too many: send at most {limits.MAX_TOOLS}.", "tools")
+        raise InvalidInputError(f"There are too many tools: send at most {limits.MAX_TOOLS}.", "tools")
     functions: dict[str, dict[str, Any]] = {}
     for function in map(_function, body.tools or ()):
         if functions.setdefault(function["name"], function) is not function:

@@ -18,7 +18,7 @@ HEADERS = {"Content-Security-Policy": POLICY, "X-Content-Type-Options": "nosniff
 
 
 def should_log_access(access: logging.LogRecord) -> bool:
-    """An open page reads the metrics every second, which would bury every other line."""
+    """Filters out the playground's polling of /metrics, which would bury every other line of the access log."""
     match access.args:
         case (_, "GET", str(path), _, 200):
             return not path.endswith("/metrics?playground")

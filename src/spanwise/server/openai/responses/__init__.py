@@ -1,1 +1,1 @@
-"""The stateless part of OpenAI's Responses API, as a translation onto chat."""
+"""The stateless part of OpenAI's Responses API, which is translated to chat completions."""

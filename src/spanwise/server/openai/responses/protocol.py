@@ -1,4 +1,4 @@
-"""The body of /v1/responses, and the chat body that it stands for."""
+"""The request body of /v1/responses, and its translation to a chat completion body."""
 
 from typing import Any, Literal
 
@@ -74,6 +74,7 @@ def to_chat_body(body: ResponsesBody, max_model_len: int) -> ChatBody:
 
 
 def _add(messages: list[Json], item: Any) -> None:
+    """Translates one input item, and appends it to the chat messages."""
     match item:
         case {"type": "function_call", "call_id": str(id), "name": str(name), "arguments": str(arguments)}:
             call = {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
@@ -97,7 +98,7 @@ def _add(messages: list[Json], item: Any) -> None:
 
 
 def _turn_of(messages: list[Json], role: str) -> Json:
-    """Items in a row make one message, as templates expect."""
+    """The last message if it has this role, or else a new one. Templates expect consecutive items as one message."""
     if not messages or messages[-1]["role"] != role:
         messages.append({"role": role, "content": []})
     messages[-1]["content"] = _parts(messages[-1]["content"])

@@ -1,4 +1,4 @@
-"""The reply of /v1/responses, and its events."""
+"""/v1/responses, and its streaming events."""
 
 import itertools
 import time
@@ -68,7 +68,7 @@ class ResponsesResponse(OutputItemsResponse):
         yield from () if self.has_begun else self.begun()
         fields = error.body()["error"] | {"code": "invalid_prompt" if error.status == 400 else "server_error"}
         yield {"type": "response.failed", "response": self.summary() | {"status": "failed", "error": fields}}
-        yield fields | {"type": "error", "error": fields}  # OpenAI's client raises for the inner one
+        yield fields | {"type": "error", "error": fields}  # OpenAI's client raises only if there is an inner "error"
 
     def _status(self) -> str:
         if self.ending is None:
