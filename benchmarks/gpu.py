@@ -17,8 +17,8 @@ import torch
 
 from spanwise import LLM, SamplingParams
 from spanwise.core.errors import InvalidInputError
-from spanwise.kernels.formats.lazy_tensor import BLOCK
-from spanwise.kernels.selection import select_device
+from spanwise.kernels.formats.lazy_tensor import GROUP
+from spanwise.kernels.selection import uses_gpu
 from spanwise.options import QUANTISED_BITS
 
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -30,7 +30,7 @@ PROBE_BYTES = 1 << 30  # well past any cache
 def step_bytes(model: str, bits: int | None, positions: int) -> float:
     vocabulary, width, inner, layers, heads = MODELS[model]
     keys = KV_HEADS * width // heads
-    layer_size, head_size = (own / 8 + 2 / BLOCK for own in (bits, 8)) if bits else (2, 2)
+    layer_size, head_size = (own / 8 + 2 / GROUP for own in (bits, 8)) if bits else (2, 2)
     weights = layers * width * (2 * width + 2 * keys + 3 * inner) * layer_size + vocabulary * width * head_size
     return weights + positions * layers * 2 * keys * 2
 
@@ -67,7 +67,7 @@ def measure(llm: LLM, options: argparse.Namespace) -> dict[int, float]:
 
 
 def main(options: argparse.Namespace) -> None:
-    device = select_device(options.device)
+    device = torch.device("cuda" if uses_gpu(options.device) else "cpu")
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "The CPU"
     bandwidth = options.bandwidth * 1e9 if options.bandwidth else reading_rate(device)
     print(f"{name}: {bandwidth / 1e9:.0f} GB/s, {'as given' if options.bandwidth else 'as measured'}.", flush=True)

@@ -35,7 +35,7 @@ def main() -> None:
 
     ids, engine = random.Random(0).choices(range(3, SAFE_VOCABULARY), k=8000), llm._engine
     llm.generate(ids, SamplingParams(max_tokens=0, prompt_logprobs=1), use_tqdm=False)
-    blocks = math.ceil(len(ids) / engine.capacity.block_size) * engine.runner.cache.bytes / engine.capacity.blocks
+    blocks = math.ceil(len(ids) / engine.capacity.block_size) * engine.runner.cache_bytes / engine.capacity.blocks
     print(f"Scoring 8,000 tokens: {(peak_bytes() - loaded - blocks) / MB:.0f} MB beside {blocks / MB:.0f} MB of blocks")
 
     def seconds(prompt: object) -> float:

@@ -1,4 +1,4 @@
-// The functions that a matrix product may end with.
+// The functions that a matmul may end with.
 #pragma once
 
 #include "kernels.h"

@@ -1,8 +1,8 @@
 // Attention over a paged cache, for prefill, decode and encoders alike.
 //
-// New keys and values are written first and read back after rounding. The softmax is taken over
-// fixed segments of a sequence, merged in order, so a query's result does not depend on how the
-// sequence was chunked or on the queries beside it.
+// WriteKv stores a step's keys and values, and Attend reads them back after rounding. The softmax is taken over fixed
+// segments of a sequence, merged in order, so a query's result does not depend on how the sequence was chunked or on
+// the queries beside it.
 #include "activations.h"
 #include "attention_tile.h"
 
@@ -20,7 +20,7 @@ struct Query {
   float rotated[MAX_HEAD_DIM];
   float mixed[MAX_HEAD_DIM];  // values weighted by exp(score - peak)
   float peak, total;
-  int64_t first, visible;  // it attends to the slots between these
+  int64_t first, context_len;  // it attends to the slots between these
 };
 
 // Takes in the peak and total of a further segment, and gives the factors for the values so far and for its own.
@@ -41,21 +41,85 @@ INLINE Vec lane_numbers() {
   return numbers;
 }
 
+// A step's heads, and where they lie in the cache.
+template <class Stored>
+class PagedHeads {
+ public:
+  explicit PagedHeads(const AttentionInputs& inputs) : in_(inputs), dim_(in_.head_dim), padded_(ceil_div(dim_, PAGE) * PAGE) {}
+
+  const float* head_of(int64_t row, int64_t head) const {
+    return in_.qkv + (row * (in_.num_heads + 2 * in_.num_kv_heads) + head) * dim_;
+  }
+
+  Stored* page_of(int64_t row, int64_t index, int64_t kv_head) const {
+    const int64_t page = in_.page_table[in_.page_offsets[row] + index / PAGE];
+    return static_cast<Stored*>(in_.cache) + page * in_.page_stride + kv_head * 2 * PAGE * padded_;
+  }
+
+  // Normalises a query or key head, and turns dimension d against d + rotary_dim / 2.
+  void rotate(int64_t row, int64_t head, float scale, float* to) const {
+    const float* from = head_of(row, head);
+    if (in_.norms) {
+      const float* weights = in_.norms + (head >= in_.num_heads) * dim_;
+      Vec squares{};
+      for (int64_t d = 0; d < dim_; d += LANES) squares += load_some(from + d, dim_ - d) * load_some(from + d, dim_ - d);
+      const float shrink = 1 / std::sqrt(sum_of(squares) / dim_ + float(in_.epsilon));
+      for (int64_t d = 0; d < dim_; d += LANES)
+        store_some(to + d, load_some(from + d, dim_ - d) * shrink * load_some(weights + d, dim_ - d), dim_ - d);
+      from = to;
+    }
+    for (int64_t d = in_.rotary_dim; d < dim_; d += LANES) store_some(to + d, load_some(from + d, dim_ - d) * scale, dim_ - d);
+    const int64_t half = in_.rotary_dim / 2;
+    const float* angles = in_.angles + row * in_.rotary_dim;
+    for (int64_t d = 0; d < half; d += LANES) {
+      const Vec low = load_some(from + d, half - d), high = load_some(from + half + d, half - d);
+      const Vec cosine = load_some(angles + d, half - d), sine = load_some(angles + half + d, half - d);
+      store_some(to + d, (low * cosine - high * sine) * scale, half - d);
+      store_some(to + half + d, (high * cosine + low * sine) * scale, half - d);
+    }
+  }
+
+  void write(int64_t row, int64_t kv_head) const {
+    const int64_t slot = in_.cache_positions[row] % PAGE;
+    Stored* page = page_of(row, in_.cache_positions[row], kv_head);
+    float key[MAX_HEAD_DIM];
+    Stored rounded[MAX_HEAD_DIM];
+    rotate(row, in_.num_heads + kv_head, 1, key);
+    const float* value = head_of(row, in_.num_heads + in_.num_kv_heads + kv_head);
+    // Earlier queries give this value a weight of zero, which hides no NaN. So the key, whose score they
+    // drop, carries the fault instead.
+    Ints faults{};
+    for (int64_t d = 0; d < padded_; d += LANES) {
+      const Vec values = load_some(value + d, dim_ - d);
+      const Ints is_finite = max(values, -values) <= MAX_BFLOAT;
+      store(page + (PAGE + slot) * padded_ + d, is_finite ? values : Vec{});
+      faults |= ~is_finite;
+    }
+    if (sum_of(faults)) key[0] = NAN;
+    for (int64_t d = 0; d < padded_; d += LANES) store(rounded + d, load_some(key + d, dim_ - d));
+    for (int64_t d = 0; d < dim_; d++) page[d * PAGE + slot] = rounded[d];
+  }
+
+ protected:
+  const AttentionInputs in_;
+  const int64_t dim_, padded_;
+};
+
 template <class Method>
-class PagedAttention {
+class PagedAttention : PagedHeads<typename Method::Stored> {
   using Stored = typename Method::Stored;
   using Operand = typename Method::Operand;
+  using Base = PagedHeads<Stored>;
+  using Base::in_, Base::dim_, Base::padded_, Base::head_of, Base::page_of, Base::rotate;
   static constexpr int STEP = Method::STEP;
 
  public:
-  explicit PagedAttention(const Attention& call)
-      : call_(call), dim_(call.head_dim), padded_(ceil_div(dim_, PAGE) * PAGE), group_(call.heads / call.kv_heads) {}
+  explicit PagedAttention(const Attend& call) : Base(call.inputs), call_(call), group_(in_.num_heads / in_.num_kv_heads) {}
 
   void run(Team& team) const {
     const int64_t rows = call_.rows;
-    team.for_each(call_.kv_heads * rows, [&](int64_t task) { write(task / call_.kv_heads, task % call_.kv_heads); });
     const int64_t parts = parts_for(team.threads);
-    team.for_each(call_.kv_heads * rows * parts, [&](int64_t task) {
+    team.for_each(in_.num_kv_heads * rows * parts, [&](int64_t task) {
       const int64_t first = task / parts % rows;
       if (!starts_block(first)) return;
       int64_t end = first + 1;
@@ -63,7 +127,7 @@ class PagedAttention {
       for (int64_t query = first * group_; query < end * group_; query += MAX_QUERIES)
         attend(query, std::min<int64_t>(MAX_QUERIES, end * group_ - query), task / parts / rows, task % parts, parts);
     });
-    if (parts > 1) team.for_each(rows * call_.heads, [&](int64_t output) { join(output, parts); });
+    if (parts > 1) team.for_each(rows * in_.num_heads, [&](int64_t output) { join(output, parts); });
   }
 
  private:
@@ -71,9 +135,9 @@ class PagedAttention {
   int64_t parts_for(int threads) const {
     int64_t tasks = 0, longest = 0;
     for (int64_t row = 0; row < call_.rows; row++)
-      tasks += starts_block(row) * call_.kv_heads, longest = std::max<int64_t>(longest, call_.visible[row]);
+      tasks += starts_block(row) * in_.num_kv_heads, longest = std::max<int64_t>(longest, call_.context_lens[row]);
     const int64_t parts = ceil_div(longest, SEGMENT);
-    const bool fits = call_.rows * call_.heads * parts * (padded_ + PAGE) <= call_.partial_floats;
+    const bool fits = call_.rows * in_.num_heads * parts * (padded_ + PAGE) <= call_.partial_floats;
     return threads > 1 && tasks < 8 * threads && fits ? parts : 1;
   }
 
@@ -106,60 +170,7 @@ class PagedAttention {
 
   bool starts_block(int64_t row) const {
     const int block = group_ == 1 ? 2 * QUERY_BLOCK : QUERY_BLOCK;  // enough queries to repay reading the keys
-    return row == 0 || call_.tables[row] != call_.tables[row - 1] || call_.indices[row] % block == 0;
-  }
-
-  const float* head_of(int64_t row, int64_t head) const {
-    return call_.qkv + (row * (call_.heads + 2 * call_.kv_heads) + head) * dim_;
-  }
-
-  Stored* page_of(int64_t row, int64_t index, int64_t kv_head) const {
-    const int64_t page = call_.pages[call_.tables[row] + index / PAGE];
-    return static_cast<Stored*>(call_.cache) + page * call_.page_stride + kv_head * 2 * PAGE * padded_;
-  }
-
-  // Normalises a query or key head, and turns dimension d against d + turned / 2.
-  void rotate(int64_t row, int64_t head, float scale, float* to) const {
-    const float* from = head_of(row, head);
-    if (call_.norms) {
-      const float* weights = call_.norms + (head >= call_.heads) * dim_;
-      Vec squares{};
-      for (int64_t d = 0; d < dim_; d += LANES) squares += load_some(from + d, dim_ - d) * load_some(from + d, dim_ - d);
-      const float shrink = 1 / std::sqrt(sum_of(squares) / dim_ + float(call_.epsilon));
-      for (int64_t d = 0; d < dim_; d += LANES)
-        store_some(to + d, load_some(from + d, dim_ - d) * shrink * load_some(weights + d, dim_ - d), dim_ - d);
-      from = to;
-    }
-    for (int64_t d = call_.rotary_dim; d < dim_; d += LANES) store_some(to + d, load_some(from + d, dim_ - d) * scale, dim_ - d);
-    const int64_t half = call_.rotary_dim / 2;
-    const float* angles = call_.angles + row * call_.rotary_dim;
-    for (int64_t d = 0; d < half; d += LANES) {
-      const Vec low = load_some(from + d, half - d), high = load_some(from + half + d, half - d);
-      const Vec cosine = load_some(angles + d, half - d), sine = load_some(angles + half + d, half - d);
-      store_some(to + d, (low * cosine - high * sine) * scale, half - d);
-      store_some(to + half + d, (high * cosine + low * sine) * scale, half - d);
-    }
-  }
-
-  void write(int64_t row, int64_t kv_head) const {
-    const int64_t slot = call_.indices[row] % PAGE;
-    Stored* page = page_of(row, call_.indices[row], kv_head);
-    float key[MAX_HEAD_DIM];
-    Stored rounded[MAX_HEAD_DIM];
-    rotate(row, call_.heads + kv_head, 1, key);
-    const float* value = head_of(row, call_.heads + call_.kv_heads + kv_head);
-    // Earlier queries give this value a weight of zero, which hides no NaN. So the key, whose score they
-    // drop, carries the fault instead.
-    Ints faults{};
-    for (int64_t d = 0; d < padded_; d += LANES) {
-      const Vec values = load_some(value + d, dim_ - d);
-      const Ints is_finite = max(values, -values) <= MAX_BFLOAT;
-      store(page + (PAGE + slot) * padded_ + d, is_finite ? values : Vec{});
-      faults |= ~is_finite;
-    }
-    if (sum_of(faults)) key[0] = NAN;
-    for (int64_t d = 0; d < padded_; d += LANES) store(rounded + d, load_some(key + d, dim_ - d));
-    for (int64_t d = 0; d < dim_; d++) page[d * PAGE + slot] = rounded[d];
+    return row == 0 || in_.page_offsets[row] != in_.page_offsets[row - 1] || in_.cache_positions[row] % block == 0;
   }
 
   // Serves `count` queries of one sequence and KV head, numbered row * group + head in the group.
@@ -170,20 +181,20 @@ class PagedAttention {
     for (int64_t at = 0; at < count; at++)
       for (int64_t d = 0; d < dim_; d += PAGE) {  // the rows lie apart, and likely in another core's cache
         __builtin_prefetch(head_of(row_of(at), head_at(at)) + d, 0, 2);
-        __builtin_prefetch(call_.output + (row_of(at) * call_.heads + head_at(at)) * dim_ + d, 1);
+        __builtin_prefetch(call_.output + (row_of(at) * in_.num_heads + head_at(at)) * dim_ + d, 1);
       }
     for (int64_t at = 0; at < count; at++) {
       Query& query = queries[at];
       rotate(row_of(at), head_at(at), call_.scale, query.rotated);
       for (int64_t d = 0; STEP > 1 && d < dim_; d += LANES) store(operands(query.rotated) + d, load_some(query.rotated + d, dim_ - d));
       begin(query);
-      query.visible = call_.visible[row_of(at)];
-      query.first = call_.window ? std::max<int64_t>(0, query.visible - call_.window) : 0;
+      query.context_len = call_.context_lens[row_of(at)];
+      query.first = call_.window ? std::max<int64_t>(0, query.context_len - call_.window) : 0;
     }
-    const int64_t visible = queries[count - 1].visible, end = parts > 1 ? (part + 1) * SEGMENT : visible;
-    for (int64_t start = std::max(part, queries[0].first / SEGMENT) * SEGMENT; start < std::min(end, visible); start += SEGMENT) {
+    const int64_t context_len = queries[count - 1].context_len, end = parts > 1 ? (part + 1) * SEGMENT : context_len;
+    for (int64_t start = std::max(part, queries[0].first / SEGMENT) * SEGMENT; start < std::min(end, context_len); start += SEGMENT) {
       const Stored* pages[2 * SEGMENT_PAGES];
-      const int64_t known = std::min<int64_t>(2 * SEGMENT_PAGES, ceil_div(visible - start, PAGE));
+      const int64_t known = std::min<int64_t>(2 * SEGMENT_PAGES, ceil_div(context_len - start, PAGE));
       for (int64_t page = 0; page < known; page++) pages[page] = page_of(first / group_, start + page * PAGE, kv_head);
       // The first tile fetches pages as fast as it reads them. In a sequence's first segment it has a lead to gain.
       const int64_t lead = start ? 3 * SEGMENT_PAGES / 4 : SEGMENT_PAGES / 4;
@@ -195,7 +206,7 @@ class PagedAttention {
       }
     }
     for (int64_t at = 0; at < count; at++) {
-      const int64_t output = row_of(at) * call_.heads + head_at(at);
+      const int64_t output = row_of(at) * in_.num_heads + head_at(at);
       if (parts == 1) {
         emit(queries[at], output);
       } else {
@@ -211,7 +222,7 @@ class PagedAttention {
   template <int ROWS>
   void add_segment(Query* queries, const Stored* const* pages, int64_t start, Fetcher<Stored> next) const {
     constexpr int COLUMNS = columns_for(ROWS);
-    const int64_t slots = std::min<int64_t>(SEGMENT, queries[ROWS - 1].visible - start);
+    const int64_t slots = std::min<int64_t>(SEGMENT, queries[ROWS - 1].context_len - start);
     alignas(64) float scores[ROWS][SEGMENT];
     for (int64_t vector = 0, vectors = ceil_div(slots, LANES); vector < vectors; vector += COLUMNS)
       with_constant<COLUMNS>(vectors - vector, [&](auto n) {
@@ -245,9 +256,9 @@ class PagedAttention {
     for (int64_t at = 0; cap && at < slots; at += LANES) store(scores + at, tanh(load(scores + at) / cap) * cap);
     std::fill_n(scores, std::clamp<int64_t>(query.first - start, 0, slots), -INFINITY);
     // Slots past the query may hold stale data, even NaN, so their scores are replaced.
-    const int64_t visible = std::min<int64_t>(slots, query.visible - start);
-    for (int64_t at = visible / LANES * LANES; at < slots; at += LANES)
-      store(scores + at, lane_numbers() < float(visible - at) ? load(scores + at) : broadcast(-INFINITY));
+    const int64_t context_len = std::min<int64_t>(slots, query.context_len - start);
+    for (int64_t at = context_len / LANES * LANES; at < slots; at += LANES)
+      store(scores + at, lane_numbers() < float(context_len - at) ? load(scores + at) : broadcast(-INFINITY));
     Vec peaks = broadcast(-INFINITY), totals{};
     for (int64_t at = 0; at < slots; at += LANES) peaks = max(peaks, load(scores + at));
     const float peak = max_of(peaks);
@@ -276,15 +287,23 @@ class PagedAttention {
       }
   }
 
-  const Attention call_;
-  const int64_t dim_, padded_, group_;
+  const Attend call_;
+  const int64_t group_;
 };
 
 }  // namespace
 
-void run(const Attention& call, Team& team) {
+void run(const WriteKv& call, Team& team) {
+  const int64_t heads = call.inputs.num_kv_heads;
+  with_dtype(call.inputs.dtype, [&](auto stored) {
+    const PagedHeads<decltype(stored)> paged(call.inputs);
+    team.for_each(call.rows * heads, [&](int64_t task) { paged.write(task / heads, task % heads); });
+  });
+}
+
+void run(const Attend& call, Team& team) {
 #ifdef SPANWISE_BF16_DOT
-  if (call.allow_low_precision && call.dtype == BFLOAT16) return PagedAttention<Paired>(call).run(team);
+  if (call.allow_low_precision && call.inputs.dtype == BFLOAT16) return PagedAttention<Paired>(call).run(team);
 #endif
-  with_dtype(call.dtype, [&](auto stored) { PagedAttention<Widened<decltype(stored)>>(call).run(team); });
+  with_dtype(call.inputs.dtype, [&](auto stored) { PagedAttention<Widened<decltype(stored)>>(call).run(team); });
 }

@@ -1,15 +1,15 @@
-// Matrix products with floating-point weights.
-#include "product.h"
+// Matmuls with floating-point weights.
+#include "matmul.h"
 
 namespace {
 
-// A format says how weights are stored, how inputs are staged, and how they meet over depths k and k + 1.
+// A format says how weights are stored, how inputs are staged, and how they meet over inputs k and k + 1.
 template <class Stored>
 struct Widened {
   using Weight = Stored;
   using Input = float;
 
-  // bfloat16 pairs two depths in each lane, where a shift or a mask widens one of them.
+  // bfloat16 pairs two inputs in each lane, where a shift or a mask widens one of them.
   static INLINE Vec widen(const Weight* pair, int second, int half) {
     if constexpr (std::is_same_v<Weight, BFloat>) {
       Bits both;
@@ -60,10 +60,10 @@ struct FloatTile {
   static constexpr int LINES_A_CHUNK = CHUNK * PANEL * sizeof(Weight) / LINE;
 
   const Weight* const weights;
-  const int64_t depth, padded, row_bytes, panel_bytes;
+  const int64_t in_features, padded, row_bytes, panel_bytes;
 
   explicit FloatTile(const Matrix& matrix)
-      : weights(static_cast<const Weight*>(matrix.weights)), depth(matrix.depth), padded(ceil_div(depth, CHUNK) * CHUNK),
+      : weights(static_cast<const Weight*>(matrix.weights)), in_features(matrix.in_features), padded(ceil_div(in_features, CHUNK) * CHUNK),
         row_bytes(padded * sizeof(Input)), panel_bytes(padded * PANEL * sizeof(Weight)) {}
 
   // As [chunk][row][CHUNK].
@@ -72,7 +72,7 @@ struct FloatTile {
     Input* to = reinterpret_cast<Input*>(staged) + first * rows;
     for (int64_t start = first; start < end; start += CHUNK)
       for (int r = 0; r < rows; r++)
-        for (int64_t k = start; k < start + CHUNK; k += LANES, to += LANES) store(to, load_some(inputs[r] + k, depth - k));
+        for (int64_t k = start; k < start + CHUNK; k += LANES, to += LANES) store(to, load_some(inputs[r] + k, in_features - k));
   }
 
   template <int ROWS, int COLUMNS>
@@ -93,21 +93,15 @@ struct FloatTile {
   }
 };
 
-void give_zeros(const Linear& call, Team& team) {
-  const Rows rows(call);
-  if (rows.count) team.for_each(rows.count, [&](int64_t row) { std::fill_n(rows.output(row), call.output_stride, 0); });
-}
-
 }  // namespace
 
 void run(const Linear& call, Team& team) {
   const Dtype dtype = call.matrix.dtype;
-  if (!call.matrix.weights) return give_zeros(call, team);
   if (dtype >= INT8) return multiply_integers(call, team);
 #ifdef SPANWISE_BF16_DOT
-  if (call.allow_low_precision && dtype == BFLOAT16) return Product<FloatTile<Rounded>>(call).run(team);
+  if (call.allow_low_precision && dtype == BFLOAT16) return Matmul<FloatTile<Rounded>>(call).run(team);
 #endif
-  with_dtype(dtype, [&](auto stored) { Product<FloatTile<Widened<decltype(stored)>>>(call).run(team); });
+  with_dtype(dtype, [&](auto stored) { Matmul<FloatTile<Widened<decltype(stored)>>>(call).run(team); });
 }
 
 void run(const Lookup& call, Team& team) {
@@ -115,14 +109,14 @@ void run(const Lookup& call, Team& team) {
   with_dtype(call.matrix.dtype, [&](auto stored) {
     using Weight = decltype(stored);
     constexpr int PAIR = std::is_same_v<Weight, BFloat> ? 2 : 1;
-    const int64_t depth = call.matrix.depth, stride = ceil_div(depth, CHUNK) * CHUNK * PANEL;
+    const int64_t in_features = call.matrix.in_features, stride = ceil_div(in_features, CHUNK) * CHUNK * PANEL;
     team.for_each(call.rows, [&](int64_t row) {
       const int64_t id = call.ids[row];
       const Weight* column = static_cast<const Weight*>(call.matrix.weights) + id / PANEL * stride + id % PANEL * PAIR;
-      for (int64_t start = 0; start < depth; start += LANES) {
+      for (int64_t start = 0; start < in_features; start += LANES) {
         Weight gathered[LANES];
         for (int k = 0; k < LANES; k++) gathered[k] = column[(start + k) / PAIR * PAIR * PANEL + k % PAIR];
-        store_some(call.output + row * depth + start, load(gathered), depth - start);
+        store_some(call.output + row * in_features + start, load(gathered), in_features - start);
       }
     });
   });

@@ -17,14 +17,19 @@ void unpack_and_run(const Call& call, Team& team) {
   run(arguments, team);
 }
 
-// The order of Kernel in kernels/cpu/program.py.
+#define ENUM(Name, ...)
+#define STRUCT(Name, ...)
+#define KERNEL(Name, ...) unpack_and_run<Name>,
 constexpr void (*KERNELS[])(const Call&, Team&) = {
-    unpack_and_run<Linear>,     unpack_and_run<Norm>,         unpack_and_run<RotaryAngles>,
-    unpack_and_run<Attention>,  unpack_and_run<Sample>,       unpack_and_run<Score>,
-    unpack_and_run<ReadMemory>, unpack_and_run<MultiplyAdds>, unpack_and_run<Lookup>,
-    unpack_and_run<AddRows>,    unpack_and_run<Route>,        unpack_and_run<MoeCombine>,
-    unpack_and_run<LowRank>,
+#include "declarations.h"
 };
+
+#define ENUM(Name, ...) "enum " #Name " " #__VA_ARGS__ "\n"
+#define STRUCT(Name, ...) "struct " #Name " " #__VA_ARGS__ "\n"
+#define KERNEL(Name, ...) "kernel " #Name " int64_t rows; " #__VA_ARGS__ "\n"
+constexpr const char* SCHEMA =
+#include "declarations.h"
+    ;
 
 void run_call(const void* calls, int index, Team& team) {
   const Call& call = static_cast<const Call*>(calls)[index];
@@ -34,6 +39,8 @@ void run_call(const void* calls, int index, Team& team) {
 }  // namespace
 
 #define EXPORTED extern "C" __attribute__((visibility("default")))
+
+EXPORTED const char* spanwise_schema() { return SCHEMA; }
 
 EXPORTED int spanwise_lanes() { return LANES; }
 

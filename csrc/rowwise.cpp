@@ -1,5 +1,5 @@
 // Kernels that map each row by itself.
-#include "kernels.h"
+#include "activations.h"
 
 void run(const Norm& call, Team& team) {
   const int64_t width = call.width;
@@ -19,6 +19,20 @@ void run(const Norm& call, Team& team) {
       if (call.residual) value += load_some(call.residual + row * width + at, width - at);
       store_some(call.output + row * width + at, value, width - at);
     }
+  });
+}
+
+void run(const Elementwise& call, Team& team) {
+  const int64_t width = call.width;
+  team.for_each(call.rows, [&](int64_t row) {
+    with_activation(call.activation, [&](auto activate) {
+      for (int64_t at = row * width, end = at + width; at < end; at += LANES) {
+        Vec value = activate(load_some(call.input + at, end - at));
+        if (call.times) value *= load_some(call.times + at, end - at);
+        if (call.plus) value += load_some(call.plus + at, end - at);
+        store_some(call.output + at, value, end - at);
+      }
+    });
   });
 }
 

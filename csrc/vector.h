@@ -25,16 +25,6 @@ using Shorts = uint16_t __attribute__((vector_size(sizeof(Vec) / 2)));
 struct Half { uint16_t bits; };
 struct BFloat { uint16_t bits; };
 
-// The order of DTYPE_CODES and INTEGER_CODES in kernels/cpu/program.py.
-enum Dtype : int64_t { FLOAT32, FLOAT16, BFLOAT16, INT8, INT4 };
-
-template <class Body>
-INLINE void with_dtype(Dtype dtype, Body body) {
-  if (dtype == FLOAT32) body(float{});
-  else if (dtype == FLOAT16) body(Half{});
-  else body(BFloat{});
-}
-
 // Calls body with a count in [1, MOST] as a compile-time constant.
 template <int MOST, class Body>
 INLINE void with_constant(int64_t count, Body body) {

@@ -7,14 +7,14 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequen
 from typing import Any, Self
 
 from spanwise.core.errors import EngineStoppedError
-from spanwise.core.span import Media, Vectors
+from spanwise.core.span import Encoded, Vectors
 from spanwise.engine.background import SHUT_DOWN, BackgroundEngine
 from spanwise.engine.input_processor import InputProcessor
-from spanwise.engine.observer import Observer
 from spanwise.engine.output_stream import OutputStream
 from spanwise.engine.preparer import Preparer
 from spanwise.engine.request import Request
 from spanwise.engine.request_logger import RequestLogger
+from spanwise.engine.stat_logger import StatLogger
 from spanwise.engine.stats import SchedulerStats
 from spanwise.inputs import PromptType
 from spanwise.kernels.memory import release_gpu_memory
@@ -128,9 +128,9 @@ class AsyncLLM:
         """The current load. It never waits for a step, and is all zeros after `shutdown`."""
         return SchedulerStats() if (running := self._running) is None else running.stats()
 
-    def set_stat_logger(self, stat_logger: Observer) -> None:
+    def set_stat_logger(self, stat_logger: StatLogger) -> None:
         """Sets the one object that is told, on the engine's thread, as requests start, generate and finish."""
-        self._background.engine.observer = stat_logger
+        self._background.engine.stat_logger = stat_logger
 
     @property
     def health_problem(self) -> str | None:
@@ -196,7 +196,8 @@ class AsyncLLM:
             for request in requests:
                 prompt = request.prompt
                 tensors = [span.rows for span in prompt.spans if isinstance(span, Vectors)]
-                tensors += [t for span in prompt.spans if isinstance(span, Media) for t in span.tensors.values()]
+                tiles = [span.tile for span in prompt.spans if isinstance(span, Encoded) and span.is_whole]
+                tensors += [tensor for tile in tiles for tensor in tile.inputs().values()]
                 ids = [token for token in prompt.token_ids if token is not None] or None
                 self._request_logger.log_inputs(
                     request.id, prompt.text, ids, tensors, request.params, request.lora_request

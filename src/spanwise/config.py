@@ -1,9 +1,11 @@
-"""What is settled once a model is loaded, and how its config is read."""
+"""What is settled once a model is loaded, and how its config.json is read."""
 
 import math
 from dataclasses import dataclass
 from typing import Any
 
+from spanwise.cache.layout import CacheLayout
+from spanwise.cache.specs import LayerSpec
 from spanwise.core.errors import unsupported
 from spanwise.pooling_params import PoolerConfig as PoolerConfig  # vLLM's import path
 from spanwise.utils import checks
@@ -13,36 +15,48 @@ from spanwise.utils import checks
 class ModelShape:
     vocab_size: int
     hidden_size: int
-    layers: int
-    kv_heads: int
-    head_dim: int
+    layer_specs: tuple[LayerSpec, ...]
+    """The state that each layer keeps."""
     max_positions: int
     causal: bool = True
-    """If not, a prompt is computed at once, and nothing of it is cached."""
+    """If not, a prompt is computed in one step, and nothing of it is cached."""
     default_positions: int | None = None
-    """The context to set up for unless asked otherwise, if less than the most."""
-    query_heads: int = 0
-    """0 if the model cannot be split across ranks."""
-    wide_cache: bool = False
-    """Whether its keys and values are kept in bfloat16: they may outgrow float16, or the kernels are faster so."""
+    """The default `max_model_len`, if it is less than `max_positions`."""
+    num_heads: int = 0
+    """Its query heads, or 0 if it cannot be split across tensor-parallel ranks."""
+    kv_dtype: str = "float16"
+    """The default for its KV cache: bfloat16 if keys may outgrow float16, or if the kernels are faster on it."""
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.layer_specs)
 
 
 @dataclass(frozen=True)
 class Capacity:
+    """The sizes of the KV cache and of a step."""
+
     max_model_len: int
     blocks: int
-    block_size: int
+    layout: CacheLayout
     max_num_batched_tokens: int
-    """Positions computed in one step."""
     max_num_seqs: int
-    """Sequences served in one step."""
     prefix_caching: bool = True
     attention_break_even: float = math.inf
     """The context length at which a row's attention costs as much as its matrix multiplications."""
 
     @property
+    def block_size(self) -> int:
+        return self.layout.block_size
+
+    @property
+    def max_tokens(self) -> int:
+        """The length of the longest sequence that the blocks could hold."""
+        return self.layout.tokens_in(self.blocks, self.max_num_batched_tokens)
+
+    @property
     def max_rows(self) -> int:
-        """In one step. Without blocks, a prompt is not cut, even to fit the budget."""
+        """The most rows in one step. An encoder's prompt is never cut, even to fit the token budget."""
         return self.max_num_batched_tokens if self.blocks else max(self.max_num_batched_tokens, self.max_model_len)
 
 

@@ -7,7 +7,7 @@ import torch
 
 from spanwise import AsyncEngineArgs, AsyncLLM, AsyncLLMEngine, DryProcessor, RequestLogger
 from spanwise.core.errors import EngineStoppedError
-from spanwise.engine.observer import Observer
+from spanwise.engine.stat_logger import StatLogger
 from spanwise.engine.stats import SchedulerStats
 from spanwise.sampling_params import RequestOutputKind
 from tests.support.serving import slow, wait_for
@@ -124,7 +124,7 @@ def test_shutdown_fails_open_requests_and_ends_the_thread(engine):
 
 
 def test_a_front_end_submits_a_group_and_watches_the_engine(engine):
-    finished, stat_logger = [], Observer()
+    finished, stat_logger = [], StatLogger()
     stat_logger.finished = lambda request: finished.append(request.id)
     engine.set_stat_logger(stat_logger)
 

@@ -160,7 +160,7 @@ def test_closing_frees_everything_without_waiting_for_the_collector(folder):
         with load(folder) as llm:
             result = run(llm, LONG, greedy(hidden_states="last", prompt_logprobs=0))
             runner = llm._engine.runner
-            owned = [weakref.ref(part) for part in (runner.cache, runner._model, runner._kernels)]
+            owned = [weakref.ref(part) for part in (runner.memory, runner.loaded.model, runner.loaded.kernels)]
             del runner
         assert [part() for part in owned] == [None] * 3
     finally:
@@ -173,7 +173,7 @@ def test_closing_frees_everything_without_waiting_for_the_collector(folder):
 @pytest.mark.native
 def test_one_openmp_runtime_is_mapped_and_transformers_is_not_imported(folder):
     code = (
-        "import re, sys; from spanwise import LLM;"
+        "import re, sys, torch; from spanwise import LLM;"
         "LLM(sys.argv[1]).chat([{'role': 'user', 'content': 'Hi'}]);"
         "runtimes = set(re.findall(r'/\\S*lib[gi]?omp\\S*', open('/proc/self/maps').read()));"
         "print(len(runtimes), 'transformers' in sys.modules)"

@@ -11,7 +11,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from spanwise import LoRARequest
-from spanwise.engine.observer import Observer
+from spanwise.engine.stat_logger import StatLogger
 from tests.support.tiny import greedy, held_blocks, load, run, seeded, trace
 
 pytestmark = pytest.mark.native
@@ -95,8 +95,11 @@ def alone(plain, requests):
 def together(requests):
     @functools.cache
     def results(condition):
-        llm, observer, confirmed = load(GLM, **CONDITIONS[condition]), Observer(), []
-        llm._engine.observer, observer.speculated = observer, lambda guessed, accepted: confirmed.append(accepted)
+        llm, stat_logger, confirmed = load(GLM, **CONDITIONS[condition]), StatLogger(), []
+        llm._engine.stat_logger, stat_logger.speculated = (
+            stat_logger,
+            lambda guessed, accepted: confirmed.append(accepted),
+        )
         prompts, params, adapters = zip(*requests.values(), strict=True)
         for _ in range(2 if condition == "cache hit" else 1):
             outputs = llm.generate(list(prompts), params, lora_request=adapters, use_tqdm=False)

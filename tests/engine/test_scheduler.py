@@ -1,5 +1,6 @@
 """The scheduler and block pool, on a stand-in for the model that checks every read of the cache."""
 
+import math
 import pickle
 import random
 from itertools import count
@@ -10,13 +11,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spanwise.cache.block_pool import BlockPool
+from spanwise.cache.layout import CacheGroup, CacheLayout
+from spanwise.cache.recurrent import SNAPSHOT_INTERVAL
+from spanwise.cache.specs import Full, Recurrent, Window
 from spanwise.config import Capacity
 from spanwise.core.sequence import Sequence
 from spanwise.core.span import Prompt, Tokens, Vectors
+from spanwise.core.step import NULL_BLOCK
 from spanwise.engine.scheduler import STEPS_A_TURN, Scheduler
 from spanwise.engine.step_plan import SECONDS_A_ROW
 
 CONTEXT = 24
+FULL, RECURRENT = Full(1, 1), Recurrent((1,))
+
+
+def layout_of(block_size, *others):
+    return CacheLayout(tuple(CacheGroup(spec, ()) for spec in (FULL, *others)), block_size)
 
 
 def make_sequence(ids, arrival=0, priority=0, salt=None):
@@ -30,9 +40,10 @@ def next_token(history, index):
 class Simulation:
     """A slot holds the whole history that led to it, so a wrong or stale block cannot go unseen."""
 
-    def __init__(self, blocks, block_size, budget=100, seats=100, caching=True, draft_ids=(), **capacity):
-        self.scheduler = Scheduler(Capacity(CONTEXT, blocks, block_size, budget, seats, caching, **capacity))
-        self.memory, self.size, self.num_computed, self.draft_ids = {}, block_size, 0, draft_ids
+    def __init__(self, blocks, block_size, budget=100, seats=100, caching=True, draft_ids=(), others=(), **capacity):
+        self.specs, layout = (FULL, *others), layout_of(block_size, *others)
+        self.scheduler = Scheduler(Capacity(CONTEXT, blocks, layout, budget, seats, caching, **capacity))
+        self.memory, self.size, self.computed, self.draft_ids = {}, block_size, 0, draft_ids
         self.goals, self.samples, self.finished, self.arrivals = {}, {}, [], count()
 
     def add(self, ids, tokens, samples=1, priority=0, group=0, salt=None):
@@ -57,38 +68,57 @@ class Simulation:
         assert len(sequences) <= capacity.max_num_seqs
         for source, destination in step.copies:
             self.memory.update({(destination, at): self.memory.get((source, at)) for at in range(self.size)})
-        for run in pickle.loads(pickle.dumps(step)).runs:
-            history = self.memory[self.slot(run.blocks, run.start - 1)] if run.start else ()
-            for position, token in enumerate((token for span in run.spans for token in span.ids), run.start):
-                self.memory[self.slot(run.blocks, position)] = history = (*history, token)
-            self.num_computed += run.length
+        runs, before = pickle.loads(pickle.dumps(step)).runs, dict(self.memory)
+        histories = [self.write(run) for run in runs]
+        for run, history in zip(runs, histories, strict=True):  # all that a layer reads, once all have written
+            for group, (spec, table) in enumerate(zip(self.specs, run.block_tables, strict=True)):
+                if spec is not RECURRENT:
+                    first = max(0, run.start + 1 - spec.size) if isinstance(spec, Window) else 0
+                    for position in range(first, len(history)):
+                        assert self.memory[self.slot(table, position)] == (group, history[: position + 1])
+                elif run.start:
+                    place = dict(table)[run.start], 0
+                    assert before[place] == self.memory[place] == (group, history[: run.start])
+            self.computed += run.length
         for sequence in sequences:
             self.read_out(sequence)
         self.check_holders()
         return sequences
 
+    def write(self, run):
+        history = self.memory[self.slot(run.block_tables[0], run.start - 1)][1] if run.start else ()
+        history += tuple(token for span in run.spans for token in span.ids)
+        for group, (spec, table) in enumerate(zip(self.specs, run.block_tables, strict=True)):
+            for end in range(run.start + 1, len(history) + 1):
+                if spec is not RECURRENT:
+                    assert table[(end - 1) // self.size] != NULL_BLOCK
+                    self.memory[self.slot(table, end - 1)] = group, history[:end]
+                elif end in dict(table):
+                    self.memory[dict(table)[end], 0] = group, history[:end]
+        return history
+
     def read_out(self, sequence):
         known = (*sequence.prompt.token_ids, *sequence.output_ids)
         for position in range(sequence.num_computed):
-            assert self.memory[self.slot(sequence.blocks, position)] == known[: position + 1]
+            assert self.memory[self.slot(sequence.block_tables[0], position)] == (0, known[: position + 1])
         if sequence.num_computed < len(sequence):
             return
         for index in range(1, self.samples.pop(sequence, 1)):
             sequence.fork(index)
             self.scheduler.add(sequence.forks.pop())
-        history = self.memory[self.slot(sequence.blocks, len(known) - 1)]
+        _, history = self.memory[self.slot(sequence.block_tables[0], len(known) - 1)]
         sequence.output_ids.append(next_token(history, sequence.index))
         if len(sequence.output_ids) == self.goals[sequence.arrival]:
             self.scheduler.remove(sequence)
             self.finished.append(sequence)
         elif sequence.draft_ids and sequence.draft_ids.pop(0) == sequence.output_ids[-1]:
-            self.scheduler.advance(sequence, 1)
+            self.scheduler.confirm_draft_token(sequence)
             self.read_out(sequence)
         else:
             self.scheduler.rewind(sequence, sequence.num_computed)
 
     def check_holders(self):
-        held = [block for sequence in self.scheduler.queue for block in sequence.blocks]
+        held = [block for sequence in self.scheduler.queue for block in self.scheduler.cache.blocks(sequence)]
         assert self.scheduler.pool.held == len(set(held))
         assert all(self.scheduler.pool.holders(block) == held.count(block) for block in held)
 
@@ -109,7 +139,7 @@ requests = st.tuples(
 )
 
 
-@settings(max_examples=400)
+@settings(max_examples=600)
 @given(
     events=st.lists(requests | st.sampled_from(["step", "step", "step", "abort", "forget"]), min_size=8, max_size=40),
     block_size=st.sampled_from([1, 2, 4, 8]),
@@ -118,11 +148,13 @@ requests = st.tuples(
     seats=st.integers(1, 6),
     caching=st.booleans(),
     draft_ids=st.lists(st.integers(0, 1), max_size=4),
+    others=st.lists(st.just(RECURRENT) | st.integers(1, 9).map(lambda size: Window(1, 1, size)), max_size=3),
 )
 def test_no_leak_no_starvation_and_the_same_tokens_under_any_budget(
-    events, block_size, spare, budget, seats, caching, draft_ids
+    events, block_size, spare, budget, seats, caching, draft_ids, others
 ):
-    simulation = Simulation(CONTEXT // block_size + spare, block_size, budget, seats, caching, draft_ids)
+    blocks = layout_of(block_size, *others).blocks_for(CONTEXT, budget) + spare
+    simulation = Simulation(blocks, block_size, budget, seats, caching, draft_ids, others)
     scheduler, expected = simulation.scheduler, 0
     for event in events:
         if isinstance(event, tuple):
@@ -189,14 +221,14 @@ def test_requests_that_arrive_together_compute_a_shared_prefix_once(budget):
     for ending in range(4):
         simulation.add([7] * 16 + [ending], tokens=1)
     simulation.drain()
-    assert simulation.num_computed == 16 + 4
+    assert simulation.computed == 16 + 4
 
 
 def test_forks_compute_the_prompt_once():
     simulation = Simulation(blocks=30, block_size=4)
     simulation.add([7] * 10, tokens=3, samples=4)
     simulation.drain()
-    assert simulation.num_computed == 10 + 4 * 2
+    assert simulation.computed == 10 + 4 * 2
 
 
 def test_a_wholly_cached_prompt_needs_no_forward_rows_unless_salted():
@@ -204,7 +236,49 @@ def test_a_wholly_cached_prompt_needs_no_forward_rows_unless_salted():
     for salt, computed in ((None, 8), (None, 8), ("other tenant", 16), ("other tenant", 16)):
         simulation.add([7] * 8, tokens=1, salt=salt)
         simulation.drain()
-        assert simulation.num_computed == computed
+        assert simulation.computed == computed
+
+
+def test_a_window_holds_only_what_a_step_can_see_and_still_serves_the_prefix_cache():
+    simulation = Simulation(blocks=99, block_size=4, budget=4, others=[Window(1, 1, 5)])
+    sequence = simulation.add(range(80), tokens=9)
+    while simulation.scheduler.queue:
+        assert len(simulation.scheduler.cache.blocks(sequence)) <= math.ceil(len(sequence) / 4) + 3
+        simulation.step()
+    branch = simulation.add([*range(42), 0], tokens=1)
+    simulation.drain()
+    assert branch.num_cached == 40
+
+
+def test_recurrent_state_is_resumed_wherever_prompts_part():
+    simulation = Simulation(blocks=999, block_size=4, budget=50, others=[RECURRENT])
+
+    def cached(ids, tokens=1):
+        sequence = simulation.add(ids, tokens)
+        simulation.drain()
+        return sequence.num_cached, sequence.output_ids
+
+    prompt = list(range(2, 303))
+    _, answer = cached(prompt, tokens=30)
+    assert cached([*prompt, *answer, 5])[0] == 328  # a generation's end
+    assert cached([*prompt, 5])[0] == 300  # a prompt's end
+    assert cached([*prompt[:298], 0])[0] == 296  # and just before it
+    assert cached([*prompt[:270], 0])[0] == 4 * SNAPSHOT_INTERVAL
+    assert [cached([*prompt[:102], *[ending] * 20])[0] for ending in (0, 1)] == [0, 100]  # a shared prefix's end
+
+
+@pytest.mark.parametrize("spec", [RECURRENT, Window(1, 1, 2)])
+@pytest.mark.parametrize("is_declared", [True, False])
+def test_a_rewind_across_steps_resumes_if_it_was_declared_and_otherwise_starts_again(spec, is_declared):
+    simulation = Simulation(blocks=99, block_size=2, caching=False, others=[spec])
+    sequence = simulation.add([1] * 6, tokens=12)
+    sequence.num_confirmed = 6 if is_declared else None
+    for _ in range(8):
+        simulation.step()
+    simulation.scheduler.rewind(sequence, 7)
+    assert sequence.num_computed == 7 * is_declared
+    del sequence.output_ids[2:]
+    simulation.drain()
 
 
 def test_a_long_prompt_does_not_stall_a_running_stream():
@@ -268,7 +342,7 @@ def test_long_prompts_take_turns_and_still_compute_a_shared_prefix_once():
     simulation.drain()
     assert simulation.finished[0] is short
     turns = len(long[0]) // (STEPS_A_TURN * 4) + len(long)  # at each, part of a block may be computed twice
-    assert simulation.num_computed < len(long[0]) + len(short) + turns * 4
+    assert simulation.computed < len(long[0]) + len(short) + turns * 4
 
 
 @pytest.mark.parametrize("cause", ["attention", "overhead"])
@@ -300,7 +374,7 @@ def test_preempting_many_sequences_looks_at_each_a_bounded_number_of_times(monke
 
 
 def test_encoder_prompts_take_no_blocks_and_are_never_cut():
-    scheduler = Scheduler(Capacity(CONTEXT, 0, 4, 10, 8, prefix_caching=False))
+    scheduler = Scheduler(Capacity(CONTEXT, 0, CacheLayout((), 4), 10, 8, prefix_caching=False))
     for arrival, length in enumerate([4, 5, 3, 20, 10, 1]):
         scheduler.add(Sequence(Prompt((Tokens((7,) * length),)), [], arrival=arrival, causal=False))
     steps = []

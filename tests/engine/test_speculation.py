@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from spanwise import InvalidInputError
-from spanwise.engine.observer import Observer
 from spanwise.engine.speculation.config import SpeculativeConfig
 from spanwise.engine.speculation.ngram import Lookup
+from spanwise.engine.stat_logger import StatLogger
+from spanwise.runner.output import RunnerOutput
 from tests.support import tiny
 from tests.support.tiny import greedy, held_blocks, load, random_ids, run, script, seeded, tokens, trace
 
@@ -20,12 +21,12 @@ IDS = random_ids(70)
 NGRAM = {"method": "ngram", "prompt_lookup_min": 1}
 
 
-class Tally(Observer):
+class Tally(StatLogger):
     def __init__(self, llm):
-        self.checks, llm._engine.observer = [], self
+        self.checks, llm._engine.stat_logger = [], self
 
-    def speculated(self, guessed, accepted):
-        self.checks.append((guessed, accepted))
+    def speculated(self, drafted, accepted):
+        self.checks.append((drafted, accepted))
 
     @property
     def accepted(self):
@@ -62,22 +63,22 @@ def test_no_token_logprob_or_state_changes(llm, folder, similar, method, limits)
         results = fast.generate(prompts, params, use_tqdm=False)
         assert list(map(trace, results)) == list(map(trace, expected))
         assert results[-1].outputs == expected[-1].outputs
-    assert 10 < tally.accepted < sum(guessed for guessed, _ in tally.checks)
+    assert 10 < tally.accepted < sum(drafted for drafted, _ in tally.checks)
     assert held_blocks(fast) == 0
     assert method == "ngram" or not fast._engine.speculator.proposer.scheduler.pool.held
 
 
-def test_a_copy_takes_a_step_and_a_product_for_several_tokens_and_is_cached(folder, monkeypatch):
-    llm, seen, products = load(folder, speculative_config=NGRAM), [], []
-    logits, copied = llm._engine.runner.logits, list(range(100, 161))
-    monkeypatch.setattr(llm._engine.runner, "logits", lambda states: products.append(len(states)) or logits(states))
+def test_a_copy_takes_a_step_and_a_matmul_for_several_tokens_and_is_cached(folder, monkeypatch):
+    llm, seen, matmuls = load(folder, speculative_config=NGRAM), [], []
+    logits, copied = RunnerOutput.logits, list(range(100, 161))
+    monkeypatch.setattr(RunnerOutput, "logits", lambda self, x: matmuls.append(len(x)) or logits(self, x))
 
     def watch(output_ids, row):
         seen.append(output_ids)
         return row
 
     assert tokens(run(llm, copied, greedy(61, logits_processors=[script(copied), watch]))) == copied
-    assert products == [1, 2, 3, *[6] * 9, 1]
+    assert matmuls == [1, 2, 3, *[6] * 9, 1]
     assert seen == [copied[:length] for length in range(61)]
     assert run(llm, copied * 2, greedy(1)).num_cached_tokens == 112
 
@@ -96,7 +97,7 @@ def test_a_draft_that_equals_the_target_is_right_again_after_each_miss(folder, p
     tally.checks.clear()
     params.logits_processors = [swerve]
     run(llm, IDS[:-1], params)
-    assert sum(accepted < guessed for guessed, accepted in tally.checks) == 2
+    assert sum(accepted < drafted for drafted, accepted in tally.checks) == 2
 
 
 def test_a_draft_catches_up_a_budget_at_a_time_and_stops_at_its_context(folder, monkeypatch):
@@ -119,10 +120,10 @@ def test_a_draft_catches_up_a_budget_at_a_time_and_stops_at_its_context(folder, 
 def test_it_backs_off_from_misses_and_full_batches_and_comes_back(folder):
     llm = load(folder, speculative_config=NGRAM | {"disable_by_batch_size": 2})
     tally, prompt = Tally(llm), list(range(10, 330))
-    backwards = list(range(300, 100, -1))  # every token has a match, and every guess is wrong
+    backwards = list(range(300, 100, -1))  # every token has a match, and every draft token is wrong
     run(llm, prompt, greedy(200, logits_processors=[script(backwards)]))
     assert tally.accepted == 0
-    assert 0 < sum(guessed for guessed, _ in tally.checks) <= 18
+    assert 0 < sum(drafted for drafted, _ in tally.checks) <= 18
     run(llm, prompt, greedy(290, logits_processors=[script(backwards + prompt)]))
     assert tally.accepted >= 45
     tally.checks.clear()

@@ -20,8 +20,8 @@ from spanwise.prompts.parser import Pair, TokenizeOptions
 from spanwise.prompts.tokenizers import long_texts
 from spanwise.readouts import grammars
 from spanwise.readouts.mask_queue import MaskQueue
-from spanwise.readouts.sampling import FORKS_A_STEP
-from spanwise.runner.runner import Runner
+from spanwise.readouts.sampling import FORKS_PER_STEP
+from spanwise.runner.output import RunnerOutput
 from spanwise.sampling_params import RequestOutputKind
 from tests.models.test_vision import GLM, asking, noise, saved
 from tests.support import tiny
@@ -41,14 +41,14 @@ def engine(folder):
 @pytest.fixture
 def rows_read(monkeypatch):
     """How many positions' states each step read."""
-    counts, step, states = [], Engine.step, Runner.states
+    counts, step, states = [], Engine.step, RunnerOutput.hidden_states
     monkeypatch.setattr(Engine, "step", lambda self: counts.append(0) or step(self))
 
     def counted(self, reads):
         counts[-1] += sum(len(positions) for _, positions in reads)
         return states(self, reads)
 
-    monkeypatch.setattr(Runner, "states", counted)
+    monkeypatch.setattr(RunnerOutput, "hidden_states", counted)
     return counts
 
 
@@ -70,13 +70,13 @@ def test_reading_cached_prompts_is_charged_to_the_budget(folder, rows_read):
 
 @pytest.mark.native
 def test_samples_are_forked_a_few_at_a_time_and_each_is_what_its_seed_gives(folder):
-    llm, count = load(folder, max_num_seqs=8), 5 * FORKS_A_STEP
+    llm, count = load(folder, max_num_seqs=8), 5 * FORKS_PER_STEP
     engine, most, outputs = llm._engine, 0, []
     for output in engine.run([engine.input_processor.request("wide", [5, 6], seeded(2, n=count, logprobs=0))]):
         most = max(most, len(engine.scheduler.queue))
         assert [choice.index for choice in output.outputs] == list(range(count))
         outputs = output.outputs
-    assert most <= 8 + FORKS_A_STEP
+    assert most <= 8 + FORKS_PER_STEP
     alone = llm.generate([[5, 6]] * count, [seeded(2, seed=7 + at, logprobs=0) for at in range(count)], use_tqdm=False)
     assert [choice.logprobs for choice in outputs] == [result.outputs[0].logprobs for result in alone]
 

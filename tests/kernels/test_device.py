@@ -5,7 +5,6 @@ import json
 import logging
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,17 +15,20 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from spanwise import LLM, AsyncEngineArgs, AsyncLLM, DryProcessor
+from spanwise.cache.capacity import GpuRoom, plan_capacity
+from spanwise.cache.specs import Full
 from spanwise.config import ModelShape
 from spanwise.core.errors import EngineStoppedError, InvalidInputError
 from spanwise.core.span import DeviceVectors
-from spanwise.kernels import memory, selection
+from spanwise.kernels import selection
+from spanwise.kernels.buffer import Buffer
+from spanwise.kernels.dtypes import name_of
 from spanwise.kernels.interface import Batch
 from spanwise.kernels.reference.backend import ReferenceKernels
 from spanwise.kernels.triton import graphs
-from spanwise.loading.capacity import GpuRoom, gpu_room, plan_capacity
 from spanwise.options import EngineArgs
 from spanwise.runner.distributed import group
-from spanwise.runner.runner import Runner
+from spanwise.runner.runner import ModelRunner
 from spanwise.sampling_params import BeamSearchParams
 from spanwise.utils import machine
 from tests.support import families, stand_in, tiny
@@ -37,28 +39,15 @@ from tests.support.tiny import greedy, load, random_ids, run, seeded, tokens
 pytest.importorskip("triton")
 
 DATA, IDS, CLOSE = Path(__file__).parents[1] / "data", random_ids(37), {"atol": 2e-4, "rtol": 1e-4}
-EIGHT_BILLION = ModelShape(128256, 4096, 32, 8, 128, 8192)
+EIGHT_BILLION = ModelShape(128256, 4096, (Full(8, 128),) * 32, 8192)
 A_TOKEN = 32 * 8 * 128 * 2 * 2 + 4096 * 4
-
-
-class PortableOnGpu(ReferenceKernels):
-    device = GPU
-
-    def pack(self, *arguments, **options):
-        matrix = super().pack(*arguments, **options)
-        return replace(
-            matrix, weights=matrix.weights.to(GPU), bias=matrix.bias if matrix.bias is None else matrix.bias.to(GPU)
-        )
-
-    def batch(self, columns):
-        return Batch(*(column.to(GPU) for column in super().batch(columns)))
 
 
 @pytest.fixture
 def gpu(monkeypatch):
     monkeypatch.delenv("SPANWISE_KERNELS", raising=False)
     monkeypatch.setattr(
-        selection, "_triton_kernels", lambda device, threads, allow_low_precision: PortableOnGpu(threads)
+        selection, "_triton_kernels", lambda on_gpu, threads, allow_low_precision: ReferenceKernels(threads, GPU)
     )
     with stand_in.gpu(monkeypatch) as mode:
         yield mode
@@ -73,7 +62,7 @@ def any_gpu(request):
 def on_both(folder, work, **options):
     """Does the work on the GPU and on the CPU, and checks that the results agree and are on the host."""
     ours, theirs = load(folder, **options), load(folder, device="cpu", **options)
-    assert ours._engine.runner.cache.layers[0].is_cuda
+    assert ours._engine.runner.memory.layers[0].memory.array.is_cuda
     assert_close(work(ours), work(theirs), **CLOSE)
 
 
@@ -125,7 +114,7 @@ def test_speculation(any_gpu, folder, method):
 
     def work(llm):
         draft_ids = []
-        llm._engine.observer.speculated = lambda guessed, accepted: draft_ids.append(guessed)
+        llm._engine.stat_logger.speculated = lambda guessed, accepted: draft_ids.append(guessed)
         found = tokens(run(llm, IDS, greedy(8, allowed_token_ids=IDS[:3])))
         assert draft_ids
         return found
@@ -148,13 +137,14 @@ def test_adapters(any_gpu, folder, reference, tmp_path):
     [
         ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),
         ("gpt2", {}),
+        ("lfm2", {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8}),
         ("gemma2", {"head_dim": 16, "sliding_window": 11}),
         ("granitemoe", {"num_local_experts": 4, "num_experts_per_tok": 2}),
     ],
 )
 def test_other_families_and_the_fallback(any_gpu, tmp_path, family, config):
     model, llm = families.save(tmp_path, family, **config), families.start(tmp_path)
-    assert llm._engine.runner.cache.layers[0].is_cuda
+    assert llm._engine.runner.memory.layers[0].memory.array.is_cuda
     families.assert_equals_reference(llm, model)
 
 
@@ -180,7 +170,7 @@ def test_two_ranks_over_nccl(folder, reference, eager):
 
 @pytest.mark.gpu
 def test_closing_gives_the_memory_back(folder):
-    before = memory.gpu_bytes_held(GPU)
+    before = selection.select_kernels(True).gpu_bytes_held()
     with load(folder, kv_cache_memory_bytes=1 << 30) as llm:
         run(llm, IDS, greedy(2))
     assert torch.cuda.memory_reserved(GPU) - before < 100 << 20
@@ -190,7 +180,7 @@ def test_a_fault_on_the_gpu_stops_a_server(folder, monkeypatch):
     def fault(self, step):
         raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
 
-    monkeypatch.setattr(Runner, "execute", fault)
+    monkeypatch.setattr(ModelRunner, "execute", fault)
     engine = AsyncLLM(AsyncEngineArgs(model=folder, num_gpu_blocks_override=44))
     with pytest.raises(EngineStoppedError, match="illegal memory access"):
         asyncio.run(anext(engine.generate("a", greedy(), "0")))
@@ -204,9 +194,11 @@ def test_embeddings_stay_on_the_device_and_share_the_cache_with_those_from_the_h
         load(folder, max_num_batched_tokens=20),
         reference.model.embed_tokens.weight[IDS],
         [],
-        Runner.embed,
+        ModelRunner.embed,
     )
-    monkeypatch.setattr(Runner, "embed", lambda self, spans: embed(self, [seen.append(span) or span for span in spans]))
+    monkeypatch.setattr(
+        ModelRunner, "embed", lambda self, spans: embed(self, [seen.append(span) or span for span in spans])
+    )
     there = rows.to(GPU)
     first = run(llm, {"prompt_embeds": there}, greedy(3))
     assert [(type(span), span.rows.is_cuda) for span in seen[:2]] == [(DeviceVectors, True)] * 2
@@ -233,7 +225,7 @@ def test_prithvi(any_gpu):
 
 def plan(weights=0, **options):
     args = EngineArgs("model", **options)
-    return plan_capacity(args, EIGHT_BILLION, gpu_room(args, GPU, weights))
+    return plan_capacity(args, EIGHT_BILLION, GpuRoom.of(args, *torch.cuda.mem_get_info(), weights))
 
 
 @pytest.mark.parametrize(("share", "free", "gibibytes"), [(0.9, 64, 53.4), (0.5, 64, 21.4), (0.9, 30, 27.4)])
@@ -276,19 +268,21 @@ def test_ranks_size_the_cache_for_a_caller_with_no_gpu(folder, monkeypatch):
     monkeypatch.setattr(group, "Actors", RanksOnGpus)
     split = {"device": "cuda", "tensor_parallel_size": 2, "distributed_executor_backend": "ray"}
     runner = LLM(folder, **split)._engine.runner
-    one_head = replace(runner.loaded.shape, kv_heads=1)
-    assert runner.capacity == plan_capacity(EngineArgs("model"), one_head, GpuRoom(1100 << 20, 2 << 30))
+    args = EngineArgs("model", tensor_parallel_size=2)
+    assert runner.capacity == plan_capacity(args, runner.loaded.shape, GpuRoom(1100 << 20, 2 << 30))
 
     monkeypatch.setattr(machine, "available_memory", lambda: 4 << 20)
     assert LLM(folder, kv_cache_memory_bytes=9 << 20, **split)._engine.capacity.blocks
-    assert LLM(folder, **split)._engine.capacity.blocks == (2 << 20) // (16 * tiny.WIDTH * 4)
+    assert LLM(folder, **split)._engine.capacity.blocks == (2 << 20) // (16 * tiny.WIDTH * 4 + 64)
 
 
 def test_a_wide_cache_is_bfloat16_unless_asked_otherwise(tmp_path):
     families.save(tmp_path, "gemma3_text", head_dim=16)
     options = {"dtype": "auto"}, {"dtype": "float32"}, {"dtype": "auto", "kv_cache_dtype": "float16"}
-    chosen = [families.start(tmp_path, **each)._engine.runner.cache.layers[0].dtype for each in options]
-    assert chosen == [torch.bfloat16, torch.float32, torch.float16]
+    chosen = [
+        name_of(families.start(tmp_path, **each)._engine.runner.memory.layers[0].memory.array.dtype) for each in options
+    ]
+    assert chosen == ["bfloat16", "float32", "float16"]
 
 
 @pytest.mark.parametrize(
@@ -303,12 +297,12 @@ def test_a_wide_cache_is_bfloat16_unless_asked_otherwise(tmp_path):
     ],
 )
 def test_why_a_gpu_is_not_used_is_said(gpu, folder, monkeypatch, caplog, spoil, cause, warns):
-    assert selection.select_kernels(True).device == GPU
+    assert selection.select_kernels(True).on_gpu
     spoil(monkeypatch)
     with pytest.raises(InvalidInputError) as refusal:
         LLM(folder, device="cuda")
     with caplog.at_level(logging.WARNING):
-        assert selection.select_kernels(True).device.type == "cpu"
+        assert not selection.select_kernels(True).on_gpu
     assert cause in str(refusal.value)
     assert (cause in caplog.text) == warns
 
@@ -336,22 +330,26 @@ def test_graphs_are_bucketed_padded_and_fed_through_fixed_buffers(gpu, monkeypat
     monkeypatch.setattr(graphs, "MAX_PAGES", 6)
     seen, capture = [], stand_in.Recapture(gpu)
 
-    def forward(x, batch):
+    padding = {"positions": 0, "offsets": -1}
+
+    def forward(batch):
+        x, positions, offsets = (part.array for part in (batch.embeddings, *batch.columns.values()))
         seen.append((x, batch))
-        return [x, x + batch.pages[batch.tables, None] + batch.positions[:, None]]
+        return [batch.embeddings, Buffer(x + batch.page_table.array[offsets, None] + positions[:, None])]
 
     with torch.inference_mode():
-        replay = graphs.Graphs(forward, 2, 7, GPU, capture)
+        replay = graphs.Graphs(forward, 2, padding, 7, GPU, capture)
 
     def step(rows, pages):
-        x, own = torch.randn(rows, 2).to(GPU), list(range(rows))
-        batch = PortableOnGpu(1).batch([own, own, own, own, [len(pages) - 1] * rows, own, pages])
-        assert_close(replay(x, batch), [x, x + pages[-1] + batch.positions[:, None]], atol=0, rtol=0)
+        x, columns = torch.randn(rows, 2).to(GPU), (range(rows), [len(pages) - 1] * rows, pages)
+        positions, offsets, table = (Buffer(torch.tensor(own, dtype=torch.int32, device=GPU)) for own in columns)
+        found = replay(Batch(Buffer(x), {"positions": positions, "offsets": offsets}, table))
+        assert_close([own.array for own in found], [x, x + pages[-1] + positions.array[:, None]], atol=0, rtol=0)
         return seen[-1]
 
     (x, batch), (_, again) = step(4, [1, 2]), step(3, [7, 8, 9])
     assert again is batch
-    assert [column.tolist()[2:] for column in batch[:-1]] == [[2, 0], [2, 0], [2, -1], [2, 0], [2, -1], [2, -1]]
+    assert [column.array.tolist()[2:] for column in batch.columns.values()] == [[2, 0], [2, -1]]
     assert x[3].tolist() == [0, 0]
     assert [len(step(rows, [4])[0]) for rows in (1, 5, 7, 4)] == [1, 8, 8, 4]
     assert (capture.captures, capture.replays) == (3, 6)

@@ -3,6 +3,7 @@
 import itertools
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -12,13 +13,15 @@ from spanwise.kernels import memory
 from spanwise.kernels.cpu import backend
 from spanwise.kernels.cpu.backend import CpuKernels
 from spanwise.kernels.cpu.library import FASTEST_FIRST, runnable_libraries
-from spanwise.kernels.formats.lazy_tensor import BLOCK, LazyTensor, QuantisedWeight
-from spanwise.kernels.interface import ACTIVATIONS, PAGE, AttentionSpec, Batch, HeadNorms, LowRank, page_shape
-from spanwise.kernels.reference.backend import ReferenceKernels
+from spanwise.kernels.dtypes import BFLOAT16, FLOAT16
+from spanwise.kernels.formats.lazy_tensor import GROUP
+from spanwise.kernels.interface import ACTIVATIONS, AttentionSpec
+from spanwise.kernels.torch_arrays import to_array
+from tests.support import kernels as cases
 from tests.support.emulation import VARIANTS, RemoteLibrary, emulated_library
+from tests.support.kernels import ORACLE, OnTensors, attend, lazy, quantised
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
-ORACLE = ReferenceKernels(1)
 
 
 @pytest.fixture(scope="module")
@@ -37,48 +40,44 @@ def kernels(request, libraries, monkeypatch):
     monkeypatch.setattr(memory, "SLAB_BYTES", 0)  # an emulator is sent whole buffers
     monkeypatch.setattr(backend, "PARTIAL_FLOATS", 1 << 12)
     torch.manual_seed(0)
-    return CpuKernels(libraries(request.param), threads=2, allow_low_precision=False)
+    return OnTensors(CpuKernels(libraries(request.param), threads=2, allow_low_precision=False))
 
 
 every_set = pytest.mark.parametrize("kernels", FASTEST_FIRST, indirect=True)
-
-
-def stored(*tensors):
-    return [LazyTensor(tuple(tensor.shape), tensor.dtype, tensor.clone) for tensor in tensors]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize(("depth", "width"), [(64, 32), (37, 45), (1, 1)])
 def test_linear(kernels, dtype, gated, depth, width):
-    parts = stored(*torch.randn(2, width, depth).to(dtype))
+    parts = lazy(*torch.randn(2, width, depth).to(dtype))
     bias, x = torch.randn(2 * width), torch.randn(29, depth)
     residual = torch.randn(29, width if gated else 2 * width)
     matrix = kernels.pack(parts, bias, "silu", gated)
     whole = kernels.linear(x, matrix, residual)
     assert_close(whole, ORACLE.linear(x, ORACLE.pack(parts, bias, "silu", gated), residual), atol=1e-4, rtol=1e-4)
     for rows in range(1, 14):
-        kernels.threads = 1 + rows % 3
+        kernels.kernels.threads = 1 + rows % 3
         assert torch.equal(kernels.linear(x[-rows:], matrix, residual[-rows:]), whole[-rows:])
 
 
 def test_linear_over_several_row_blocks(kernels):
-    parts, x = stored(torch.randn(20, 2100).bfloat16()), torch.randn(130, 2100)
+    parts, x = lazy(torch.randn(20, 2100).bfloat16()), torch.randn(130, 2100)
     assert_close(kernels.linear(x, kernels.pack(parts)), ORACLE.linear(x, ORACLE.pack(parts)), atol=1e-3, rtol=1e-4)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_activations(kernels, activation):
-    parts, x = stored(torch.ones(1, 1)), torch.cat([torch.linspace(-9, 9, 301), torch.tensor([-1e15, -90, 90, 1e15])])
+    parts, x = lazy(torch.ones(1, 1)), torch.cat([torch.linspace(-9, 9, 301), torch.tensor([-1e15, -90, 90, 1e15])])
     ours, theirs = (each.linear(x[:, None], each.pack(parts, None, activation)) for each in (kernels, ORACLE))
     assert_close(ours, theirs, atol=1e-6, rtol=1e-6)
 
 
 @every_set
 def test_only_the_bfloat16_dot_product_rounds_activations_and_for_every_row_count(kernels):
-    library = kernels._library
-    kernels = CpuKernels(library, threads=2, allow_low_precision=True)
-    parts, x = stored(torch.randn(70, 50).bfloat16()), torch.randn(27, 50)
+    library = kernels.kernels._library
+    kernels = OnTensors(CpuKernels(library, threads=2, allow_low_precision=True))
+    parts, x = lazy(torch.randn(70, 50).bfloat16()), torch.randn(27, 50)
     matrix = kernels.pack(parts)
     whole = kernels.linear(x, matrix)
     seen = x.bfloat16().float() if library.name == "avx512_bf16" else x
@@ -90,10 +89,10 @@ def test_only_the_bfloat16_dot_product_rounds_activations_and_for_every_row_coun
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_packed_weights_keep_their_precision_and_values(kernels, dtype):
     table, ids = torch.randn(128, 48).to(dtype), [127, 0, 33, 33]
-    matrix = kernels.pack(stored(table))
+    matrix = kernels.pack(lazy(table))
     assert matrix.bytes == table.nbytes
     assert torch.equal(kernels.lookup(matrix, ids), table[ids].float())
-    assert torch.equal(kernels.lookup(kernels.pack(stored(table[:, :21])), ids), table[ids, :21].float())
+    assert torch.equal(kernels.lookup(kernels.pack(lazy(table[:, :21])), ids), table[ids, :21].float())
 
 
 @pytest.mark.parametrize("width", [3, 64, 77])
@@ -106,64 +105,64 @@ def test_norms_and_added_rows(kernels, width):
     assert torch.equal(kernels.add_rows(x, x, indices), ORACLE.add_rows(x, x, indices))
 
 
-def random_blocks(bits, outputs, inputs, general):
+def random_integers(bits, outputs, inputs, general):
     """If `general`: with zeros, float32 scales, and the inputs shuffled among padding."""
-    count = -(-inputs // BLOCK) + general
+    count = -(-inputs // GROUP) + general
     values, scales = (
-        torch.randint(2**bits, (outputs, count, BLOCK), dtype=torch.uint8),
+        torch.randint(2**bits, (outputs, count, GROUP), dtype=torch.uint8),
         torch.randn(outputs, count) / 2**bits,
     )
     values[0], values[-1] = 0, 2**bits - 1
     if not general:
-        return QuantisedWeight(values, scales.half(), None, None, inputs, bits)
-    order = torch.randperm(count * BLOCK).int()
-    return QuantisedWeight(
+        return quantised(values, scales.half(), None, None, inputs, bits)
+    order = torch.randperm(count * GROUP).int()
+    return quantised(
         values, scales, torch.randint(2**bits, scales.shape).half(), order.where(order < inputs, -1), inputs, bits
     )
 
 
-def in_bytes(x, blocks):
+def in_bytes(x, weights):
     """What is left of inputs once each block of them is rounded."""
-    order = torch.arange(blocks.values[0].numel()) if blocks.order is None else blocks.order.long()
+    order = torch.arange(weights.values[0].size) if weights.order is None else torch.from_numpy(weights.order).long()
     present = (order >= 0) & (order < x.shape[1])
-    placed = (x[:, order.where(present, 0)] * present).unflatten(1, (-1, BLOCK))
+    placed = (x[:, order.where(present, 0)] * present).unflatten(1, (-1, GROUP))
     scales = placed.abs().amax(2, keepdim=True).clamp(min=1e-20) / 127
     return x.index_copy(1, order[present], ((placed / scales).round() * scales).flatten(1)[:, present])
 
 
 @every_set
 @pytest.mark.parametrize("bits", [8, 4])
-@pytest.mark.parametrize("may_round", [True, False])
+@pytest.mark.parametrize("allow_low_precision", [True, False])
 @pytest.mark.parametrize("general", [False, True])
 def test_integer_weights(kernels, bits, allow_low_precision, general):
-    blocks, bias, x = random_blocks(bits, 70, 75, general), torch.randn(70), torch.randn(19, 75)
+    weights, bias, x = random_integers(bits, 70, 75, general), torch.randn(70), torch.randn(19, 75)
     x[0], x[1], x[2] = 3, -3, 0  # the largest sums, and none
-    kernels._allow_low_precision, matrix = allow_low_precision, kernels.pack(blocks, bias, "silu", general)
-    whole, oracle = kernels.linear(x, matrix), ORACLE.pack(blocks, bias, "silu", general)
-    assert_close(whole, ORACLE.linear(in_bytes(x, blocks) if allow_low_precision else x, oracle), atol=2e-4, rtol=1e-4)
+    kernels.kernels._allow_low_precision, matrix = allow_low_precision, kernels.pack(weights, bias, "silu", general)
+    whole, oracle = kernels.linear(x, matrix), ORACLE.pack(weights, bias, "silu", general)
+    assert_close(whole, ORACLE.linear(in_bytes(x, weights) if allow_low_precision else x, oracle), atol=2e-4, rtol=1e-4)
     for rows in range(1, 10):
-        kernels.threads = 1 + rows % 3
+        kernels.kernels.threads = 1 + rows % 3
         assert torch.equal(kernels.linear(x[-rows:], matrix), whole[-rows:])
-    assert torch.equal(kernels.lookup(kernels.pack(blocks), [69, 0, 17]), ORACLE.lookup(oracle, [69, 0, 17]))
+    assert torch.equal(kernels.lookup(kernels.pack(weights), [69, 0, 17]), ORACLE.lookup(oracle, [69, 0, 17]))
     x[3, 5], x[4, 70] = math.nan, math.inf
     assert kernels.linear(x, matrix).isfinite().any(1).tolist() == [row not in (3, 4) for row in range(19)]
 
 
 @pytest.mark.parametrize("gated", [False, True])
 def test_linear_adds_before_its_activation(kernels, gated):
-    parts, x, added = stored(*torch.randn(2, 21, 9)), torch.randn(8, 9), torch.randn(8, 42)
+    parts, x, added = lazy(*torch.randn(2, 21, 9)), torch.randn(8, 9), torch.randn(8, 42)
     results = [own.linear(x, own.pack(parts, None, "gelu", gated), added=added) for own in (kernels, ORACLE)]
     assert_close(*results)
 
 
 @pytest.mark.parametrize("normalise", [False, True])
-def test_routed_products(kernels, normalise):
+def test_routed_matmuls(kernels, normalise):
     logits, x, residual = torch.randn(17, 5).round(), torch.randn(17, 20), torch.randn(17, 20)  # with ties
-    ups, downs = [stored(*torch.randn(2, 11, 20)) for _ in range(5)], [stored(torch.randn(20, 11)) for _ in range(5)]
+    ups, downs = [lazy(*torch.randn(2, 11, 20)) for _ in range(5)], [lazy(torch.randn(20, 11)) for _ in range(5)]
 
     def mixed(own, rows=slice(None)):
         choices, shares = own.route(logits[rows], 3, normalise)
-        inner = own.grouped_matmul(x[rows], [None, *(own.pack(up, None, "silu", True) for up in ups[1:])], choices, 11)
+        inner = own.grouped_matmul(x[rows], [own.pack(up, None, "silu", True) for up in ups], choices, 11)
         return own.moe_combine(
             own.grouped_matmul(inner, list(map(own.pack, downs)), choices, 20, split=True), shares, residual[rows]
         )
@@ -172,53 +171,47 @@ def test_routed_products(kernels, normalise):
     assert torch.equal(mixed(kernels, slice(3, 4)), mixed(kernels)[3:4])
 
 
-@pytest.mark.parametrize("may_round", [False, True])
-def test_low_rank_updates(kernels, allow_low_precision):
-    def update(ranks, size=1.0):
-        pairs = zip(ranks, (37, 16, 5), strict=True)
-        return [LowRank(torch.randn(rank, 21) * size, torch.randn(outputs, rank) / size) for rank, outputs in pairs]
+@pytest.mark.parametrize("allow_low_precision", [False, True])
+def test_lora_slots(kernels, allow_low_precision):
+    kernels = OnTensors(CpuKernels(kernels.kernels._library, threads=2, allow_low_precision=allow_low_precision))
+    whole, last_two, first_slot = cases.check_lora_slots(kernels, 0.03 if allow_low_precision else 1e-4)
+    assert torch.equal(last_two, whole[-2:])
+    assert torch.equal(first_slot, whole[:3])
 
-    kernels = CpuKernels(kernels._library, threads=2, allow_low_precision=allow_low_precision)
-    updates = [update((4, 0, 20)), None, update((0, 1, 0)), update((16, 16, 16), 1e-9), update((2, 2, 2), 1e7)]
-    updates[4][0].up.zero_()
-    x, choices = torch.randn(60, 21), torch.tensor([0] * 12 + [-1, 0, 1, 2, 3, 4] * 8).int()
-    packed = [parts and kernels.pack_update(parts) for parts in updates]
-    whole, tolerance = kernels.low_rank(x, packed, choices, 58), 0.03 if allow_low_precision else 1e-4
-    for row, choice in enumerate(choices.tolist()):
-        parts = updates[choice] if choice >= 0 else None
-        expected = torch.cat([up @ (down @ x[row]) for down, up in parts]) if parts else torch.zeros(58)
-        assert_close(whole[row], expected, atol=tolerance, rtol=0)
-    assert torch.equal(kernels.low_rank(x[-2:], packed, choices[-2:], 58), whole[-2:])
-    assert torch.equal(kernels.low_rank(x[:3], packed[:1], None, 58), whole[:3])
+
+@pytest.mark.parametrize(("size", "has_bias"), [(2, False), (3, True), (7, False)])
+def test_causal_conv(kernels, size, has_bias):
+    for own in (kernels, ORACLE):
+        cases.check_causal_conv(own, size, has_bias)
+
+
+@pytest.mark.parametrize("check", [cases.check_elementwise, cases.check_adjust_logits])
+def test_elementwise_kernels_and_logit_edits(kernels, check):
+    check(kernels)
+    check(ORACLE)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("bits", [8, 4])
+def test_quantise(kernels, dtype, bits):
+    weights = torch.randn(9, 75).to(dtype)
+    weights[1], weights[2, 40], weights[3, 70] = 0, math.nan, math.inf
+    (values, scales), expected = (own.kernels.quantise(to_array(weights), bits) for own in (kernels, ORACLE))
+    assert np.argwhere(~np.isfinite(scales)).tolist() == [[2, 1], [3, 2]]
+    assert np.array_equal(scales[np.isfinite(scales)], expected[1][np.isfinite(scales)])
+    assert np.array_equal(values[np.isfinite(scales)], expected[0][np.isfinite(scales)])
+
+
+def test_a_call_with_an_unknown_field_or_the_wrong_type_is_refused(kernels):
+    with pytest.raises(KeyError, match="weights"):
+        kernels.kernels.call("Norm", rows=1, weights=np.ones(1, np.float32))
+    with pytest.raises(TypeError, match="float64"):
+        kernels.kernels.call("Norm", rows=1, weight=np.ones(1))
 
 
 def test_rotary_angles(kernels):
     positions, frequencies = torch.tensor([0, 1, 77, 131071], dtype=torch.int32), torch.rand(9)
     assert_close(kernels.rotary_angles(positions, frequencies, 1.2), ORACLE.rotary_angles(positions, frequencies, 1.2))
-
-
-def attend(kernels, heads, dtype, sequences, steps, norms=None):
-    """Feeds each step's (sequence, start, stop) runs to a cache full of NaN. Gives each sequence's rows."""
-    counts = [math.ceil(len(qkv) / PAGE) for qkv in sequences]
-    pages = torch.randperm(sum(counts)).int()
-    cache = torch.full((len(pages), 2, *page_shape(heads.keys, heads.dim)), math.nan, dtype=dtype)[:, 1]
-    outputs = [torch.zeros(len(qkv), heads.queries * heads.dim) for qkv in sequences]
-    for runs in steps:
-        indices = torch.cat([torch.arange(start, stop) for _, start, stop in runs]).int()
-        tables = torch.tensor([sum(counts[:which]) for which, start, stop in runs for _ in range(start, stop)]).int()
-        qkv = torch.cat([sequences[which][start:stop] for which, start, stop in runs])
-        angles = kernels.rotary_angles(indices, torch.linspace(0.01, 1, heads.dim // (4 if norms else 2)))
-        mixed = kernels.attention(
-            qkv,
-            angles,
-            heads,
-            cache,
-            Batch(indices, indices * 0, indices, indices + 1, tables, indices * 0, pages),
-            norms,
-        )
-        for (which, start, stop), rows in zip(runs, mixed.split([run[2] - run[1] for run in runs]), strict=True):
-            outputs[which][start:stop] = rows
-    return outputs
 
 
 @pytest.mark.parametrize(
@@ -236,18 +229,20 @@ def attend(kernels, heads, dtype, sequences, steps, norms=None):
     ids=str,
 )
 def test_attention(kernels, heads, dtype, length):
-    sequences = [torch.randn(count, (heads.queries + 2 * heads.keys) * heads.dim) for count in (length, 19)]
+    sequences = [
+        torch.randn(count, (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim) for count in (length, 19)
+    ]
     at_once = [[(0, 0, length), (1, 0, 19)]]
-    norms = HeadNorms(torch.randn(2, heads.dim), 0.1) if heads.softcap else None  # and half of a head turns
-    whole = attend(kernels, heads, dtype, sequences, at_once, norms)
+    rest = (heads.head_dim // 2, torch.randn(2, heads.head_dim)) if heads.softcap else (heads.head_dim,)
+    whole = attend(kernels, heads, dtype, sequences, at_once, *rest)
     # The two may round a key to neighbouring 16-bit values.
     tolerance = max(2e-5, torch.finfo(dtype).eps)
-    assert_close(whole, attend(ORACLE, heads, dtype, sequences, at_once, norms), atol=tolerance, rtol=tolerance)
+    assert_close(whole, attend(ORACLE, heads, dtype, sequences, at_once, *rest), atol=tolerance, rtol=tolerance)
 
-    kernels.threads = 3
+    kernels.kernels.threads = 3
     cuts = [0, 1, 2, 17, length - 20, length - 2, length - 1, length]
     chunked = [[(1, step, step + 1), (0, cuts[step], cuts[step + 1])] for step in range(7)] + [[(1, 7, 19)]]
-    assert_close(attend(kernels, heads, dtype, sequences, chunked, norms), whole, atol=0, rtol=0)
+    assert_close(attend(kernels, heads, dtype, sequences, chunked, *rest), whole, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("kernels", ["avx512_bf16"], indirect=True)
@@ -255,33 +250,23 @@ def test_attention(kernels, heads, dtype, length):
     "heads", [AttentionSpec(3, 1, 64, 0.125), AttentionSpec(2, 2, 21, 0.2, window=40, softcap=5)], ids=str
 )
 def test_attention_by_the_bfloat16_dot_product(kernels, heads):
-    rounding = CpuKernels(kernels._library, threads=2, allow_low_precision=True)
-    rounding.pack(stored(torch.ones(1, 1).half()))
-    assert rounding.attention_dtype(torch.float16) == torch.float16
-    rounding.pack(stored(torch.ones(1, 1).bfloat16()))
-    assert rounding.attention_dtype(torch.float16) == torch.bfloat16
+    rounding = OnTensors(CpuKernels(kernels.kernels._library, threads=2, allow_low_precision=True))
+    assert rounding.attention_dtype(FLOAT16, ["float16"]) == FLOAT16
+    assert rounding.attention_dtype(FLOAT16, ["float16", "bfloat16"]) == BFLOAT16
 
-    sequences = [torch.randn(275, (heads.queries + 2 * heads.keys) * heads.dim)]
-    whole, widened = (attend(own, heads, torch.bfloat16, sequences, [[(0, 0, 275)]])[0] for own in (rounding, kernels))
+    sequences = [torch.randn(275, (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim)]
+    whole, widened = (
+        attend(own, heads, torch.bfloat16, sequences, [[(0, 0, 275)]], 20)[0] for own in (rounding, kernels)
+    )
     assert 0 < (whole - widened).abs().max() < 2 * torch.finfo(torch.bfloat16).eps
     chunked = [[(0, start, stop)] for start, stop in itertools.pairwise([0, 1, 2, 3, 17, 256, 257, 274, 275])]
-    assert torch.equal(attend(rounding, heads, torch.bfloat16, sequences, chunked)[0], whole)
+    assert torch.equal(attend(rounding, heads, torch.bfloat16, sequences, chunked, 20)[0], whole)
 
 
 def test_attention_both_ways_with_no_rotation(kernels):
-    heads, lengths = AttentionSpec(2, 2, 9, 0.3), [300, 1, 20]
-    indices = torch.cat([torch.arange(length) for length in lengths]).int()
-    visible, tables = (
-        torch.tensor(values).repeat_interleave(torch.tensor(lengths)).int() for values in (lengths, [0, 19, 20])
-    )
-    batch, qkv = (
-        Batch(indices, indices * 0, indices, visible, tables, indices * 0, torch.arange(22).int()),
-        torch.randn(321, 54),
-    )
-    caches = torch.full((2, 22, *page_shape(2, 9)), math.nan)
-    assert_close(
-        kernels.attention(qkv, None, heads, caches[0], batch), ORACLE.attention(qkv, None, heads, caches[1], batch)
-    )
+    sequences, steps = [torch.randn(length, 54) for length in (300, 1, 20)], [[(0, 0, 300), (1, 0, 1), (2, 0, 20)]]
+    arguments = AttentionSpec(2, 2, 9, 0.3), torch.float32, sequences, steps
+    assert_close(attend(kernels, *arguments, causal=False), attend(ORACLE, *arguments, causal=False))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -307,9 +292,9 @@ def test_sample(kernels, temperature, top_k, top_p, min_p):
     logits = torch.randn(24, 1003) * 3
     logits[:, ::7] = -math.inf
     draws = [Draw(temperature, top_k, top_p, min_p, uniform) for uniform in [0.0, *torch.rand(23).tolist()]]
-    expected = logits.clone()
-    assert kernels.sample(logits, draws) == ORACLE.sample(expected, draws)
-    assert_close(logits, expected)
+    (tokens, left), (expected, expected_left) = kernels.sampled(logits, draws), ORACLE.sampled(logits, draws)
+    assert tokens == expected
+    assert_close(left, expected_left)
 
 
 @pytest.mark.parametrize("temperature", [0, 0.5])

@@ -14,7 +14,7 @@ OPENING = """
 import os, signal, sys, threading, time
 import psutil, torch
 from spanwise import LLM, SamplingParams
-from spanwise.kernels.formats.lazy_tensor import Stored
+from spanwise.kernels.formats.lazy_tensor import LazyTensor
 
 llm = LLM(sys.argv[1], model_impl=sys.argv[2], kv_cache_memory_bytes=8 << 20)
 kernels = llm._engine.runner.loaded.kernels
@@ -72,8 +72,8 @@ def test_helpers_sleep_are_shared_and_stand_down_when_they_lack_cores(folder):
         cores = os.sched_getaffinity(0)
         for thread in (0, *helpers()):
             os.sched_setaffinity(thread, {min(cores)})
-        matrix = kernels.pack([Stored.of(torch.randn(1024, 1024))])
-        rows = torch.ones(512, 1024)
+        matrix = kernels.pack([LazyTensor.of(torch.randn(1024, 1024).numpy())])
+        rows = kernels.upload(torch.ones(512, 1024))
         wait_for(lambda: len(kernels.linear(rows, matrix)) and kernels._library.usable_threads(3) == 1)
         assert say() == expected
         wait_for(lambda: say() and kernels._library.usable_threads(3) > 1)  # they are tried again

@@ -15,18 +15,20 @@ from safetensors.torch import save_file
 from torch.testing import assert_close
 
 from spanwise import LLM, SamplingParams
+from spanwise.cache.specs import page_shape
 from spanwise.core.readout import Draw
 from spanwise.kernels import selection
-from spanwise.kernels.formats.lazy_tensor import BLOCK, LazyTensor, QuantisedWeight
-from spanwise.kernels.interface import ACTIVATIONS, PAGE, AttentionSpec, HeadNorms, page_shape
-from spanwise.kernels.reference.backend import ReferenceKernels
+from spanwise.kernels.formats.lazy_tensor import GROUP
+from spanwise.kernels.interface import ACTIVATIONS, AttentionSpec, Batch, PagedKV
 from spanwise.kernels.triton import attention, graphs, linear, sampling
 from spanwise.kernels.triton.backend import TritonKernels
 from spanwise.lora.request import LoRARequest
+from tests.support import kernels as cases
 from tests.support import stand_in
+from tests.support.kernels import ORACLE, OnTensors, attend, lazy, quantised
 
 INTERPRETED = bool(os.environ.get("TRITON_INTERPRET"))
-ORACLE, GPU = ReferenceKernels(1), stand_in.GPU
+GPU = stand_in.GPU
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 SIZES = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 SMALL = {"skip_tokenizer_init": True, "num_gpu_blocks_override": 4, "max_model_len": 16}
@@ -39,37 +41,25 @@ def stood_in(monkeypatch):
         yield mode
 
 
-def moved(value, device):
-    if isinstance(value, torch.Tensor):
-        return value.to(device)
-    return tuple(moved(part, device) for part in value) if type(value) is tuple else value
-
-
-class FromHost:
-    """The kernels, for tensors on the host."""
-
+class FromHost(OnTensors):
     def __init__(self, allow_low_precision=False, invariant=True):
-        self.kernels = TritonKernels(GPU, 1, allow_low_precision, invariant)
-        self.pack = self.kernels.pack
-
-    def __getattr__(self, name):
-        return lambda *arguments: moved(getattr(self.kernels, name)(*moved(arguments, GPU)), "cpu")
+        super().__init__(TritonKernels(GPU, 1, allow_low_precision, invariant))
 
 
 def floats(outputs, inputs, dtype=torch.float32):
-    return [LazyTensor.of(part) for part in (torch.randn(outputs, inputs) / inputs**0.5).to(dtype).chunk(2)]
+    return lazy(*(torch.randn(outputs, inputs) / inputs**0.5).to(dtype).chunk(2))
 
 
 def integers(outputs, inputs, bits, irregular=False):
     """Irregular ones have zeros, float32 scales, and inputs out of order with gaps between them."""
-    blocks = math.ceil(inputs / BLOCK) + irregular
-    values = torch.randint(2**bits, (outputs, blocks, BLOCK), dtype=torch.uint8)
-    scales = torch.randn(outputs, blocks) / 2**bits / inputs**0.5
+    groups = math.ceil(inputs / GROUP) + irregular
+    values = torch.randint(2**bits, (outputs, groups, GROUP), dtype=torch.uint8)
+    scales = torch.randn(outputs, groups) / 2**bits / inputs**0.5
     if not irregular:
-        return QuantisedWeight(values, scales.half(), None, None, inputs, bits)
-    order = torch.randperm(blocks * BLOCK).int()
-    zeros = torch.randint(2**bits, (outputs, blocks)).half()
-    return QuantisedWeight(values, scales, zeros, order.masked_fill(order >= inputs, -1), inputs, bits)
+        return quantised(values, scales.half(), None, None, inputs, bits)
+    order = torch.randperm(groups * GROUP).int()
+    zeros = torch.randint(2**bits, (outputs, groups)).half()
+    return quantised(values, scales, zeros, order.masked_fill(order >= inputs, -1), inputs, bits)
 
 
 FORMATS = {
@@ -96,7 +86,8 @@ def test_linear_and_lookup(kind, gated):
 
 
 @pytest.mark.parametrize(
-    ("kind", "may_round"), [("bfloat16", True), ("float16", True), ("irregular int4", True), ("float32", False)]
+    ("kind", "allow_low_precision"),
+    [("bfloat16", True), ("float16", True), ("irregular int4", True), ("float32", False)],
 )
 def test_a_row_is_the_same_in_every_tile_and_with_split_sums(kind, allow_low_precision, monkeypatch):
     monkeypatch.setattr(linear, "MIN_SEGMENT", 128 if INTERPRETED else 512)
@@ -110,14 +101,14 @@ def test_a_row_is_the_same_in_every_tile_and_with_split_sums(kind, allow_low_pre
         assert torch.equal(kernels.linear(x[-rows:], matrix, residual[-rows:]), whole[-rows:])
 
     dtype, dense = linear.operand_type(matrix, not allow_low_precision), ORACLE.pack(weights).floats(slice(None))
-    rounded = ORACLE.pack([LazyTensor.of(dense.to(dtype))], bias, "silu", True)
+    rounded = ORACLE.pack(lazy(dense.to(dtype)), bias, "silu", True)
     assert_close(whole, ORACLE.linear(x.to(dtype).float(), rounded, residual), **CLOSE)
 
 
-def test_products_through_the_library(monkeypatch):
+def test_matmuls_through_the_library(monkeypatch):
     weights, bias, x, calls = floats(40, 70, torch.bfloat16), torch.randn(40), torch.randn(20, 70), []
-    product = linear._library_product
-    monkeypatch.setattr(linear, "_library_product", lambda *operands: calls.append(1) or product(*operands))
+    product = linear._library_matmul
+    monkeypatch.setattr(linear, "_library_matmul", lambda *operands: calls.append(1) or product(*operands))
     results = []
     for invariant in (True, False):
         kernels = FromHost(True, invariant)
@@ -139,14 +130,13 @@ def test_activations(activation):
 
 
 @pytest.mark.parametrize("split", [False, True])
-def test_chosen_linear_with_matrices_of_every_kind(split, monkeypatch):
+def test_grouped_matmul_with_matrices_of_every_kind(split, monkeypatch):
     monkeypatch.setattr("spanwise.kernels.triton.grouped.SCANNED_AT_ONCE", 32)
-    sources = [floats(40, 48), None, floats(14, 21), *(integers(40, 48, 4, True) for _ in range(2)), integers(8, 32, 8)]
-    biases = [source and torch.randn(len(ORACLE.pack(source).floats(slice(None)))) for source in sources]
-    kernels, x = FromHost(), torch.randn(70, 96 if split else 48)
-    choices = torch.stack([torch.randperm(7)[:2] - 1 for _ in x]).int()
+    sources = [floats(40, 48), floats(40, 48), *(integers(40, 48, 4, True) for _ in range(2)), integers(40, 48, 8)]
+    kernels, x, biases = FromHost(), torch.randn(70, 96 if split else 48), torch.randn(5, 40)
+    choices = torch.stack([torch.randperm(6)[:2] - 1 for _ in x]).int()
     ours, theirs = (
-        [source and each.pack(source, bias, "silu", True) for source, bias in zip(sources, biases, strict=True)]
+        [each.pack(source, bias, "silu", True) for source, bias in zip(sources, biases, strict=True)]
         for each in (kernels, ORACLE)
     )
     whole = kernels.grouped_matmul(x, ours, choices, 20, split)
@@ -154,8 +144,24 @@ def test_chosen_linear_with_matrices_of_every_kind(split, monkeypatch):
     assert torch.equal(kernels.grouped_matmul(x[-3:], ours, choices[-3:], 20, split), whole[-3:])
 
 
+def test_lora_slots():
+    whole, last_two, first_slot = cases.check_lora_slots(FromHost(), 1e-4)
+    assert torch.equal(last_two, whole[-2:])
+    assert_close(first_slot, whole[:3], **CLOSE)
+
+
+@pytest.mark.parametrize(("size", "has_bias"), [(2, False), (4, True)])
+def test_causal_conv(size, has_bias):
+    cases.check_causal_conv(FromHost(), size, has_bias)
+
+
+@pytest.mark.parametrize("check", [cases.check_elementwise, cases.check_adjust_logits])
+def test_elementwise_kernels_and_logit_edits(check):
+    check(FromHost())
+
+
 @pytest.mark.parametrize("normalise", [False, True])
-def test_route_and_blend(normalise):
+def test_route_and_combine(normalise):
     kernels, logits, x = FromHost(), (torch.randn(4, 6) * 2).round(), torch.randn(4, 30)
     logits[1, :4] = -math.inf
     choices, shares = kernels.route(logits, 3, normalise)
@@ -177,29 +183,6 @@ def test_norms_added_rows_and_angles():
     assert_close(kernels.rotary_angles(*turning), ORACLE.rotary_angles(*turning))
 
 
-def attend(kernels, heads, dtype, sequences, steps, turned=0, norms=None, causal=True):
-    """Feeds each step's (sequence, start, stop) runs to a cache full of NaN. Gives each sequence's rows."""
-    counts, device = [math.ceil(len(qkv) / PAGE) for qkv in sequences], kernels.device
-    pages = torch.randperm(sum(counts)).tolist()
-    cache = torch.full((len(pages), 2, *page_shape(heads.keys, heads.dim)), math.nan, dtype=dtype, device=device)[:, 1]
-    norms = None if norms is None else HeadNorms(norms.to(device), 1e-3)
-    outputs = [torch.zeros(len(qkv), heads.queries * heads.dim) for qkv in sequences]
-    for runs in steps:
-        rows = [
-            (index, 0, index, index + 1 if causal else stop, sum(counts[:which]), -1)
-            for which, start, stop in runs
-            for index in range(start, stop)
-        ]
-        batch = kernels.batch([*map(list, zip(*rows, strict=True)), pages])
-        qkv = torch.cat([sequences[which][start:stop] for which, start, stop in runs]).to(device)
-        frequencies = torch.linspace(0.01, 1, turned // 2).to(device)
-        angles = kernels.rotary_angles(batch.positions, frequencies) if turned else None
-        mixed = kernels.attention(qkv, angles, heads, cache, batch, norms).cpu()
-        for (which, start, stop), own in zip(runs, mixed.split([run[2] - run[1] for run in runs]), strict=True):
-            outputs[which][start:stop] = own
-    return outputs
-
-
 @pytest.fixture
 def short_segments(monkeypatch):
     """In the interpreter, so that a few rows go round the lanes. Gives a length that does."""
@@ -212,7 +195,7 @@ def short_segments(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("heads", "dtype", "turned", "normed", "is_long"),
+    ("heads", "dtype", "rotary_dim", "normed", "is_long"),
     [
         (AttentionSpec(3, 1, 16, 0.25), torch.float32, 16, False, True),
         (AttentionSpec(2, 1, 24, 0.2, window=21, softcap=1.5), torch.float16, 8, True, True),
@@ -222,10 +205,12 @@ def short_segments(monkeypatch):
     ],
     ids=str,
 )
-def test_attention(short_segments, heads, dtype, turned, normed, is_long):
-    length, kernels = short_segments if is_long else 8, TritonKernels(GPU, 1, dtype != torch.float32)
-    sequences = [torch.randn(count, (heads.queries + 2 * heads.keys) * heads.dim) for count in (length, 3)]
-    at_once, rest = [[(0, 0, length), (1, 0, 3)]], (turned, torch.rand(2, heads.dim) + 0.5 if normed else None)
+def test_attention(short_segments, heads, dtype, rotary_dim, normed, is_long):
+    length, kernels = short_segments if is_long else 8, FromHost(dtype != torch.float32)
+    sequences = [
+        torch.randn(count, (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim) for count in (length, 3)
+    ]
+    at_once, rest = [[(0, 0, length), (1, 0, 3)]], (rotary_dim, torch.rand(2, heads.head_dim) + 0.5 if normed else None)
     whole = attend(kernels, heads, dtype, sequences, at_once, *rest)
     tolerance = max(2e-5, 2 * torch.finfo(dtype).eps)  # queries and weights are rounded as the cache is
     assert_close(whole, attend(ORACLE, heads, dtype, sequences, at_once, *rest), atol=tolerance, rtol=tolerance)
@@ -238,20 +223,20 @@ def test_attention_both_ways(monkeypatch):
     monkeypatch.setattr(attention, "PROGRAMS", 1)
     heads, sequences = AttentionSpec(2, 2, 9, 0.3), [torch.randn(count, 54) for count in (5, 1, 3)]
     arguments = heads, torch.float32, sequences, [[(0, 0, 5), (1, 0, 1), (2, 0, 3)]], 0, None, False
-    assert_close(attend(TritonKernels(GPU, 1, False), *arguments), attend(ORACLE, *arguments))
+    assert_close(attend(FromHost(False), *arguments), attend(ORACLE, *arguments))
 
 
 @pytest.mark.parametrize("column", [17, 40], ids=["key", "value"])
 def test_a_nan_reaches_only_the_rows_that_see_it(column):
     qkv = torch.randn(4, 48)
     qkv[2, column] = math.nan
-    (mixed,) = attend(TritonKernels(GPU, 1, True), AttentionSpec(1, 1, 16, 1), torch.float16, [qkv], [[(0, 0, 4)]])
+    (mixed,) = attend(FromHost(True), AttentionSpec(1, 1, 16, 1), torch.float16, [qkv], [[(0, 0, 4)]])
     assert mixed.isnan().any(1).tolist() == [False, False, True, True]
 
 
 def test_a_float16_cache_saturates():
     arguments = AttentionSpec(1, 1, 16, 1), torch.float16, [torch.full((2, 48), 1e6)], [[(0, 0, 2)]]
-    assert attend(TritonKernels(GPU, 1, True), *arguments)[0].unique().tolist() == [65504]
+    assert attend(FromHost(True), *arguments)[0].unique().tolist() == [65504]
 
 
 def test_sample(monkeypatch):
@@ -261,9 +246,9 @@ def test_sample(monkeypatch):
     draws += [Draw(1, 0, 1e-60, 0, 0.5), Draw(1, 0, 1, 0, 0), Draw(1, 2**53, 1, 0, 1 - 2**-53), Draw(1, 1, 1, 0, 0.9)]
     logits = torch.randn(len(draws), 500) * 3
     logits[:, ::7], logits[-1, [5, 300]] = -math.inf, 20  # a tie at the cutoff keeps both
-    ours = logits.to(GPU, copy=True)
-    assert TritonKernels(GPU, 1, False).sample(ours, draws) == ORACLE.sample(logits, draws)
-    assert_close(ours.cpu(), logits)
+    (tokens, left), (expected, expected_left) = FromHost().sampled(logits, draws), ORACLE.sampled(logits, draws)
+    assert tokens == expected
+    assert_close(left, expected_left)
 
 
 @pytest.mark.parametrize("temperature", [0, 0.5])
@@ -284,13 +269,20 @@ def test_score(top, normalise, monkeypatch):
 
 def test_padding_rows_write_nothing_and_change_nothing(stood_in, monkeypatch):
     monkeypatch.setattr(attention, "PROGRAMS", 8)
-    kernels, heads, qkv = TritonKernels(GPU, 1, True), AttentionSpec(2, 1, 16, 0.25), torch.randn(3, 64).to(GPU)
-    batch = kernels.batch([[0, 1, 2], [0] * 3, [0, 1, 2], [1, 2, 3], [0] * 3, [-1] * 3, [1]])
-    eager, replayed = torch.ones(2, 3, *page_shape(1, 16), device=GPU)
+    on, spec, padding = FromHost(True), AttentionSpec(2, 1, 16, 0.25), {"positions": -1, "lens": 0, "offsets": -1}
+    *columns, page_table = on.columns([0, 1, 2], [1, 2, 3], [0] * 3, [1])
+    batch = Batch(on.buffer(torch.randn(3, 64)), dict(zip(padding, columns, strict=True)), page_table)
+    eager, replayed = (on.buffer(torch.ones(3, *page_shape(1, 16))) for _ in range(2))
+
+    def forward(batch, pages=replayed):
+        operands = batch.embeddings, None, spec, PagedKV(pages, *batch.columns.values(), batch.page_table)
+        on.kernels.write_kv(*operands)
+        return [on.kernels.attend(*operands)]
+
     capture = stand_in.Recapture(stood_in) if INTERPRETED else graphs.CudaCapture(GPU)
-    forward = graphs.Graphs(lambda x, own: [kernels.attention(x, None, heads, replayed, own)], 64, 8, GPU, capture)
-    assert torch.equal(forward(qkv, batch)[0], kernels.attention(qkv, None, heads, eager, batch))
-    assert torch.equal(replayed, eager)
+    (padded,), (plain,) = graphs.Graphs(forward, 64, padding, 8, GPU, capture)(batch), forward(batch, eager)
+    assert torch.equal(on.tensor(padded), on.tensor(plain))
+    assert torch.equal(on.tensor(replayed), on.tensor(eager))
 
 
 @pytest.fixture(scope="module")
@@ -375,8 +367,9 @@ def assert_states_agree(folder, tolerance, **options):
         {"architectures": ["MixtralForCausalLM"], "num_local_experts": 3, "num_experts_per_tok": 2},
         {"architectures": ["Gemma3ForCausalLM"], "head_dim": 16, "sliding_window": 2},
         {"architectures": ["BertModel"]},
+        {"architectures": ["Lfm2ForCausalLM"], "full_attn_idxs": [1], "num_hidden_layers": 2, "block_multiple_of": 8},
     ],
-    ids=["experts", "windows", "encoder"],
+    ids=["experts", "windows", "encoder", "recurrent"],
 )
 def test_other_families_fit_in_a_graph(tmp_path, capture, config):
     (tmp_path / "config.json").write_text(json.dumps(SIZES | {"num_key_value_heads": 1} | config))
@@ -384,7 +377,7 @@ def test_other_families_fit_in_a_graph(tmp_path, capture, config):
     assert not INTERPRETED or capture.replays == 1
 
 
-def test_the_fallback_passes_its_trial_though_products_round(tmp_path, capture):
+def test_the_fallback_passes_its_trial_though_matmuls_round(tmp_path, capture):
     import transformers
 
     config = transformers.Olmo2Config(**SIZES, initializer_range=0.3, eos_token_id=2)
@@ -409,5 +402,5 @@ def test_the_interpreter_runs_a_model_on_cpu_tensors(model, monkeypatch):
     expected = generate(model, [[5, 6]], None, dtype="float32")
     monkeypatch.setenv("SPANWISE_KERNELS", "triton")
     kernels = selection.select_kernels(True)
-    assert (kernels.name, kernels.device.type) == ("triton", "cpu")
+    assert (kernels.name, kernels.on_gpu) == ("triton", False)
     assert_close(generate(model, [[5, 6]], None, dtype="float32"), expected, **CLOSE)

@@ -13,8 +13,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from spanwise.cache.specs import page_shape
 from spanwise.core.readout import Draw
-from spanwise.kernels.interface import ACTIVATIONS, AttentionSpec, Batch, HeadNorms, page_shape
+from spanwise.kernels.buffer import Buffer
+from spanwise.kernels.interface import ACTIVATIONS, AttentionSpec, HeadNorms, PagedKV
 from spanwise.kernels.triton import attention, grouped, linear, rows, sampling
 from spanwise.kernels.triton.packing import DeviceMatrix
 
@@ -37,7 +39,7 @@ def matrix(kind, extras=False, activation="identity", gated=False, size=4096):
     return DeviceMatrix(*tensors, bias, size, size, size, bits, activation, gated)
 
 
-def product(count, weights, exact=False):
+def matmul(count, weights, exact=False):
     extra = None if weights.bias is None else empty(count, weights.outputs)
     linear.linear(empty(count, weights.inputs), weights, extra, extra, empty(count, weights.width), exact, True)
 
@@ -50,15 +52,20 @@ def picked(count, weights, exact=False):
 
 
 def attend(heads, dtype, exact=False, extras=False):
-    batch, cache = Batch(*empty(7, 2, dtype=torch.int32)), empty(2, *page_shape(heads.keys, heads.dim), dtype=dtype)
-    angles, norms = empty(2, heads.dim // 2 if extras else heads.dim), HeadNorms(empty(2), 1e-6) if extras else None
-    qkv = empty(2, (heads.queries + 2 * heads.keys) * heads.dim)
-    attention.attention(qkv, None if exact else angles, heads, cache, batch, norms, exact)
+    cache = empty(2, *page_shape(heads.num_kv_heads, heads.head_dim), dtype=dtype)
+    kv = PagedKV(*map(Buffer, (cache, *empty(4, 2, dtype=torch.int32))))
+    angles = None if exact else Buffer(empty(2, heads.head_dim // 2 if extras else heads.head_dim))
+    qkv = empty(2, (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim)
+    operands = qkv, angles, heads, kv, HeadNorms(Buffer(empty(2)), 1e-6) if extras else None
+    attention.write_kv(*operands)
+    attention.attend(*operands, exact)
 
 
 def row_kernels(extras):
     x, extra = empty(2, 4096), empty(2, 4096) if extras else None
     rows.norm(x, x, extra, 1e-6, extra)
+    rows.elementwise(x, "gelu", extra, extra)
+    rows.causal_conv(x, empty(3, 4096), extra, empty(2, 2, 4096), *empty(2, 2, dtype=torch.int32))
     rows.route(empty(2, 128), 8, extras)
     rows.moe_combine(x, empty(2, 2), extra)
     rows.rotary_angles(empty(2, dtype=torch.int32), empty(64), 1)
@@ -70,8 +77,8 @@ def sample(vocabulary):
 
 
 def representative():
-    """Every kernel once, and the product in the tiles of decode and of prefill."""
-    yield "bfloat16", lambda: [product(count, matrix(BF16)) for count in (1, 2048)]
+    """Every kernel once, and the matmul in the tiles of decode and of prefill."""
+    yield "bfloat16", lambda: [matmul(count, matrix(BF16)) for count in (1, 2048)]
     yield "chosen", lambda: picked(1, matrix(4, True, "silu", True))
     yield "lookup", lambda: linear.lookup(matrix(8), empty(2, dtype=torch.int64))
     yield "attention", lambda: attend(AttentionSpec(32, 8, 64, 0.1), F16)
@@ -82,11 +89,11 @@ def representative():
 def every_variant():
     for kind, exact, extras in itertools.product((BF16, F16, F32, 8, 4), (False, True), (False, True)):
         weights = matrix(kind, extras, "silu" if extras else "identity", extras)
-        yield f"{kind} {exact=} {extras=}", lambda w=weights, e=exact: [product(n, w, e) for n in (1, 100, 2048)]
+        yield f"{kind} {exact=} {extras=}", lambda w=weights, e=exact: [matmul(n, w, e) for n in (1, 100, 2048)]
         yield f"chosen {kind} {exact=} {extras=}", lambda w=weights, e=exact: [picked(n, w, e) for n in (1, 2048)]
     for activation in ACTIVATIONS:
-        yield activation, lambda name=activation: product(1, matrix(BF16, False, name))
-    yield "one weight", lambda: product(1, DeviceMatrix(empty(16, 64), *[None] * 4, 1, 1, 64, 0, "gelu", False))
+        yield activation, lambda name=activation: matmul(1, matrix(BF16, False, name))
+    yield "one weight", lambda: matmul(1, DeviceMatrix(empty(16, 64), *[None] * 4, 1, 1, 64, 0, "gelu", False))
     for bits, extras in itertools.product((8, 4), (False, True)):
         yield "lookup", lambda b=bits, e=extras: linear.lookup(matrix(b, e), empty(2, dtype=torch.int64))
     for dim, (dtype, exact) in itertools.product((6, 64, 80, 128, 256, 512), ((F16, 0), (BF16, 0), (F32, 0), (F32, 1))):

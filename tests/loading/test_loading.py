@@ -123,7 +123,7 @@ def test_a_config_that_cannot_be_run_is_refused_by_name(folder, changes, named):
 def test_integer_weights_are_refused(copy):
     tensors = {name: tensor.to(torch.int8) for name, tensor in load_file(copy / "model.safetensors").items()}
     save_file(tensors, copy / "model.safetensors")
-    with pytest.raises(ValueError, match=r"is torch\.int8"):
+    with pytest.raises(ValueError, match=r"is int8"):
         load(copy)
 
 

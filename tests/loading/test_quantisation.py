@@ -7,11 +7,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from spanwise.kernels.formats import integers as quantisation
-from spanwise.kernels.formats.lazy_tensor import LazyTensor
+from spanwise.kernels.formats.integers import RoundedFormat
+from spanwise.kernels.selection import select_kernels
 from spanwise.utils import machine
 from tests.models.test_vision import GLM, asking
 from tests.support import families, tiny
+from tests.support.kernels import ORACLE, lazy
 from tests.support.tiny import greedy, load, prompt_scores, random_ids, reference_scores, run, seeded, trace
 
 IDS = random_ids(40)
@@ -151,15 +152,19 @@ def test_other_schemes_are_refused_by_name(folder, config, named):
         load(folder, hf_overrides={"quantization_config": config})
 
 
+def rounded(bits, *parts):
+    return ORACLE.pack(RoundedFormat(bits).encode(lazy(*parts), select_kernels(True))).floats(slice(None))
+
+
 @pytest.mark.parametrize(("bits", "error"), [(8, 0.006), (4, 0.085)])
 def test_rounding_is_close_and_takes_any_width(bits, error):
     weights = torch.randn(40, 300, generator=torch.Generator().manual_seed(0))
     weights[3] = 0
-    restored = quantisation.rounded([LazyTensor.of(weights[:9]), LazyTensor.of(weights[9:])], bits).floats(slice(None))
+    restored = rounded(bits, weights[:9], weights[9:])
     assert (restored - weights).norm() / weights.norm() < error
     weights[5, 5] = torch.nan
     with pytest.raises(ValueError, match="NaN"):
-        quantisation.rounded([LazyTensor.of(weights)], bits)
+        rounded(bits, weights)
 
 
 @pytest.mark.parametrize("bits", [8, 4])
@@ -168,8 +173,7 @@ def test_a_quantised_tower_and_decoder_equal_a_checkpoint_of_their_rounded_weigh
         tensors = load_file(path)
         for name, tensor in tensors.items():
             if tensor.dim() == 2 and "embedding" not in name:
-                blocks = quantisation.rounded([LazyTensor.of(tensor)], 8 if "output_layer" in name else bits)
-                tensors[name] = blocks.floats(slice(None)).contiguous()
+                tensors[name] = rounded(8 if "output_layer" in name else bits, tensor).contiguous()
         save_file(tensors, path)
     params = greedy(1, prompt_logprobs=0)
     found, expected = (run(llm, asking(), params) for llm in (load(GLM, quantization=f"int{bits}"), load(tmp_path)))

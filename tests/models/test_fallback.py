@@ -95,7 +95,7 @@ def test_classifiers_and_bare_models(tmp_path):
 def test_other_attention_is_refused_by_name(tmp_path, family, config, cause):
     name = type(save(tmp_path, family, **config)).__name__
     with pytest.raises(ValueError, match=cause) as refusal:
-        start(tmp_path)
+        start(tmp_path, model_impl="transformers")
     assert f"{name!r} cannot run on the Transformers fallback" in str(refusal.value)
 
 

@@ -32,6 +32,7 @@ EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
 GEMMA = {"head_dim": 20, "sliding_window": WINDOW, "query_pre_attn_scalar": 24, "sliding_window_pattern": 2}
 LINEAR = {"rope_type": "linear", "factor": 8.0}
 FACTORS = {"short_factor": [1.0, 1.1, 1.3, 1.4, 1.8, 2.0], "long_factor": [1.0, 2.0, 3.0, 5.0, 8.0, 13.0]}
+LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "block_multiple_of": 8}
 FAMILIES = {
     "llama": {},
     "qwen2": SLIDING | {"max_window_layers": 1, "tie_word_embeddings": True},
@@ -41,6 +42,7 @@ FAMILIES = {
     "mixtral": EXPERTS,
     "gemma3_text": GEMMA | {"rope_scaling": LINEAR},
     "phi3": {"sliding_window": WINDOW, "partial_rotary_factor": 0.75},
+    "lfm2": LFM2 | {"conv_bias": True, "conv_L_cache": 4},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
 }
 
@@ -110,7 +112,7 @@ def test_the_text_part_of_gemma_3(tmp_path, caplog, original_format):
         assert_equals_reference(llm := start(tmp_path), model)
     assert "images are not taken" in caplog.text
     assert_takes_an_adapter(llm, model, tmp_path, ["q_proj", "v_proj"])  # the tower has these too
-    assert family_of(config := json.loads((tmp_path / "config.json").read_text())).shape(config).wide_cache
+    assert family_of(config := json.loads((tmp_path / "config.json").read_text())).shape(config).kv_dtype == "bfloat16"
 
 
 @pytest.mark.parametrize(

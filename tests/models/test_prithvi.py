@@ -21,7 +21,7 @@ from spanwise.cli.main import main
 from spanwise.geo.job import Job
 from spanwise.geo.options import SceneOptions
 from spanwise.geo.tiling import stretches
-from spanwise.kernels.interface import LazyTensor
+from spanwise.kernels.formats.lazy_tensor import LazyTensor
 from spanwise.kernels.reference.backend import ReferenceKernels
 from spanwise.layers.weights import Weights
 from spanwise.models.vision.prithvi import Prithvi
@@ -99,11 +99,9 @@ def test_the_full_size_has_the_published_parameters():
     class Source(dict):
         def find(self, name, shape):
             self[name.removeprefix("model.")] = shape
-            return LazyTensor(shape, torch.float32, lambda: torch.empty(shape, device="meta"))
+            return LazyTensor.of(np.broadcast_to(np.float32(0), shape))
 
-    kernels = ReferenceKernels(1)
-    kernels.device = torch.device("meta")
-    Prithvi(FULL_SIZE, Weights(kernels, asked := Source()))
+    Prithvi(FULL_SIZE, Weights(ReferenceKernels(1), asked := Source()))
     unused = ("num_batches_tracked", "pos_embed", "temporal_embed_enc.scale")
     assert asked == {name: tensor.shape for name, tensor in plain.state_dict().items() if not name.endswith(unused)}
 

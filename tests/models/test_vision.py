@@ -67,7 +67,7 @@ def glm():
 @pytest.fixture
 def encoded(monkeypatch):
     views, encode = [], Eva.encode
-    monkeypatch.setattr(Eva, "encode", lambda self, pixels: (views.append(pixels), encode(self, pixels))[1])
+    monkeypatch.setattr(Eva, "encode", lambda self, inputs: (views.append(inputs["pixels"]), encode(self, inputs))[1])
     return views
 
 
@@ -173,10 +173,10 @@ def test_the_full_size_has_the_published_parameters():
     class Source(dict):
         def find(self, name, shape):
             self[name] = math.prod(shape)
-            return LazyTensor(shape, torch.bfloat16, lambda: torch.empty(shape, dtype=torch.bfloat16))
+            return LazyTensor.of(np.broadcast_to(np.float16(0), shape))
 
     model = ChatGlm(config, Weights(ReferenceKernels(1), asked := Source()))
-    assert (sum(asked.values()), model.images.rows_per_view) == (13_906_320_896, 1602)
+    assert (sum(asked.values()), model.images.rows_per_tile) == (13_906_320_896, 1602)
 
 
 def test_the_tokenizer_equals_tiktoken_and_chat_text_stays_text(glm):
@@ -369,4 +369,4 @@ def test_smolvlm_equals_transformers_with_several_images():
     )
     for sides in ((640, 480), (333, 1000), (1000, 7), (1001, 750)):
         theirs = processor.image_processor([image := noise(*sides)], return_tensors="pt").pixel_values[0]
-        assert_close(torch.tensor(np.stack(tiling.views(image))).permute(0, 3, 1, 2) / 127.5 - 1, theirs)
+        assert_close(torch.tensor(np.stack(tiling.tiles(image))).permute(0, 3, 1, 2) / 127.5 - 1, theirs)

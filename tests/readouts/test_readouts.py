@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from spanwise.runner.runner import Runner
+from spanwise.core.step import Step
+from spanwise.runner.output import RunnerOutput
 from tests.support.tiny import (
     greedy,
     load,
@@ -22,8 +23,10 @@ IDS = random_ids(48)
 
 @pytest.fixture
 def scored_rows(monkeypatch):
-    rows, logits = [], Runner.logits
-    monkeypatch.setattr(Runner, "logits", lambda self, states: (rows.append(len(states)), logits(self, states))[1])
+    rows, logits = [], RunnerOutput.logits
+    monkeypatch.setattr(
+        RunnerOutput, "logits", lambda self, states: (rows.append(len(states)), logits(self, states))[1]
+    )
     return rows
 
 
@@ -71,7 +74,8 @@ def test_scores_are_computed_once_and_belong_to_their_token(llm, reference, scor
 def test_logits_are_made_in_bounded_slices(folder, reference, monkeypatch):
     monkeypatch.setattr("spanwise.runner.runner.LOGITS_BYTES", 7000)
     llm = load(folder)
-    assert max(len(logits) for _, logits in llm._engine.runner.logits(torch.zeros(48, 72))) == 5
+    output = llm._engine.runner.execute(Step(()))
+    assert max(len(logits) for _, logits in output.logits(output.kernels.upload(torch.zeros(48, 72)))) == 5
     for result in llm.generate([IDS] * 12, greedy(2, prompt_logprobs=0, logprobs=0)):
         assert prompt_scores(result) == pytest.approx(reference_scores(reference, IDS), abs=2e-4)
 

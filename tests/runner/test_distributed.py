@@ -17,10 +17,10 @@ from safetensors.torch import save_file
 
 from spanwise import AsyncLLM, EngineArgs
 from spanwise.core.errors import EngineStoppedError
+from spanwise.kernels.dtypes import BFLOAT16
 from spanwise.loading.checkpoint import Checkpoint
 from spanwise.loading.hub import ModelFiles
-from spanwise.runner.distributed import group
-from spanwise.runner.distributed import worker as rank
+from spanwise.runner.distributed import group, worker
 from spanwise.utils import machine
 from tests.loading.test_quantisation import save_quantised
 from tests.models.test_families import FAMILIES
@@ -49,7 +49,9 @@ def ranks_of(pid=None):
     children = psutil.Process(pid).children(recursive=True)
     living = [child for child in children if child.status() != psutil.STATUS_ZOMBIE]
     return [
-        child for child in living if any(name in " ".join(child.cmdline()) for name in ("ranks.processes", "RayWorker"))
+        child
+        for child in living
+        if any(name in " ".join(child.cmdline()) for name in ("distributed.processes", "RayWorker"))
     ]
 
 
@@ -70,9 +72,9 @@ class Threads:
 
     def __init__(self, args, loaded):
         size = args.tensor_parallel_size
-        self.ranks, self._pool = [rank.Worker(at, size) for at in range(size)], ThreadPoolExecutor(size)
+        self.ranks, self._pool = [worker.Worker(at, size) for at in range(size)], ThreadPoolExecutor(size)
         self._barrier, self._sums, self._own = threading.Barrier(size, timeout=120), [None] * size, threading.local()
-        rank.distributed.all_gather = self._all_gather
+        worker.distributed.all_gather = self._all_gather
 
     def listen(self):
         self.ranks[0]._store = None
@@ -107,8 +109,8 @@ def on_threads(monkeypatch):
     monkeypatch.setenv("SPANWISE_NUM_THREADS", "1")
     monkeypatch.setattr(group, "Processes", Threads)
     monkeypatch.setattr(group, "Actors", Threads)
-    monkeypatch.setattr(rank, "TCPStore", lambda size: None)
-    monkeypatch.setattr(rank, "distributed", SimpleNamespace(init_process_group=lambda *_, **__: None))
+    monkeypatch.setattr(worker, "TCPStore", lambda size: None)
+    monkeypatch.setattr(worker, "distributed", SimpleNamespace(init_process_group=lambda *_, **__: None))
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)
@@ -140,19 +142,19 @@ def test_beams_and_a_draft_model_give_what_one_process_does(folder, on_threads):
 def test_every_rank_keeps_gemmas_wide_cache(tmp_path, on_threads):
     families.save(tmp_path, "gemma3_text", **FAMILIES["gemma3_text"])
     whole, split = (families.start(tmp_path, dtype="auto", tensor_parallel_size=n)._engine.runner for n in (1, 2))
-    caches = [whole.cache, *(own._cache for own in split._ranks._launcher.ranks)]
-    assert {cache.layers[0].dtype for cache in caches} == {torch.bfloat16}
+    caches = [whole.memory, *(own._cache for own in split._workers._launcher.ranks)]
+    assert {cache.layers[0].memory.array.dtype for cache in caches} == {BFLOAT16}
 
 
 def test_a_caller_needs_no_gpu_for_its_ranks_to_have_them(folder, on_threads, monkeypatch):
-    asked, load_here = [], rank.Worker.load
+    asked, load_here = [], worker.Worker.load
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
     def load_elsewhere(self, args, meeting):
         asked.append(args.device)
         return load_here(self, replace(args, device="cpu"), meeting)
 
-    monkeypatch.setattr(rank.Worker, "load", load_elsewhere)
+    monkeypatch.setattr(worker.Worker, "load", load_elsewhere)
     with load(folder, device="cuda", tensor_parallel_size=2, distributed_executor_backend="ray") as llm:
         assert len(tokens(run(llm, IDS, greedy(2)))) == 2
     assert asked == ["cuda"] * 2
@@ -162,7 +164,7 @@ def test_a_caller_needs_no_gpu_for_its_ranks_to_have_them(folder, on_threads, mo
 def test_a_rank_reads_only_its_rows(tmp_path):
     size, process = 64 << 20, psutil.Process()
     save_file({"w": torch.arange(size // 4, dtype=torch.float32).view(-1, 1024)}, tmp_path / "model.safetensors")
-    checkpoint = Checkpoint(ModelFiles(str(tmp_path), None, None, None), "auto", in_parts=True)
+    checkpoint = Checkpoint(ModelFiles(str(tmp_path), None, None, None), "auto")
 
     def taken():
         return process.io_counters().read_chars + process.memory_info().rss
@@ -196,7 +198,7 @@ def test_two_ranks_equal_the_reference_and_themselves(tmp_path):
         assert list(map(trace, together)) == [trace(run(llm, prompt, forked)) for prompt in prompts]
         whole = run(load(tmp_path, skip_tokenizer_init=True), prompts[0], forked)
         assert [output.token_ids for output in together[0].outputs] == [output.token_ids for output in whole.outputs]
-        assert not any("matrix" in vars(layer.mlp._up) for layer, _ in llm._engine.runner._model.layers)
+        assert not any(layer.mlp._up.is_packed for layer, _ in llm._engine.runner.loaded.model.layers)
         ranks = ranks_of()
     assert callers == {os.getpid()}
     assert_gone(ranks)

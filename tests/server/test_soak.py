@@ -12,7 +12,7 @@ import soak_mix
 
 SABOTEURS = """
 import random
-from spanwise.runner.runner import Runner
+from spanwise.runner.runner import ModelRunner
 from spanwise.cache.block_pool import BlockPool
 
 kept, release = [], BlockPool.release
@@ -25,7 +25,7 @@ def leaking():
     return lambda ids, logits: logits
 
 def crashing():
-    Runner.execute = None
+    ModelRunner.execute = None
     return lambda ids, logits: logits
 
 def holding():

@@ -5,21 +5,16 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
+import numpy as np
 
 from spanwise.kernels.cpu.backend import CpuKernels
-from spanwise.kernels.cpu.program import DTYPE_CODES, INTEGER_CODES, Kernel
+from spanwise.kernels.dtypes import FLOAT32
 from spanwise.kernels.memory import lazy_zeros
 
 TASKS = 256
 FLOATS_A_TASK = 1 << 20  # 1 GiB in all, well past any cache
 MULTIPLY_ADDS_A_TASK = 48 << 20
-CODES = {
-    "float32": DTYPE_CODES[torch.float32],
-    "bfloat16": DTYPE_CODES[torch.bfloat16],
-    "int8": INTEGER_CODES[8],
-    "int4": INTEGER_CODES[4],
-}
+FORMATS = ("float32", "bfloat16", "int8", "int4")
 
 
 class Ceilings(NamedTuple):
@@ -29,13 +24,13 @@ class Ceilings(NamedTuple):
 
 
 def measure_ceilings(kernels: CpuKernels) -> Ceilings:
-    memory = lazy_zeros((TASKS, FLOATS_A_TASK), torch.float32).fill_(1)
-    sums, rates = torch.empty(TASKS, dtype=torch.float32), {}
-    for name, code in CODES.items():
+    (memory := lazy_zeros((TASKS, FLOATS_A_TASK), FLOAT32)).fill(1)
+    call, rates = functools.partial(kernels.call, rows=TASKS, output=np.empty(TASKS, np.float32)), {}
+    for name in FORMATS:
         if name != "bfloat16" or kernels.has_bfloat16_dot:
-            multiply = functools.partial(kernels.call, Kernel.MULTIPLY_ADDS, TASKS, MULTIPLY_ADDS_A_TASK, code, sums)
+            multiply = functools.partial(call, "MultiplyAdds", count=MULTIPLY_ADDS_A_TASK, dtype=name)
             rates[name] = 2 * TASKS * MULTIPLY_ADDS_A_TASK / _best_seconds(multiply)
-    reading = _best_seconds(lambda: kernels.call(Kernel.READ_MEMORY, TASKS, memory, FLOATS_A_TASK, sums))
+    reading = _best_seconds(lambda: call("ReadMemory", input=memory, width=FLOATS_A_TASK))
     return Ceilings(memory.nbytes / reading, rates)
 
 

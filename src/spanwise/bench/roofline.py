@@ -1,17 +1,14 @@
 """The least time that a workload could take on this machine."""
 
-import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
-from unittest.mock import patch
+from typing import NamedTuple
 
-from spanwise.bench.ceilings import CODES, Ceilings
+from spanwise.bench.ceilings import Ceilings
 from spanwise.bench.workloads import Workload
-from spanwise.kernels.cpu.packing import PackedMatrix
-from spanwise.kernels.cpu.program import DTYPE_CODES
-from spanwise.kernels.interface import PAGE, Batch
-from spanwise.kernels.memory import lazy_pages
-from spanwise.loading.capacity import cache_dtype
+from spanwise.cache.capacity import kv_dtype
+from spanwise.cache.specs import PAGE, Recurrent
+from spanwise.kernels.dtypes import FLOAT_TYPES
+from spanwise.layers.linear import Linear, LMHead
 from spanwise.loading.loader import LoadedModel
 from spanwise.options import EngineArgs
 
@@ -35,36 +32,29 @@ class Roofline:
 
     @classmethod
     def of(cls, loaded: LoadedModel, args: EngineArgs, ceilings: Ceilings) -> "Roofline":
-        """Watches one row go through the model, so that it needs to know no family."""
-        kernels, model, shape, dtype = loaded.kernels, loaded.model, loaded.shape, cache_dtype(args, loaded.shape)
-        rates = {CODES[name]: rate for name, rate in ceilings.operations_per_second.items() if not args.exact}
+        """Counts from the weight registry and the layers' declared state, so that it needs to know no family."""
+        shape, dtype, bandwidth = loaded.shape, kv_dtype(args, loaded.shape), ceilings.bytes_per_second
+        rates = {} if args.exact else ceilings.operations_per_second
         float32 = ceilings.operations_per_second["float32"]
 
-        def cost(matrices: list[PackedMatrix]) -> Cost:
-            multiplying = sum(2 * own.outputs * own.depth / rates.get(own.code, float32) for own in matrices)
-            return Cost(sum(own.bytes for own in matrices) / ceilings.bytes_per_second, multiplying)
+        def cost(matrices: list[Linear]) -> Cost:
+            reading = sum(own.use * own.size(own.format) for own in matrices) / bandwidth
+            return Cost(reading, sum(2 * own.use * own.count / rates.get(own.format.name, float32) for own in matrices))
 
-        def watch(name: str) -> Any:
-            return patch.object(kernels, name, wraps=getattr(kernels, name))
-
-        pages = lazy_pages(1, shape.layers, shape.kv_heads, shape.head_dim, dtype, kernels.device)
-        batch = kernels.batch([[int(name == "visible")] for name in Batch._fields])
-        with watch("linear") as plain, watch("grouped_matmul") as chosen, watch("attention") as attention:
-            *_, final = model.states(model.embedding.lookup([0]), batch, list(pages.unbind(1)))
-        with watch("linear") as head:
-            model.head(final)
-        used = [call.args[1] for call in plain.call_args_list]
-        used += [own for call in chosen.call_args_list for own in call.args[1][: call.args[2].numel()]]
-        width = sum(call.args[2].queries * call.args[2].dim for call in attention.call_args_list)
-        reading = math.prod(pages.shape) / PAGE * dtype.itemsize / ceilings.bytes_per_second
-        attended = Cost(reading, 4 * width / rates.get(DTYPE_CODES[dtype], float32))
-        return cls(cost(used), cost([call.args[1] for call in head.call_args_list]), attended)
+        matrices = loaded.registry.matrices
+        tables: list[Linear] = [own for own in matrices if isinstance(own, LMHead)]
+        head = [own for own in tables if own is not loaded.model.embedding] or tables
+        attending = [spec for spec in shape.layer_specs if not isinstance(spec, Recurrent)]
+        reading = sum(spec.block_bytes(PAGE, FLOAT_TYPES[dtype].itemsize) for spec in attending) / PAGE / bandwidth
+        width = sum((shape.num_heads * spec.head_dim or shape.hidden_size) for spec in attending)
+        attended = Cost(reading, 4 * width / rates.get(dtype, float32))
+        return cls(cost([own for own in matrices if own not in tables]), cost(head), attended)
 
     def step(self, rows: int, logits: int, attended: int, held: int) -> float:
         """A pass whose rows attend to `attended` positions between them, of which `held` are distinct."""
         reading = self.layers.reading + self.head.reading + held * self.attended.reading
-        products = rows * self.layers.multiplying + logits * self.head.multiplying
-        return max(reading, products + attended * self.attended.multiplying)
+        matmuls = rows * self.layers.multiplying + logits * self.head.multiplying
+        return max(reading, matmuls + attended * self.attended.multiplying)
 
     def seconds(self, workload: Workload) -> float:
         """With the prompts in one pass, a shared prefix computed once, and then all requests decoding together."""

@@ -56,6 +56,11 @@ class BlockPool:
     def find(self, digest: bytes) -> int | None:
         return self._block_of.get(digest)
 
+    def take(self, digests: list[bytes]) -> list[int]:
+        """Retains the blocks with these digests, all of which are findable."""
+        self.retain(blocks := [self._block_of[digest] for digest in digests])
+        return blocks
+
     def publish(self, block: int, digest: bytes) -> None:
         """Makes a full block findable, unless one with the same content already is."""
         if digest not in self._block_of:

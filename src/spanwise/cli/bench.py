@@ -35,7 +35,11 @@ def run(options: argparse.Namespace) -> None:
     with LLM(**(keywords := engine_options(options))) as llm:
         loaded, args = llm._engine.runner.loaded, EngineArgs(**keywords)
         roofline = None
-        if isinstance(loaded.kernels, CpuKernels) and hasattr(loaded.model, "head") and args.tensor_parallel_size == 1:
+        if (
+            isinstance(loaded.kernels, CpuKernels)
+            and loaded.model.lm_head is not None
+            and args.tensor_parallel_size == 1
+        ):
             ceilings = measure_ceilings(loaded.kernels)
             roofline, rates = Roofline.of(loaded, args, ceilings), ceilings.operations_per_second
             report = {"gigabytes_per_second": ceilings.bytes_per_second / 1e9, "shares": {}}

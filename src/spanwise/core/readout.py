@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol, Self, cast
+from collections.abc import Sequence as Items
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self, cast
 
 from spanwise.core.sequence import Sequence
+from spanwise.core.step import Tap
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from spanwise.kernels.buffer import Buffer
+    from spanwise.kernels.dtypes import Array
+    from spanwise.kernels.interface import Kernels
 
 READS_A_ROW = 16
 """Reading this many positions' hidden states costs about as much as computing one."""
@@ -33,37 +37,51 @@ class Scores(NamedTuple):
     ranks: list[int]
 
 
-class Head(Protocol):
-    """What readouts may ask of the model."""
+class LogitEdit(NamedTuple):
+    """What to do to one row of logits, in the order of these fields."""
 
-    def states(self, reads: list[tuple[Sequence, range]]) -> Tensor:
-        """Final hidden states of computed positions, concatenated."""
+    row: int
+    mask: Array | None = None
+    """A bit for each token, little-endian. A token whose bit is clear is banned."""
+    biases: Items[tuple[Array, Array]] = ()
+    """Pairs of int32 token ids and float32 values to add. Minus infinity bans a token, and only such ids may repeat."""
+    seen: tuple[Array, Array] | None = None
+    """Distinct int32 ids for the repetition penalty, and as float32 how often each was generated."""
+    penalties: tuple[float, float, float] = (1, 0, 0)
+    """Repetition, frequency and presence."""
 
-    def layer_states(self, sequence: Sequence, positions: range, layer: int) -> Tensor:
-        """States of one of `Readout.layers`, for positions that this step computed."""
 
-    def logits(self, states: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """Logits in slices of bounded size. Each is valid until the next."""
+class StepOutput(Protocol):
+    """What a step computed, as readouts see it. It is valid until the next step."""
 
-    def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
-        """See `Kernels.sample`."""
+    @property
+    def kernels(self) -> Kernels[Any]: ...
 
-    def score(self, logits: Tensor, ids: list[list[int]], tops: list[int], normalise: bool = True) -> list[Scores]:
+    def hidden_states(self, reads: list[tuple[Sequence, range]]) -> Buffer:
+        """`[positions, hidden size]`: the final hidden states of computed positions, cached ones included."""
+
+    def tapped(self, tap: Tap, sequence: Sequence, positions: range) -> Buffer:
+        """The activations at one of `Readout.taps`, for positions that this step computed."""
+
+    def logits(self, hidden_states: Buffer) -> Iterator[tuple[slice, Buffer]]:
+        """Logits for a slice of the rows at a time, so that their size is bounded. Each is valid until the next."""
+
+    def score(self, logits: Buffer, ids: list[list[int]], tops: list[int], normalise: bool = True) -> list[Scores]:
         """For each row, scores its `ids` and its `top` likeliest tokens."""
 
 
 class Readout(ABC):
-    """Owns its own state, so nothing is keyed on a batch row."""
+    """A readout owns its state, so nothing is keyed on a batch row."""
 
     stage: ClassVar[int]
     """Kinds of readout run in this order within a step."""
 
-    layers: tuple[int, ...] = ()
-    """Layers that it reads besides the last. The cache does not keep those."""
+    taps: tuple[Tap, ...] = ()
+    """The places that it reads beside the final hidden states. The cache does not keep those."""
 
     @classmethod
     def of(cls, sequence: Sequence) -> Self:
-        """The one of this kind that the sequence is known to have."""
+        """The readout of this kind that the sequence is known to have."""
         return cast(Self, sequence.readout(cls))
 
     def reusable(self, sequence: Sequence) -> int:
@@ -83,15 +101,15 @@ class Readout(ABC):
 
     @abstractmethod
     def fork(self) -> Self:
-        """Its state, for a sequence that goes its own way from here."""
+        """A copy of its state, for a fork of its sequence."""
 
     @classmethod
     @abstractmethod
-    def run(cls, reads: list[tuple[Self, Sequence, range]], head: Head) -> None:
+    def run(cls, reads: list[tuple[Self, Sequence, range]], output: StepOutput) -> None:
         """Serves every due readout of this kind at once."""
 
 
-def run_readouts(sequences: list[Sequence], head: Head) -> None:
+def run_readouts(sequences: list[Sequence], output: StepOutput) -> None:
     kinds = {type(readout) for sequence in sequences for readout in sequence.readouts}
     for kind in sorted(kinds, key=lambda kind: kind.stage):
         reads = [
@@ -102,4 +120,4 @@ def run_readouts(sequences: list[Sequence], head: Head) -> None:
             if type(readout) is kind and (positions := readout.due(sequence))
         ]
         if reads:
-            kind.run(reads, head)
+            kind.run(reads, output)

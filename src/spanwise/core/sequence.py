@@ -1,6 +1,7 @@
 """The unit of scheduling."""
 
 import hashlib
+import itertools
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -12,11 +13,12 @@ if TYPE_CHECKING:
     from spanwise.core.readout import Readout
 
 R = TypeVar("R", bound="Readout")
+_ids = itertools.count()
 
 
 @dataclass(eq=False)
 class Sequence:
-    """Known positions, of which the first `computed` are in the cache. It has no phase or modality."""
+    """Known positions, of which the first `num_computed` are in the cache. It has no phase or modality."""
 
     prompt: Prompt
     readouts: list["Readout"]
@@ -35,15 +37,19 @@ class Sequence:
     """How often the prefix cache had been reset when it arrived. It shares blocks only within its epoch."""
     output_ids: list[int] = field(default_factory=list)
     draft_ids: list[int] = field(default_factory=list)
-    """Tokens that may come next. A step computes those that it has room for, and they count only once confirmed."""
+    """Tokens that may come next. A step computes those that it has room for, and they count only once accepted."""
 
+    id: int = field(default_factory=_ids.__next__)
     num_computed: int = 0
-    blocks: list[int] = field(default_factory=list)
+    num_confirmed: int | None = None
+    """If set, the positions from here on may yet be rewound, as a draft sequence's are."""
+    block_tables: list[Any] = field(default_factory=list)
+    """One for each cache group, or none while it holds no blocks."""
     digests: list[bytes] = field(default_factory=list)
-    first_row: int = 0
-    """Its position i is row `first_row + i` of the step that computes it."""
     num_cached: int | None = None
-    """How many positions the cache supplied when it first ran."""
+    """How many positions the prefix cache supplied when it first ran."""
+    shared_prefix: int = 0
+    """How many leading positions are known to be another sequence's too."""
     overhead: float = 0
     """The seconds that its last token took in its own processors, penalties and grammar."""
     waits_for: Future[Any] | None = None
@@ -62,17 +68,22 @@ class Sequence:
         """Within its group, lower runs first and is preempted last."""
         return self.priority, self.arrival, self.index
 
+    @property
+    def num_settled(self) -> int:
+        """How many computed positions will never be rewound."""
+        return self.num_computed if self.num_confirmed is None else min(self.num_computed, self.num_confirmed)
+
     def cut(self, start: int, stop: int) -> list[Span]:
         generated = self.output_ids[max(start - len(self.prompt), 0) : max(stop - len(self.prompt), 0)]
         return self.prompt.cut(start, stop) + ([Tokens(tuple(generated))] if generated else [])
 
     def positions(self, start: int, stop: int) -> tuple[int, ...]:
-        """Rotary positions."""
+        """The rotary positions of a range of its positions."""
         known, length = self.prompt.positions, len(self.prompt)
         return tuple(known[at] if at < length else known[-1] + at - length for at in range(start, stop))
 
     def digest(self, block: int, block_size: int) -> bytes:
-        """Names a full block by everything up to its end."""
+        """The prefix cache's hash of a full block, which covers everything up to its end."""
         while (done := len(self.digests)) <= block:
             chain = hashlib.sha256(self.digests[-1] if done else self._root())
             for span in self.cut(done * block_size, (done + 1) * block_size):
@@ -98,7 +109,8 @@ class Sequence:
             index=index,
             readouts=[readout.fork() for readout in self.readouts],
             output_ids=list(self.output_ids),
-            blocks=list(self.blocks),
+            id=next(_ids),
+            block_tables=[table.copy() for table in self.block_tables],
             digests=list(self.digests),
             draft_ids=[],
             forks=[],

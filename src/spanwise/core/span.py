@@ -4,11 +4,11 @@ import hashlib
 import struct
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,17 +21,33 @@ if TYPE_CHECKING:
     from spanwise.lora.adapter import Adapter
 
 
-class Span(ABC):
-    """A stretch of positions that the runner can turn into embedding rows."""
+class ModelInputs(Protocol):
+    """Collects a step's input embeddings, in order."""
 
-    segment: int = 0
-    """Which text of a pair it belongs to. Only encoders look, and they cache nothing."""
+    def add_tokens(self, ids: Sequence[int]) -> None: ...
+
+    def add_embeddings(self, rows: "NDArray[np.float32] | Tensor") -> None:
+        """`rows` is `[length, hidden size]`."""
+
+    def add_tile(self, tile: "Tile") -> None:
+        """Runs the model's tower on it, within this step."""
+
+
+class Span(ABC):
+    """Consecutive positions of a prompt that have one kind of input."""
+
+    token_type: int = 0
+    """Which text of a pair it belongs to. Only encoders read it, and they cache nothing."""
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
     def cut(self, start: int, stop: int) -> "Span": ...
+
+    @abstractmethod
+    def add_to(self, inputs: ModelInputs) -> None:
+        """Gives the model its input for each position."""
 
     @abstractmethod
     def identity(self) -> bytes:
@@ -47,25 +63,28 @@ class Span(ABC):
 
     @property
     def advances(self) -> list[bool]:
-        """For each position, whether the next one's rotary position is later. Cache indices always are."""
+        """For each position, whether the next one's rotary position is later. Cache positions always are."""
         return [True] * len(self)
 
     @property
-    def is_ready(self) -> bool:
-        """If not, the runner must first prepare it, over several steps."""
-        return True
+    def awaited_tile(self) -> "Tile | None":
+        """A tile that must be encoded, over several steps, before this span can be computed."""
+        return None
 
 
 @dataclass(frozen=True)
 class Tokens(Span):
     ids: tuple[int, ...]
-    segment: int = 0
+    token_type: int = 0
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def cut(self, start: int, stop: int) -> "Tokens":
-        return Tokens(self.ids[start:stop], self.segment)
+        return Tokens(self.ids[start:stop], self.token_type)
+
+    def add_to(self, inputs: ModelInputs) -> None:
+        inputs.add_tokens(self.ids)
 
     def identity(self) -> bytes:
         return np.array(self.ids, np.int64).tobytes()
@@ -80,13 +99,16 @@ class Vectors(Span):
     """Embedding rows, `[length, hidden size]`."""
 
     rows: NDArray[np.float32]
-    segment: int = 0
+    token_type: int = 0
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def cut(self, start: int, stop: int) -> "Vectors":
-        return Vectors(self.rows[start:stop], self.segment)
+        return Vectors(self.rows[start:stop], self.token_type)
+
+    def add_to(self, inputs: ModelInputs) -> None:
+        inputs.add_embeddings(self.rows)
 
     def identity(self) -> bytes:
         tag = np.int64(-1).tobytes()
@@ -101,82 +123,85 @@ class DeviceVectors(Vectors):
     host: NDArray[np.float32] = field(kw_only=True)
 
     def cut(self, start: int, stop: int) -> "DeviceVectors":
-        return DeviceVectors(self.rows[start:stop], self.segment, host=self.host[start:stop])
+        return DeviceVectors(self.rows[start:stop], self.token_type, host=self.host[start:stop])
 
     def identity(self) -> bytes:
         return Vectors(self.host).identity()
 
 
-@dataclass(frozen=True, eq=False)
-class Media(Span):
-    """Named tensors that the model itself turns into `length` rows."""
-
-    tensors: dict[str, NDArray[np.float32]]
-    length: int
-
-    def __len__(self) -> int:
-        return self.length
-
-    def cut(self, start: int, stop: int) -> "Media":
-        if start > 0 or stop < self.length:
-            raise InvalidInputError("An image cannot be truncated: send a smaller one.", "truncate_prompt_tokens")
-        return self
-
-    def identity(self) -> bytes:
-        content = hashlib.sha256()
-        for name, tensor in sorted(self.tensors.items()):
-            content.update(repr((name, tensor.shape)).encode() + tensor.tobytes())
-        return (np.int64(-2).tobytes() + content.digest()) * self.length
-
-
 @dataclass(eq=False)
 class Tile:
-    """A square of an image. It can give its pixels until a tower has made its rows, and then holds those."""
+    """One input of a vision tower, such as a square of an image. Once encoded, it holds the embeddings instead."""
 
     digest: bytes
-    pixels: Callable[[], NDArray[np.uint8]] | None = None
-    """It may decode the image again, so that a long batch need not keep every image's."""
-    rows: NDArray[np.float32] | None = None
-    pixel_bytes: int = 0
+    load: Callable[[], Mapping[str, NDArray[Any]]] | None = None
+    """Gives the tower's named inputs. It may decode an image again, so that a long batch need not keep every one."""
+    embeddings: NDArray[np.float32] | None = None
+    input_bytes: int = 0
     adapter: "Adapter | None" = None
-    """The one that the tower takes for it."""
+    """The adapter that the tower runs with."""
 
     @classmethod
     def of_pixels(cls, pixels: NDArray[np.uint8], adapter: "Adapter | None" = None) -> "Tile":
-        return cls(hashlib.sha256(b"pixels" + pixels.tobytes()).digest(), lambda: pixels, None, pixels.nbytes, adapter)
+        digest = hashlib.sha256(b"pixels" + pixels.tobytes()).digest()
+        return cls(digest, lambda: {"pixels": pixels}, None, pixels.nbytes, adapter)
 
     @classmethod
-    def of_rows(cls, rows: NDArray[np.float32]) -> "Tile":
-        return cls(hashlib.sha256(b"rows" + rows.tobytes()).digest(), rows=rows)
+    def of_tensors(cls, tensors: Mapping[str, NDArray[np.float32]]) -> "Tile":
+        digest = hashlib.sha256(b"tensors")
+        for name, tensor in sorted(tensors.items()):
+            digest.update(repr((name, tensor.shape)).encode())
+            digest.update(tensor.data)
+        return cls(digest.digest(), lambda: tensors)
+
+    @classmethod
+    def of_embeddings(cls, rows: NDArray[np.float32]) -> "Tile":
+        return cls(hashlib.sha256(b"rows" + rows.tobytes()).digest(), embeddings=rows)
+
+    def inputs(self) -> Mapping[str, NDArray[Any]]:
+        """The tower's inputs, of which there are none once it is encoded."""
+        return {} if self.load is None else self.load()
+
+    def set_embeddings(self, rows: NDArray[np.float32]) -> None:
+        self.embeddings, self.load, self.adapter = rows, None, None
 
 
 @dataclass(frozen=True, eq=False)
-class Picture(Span):
-    """Some of a view's rows."""
+class Encoded(Span):
+    """Some of the rows that a tower makes of a tile."""
 
-    view: Tile
+    tile: Tile
     rows: range
-    shared_position_rows: range
-    """Those whose rotary position the next row shares."""
+    shared_position_rows: range = range(0)
+    """The rows whose rotary position the next row shares."""
+    is_whole: bool = False
+    """If set, it is never cut, and is encoded in the step that computes it. Otherwise its tile is encoded ahead."""
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def cut(self, start: int, stop: int) -> "Picture":
-        return Picture(self.view, self.rows[start:stop], self.shared_position_rows)
+    def cut(self, start: int, stop: int) -> "Encoded":
+        if self.is_whole and (start > 0 or stop < len(self)):
+            raise InvalidInputError("An image cannot be truncated: send a smaller one.", "truncate_prompt_tokens")
+        return Encoded(self.tile, self.rows[start:stop], self.shared_position_rows, self.is_whole)
+
+    def add_to(self, inputs: ModelInputs) -> None:
+        if self.tile.embeddings is None:
+            inputs.add_tile(self.tile)
+        else:
+            inputs.add_embeddings(self.tile.embeddings[self.rows.start : self.rows.stop])
 
     def identity(self) -> bytes:
-        return b"".join(
-            struct.pack("qq?", -3, row, row in self.shared_position_rows) + self.view.digest for row in self.rows
-        )
+        shared, digest = self.shared_position_rows, self.tile.digest
+        return b"".join(struct.pack("qq?", -2, row, row in shared) + digest for row in self.rows)
 
     @property
     def advances(self) -> list[bool]:
         return [row not in self.shared_position_rows for row in self.rows]
 
     @property
-    def is_ready(self) -> bool:
-        return self.view.rows is not None
+    def awaited_tile(self) -> Tile | None:
+        return self.tile if self.tile.embeddings is None and not self.is_whole else None
 
 
 @dataclass(frozen=True)

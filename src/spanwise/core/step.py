@@ -1,21 +1,35 @@
-"""What the scheduler asks of the runner: plain, immutable data."""
+"""What the scheduler asks of the runner. The runner changes none of it, and answers with a `StepOutput`."""
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from spanwise.core.span import Span
+from spanwise.core.span import Span, Tile
 from spanwise.lora.adapter import Adapter
 
+NULL_BLOCK = -1
+"""In a block table, a block that is never written and reads as zeros."""
 
-@dataclass(frozen=True)
-class Run:
-    """Consecutive positions of one sequence, from cache index `start` on."""
 
+class Tap(NamedTuple):
+    """A named place in the forward pass whose activations can be read."""
+
+    name: str
+    """"residual" is the input of a layer or, one past the last layer, the final hidden states."""
+    layer: int
+
+
+class Run(NamedTuple):
+    """Consecutive positions of one sequence, from position `start` on."""
+
+    sequence_id: int
     spans: tuple[Span, ...]
     start: int
     length: int
-    blocks: tuple[int, ...]
+    block_tables: tuple[tuple[Any, ...], ...]
+    """One for each cache group: a block for every `block_size` positions or, for recurrent state, pairs of a number
+    of positions and the block of the state after them."""
     positions: tuple[int, ...]
-    """Rotary positions, which are not always cache indices."""
+    """Rotary positions, which an image's rows may share."""
     adapter: Adapter | None = None
 
 
@@ -26,7 +40,7 @@ class Step:
     runs: tuple[Run, ...]
     copies: tuple[tuple[int, int], ...] = ()
     """Blocks to copy first, in order, as (source, destination)."""
-    layers: tuple[int, ...] = ()
-    """Layers whose hidden states some readout wants, beside the final ones."""
-    preparing: Span | None = None
-    """A span to bring one stage nearer to being ready."""
+    taps: tuple[Tap, ...] = ()
+    """The places that some readout reads, beside the final hidden states."""
+    to_encode: Tile | None = None
+    """A tile to take through the next stage of the vision tower."""

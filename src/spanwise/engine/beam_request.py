@@ -89,7 +89,8 @@ class BeamRequest(GenerationRequest):
             raise ValueError(NO_TOKEN)
         if live and self._can_improve(Beam.of(live[0].sequence), length):
             for beam, source in zip(live, parents, strict=True):  # which may have lost its blocks during a wait
-                beam.sequence.blocks, beam.sequence.num_computed = list(source.blocks), source.num_computed
+                beam.sequence.block_tables = [table.copy() for table in source.block_tables]
+                beam.sequence.num_computed = source.num_computed
             self._live = live
             self.unqueued += [beam.sequence for beam in live]
             self.open.update(self.unqueued)

@@ -1,5 +1,6 @@
 """The step loop: schedule, execute, read out, report."""
 
+import contextlib
 import itertools
 import time
 from collections import defaultdict
@@ -8,26 +9,26 @@ from concurrent import futures
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from spanwise.config import Capacity
 from spanwise.core.errors import InvalidInputError
-from spanwise.core.readout import run_readouts
+from spanwise.core.readout import StepOutput, run_readouts
 from spanwise.core.sequence import Sequence
 from spanwise.engine.input_processor import InputProcessor
-from spanwise.engine.observer import Observer
 from spanwise.engine.request import Request
 from spanwise.engine.scheduler import Scheduler
 from spanwise.engine.speculation.config import SpeculativeConfig
 from spanwise.engine.speculation.draft import DraftModelProposer, load_draft
 from spanwise.engine.speculation.ngram import NgramProposer
 from spanwise.engine.speculation.speculator import Speculator
+from spanwise.engine.stat_logger import StatLogger
 from spanwise.engine.watchdog import Watchdog
+from spanwise.kernels.openmp import loaded_torch
 from spanwise.loading.loader import LoadedModel, load_model
 from spanwise.options import EngineArgs
 from spanwise.outputs import Output
 from spanwise.prompts.parser import TokenizeOptions
-from spanwise.runner.runner import Runner
+from spanwise.runner.runner import ModelRunner
+from spanwise.utils.lazy_imports import torch
 from spanwise.utils.logs import logger
 
 SECONDS_TO_IDLE = 0.005  # when every sequence waits for another thread: new requests wait no longer than this
@@ -36,15 +37,19 @@ SECONDS_TO_IDLE = 0.005  # when every sequence waits for another thread: new req
 class Engine:
     """One thread at a time may drive it. If a call is interrupted or raises, `reset` it."""
 
-    @torch.inference_mode(False)  # or the cache could never be written outside that mode
     def __init__(self, args: EngineArgs) -> None:
+        # Tensors that are made in PyTorch's inference mode could never be written outside it.
+        with torch.inference_mode(False) if loaded_torch() else contextlib.nullcontext():
+            self._load(args)
+
+    def _load(self, args: EngineArgs) -> None:
         speculation = None if args.speculative_config is None else SpeculativeConfig.read(args.speculative_config)
         # The GPUs that are asked for may all be on other machines.
         own = replace(args, device="auto") if args.ranks_are_actors and args.device == "cuda" else args
         model = load_model(own)
         # The draft loads before the cache takes the rest of a GPU.
         draft = _draft(speculation, own, model) if speculation else None
-        self.runner = Runner(model, args, draft)
+        self.runner = ModelRunner(model, args, draft)
         self.capacity = capacity = self.runner.capacity
         try:
             self.speculator = _speculator(speculation, own, model, draft, capacity) if speculation else None
@@ -54,10 +59,10 @@ class Engine:
             self.runner.close()
             raise
         self.requests: dict[str, Request] = {}
-        self.observer = Observer()
+        self.stat_logger = StatLogger()
         self.watchdog = Watchdog(args, model, capacity)
         self._arrivals, self._epoch = itertools.count(), 0
-        size = f"a cache of {self.runner.cache_bytes / 2**30:.2f} GiB ({capacity.blocks * capacity.block_size} tokens)"
+        size = f"a cache of {self.runner.cache_bytes / 2**30:.2f} GiB ({capacity.max_tokens} tokens)"
         cache = size if capacity.blocks else "no cache, as an encoder needs none"
         logger.info(
             "%s on %s kernels, %d threads, with %s", args.model, model.kernels.name, model.kernels.threads, cache
@@ -85,29 +90,31 @@ class Engine:
             return self._step()
 
     def _step(self) -> list[Output]:
-        guessing = [] if self.speculator is None else self.speculator.propose(self.scheduler)
+        drafting = [] if self.speculator is None else self.speculator.propose(self.scheduler)
         step, sequences = self.scheduler.schedule()
-        if not sequences and step.preparing is None:
+        if not sequences and step.to_encode is None:
             awaited = [each.waits_for for each in self.scheduler.queue.first(self.capacity.max_num_seqs)]
             futures.wait(
                 [each for each in awaited if each and not each.done()], SECONDS_TO_IDLE, futures.FIRST_COMPLETED
             )
         self.watchdog.allow(step)
         started = time.time()
-        self.runner.execute(step)
+        computed = self.runner.execute(step)
+        if step.to_encode is not None and computed.encoded is not None:
+            step.to_encode.set_embeddings(computed.encoded)
         for sequence in sequences:
             request = self.requests[sequence.request_id]
             if request.metrics.first_scheduled_time is None:
                 request.metrics.first_scheduled_time = started
-                self.observer.started(request)
-        checked = {sequence: len(sequence.draft_ids) for sequence in guessing if sequence in sequences}
+                self.stat_logger.started(request)
+        checked = {sequence: len(sequence.draft_ids) for sequence in drafting if sequence in sequences}
 
-        # Each confirmed guess is one more computed position, which readouts see as they would in a step of its own.
+        # Each accepted draft token is one more computed position, which readouts see as in a step of its own.
         outputs = []
         while sequences:
-            outputs += self._read_out(sequences)
+            outputs += self._read_out(sequences, computed)
             sequences = [sequence for sequence in sequences if sequence.draft_ids and self._confirm(sequence)]
-        for sequence in guessing:
+        for sequence in drafting:
             self._settle(sequence, checked.get(sequence, 0))
         return outputs
 
@@ -123,12 +130,12 @@ class Engine:
             self.reset()
             raise
 
-    def embed_tokens(self, text_or_ids: Any, add_special_tokens: bool) -> torch.Tensor:
-        """It only reads weights, so any thread may call it."""
+    def embed_tokens(self, text_or_ids: Any, add_special_tokens: bool) -> "torch.Tensor":
+        """`[tokens, hidden size]`. It only reads weights, so any thread may call it."""
         form = {"prompt" if isinstance(text_or_ids, str) else "prompt_token_ids": text_or_ids}
         if not len(prompt := self.input_processor.parser.read(form, TokenizeOptions(add_special_tokens))):
             raise InvalidInputError("There is nothing to embed: pass at least one token.", "text_or_ids")
-        return self.runner.embed(prompt.spans).cpu()
+        return torch.from_numpy(self.runner.loaded.kernels.download(self.runner.embed(prompt.spans)))
 
     def forget_prefixes(self) -> None:
         self._epoch += 1  # or open requests would go on to publish what they built on the forgotten blocks
@@ -154,8 +161,8 @@ class Engine:
         """Ends what the runner started, such as the other ranks' processes."""
         self.runner.close()
 
-    def _read_out(self, sequences: list[Sequence]) -> list[Output]:
-        run_readouts(sequences, self.runner)
+    def _read_out(self, sequences: list[Sequence], computed: StepOutput) -> list[Output]:
+        run_readouts(sequences, computed)
         stepped = defaultdict(list)
         for sequence in sequences:
             request = self.requests[sequence.request_id]
@@ -171,15 +178,15 @@ class Engine:
         is_right = has_token and sequence.output_ids[-1] == sequence.draft_ids[0]
         if is_right:
             del sequence.draft_ids[0]
-            self.scheduler.advance(sequence, 1)
+            self.scheduler.confirm_draft_token(sequence)
         return is_right
 
-    def _settle(self, sequence: Sequence, guessed: int) -> None:
-        accepted, sequence.draft_ids = guessed - len(sequence.draft_ids), []
-        if guessed and self.speculator is not None:
+    def _settle(self, sequence: Sequence, drafted: int) -> None:
+        accepted, sequence.draft_ids = drafted - len(sequence.draft_ids), []
+        if drafted and self.speculator is not None:
             self.scheduler.rewind(sequence, sequence.num_computed)
-            self.speculator.learn(sequence, guessed, accepted)
-            self.observer.speculated(guessed, accepted)
+            self.speculator.learn(sequence, drafted, accepted)
+            self.stat_logger.speculated(drafted, accepted)
 
     def _report(self, request: Request, sequences: list[Sequence]) -> Output | None:
         if failed := next((sequence for sequence in sequences if sequence.finish_reason == "error"), None):
@@ -187,7 +194,7 @@ class Engine:
         generated, previous_time = request.generated, request.metrics.last_token_time
         output = request.update(sequences)
         if request.generated > generated:
-            self.observer.generated(request, request.generated - generated, previous_time)
+            self.stat_logger.generated(request, request.generated - generated, previous_time)
         for fork in request.unqueued:  # first, as they share their parents' blocks
             if fork.finish_reason is None:
                 self.scheduler.add(fork)
@@ -201,12 +208,12 @@ class Engine:
                     self.speculator.forget(sequence)
         if not request.open:
             del self.requests[request.id]
-            self.observer.finished(request)
+            self.stat_logger.finished(request)
         return output
 
 
 def _draft(config: SpeculativeConfig, args: EngineArgs, model: LoadedModel) -> LoadedModel | None:
-    if not hasattr(model.model, "head"):
+    if model.model.lm_head is None:
         raise InvalidInputError(
             f"{args.model} cannot generate text: leave speculative_config out.", "speculative_config"
         )

@@ -1,13 +1,11 @@
 """Checks a prompt and its parameters against the model, and builds the request with its readouts."""
 
-import math
 import random
 import threading
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
-import torch
 
 from spanwise.config import Capacity
 from spanwise.core.errors import InvalidInputError
@@ -40,7 +38,7 @@ REQUEST_BYTES, POSITION_BYTES, LISTED_BYTES = 8 << 10, 32, 128
 
 
 class InputProcessor:
-    """It queues nothing and touches no block, so it may run on any thread, and refusing harms nothing."""
+    """Builds requests. It queues nothing and touches no block, so any thread may use it."""
 
     def __init__(self, args: EngineArgs, model: LoadedModel, capacity: Capacity) -> None:
         shape, tokenizer = model.shape, model.tokenizer
@@ -70,7 +68,7 @@ class InputProcessor:
         packs_logprobs: bool = False,
     ) -> GenerationRequest:
         """`detokenizer` takes the place of the model's own."""
-        if not hasattr(self._model, "head"):
+        if self._model.lm_head is None:
             tasks = ", ".join(self.pooler.tasks)
             raise InvalidInputError(f"{self.parser.model} cannot generate text: use it for pooling ({tasks}).", "model")
         params = SamplingParams(**self.defaults) if params is None else params
@@ -92,7 +90,7 @@ class InputProcessor:
             top = self.top_count("prompt_logprobs", params.prompt_logprobs)
             readouts.append(PromptScorer(top, self.score_cache if reads_cache else None))
         if params.hidden_states is not None:
-            count = self._shape.layers + 1
+            count = self._shape.num_layers + 1
             layers = (checks.integer("hidden_layers", layer, -count, count - 1) for layer in params.hidden_layers or ())
             readouts.append(HiddenStates(params.hidden_states == "all", tuple(layer % count for layer in layers)))
         sequence = self._sequence(request_id, parsed, readouts, priority, reads_cache, options.adapter)
@@ -191,11 +189,10 @@ class InputProcessor:
         from spanwise.readouts.grammars import Guide
 
         guide = Guide(self.grammars(), grammar, ending_ids)
-        # NumPy's, as PyTorch would start a second pool of threads beside the engine's.
-        first = np.zeros(self._shape.vocab_size, np.float32)
-        guide.apply(torch.from_numpy(first))
-        first[bans.banned_after([])] = -math.inf
-        if first[bans.allowed or slice(None)].max() < 0:
+        mask: Any = guide.mask() if bans.mask is None else guide.mask() & bans.mask
+        allowed = np.unpackbits(mask, count=self._shape.vocab_size, bitorder="little")
+        allowed[bans.banned_after([])] = 0
+        if not allowed.any():
             message = "The request's stop ids and bans rule out every token that structured_outputs can start with."
             raise InvalidInputError(f"{message} Relax one.", "structured_outputs")
         return guide

@@ -3,63 +3,73 @@
 from itertools import groupby
 from operator import attrgetter
 
-from spanwise.cache.block_pool import BlockPool
+from spanwise.cache.manager import KVCacheManager
 from spanwise.config import Capacity
 from spanwise.core.sequence import Sequence
-from spanwise.core.span import Span, Tokens
+from spanwise.core.span import Tile, Tokens
 from spanwise.core.step import Run, Step
 from spanwise.engine.fair_queue import FairQueue
 from spanwise.engine.step_plan import StepPlan
 
 # A group keeps the head of the line for prefill until one of its prompts is done, or for this long.
-STEPS_A_TURN, VIEWS_A_TURN = 8, 32
+STEPS_A_TURN, TILES_A_TURN = 8, 32
 
 
 class Scheduler:
-    """Each step narrows the gap between known and computed positions, in the queue's order, under one budget.
+    """Each step narrows the gap between known and computed positions, in the queue's order, under one token budget.
 
-    Chunked prefill, decode, cache hits and resuming are all that one rule. A sequence takes blocks only
-    from those behind it in the queue, and the pool holds a whole context, so the first is never short of them.
+    Chunked prefill, decode, cache hits and resuming are all that one rule. A sequence preempts only those behind it
+    in the queue, and the pool holds a whole context, so the first is never short of blocks.
     """
 
     def __init__(self, capacity: Capacity) -> None:
         self.capacity = capacity
-        self.pool = BlockPool(capacity.blocks)
+        self.cache = KVCacheManager(capacity)
+        self.pool = self.cache.pool
         self.queue = FairQueue()
         self.running: set[Sequence] = set()
-        """Those that hold blocks."""
+        """The sequences that hold blocks."""
         self.preemptions = 0
-        self._preparing: tuple[Sequence, Span] | None = None
+        self._encoding: tuple[Sequence, Tile] | None = None
+        self._to_trim: set[Sequence] = set()
 
     def add(self, sequence: Sequence) -> None:
         """Queues a new sequence, or a fork with its parent's blocks."""
         self.queue.add(sequence)
-        if sequence.blocks:
-            self.pool.retain(sequence.blocks)
+        if sequence.block_tables:
+            self.cache.fork(sequence)
             self.running.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Drops a sequence, if it is queued, and releases its blocks."""
         if self.queue.remove(sequence):
             self._release(sequence)
-        if self._preparing and self._preparing[0] is sequence:
-            self._preparing = None
+        if self._encoding and self._encoding[0] is sequence:
+            self._encoding = None
 
     def schedule(self) -> tuple[Step, list[Sequence]]:
-        """The next step and the sequences in it, whose positions count as computed from now on.
-
-        Their blocks are findable at once: a layer writes all its keys and values before it reads
-        any, so requests that arrive together compute a shared prefix once, even within one step.
-        """
-        if self._preparing and self._preparing[1].is_ready:
-            self.queue.use_turn(self._preparing[0], 1 / VIEWS_A_TURN)
-        self._preparing = None
+        """The next step and the sequences in it, whose positions count as computed from now on."""
+        for sequence in sorted(self._to_trim, key=attrgetter("id")):
+            self.cache.trim(sequence)
+        if self._encoding and self._encoding[1].embeddings is not None:
+            self.queue.use_turn(self._encoding[0], 1 / TILES_A_TURN)
+        self._encoding = None
         plan = StepPlan(self.capacity, self.queue.first(self.capacity.max_num_seqs), self.running)
         for _, equals in groupby(plan.slots, attrgetter("priority")):
             self._schedule_equals(plan, [each for each in equals if each.waits_for is None or each.waits_for.done()])
-        layers = {layer for sequence in plan.starts for readout in sequence.readouts for layer in readout.layers}
-        preparing = self._preparing and self._preparing[1]
-        return Step(self._runs(plan), tuple(plan.copies), tuple(sorted(layers)), preparing), list(plan.starts)
+        self._to_trim = set(plan.starts if self.cache.frees_early else ())
+        taps = {tap for sequence in plan.starts for readout in sequence.readouts for tap in readout.taps}
+        to_encode = self._encoding and self._encoding[1]
+        return Step(self._runs(plan), tuple(plan.copies), tuple(sorted(taps)), to_encode), list(plan.starts)
+
+    def confirm_draft_token(self, sequence: Sequence) -> None:
+        """Counts the next draft token of the last step as computed."""
+        self.cache.advance(sequence, 1)
+
+    def rewind(self, sequence: Sequence, length: int) -> None:
+        """Undoes whatever was computed past its first `length` positions, such as rejected draft tokens."""
+        if not self.cache.rewind(sequence, length):
+            self._release(sequence)
 
     def _schedule_equals(self, plan: StepPlan, sequences: list[Sequence]) -> None:
         """Decoding goes first, so that no prompt stalls a stream, but it leaves prefill a share of the budget."""
@@ -72,14 +82,16 @@ class Scheduler:
         for sequence in sorted(prefilling, key=self.queue.ticket):
             if not self._schedule_prefill(plan, sequence):
                 break
-        # Only now do they enter the step, so a prefill that is ahead of them in the queue could take their blocks.
+        # Only now do they enter the step, so a prefill that is ahead of them in the queue could preempt them.
         for sequence in decoding:
             if (sequence in early and sequence in self.running) or self._admit_decode(plan, sequence, 0):
                 self._enter(plan, sequence, len(sequence) - sequence.num_computed)
 
     def _admit_decode(self, plan: StepPlan, sequence: Sequence, kept: int) -> bool:
         """Pays for its row and reserves its blocks, if that leaves `kept` rows of the budget."""
-        is_admitted = plan.left >= kept + 1 and sequence in self.running and self._reserve(plan, sequence)
+        is_admitted = (
+            plan.left >= kept + 1 and sequence in self.running and self._reserve(plan, sequence, len(sequence))
+        )
         if is_admitted:
             plan.charge_decode(sequence)
         return is_admitted
@@ -88,123 +100,72 @@ class Scheduler:
         """Gives it what is left of the budget, if it is ready and has blocks. False if the step is full."""
         if sequence not in self.running and not plan.may_start(sequence):
             return True
-        if (unready := self._first_unready(sequence)) is not None:
-            self._preparing = self._preparing or (sequence, unready)
+        if (tile := self._awaited_tile(sequence)) is not None:
+            self._encoding = self._encoding or (sequence, tile)
             return True
         # An encoder's prompt cannot be cut, so it waits for a step with room, or has one to itself.
         if plan.left < (1 if sequence.causal or not plan.starts else len(sequence)):
             return False
-        found = self._take_cached_blocks(sequence)
-        if self._reserve(plan, sequence):
+        found = self.cache.take_cached(sequence)
+        length = plan.prefill_length(sequence)
+        if self._reserve(plan, sequence, sequence.num_computed + length):
             if sequence.num_cached is None:
                 sequence.num_cached = sequence.num_computed
-            length, cost = plan.charge_prefill(sequence, found)
+            cost = plan.charge_prefill(sequence, length, found)
             self._enter(plan, sequence, length)
-            is_done = sequence.num_computed == len(sequence)
-            self.queue.use_turn(
-                sequence, 1 if is_done else cost / (STEPS_A_TURN * self.capacity.max_num_batched_tokens)
-            )
+            is_done, turn = sequence.num_computed == len(sequence), STEPS_A_TURN * self.capacity.max_num_batched_tokens
+            self.queue.use_turn(sequence, 1 if is_done else cost / turn)
         return True
 
     def _enter(self, plan: StepPlan, sequence: Sequence, length: int) -> None:
         plan.starts[sequence] = sequence.num_computed
-        self.advance(sequence, length)
-
-    def advance(self, sequence: Sequence, length: int) -> None:
-        """Counts more of its known positions as computed, such as a guess that was confirmed."""
-        start, size = sequence.num_computed, self.capacity.block_size
-        sequence.num_computed += length
-        if self.capacity.prefix_caching:
-            for index in range(start // size, sequence.num_computed // size):
-                self.pool.publish(sequence.blocks[index], sequence.digest(index, size))
-
-    def rewind(self, sequence: Sequence, length: int) -> None:
-        """Undoes whatever was computed past its first `length` positions."""
-        size = self.capacity.block_size
-        del sequence.digests[length // size :]
-        sequence.num_computed = min(sequence.num_computed, length)
-        kept = -(-length // size)
-        self.pool.release(sequence.blocks[kept:])
-        del sequence.blocks[kept:]
-        for block in sequence.blocks[length // size :]:
-            self.pool.withdraw(block)
+        self.cache.advance(sequence, length)
 
     def _runs(self, plan: StepPlan) -> tuple[Run, ...]:
-        runs, rows, spare_rows = [], 0, max(0, int(plan.left))
+        runs, spare_rows = [], max(0, int(plan.left))
         for sequence, start in plan.starts.items():
             spans = sequence.cut(start, sequence.num_computed)
             if sequence.draft_ids:
-                self._fit_guesses(sequence, spare_rows if start < sequence.num_computed == len(sequence) else 0)
+                self._fit_draft_tokens(sequence, spare_rows if start < sequence.num_computed == len(sequence) else 0)
                 spare_rows -= len(sequence.draft_ids)
                 spans += [Tokens(tuple(sequence.draft_ids))] if sequence.draft_ids else []
             if length := sequence.num_computed - start + len(sequence.draft_ids):
-                positions = sequence.positions(start, start + length)
-                runs.append(Run(tuple(spans), start, length, tuple(sequence.blocks), positions, sequence.adapter))
-                sequence.first_row = rows - start
-                rows += length
+                tables, positions = (
+                    self.cache.tables_for_step(sequence, start),
+                    sequence.positions(start, start + length),
+                )
+                runs.append(Run(sequence.id, tuple(spans), start, length, tables, positions, sequence.adapter))
         return tuple(runs)
 
-    def _fit_guesses(self, sequence: Sequence, rows: int) -> None:
-        """Guesses get only the rows and blocks that no known position needs."""
-        size = self.capacity.block_size
-        del sequence.draft_ids[min(rows, (len(sequence.blocks) + self.pool.free) * size - len(sequence)) :]
-        while len(sequence.blocks) * size < len(sequence) + len(sequence.draft_ids):
-            sequence.blocks.append(self.pool.allocate())
+    def _fit_draft_tokens(self, sequence: Sequence, rows: int) -> None:
+        """Draft tokens get only the rows and blocks that no known position needs."""
+        count = 0
+        while count < min(rows, len(sequence.draft_ids)) and self.cache.fits(sequence, len(sequence) + count + 1):
+            count += 1
+            self.cache.reserve(sequence, len(sequence) + count, [])
+        del sequence.draft_ids[count:]
 
-    def _reserve(self, plan: StepPlan, sequence: Sequence) -> bool:
-        """Reserves KV blocks for all its known positions, preempting those behind it. False if they do not fit."""
-        missing = -(-len(sequence) // self.capacity.block_size) - len(sequence.blocks) if sequence.causal else 0
-        while self.pool.free < missing + (self._shared_write(sequence) is not None):
+    def _reserve(self, plan: StepPlan, sequence: Sequence, stop: int) -> bool:
+        """Reserves KV blocks to compute up to `stop`, preempting sequences behind it. False if they do not fit."""
+        while not self.cache.fits(sequence, stop):
             if (victim := plan.victim_for(sequence)) is None:
                 if sequence not in self.running:
                     self._release(sequence)
                 return False
             self._release(victim)
             self.preemptions += 1
-
-        if (index := self._shared_write(sequence)) is not None:
-            shared, sequence.blocks[index] = sequence.blocks[index], self.pool.allocate()
-            plan.copies.append((shared, sequence.blocks[index]))
-            self.pool.release([shared])
-        sequence.blocks.extend(self.pool.allocate() for _ in range(missing))
+        self.cache.reserve(sequence, stop, plan.copies)
         self.running.add(sequence)
         return True
 
-    def _first_unready(self, sequence: Sequence) -> Span | None:
-        """What it needs before it can start. A span that the cache holds need not be ready."""
-        if sequence in self.running or all(span.is_ready for span in sequence.prompt.spans):
+    def _awaited_tile(self, sequence: Sequence) -> Tile | None:
+        """The first tile that must be encoded before it can start. One that the prefix cache covers need not be."""
+        if sequence in self.running or not any(span.awaited_tile for span in sequence.prompt.spans):
             return None
-        uncached = sequence.cut(len(self._cached_blocks(sequence)) * self.capacity.block_size, len(sequence))
-        return next((span for span in uncached if not span.is_ready), None)
-
-    def _cached_blocks(self, sequence: Sequence) -> list[int]:
-        """Those that the prefix cache has, from its first block that is not wholly computed."""
-        blocks, size = list[int](), self.capacity.block_size
-        if self.capacity.prefix_caching and sequence.reads_cache:
-            reusable = min([len(sequence), *(readout.reusable(sequence) for readout in sequence.readouts)])
-            for index in range(sequence.num_computed // size, reusable // size):
-                if (block := self.pool.find(sequence.digest(index, size))) is None:
-                    break
-                blocks.append(block)
-        return blocks
-
-    def _take_cached_blocks(self, sequence: Sequence) -> int:
-        """Gives how many. Some may have come since it started, from a prompt that took turns with it."""
-        if found := self._cached_blocks(sequence):
-            first = sequence.num_computed // self.capacity.block_size
-            places = slice(first, first + len(found))
-            self.pool.retain(found)
-            self.pool.release(sequence.blocks[places])
-            sequence.blocks[places], sequence.num_computed = found, places.stop * self.capacity.block_size
-        return len(found)
-
-    def _shared_write(self, sequence: Sequence) -> int | None:
-        """The place in its table of a block that it is about to write and that a fork also holds."""
-        index, written = divmod(sequence.num_computed, self.capacity.block_size)
-        writes = written and sequence.num_computed < len(sequence)
-        return index if writes and self.pool.holders(sequence.blocks[index]) > 1 else None
+        uncached = sequence.cut(self.cache.cached_length(sequence), len(sequence))
+        return next((tile for span in uncached if (tile := span.awaited_tile)), None)
 
     def _release(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.blocks)
+        self.cache.release(sequence)
         self.running.discard(sequence)
-        sequence.blocks, sequence.num_computed = [], 0
+        self._to_trim.discard(sequence)

@@ -1,4 +1,4 @@
-"""One step in the making: its token budget, and who has a place in it."""
+"""A step while it is being scheduled: its token budget, and the sequences that are in it."""
 
 from spanwise.config import Capacity
 from spanwise.core.sequence import Sequence
@@ -30,29 +30,30 @@ class StepPlan:
         self._first_blocked = len(slots)
 
     def charge_decode(self, sequence: Sequence) -> None:
-        """Never more than a share, so that every group's first sequence has a row in every step."""
+        """Charges at most a share, so that every group's first sequence has a row in every step."""
         cost = 1 + DECODE_ATTENTION * sequence.num_computed / self._break_even + sequence.overhead / SECONDS_A_ROW
         self.left -= max(1, min(cost, self.share)) if self.is_shared else 1
 
-    def charge_prefill(self, sequence: Sequence, blocks_found: int) -> tuple[int, float]:
-        """Gives how many of its positions the step computes, and what it was charged."""
-        gap, row_cost = (
-            len(sequence) - sequence.num_computed,
-            1 + self.is_shared * sequence.num_computed / self._break_even,
-        )
-        length = min(gap, max(1, int(self.left / row_cost))) if sequence.causal else gap
+    def prefill_length(self, sequence: Sequence) -> int:
+        """How many of its positions fit in what is left of the budget."""
+        gap = len(sequence) - sequence.num_computed
+        return min(gap, max(1, int(self.left / self._row_cost(sequence)))) if sequence.causal else gap
+
+    def charge_prefill(self, sequence: Sequence, length: int, blocks_found: int) -> float:
+        """Charges for computing `length` positions, and gives the cost."""
+        gap, row_cost = len(sequence) - sequence.num_computed, self._row_cost(sequence)
         cost = max(1, length) * row_cost + sum(readout.backlog(sequence, length) for readout in sequence.readouts)
         if self.is_shared:
             cost += blocks_found / LOOKUPS_A_ROW + (length == gap) * sequence.overhead / SECONDS_A_ROW
         self.left -= cost
-        return length, cost
+        return cost
 
     def may_start(self, sequence: Sequence) -> bool:
-        """Not if one ahead of it is short of blocks, and would soon take its own."""
+        """False if a sequence ahead of it is short of blocks, and would soon preempt it."""
         return self.slots[sequence] < self._first_blocked
 
     def victim_for(self, sequence: Sequence) -> Sequence | None:
-        """The last in the queue that holds blocks and is not in the step, if that is behind this one."""
+        """The sequence to preempt: the last in the queue that holds blocks and is not in the step, if it is behind."""
         if self._victims is None:
             self._victims = [*self.slots, *sorted(self._running - self.slots.keys(), key=lambda each: each.sort_key)]
         victims, place = self._victims, self.slots[sequence]
@@ -61,3 +62,6 @@ class StepPlan:
                 return victim
         self._first_blocked = min(self._first_blocked, place)
         return None
+
+    def _row_cost(self, sequence: Sequence) -> float:
+        return 1 + self.is_shared * sequence.num_computed / self._break_even

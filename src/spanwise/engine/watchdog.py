@@ -16,11 +16,11 @@ class Watchdog:
     """The engine's thread runs each step inside it, and any thread may ask for its `complaint`."""
 
     def __init__(self, args: EngineArgs, model: LoadedModel, capacity: Capacity) -> None:
-        shape, on_gpu = model.shape, model.kernels.device.type == "cuda" or args.ranks_are_actors
+        shape, on_gpu = model.shape, model.kernels.on_gpu or args.ranks_are_actors
         self._is_fixed, self._break_even = args.step_timeout is not None, capacity.attention_break_even
         self._least = args.step_timeout or (GPU_SECONDS if on_gpu else CPU_SECONDS)
-        speed = GPU_OPERATIONS if model.kernels.device.type == "cuda" else CPU_OPERATIONS
-        self._seconds_a_row = 24 * shape.layers * shape.hidden_size**2 / speed
+        speed = GPU_OPERATIONS if model.kernels.on_gpu else CPU_OPERATIONS
+        self._seconds_a_row = 24 * shape.num_layers * shape.hidden_size**2 / speed
         self._step: tuple[float, float] | None = None
         """When the step in hand began, and how long it may take."""
 
@@ -36,7 +36,7 @@ class Watchdog:
         """Gives the step in hand time for its work."""
         if self._step is not None and not self._is_fixed:
             rows = sum(run.length * (1 + run.start / self._break_even) for run in step.runs)
-            extra = rows * self._seconds_a_row + (step.preparing is not None) * TOWER_SECONDS
+            extra = rows * self._seconds_a_row + (step.to_encode is not None) * TOWER_SECONDS
             self._step = self._step[0], self._least + extra
 
     def __enter__(self) -> None:

@@ -1,20 +1,20 @@
-"""What a kernel set provides. Activations are float32 `[rows, width]` tensors."""
+"""What a back end provides: memory, the kernels that models call, and the kernels that turn logits into tokens."""
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
-import numpy as np
-import torch
-from torch import Tensor
-
-from spanwise.core.readout import Draw
+from spanwise.core.readout import Draw, LogitEdit
+from spanwise.kernels.buffer import Buffer
+from spanwise.kernels.dtypes import Array, DType
 from spanwise.kernels.formats.lazy_tensor import LazyTensor, QuantisedWeight
 
-PAGE = 16
-"""Cache slots that are stored together. A block is a whole number of pages."""
+if TYPE_CHECKING:
+    from torch import Tensor
 
 ACTIVATIONS = ("identity", "silu", "gelu", "gelu_tanh", "relu", "tanh")
 
@@ -22,28 +22,24 @@ Matrix = TypeVar("Matrix")
 
 
 class Batch(NamedTuple):
-    """Where a step's rows belong. All are int32, and all but `pages` have one entry a row."""
+    """The inputs of one forward pass, over a flat ragged batch. A sequence's rows are adjacent and in order."""
 
-    positions: Tensor
-    """For position embeddings."""
-    segments: Tensor
-    """Which text of a pair the row is from."""
-    indices: Tensor
-    """Each row's index in its sequence's cache."""
-    visible: Tensor
-    """How many of its sequence's positions it attends to."""
-    tables: Tensor
-    """Where the row's sequence starts in `pages`. A sequence's rows are adjacent and in order."""
-    adapters: Tensor
-    """Which of the adapters in use the row takes, or -1."""
-    pages: Tensor
+    embeddings: Buffer
+    """`[rows, hidden size]`."""
+    columns: Mapping[str, Buffer]
+    """Named int32 `[rows]` inputs, such as positions."""
+    page_table: Buffer
+    """int32: the page numbers of all the sequences, end to end."""
+
+
+Forward = Callable[[Batch], list[Buffer]]
 
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    queries: int
-    keys: int
-    dim: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
     scale: float
     window: int = 0
     """If set, a row attends only to this many positions, its own included."""
@@ -52,33 +48,249 @@ class AttentionSpec:
 
 
 class HeadNorms(NamedTuple):
-    """RMS norms of each query head and each key head, before rotation."""
+    """RMS norms of each query head and each key head, applied before the rotary embedding."""
 
-    weights: Tensor
-    """`[2, dim]`."""
+    weights: Buffer
+    """`[2, head_dim]`."""
     epsilon: float
 
 
+class PagedKV(NamedTuple):
+    """One attention layer's KV cache, and where a step's rows belong in it."""
+
+    pages: Buffer
+    """`[pages, *page_shape(num_kv_heads, head_dim)]`."""
+    cache_positions: Buffer
+    """Each row's index in its sequence."""
+    context_lens: Buffer
+    """How many of its sequence's positions each row attends to."""
+    page_offsets: Buffer
+    """Where each row's sequence starts in `page_table`."""
+    page_table: Buffer
+
+
+class RecurrentState(NamedTuple):
+    """One recurrent layer's states, and which of them a step reads and writes. It never writes one that it reads."""
+
+    states: Buffer
+    """float32 `[blocks, *shape]`."""
+    read_blocks: Buffer
+    """The state before each row, or -1 for a row that follows the one above it."""
+    write_blocks: Buffer
+    """Where to store the state after each row, or -1."""
+
+
 class LowRank(NamedTuple):
-    """A change of `up @ down` to a matrix."""
+    """A change of `up @ down` to a matrix, in float32. LoRA calls them B and A."""
 
-    down: Tensor
-    up: Tensor
-
-
-Forward = Callable[[Tensor, Batch], list[Tensor]]
+    down: Array
+    up: Array
 
 
-def page_shape(kv_heads: int, head_dim: int) -> tuple[int, int, int]:
-    """One layer's page: for each head, keys as `[dim, PAGE]` and values as `[PAGE, dim]`, `dim` padded."""
-    return kv_heads, 2, PAGE * (head_dim + -head_dim % PAGE)
+class LoRASlots(Protocol):
+    """A fixed number of places for one matmul's LoRA weights. Filling one leaves recorded passes valid."""
+
+    def fits(self, update: Any) -> bool:
+        """Whether a result of `Kernels.pack_lora` can be assigned, or needs slots of a higher rank."""
+
+    def assign(self, slot: int, update: Any | None) -> None: ...
+
+    def __call__(self, x: Buffer, slot_ids: Buffer | int) -> Buffer:
+        """Each row times the update in its slot. An empty slot and -1 give zeros."""
 
 
 class Kernels(ABC, Generic[Matrix]):
     name: str
     threads: int
-    device = torch.device("cpu")
-    """Where its activations live. Tensors passed to it must be there, but for weights to pack."""
+    on_gpu: bool = False
+
+    # Memory
+
+    @abstractmethod
+    def upload(self, values: Array | Tensor) -> Buffer:
+        """A contiguous buffer with these values, which may share their memory."""
+
+    @abstractmethod
+    def download(self, buffer: Buffer) -> Array:
+        """A buffer's values on the host, which may share its memory."""
+
+    @abstractmethod
+    def as_tensor(self, buffer: Buffer) -> Tensor:
+        """A tensor that shares a buffer's memory, for code that computes in PyTorch."""
+
+    @abstractmethod
+    def zeros(self, shape: tuple[int, ...], dtype: DType) -> Buffer:
+        """A large buffer. On a CPU it takes memory only where it is written."""
+
+    @abstractmethod
+    def view(self, memory: Buffer, stride: int, offset: int, shape: tuple[int, ...], dtype: DType) -> Buffer:
+        """`[rows, *shape]`: what starts `offset` bytes into each `stride` of a flat buffer of bytes."""
+
+    @abstractmethod
+    def copy(self, source: Buffer, destination: Buffer) -> None: ...
+
+    @abstractmethod
+    def concat(self, parts: Sequence[Buffer]) -> Buffer:
+        """A copy of the parts' rows, end to end."""
+
+    @abstractmethod
+    def take_rows(self, table: Buffer, rows: Sequence[int] | Array) -> Buffer:
+        """A copy of some rows. Those of a `[pages, slots, width]` table are numbered through its pages."""
+
+    @abstractmethod
+    def put_rows(self, table: Buffer, rows: Sequence[int] | Array, values: Buffer) -> None:
+        """The inverse of `take_rows`."""
+
+    def gpu_bytes(self) -> tuple[int, int]:
+        """The free and the total memory of its GPU."""
+        return 0, 0
+
+    def gpu_bytes_held(self) -> int:
+        """How much of its GPU's memory this process holds."""
+        return 0
+
+    # Weights
+
+    @abstractmethod
+    def quantise(self, weights: Array, bits: int) -> tuple[Array, Array]:
+        """Rounds `[outputs, inputs]` weights, and gives the `values` and `scales` of a `QuantisedWeight`."""
+
+    @abstractmethod
+    def pack(
+        self,
+        weights: list[LazyTensor] | QuantisedWeight,
+        bias: Array | None = None,
+        activation: str = "identity",
+        gated: bool = False,
+    ) -> Matrix:
+        """Joins `[outputs, inputs]` weights of one dtype, and keeps it. A gated matrix's halves are gate and up."""
+
+    @abstractmethod
+    def pack_lora(self, parts: Sequence[LowRank]) -> Any:
+        """Joins one adapter's updates to the parts of a fused matmul. Some may have rank 0."""
+
+    @abstractmethod
+    def lora_slots(self, count: int, in_features: int, out_features: int, updates: Sequence[Any]) -> LoRASlots:
+        """Empty slots, each large enough for any of these results of `pack_lora`."""
+
+    def attention_dtype(self, usual: DType, formats: Collection[str]) -> DType:
+        """The dtype for keys and values beside weights of these formats: the usual one, or one that is faster."""
+        return usual
+
+    # The forward pass
+
+    @abstractmethod
+    def lookup(self, matrix: Matrix, ids: list[int], scale: float = 1) -> Buffer:
+        """Rows of the weights, widened exactly, times `scale`. Any thread may call it."""
+
+    @abstractmethod
+    def linear(
+        self,
+        x: Buffer,
+        matrix: Matrix,
+        residual: Buffer | None = None,
+        out: Buffer | None = None,
+        added: Buffer | None = None,
+    ) -> Buffer:
+        """`activation(x @ weights.T + bias + added)`, or `activation(gate) * up` if gated; plus the residual."""
+
+    @abstractmethod
+    def grouped_matmul(
+        self, x: Buffer, matrices: Sequence[Matrix], choices: Buffer, width: int, split: bool = False
+    ) -> Buffer:
+        """`[rows, top_k * width]`: each row times each of the matrices that it chooses.
+
+        `choices` is int32 `[rows, top_k]`, and a row chooses no matrix twice. With `split`, each choice has its own
+        equal part of the row as input.
+        """
+
+    @abstractmethod
+    def route(self, logits: Buffer, top_k: int, normalise: bool) -> tuple[Buffer, Buffer]:
+        """Each row's best columns (int32, the lower first in a tie) and their softmax, over those if `normalise`."""
+
+    @abstractmethod
+    def moe_combine(self, x: Buffer, routing_weights: Buffer, residual: Buffer | None = None) -> Buffer:
+        """The sum of each row's equal parts, times its `routing_weights`; plus the residual."""
+
+    @abstractmethod
+    def norm(
+        self, x: Buffer, weight: Buffer, bias: Buffer | None, epsilon: float, residual: Buffer | None = None
+    ) -> Buffer:
+        """A layer norm if there is a bias, and an RMS norm if not; plus the residual."""
+
+    @abstractmethod
+    def elementwise(
+        self, x: Buffer, activation: str = "identity", times: Buffer | None = None, plus: Buffer | None = None
+    ) -> Buffer:
+        """`activation(x) * times + plus`, for operands of one shape."""
+
+    @abstractmethod
+    def add_rows(self, x: Buffer, table: Buffer, indices: Buffer) -> Buffer:
+        """`x + table[indices]`."""
+
+    @abstractmethod
+    def rotary_angles(self, positions: Buffer, frequencies: Buffer, scale: float = 1) -> Buffer:
+        """For each row, the cosines and then the sines of position times frequency, times `scale`."""
+
+    @abstractmethod
+    def write_kv(
+        self, qkv: Buffer, angles: Buffer | None, spec: AttentionSpec, kv: PagedKV, norms: HeadNorms | None = None
+    ) -> None:
+        """Normalises and rotates each row's keys, and stores them and its values in the cache.
+
+        With n angles a row, dimension d of a head rotates against d + n / 2, and those from n on stay.
+        """
+
+    @abstractmethod
+    def attend(
+        self, qkv: Buffer, angles: Buffer | None, spec: AttentionSpec, kv: PagedKV, norms: HeadNorms | None = None
+    ) -> Buffer:
+        """`[rows, num_heads * head_dim]`: each row's queries, normalised and rotated, attend over the cache."""
+
+    @abstractmethod
+    def causal_conv(self, x: Buffer, weight: Buffer, bias: Buffer | None, state: RecurrentState) -> Buffer:
+        """A depthwise convolution along each sequence.
+
+        `weight` is `[kernel size, width]`, and a state holds the last `kernel size - 1` inputs. Both are oldest first.
+        """
+
+    def exchange(self, x: Buffer, edit: Callable[[Buffer], None]) -> Buffer:
+        """Lets Python edit an activation in place, in a recorded pass too. Ranks all-reduce through it."""
+        edit(x)
+        return x
+
+    def batch(self, embeddings: Buffer, columns: Mapping[str, Array], page_table: Array) -> Batch:
+        """Puts a step's int32 inputs on the device."""
+        return Batch(embeddings, {name: self.upload(each) for name, each in columns.items()}, self.upload(page_table))
+
+    def compile(self, forward: Forward, width: int, padding: Mapping[str, int], max_rows: int) -> Forward:
+        """A faster equal of `forward`, whose results are valid until it is next called.
+
+        `padding` names the batch's columns, each with its value for a row that belongs to no sequence.
+        """
+        return forward
+
+    # Logits
+
+    @abstractmethod
+    def adjust_logits(self, logits: Buffer, edits: Sequence[LogitEdit]) -> None:
+        """Applies masks, biases and penalties in place. No two edits are of the same row."""
+
+    @abstractmethod
+    def sample(self, logits: Buffer, draws: list[Draw]) -> list[int]:
+        """One token a row, or -1 for a row with NaN or nothing above minus infinity.
+
+        Rows that are not greedy are left divided by the temperature, with filtered tokens at minus infinity.
+        """
+
+    @abstractmethod
+    def score(self, logits: Buffer, ids: Array, top: int, normalise: bool) -> tuple[Array, Array, Array]:
+        """Ids, log-probabilities (or logits) and ranks of each row's int64 `ids`, then of its `top` best.
+
+        Among equal logits, the lower id ranks first.
+        """
+
+    # Threads and precision
 
     def share_threads_with_torch(self) -> None:
         """For a model that does heavy work in PyTorch between kernels, where two thread pools would fight."""
@@ -87,130 +299,6 @@ class Kernels(ABC, Generic[Matrix]):
         """The context in which the calling thread runs a step."""
         return nullcontext()
 
-    @abstractmethod
-    def pack(
-        self,
-        weights: list[LazyTensor] | QuantisedWeight,
-        bias: Tensor | None = None,
-        activation: str = "identity",
-        gated: bool = False,
-    ) -> Matrix:
-        """Joins `[outputs, inputs]` weights of one dtype, keeping it. A gated matrix's halves are gate and up."""
-
-    @abstractmethod
-    def lookup(self, matrix: Matrix, ids: list[int]) -> Tensor:
-        """Rows of the weights, widened exactly. Any thread may call it."""
-
-    @abstractmethod
-    def linear(
-        self,
-        x: Tensor,
-        matrix: Matrix,
-        residual: Tensor | None = None,
-        out: Tensor | None = None,
-        added: Tensor | None = None,
-    ) -> Tensor:
-        """`activation(x @ weights.T + bias + added)`, or `activation(gate) * up` if gated; plus the residual."""
-
-    @abstractmethod
-    def grouped_matmul(
-        self, x: Tensor, matrices: Sequence[Matrix | None], choices: Tensor, width: int, split: bool = False
-    ) -> Tensor:
-        """Products of each row with the matrices that it picks, as `[rows, top_k * width]`.
-
-        `choices` is int32 `[rows, top_k]`, or `[rows]`, and a row picks no matrix twice. With `split`, each pick
-        has its own equal part of the row as input. A matrix may read only the start of its input and
-        fill only the start of `width`, which leaves the rest undefined. None and -1 give zeros.
-        """
-
-    @abstractmethod
-    def route(self, logits: Tensor, top_k: int, normalise: bool) -> tuple[Tensor, Tensor]:
-        """Each row's best columns (int32, the lower first in a tie) and their softmax, over those if `normalise`."""
-
-    @abstractmethod
-    def moe_combine(self, x: Tensor, shares: Tensor, residual: Tensor | None = None) -> Tensor:
-        """The sum of each row's equal parts, times its `shares`; plus the residual."""
-
-    @abstractmethod
-    def norm(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, residual: Tensor | None = None
-    ) -> Tensor:
-        """A layer norm if there is a bias, and an RMS norm if not; plus the residual."""
-
-    @abstractmethod
-    def add_rows(self, x: Tensor, table: Tensor, indices: Tensor) -> Tensor:
-        """`x + table[indices]`."""
-
-    @abstractmethod
-    def rotary_angles(self, positions: Tensor, frequencies: Tensor, scale: float = 1) -> Tensor:
-        """For each row, the cosines and then the sines of position times frequency, times `scale`."""
-
-    @abstractmethod
-    def attention(
-        self,
-        qkv: Tensor,
-        angles: Tensor | None,
-        heads: AttentionSpec,
-        cache: Tensor,
-        batch: Batch,
-        norms: HeadNorms | None = None,
-    ) -> Tensor:
-        """Rotates, writes every row's key and value to `cache`, `[pages, *page_shape]`, then attends.
-
-        With n angles a row, dimension d of a head turns against d + n / 2, and those from n on stay.
-        """
-
-    @abstractmethod
-    def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
-        """One token a row, or -1 for a row with NaN or nothing above minus infinity.
-
-        Rows that are not greedy are left divided by the temperature, with filtered tokens at minus infinity.
-        """
-
-    @abstractmethod
-    def score(self, logits: Tensor, ids: Tensor, top: int, normalise: bool) -> tuple[Tensor, Tensor, Tensor]:
-        """Ids, log-probabilities (or logits) and ranks of each row's `ids`, then of its `top` best.
-
-        Among equal logits, the lower id ranks first.
-        """
-
-    def with_exact_attention(self) -> "Kernels[Matrix]":
+    def with_exact_attention(self) -> Kernels[Matrix]:
         """Kernels whose attention over a float32 cache rounds nothing to fewer bits."""
         return self
-
-    def pack_update(self, parts: Sequence[LowRank]) -> Any:
-        """Joins float32 changes to the parts of a fused product. Some may have rank 0."""
-        down, up = torch.cat([part.down for part in parts]), torch.block_diag(*(part.up for part in parts))
-        return *(self.pack([LazyTensor.of(matrix)]) for matrix in (down, up)), len(down)
-
-    def low_rank(self, x: Tensor, updates: Sequence[Any | None], choices: Tensor | None, width: int) -> Tensor:
-        """The product of each row with the update that it chooses, or else the first. None and -1 give zeros."""
-        downs, ups, ranks = zip(*(update or (None, None, 0) for update in updates), strict=True)
-        if choices is None:
-            return self.linear(self.linear(x, downs[0]), ups[0])
-        return self.grouped_matmul(self.grouped_matmul(x, downs, choices, max(ranks)), ups, choices, width)
-
-    def attention_dtype(self, usual: torch.dtype) -> torch.dtype:
-        """For keys and values, once the model is packed: the usual one, or one that these kernels are faster on."""
-        return usual
-
-    def batch(self, columns: list[list[int]]) -> Batch:
-        return Batch(*(torch.from_numpy(np.array(column, np.int32)) for column in columns))
-
-    def exchange(self, x: Tensor, edit: Callable[[Tensor], None]) -> Tensor:
-        """Lets other code edit an activation in place, in a compiled pass too. Ranks add their sums so."""
-        edit(x)
-        return x
-
-    def take_rows(self, table: Tensor, rows: list[int]) -> Tensor:
-        return table[rows]
-
-    def put_rows(self, table: Tensor, rows: list[int], values: Tensor) -> None:
-        table[rows] = values
-
-    def compile(self, forward: Forward, width: int, max_rows: int) -> Forward:
-        """A faster equal of `forward`, which must compute by kernel calls alone.
-
-        Its results are valid until it is next called.
-        """
-        return forward

@@ -1,46 +1,40 @@
-"""Chooses the device and the kernel set for this machine."""
+"""Chooses the device and the kernel set for this machine. PyTorch is imported only if it may be needed."""
 
+import ctypes
 import os
 from typing import Any
 
-import torch
-
 from spanwise.core.errors import InvalidInputError
+from spanwise.kernels import openmp
 from spanwise.kernels.cpu.backend import CpuKernels
 from spanwise.kernels.cpu.library import runnable_libraries
 from spanwise.kernels.interface import Kernels
-from spanwise.kernels.memory import CPU
-from spanwise.kernels.reference.backend import ReferenceKernels
 from spanwise.utils import checks, machine
 from spanwise.utils.logs import logger
 
-TRITON = "triton"
+TRITON, PORTABLE = "triton", "portable"
 MIN_CAPABILITY = (8, 0)
 
 
-def select_device(device: str = "auto") -> torch.device:
-    """The current GPU if it can be used, unless `device` or SPANWISE_KERNELS asks for the CPU."""
-    if device == "cpu":
-        return CPU
-    if (obstacle := _gpu_obstacle()) is None:
-        return torch.device("cuda", torch.cuda.current_device())
-    if device == "cuda":
+def uses_gpu(device: str = "auto") -> bool:
+    """Whether the current GPU can be used, unless `device` or SPANWISE_KERNELS asks for the CPU."""
+    if device == "cpu" or (device == "auto" and not _may_have_gpu()):
+        return False
+    if (obstacle := _gpu_obstacle()) is not None and device == "cuda":
         raise InvalidInputError(f'device="cuda" cannot be used. {obstacle}, or pass device="cpu".', "device")
-    return CPU
+    return obstacle is None
 
 
 def select_kernels(allow_low_precision: bool, device: str = "auto") -> Kernels[Any]:
-    """The fastest set, or the one that SPANWISE_KERNELS names."""
-    threads = machine.thread_count()
-    if torch.get_num_threads() > threads:  # PyTorch knows nothing of CPU quotas
-        torch.set_num_threads(threads)
-    place, asked = select_device(device), os.environ.get("SPANWISE_KERNELS")
-    if place != CPU or asked == TRITON:
-        return _triton_kernels(place, threads, allow_low_precision)
-    if device == "auto" and not asked and torch.cuda.is_available():
+    """The fastest set, or the one that SPANWISE_KERNELS names. With low precision, matmuls may round their inputs."""
+    threads, on_gpu, asked = machine.thread_count(), uses_gpu(device), os.environ.get("SPANWISE_KERNELS")
+    openmp.limit_torch_threads(threads)
+    if on_gpu or asked == TRITON:
+        return _triton_kernels(on_gpu, threads, allow_low_precision)
+    if device == "auto" and not asked and _may_have_gpu() and openmp.loaded_torch().cuda.is_available():
         logger.warning('There is a GPU, but the CPU is used. %s, or pass device="cpu".', _gpu_obstacle())
     libraries = runnable_libraries()
-    names = [*libraries, ReferenceKernels.name]
+    names = [*libraries, PORTABLE]
     name = checks.choice("SPANWISE_KERNELS on this machine", asked or names[0], names)
     if name in libraries:
         return CpuKernels(libraries[name], threads, allow_low_precision)
@@ -49,21 +43,45 @@ def select_kernels(allow_low_precision: bool, device: str = "auto") -> Kernels[A
             "No native kernels were built for this CPU, so the portable ones run: slower, and not bit-identical "
             "across batches. On Linux with AVX2 or NEON, install a C++ compiler and reinstall Spanwise."
         )
+    from spanwise.kernels.reference.backend import ReferenceKernels
+
     return ReferenceKernels(threads)
 
 
-def _triton_kernels(device: torch.device, threads: int, allow_low_precision: bool) -> Kernels[Any]:
-    if device == CPU and (_triton_obstacle() or not _is_interpreted()):
+def _may_have_gpu() -> bool:
+    """False if that is plain without importing PyTorch, which takes seconds."""
+    if openmp.loaded_torch() is not None:
+        return True
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or os.environ.get("SPANWISE_KERNELS") not in (
+        None,
+        "",
+        TRITON,
+    ):
+        return False
+    try:
+        ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")  # NVIDIA's driver
+    except OSError:
+        return False
+    return True
+
+
+def _triton_kernels(on_gpu: bool, threads: int, allow_low_precision: bool) -> Kernels[Any]:
+    if not on_gpu and (_triton_obstacle() or not _is_interpreted()):
         obstacle = _triton_obstacle() or "On the CPU they run only in Triton's interpreter: set TRITON_INTERPRET=1"
         raise InvalidInputError(f"The triton kernels cannot run. {obstacle}, or unset SPANWISE_KERNELS.", "device")
+    import torch
+
     from spanwise.kernels.triton.backend import TritonKernels
 
     setting = checks.choice("SPANWISE_BATCH_INVARIANT", os.environ.get("SPANWISE_BATCH_INVARIANT") or "1", ("0", "1"))
+    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     return TritonKernels(device, threads, allow_low_precision, invariant=setting == "1")
 
 
 def _gpu_obstacle() -> str | None:
     """Why no GPU can be used, with the remedy."""
+    import torch
+
     if (asked := os.environ.get("SPANWISE_KERNELS") or TRITON) != TRITON:
         return f"SPANWISE_KERNELS is {asked!r}, and only the triton kernels run on a GPU: unset it"
     if not torch.version.cuda:

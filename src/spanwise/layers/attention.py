@@ -1,14 +1,30 @@
-"""Self-attention over the paged cache."""
+"""Self-attention over the paged KV cache."""
 
 from dataclasses import replace
+from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from spanwise.cache.specs import PAGE, Full, KeysAndValues, Window, page_shape
+from spanwise.kernels.buffer import Buffer
+from spanwise.kernels.dtypes import DType
 from spanwise.kernels.formats.lazy_tensor import Index
-from spanwise.kernels.interface import AttentionSpec, Batch, HeadNorms
+from spanwise.kernels.interface import AttentionSpec, HeadNorms, Kernels, PagedKV
 from spanwise.layers.linear import Projection, RowParallelLinear
 from spanwise.layers.weights import Weights
+
+
+def cache_spec(spec: AttentionSpec) -> Full | Window:
+    """The state that a layer with this attention declares."""
+    heads = spec.num_kv_heads, spec.head_dim
+    return Window(*heads, spec.window) if spec.window else Full(*heads)
+
+
+def scratch_pages(count: int, spec: KeysAndValues, dtype: DType, kernels: Kernels[Any]) -> Buffer:
+    """Pages for one layer at a time, for attention that keeps no cache. They are padded as `CacheLayout`'s are."""
+    stride = Full(spec.num_kv_heads | 1, spec.head_dim).block_bytes(PAGE, dtype.itemsize)
+    memory = kernels.zeros((count * stride,), np.dtype(np.uint8))
+    return kernels.view(memory, stride, 0, page_shape(spec.num_kv_heads, spec.head_dim), dtype)
 
 
 class Attention:
@@ -22,29 +38,31 @@ class Attention:
         weights: Weights,
         names: tuple[str, ...],
         width: int,
-        heads: AttentionSpec,
+        spec: AttentionSpec,
         bias: bool,
         output_bias: bool | None = None,
         norms: HeadNorms | None = None,
     ) -> None:
         *inputs, output = names
-        counts = heads.queries, heads.keys, heads.keys
-        sizes = [count * heads.dim for count in counts]
+        counts = spec.num_heads, spec.num_kv_heads, spec.num_kv_heads
+        sizes = [count * spec.head_dim for count in counts]
         rows: list[Index] | None = None
         own_queries = None
         if shard := weights.shard:
-            shares = [shard.share(count, heads.dim) for count in counts]
-            fused = [part[share] for part, share in zip(torch.arange(sum(sizes)).split(sizes), shares, strict=True)]
-            rows, own_queries = [*shares] if len(inputs) == 3 else [torch.cat(fused)], shares[0]
-            heads = replace(heads, queries=heads.queries // shard.size, keys=max(1, heads.keys // shard.size))
+            shares = [shard.share(count, spec.head_dim) for count in counts]
+            parts = np.split(np.arange(sum(sizes)), np.cumsum(sizes[:2]))
+            fused = np.concatenate([part[share] for part, share in zip(parts, shares, strict=True)])
+            rows, own_queries = [*shares] if len(inputs) == 3 else [fused], shares[0]
+            spec = replace(spec, num_heads=counts[0] // shard.size, num_kv_heads=max(1, counts[1] // shard.size))
         outputs = dict(zip(inputs, sizes if len(inputs) == 3 else [sum(sizes)], strict=True))
-        self._kernels, self._heads, self._norms = weights.kernels, heads, norms
+        self._kernels, self._spec, self._norms = weights.kernels, spec, norms
         self._qkv = Projection(weights, width, outputs, bias, rows=rows)
         output_bias = bias if output_bias is None else output_bias
         self._out = RowParallelLinear(weights, output, sizes[0], width, output_bias, own_queries)
 
-    def __call__(
-        self, x: Tensor, angles: Tensor | None, cache: Tensor, batch: Batch, residual: Tensor | None = None
-    ) -> Tensor:
-        mixed = self._kernels.attention(self._qkv(x), angles, self._heads, cache, batch, self._norms)
+    def __call__(self, x: Buffer, angles: Buffer | None, kv: PagedKV, residual: Buffer | None = None) -> Buffer:
+        qkv = self._qkv(x)
+        self._kernels.write_kv(qkv, angles, self._spec, kv, self._norms)
+        mixed = self._kernels.attend(qkv, angles, self._spec, kv, self._norms)
+        del qkv  # so that a recording can reuse its memory
         return self._out(mixed, residual)

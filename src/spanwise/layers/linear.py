@@ -1,19 +1,19 @@
-"""Matrix products and embedding tables."""
+"""Matrix multiplications and embedding tables."""
 
-import functools
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from spanwise.kernels.formats import integers as quantisation
-from spanwise.kernels.formats.lazy_tensor import BLOCK, Index, LazyTensor, QuantisedWeight
-from spanwise.kernels.interface import ACTIVATIONS, Kernels
-from spanwise.layers.lora import LoRADelta
-from spanwise.layers.weights import PendingMatrix, Weights
+from spanwise.kernels.buffer import Buffer
+from spanwise.kernels.formats.format import Format
+from spanwise.kernels.formats.integers import format_for
+from spanwise.kernels.formats.lazy_tensor import Index
+from spanwise.kernels.interface import ACTIVATIONS, LoRASlots
+from spanwise.layers.weights import Weights
 from spanwise.utils import checks
+from spanwise.utils.narrow_floats import to_float32
 
 ACTIVATION_NAMES = {name: name for name in ACTIVATIONS} | {"swish": "silu"}
 ACTIVATION_NAMES |= dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh")
@@ -24,16 +24,18 @@ def activation_of(config: dict[str, Any], key: str, default: str) -> str:
 
 
 class Linear:
-    """One or more of a checkpoint's matrices for the same input, fused into one product, at their stored precision.
+    """One or more of a checkpoint's matrices for the same input, fused into one matmul, at their stored precision.
 
-    `outputs` gives each matrix's name and width. With `gated`, they are a gate and an up projection,
-    and the result is `activation(gate) * up`. For a share, `rows` picks each one's outputs, or `columns` the inputs.
+    `outputs` gives each matrix's name and width. With `gated`, they are a gate and an up projection, and the result
+    is `activation(gate) * up`. For a rank's shard, `rows` picks each one's outputs, or `columns` the inputs.
     """
+
+    takes_lora = False
 
     def __init__(
         self,
         weights: Weights,
-        inputs: int,
+        in_features: int,
         outputs: dict[str, int],
         bias: bool = False,
         activation: str = "identity",
@@ -41,46 +43,57 @@ class Linear:
         rows: list[Index] | None = None,
         columns: slice | None = None,
     ) -> None:
-        parts = [weights.get(f"{name}.weight", width, inputs) for name, width in outputs.items()]
+        parts = [weights.get(f"{name}.weight", width, in_features) for name, width in outputs.items()]
         biases = [weights.get(f"{name}.bias", width) for name, width in outputs.items() if bias]
         if rows is not None:
-            parts, biases = (
-                [whole.rows(own) for whole, own in zip(kind, rows, strict=False)] for kind in (parts, biases)
-            )
+            parts = [whole.rows(own) for whole, own in zip(parts, rows, strict=True)]
+            biases = [whole.rows(own) for whole, own in zip(biases, rows, strict=False)]
         if columns is not None:
             parts = [part.columns(columns) for part in parts]
-        self._kernels = weights.kernels
-        self._prepare(weights, parts)
-        recipe = parts, biases, self._bits(weights.bits), activation, gated
-        self._pack: Callable[[], Any] = functools.partial(_packed, weights.kernels, *recipe)
-        sizes = [(math.prod(part.shape), part.dtype.itemsize, part.bits) for part in parts]
-        size = functools.partial(_size, sizes, self._bits)
-        weights.listed.append(PendingMatrix(size, rows is not None or columns is not None, lambda: self.matrix))
+        self.kernels, self._lora = weights.kernels, weights.lora
+        self.part_shapes, self.is_shard = [part.shape for part in parts], rows is not None or columns is not None
+        self._parts, self._biases, self._activation, self._gated = parts, biases, activation, gated
+        self.count = sum(map(math.prod, self.part_shapes))
+        self.use = weights.use
+        self.format = self.format_at(weights.bits)
+        self.matrix: Any = None
+        """The back end's matrix, once it is packed."""
+        weights.registry.add(self, [part.origin for part in parts])
 
-    @functools.cached_property
-    def matrix(self) -> Any:
-        matrix = self._pack()
-        self._pack = lambda: matrix  # lets go of the checkpoint
-        return matrix
+    def pack(self) -> None:
+        """Reads its weights, and hands them to the back end."""
+        bias = np.concatenate([to_float32(part.read()) for part in self._biases]) if self._biases else None
+        weights = self.format.encode(self._parts, self.kernels)
+        self.matrix = self.kernels.pack(weights, bias, self._activation, self._gated)
+        self._parts = self._biases = []  # lets go of the checkpoint
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-        return self._kernels.linear(x, self.matrix, residual, out)
+    @property
+    def is_packed(self) -> bool:
+        return self.matrix is not None
 
-    def _prepare(self, weights: Weights, parts: list[LazyTensor]) -> None:
-        """For a subclass to see the parts."""
+    def format_at(self, bits: int | None) -> Format:
+        """The format that it would take if the model were quantised to `bits`. Ask before it is packed."""
+        return format_for(self._parts, self._bits(bits))
+
+    def size(self, form: Format) -> int:
+        """Its bytes in that format."""
+        return form.size(self.count)
+
+    def lora_slots(self, count: int, updates: Sequence[Any]) -> LoRASlots:
+        rows, in_features = sum(shape[0] for shape in self.part_shapes), self.part_shapes[0][1]
+        return self.kernels.lora_slots(count, in_features, rows, updates)
+
+    def __call__(self, x: Buffer, residual: Buffer | None = None, out: Buffer | None = None) -> Buffer:
+        return self.kernels.linear(x, self.matrix, residual, out, self._lora.delta(self, x))
 
     def _bits(self, asked: int | None) -> int | None:
         return None
 
 
 class Projection(Linear):
-    """A product inside a layer. It is quantised on request and takes adapters."""
+    """A matmul inside a layer. It is quantised on request and takes adapters."""
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-        return self._kernels.linear(x, self.matrix, residual, out, self._updates(x))
-
-    def _prepare(self, weights: Weights, parts: list[LazyTensor]) -> None:
-        self._updates = LoRADelta(weights.kernels, weights.lora, parts)
+    takes_lora = True
 
     def _bits(self, asked: int | None) -> int | None:
         return asked
@@ -89,73 +102,38 @@ class Projection(Linear):
 class RowParallelLinear(Projection):
     """Ends a branch. Each rank multiplies its `columns`, and the first alone adds the bias and the residual."""
 
-    def __init__(self, weights: Weights, name: str, inputs: int, width: int, bias: bool, columns: slice | None) -> None:
+    def __init__(
+        self, weights: Weights, name: str, in_features: int, width: int, bias: bool, columns: slice | None
+    ) -> None:
         self._shard, self._is_first = weights.shard, weights.shard is None or weights.shard.rank == 0
-        super().__init__(weights, inputs, {name: width}, bias and self._is_first, columns=columns)
+        super().__init__(weights, in_features, {name: width}, bias and self._is_first, columns=columns)
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Buffer, residual: Buffer | None = None, out: Buffer | None = None) -> Buffer:
         x = super().__call__(x, residual if self._is_first else None, out)
-        return x if self._shard is None else self._kernels.exchange(x, self._shard.all_reduce)
+        return x if self._shard is None else self.kernels.exchange(x, self._shard.all_reduce)
 
 
-class OutputLayer(Linear):
+class LMHead(Linear):
     """From hidden states to logits. Quantised, it keeps 8 bits: 4 cost more here than anywhere else."""
 
-    def __init__(self, weights: Weights, name: str, count: int, width: int, bias: bool = False) -> None:
-        super().__init__(weights, width, {name: count}, bias)
+    def __init__(self, weights: Weights, name: str, vocab_size: int, width: int, bias: bool = False) -> None:
+        super().__init__(weights, width, {name: vocab_size}, bias)
 
     def _bits(self, asked: int | None) -> int | None:
         return asked and 8
 
 
-class Embedding(OutputLayer):
-    """A table of rows, times `scale`. One that is `tied` is also the output layer, and is otherwise not quantised."""
+class Embedding(LMHead):
+    """A table of rows, times `scale`. One that is `tied` is also the LM head, and is otherwise not quantised."""
 
     def __init__(
-        self, weights: Weights, name: str, count: int, width: int, tied: bool = False, scale: float = 1
+        self, weights: Weights, name: str, vocab_size: int, width: int, tied: bool = False, scale: float = 1
     ) -> None:
         self._tied, self._scale = tied, scale
-        super().__init__(weights, name, count, width)
+        super().__init__(weights, name, vocab_size, width)
 
-    def lookup(self, ids: list[int]) -> Tensor:
-        rows = self._kernels.lookup(self.matrix, ids)
-        return rows if self._scale == 1 else rows * self._scale
+    def lookup(self, ids: list[int]) -> Buffer:
+        return self.kernels.lookup(self.matrix, ids, self._scale)
 
     def _bits(self, asked: int | None) -> int | None:
         return super()._bits(asked) if self._tied else None
-
-
-def _packed(
-    kernels: Kernels[Any],
-    parts: list[LazyTensor],
-    biases: list[LazyTensor],
-    bits: int | None,
-    activation: str,
-    gated: bool,
-) -> Any:
-    weights: list[LazyTensor] | QuantisedWeight
-    if all(part.integers for part in parts):
-        weights = quantisation.unchanged([part.integers() for part in parts if part.integers])
-    elif bits:
-        weights = quantisation.rounded(parts, bits)
-    else:
-        dtype = functools.reduce(torch.promote_types, (part.dtype for part in parts))
-        weights = [_widened(part, dtype) for part in parts]
-    return kernels.pack(
-        weights, torch.cat([bias.read().float() for bias in biases]) if biases else None, activation, gated
-    )
-
-
-def _size(
-    parts: list[tuple[int, int, int | None]], bits_for: Callable[[int | None], int | None], asked: int | None
-) -> int:
-    """It follows `_packed`. A block has a float16 scale, and a checkpoint's own may have a zero too."""
-    counts, itemsizes, stored_bits = zip(*parts, strict=True)
-    if all(stored_bits):
-        return int(sum(counts) * (max(stored_bits) / 8 + 4 / BLOCK))
-    bits = bits_for(asked)
-    return int(sum(counts) * (bits / 8 + 2 / BLOCK if bits else max(itemsizes)))
-
-
-def _widened(part: LazyTensor, dtype: torch.dtype) -> LazyTensor:
-    return LazyTensor(part.shape, dtype, lambda: part.read().to(dtype))

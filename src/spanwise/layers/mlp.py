@@ -1,7 +1,6 @@
 """Feed-forward branches, plain and as a mixture of experts. A rank holds its share of the inner width."""
 
-from torch import Tensor
-
+from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.formats.lazy_tensor import Index
 from spanwise.layers.linear import Linear, Projection, RowParallelLinear
 from spanwise.layers.weights import Weights
@@ -17,7 +16,7 @@ class Mlp:
         self._up = _widening(Projection, weights, names[:-1], width, inner, activation, bias)
         self._down = RowParallelLinear(weights, names[-1], inner, width, bias, share)
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Buffer, residual: Buffer | None = None) -> Buffer:
         return self._down(self._up(x), residual)
 
 
@@ -29,7 +28,7 @@ class _ExpertProjection(Linear):
 class Experts:
     """Each row goes through its `top_k` best experts. They are weighted by the router's softmax.
 
-    With `normalise`, that is taken over those picked. `names` are as in `Mlp`, under each of `experts`.
+    With `normalise`, that is taken over those chosen. `names` are as in `Mlp`, under each of `experts`.
     """
 
     def __init__(
@@ -50,12 +49,12 @@ class Experts:
         self._ups = [_widening(_ExpertProjection, own, names[:-1], width, inner, activation, False) for own in experts]
         self._downs = [_ExpertProjection(own, inner, {names[-1]: width}, columns=share) for own in experts]
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Buffer, residual: Buffer | None = None) -> Buffer:
         kernels, shard = self._kernels, self._shard
-        choices, shares = kernels.route(self._router(x), self._picks, self._normalise)
+        choices, routing_weights = kernels.route(self._router(x), self._picks, self._normalise)
         x = kernels.grouped_matmul(x, [up.matrix for up in self._ups], choices, self._inner)
         x = kernels.grouped_matmul(x, [down.matrix for down in self._downs], choices, self._width, split=True)
-        x = kernels.moe_combine(x, shares, None if shard and shard.rank else residual)
+        x = kernels.moe_combine(x, routing_weights, None if shard and shard.rank else residual)
         return x if shard is None else kernels.exchange(x, shard.all_reduce)
 
 

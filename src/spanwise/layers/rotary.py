@@ -5,11 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from spanwise.config import section
 from spanwise.core.errors import unsupported
+from spanwise.kernels.buffer import Buffer
+from spanwise.kernels.dtypes import Array
 from spanwise.kernels.interface import Kernels
 from spanwise.utils import checks
 
@@ -23,10 +24,11 @@ UNDERSTOOD = {
 
 @dataclass(frozen=True, eq=False)
 class RotaryConfig:
-    frequencies: Tensor
+    frequencies: Array
+    """float32 `[rotary_dim / 2]`."""
     positions: int
     scale: float = 1
-    """Of the cosines and sines."""
+    """The factor on the cosines and sines."""
     default_positions: int | None = None
     """For a scaling that depends on the length, the context within which it changes nothing."""
 
@@ -44,9 +46,9 @@ class RotaryConfig:
 class Rotary:
     def __init__(self, kernels: Kernels[Any], config: RotaryConfig) -> None:
         self._kernels, self._scale = kernels, config.scale
-        self._frequencies = config.frequencies.to(kernels.device)
+        self._frequencies = kernels.upload(config.frequencies)
 
-    def __call__(self, positions: Tensor) -> Tensor:
+    def __call__(self, positions: Buffer) -> Buffer:
         return self._kernels.rotary_angles(positions, self._frequencies, self._scale)
 
 
@@ -71,14 +73,17 @@ class _Settings(dict[str, Any]):
         return checks.number(name, self.get(name, default), 0, 1e30, above_low=True)
 
 
-def _frequencies(base: float, dim: int) -> Tensor:
-    return 1 / torch.pow(base, torch.arange(0, dim, 2, dtype=torch.float32) / dim)
+def _frequencies(base: float, dim: int) -> Array:
+    """Rounded to float32 at each stage, as they were in training."""
+    exponents = np.arange(0, dim, 2, dtype=np.float32) / dim
+    return 1 / (float(np.float32(base)) ** exponents.astype(np.float64)).astype(np.float32)
 
 
-def _slowed(plain: RotaryConfig, factor: float, kept: Tensor) -> Tensor:
-    """Waves that turn often within the trained context are kept, slow ones are stretched."""
-    kept = kept.clamp(0, 1)
-    return plain.frequencies * kept + plain.frequencies / factor * (1 - kept)
+def _slowed(plain: RotaryConfig, factor: float, kept: Array) -> Array:
+    """Keeps the frequencies that complete many turns within the trained context, and divides the slow ones."""
+    kept = kept.clip(0, 1)
+    frequencies: Array = plain.frequencies * kept + plain.frequencies / factor * (1 - kept)
+    return frequencies
 
 
 def _linear(plain: RotaryConfig, settings: _Settings) -> RotaryConfig:
@@ -109,7 +114,7 @@ def _yarn(plain: RotaryConfig, settings: _Settings) -> RotaryConfig:
     if settings.get("mscale") and settings.get("mscale_all_dim"):
         scale = sharpening(settings.positive("mscale")) / sharpening(settings.positive("mscale_all_dim"))
     return RotaryConfig(
-        _slowed(plain, factor, 1 - (torch.arange(count, dtype=torch.float32) - fast) / (slow - fast or 1e-3)),
+        _slowed(plain, factor, 1 - (np.arange(count, dtype=np.float32) - fast) / (slow - fast or 1e-3)),
         max(plain.positions, int(settings.trained * factor)),
         settings.positive("attention_factor", scale),
     )
@@ -125,7 +130,7 @@ def _longrope(plain: RotaryConfig, settings: _Settings) -> RotaryConfig:
         raise checks.invalid(name, f"a list of {len(plain.frequencies)} numbers", factors)
     stretch = max(1, settings.positive("factor", plain.positions / settings.trained))
     return RotaryConfig(
-        plain.frequencies / torch.tensor(factors, dtype=torch.float32),
+        plain.frequencies / np.array(factors, np.float32),
         plain.positions,
         settings.positive("attention_factor", math.sqrt(1 + math.log(stretch, max(2, settings.trained)))),
         min(settings.trained, plain.positions),

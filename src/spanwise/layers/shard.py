@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from torch import Tensor
+from spanwise.kernels.buffer import Buffer
 
 
 @dataclass(frozen=True)
 class Shard:
     rank: int
     size: int
-    all_reduce: Callable[[Tensor], None]
+    all_reduce: Callable[[Buffer], None]
     """Replaces each rank's partial sums with their total."""
 
     def share(self, count: int, unit: int = 1) -> slice:

@@ -1,30 +1,23 @@
 """How layers get their weights."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
-import torch
-from torch import Tensor
-
+from spanwise.kernels.buffer import Buffer
+from spanwise.kernels.dtypes import Array
 from spanwise.kernels.formats.lazy_tensor import LazyTensor, Origin
 from spanwise.kernels.interface import Kernels
 from spanwise.layers.lora import LoRAContext
 from spanwise.layers.shard import Shard
+from spanwise.layers.weight_registry import WeightRegistry
+from spanwise.utils.narrow_floats import to_float32
 
 
 class Source(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
     def find(self, name: str, shape: tuple[int, ...]) -> LazyTensor:
-        """Fails unless there is a tensor of this name and shape."""
-
-
-class PendingMatrix(NamedTuple):
-    size: Callable[[int | None], int]
-    """Its bytes, if the model's `bits` were these."""
-    is_shard: bool
-    pack: Callable[[], object]
+        """Raises unless there is a tensor of this name and shape."""
 
 
 @dataclass(frozen=True)
@@ -36,35 +29,39 @@ class Weights:
     prefix: str = ""
     bits: int | None = None
     """8 or 4, to round the layers' matrices to integers."""
-    lora: LoRAContext = field(default_factory=LoRAContext)
     shard: Shard | None = None
-    listed: list[PendingMatrix] = field(default_factory=list)
-    """The model's matrices. None is read until it is packed, so the loader can first see whether they fit."""
+    use: float = 1
+    """The share of a text's positions that go through these weights: less for an expert, and none for a tower."""
+    registry: WeightRegistry = field(default_factory=WeightRegistry)
+    lora: LoRAContext = field(default_factory=LoRAContext)
 
     def seen_through(self, source: Source) -> "Weights":
         """For a family that presents its tensors under another's names."""
         return replace(self, source=source, prefix="")
 
-    def unsplit(self) -> "Weights":
-        """For a part that ranks do not share, such as a vision tower."""
-        return replace(self, shard=None)
+    def for_tower(self) -> "Weights":
+        """A vision tower is not split among tensor-parallel ranks."""
+        return replace(self, shard=None, use=0)
 
     def under(self, name: str) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def get(self, name: str, *shape: int) -> LazyTensor:
-        stored = self.source.find(self.prefix + name, shape)
-        return stored if stored.origin else replace(stored, origin=Origin(self.prefix + name, shape))
+        tensor = self.source.find(self.prefix + name, shape)
+        return tensor if tensor.origin else replace(tensor, origin=Origin(self.prefix + name, shape))
 
-    def floats(self, name: str, *shape: int) -> Tensor:
-        """A small tensor, widened, on the kernels' device."""
-        tensor = self.get(name, *shape).read()
-        return tensor.to(self.kernels.device, torch.float32, copy=True, memory_format=torch.contiguous_format)
+    def floats(self, name: str, *shape: int) -> Array:
+        """A float32 copy of a small tensor, on the host."""
+        return to_float32(self.get(name, *shape).read())
+
+    def buffer(self, name: str, *shape: int) -> Buffer:
+        """The same, on the kernels' device."""
+        return self.kernels.upload(self.floats(name, *shape))
 
     def has(self, name: str) -> bool:
         return self.prefix + name in self.source
 
-    def holding(self, name: str, *places: str) -> "Weights":
-        """The first of these prefixes that has the tensor, or else the first. "" is this one."""
-        options = [self.under(place) if place else self for place in places]
+    def holding(self, name: str, *prefixes: str) -> "Weights":
+        """The first of these prefixes under which the tensor is found, or else the first. "" is this one."""
+        options = [self.under(prefix) if prefix else self for prefix in prefixes]
         return next((option for option in options if option.has(name)), options[0])

@@ -5,23 +5,22 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import torch
-
+from spanwise.cache.capacity import context_length
 from spanwise.config import ModelShape
 from spanwise.core.errors import CheckpointError, InvalidInputError
+from spanwise.kernels.dtypes import FLOAT_TYPES, name_of
 from spanwise.kernels.interface import Kernels
-from spanwise.kernels.memory import gpu_bytes_held
 from spanwise.kernels.selection import select_kernels
 from spanwise.layers.lora import LoRAContext
 from spanwise.layers.shard import Shard
+from spanwise.layers.weight_registry import WeightRegistry
 from spanwise.layers.weights import Weights
-from spanwise.loading.capacity import context_length
 from spanwise.loading.checkpoint import Checkpoint, DummyCheckpoint
+from spanwise.loading.gptq_awq import QuantisedCheckpoint, Scheme
 from spanwise.loading.hub import TOKENIZER_FILES, VOCABULARY_FILES, ModelFiles
+from spanwise.loading.packing import pack_all
 from spanwise.loading.peft import AdapterStore
 from spanwise.loading.pooler import Pooler, build_pooler
-from spanwise.loading.quantised import QuantisedCheckpoint, Scheme
-from spanwise.loading.registry import pack_all
 from spanwise.loading.sentence_transformers import SentenceModules
 from spanwise.loading.sharding import check_split
 from spanwise.models.model import Model
@@ -56,6 +55,7 @@ class LoadedModel:
     kernels: Kernels[Any]
     tokenizer: Tokenizer | None
     generation: GenerationConfig
+    registry: WeightRegistry
     lora: LoRAContext
     adapters: AdapterStore
     gpu_bytes: int
@@ -63,12 +63,12 @@ class LoadedModel:
 
 
 def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
-    """Everything that can be refused cheaply is checked before the weights are fetched.
+    """Loads a model. Everything that can be refused cheaply is checked before the weights are fetched.
 
     Under tensor parallelism, a rank gives its `shard` and holds only that, and the caller holds the rest.
     """
     kernels = select_kernels(allow_low_precision=not args.exact, device=args.device)
-    held_before = gpu_bytes_held(kernels.device)
+    held_before = kernels.gpu_bytes_held()
     files = ModelFiles(args.model, args.revision, args.download_dir, args.hf_token)
     folder = files.fetch([*CONFIG_FILES, *SentenceModules.FILES])
     config = _read_config(folder, args)
@@ -92,23 +92,27 @@ def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
     def weights(subfolder: str = "") -> Weights:
         if args.load_format == "dummy":
             return Weights(kernels, DummyCheckpoint(config), bits=scheme.bits[0] if scheme else args.bits)
-        checkpoint = Checkpoint(files, args.load_format, subfolder, in_parts=shard is not None)
+        checkpoint = Checkpoint(files, args.load_format, subfolder)
         return Weights(kernels, QuantisedCheckpoint(checkpoint, scheme) if scheme else checkpoint, bits=args.bits)
 
     root = weights()
     if args.tensor_parallel_size > 1:  # the caller lists a rank's matrices, to know its adapters' shapes
         root = replace(root, shard=shard or Shard(0, args.tensor_parallel_size, lambda sums: None))
     model = family(config, root)
-    own = [matrix for matrix in root.listed if matrix.is_shard == (shard is not None)]
-    shares_memory = shard is None and kernels.device.type == "cpu" and not args.ranks_are_actors
-    others = [matrix for matrix in root.listed if matrix.is_shard] * args.tensor_parallel_size if shares_memory else []
-    pack_all(args.model, own, root.bits, kernels.device, others, may_quantise=scheme is None)
-    if kernels.attention_dtype(torch.float16) == torch.bfloat16:
-        shape = replace(shape, wide_cache=True)
+    registry = root.registry
+    own = [matrix for matrix in registry.matrices if matrix.is_shard == (shard is not None)]
+    shares_memory = shard is None and not kernels.on_gpu and not args.ranks_are_actors
+    others = [matrix for matrix in registry.matrices if matrix.is_shard and shares_memory] * args.tensor_parallel_size
+    pack_all(args.model, own, root.bits, kernels, others, may_quantise=scheme is None)
+    while registry.after_packing:
+        registry.after_packing.pop(0)()
+    dtype = kernels.attention_dtype(FLOAT_TYPES[shape.kv_dtype], registry.formats)
+    shape = replace(model.loaded_shape(shape), kv_dtype=name_of(dtype))
     pooler = build_pooler(model, shape, config, args, modules, weights)
-    adapters = AdapterStore(args, shape, root.lora)
-    taken = max(0, gpu_bytes_held(kernels.device) - held_before)
-    return LoadedModel(model, config, pooler, shape, kernels, tokenizer, generation, root.lora, adapters, taken)
+    adapters, taken = AdapterStore(args, shape, registry), max(0, kernels.gpu_bytes_held() - held_before)
+    return LoadedModel(
+        model, config, pooler, shape, kernels, tokenizer, generation, registry, root.lora, adapters, taken
+    )
 
 
 def _check_quantization(args: EngineArgs, scheme: Scheme | None) -> None:

@@ -9,14 +9,15 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 from cachetools import LRUCache
-from torch import Tensor
 
 from spanwise.config import ModelShape
 from spanwise.core.errors import CheckpointError, InvalidInputError, unsupported
 from spanwise.core.span import Vectors
+from spanwise.kernels.dtypes import FLOAT_TYPES, Array, name_of
 from spanwise.kernels.interface import LowRank
-from spanwise.layers.lora import LoRAContext
+from spanwise.layers.weight_registry import WeightRegistry
 from spanwise.loading.checkpoint import open_tensors
 from spanwise.loading.hub import ModelFiles
 from spanwise.lora.adapter import Adapter
@@ -24,6 +25,7 @@ from spanwise.lora.request import LoRARequest
 from spanwise.options import EngineArgs
 from spanwise.utils import checks
 from spanwise.utils.files import read_json
+from spanwise.utils.narrow_floats import to_float32
 
 T = TypeVar("T")
 
@@ -50,8 +52,9 @@ KEEPS_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 
 
 class AdapterStore:
-    def __init__(self, args: EngineArgs, shape: ModelShape, lora: LoRAContext) -> None:
-        self._args, self._width, self._targets, self._unused = args, shape.hidden_size, lora.targets, lora.unused
+    def __init__(self, args: EngineArgs, shape: ModelShape, registry: WeightRegistry) -> None:
+        self._args, self._width = args, shape.hidden_size
+        self._targets, self._unused = registry.lora_targets(), registry.unused
         self._lock = threading.Lock()
         self._reading = threading.Lock()
         """Held for a download or a read, which the adapters in memory must not wait for."""
@@ -101,26 +104,29 @@ class AdapterStore:
     def _read(self, config_path: Path, weights_path: Path) -> Adapter:
         config = read_json(config_path)
         kind = checks.choice("peft_type", config.get("peft_type", "LORA"), ("LORA", "PROMPT_TUNING"))
-        tensors = {name: read().float().clone() for name, _, _, read in open_tensors(weights_path)}
-        for name, tensor in tensors.items():
-            if not tensor.isfinite().all():
+        tensors = {}
+        for name, saved in open_tensors(weights_path).items():
+            if saved.dtype.names and saved.dtype not in FLOAT_TYPES.values():
+                raise CheckpointError(f"{name} is {name_of(saved.dtype)}: save it in 16 or 32 bits.")
+            tensors[name] = to_float32(saved.read())
+            if not np.isfinite(tensors[name]).all():
                 raise CheckpointError(f"{name} holds NaN or infinity: train or save it again.")
         if kind == "PROMPT_TUNING":
             return Adapter(b"", soft_prompt=self._soft_prompt(tensors))  # its rows are in the prompt's own digests
         updates, content = self._updates(config, tensors), hashlib.sha256()
         for name, (down, up) in sorted(updates.items()):
-            content.update(repr((name, len(down))).encode() + down.numpy().tobytes() + up.numpy().tobytes())
+            content.update(repr((name, len(down))).encode() + down.tobytes() + up.tobytes())
         return Adapter(content.digest(), updates)
 
-    def _soft_prompt(self, tensors: dict[str, Tensor]) -> Vectors:
+    def _soft_prompt(self, tensors: dict[str, Array]) -> Vectors:
         rows = tensors.pop("prompt_embeddings", None)
         if tensors:
             raise unsupported(f"The tensor {min(tensors)}", "merge it into the checkpoint")
         if rows is None or rows.shape[1:] != (self._width,) or not len(rows):
             raise CheckpointError(f"It is for another model: prompt_embeddings must be [tokens, {self._width}].")
-        return Vectors(rows.numpy())
+        return Vectors(rows)
 
-    def _updates(self, config: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, LowRank]:
+    def _updates(self, config: dict[str, Any], tensors: dict[str, Array]) -> dict[str, LowRank]:
         remedy = "merge the adapter into the checkpoint"
         if unknown := sorted(name for name, value in config.items() if value and name not in UNDERSTOOD):
             raise unsupported(unknown[0], remedy)

@@ -2,19 +2,19 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from typing import Any, cast
 
 from spanwise.config import ModelShape
 from spanwise.core.errors import CheckpointError, InvalidInputError
 from spanwise.layers.weights import Weights
 from spanwise.loading.sentence_transformers import SentenceModules
-from spanwise.models.model import Classifier, Model
+from spanwise.models.model import Classifier, Model, Segmenter
 from spanwise.options import EngineArgs
 from spanwise.pooling_params import POOLING_TYPES, PoolerConfig, PoolingParams
-from spanwise.readouts.pooling import MapDrawing, Pooling, Recipe, TensorReadout
+from spanwise.readouts.pooling import Pooling, Recipe, Segmentation, TensorReadout
 from spanwise.utils import checks
 
-MAP_TASKS = ("plugin", "token_classify")
+SEGMENTATION_TASKS = ("plugin", "token_classify")
 BY_PROBLEM = {
     "regression": "identity",
     "single_label_classification": "softmax",
@@ -35,7 +35,7 @@ class Pooler:
 
     @property
     def tasks(self) -> list[str]:
-        return list(self.recipes or MAP_TASKS)
+        return list(self.recipes or SEGMENTATION_TASKS)
 
     def readout(self, params: PoolingParams) -> TensorReadout:
         if (task := params.task or self.default_task) not in self.tasks:
@@ -53,7 +53,7 @@ class Pooler:
             )
             raise checks.invalid("dimensions", expected, params.dimensions)
         if (recipe := self.recipes.get(task)) is None:
-            return MapDrawing(self.model)
+            return Segmentation(cast(Segmenter, self.model.segmenter))
         finishes = recipe.finishes_by_default if params.use_activation is None else params.use_activation
         return Pooling(recipe, finishes, params.dimensions)
 
@@ -66,8 +66,8 @@ def build_pooler(
     modules: SentenceModules,
     weights: Callable[[str], Weights],
 ) -> Pooler:
-    if model.map_layers:
-        return Pooler(args.model, model, MAP_TASKS[0])
+    if model.segmenter is not None:
+        return Pooler(args.model, model, SEGMENTATION_TASKS[0])
     override = _override(args.pooler_config or args.override_pooler_config)
     forced = POOLING_TYPES[override.pooling_type] if override.pooling_type not in (None, "ALL") else None
     poolings = (forced,) if forced else modules.poolings or ("lasttoken" if shape.causal else "cls",)

@@ -72,6 +72,7 @@ class SentenceModules:
             layers.append(
                 Linear(weights(path), inputs, {"linear": width}, config.get("bias", True), DENSE_ACTIVATIONS[name])
             )
+            layers[-1].pack()
         return layers, width
 
 

@@ -1,13 +1,9 @@
 """Which numbers of ranks a model and a machine allow."""
 
-from dataclasses import replace
-
-import torch
-
+from spanwise.cache.specs import Recurrent
 from spanwise.config import ModelShape
 from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.options import EngineArgs
-from spanwise.utils import machine
 
 FIELD = "tensor_parallel_size"
 
@@ -15,10 +11,10 @@ FIELD = "tensor_parallel_size"
 def check_split(args: EngineArgs, shape: ModelShape) -> None:
     if (size := args.tensor_parallel_size) == 1:
         return
-    if not shape.query_heads:
+    if not shape.num_heads:
         raise unsupported(f"{FIELD} above 1 for {args.model}", "only native decoders are split, so run replicas of it")
     if size not in (sizes := _sizes(shape)):
-        heads = f"{shape.query_heads} query heads and {shape.kv_heads} KV heads"
+        heads = f"{shape.num_heads} query heads and {max(_kv_heads(shape), default=0)} KV heads"
         raise InvalidInputError(f"{FIELD}={size} does not divide {args.model}'s {heads}: use one of {sizes}.", FIELD)
 
 
@@ -29,15 +25,16 @@ def check_devices(args: EngineArgs, shape: ModelShape, count: int, kind: str) ->
         raise InvalidInputError(message, FIELD)
 
 
-def rank_shape(shape: ModelShape, size: int) -> ModelShape:
-    """With the KV heads that one of `size` ranks holds."""
-    return replace(shape, kv_heads=max(1, shape.kv_heads // size))
-
-
-def local_devices(device: torch.device) -> tuple[int, str]:
-    return (torch.cuda.device_count(), "GPUs") if device.type == "cuda" else (machine.core_count(), "cores")
+def _kv_heads(shape: ModelShape) -> set[int]:
+    return {spec.num_kv_heads for spec in shape.layer_specs if not isinstance(spec, Recurrent)}
 
 
 def _sizes(shape: ModelShape) -> list[int]:
-    queries, keys = shape.query_heads, shape.kv_heads
-    return [size for size in range(1, queries + 1) if queries % size == 0 and (keys % size == 0 or size % keys == 0)]
+    """Query heads and recurrent channels must divide evenly. KV heads may also be repeated."""
+    split = {shape.num_heads, *(spec.shape[-1] for spec in shape.layer_specs if isinstance(spec, Recurrent))}
+    return [
+        size
+        for size in range(1, shape.num_heads + 1)
+        if all(count % size == 0 for count in split)
+        and all(heads % size == 0 or size % heads == 0 for heads in _kv_heads(shape))
+    ]

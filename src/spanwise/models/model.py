@@ -1,16 +1,17 @@
-"""What the runner needs of a model family."""
+"""The contract between a model family and the runner."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
-from torch import Tensor
-
 from spanwise.config import ModelShape
-from spanwise.core.span import Media, Span
-from spanwise.kernels.interface import Batch
-from spanwise.layers.linear import Embedding, Linear, OutputLayer
+from spanwise.core.span import Span, Tile
+from spanwise.core.step import Tap
+from spanwise.kernels.buffer import Buffer
+from spanwise.kernels.dtypes import Array
+from spanwise.layers.context import ForwardContext
+from spanwise.layers.linear import Embedding, Linear, LMHead
 from spanwise.layers.weights import Weights
 from spanwise.models.vision.tower import ImageFormat, Tower
 from spanwise.utils import checks
@@ -24,12 +25,12 @@ HEADS = {
     "ForMaskedLM": "none",
     "ForPreTraining": "none",
 }
-"""By the ending of an architecture's name."""
+"""The kind of head that an architecture has, by the ending of its name."""
 
 
-class Head(Protocol):
-    def __call__(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
-        """From final states to logits."""
+class ComputeLogits(Protocol):
+    def __call__(self, x: Buffer, *, out: Buffer | None = None) -> Buffer:
+        """From final hidden states to `[rows, vocabulary]` logits."""
 
 
 @dataclass(frozen=True)
@@ -37,25 +38,35 @@ class Classifier:
     layers: list[Linear]
     labels: list[str]
     pooling: str | None
-    """The position that stands for the sequence, if it classifies sequences."""
+    """How a sequence's hidden states are pooled, if it classifies sequences."""
     per_token: bool
 
 
+@dataclass(frozen=True)
+class Segmenter:
+    taps: tuple[Tap, ...]
+    decode: Callable[[Tile, list[Buffer]], Array]
+    """From a tile and its activations at `taps` to class logits, `[1, classes, height, width]`."""
+
+
 class Model(ABC):
-    embedding: Embedding
-    """Only in a model that reads text."""
-    head: Head
-    """Only in a model that generates."""
-    classifier: Classifier | None = None
+    """A family declares its layers' state in `shape`, computes in `forward`, and sets the parts that it has."""
+
+    # What it reads.
+    embedding: Embedding | None = None
+    tower: Tower | None = None
     images: ImageFormat | None = None
-    tower: Tower
-    """Only in a model that has `images`."""
+    """How images stand in a text prompt. A model with a tower and no text takes named tensors instead."""
+
+    # What it can do, beside giving hidden states: generate, classify and segment.
+    lm_head: ComputeLogits | None = None
+    classifier: Classifier | None = None
+    segmenter: Segmenter | None = None
 
     reads_text: ClassVar[bool] = True
+    """Whether it needs a tokenizer, which is loaded before the weights."""
     recordable: ClassVar[bool] = True
-    """Whether `states` computes through layers and kernels alone, so that it may be recorded and replayed."""
-    map_layers: tuple[int, ...] = ()
-    """For a model that reads an image and draws a map of it, the layers that `draw_map` takes."""
+    """Whether `forward` computes through kernels alone, so that it may be recorded and replayed."""
 
     @abstractmethod
     def __init__(self, config: dict[str, Any], weights: Weights) -> None: ...
@@ -65,15 +76,19 @@ class Model(ABC):
     def shape(cls, config: dict[str, Any]) -> ModelShape:
         """Reads and checks config.json, before any weight is fetched."""
 
+    def loaded_shape(self, shape: ModelShape) -> ModelShape:
+        """Its shape once it is loaded, for a model that learns more of it then."""
+        return shape
+
     @abstractmethod
-    def states(self, x: Tensor, batch: Batch, caches: list[Tensor]) -> Iterator[Tensor]:
-        """Yields each layer's input and then the final states, as Transformers numbers them."""
+    def forward(self, context: ForwardContext) -> Buffer:
+        """Gives the final hidden states. Each layer's input goes through `context.tap("residual", layer, x)`."""
 
     def add_decoder_head(self, config: dict[str, Any], weights: Weights, shape: ModelShape, tied: bool) -> None:
-        """Whichever the architecture names: an output layer, a classifier or none."""
+        """Adds the head that the architecture names: an LM head, a classifier or none."""
         kind, width = head_of(config), shape.hidden_size
         if kind == "language":
-            self.head = self.embedding if tied else OutputLayer(weights, "lm_head", shape.vocab_size, width)
+            self.lm_head = self.embedding if tied else LMHead(weights, "lm_head", shape.vocab_size, width)
         elif kind != "none":
             labels, name = labels_of(config), "classifier" if weights.has("classifier.weight") else "score"
             score = Linear(weights, width, {name: len(labels)}, bias=weights.has(f"{name}.bias"))
@@ -82,20 +97,10 @@ class Model(ABC):
     def check_span(self, span: Span) -> None:  # noqa: B027  (most models take any)
         """Refuses, before it is queued, a span that this model has no embedding for."""
 
-    def measure_media(self, shapes: Mapping[str, tuple[int, ...]]) -> int:
-        """Checks named tensors by their shapes, and gives the positions that they take."""
-        raise NotImplementedError
-
-    def embed_media(self, media: Media) -> Tensor:
-        raise NotImplementedError
-
-    def draw_map(self, media: Media, states: list[Tensor]) -> Tensor:
-        raise NotImplementedError
-
 
 def head_of(config: dict[str, Any]) -> str:
     name = (config.get("architectures") or ["ForCausalLM"])[0]
-    if name == "ChatGLMModel":  # despite its name, it has the output layer
+    if name == "ChatGLMModel":  # despite its name, it has the LM head
         return "language"
     return next((kind for ending, kind in HEADS.items() if name.endswith(ending)), "language")
 

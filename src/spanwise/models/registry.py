@@ -1,49 +1,45 @@
 """Which family runs a checkpoint."""
 
 from importlib.util import find_spec
+from pkgutil import resolve_name
 from typing import Any
 
 from spanwise.core.errors import CheckpointError
-from spanwise.models.encoders.bert import Bert, DistilBert, Roberta
 from spanwise.models.model import HEADS, Model
-from spanwise.models.text.chatglm import ChatGlm
-from spanwise.models.text.gemma3 import Gemma3
-from spanwise.models.text.gpt2 import Gpt2
-from spanwise.models.text.internlm import InternLm, InternLm2
-from spanwise.models.text.llama import Llama
-from spanwise.models.text.mistral import Mistral, Mixtral
-from spanwise.models.text.phi3 import Phi3
-from spanwise.models.text.qwen import Qwen2, Qwen3, Qwen3Moe
-from spanwise.models.vision.prithvi import Prithvi
-from spanwise.models.vision.smolvlm import SmolVlm
 
 DECODER_ENDINGS = ("ForCausalLM", "LMHeadModel", "Model", "ForSequenceClassification", "ForTokenClassification")
 ENCODER_ENDINGS = [ending for ending, kind in HEADS.items() if kind != "language"]
-DECODERS: dict[str, type[Model]] = {
-    "Llama": Llama,
-    "LLaMA": Llama,
-    "InternLM": InternLm,
-    "InternLM2": InternLm2,
-    "Qwen2": Qwen2,
-    "Qwen3": Qwen3,
-    "Qwen3Moe": Qwen3Moe,
-    "Mistral": Mistral,
-    "Mixtral": Mixtral,
-    "Gemma3": Gemma3,
-    "Gemma3Text": Gemma3,
-    "Phi3": Phi3,
-    "GPT2": Gpt2,
-}
-ENCODERS: dict[str, type[Model]] = {"Bert": Bert, "Roberta": Roberta, "XLMRoberta": Roberta, "DistilBert": DistilBert}
 
-ARCHITECTURES: dict[str, type[Model]] = {
+# A family is named by its module under spanwise.models and its class, and is imported only when it is needed.
+DECODERS = {
+    "Llama": "text.llama:Llama",
+    "LLaMA": "text.llama:Llama",
+    "InternLM": "text.internlm:InternLm",
+    "InternLM2": "text.internlm:InternLm2",
+    "Qwen2": "text.qwen:Qwen2",
+    "Qwen3": "text.qwen:Qwen3",
+    "Qwen3Moe": "text.qwen:Qwen3Moe",
+    "Mistral": "text.mistral:Mistral",
+    "Mixtral": "text.mistral:Mixtral",
+    "Gemma3": "text.gemma3:Gemma3",
+    "Gemma3Text": "text.gemma3:Gemma3",
+    "Phi3": "text.phi3:Phi3",
+    "GPT2": "text.gpt2:Gpt2",
+    "Lfm2": "text.lfm2:Lfm2",
+}
+ENCODERS = {
+    "Bert": "encoders.bert:Bert",
+    "Roberta": "encoders.bert:Roberta",
+    "XLMRoberta": "encoders.bert:Roberta",
+    "DistilBert": "encoders.bert:DistilBert",
+}
+ARCHITECTURES = {
     **{stem + ending: family for stem, family in DECODERS.items() for ending in DECODER_ENDINGS},
     **{stem + ending: family for stem, family in ENCODERS.items() for ending in ENCODER_ENDINGS},
-    **dict.fromkeys(("ChatGLMModel", "ChatGLMForConditionalGeneration", "GLM4VForCausalLM"), ChatGlm),
-    **dict.fromkeys(("Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration"), SmolVlm),
-    "Gemma3ForConditionalGeneration": Gemma3,
-    "PrithviGeoSpatialMAE": Prithvi,
-    "Terratorch": Prithvi,
+    **dict.fromkeys(("ChatGLMModel", "ChatGLMForConditionalGeneration", "GLM4VForCausalLM"), "text.chatglm:ChatGlm"),
+    **dict.fromkeys(("Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration"), "vision.smolvlm:SmolVlm"),
+    "Gemma3ForConditionalGeneration": "text.gemma3:Gemma3",
+    **dict.fromkeys(("PrithviGeoSpatialMAE", "Terratorch"), "vision.prithvi:Prithvi"),
 }
 MODEL_TYPES = {stem.lower(): family for stem, family in (DECODERS | ENCODERS).items()}
 """For a config that was saved without a model, and so names no architecture. The keys are letters and digits."""
@@ -59,7 +55,7 @@ def family_of(config: dict[str, Any], implementation: str = "auto") -> type[Mode
         name = str(config.get("model_type"))
         family = MODEL_TYPES.get("".join(filter(str.isalnum, name)))
     if family is not None and implementation != "transformers":
-        return family
+        return _imported(family)
     if implementation not in ("auto", "transformers"):
         raise CheckpointError(
             f"The architecture {name!r} has no native family, which model_impl={implementation!r} asks for: "
@@ -70,6 +66,9 @@ def family_of(config: dict[str, Any], implementation: str = "auto") -> type[Mode
             f"The architecture {name!r} can be tried only on the Transformers fallback, which is not installed: "
             "run pip install '.[transformers]' in a clone of Spanwise."
         )
-    from spanwise.models.fallback.model import Fallback  # Transformers takes seconds to import
+    return _imported("fallback.model:Fallback")
 
-    return Fallback
+
+def _imported(family: str) -> type[Model]:
+    found: type[Model] = resolve_name(f"spanwise.models.{family}")
+    return found

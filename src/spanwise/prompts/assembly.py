@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from spanwise.config import ModelShape
 from spanwise.models.model import Model
+from spanwise.models.vision.tower import TensorTower
 from spanwise.options import EngineArgs
-from spanwise.prompts.media.image_processor import ImageProcessor
-from spanwise.prompts.media.tensor_parser import MediaParser
+from spanwise.prompts.media.tensor_parser import TensorParser
 from spanwise.prompts.parser import PromptParser
 from spanwise.prompts.tokenizers.tokenizer import Tokenizer
 
@@ -16,16 +16,17 @@ MAX_CHARACTERS_A_TOKEN = 64
 def build_parser(
     args: EngineArgs, model: Model, shape: ModelShape, tokenizer: Tokenizer | None, max_model_len: int
 ) -> PromptParser:
-    """One for text and embeddings, for those and images, or for named tensors alone."""
+    """A parser for text and embeddings, for those and images, or for named tensors alone."""
     if tokenizer is not None:
         tokenizer.max_characters = max(tokenizer.max_characters, MAX_CHARACTERS_A_TOKEN * max_model_len)
     plain = PromptParser(
         args.model, tokenizer, shape.vocab_size, shape.hidden_size, max_model_len, args.enable_prompt_embeds
     )
-    if not model.reads_text:
-        return MediaParser(**vars(plain), measure=model.measure_media, takes_media=args.enable_mm_embeds)
+    if isinstance(model.tower, TensorTower):
+        return TensorParser(**vars(plain), measure=model.tower.measure, takes_media=args.enable_mm_embeds)
     if model.images is None:
         return plain
+    from spanwise.prompts.media.image_processor import ImageProcessor  # which needs Pillow
 
     def encode(text: str) -> list[int]:
         return list(plain.require_tokenizer("image").encode(text, add_special_tokens=False))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from spanwise.core.errors import InvalidInputError
-from spanwise.core.span import Picture, Prompt
+from spanwise.core.span import Encoded, Prompt
 
 
 def truncated(whole: Prompt, keep: int, side: str, opening: Sequence[int] = (), closing: Sequence[int] = ()) -> Prompt:
@@ -33,4 +33,4 @@ def truncated_pair(pair: list[Prompt], room: int, side: str) -> list[Prompt]:
 
 
 def _image_positions(prompt: Prompt) -> int:
-    return sum(len(span) for span in prompt.spans if isinstance(span, Picture))
+    return sum(len(span) for span in prompt.spans if isinstance(span, Encoded))

@@ -184,7 +184,7 @@ class Embedding(Work):
     async def run(self, llm: AsyncLLM, row: Row) -> Row:
         prompt, adapter = await _prompt(self.prompt, row), await _for_row(self.lora_request, row)
         result = await _single_output(llm.encode(prompt, self.params, uuid.uuid4().hex, lora_request=adapter))
-        return {"embedding": result.outputs.data.tolist()}
+        return {"embedding": result.outputs.array.tolist()}
 
 
 @dataclass

@@ -2,20 +2,26 @@
 
 import copy
 import math
-from collections import Counter
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from spanwise.core.errors import InvalidInputError
-from spanwise.core.sequence import Sequence
+from spanwise.core.readout import LogitEdit
 from spanwise.core.span import Prompt
-from spanwise.readouts.processors import Processor
+from spanwise.kernels.dtypes import Array
 from spanwise.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from spanwise.readouts.grammars import Guide
+    from spanwise.readouts.processors import Processor
+
+
+def token_mask(ids: Iterable[int], vocab_size: int) -> Array:
+    """A bit for each token, as `LogitEdit.mask` has them, which is set for these."""
+    allowed = np.zeros(vocab_size, bool)
+    allowed[list(ids)] = True
+    return np.packbits(allowed, bitorder="little")
 
 
 class Bans:
@@ -26,23 +32,15 @@ class Bans:
     ) -> None:
         self._min_tokens, self._ending_ids, self._bad_words = params.min_tokens, list(ending_ids), bad_words
         self._biased_out = [token for token, bias in (params.logit_bias or {}).items() if bias == -math.inf]
-        self.allowed = params.allowed_token_ids
-        self._allowed = None if self.allowed is None else torch.tensor(self.allowed)
+        allowed = params.allowed_token_ids
+        self.mask = None if allowed is None else token_mask(allowed, vocab_size)
 
         banned = set(self.banned_after([]))
-        if all(token in banned for token in self.allowed or range(vocab_size)):
+        if all(token in banned for token in allowed or range(vocab_size)):
             raise InvalidInputError(
                 "allowed_token_ids, bad_words, logit_bias and min_tokens together ban every token: relax one.",
                 "allowed_token_ids",
             )
-
-    def apply(self, output_ids: list[int], logits: Tensor) -> None:
-        if self._allowed is not None:
-            self._allowed = allowed = self._allowed.to(logits.device)
-            kept = logits[allowed]
-            logits.fill_(-math.inf)[allowed] = kept
-        if banned := self.banned_after(output_ids):
-            logits[banned] = -math.inf
 
     def banned_after(self, output_ids: list[int]) -> list[int]:
         completing = [
@@ -51,55 +49,75 @@ class Bans:
         return completing + self._biased_out + (self._ending_ids if len(output_ids) < self._min_tokens else [])
 
 
+class SeenTokens:
+    """A sequence's distinct tokens, and how often each was generated, in the arrays that the kernel reads."""
+
+    def __init__(self, prompt_ids: Iterable[int]) -> None:
+        self._places = {token: place for place, token in enumerate(prompt_ids)}
+        self._ids: Array = np.array(list(self._places), np.int32)
+        self._counts: Array = np.zeros(len(self._places), np.float32)
+
+    def copy(self) -> "SeenTokens":
+        other = copy.copy(self)
+        other._places, other._ids, other._counts = self._places.copy(), self._ids.copy(), self._counts.copy()
+        return other
+
+    def add(self, token: int) -> None:
+        if (place := self._places.setdefault(token, len(self._places))) == len(self._ids):
+            self._ids, self._counts = (np.pad(own, (0, 64 + place // 4)) for own in (self._ids, self._counts))
+        self._ids[place] = token
+        self._counts[place] += 1
+
+    def arrays(self) -> tuple[Array, Array]:
+        return self._ids[: len(self._places)], self._counts[: len(self._places)]
+
+
 class Adjustments:
-    """One sequence's bias, bans, processors and penalties, applied in that order."""
+    """One sequence's bias, bans, logits processors and penalties, which apply in that order."""
 
     def __init__(self, params: SamplingParams, prompt: Prompt, bans: Bans) -> None:
-        self._params, self._bans = params, bans
-        self._processors = [Processor.bind(function, params.extra_args) for function in params.logits_processors or ()]
-        self._bias = None
-        if bias := params.logit_bias:
-            self._bias = torch.tensor(list(bias)), torch.tensor(list(bias.values()), dtype=torch.float32)
-        penalised = set(prompt.token_ids) - {None} if params.repetition_penalty != 1 else ()
-        self._prompt_ids = torch.tensor(list(penalised), dtype=torch.int64)
-        self._counts: Counter[int] = Counter()
-        self._penalises = params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
-        edits = (bias, params.allowed_token_ids, params.bad_words, params.min_tokens, self._processors)
-        self.active = bool(self._penalises or any(edits))
+        self._bans, self._penalties = (
+            bans,
+            (params.repetition_penalty, params.frequency_penalty, params.presence_penalty),
+        )
+        self.processors: list[Processor] = []
+        if params.logits_processors:
+            from spanwise.readouts import processors  # which needs PyTorch
+
+            self.processors = [processors.Processor.bind(each, params.extra_args) for each in params.logits_processors]
+        bias = params.logit_bias or {}
+        self._bias = [(np.array(list(bias), np.int32), np.array(list(bias.values()), np.float32))] if bias else []
+        repeated = set(prompt.token_ids) if params.repetition_penalty != 1 else ()
+        is_penalised = self._penalties != (1, 0, 0)
+        self._seen = SeenTokens(token for token in repeated if token is not None) if is_penalised else None
+        edits = (bias, params.allowed_token_ids, params.bad_words, params.min_tokens, self.processors)
+        self.active = is_penalised or any(edits)
 
     def clone(self) -> "Adjustments":
         other = copy.copy(self)
-        other._processors = [processor.clone() for processor in self._processors]
-        other._counts = self._counts.copy()
+        other.processors = [processor.clone() for processor in self.processors]
+        other._seen = self._seen and self._seen.copy()
         return other
 
     def record(self, token: int) -> None:
-        if self._penalises:
-            self._counts[token] += 1
+        if self._seen is not None:
+            self._seen.add(token)
 
     def release(self) -> None:
-        self._processors, self._counts = [], Counter()
+        self.processors, self._seen = [], None
 
-    def apply(self, sequence: Sequence, logits: Tensor, guide: "Guide | None") -> None:
-        if self._bias is not None:
-            ids, addends = (column.to(logits.device) for column in self._bias)
-            logits[ids] += addends
-        self._bans.apply(sequence.output_ids, logits)
-        if self._processors:
-            for processor in self._processors:
-                processor.apply(sequence, logits)
-            self._bans.apply(sequence.output_ids, logits)  # a processor may have lifted one
-            if guide is not None:
-                guide.apply(logits)
-        if self._penalises:
-            self._penalise(logits)
+    def first_edit(self, row: int, output_ids: list[int]) -> LogitEdit:
+        """What comes before its processors. With none, that is everything."""
+        seen = None if self._seen is None or self.processors else self._seen.arrays()
+        return LogitEdit(row, self._bans.mask, self._bias + self._banned(output_ids), seen, self._penalties)
 
-    def _penalise(self, logits: Tensor) -> None:
-        params = self._params
-        generated = torch.tensor(list(self._counts), dtype=torch.int64, device=logits.device)
-        if (penalty := params.repetition_penalty) != 1:
-            seen = torch.cat([self._prompt_ids.to(logits.device), generated])
-            values = logits[seen]
-            logits[seen] = torch.where(values > 0, values / penalty, values * penalty)
-        counts = logits.new_tensor(list(self._counts.values()))
-        logits[generated] -= counts * params.frequency_penalty + params.presence_penalty
+    def last_edit(self, row: int, output_ids: list[int], grammar_mask: Array | None) -> LogitEdit:
+        """What comes after its processors: the penalties, and again every ban, since they may have lifted one."""
+        masks = [mask for mask in (self._bans.mask, grammar_mask) if mask is not None]
+        mask = np.bitwise_and.reduce(masks) if masks else None
+        seen = None if self._seen is None else self._seen.arrays()
+        return LogitEdit(row, mask, self._banned(output_ids), seen, self._penalties)
+
+    def _banned(self, output_ids: list[int]) -> list[tuple[Array, Array]]:
+        banned = self._bans.banned_after(output_ids)
+        return [(np.array(banned, np.int32), np.full(len(banned), -math.inf, np.float32))] if banned else []

@@ -5,10 +5,9 @@ from collections.abc import Generator
 from concurrent.futures import Future
 from typing import NamedTuple, Self
 
-from torch import Tensor
-
-from spanwise.core.readout import Head, Scores
+from spanwise.core.readout import Scores, StepOutput
 from spanwise.core.sequence import Sequence
+from spanwise.kernels.buffer import Buffer
 from spanwise.readouts.sampling import Sampler
 
 PROPOSED = "proposed"
@@ -25,12 +24,12 @@ class Beam(Sampler):
     candidates: tuple[Candidate, ...] = ()
 
     @classmethod
-    def _choose(cls, batch: list[tuple[Self, Sequence]], logits: Tensor, head: Head) -> None:
-        raw = cls._adjust(batch, logits)
-        likeliest = head.sample(logits, [beam.draw(sequence) for beam, sequence in batch])
-        counts = [min(2 * beam.plan.params.width, logits.shape[1]) for beam, _ in batch]
-        ranked = head.score(logits, [[0]] * len(batch), counts)
-        reports = cls._report(batch, raw, logits, [scores.ids[1:] for scores in ranked], head)
+    def _choose(cls, batch: list[tuple[Self, Sequence]], logits: Buffer, output: StepOutput) -> None:
+        raw = cls._adjust(batch, logits, output)
+        likeliest = output.kernels.sample(logits, [beam.draw(sequence) for beam, sequence in batch])
+        counts = [min(2 * beam.plan.params.width, logits.width) for beam, _ in batch]
+        ranked = output.score(logits, [[0]] * len(batch), counts)
+        reports = cls._report(batch, raw, logits, [scores.ids[1:] for scores in ranked], output)
         for row, (beam, sequence) in enumerate(batch):
             if sequence.finish_reason is None:
                 sequence.finish(PROPOSED)

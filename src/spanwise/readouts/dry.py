@@ -5,9 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
-
 from spanwise.utils import checks
+from spanwise.utils.lazy_imports import torch
 
 LONGEST_MATCH = 50  # bounds the work; the penalty is overwhelming long before
 MAX_BREAKERS = 64
@@ -46,7 +45,9 @@ class DryProcessor:
 
         self._breaks = breaks
 
-    def __call__(self, prompt_ids: Sequence[int | None], output_ids: Sequence[int], logits: Tensor) -> Tensor:
+    def __call__(
+        self, prompt_ids: Sequence[int | None], output_ids: Sequence[int], logits: "torch.Tensor"
+    ) -> "torch.Tensor":
         context = [*prompt_ids, *output_ids][-self._window :]
         reach = 0
         while reach < min(LONGEST_MATCH, len(context)) and not self._breaks(context[-1 - reach]):

@@ -2,8 +2,6 @@
 
 import asyncio
 import copy
-import functools
-import math
 import re
 import threading
 import time
@@ -14,12 +12,12 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
-import torch
 from cachetools import LRUCache
 from llguidance import LLMatcher
-from torch import Tensor
 
 from spanwise.core.errors import InvalidInputError
+from spanwise.kernels.dtypes import Array
+from spanwise.readouts.adjustments import token_mask
 from spanwise.readouts.lark import write_lark
 from spanwise.readouts.mask_queue import MaskQueue
 from spanwise.readouts.matchers import SAFE_CHARACTERS, index_tokens, is_survivable, new_matcher
@@ -28,7 +26,6 @@ from spanwise.utils import preparation
 
 MAX_KEPT_GRAMMARS, KEPT_GRAMMAR_BYTES = 128, 128 << 20
 BYTES_A_SECOND = 100 << 20  # the library does not tell a grammar's memory, so it is judged by the time to compile
-KEPT_MASK_BYTES = 32 << 20
 COSTLY_MASK_SECONDS = 0.01  # most take a hundredth of this, and an ambiguous grammar's take seconds
 TOKENS_A_SECOND = 1000  # a slow mask sends this many of its sequence's next ones, for each second, to another thread
 
@@ -73,9 +70,6 @@ class Grammars:
             ThreadPoolExecutor(1, "spanwise-grammars"),
         )
         self._lock = threading.Lock()
-        self.ceiling = functools.lru_cache(KEPT_MASK_BYTES // (4 * len(pieces)))(
-            functools.partial(_ceiling, len(pieces))
-        )
 
     def compile(self, params: StructuredOutputsParams) -> Grammar:
         key, kind = (write_lark(params, self._special_ids), params.after or ""), params.kind
@@ -140,7 +134,7 @@ class Guide:
 
     def __init__(self, grammars: Grammars, grammar: Grammar, ending_ids: frozenset[int]) -> None:
         self._grammars, self._grammar = grammars, grammar
-        self._ending_ids = np.array(sorted(ending_ids), np.int32).tobytes()  # it is kept in each cached mask's key
+        self._endings = token_mask(ending_ids, len(grammars.pieces))
         self._matcher: LLMatcher | None = None
         self._begun = b"" if grammar.marker else None
         self._mask = grammar.free_masks.get(b"", grammar.first_mask)
@@ -165,13 +159,12 @@ class Guide:
         other._matcher = self._matcher and self._matcher.deep_copy()
         return other
 
-    def apply(self, logits: Tensor) -> None:
-        ceiling = self._grammars.ceiling(self._mask, self._ending_ids, logits.device)
-        if logits.is_cpu:  # a forward pass leaves the CPU's caches cold, and NumPy has less code to fetch again
-            row = logits.numpy()
-            np.minimum(row, ceiling.numpy(), out=row)
-        else:
-            logits.clamp_max_(ceiling)
+    def mask(self) -> Array:
+        """The tokens that may come next, as `LogitEdit.mask` has them."""
+        count, bits = len(self._grammars.pieces), np.frombuffer(self._mask, np.uint8, len(self._endings))
+        may_end = self._mask[count // 8] >> count % 8 & 1
+        allowed: Array = bits | self._endings if may_end else bits & ~self._endings
+        return allowed
 
     def advance(self, token: int) -> bool:
         """Takes in a token that is not an ending, and tells whether the text is complete."""
@@ -240,15 +233,6 @@ class Guide:
 def _kept_bytes(grammar: Grammar) -> int:
     size = max(KEPT_GRAMMAR_BYTES // MAX_KEPT_GRAMMARS, int(grammar.seconds * BYTES_A_SECOND))
     return min(size, KEPT_GRAMMAR_BYTES // 2)
-
-
-def _ceiling(vocab_size: int, mask: bytes, ending_ids: bytes, device: torch.device) -> Tensor:
-    """Plus infinity for each token allowed, and minus infinity for the rest."""
-    allowed = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")
-    allowed[np.frombuffer(ending_ids, np.int32)] = allowed[vocab_size]
-    ceiling = np.subtract(allowed[:vocab_size], 0.5, dtype=np.float32)
-    ceiling *= math.inf
-    return torch.from_numpy(ceiling).to(device)
 
 
 def _cause(error: str) -> str:

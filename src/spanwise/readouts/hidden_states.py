@@ -3,24 +3,25 @@
 import copy
 from typing import Self
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from spanwise.core.readout import Head, Readout
+from spanwise.core.readout import Readout, StepOutput
 from spanwise.core.sequence import Sequence
+from spanwise.core.step import Tap
+from spanwise.kernels.dtypes import Array
 
 
 class HiddenStates(Readout):
-    stage = 0  # other layers' states last for one step, so it never waits
+    stage = 0  # tapped activations last for one step, so it never waits
 
     def __init__(self, keep_all: bool, layers: tuple[int, ...] = ()) -> None:
-        self.layers = layers
+        self.taps = tuple(Tap("residual", layer) for layer in layers)
         self._keep_all = keep_all
-        self._chunks: list[Tensor] = []
+        self._chunks: list[Array] = []
         self._read = 0
 
     def reusable(self, sequence: Sequence) -> int:
-        return self._read if self.layers else len(sequence)
+        return self._read if self.taps else len(sequence)
 
     def due(self, sequence: Sequence) -> range:
         return range(self._read, sequence.num_computed)
@@ -31,21 +32,22 @@ class HiddenStates(Readout):
         return other
 
     @classmethod
-    def run(cls, reads: list[tuple[Self, Sequence, range]], head: Head) -> None:
+    def run(cls, reads: list[tuple[Self, Sequence, range]], output: StepOutput) -> None:
         for readout, sequence, positions in reads:
             readout._read = positions.stop
             if not readout._keep_all:
                 positions = positions[-1:]
                 readout._chunks.clear()
-            if readout.layers:
-                states = torch.stack([head.layer_states(sequence, positions, layer) for layer in readout.layers])
+            download = output.kernels.download
+            if readout.taps:
+                states = np.stack([download(output.tapped(tap, sequence, positions)) for tap in readout.taps])
             else:
-                states = head.states([(sequence, positions)])
-            readout._chunks.append(states.cpu())
+                states = download(output.hidden_states([(sequence, positions)]))
+            readout._chunks.append(states)
 
-    def result(self) -> Tensor | None:
+    def result(self) -> Array | None:
         """`[positions, hidden]` for all and `[hidden]` for the last; with layers, one of those for each."""
         if not self._chunks:
             return None
-        states = torch.cat(self._chunks, dim=-2)
+        states = np.concatenate(self._chunks, axis=-2)
         return states if self._keep_all else states.squeeze(-2)

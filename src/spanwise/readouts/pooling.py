@@ -4,19 +4,17 @@ import copy
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from spanwise.core.readout import READS_A_ROW, Head, Readout
+from spanwise.core.readout import READS_A_ROW, Readout, StepOutput
 from spanwise.core.sequence import Sequence
-from spanwise.core.span import Media
+from spanwise.core.span import Encoded
+from spanwise.kernels.dtypes import Array
 from spanwise.layers.linear import Linear
-from spanwise.models.model import Model
+from spanwise.models.model import Segmenter
 
-Array = np.ndarray[Any, Any]
 FINISHED_ROWS = 256  # at a time, since that takes several copies in float64
 
 # NumPy, on one request's rows at a time, so that no sum depends on the batch or the thread count.
@@ -52,7 +50,7 @@ class TensorReadout(Readout):
     """Waits for the whole prompt, so that chunking changes nothing, then ends the sequence."""
 
     stage = 2
-    result: Tensor | None = None
+    result: Array | None = None
 
     def due(self, sequence: Sequence) -> range:
         return range(len(sequence) if sequence.num_computed == len(sequence) else 0)
@@ -77,37 +75,37 @@ class Pooling(TensorReadout):
         return ends.get(self.recipe.poolings[0], positions) if len(self.recipe.poolings) == 1 else positions
 
     @classmethod
-    def run(cls, reads: list[tuple[Self, Sequence, range]], head: Head) -> None:
-        by_recipe = defaultdict(list)
+    def run(cls, reads: list[tuple[Self, Sequence, range]], output: StepOutput) -> None:
+        by_recipe, kernels = defaultdict(list), output.kernels
         for readout, sequence, positions in reads:
-            found = head.states([(sequence, positions)])
-            states = found.cpu().numpy()
+            states = kernels.download(output.hidden_states([(sequence, positions)]))
             pooled = np.concatenate([POOLINGS[name](states) for name in readout.recipe.poolings], 1, dtype=np.float32)
-            by_recipe[readout.recipe, found.device].append((readout, pooled))
+            by_recipe[readout.recipe].append((readout, pooled))
             sequence.finish("stop")
-        for (recipe, device), group in by_recipe.items():
-            rows = torch.from_numpy(np.concatenate([pooled for _, pooled in group]))
+        for recipe, group in by_recipe.items():
+            rows = np.concatenate([pooled for _, pooled in group])
             for layer in recipe.layers:
-                rows = layer(rows.to(device))
-            rows = rows.cpu()
-            for (readout, _), own in zip(group, rows.split([len(pooled) for _, pooled in group]), strict=True):
-                values = own.numpy()[:, : readout._dimensions].copy()
+                rows = kernels.download(layer(kernels.upload(rows)))
+            ends = np.cumsum([len(pooled) for _, pooled in group])
+            for (readout, _), own in zip(group, np.split(rows, ends[:-1]), strict=True):
+                values = own[:, : readout._dimensions].copy()
                 for at in range(0, len(values), FINISHED_ROWS):
                     part = values[at : at + FINISHED_ROWS]
                     part[:] = FINISHES[readout._finish](part.astype(np.float64))
-                readout.result = torch.from_numpy(values if recipe.poolings == ("all",) else values[0])
+                readout.result = values if recipe.poolings == ("all",) else values[0]
 
 
-class MapDrawing(TensorReadout):
-    """A value for each pixel of the prompt's image, from several layers."""
+class Segmentation(TensorReadout):
+    """Class logits for each pixel of the prompt's image, from several layers' activations."""
 
-    def __init__(self, model: Model) -> None:
-        self.layers, self._model = model.map_layers, model
+    def __init__(self, segmenter: Segmenter) -> None:
+        self.taps, self._decode = segmenter.taps, segmenter.decode
 
     @classmethod
-    def run(cls, reads: list[tuple[Self, Sequence, range]], head: Head) -> None:
+    def run(cls, reads: list[tuple[Self, Sequence, range]], output: StepOutput) -> None:
         for readout, sequence, positions in reads:
-            (image,) = (span for span in sequence.prompt.spans if isinstance(span, Media))
-            states = [head.layer_states(sequence, positions, layer) for layer in readout.layers]
-            readout.result = readout._model.draw_map(image, states).cpu()
+            (image,) = (span for span in sequence.prompt.spans if isinstance(span, Encoded))
+            readout.result = readout._decode(
+                image.tile, [output.tapped(tap, sequence, positions) for tap in readout.taps]
+            )
             sequence.finish("stop")

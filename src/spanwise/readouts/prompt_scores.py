@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 from cachetools import LRUCache
 
-from spanwise.core.readout import READS_A_ROW, Head, Readout, Scores
+from spanwise.core.readout import READS_A_ROW, Readout, Scores, StepOutput
 from spanwise.core.sequence import Sequence
 
 MAX_POSITIONS_A_STEP = 512  # a long cached prompt would otherwise stall every stream
@@ -78,22 +78,22 @@ class PromptScorer(Readout):
         return self  # forks come after the prompt, and share its scores
 
     @classmethod
-    def run(cls, reads: list[tuple[Self, Sequence, range]], head: Head) -> None:
+    def run(cls, reads: list[tuple[Self, Sequence, range]], output: StepOutput) -> None:
         needed: dict[Hashable, _Missing] = {}
         for scorer, sequence, positions in reads:
             for position in positions:
                 scorer._look_up(sequence, position + 1, needed)
         pending = list(needed.values())
         for start in range(0, len(pending), MAX_POSITIONS_A_STEP):
-            cls._compute(pending[start : start + MAX_POSITIONS_A_STEP], head)
+            cls._compute(pending[start : start + MAX_POSITIONS_A_STEP], output)
 
     @staticmethod
-    def _compute(missing: list[_Missing], head: Head) -> None:
-        states = head.states([(item.sequence, range(item.position - 1, item.position)) for item in missing])
-        for rows, logits in head.logits(states):
+    def _compute(missing: list[_Missing], output: StepOutput) -> None:
+        states = output.hidden_states([(item.sequence, range(item.position - 1, item.position)) for item in missing])
+        for rows, logits in output.logits(states):
             items = missing[rows]
             tops = [max(scorer.top for scorer in item.waiting) for item in items]
-            for item, scores in zip(items, head.score(logits, [[item.token] for item in items], tops), strict=True):
+            for item, scores in zip(items, output.score(logits, [[item.token] for item in items], tops), strict=True):
                 for scorer in item.waiting:
                     scorer.scores[item.position] = scorer._trimmed(scores)
                 if item.key is not None and (cache := item.waiting[0]._cache) is not None:

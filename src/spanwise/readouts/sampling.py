@@ -8,11 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
-import torch
-from torch import Tensor
-
-from spanwise.core.readout import Draw, Head, Readout, Scores
+from spanwise.core.readout import Draw, LogitEdit, Readout, Scores, StepOutput
 from spanwise.core.sequence import Sequence
+from spanwise.kernels.buffer import Buffer
 from spanwise.readouts.adjustments import Adjustments
 from spanwise.sampling_params import SamplingParams
 from spanwise.utils.logs import logger
@@ -21,7 +19,7 @@ if TYPE_CHECKING:
     from spanwise.readouts.grammars import Guide
 
 GREEDY_BELOW, MIN_TEMPERATURE = 1e-5, 0.01
-FORKS_A_STEP = 32  # each copies a block table, so thousands at once would stall a step
+FORKS_PER_STEP = 32  # each copies a block table, so thousands at once would stall a step
 NO_TOKEN = "no token can be drawn: every one is banned, or the logits hold NaN"
 
 
@@ -53,8 +51,8 @@ class Sampler(Readout):
         """The index of the sample that is to fork the next ones."""
         self._held: tuple[int, Scores | None] | None = None
         """A token that was drawn, and waits for the grammar to take it in."""
-        self._ahead: list[tuple[int, Tensor]] = []
-        """Guessed tokens, each with the logits that follow it."""
+        self._ahead: list[tuple[int, Buffer]] = []
+        """Draft tokens, each with the logits that follow it."""
 
     def due(self, sequence: Sequence) -> range:
         # Its token may end the sequence, so the other readouts must have caught up.
@@ -80,7 +78,7 @@ class Sampler(Readout):
         return other
 
     @classmethod
-    def run(cls, reads: list[tuple[Self, Sequence, range]], head: Head) -> None:
+    def run(cls, reads: list[tuple[Self, Sequence, range]], output: StepOutput) -> None:
         batch = []
         for sampler, sequence, _ in reads:
             if sequence.waits_for is not None:
@@ -88,14 +86,16 @@ class Sampler(Readout):
             elif sampler._prepare(sequence):
                 batch.append((sampler, sequence))
         if any(sequence.draft_ids or sampler._ahead for sampler, sequence in batch):
-            cls._choose(batch, cls._newest_logits(batch, head), head)
+            cls._choose(batch, cls._newest_logits(batch, output), output)
         elif batch:
-            states = head.states([(sequence, range(len(sequence) - 1, len(sequence))) for _, sequence in batch])
-            for rows, logits in head.logits(states):
-                cls._choose(batch[rows], logits, head)
+            states = output.hidden_states(
+                [(sequence, range(len(sequence) - 1, len(sequence))) for _, sequence in batch]
+            )
+            for rows, logits in output.logits(states):
+                cls._choose(batch[rows], logits, output)
 
     def draw(self, sequence: Sequence, ahead: int = 0) -> Draw:
-        """For its next token, or a later one. There is no generator state: only the seed and the position count."""
+        """How to draw its next token, or a later one. Only the seed and the position count: there is no state."""
         params = self.plan.params
         if params.temperature < GREEDY_BELOW:
             return Draw(0, 0, 1, 0, 0)
@@ -105,47 +105,68 @@ class Sampler(Readout):
         return Draw(temperature, min(params.top_k, 2**53), params.top_p, params.min_p, uniform)
 
     @classmethod
-    def _newest_logits(cls, batch: list[tuple[Self, Sequence]], head: Head) -> Tensor:
-        """One product serves the newest position and the guessed ones, whose rows wait until they are confirmed."""
+    def _newest_logits(cls, batch: list[tuple[Self, Sequence]], output: StepOutput) -> Buffer:
+        """One matmul serves the newest position and the draft tokens', whose rows wait until they are confirmed."""
         if fresh := [(sampler, sequence) for sampler, sequence in batch if not sampler._ahead]:
             reads = [(own, range(len(own) - 1, len(own) + len(own.draft_ids))) for _, own in fresh]
-            rows = iter([row for _, logits in head.logits(head.states(reads)) for row in logits.clone()])
+            copies = [output.kernels.concat([logits]) for _, logits in output.logits(output.hidden_states(reads))]
+            rows = (logits.rows(row, row + 1) for logits in copies for row in range(len(logits)))
             for sampler, sequence in fresh:
                 sampler._ahead = [(token, next(rows)) for token in (-1, *sequence.draft_ids)]
         newest = [sampler._ahead.pop(0)[1] for sampler, _ in batch]
-        return newest[0][None] if len(newest) == 1 else torch.stack(newest)
+        return newest[0] if len(newest) == 1 else output.kernels.concat(newest)
 
     @classmethod
-    def _choose(cls, batch: list[tuple[Self, Sequence]], logits: Tensor, head: Head) -> None:
-        raw = cls._adjust(batch, logits)
-        tokens = head.sample(logits, [sampler.draw(sequence) for sampler, sequence in batch])
-        scores = cls._report(batch, raw, logits, [[max(token, 0)] for token in tokens], head)
+    def _choose(cls, batch: list[tuple[Self, Sequence]], logits: Buffer, output: StepOutput) -> None:
+        raw = cls._adjust(batch, logits, output)
+        tokens = output.kernels.sample(logits, [sampler.draw(sequence) for sampler, sequence in batch])
+        scores = cls._report(batch, raw, logits, [[max(token, 0)] for token in tokens], output)
         for row, (sampler, sequence) in enumerate(batch):
             if sequence.finish_reason is None:
                 sampler._offer(sequence, tokens[row], scores.get(row))
 
     @classmethod
-    def _adjust(cls, batch: list[tuple[Self, Sequence]], logits: Tensor) -> Tensor | None:
-        """Edits the rows. If logprobs are raw, it gives those that report them as the grammar left them."""
-        for row, (sampler, _) in enumerate(batch):
-            if sampler.guide is not None:
-                sampler.guide.apply(logits[row])
+    def _adjust(cls, batch: list[tuple[Self, Sequence]], logits: Buffer, output: StepOutput) -> Buffer | None:
+        """Edits the rows. If logprobs are raw, it gives a copy of those that report them, as the grammar left them."""
+        kernels = output.kernels
+        masks = {row: sampler.guide.mask() for row, (sampler, _) in enumerate(batch) if sampler.guide is not None}
+        if masks:
+            kernels.adjust_logits(logits, [LogitEdit(row, mask) for row, mask in masks.items()])
         reporting = [row for row, (sampler, _) in enumerate(batch) if sampler.plan.top_logprobs is not None]
-        raw = logits[reporting] if reporting and batch[0][0].plan.logprobs_mode.startswith("raw") else None
+        is_raw = reporting and batch[0][0].plan.logprobs_mode.startswith("raw")
+        raw = kernels.take_rows(logits, reporting) if is_raw else None
+
+        first_edits, last_edits = [], []
         for row, (sampler, sequence) in enumerate(batch):
             sequence.overhead = 0 if sampler.guide is None else sampler.guide.seconds
             if sampler._adjustments.active:
                 began = time.thread_time()
+                first_edits.append(sampler._adjustments.first_edit(row, sequence.output_ids))
+                sequence.overhead += time.thread_time() - began
+        if first_edits:
+            kernels.adjust_logits(logits, first_edits)
+        for row, (sampler, sequence) in enumerate(batch):
+            if sampler._adjustments.processors:
+                began = time.thread_time()
                 try:
-                    sampler._adjustments.apply(sequence, logits[row], sampler.guide)
+                    for processor in sampler._adjustments.processors:
+                        processor.apply(sequence, kernels.as_tensor(logits)[row])
                 except BaseException as error:
                     fail(sequence, error)
+                last_edits.append(sampler._adjustments.last_edit(row, sequence.output_ids, masks.get(row)))
                 sequence.overhead += time.thread_time() - began
+        if last_edits:
+            kernels.adjust_logits(logits, last_edits)
         return raw
 
     @classmethod
     def _report(
-        cls, batch: list[tuple[Self, Sequence]], raw: Tensor | None, logits: Tensor, chosen: list[list[int]], head: Head
+        cls,
+        batch: list[tuple[Self, Sequence]],
+        raw: Buffer | None,
+        logits: Buffer,
+        chosen: list[list[int]],
+        output: StepOutput,
     ) -> dict[int, Scores]:
         """For each row that reports them, the scores of its chosen tokens and then of those asked for."""
         plans = {row: sampler.plan for row, (sampler, _) in enumerate(batch) if sampler.plan.top_logprobs is not None}
@@ -154,7 +175,9 @@ class Sampler(Readout):
         ids = [[*chosen[row], *(plan.params.logprob_token_ids or ())] for row, plan in plans.items()]
         tops = [plan.top_logprobs or 0 for plan in plans.values()]
         normalise = batch[0][0].plan.logprobs_mode.endswith("logprobs")
-        found = head.score(logits[list(plans)] if raw is None else raw, ids, tops, normalise)
+        found = output.score(
+            output.kernels.take_rows(logits, list(plans)) if raw is None else raw, ids, tops, normalise
+        )
         return dict(zip(plans, found, strict=True))
 
     def _prepare(self, sequence: Sequence) -> bool:
@@ -167,7 +190,7 @@ class Sampler(Readout):
                 self._started = True
                 self._adjustments = self._adjustments.clone()  # the caller's own processors keep their state
             if sequence.index == self._forker:
-                self._forker = min(sequence.index + FORKS_A_STEP, self.plan.params.samples - 1)
+                self._forker = min(sequence.index + FORKS_PER_STEP, self.plan.params.samples - 1)
                 for index in range(sequence.index + 1, self._forker + 1):
                     sequence.fork(index)
         except BaseException as error:
@@ -219,7 +242,7 @@ class Sampler(Readout):
 
 
 def fail(sequence: Sequence, error: BaseException) -> None:
-    """Ends it alone. On the main thread, where signals arrive, an interrupt or an exit is the program's own."""
+    """Ends this sequence alone. On the main thread, an interrupt or an exit is the program's own."""
     if isinstance(error, KeyboardInterrupt | SystemExit) and threading.current_thread() is threading.main_thread():
         raise error
     cause = f"{type(error).__name__}: {error}"

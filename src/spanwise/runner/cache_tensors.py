@@ -1,74 +1,117 @@
-"""The memory behind the blocks."""
+"""The memory behind the KV cache's blocks, and the per-row inputs that address it."""
 
 import math
-from collections.abc import Iterable
-from typing import Any
+from typing import Any, Protocol, cast
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from spanwise.cache.layout import CacheLayout
+from spanwise.cache.specs import PAGE, KeysAndValues, Recurrent, page_shape
 from spanwise.config import Capacity, ModelShape
-from spanwise.core.sequence import Sequence
-from spanwise.core.step import Run
-from spanwise.kernels.interface import PAGE, Kernels
-from spanwise.kernels.memory import lazy_pages, lazy_zeros
+from spanwise.core.step import NULL_BLOCK, Run
+from spanwise.kernels.buffer import Buffer
+from spanwise.kernels.dtypes import FLOAT32, Array, DType
+from spanwise.kernels.interface import Kernels
+from spanwise.layers.attention import scratch_pages
+from spanwise.layers.context import LayerCache
+
+BYTE = np.dtype(np.uint8)
+Columns = dict[str, list[int]]
 
 
-class Cache:
-    """Every layer's keys and values, and each position's final hidden state, which readouts read."""
+class LayerMemory(Protocol):
+    """Where a model's layers keep their state."""
 
-    def __init__(self, shape: ModelShape, dtype: torch.dtype, capacity: Capacity, kernels: Kernels[Any]) -> None:
-        self._block_size, self._kernels = capacity.block_size, kernels
-        self._pages_a_block = capacity.block_size // PAGE
-        pages = capacity.blocks * self._pages_a_block
-        # A block's layers lie together, so memory is touched only for the blocks that were used.
-        self._pages = lazy_pages(pages, shape.layers, shape.kv_heads, shape.head_dim, dtype, kernels.device)
-        self.layers = list(self._pages.unbind(1))
-        self._states = lazy_zeros((pages * PAGE, shape.hidden_size), torch.float32, kernels.device)
-        self.bytes = self._pages.untyped_storage().nbytes() + self._states.nbytes
+    layers: list[LayerCache]
+    bytes: int
 
-    def pages(self, run: Run, taken: int) -> Iterable[int]:
-        count = self._pages_a_block
-        return run.blocks if count == 1 else [block * count + page for block in run.blocks for page in range(count)]
+    def addresses(self, runs: tuple[Run, ...]) -> tuple[Columns, Array]:
+        """The columns that `ForwardContext` finds each group's state by, and the page table."""
 
-    def keep(self, runs: tuple[Run, ...], states: Tensor) -> None:
-        slots = [slot for run in runs for slot in self._slots(run.blocks, range(run.start, run.start + run.length))]
-        self._kernels.put_rows(self._states, slots, states)
 
-    def states(self, reads: list[tuple[Sequence, range]]) -> Tensor:
-        slots = [slot for sequence, positions in reads for slot in self._slots(sequence.blocks, positions)]
-        return self._kernels.take_rows(self._states, slots)
+class CacheTensors:
+    """One allocation of equal blocks, of which the first is `NULL_BLOCK`. Each group sees them as its own layers.
+
+    A block's layers lie together, so memory is touched only for the blocks that were used.
+    """
+
+    def __init__(self, layout: CacheLayout, blocks: int, dtype: DType, kernels: Kernels[Any]) -> None:
+        self._layout, self._kernels, self._pages_a_block = layout, kernels, layout.block_size // PAGE
+        block_bytes, self.bytes = layout.block_bytes, blocks * layout.block_bytes
+        page_bytes, memory = block_bytes // self._pages_a_block, kernels.zeros((self.bytes + block_bytes,), BYTE)
+        self._blocks = kernels.view(memory, block_bytes, 0, (block_bytes,), BYTE)
+        caches = {}
+        for group, (spec, layers) in enumerate(layout.groups):
+            for place, layer in enumerate(layers):
+                offset = place * spec.block_bytes(PAGE, dtype.itemsize)
+                if isinstance(spec, Recurrent):
+                    view = kernels.view(memory, block_bytes, offset, spec.shape, FLOAT32)
+                else:
+                    view = kernels.view(memory, page_bytes, offset, page_shape(spec.num_kv_heads, spec.head_dim), dtype)
+                caches[layer] = LayerCache(view, group)
+        self.layers = [caches[layer] for layer in sorted(caches)]
+        if layout.hidden_size:
+            offset = layout.used_bytes(0) // self._pages_a_block - 4 * PAGE * layout.hidden_size
+            self._hidden_states = kernels.view(memory, page_bytes, offset, (PAGE, layout.hidden_size), FLOAT32)
+
+    def addresses(self, runs: tuple[Run, ...]) -> tuple[Columns, Array]:
+        columns: Columns = {}
+        blocks, pages = list[int](), self._pages_a_block
+        for group, (spec, _) in enumerate(self._layout.groups):
+            if isinstance(spec, Recurrent):
+                columns[f"read_blocks.{group}"], columns[f"write_blocks.{group}"] = _state_blocks(runs, group)
+                continue
+            offsets = columns[f"page_offsets.{group}"] = []
+            for run in runs:
+                offsets += [len(blocks) * pages] * run.length
+                blocks += run.block_tables[group]
+        table = np.array(blocks, np.int32) - NULL_BLOCK
+        return columns, table if pages == 1 else (table[:, None] * pages + np.arange(pages, dtype=np.int32)).ravel()
 
     def copy(self, copies: tuple[tuple[int, int], ...]) -> None:
-        for source, destination in copies:
-            for memory, size in ((self._pages, self._pages_a_block), (self._states, self._block_size)):
-                memory.narrow(0, destination * size, size).copy_(memory.narrow(0, source * size, size))
+        """Copies blocks, each as (source, destination)."""
+        for pair in copies:
+            self._kernels.copy(*(self._blocks.rows(block - NULL_BLOCK, block - NULL_BLOCK + 1) for block in pair))
 
-    def _slots(self, blocks: list[int] | tuple[int, ...], positions: range) -> list[int]:
-        size = self._block_size
-        return [blocks[position // size] * size + position % size for position in positions]
+    def store_hidden_states(self, runs: tuple[Run, ...], states: Buffer) -> None:
+        reads = [(run.block_tables[0], range(run.start, run.start + run.length)) for run in runs]
+        self._kernels.put_rows(self._hidden_states, self._slots(reads), states)
+
+    def hidden_states(self, reads: list[tuple[Any, range]]) -> Buffer:
+        """The final hidden states at some positions of each of the first group's block tables."""
+        return self._kernels.take_rows(self._hidden_states, self._slots(reads))
+
+    def _slots(self, reads: list[tuple[Any, range]]) -> list[int]:
+        size = self._layout.block_size
+        return [(table[at // size] - NULL_BLOCK) * size + at % size for table, positions in reads for at in positions]
 
 
-class Scratch:
-    """Stands in for the cache of a model that is not causal. It holds one layer of one step."""
+class EncoderScratch:
+    """An encoder keeps no KV cache, so its layers take turns with the pages for one step."""
 
     bytes = 0
 
     def __init__(self, shape: ModelShape, capacity: Capacity, kernels: Kernels[Any]) -> None:
-        pages = capacity.max_rows // PAGE + min(capacity.max_num_seqs, capacity.max_rows)
-        memory = lazy_pages(pages, 1, shape.kv_heads, shape.head_dim, torch.float32, kernels.device)
-        self.layers = [memory[:, 0]] * shape.layers
-        self._kernels, self._states = kernels, torch.empty(0)
+        count = capacity.max_rows // PAGE + min(capacity.max_num_seqs, capacity.max_rows)
+        pages = scratch_pages(count, cast(KeysAndValues, shape.layer_specs[0]), FLOAT32, kernels)
+        self.layers = [LayerCache(pages, 0)] * shape.num_layers
 
-    def pages(self, run: Run, taken: int) -> Iterable[int]:
-        return range(taken, taken + math.ceil(run.length / PAGE))
+    def addresses(self, runs: tuple[Run, ...]) -> tuple[Columns, Array]:
+        offsets, taken = list[int](), 0
+        for run in runs:
+            offsets += [taken] * run.length
+            taken += math.ceil(run.length / PAGE)
+        return {"page_offsets.0": offsets}, np.arange(taken, dtype=np.int32)
 
-    def keep(self, runs: tuple[Run, ...], states: Tensor) -> None:
-        self._states = states
 
-    def states(self, reads: list[tuple[Sequence, range]]) -> Tensor:
-        rows = [sequence.first_row + position for sequence, positions in reads for position in positions]
-        return self._kernels.take_rows(self._states, rows)
-
-    def copy(self, copies: tuple[tuple[int, int], ...]) -> None:
-        """There are no blocks, so there are none."""
+def _state_blocks(runs: tuple[Run, ...], group: int) -> tuple[list[int], list[int]]:
+    """For each row, the block of the state that it starts from and of the one that it leaves, or -1."""
+    reads, writes = list[int](), list[int]()
+    for run in runs:
+        states = dict(run.block_tables[group])
+        reads += [(states[run.start] if run.start else NULL_BLOCK) - NULL_BLOCK, *[-1] * (run.length - 1)]
+        writes += [
+            states[end] - NULL_BLOCK if end in states else -1
+            for end in range(run.start + 1, run.start + run.length + 1)
+        ]
+    return reads, writes

@@ -1,43 +1,48 @@
-"""Runs a model's layers over a step's rows."""
+"""Runs a model's forward pass, through a recording of it where the back end makes one."""
 
-from typing import Any
-
+import numpy as np
 from cachetools import LRUCache
-from torch import Tensor
 
-from spanwise.kernels.interface import Batch, Forward, Kernels
-from spanwise.layers.lora import LoRAContext
-from spanwise.lora.adapter import Adapter
-from spanwise.models.model import Model
+from spanwise.core.step import Tap
+from spanwise.kernels.buffer import Buffer
+from spanwise.kernels.interface import Batch, Forward
+from spanwise.layers.context import ForwardContext, LayerCache
+from spanwise.loading.loader import LoadedModel
+from spanwise.runner.inputs import PADDING, BatchInputs
 
 KEPT_RECORDINGS = 4
 
 
 class ForwardCache:
-    """Keeps a recorded pass for each recent choice of layers to report and adapters to apply."""
+    """Keeps a recorded pass for each recent set of taps, with and without adapters. No value is part of the key."""
 
-    def __init__(
-        self, model: Model, kernels: Kernels[Any], lora: LoRAContext, caches: list[Tensor], size: tuple[int, int] | None
-    ) -> None:
-        """`size` is the most rows and their width, or None to record nothing."""
-        self._model, self._kernels, self._lora, self._caches = model, kernels, lora, caches
-        self._size = size if model.recordable else None
-        self._forwards: LRUCache[tuple[Any, ...], Forward] = LRUCache(KEPT_RECORDINGS)
+    def __init__(self, loaded: LoadedModel, caches: list[LayerCache], max_rows: int | None) -> None:
+        """If `max_rows` is None, nothing is recorded."""
+        self._loaded, self._caches, self._max_rows = loaded, caches, max_rows if loaded.model.recordable else None
+        self._forwards: LRUCache[tuple[tuple[Tap, ...], int | None], Forward] = LRUCache(KEPT_RECORDINGS)
 
-    def __call__(
-        self, rows: Tensor, columns: list[list[int]], layers: tuple[int, ...], adapters: tuple[Adapter, ...]
-    ) -> list[Tensor]:
-        """The states of `layers`, then the final ones. They are valid until the next call."""
-        if (forward := self._forwards.get((layers, adapters))) is None:
-            forward = self._forwards[layers, adapters] = self._forward(layers, adapters)
-        return forward(rows, self._kernels.batch(columns))
+    def __call__(self, embeddings: Buffer, inputs: BatchInputs, taps: tuple[Tap, ...]) -> list[Buffer]:
+        """The activations at `taps`, then the final hidden states. They are valid until the next call."""
+        loaded, columns, lora_version = self._loaded, inputs.columns, None
+        if inputs.adapters:
+            slots = np.array([*loaded.lora.activate(inputs.adapters, loaded.registry), -1], np.int32)
+            columns, lora_version = columns | {"adapters": slots[columns["adapters"]]}, loaded.lora.version
+        if (forward := self._forwards.get((taps, lora_version))) is None:
+            forward = self._forwards[taps, lora_version] = self._record(list(columns), taps, bool(inputs.adapters))
+        return forward(loaded.kernels.batch(embeddings, columns, inputs.page_table))
 
-    def _forward(self, layers: tuple[int, ...], adapters: tuple[Adapter, ...]) -> Forward:
-        model, lora, caches, wanted = self._model, self._lora, self._caches, (*layers, len(self._caches))
+    def _record(self, columns: list[str], taps: tuple[Tap, ...], uses_lora: bool) -> Forward:
+        model, lora, caches = self._loaded.model, self._loaded.lora, self._caches
+        for key in [key for key in self._forwards if key[1] not in (None, lora.version)]:
+            del self._forwards[key]
 
-        def forward(rows: Tensor, batch: Batch) -> list[Tensor]:
-            with lora.using(adapters, batch.adapters):
-                kept = {layer: x for layer, x in enumerate(model.states(rows, batch, caches)) if layer in wanted}
-            return [kept[layer] for layer in wanted]
+        def forward(batch: Batch) -> list[Buffer]:
+            context = ForwardContext(batch, caches, taps)
+            with lora.using(batch.columns["adapters"] if uses_lora else None):
+                final = context.tap("residual", len(caches), model.forward(context))
+            return [*(context.tapped[tap] for tap in taps), final]
 
-        return forward if self._size is None else self._kernels.compile(forward, self._size[1], self._size[0])
+        if self._max_rows is None:
+            return forward
+        padding = {name: PADDING.get(name, -1) for name in columns}
+        return self._loaded.kernels.compile(forward, self._loaded.shape.hidden_size, padding, self._max_rows)

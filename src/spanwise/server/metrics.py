@@ -5,15 +5,15 @@ from collections.abc import Callable
 import prometheus_client as prometheus
 
 from spanwise.async_llm import AsyncLLM
-from spanwise.engine.observer import Observer
 from spanwise.engine.request import Request
+from spanwise.engine.stat_logger import StatLogger
 from spanwise.utils.budget import Budget
 
 SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5)]
 TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 
 
-class PrometheusStatLogger(Observer):
+class PrometheusStatLogger(StatLogger):
     """Records the engine's events in a Prometheus registry of its own, for /metrics."""
 
     def __init__(self, llm: AsyncLLM, budget: Budget, model: str) -> None:

@@ -10,10 +10,11 @@ from array import array
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import pytest
+from numpy.lib.array_utils import byte_bounds
 
 from spanwise.kernels.cpu.library import Library, runnable_libraries
+from spanwise.kernels.cpu.program import Schema, Words
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
@@ -35,32 +36,42 @@ class RemoteLibrary:
     def __init__(self, name, lanes, command):
         self.name, self.lanes = name, lanes
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self.schema = Schema(self.process.stdout.read(int.from_bytes(self.process.stdout.read(8), "little")).decode())
+
+    call = Library.call
 
     def run(self, program, threads, borrows=False):
-        extents = {word: _extent(storage) for word, storage in program.storages.items()}
-        sizes = dict(extents.values())
+        """The program is the first buffer. The others are all that it points to, directly or not."""
+        sizes, pointers, pending, results = {}, [], [program], set()
+        for words in pending:
+            start = words.words.buffer_info()[0]
+            sizes[start] = 8 * len(words.words)
+            for word, target in words.targets.items():
+                if isinstance(target, Words):
+                    pending.append(target)
+                    pointers.append((start, word, target.words.buffer_info()[0], 0))
+                else:
+                    low, high = byte_bounds(target)
+                    sizes[low] = max(high - low, sizes.get(low, 0))
+                    results |= {low} if target.flags.writeable else set()
+                    pointers.append((start, word, low, target.ctypes.data - low))
         starts = list(sizes)
-        self._send(threads, len(program), len(program.words), *program.words, len(sizes))
+        self._send(threads, len(program), len(sizes))
         for start, size in sizes.items():
             self._send(size)
             self.process.stdin.write(ctypes.string_at(start, size))
-        self._send(len(program.storages))
-        for word, (start, _) in extents.items():
-            self._send(word, starts.index(start), program.words[word] - start)
+        self._send(len(pointers))
+        for holder, word, target, offset in pointers:
+            self._send(starts.index(holder), word, starts.index(target), offset)
         self.process.stdin.flush()
         for start, size in sizes.items():
             reply = self.process.stdout.read(size)
             assert len(reply) == size, "the emulated kernels crashed"
-            ctypes.memmove(start, reply, size)
+            if start in results:
+                ctypes.memmove(start, reply, size)
 
     def _send(self, *words):
         self.process.stdin.write(array("q", words).tobytes())
-
-
-def _extent(storage):
-    if isinstance(storage, np.ndarray):
-        return storage.ctypes.data, storage.nbytes
-    return storage.data_ptr(), storage.nbytes()
 
 
 def emulated_library(name):

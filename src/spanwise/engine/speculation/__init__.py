@@ -1,1 +1,1 @@
-"""Guesses at the next tokens, which one forward pass then checks."""
+"""Speculative decoding: a proposer drafts the next tokens, and one forward pass verifies them."""

@@ -18,7 +18,7 @@ class SpeculativeConfig:
     method: str | None = None
     num_speculative_tokens: int = 5
     disable_by_batch_size: int = 8
-    """With more sequences than this, a pass has no idle arithmetic left for guesses."""
+    """With more sequences than this, a pass has no idle arithmetic left for draft tokens."""
 
     prompt_lookup_max: int = 5
     prompt_lookup_min: int = 2

@@ -1,4 +1,4 @@
-"""Guesses that the text goes on as it did when its last few tokens came before."""
+"""Proposes that the text goes on as it did when its last few tokens came before."""
 
 import sys
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""What a way of guessing provides."""
+"""What a source of draft tokens provides."""
 
 from abc import ABC, abstractmethod
 
@@ -8,7 +8,7 @@ from spanwise.core.sequence import Sequence
 class Proposer(ABC):
     @abstractmethod
     def propose(self, wanted: dict[Sequence, int]) -> None:
-        """Gives each sequence up to so many `draft_ids`. No guess can change a result."""
+        """Gives each sequence up to so many `draft_ids`. No draft token can change a result."""
 
     @abstractmethod
     def forget(self, sequence: Sequence) -> None: ...

@@ -1,4 +1,4 @@
-"""Decides which sequences guess, and how far."""
+"""Decides which sequences get draft tokens, and how many."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ LONGEST_PAUSE = 32
 class _Record:
     depth: int
     misses: int = 0
-    """Steps in a row whose first guess was wrong."""
+    """Steps in a row whose first draft token was rejected."""
     resumes_at: int = 0
 
 
@@ -25,14 +25,12 @@ class Speculator:
         self._records: dict[Sequence, _Record] = {}
 
     def propose(self, scheduler: Scheduler) -> list[Sequence]:
-        """Gives guesses to sequences that are about to decode in a step with rows to spare, and names those."""
+        """Drafts for the sequences that are about to decode in a step with rows to spare, and returns those."""
         batch = scheduler.queue.first(scheduler.capacity.max_num_seqs)
         if len(batch) > self._config.disable_by_batch_size:
             return []
-        room, wanted = (
-            scheduler.capacity.max_num_batched_tokens - sum(len(each) - each.num_computed for each in batch),
-            {},
-        )
+        room = scheduler.capacity.max_num_batched_tokens - sum(len(each) - each.num_computed for each in batch)
+        wanted = {}
         for sequence in batch:
             sampler, made = sequence.readout(Sampler), len(sequence.output_ids)
             if sampler is None or sampler.plan.params.use_beam_search or not made or sequence not in scheduler.running:
@@ -46,11 +44,11 @@ class Speculator:
         self.proposer.propose(wanted)
         return [sequence for sequence in wanted if sequence.draft_ids]
 
-    def learn(self, sequence: Sequence, guessed: int, accepted: int) -> None:
-        """Success deepens a sequence's guesses, failure shortens them, and each further miss doubles a pause."""
+    def learn(self, sequence: Sequence, drafted: int, accepted: int) -> None:
+        """Acceptance lengthens a sequence's drafts, rejection shortens them, and each further miss doubles a pause."""
         if (record := self._records.get(sequence)) is None:
             return
-        if accepted == guessed:
+        if accepted == drafted:
             record.depth = min(2 * record.depth, self._config.num_speculative_tokens)
         else:
             record.depth = max(accepted + 1, record.depth // 2)

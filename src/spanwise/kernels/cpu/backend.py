@@ -1,222 +1,343 @@
-"""The kernel interface on a compiled library. Results are bit-identical whatever the batch or thread count."""
+"""The kernel interface on a compiled library, over NumPy arrays.
 
-from collections.abc import Callable, Sequence
+Results are bit-identical whatever the batch or thread count. csrc/declarations.h names each kernel's fields.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from spanwise.core.errors import CheckpointError
-from spanwise.core.readout import Draw
+from spanwise.core.readout import Draw, LogitEdit
 from spanwise.kernels import openmp
-from spanwise.kernels.cpu import lora, packing
+from spanwise.kernels.buffer import Buffer, RecordedBuffer, values_of
+from spanwise.kernels.cpu import lora
 from spanwise.kernels.cpu.library import Library
-from spanwise.kernels.cpu.packing import PackedMatrix
-from spanwise.kernels.cpu.program import DTYPE_CODES, Argument, Kernel, Program, Words
+from spanwise.kernels.cpu.packing import PackedMatrix, Packer
+from spanwise.kernels.cpu.program import Program, Words
 from spanwise.kernels.cpu.recording import Recording
-from spanwise.kernels.formats.lazy_tensor import LazyTensor, QuantisedWeight
-from spanwise.kernels.interface import AttentionSpec, Batch, Forward, HeadNorms, Kernels, LowRank
-from spanwise.kernels.memory import Slabs
+from spanwise.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType, name_of
+from spanwise.kernels.formats.lazy_tensor import GROUP, LazyTensor, QuantisedWeight
+from spanwise.kernels.interface import (
+    AttentionSpec,
+    Batch,
+    Forward,
+    HeadNorms,
+    Kernels,
+    LoRASlots,
+    LowRank,
+    PagedKV,
+    RecurrentState,
+)
+from spanwise.kernels.logit_edits import LogitEdits
+from spanwise.kernels.memory import Slabs, aligned_empty, lazy_zeros
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 MAX_HEAD_DIM = 256
 PARTIAL_FLOATS = 1 << 20  # room for the attention of a few rows to a long context, by segment
-NO_MATRIX = Words(*[0] * 13)
+INT32 = np.dtype(np.int32)
 
 
 class CpuKernels(Kernels[PackedMatrix]):
     def __init__(self, library: Library, threads: int, allow_low_precision: bool) -> None:
         self.name, self.threads = library.name, threads
         self.has_bfloat16_dot = library.name.endswith("bf16")
-        self._library = library
-        self._allow_low_precision = allow_low_precision
-        self._has_rounded_products = False
-        self._update_dtype = torch.float16 if allow_low_precision else torch.float32
-        self._slabs = Slabs()
-        self._partials = torch.empty(PARTIAL_FLOATS, dtype=torch.float32)
+        self._library, self._allow_low_precision = library, allow_low_precision
+        self._lora_dtype = FLOAT16 if allow_low_precision else FLOAT32
+        self._slabs, self._partials = Slabs(), aligned_empty((PARTIAL_FLOATS,), FLOAT32)
         self._recording: Recording | None = None
         self._borrows_threads = False
 
-    def share_threads_with_torch(self) -> None:
-        self._borrows_threads = True
+    def upload(self, values: Array | Tensor) -> Buffer:
+        return Buffer(np.ascontiguousarray(values if isinstance(values, np.ndarray) else values.cpu().numpy()))
 
-    def stepping(self) -> AbstractContextManager[None]:
-        # PyTorch's idle threads spin for milliseconds after each operation, on the cores that the kernels need next.
-        shares = self._borrows_threads and openmp.parallel_region
-        return openmp.ThreadLimit(self._library.usable_threads(self.threads) if shares else 1)
+    def download(self, buffer: Buffer) -> Array:
+        values: Array = values_of(buffer)
+        return values
+
+    def as_tensor(self, buffer: Buffer) -> Tensor:
+        from spanwise.kernels.torch_arrays import to_tensor
+
+        return to_tensor(values_of(buffer))
+
+    def zeros(self, shape: tuple[int, ...], dtype: DType) -> Buffer:
+        return Buffer(lazy_zeros(shape, dtype))
+
+    def view(self, memory: Buffer, stride: int, offset: int, shape: tuple[int, ...], dtype: DType) -> Buffer:
+        part = memory.array.reshape(-1, stride)[:, offset : offset + math.prod(shape) * dtype.itemsize]
+        return Buffer(part.view(dtype).reshape(len(part), *shape))
+
+    def copy(self, source: Buffer, destination: Buffer) -> None:
+        np.copyto(values_of(destination), values_of(source))
+
+    def concat(self, parts: Sequence[Buffer]) -> Buffer:
+        return Buffer(np.concatenate([values_of(part) for part in parts]))
+
+    def take_rows(self, table: Buffer, rows: Sequence[int] | Array) -> Buffer:
+        return Buffer(values_of(table)[_row_index(table, rows)])
+
+    def put_rows(self, table: Buffer, rows: Sequence[int] | Array, values: Buffer) -> None:
+        values_of(table)[_row_index(table, rows)] = values_of(values)
+
+    def quantise(self, weights: Array, bits: int) -> tuple[Array, Array]:
+        rows, groups = len(weights), math.ceil(weights.shape[1] / GROUP)
+        values, scales = np.empty((rows, groups, GROUP), np.uint8), np.empty((rows, groups), FLOAT16)
+        source = {
+            "input": np.ascontiguousarray(weights),
+            "dtype": name_of(weights.dtype),
+            "in_features": weights.shape[1],
+        }
+        self._library.call("Quantise", self.threads, rows=rows, bits=bits, values=values, scales=scales, **source)
+        return values, scales
 
     def pack(
         self,
         weights: list[LazyTensor] | QuantisedWeight,
-        bias: Tensor | None = None,
+        bias: Array | None = None,
         activation: str = "identity",
         gated: bool = False,
     ) -> PackedMatrix:
-        matrix = packing.pack(weights, bias, activation, gated, self._library.lanes, self._slabs.zeros)
-        self._has_rounded_products |= self._allow_low_precision and matrix.code >= DTYPE_CODES[torch.bfloat16]
-        return matrix
+        rows = len(weights.values) if isinstance(weights, QuantisedWeight) else sum(part.shape[0] for part in weights)
+        return Packer(rows, gated, self._library, self.threads, self._slabs.zeros).pack(weights, bias, activation)
 
-    def attention_dtype(self, usual: torch.dtype) -> torch.dtype:
-        # Where products round their inputs anyway, the bfloat16 dot product adds little error to attention.
-        return torch.bfloat16 if self._has_rounded_products and self.has_bfloat16_dot else usual
+    def pack_lora(self, parts: Sequence[LowRank]) -> Words:
+        return lora.pack(parts, self._library, self._lora_dtype)
 
-    def lookup(self, matrix: PackedMatrix, ids: list[int]) -> Tensor:
-        out, program = np.empty((len(ids), matrix.depth), np.float32), Program()
-        program.add(Kernel.LOOKUP, len(ids), matrix.fields, np.array(ids, np.int64), out)
-        self._library.run(program, 1)  # alone, so that it never waits for a step to give up the pool
-        return torch.from_numpy(out)
+    def lora_slots(self, count: int, in_features: int, out_features: int, updates: Sequence[Any]) -> LoRASlots:
+        def apply(x: Buffer, slots: Words, slot_ids: Buffer | int) -> Buffer:
+            out = self._buffer(len(x), out_features)
+            sizes = {"rows": len(x), "in_features": in_features, "out_features": out_features}
+            choice = {"slot" if isinstance(slot_ids, int) else "slot_ids": slot_ids}
+            self.call("Lora", input=x, output=out, dtype=self._lora_dtype.name, slots=slots, **sizes, **choice)
+            return out
 
-    # Each token's pass evicts everything from the CPU's caches, and NumPy has less code to fetch again.
-    def take_rows(self, table: Tensor, rows: list[int]) -> Tensor:
-        return torch.from_numpy(table.numpy().take(rows, axis=0))
+        return lora.SlotTable(self._library.schema, count, apply)
 
-    def put_rows(self, table: Tensor, rows: list[int], values: Tensor) -> None:
-        table.numpy()[rows] = values.numpy()
+    def attention_dtype(self, usual: DType, formats: Collection[str]) -> DType:
+        # Where matmuls round their inputs anyway, the bfloat16 dot product adds little error to attention.
+        rounds = self._allow_low_precision and any(name not in ("float32", "float16") for name in formats)
+        return BFLOAT16 if rounds and self.has_bfloat16_dot else usual
+
+    def lookup(self, matrix: PackedMatrix, ids: list[int], scale: float = 1) -> Buffer:
+        out = np.empty((len(ids), matrix.in_features), FLOAT32)
+        # On one thread, so that it never waits for a step to give up the pool.
+        self._library.call("Lookup", 1, rows=len(ids), matrix=matrix.fields, ids=np.array(ids, np.int64), output=out)
+        if scale != 1:
+            out *= np.float32(scale)
+        return Buffer(out)
 
     def linear(
         self,
-        x: Tensor,
+        x: Buffer,
         matrix: PackedMatrix,
-        residual: Tensor | None = None,
-        out: Tensor | None = None,
-        added: Tensor | None = None,
-    ) -> Tensor:
-        rows = x.shape[0]
-        out, staging = self._buffer(rows, matrix.width) if out is None else out, self._buffer(rows, matrix.staged_depth)
-        places = x, matrix.depth, staging, out, matrix.width
-        self.call(Kernel.LINEAR, rows, matrix.fields, self._allow_low_precision, *places, added, residual)
+        residual: Buffer | None = None,
+        out: Buffer | None = None,
+        added: Buffer | None = None,
+    ) -> Buffer:
+        rows = len(x)
+        out = self._buffer(rows, matrix.out_features) if out is None else out
+        self.call(
+            "Linear",
+            rows=rows,
+            matrix=matrix.fields,
+            allow_low_precision=self._allow_low_precision,
+            input=x,
+            input_stride=matrix.in_features,
+            staging=self._buffer(rows, matrix.staged_features),
+            output=out,
+            output_stride=matrix.out_features,
+            added=added,
+            residual=residual,
+        )
         return out
 
     def grouped_matmul(
-        self, x: Tensor, matrices: Sequence[PackedMatrix | None], choices: Tensor, width: int, split: bool = False
-    ) -> Tensor:
-        rows, top_k = len(x), choices.numel() // len(x)
-        out = self._buffer(rows, top_k * width)
-        staging = self._buffer(rows, max((matrix.staged_depth for matrix in matrices if matrix), default=1))
-        places = Words(
-            self._allow_low_precision, x, x.shape[1] // (top_k if split else 1), staging, out, width, None, None
-        )
-        program = Program() if self._recording is None else self._recording.program
-        for choice, matrix in enumerate([None, *matrices], -1):
-            fields = NO_MATRIX if matrix is None else matrix.fields
-            program.add(Kernel.LINEAR, rows, fields, places, choices, top_k, choice, split)
+        self, x: Buffer, matrices: Sequence[PackedMatrix], choices: Buffer, width: int, split: bool = False
+    ) -> Buffer:
+        rows, top_k = len(x), choices.width
+        out, staging = self._buffer(rows, top_k * width), self._buffer(rows, max(m.staged_features for m in matrices))
+        shared = {"rows": rows, "allow_low_precision": self._allow_low_precision, "staging": staging}
+        shared |= {"input": x, "input_stride": x.width // (top_k if split else 1), "output": out}
+        shared |= {"output_stride": width, "choices": choices, "top_k": top_k, "split": split}
+        program = self._program()
+        for choice, matrix in enumerate(matrices):
+            program.add("Linear", shared | {"matrix": matrix.fields, "choice": choice})
         if self._recording is None:
             self._run(program)
         return out
 
-    def pack_update(self, parts: Sequence[LowRank]) -> Words:
-        return lora.pack(parts, self._library.lanes, self._update_dtype)
+    def route(self, logits: Buffer, top_k: int, normalise: bool) -> tuple[Buffer, Buffer]:
+        choices, weights = self._buffer(len(logits), top_k, INT32), self._buffer(len(logits), top_k)
+        sizes = {"rows": len(logits), "count": logits.width, "top_k": top_k}
+        self.call("Route", logits=logits, normalise=normalise, choices=choices, routing_weights=weights, **sizes)
+        return choices, weights
 
-    def low_rank(self, x: Tensor, updates: Sequence[Words | None], choices: Tensor | None, width: int) -> Tensor:
-        out = self._buffer(len(x), width)
-        places = x, x.shape[1], out, width, self._update_dtype, choices
-        for first in range(0, len(updates), lora.UPDATES_A_CALL):
-            own = [update or lora.NO_UPDATE for update in updates[first : first + lora.UPDATES_A_CALL]]
-            self.call(Kernel.LOW_RANK, len(x), *places, first, len(own), *own)
-        return out
-
-    def route(self, logits: Tensor, top_k: int, normalise: bool) -> tuple[Tensor, Tensor]:
-        rows, count = logits.shape
-        choices, shares = self._buffer(rows, top_k, torch.int32), self._buffer(rows, top_k)
-        self.call(Kernel.ROUTE, rows, logits, count, top_k, normalise, choices, shares)
-        return choices, shares
-
-    def moe_combine(self, x: Tensor, shares: Tensor, residual: Tensor | None = None) -> Tensor:
-        rows, top_k = shares.shape
-        out = self._buffer(rows, x.shape[1] // top_k)
-        self.call(Kernel.BLEND, rows, x, out.shape[1], shares, top_k, residual, out)
-        return out
+    def moe_combine(self, x: Buffer, routing_weights: Buffer, residual: Buffer | None = None) -> Buffer:
+        top_k = routing_weights.width
+        operands = {"routing_weights": routing_weights, "top_k": top_k, "residual": residual}
+        return self._map_rows("MoeCombine", x, x.width // top_k, **operands)
 
     def norm(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, residual: Tensor | None = None
-    ) -> Tensor:
-        rows, width = x.shape
-        out = self._buffer(rows, width)
-        self.call(Kernel.NORM, rows, x, width, weight, bias, float(epsilon), residual, out)
-        return out
+        self, x: Buffer, weight: Buffer, bias: Buffer | None, epsilon: float, residual: Buffer | None = None
+    ) -> Buffer:
+        return self._map_rows("Norm", x, x.width, weight=weight, bias=bias, epsilon=epsilon, residual=residual)
 
-    def add_rows(self, x: Tensor, table: Tensor, indices: Tensor) -> Tensor:
-        rows, width = x.shape
-        out = self._buffer(rows, width)
-        self.call(Kernel.ADD_ROWS, rows, x, width, table, indices, out)
-        return out
+    def elementwise(
+        self, x: Buffer, activation: str = "identity", times: Buffer | None = None, plus: Buffer | None = None
+    ) -> Buffer:
+        return self._map_rows("Elementwise", x, x.width, activation=activation, times=times, plus=plus)
 
-    def rotary_angles(self, positions: Tensor, frequencies: Tensor, scale: float = 1) -> Tensor:
+    def add_rows(self, x: Buffer, table: Buffer, indices: Buffer) -> Buffer:
+        return self._map_rows("AddRows", x, x.width, table=table, indices=indices)
+
+    def rotary_angles(self, positions: Buffer, frequencies: Buffer, scale: float = 1) -> Buffer:
         out = self._buffer(len(positions), 2 * len(frequencies))
-        self.call(Kernel.ROTARY_ANGLES, len(positions), positions, frequencies, len(frequencies), float(scale), out)
+        sizes = {"rows": len(positions), "count": len(frequencies)}
+        self.call("RotaryAngles", positions=positions, frequencies=frequencies, scale=scale, output=out, **sizes)
         return out
 
-    def attention(
-        self,
-        qkv: Tensor,
-        angles: Tensor | None,
-        heads: AttentionSpec,
-        cache: Tensor,
-        batch: Batch,
-        norms: HeadNorms | None = None,
-    ) -> Tensor:
-        if heads.dim > MAX_HEAD_DIM:
-            raise CheckpointError(
-                f"The native kernels take heads of up to {MAX_HEAD_DIM} dimensions, and this model's have "
-                f"{heads.dim}: set SPANWISE_KERNELS=portable."
-            )
-        out = self._buffer(len(qkv), heads.queries * heads.dim)
-        sizes = heads.queries, heads.keys, heads.dim, float(heads.scale), heads.window, float(heads.softcap)
-        turning = angles, 0 if angles is None else angles.shape[1]
-        norming = (None, 0) if norms is None else (norms.weights, float(norms.epsilon))
-        storage = cache, cache.dtype, self._allow_low_precision, cache.stride(0)
-        paging = batch.indices, batch.visible, batch.tables, batch.pages, self._partials, PARTIAL_FLOATS
-        self.call(Kernel.ATTENTION, len(qkv), qkv, *turning, *norming, *sizes, *storage, *paging, out)
+    def write_kv(
+        self, qkv: Buffer, angles: Buffer | None, spec: AttentionSpec, kv: PagedKV, norms: HeadNorms | None = None
+    ) -> None:
+        self.call("WriteKv", rows=len(qkv), inputs=self._attention_inputs(qkv, angles, spec, kv, norms))
+
+    def attend(
+        self, qkv: Buffer, angles: Buffer | None, spec: AttentionSpec, kv: PagedKV, norms: HeadNorms | None = None
+    ) -> Buffer:
+        out = self._buffer(len(qkv), spec.num_heads * spec.head_dim)
+        self.call(
+            "Attend",
+            rows=len(qkv),
+            inputs=self._attention_inputs(qkv, angles, spec, kv, norms),
+            context_lens=kv.context_lens,
+            scale=spec.scale,
+            window=spec.window,
+            softcap=spec.softcap,
+            allow_low_precision=self._allow_low_precision,
+            partials=self._partials,
+            partial_floats=len(self._partials),
+            output=out,
+        )
         return out
 
-    def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
-        rows, vocabulary = logits.shape
-        tokens = np.empty(rows, np.int64)
-        self.call(Kernel.SAMPLE, rows, logits, vocabulary, np.array(draws, np.float64), tokens)
-        drawn: list[int] = tokens.tolist()
-        return drawn
+    def causal_conv(self, x: Buffer, weight: Buffer, bias: Buffer | None, state: RecurrentState) -> Buffer:
+        operands = {"kernel_size": len(weight), "weight": weight, "bias": bias, "state_stride": _stride(state.states)}
+        return self._map_rows("CausalConv", x, x.width, **operands, **state._asdict())
 
-    def score(self, logits: Tensor, ids: Tensor, top: int, normalise: bool) -> tuple[Tensor, Tensor, Tensor]:
-        rows, given = ids.shape
-        ids = torch.nn.functional.pad(ids, (0, top))
-        values, ranks = self._buffer(rows, given + top), torch.empty_like(ids)
-        self.call(Kernel.SCORE, rows, logits, logits.shape[1], given, top, normalise, ids, values, ranks)
-        return ids, values, ranks
-
-    def exchange(self, x: Tensor, edit: Callable[[Tensor], None]) -> Tensor:
+    def exchange(self, x: Buffer, edit: Callable[[Buffer], None]) -> Buffer:
         if self._recording is None:
             return super().exchange(x, edit)
         self._recording.exchange(x, edit)
         return x
 
-    def compile(self, forward: Forward, width: int, max_rows: int) -> Forward:
-        x = torch.empty(max_rows, width, dtype=torch.float32)
-        batch = Batch(*(torch.empty(max_rows, dtype=torch.int32) for _ in Batch._fields))
-        recording = Recording([x, *batch])
+    def compile(self, forward: Forward, width: int, padding: Mapping[str, int], max_rows: int) -> Forward:
+        x = RecordedBuffer(np.empty((max_rows, width), FLOAT32))
+        page_table, *columns = (RecordedBuffer(np.empty(max_rows, INT32)) for _ in range(1 + len(padding)))
+        recording = Recording(self._library.schema, [x, page_table, *columns])
         try:
             self._recording = recording
-            outputs = forward(x, batch)
+            outputs = forward(Batch(x, dict(zip(padding, columns, strict=True)), page_table))
         finally:
             self._recording = None
         recording.finish()
 
-        def replay(rows: Tensor, batch: Batch) -> list[Tensor]:
-            recording.replay([rows, *batch], self._run)
-            return [rows if output is x else output[: rows.shape[0]] for output in outputs]
+        def replay(batch: Batch) -> list[Buffer]:
+            recording.replay(
+                [batch.embeddings, batch.page_table, *[batch.columns[name] for name in padding]], self._run
+            )
+            rows = len(batch.embeddings)
+            return [batch.embeddings if output is x else Buffer(output.array[:rows]) for output in outputs]
 
         return replay
 
-    def call(self, kernel: Kernel, rows: int, *arguments: Argument) -> None:
-        """Runs a kernel now, or adds it to the forward pass being recorded."""
-        program = Program() if self._recording is None else self._recording.program
-        program.add(kernel, rows, *arguments)
+    def adjust_logits(self, logits: Buffer, edits: Sequence[LogitEdit]) -> None:
+        fields = LogitEdits.of(edits)._asdict()
+        fields |= {"index": fields["rows"], "rows": len(edits), "mask_bytes": fields["masks"].shape[1]}
+        self.call("AdjustLogits", logits=logits, vocab_size=logits.width, **fields)
+
+    def sample(self, logits: Buffer, draws: list[Draw]) -> list[int]:
+        tokens, settings = np.empty(len(draws), np.int64), np.array(draws, np.float64)
+        self.call("Sample", rows=len(draws), logits=logits, vocab_size=logits.width, draws=settings, tokens=tokens)
+        drawn: list[int] = tokens.tolist()
+        return drawn
+
+    def score(self, logits: Buffer, ids: Array, top: int, normalise: bool) -> tuple[Array, Array, Array]:
+        rows, given = ids.shape
+        ids = np.concatenate([ids, np.empty((rows, top), np.int64)], axis=1)
+        values, ranks = np.empty(ids.shape, FLOAT32), np.empty_like(ids)
+        sizes = {"rows": rows, "vocab_size": logits.width, "given": given, "top": top}
+        self.call("Score", logits=logits, normalise=normalise, ids=ids, values=values, ranks=ranks, **sizes)
+        return ids, values, ranks
+
+    def share_threads_with_torch(self) -> None:
+        openmp.limit_torch_threads(self.threads)
+        self._borrows_threads = True
+
+    def stepping(self) -> AbstractContextManager[None]:
+        # PyTorch's idle threads spin for milliseconds after each operation, on the cores that the kernels need next.
+        shares = self._borrows_threads and openmp.parallel_region()
+        return openmp.ThreadLimit(self._library.usable_threads(self.threads) if shares else 1)
+
+    def call(self, kernel: str, /, **fields: Any) -> None:
+        """Runs a kernel now, or adds it to the forward pass that is being recorded."""
+        (program := self._program()).add(kernel, fields)
         if self._recording is None:
             self._run(program)
+
+    def _map_rows(self, kernel: str, x: Buffer, width: int, **fields: Any) -> Buffer:
+        out = self._buffer(len(x), width)
+        self.call(kernel, rows=len(x), input=x, width=width, output=out, **fields)
+        return out
+
+    def _attention_inputs(
+        self, qkv: Buffer, angles: Buffer | None, spec: AttentionSpec, kv: PagedKV, norms: HeadNorms | None
+    ) -> Words:
+        if spec.head_dim > MAX_HEAD_DIM:
+            raise CheckpointError(
+                f"The native kernels take heads of up to {MAX_HEAD_DIM} dimensions, and this model's have "
+                f"{spec.head_dim}: set SPANWISE_KERNELS=portable."
+            )
+        return self._library.schema.struct(
+            "AttentionInputs",
+            qkv=qkv,
+            angles=angles,
+            rotary_dim=0 if angles is None else angles.width,
+            norms=None if norms is None else norms.weights,
+            epsilon=None if norms is None else norms.epsilon,
+            num_heads=spec.num_heads,
+            num_kv_heads=spec.num_kv_heads,
+            head_dim=spec.head_dim,
+            cache=kv.pages,
+            dtype=name_of(kv.pages.array.dtype),
+            page_stride=_stride(kv.pages),
+            cache_positions=kv.cache_positions,
+            page_offsets=kv.page_offsets,
+            page_table=kv.page_table,
+        )
+
+    def _program(self) -> Program:
+        return Program(self._library.schema) if self._recording is None else self._recording.program
 
     def _run(self, program: Program) -> None:
         self._library.run(program, self.threads, self._borrows_threads)
 
-    def _buffer(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    def _buffer(self, rows: int, width: int, dtype: DType = FLOAT32) -> Buffer:
         if self._recording is None:
-            return torch.from_numpy(np.empty((rows, width), np.float32 if dtype is torch.float32 else np.int32))
+            return Buffer(np.empty((rows, width), dtype))
         return self._recording.buffer(rows, width, dtype)
+
+
+def _stride(buffer: Buffer) -> int:
+    """From one row to the next, in elements."""
+    return int(buffer.array.strides[0] // buffer.array.itemsize)
+
+
+def _row_index(table: Buffer, rows: Sequence[int] | Array) -> Any:
+    return np.asarray(rows) if table.array.ndim == 2 else np.divmod(rows, table.array.shape[1])

@@ -4,9 +4,10 @@ import ctypes
 import functools
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from spanwise.kernels import openmp
-from spanwise.kernels.cpu.program import Program
+from spanwise.kernels.cpu.program import Program, Schema
 
 FASTEST_FIRST = ("avx512_bf16", "avx512_vnni", "avx512", "avx2_vnni", "avx2", "neon_dot", "neon")
 
@@ -22,17 +23,28 @@ class Library:
     def supported(self) -> bool:
         return bool(self._native.spanwise_supported())
 
-    @property
+    @functools.cached_property
     def lanes(self) -> int:
+        """The floats in one vector register."""
         return int(self._native.spanwise_lanes())
+
+    @functools.cached_property
+    def schema(self) -> Schema:
+        self._native.spanwise_schema.restype = ctypes.c_char_p
+        return Schema(self._native.spanwise_schema().decode())
 
     def usable_threads(self, threads: int) -> int:
         """How many of these threads it runs on now. It gives some up while other programs want the cores."""
         return int(self._native.spanwise_usable_threads(threads))
 
+    def call(self, kernel: str, threads: int, /, **fields: Any) -> None:
+        """Runs one kernel now."""
+        (program := Program(self.schema)).add(kernel, fields)
+        self.run(program, threads)
+
     def run(self, program: Program, threads: int, borrows: bool = False) -> None:
         """Runs on the library's own threads, or if it `borrows`, on PyTorch's."""
-        region = openmp.parallel_region if borrows else None
+        region = openmp.parallel_region() if borrows else None
         self._native.spanwise_run(program.words.buffer_info()[0], len(program), threads, region)
 
 

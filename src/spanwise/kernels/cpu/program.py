@@ -1,71 +1,98 @@
-"""A list of native calls, laid out as csrc/program.cpp reads it."""
+"""Lists of native calls, laid out by the schema that the library makes from csrc/declarations.h."""
 
 import struct
 from array import array
-from enum import IntEnum
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-CALL_WORDS = 28
-DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
-INTEGER_CODES = {8: 3, 4: 4}
+from spanwise.kernels.buffer import Buffer
 
-
-class Kernel(IntEnum):
-    LINEAR = 0
-    NORM = 1
-    ROTARY_ANGLES = 2
-    ATTENTION = 3
-    SAMPLE = 4
-    SCORE = 5
-    READ_MEMORY = 6
-    MULTIPLY_ADDS = 7
-    LOOKUP = 8
-    ADD_ROWS = 9
-    ROUTE = 10
-    BLEND = 11
-    LOW_RANK = 12
+CALL_WORDS = 28  # of `Call` in csrc/program.cpp
+POINTEES = {"float*": np.float32, "double*": np.float64, "int32_t*": np.int32, "int64_t*": np.int64}
+_DOUBLE, _WORD = struct.Struct("d"), struct.Struct("q")
 
 
 class Words:
-    """The fields of a struct in csrc/kernels.h, or some of them."""
+    """Structs, as 8-byte words."""
 
-    def __init__(self, *arguments: "Argument") -> None:
-        self.words = array("q")
-        self.storages: dict[int, torch.UntypedStorage | np.ndarray] = {}
-        """The memory behind each word that is an address, which this keeps alive."""
-        self.extend(arguments)
+    def __init__(self, count: int = 0) -> None:
+        self.words = array("q", bytes(8 * count))
+        self.targets: dict[int, np.ndarray | Words] = {}
+        """What each word that is an address points to, which this keeps alive."""
 
-    def extend(self, arguments: tuple["Argument", ...]) -> None:
-        words = self.words
-        for argument in arguments:
-            if argument is None or isinstance(argument, int):
-                words.append(argument or 0)
-            elif isinstance(argument, Tensor):
-                self.storages[len(words)] = argument.untyped_storage()
-                words.append(argument.data_ptr())
-            elif isinstance(argument, np.ndarray):
-                self.storages[len(words)] = argument
-                words.append(argument.ctypes.data)
-            elif isinstance(argument, Words):
-                self.storages.update({len(words) + at: kept for at, kept in argument.storages.items()})
-                words.extend(argument.words)
-            elif isinstance(argument, float):
-                words.frombytes(struct.pack("d", argument))
+    def write(self, at: int, other: "Words") -> None:
+        self.words[at : at + len(other.words)] = other.words
+        for word in range(len(other.words)):
+            self.targets.pop(at + word, None)
+        self.targets.update({at + word: target for word, target in other.targets.items()})
+
+
+class Schema:
+    """A library's enums, structs and kernels. It fills their fields by name."""
+
+    def __init__(self, text: str) -> None:
+        self.kernels: dict[str, int] = {}
+        self.sizes: dict[str, int] = {}
+        self._enums: dict[str, dict[str, int]] = {}
+        self._fields: dict[str, dict[str, tuple[int, str]]] = {}
+        for line in text.splitlines():
+            kind, name, body = line.split(" ", 2)
+            if kind == "enum":
+                self._enums[name] = {member.strip().lower(): at for at, member in enumerate(body.split(","))}
+                continue
+            self._fields[name], self.sizes[name] = {}, 0
+            for declaration in body.replace("const ", "").split(";")[:-1]:
+                type_name, *fields = declaration.replace(",", " ").split()
+                for field in fields:
+                    self._fields[name][field] = self.sizes[name], type_name
+                    self.sizes[name] += self.sizes.get(type_name, 1)
+            if kind == "kernel":
+                self.kernels[name] = len(self.kernels)
+
+    def struct(self, name: str, **values: Any) -> Words:
+        self.fill(made := Words(self.sizes[name]), 0, name, values)
+        return made
+
+    def fill(self, into: Words, start: int, name: str, values: dict[str, Any]) -> None:
+        fields, words = self._fields[name], into.words
+        for field, value in values.items():
+            offset, type_name = fields[field]
+            if value is None:
+                continue
+            if type_name == "int64_t":
+                words[start + offset] = value
+            elif type_name[-1] == "*":
+                into.targets[start + offset] = target = value.array if isinstance(value, Buffer) else value
+                words[start + offset] = _address(target, type_name)
+            elif type_name == "double":
+                (words[start + offset],) = _WORD.unpack(_DOUBLE.pack(value))
+            elif type_name in self._enums:
+                words[start + offset] = self._enums[type_name][value]
             else:
-                words.append(DTYPE_CODES[argument])
-
-
-Argument = Words | Tensor | np.ndarray | torch.dtype | int | float | None
+                words[start + offset : start + offset + len(value.words)] = value.words
+                into.targets.update({start + offset + word: target for word, target in value.targets.items()})
 
 
 class Program(Words):
+    def __init__(self, schema: Schema) -> None:
+        super().__init__()
+        self._schema = schema
+
     def __len__(self) -> int:
         return len(self.words) // CALL_WORDS
 
-    def add(self, kernel: Kernel, rows: int, *arguments: Argument) -> None:
-        """Appends a call. The arguments are the fields of the kernel's struct, and those left out are 0."""
-        self.extend((kernel, rows, *arguments))
-        self.words.frombytes(bytes(-len(self.words) % CALL_WORDS * 8))
+    def add(self, kernel: str, fields: dict[str, Any]) -> None:
+        """Appends a call. The fields that are left out are zero."""
+        start = len(self.words)
+        self.words.frombytes(bytes(8 * CALL_WORDS))
+        self.words[start] = self._schema.kernels[kernel]
+        self._schema.fill(self, start + 1, kernel, fields)
+
+
+def _address(target: np.ndarray | Words, type_name: str) -> int:
+    if isinstance(target, Words):
+        return target.words.buffer_info()[0]
+    if type_name in POINTEES and target.dtype.type is not POINTEES[type_name]:
+        raise TypeError(f"A kernel's {type_name} cannot point to {target.dtype} values.")
+    return target.ctypes.data

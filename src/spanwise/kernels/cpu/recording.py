@@ -6,61 +6,63 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from spanwise.kernels.cpu.program import CALL_WORDS, Program
+from spanwise.kernels.buffer import Buffer, RecordedBuffer
+from spanwise.kernels.cpu.program import CALL_WORDS, Program, Schema
+from spanwise.kernels.dtypes import FLOAT32, Array, DType
+from spanwise.kernels.memory import aligned_empty
 
 
 @dataclass
-class _Stretch:
+class _Segment:
     """The calls up to the end of the pass, or up to an exchange."""
 
-    program: Program = field(default_factory=Program)
-    exchange: tuple[Tensor, Callable[[Tensor], None]] | None = None
-    uses: list[tuple[int, np.ndarray]] = field(default_factory=list)
+    program: Program
+    exchange: tuple[Array, Callable[[Buffer], None]] | None = None
+    uses: list[tuple[int, Array]] = field(default_factory=list)
     """For each input that it reads, the words that hold its address."""
 
 
 class Recording:
-    """A program over stand-in inputs of the most rows, and the arena that holds its activations."""
+    """A program over placeholder inputs of the most rows, and the arena that holds its activations."""
 
-    def __init__(self, inputs: list[Tensor]) -> None:
-        self._stretches, self._inputs = [_Stretch()], inputs
-        self._spare: defaultdict[int, list[Tensor]] = defaultdict(list)
+    def __init__(self, schema: Schema, inputs: list[Buffer]) -> None:
+        self._schema, self._segments, self._inputs = schema, [_Segment(Program(schema))], inputs
+        self._spare: defaultdict[int, list[Array]] = defaultdict(list)
 
     @property
     def program(self) -> Program:
-        return self._stretches[-1].program
+        return self._segments[-1].program
 
-    def buffer(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
-        """Room for an activation. Once the model drops the tensor, a later call gets the same memory."""
+    def buffer(self, rows: int, width: int, dtype: DType) -> Buffer:
+        """Room for an activation of 4-byte values. Once the model drops it, a later call gets the same memory."""
         spare = self._spare[width]
-        memory = spare.pop() if spare else torch.empty(rows, width, dtype=torch.float32)
-        tensor = memory.view(dtype)
-        weakref.finalize(tensor, spare.append, memory).atexit = False
-        return tensor
+        memory = spare.pop() if spare else aligned_empty((rows, width), FLOAT32)
+        buffer = RecordedBuffer(memory.view(dtype))
+        weakref.finalize(buffer, spare.append, memory).atexit = False
+        return buffer
 
-    def exchange(self, x: Tensor, edit: Callable[[Tensor], None]) -> None:
-        self._stretches[-1].exchange = x.detach(), edit  # another object, which does not keep the buffer taken
-        self._stretches.append(_Stretch())
+    def exchange(self, x: Buffer, edit: Callable[[Buffer], None]) -> None:
+        self._segments[-1].exchange = x.array, edit
+        self._segments.append(_Segment(Program(self._schema)))
 
     def finish(self) -> None:
-        for stretch in self._stretches:
-            addresses = np.array(list(stretch.program.storages), np.intp)
-            words = np.array(stretch.program.words)[addresses]
-            uses = (addresses[words == tensor.data_ptr()] for tensor in self._inputs)
-            stretch.uses = [(index, found) for index, found in enumerate(uses) if len(found)]
+        for segment in self._segments:
+            uses = defaultdict(list)
+            for word, target in segment.program.targets.items():
+                uses[id(target)].append(word)
+            found = ((index, uses.get(id(buffer.array))) for index, buffer in enumerate(self._inputs))
+            segment.uses = [(index, np.array(words)) for index, words in found if words]
 
-    def replay(self, inputs: list[Tensor], run: Callable[[Program], None]) -> None:
+    def replay(self, inputs: list[Buffer], run: Callable[[Program], None]) -> None:
         """Runs the program, pointed at these inputs and cut to their rows."""
-        rows = inputs[0].shape[0]
-        for stretch in self._stretches:
-            words = np.frombuffer(stretch.program.words, np.int64)
+        rows = len(inputs[0])
+        for segment in self._segments:
+            words = np.frombuffer(segment.program.words, np.int64)
             words[1::CALL_WORDS] = rows
-            for index, uses in stretch.uses:
-                words[uses] = inputs[index].data_ptr()
-            run(stretch.program)
-            if stretch.exchange is not None:
-                x, edit = stretch.exchange
-                edit(x[:rows])
+            for index, uses in segment.uses:
+                words[uses] = inputs[index].array.ctypes.data
+            run(segment.program)
+            if segment.exchange is not None:
+                x, edit = segment.exchange
+                edit(Buffer(x[:rows]))

@@ -1,66 +1,63 @@
-"""Weights as a checkpoint holds them, before a kernel set packs them."""
+"""Weights on the host, before a back end packs them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
+from spanwise.kernels.dtypes import FLOAT32, Array, DType
+from spanwise.utils.narrow_floats import to_float32
 
-BLOCK = 32
-"""Inputs that share a scale, in the integer kernels."""
+GROUP = 32
+"""The inputs that share a scale, in the integer kernels."""
 
-Index = slice | Tensor
+Index = slice | Array
 
 
 @dataclass(frozen=True)
-class Integers:
-    """`[outputs, inputs]` weights that are `(values - zeros[:, groups]) * scales[:, groups]`."""
+class IntegerTensor:
+    """`[outputs, inputs]` weights as a quantised checkpoint has them: `(values - zeros) * scales`, by group."""
 
-    values: Tensor
+    values: Array
     """uint8, below `2 ** bits`."""
-    scales: Tensor
-    zeros: Tensor
+    scales: Array
+    zeros: Array
     """Both are float32 `[outputs, groups]`."""
-    groups: Tensor
+    groups: Array
     """Each input's group."""
     bits: int
 
-    def floats(self) -> Tensor:
-        return (self.values - self.zeros[:, self.groups]) * self.scales[:, self.groups]
+    def floats(self) -> Array:
+        weights: Array = (self.values - self.zeros[:, self.groups]) * self.scales[:, self.groups]
+        return weights
 
-    def rows(self, index: Index) -> "Integers":
+    def rows(self, index: Index) -> "IntegerTensor":
         return replace(self, values=self.values[index], scales=self.scales[index], zeros=self.zeros[index])
 
-    def columns(self, index: Index) -> "Integers":
+    def columns(self, index: Index) -> "IntegerTensor":
         return replace(self, values=self.values[:, index], groups=self.groups[index])
 
 
 class QuantisedWeight(NamedTuple):
-    """Integer weights as kernels take them: `(values - zeros) * scales`, with the last two for each block."""
+    """Integer weights as kernels take them: `(values - zeros) * scales`, with the last two for each group."""
 
-    values: Tensor
-    """uint8 `[outputs, blocks, BLOCK]`, below `2 ** bits`."""
-    scales: Tensor
-    """`[outputs, blocks]`, in float16 if that is exact, and otherwise in float32."""
-    zeros: Tensor | None
-    """float16 `[outputs, blocks]`. None if all are `2 ** (bits - 1)`."""
-    order: Tensor | None
-    """int32: the input that each place in the blocks meets, or -1 for none. None if they lie in order."""
-    inputs: int
+    values: Array
+    """uint8 `[outputs, groups, GROUP]`, below `2 ** bits`."""
+    scales: Array
+    """`[outputs, groups]`, in float16 if that is exact, and otherwise in float32."""
+    zeros: Array | None
+    """float16 `[outputs, groups]`. None if all are `2 ** (bits - 1)`."""
+    order: Array | None
+    """int32: the input that each place in the groups meets, or -1 for none. None if they lie in order."""
+    in_features: int
     bits: int
-
-    def floats(self, rows: Index) -> Tensor:
-        zeros = 2.0 ** (self.bits - 1) if self.zeros is None else self.zeros[rows, :, None]
-        flat = ((self.values[rows].float() - zeros) * self.scales[rows, :, None]).flatten(1)
-        return flat[:, : self.inputs] if self.order is None else flat[:, self.order.argsort()[-self.inputs :]]
 
 
 class Origin(NamedTuple):
-    """The checkpoint's matrix that some weights were cut from, so that an adapter's can be cut alike."""
+    """The checkpoint's matrix that some weights come from, and the cuts that were made in it."""
 
     name: str
     shape: tuple[int, ...]
+    """As `[outputs, inputs]`, even if the checkpoint stores it transposed."""
     rows: tuple[Index, ...] = ()
     columns: tuple[Index, ...] = ()
 
@@ -70,17 +67,18 @@ class LazyTensor:
     """A checkpoint's tensor, read only when it is needed. Cut it with these methods, never inside `read`."""
 
     shape: tuple[int, ...]
-    dtype: torch.dtype
-    read: Callable[[], Tensor]
+    dtype: DType
+    read: Callable[[], Array]
+    """Its array may be mapped from a file, so copy what must last."""
     origin: Origin | None = None
-    integers: Callable[[], Integers] | None = None
-    """If it is stored quantised. `read` then gives what they stand for."""
+    integers: Callable[[], IntegerTensor] | None = None
+    """Reads it as it is stored, if that is quantised. `read` then gives the values that the integers stand for."""
     bits: int | None = None
-    """Of those integers."""
+    """The width of those integers."""
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "LazyTensor":
-        return cls(tuple(tensor.shape), tensor.dtype, tensor.contiguous)
+    def of(cls, array: Array) -> "LazyTensor":
+        return cls(array.shape, array.dtype, lambda: array)
 
     def rows(self, index: Index) -> "LazyTensor":
         integers = self.integers
@@ -108,6 +106,9 @@ class LazyTensor:
         """For a checkpoint that stores `[inputs, outputs]`. It comes before any cut."""
         shape = self.shape[::-1]
         return LazyTensor(shape, self.dtype, lambda: self.read().T, self.origin and Origin(self.origin.name, shape))
+
+    def widened(self) -> "LazyTensor":
+        return LazyTensor(self.shape, FLOAT32, lambda: to_float32(self.read()), self.origin)
 
 
 def _length(index: Index, whole: int) -> int:

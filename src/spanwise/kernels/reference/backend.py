@@ -1,16 +1,22 @@
-"""Every kernel in plain PyTorch: the fallback, and the oracle that the others are tested against."""
+"""Every kernel in plain PyTorch. They run where no others can, and are the oracle that those are tested against."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from spanwise.cache.specs import PAGE
 from spanwise.core.readout import Draw
+from spanwise.kernels.buffer import Buffer
+from spanwise.kernels.dtypes import Array
 from spanwise.kernels.formats.lazy_tensor import LazyTensor, QuantisedWeight
-from spanwise.kernels.interface import PAGE, AttentionSpec, Batch, HeadNorms, Kernels
+from spanwise.kernels.interface import AttentionSpec, HeadNorms, PagedKV, RecurrentState
+from spanwise.kernels.torch_arrays import to_array, to_tensor
+from spanwise.kernels.torch_backend import TorchKernels, tensor_of
 
 WIDENED_AT_ONCE = 1 << 20  # weights, so that a 16-bit matrix never exists whole in float32
 ACTIVATE: dict[str, Callable[[Tensor], Tensor]] = {
@@ -31,45 +37,54 @@ class DenseMatrix:
     activation: str
     gated: bool
 
-    def floats(self, rows: slice | Tensor) -> Tensor:
-        return self.weights.floats(rows) if isinstance(self.weights, QuantisedWeight) else self.weights[rows].float()
+    def floats(self, rows: slice | list[int]) -> Tensor:
+        if not isinstance(weights := self.weights, QuantisedWeight):
+            return weights[rows].float()
+        zeros = 2.0 ** (weights.bits - 1) if weights.zeros is None else to_tensor(weights.zeros[rows, :, None])
+        flat = ((to_tensor(weights.values[rows]).float() - zeros) * to_tensor(weights.scales[rows, :, None])).flatten(1)
+        count = weights.in_features
+        return flat[:, :count] if weights.order is None else flat[:, to_tensor(weights.order.argsort()[-count:])]
 
 
-class ReferenceKernels(Kernels[DenseMatrix]):
+class ReferenceKernels(TorchKernels[DenseMatrix]):
     """PyTorch's order of summation depends on shapes, so these results vary in their last bits with the batch."""
 
     name = "portable"
 
-    def __init__(self, threads: int) -> None:
-        self.threads = threads
+    def __init__(self, threads: int, device: torch.device | None = None) -> None:
+        super().__init__(device or torch.device("cpu"), threads)
 
     def pack(
         self,
         weights: list[LazyTensor] | QuantisedWeight,
-        bias: Tensor | None = None,
+        bias: Array | None = None,
         activation: str = "identity",
         gated: bool = False,
     ) -> DenseMatrix:
+        ending = None if bias is None else to_tensor(bias).to(self.device), activation, gated
         if isinstance(weights, QuantisedWeight):
-            return DenseMatrix(weights, (len(weights.values), weights.inputs), bias, activation, gated)
-        joined = torch.cat([part.read() for part in weights])
-        return DenseMatrix(joined, (len(joined), joined.shape[1]), bias, activation, gated)
+            return DenseMatrix(weights, (len(weights.values), weights.in_features), *ending)
+        joined = torch.cat([to_tensor(part.read()) for part in weights]).to(self.device)
+        return DenseMatrix(joined, (len(joined), joined.shape[1]), *ending)
 
-    def lookup(self, matrix: DenseMatrix, ids: list[int]) -> Tensor:
-        return matrix.floats(torch.tensor(ids, dtype=torch.int64))
+    def pack_into(self, weights: Array, into: DenseMatrix) -> None:
+        cast(Tensor, into.weights).copy_(to_tensor(weights))
+
+    def lookup(self, matrix: DenseMatrix, ids: list[int], scale: float = 1) -> Buffer:
+        return Buffer(matrix.floats(ids) * scale)
 
     def linear(
         self,
-        x: Tensor,
+        x: Buffer,
         matrix: DenseMatrix,
-        residual: Tensor | None = None,
-        out: Tensor | None = None,
-        added: Tensor | None = None,
-    ) -> Tensor:
-        step = max(1, WIDENED_AT_ONCE // x.shape[1])
+        residual: Buffer | None = None,
+        out: Buffer | None = None,
+        added: Buffer | None = None,
+    ) -> Buffer:
+        step = max(1, WIDENED_AT_ONCE // x.width)
         slabs = (matrix.floats(slice(start, start + step)) for start in range(0, matrix.shape[0], step))
-        result = torch.cat([functional.linear(x, slab) for slab in slabs], dim=1)
-        for term in (matrix.bias, added):
+        result = torch.cat([functional.linear(x.array, slab) for slab in slabs], dim=1)
+        for term in (matrix.bias, tensor_of(added)):
             if term is not None:
                 result += term
         if matrix.gated:
@@ -78,102 +93,129 @@ class ReferenceKernels(Kernels[DenseMatrix]):
         else:
             result = ACTIVATE[matrix.activation](result)
         if residual is not None:
-            result += residual
-        return result if out is None else out.copy_(result)
+            result += residual.array
+        return Buffer(result if out is None else out.array.copy_(result))
 
     def grouped_matmul(
-        self, x: Tensor, matrices: Sequence[DenseMatrix | None], choices: Tensor, width: int, split: bool = False
-    ) -> Tensor:
-        choices = choices.view(len(x), -1)
-        inputs = x.view(*choices.shape, -1) if split else x[:, None].expand(*choices.shape, -1)
-        out = x.new_zeros(*choices.shape, width)
-        for choice in choices.unique().tolist():
-            if choice >= 0 and (matrix := matrices[choice]) is not None:
-                product = self.linear(inputs[choices == choice][:, : matrix.shape[1]], matrix)
-                out[choices == choice] = functional.pad(product, (0, width - product.shape[1]))
-        return out.flatten(1)
+        self, x: Buffer, matrices: Sequence[DenseMatrix], choices: Buffer, width: int, split: bool = False
+    ) -> Buffer:
+        chosen = choices.array.view(len(x), -1)
+        inputs = x.array.view(*chosen.shape, -1) if split else x.array[:, None].expand(*chosen.shape, -1)
+        out = x.array.new_zeros(*chosen.shape, width)
+        for choice in chosen.unique().tolist():
+            if choice >= 0:
+                out[chosen == choice] = self.linear(Buffer(inputs[chosen == choice]), matrices[choice]).array
+        return Buffer(out.flatten(1))
 
-    def route(self, logits: Tensor, top_k: int, normalise: bool) -> tuple[Tensor, Tensor]:
-        choices = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
-        shares = logits.gather(1, choices).softmax(1) if normalise else logits.softmax(1).gather(1, choices)
-        return choices.int(), shares
+    def route(self, logits: Buffer, top_k: int, normalise: bool) -> tuple[Buffer, Buffer]:
+        scores = logits.array
+        choices = scores.argsort(dim=1, descending=True, stable=True)[:, :top_k]
+        weights = scores.gather(1, choices).softmax(1) if normalise else scores.softmax(1).gather(1, choices)
+        return Buffer(choices.int()), Buffer(weights)
 
-    def moe_combine(self, x: Tensor, shares: Tensor, residual: Tensor | None = None) -> Tensor:
-        total = (x.view(*shares.shape, -1) * shares[:, :, None]).sum(1)
-        return total if residual is None else total + residual
+    def moe_combine(self, x: Buffer, routing_weights: Buffer, residual: Buffer | None = None) -> Buffer:
+        weights = routing_weights.array
+        return _plus((x.array.view(*weights.shape, -1) * weights[:, :, None]).sum(1), residual)
 
     def norm(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, residual: Tensor | None = None
-    ) -> Tensor:
+        self, x: Buffer, weight: Buffer, bias: Buffer | None, epsilon: float, residual: Buffer | None = None
+    ) -> Buffer:
         if bias is None:
-            x = functional.rms_norm(x, weight.shape, weight, epsilon)
-        else:
-            x = functional.layer_norm(x, weight.shape, weight, bias, epsilon)
-        return x if residual is None else x + residual
+            return _plus(functional.rms_norm(x.array, [x.width], weight.array, epsilon), residual)
+        return _plus(functional.layer_norm(x.array, [x.width], weight.array, bias.array, epsilon), residual)
 
-    def add_rows(self, x: Tensor, table: Tensor, indices: Tensor) -> Tensor:
-        return x + table[indices]
+    def elementwise(
+        self, x: Buffer, activation: str = "identity", times: Buffer | None = None, plus: Buffer | None = None
+    ) -> Buffer:
+        return _plus(ACTIVATE[activation](x.array) * (1 if times is None else times.array), plus)
 
-    def rotary_angles(self, positions: Tensor, frequencies: Tensor, scale: float = 1) -> Tensor:
-        angles = positions[:, None].float() * frequencies
-        return torch.cat([angles.cos(), angles.sin()], dim=1) * scale
+    def rotary_angles(self, positions: Buffer, frequencies: Buffer, scale: float = 1) -> Buffer:
+        angles = positions.array[:, None].float() * frequencies.array
+        return Buffer(torch.cat([angles.cos(), angles.sin()], dim=1) * scale)
 
-    def attention(
-        self,
-        qkv: Tensor,
-        angles: Tensor | None,
-        heads: AttentionSpec,
-        cache: Tensor,
-        batch: Batch,
-        norms: HeadNorms | None = None,
-    ) -> Tensor:
-        queries, keys, values = qkv.unflatten(1, (-1, heads.dim)).split([heads.queries, heads.keys, heads.keys], 1)
-        if norms is not None:
-            queries = self.norm(queries, norms.weights[0], None, norms.epsilon)
-            keys = self.norm(keys, norms.weights[1], None, norms.epsilon)
-        if angles is not None:
-            queries, keys = _rotate(queries, angles), _rotate(keys, angles)
-        # Both as [page, slot, head, dim].
-        key_cache = cache[:, :, 0].unflatten(2, (-1, PAGE)).permute(0, 3, 1, 2)[..., : heads.dim]
-        value_cache = cache[:, :, 1].unflatten(2, (PAGE, -1)).permute(0, 2, 1, 3)[..., : heads.dim]
-        slots = batch.pages[batch.tables + batch.indices // PAGE], batch.indices % PAGE
-        limit = torch.finfo(cache.dtype).max
-        key_cache[slots] = keys.clamp(-limit, limit).to(cache.dtype)
-        value_cache[slots] = values.clamp(-limit, limit).to(cache.dtype)
+    def write_kv(
+        self, qkv: Buffer, angles: Buffer | None, spec: AttentionSpec, kv: PagedKV, norms: HeadNorms | None = None
+    ) -> None:
+        _, keys, values = _heads(qkv, spec)
+        positions, limit = kv.cache_positions.array, torch.finfo(kv.pages.array.dtype).max
+        slots = kv.page_table.array[kv.page_offsets.array + positions // PAGE], positions % PAGE
+        for cache, new in zip(_keys_and_values(kv, spec), (_prepared(keys, 1, angles, norms), values), strict=True):
+            cache[slots] = new.clamp(-limit, limit).to(cache.dtype)
 
-        tables, counts = (column.tolist() for column in batch.tables.unique_consecutive(return_counts=True))
-        outputs = []
-        for table, query, reach in zip(tables, queries.split(counts), batch.visible.split(counts), strict=True):
-            length = int(reach[-1])
-            pages = batch.pages[table : table + math.ceil(length / PAGE)]
-            seen = [part[pages].flatten(0, 1)[:length].float().transpose(0, 1) for part in (key_cache, value_cache)]
-            behind = reach[:, None] - torch.arange(length, device=reach.device)
-            visible = (behind > 0) & (behind <= (heads.window or length))
+    def attend(
+        self, qkv: Buffer, angles: Buffer | None, spec: AttentionSpec, kv: PagedKV, norms: HeadNorms | None = None
+    ) -> Buffer:
+        queries, caches = _prepared(_heads(qkv, spec)[0], 0, angles, norms), _keys_and_values(kv, spec)
+        offsets, counts = (each.tolist() for each in kv.page_offsets.array.unique_consecutive(return_counts=True))
+        sequences, outputs = zip(offsets, queries.split(counts), kv.context_lens.array.split(counts), strict=True), []
+        for offset, query, context_lens in sequences:
+            length = int(context_lens[-1])
+            pages = kv.page_table.array[offset : offset + math.ceil(length / PAGE)]
+            keys, values = (cache[pages].flatten(0, 1)[:length].float().transpose(0, 1) for cache in caches)
+            behind = context_lens[:, None] - torch.arange(length, device=context_lens.device)
+            visible = (behind > 0) & (behind <= (spec.window or length))
             # A mask hides no NaN, so it is taken out, and given to the rows that see its position.
-            faulty = ~(seen[0] + seen[1] * 0).isfinite().all(2).all(0)
-            mixed = _attend(query.transpose(0, 1), seen[0].nan_to_num(0), seen[1].nan_to_num(0), visible, heads)
+            faulty = ~(keys + values * 0).isfinite().all(2).all(0)
+            mixed = _attend(query.transpose(0, 1), keys.nan_to_num(0), values.nan_to_num(0), visible, spec)
             outputs.append(mixed.transpose(0, 1).flatten(1).masked_fill((visible & faulty).any(1, True), math.nan))
-        return torch.cat(outputs)
+        return Buffer(torch.cat(outputs))
 
-    def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
-        return [_draw_token(row, draw) for row, draw in zip(logits, draws, strict=True)]
+    def causal_conv(self, x: Buffer, weight: Buffer, bias: Buffer | None, state: RecurrentState) -> Buffer:
+        states, outputs, window = state.states.array, [], x.array[:0]
+        blocks = state.read_blocks.array.tolist(), state.write_blocks.array.tolist()
+        for row, read, write in zip(x.array, *blocks, strict=True):
+            window = torch.cat([states[read] if read >= 0 else window[1:], row[None]])
+            outputs.append((window * weight.array).sum(0))
+            if write >= 0:
+                states[write] = window[1:]
+        return _plus(torch.stack(outputs), bias)
 
-    def score(self, logits: Tensor, ids: Tensor, top: int, normalise: bool) -> tuple[Tensor, Tensor, Tensor]:
-        order = logits.argsort(dim=1, descending=True, stable=True)
-        ids = torch.cat([ids, order[:, :top]], dim=1)
+    def sample(self, logits: Buffer, draws: list[Draw]) -> list[int]:
+        return [_draw_token(row, draw) for row, draw in zip(logits.array, draws, strict=True)]
+
+    def score(self, logits: Buffer, ids: Array, top: int, normalise: bool) -> tuple[Array, Array, Array]:
+        scores, order = logits.array, logits.array.argsort(dim=1, descending=True, stable=True)
+        chosen = torch.cat([self._indices(ids), order[:, :top]], dim=1)
         if normalise:
-            peak = logits.amax(1, keepdim=True)  # may be infinite
-            logits = torch.where(logits == peak, 0, logits - peak).log_softmax(1)
-        return ids, logits.gather(1, ids), order.argsort(dim=1).gather(1, ids) + 1
+            peak = scores.amax(1, keepdim=True)  # may be infinite
+            scores = torch.where(scores == peak, 0, scores - peak).log_softmax(1)
+        return (
+            to_array(chosen),
+            to_array(scores.gather(1, chosen)),
+            to_array(order.argsort(dim=1).gather(1, chosen) + 1),
+        )
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, heads: AttentionSpec) -> Tensor:
-    if not heads.softcap:
+def _plus(x: Tensor, added: Buffer | None) -> Buffer:
+    return Buffer(x if added is None else x + added.array)
+
+
+def _heads(qkv: Buffer, spec: AttentionSpec) -> list[Tensor]:
+    """Queries, keys and values, each as `[rows, heads, head_dim]`."""
+    return list(qkv.array.unflatten(1, (-1, spec.head_dim)).split([spec.num_heads, *[spec.num_kv_heads] * 2], 1))
+
+
+def _keys_and_values(kv: PagedKV, spec: AttentionSpec) -> tuple[Tensor, Tensor]:
+    """Views of the cache, both as `[pages, PAGE, heads, head_dim]`."""
+    keys, values = kv.pages.array[:, : spec.num_kv_heads].unbind(2)
+    keys, values = keys.unflatten(2, (-1, PAGE)).permute(0, 3, 1, 2), values.unflatten(2, (PAGE, -1)).transpose(1, 2)
+    return keys[..., : spec.head_dim], values[..., : spec.head_dim]
+
+
+def _prepared(heads: Tensor, which: int, angles: Buffer | None, norms: HeadNorms | None) -> Tensor:
+    """Query heads (0) or key heads (1), normalised and rotated."""
+    if norms is not None:
+        heads = functional.rms_norm(heads, heads.shape[2:], norms.weights.array[which], norms.epsilon)
+    return heads if angles is None else _rotate(heads, angles.array)
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, spec: AttentionSpec) -> Tensor:
+    if not spec.softcap:
         return functional.scaled_dot_product_attention(
-            queries[None], keys[None], values[None], visible, scale=heads.scale, enable_gqa=True
+            queries[None], keys[None], values[None], visible, scale=spec.scale, enable_gqa=True
         )[0]
-    keys, values = (part.repeat_interleave(heads.queries // heads.keys, 0) for part in (keys, values))
-    scores = (queries @ keys.mT * heads.scale / heads.softcap).tanh() * heads.softcap
+    keys, values = (part.repeat_interleave(spec.num_heads // spec.num_kv_heads, 0) for part in (keys, values))
+    scores = (queries @ keys.mT * spec.scale / spec.softcap).tanh() * spec.softcap
     return scores.masked_fill(~visible, -math.inf).softmax(2) @ values
 
 

@@ -1,4 +1,4 @@
-"""Rounding, products of tiles and activations, for use inside kernels."""
+"""Rounding, matmuls of tiles and activations, for use inside kernels."""
 
 import torch
 import triton

@@ -4,7 +4,7 @@ A context is cut into segments at fixed slots, and they are dealt in turn to a f
 its own softmax, and the lanes are merged in order. With few rows they are spread over programs, to the same bits.
 Prefill and decode run one compiled kernel, and a step in which a row sees nothing leaves its sums exactly as they are.
 
-A row whose index is negative is padding: it writes nothing to the cache.
+A row whose cache position is negative is padding: it writes nothing to the cache.
 """
 
 import math
@@ -15,12 +15,14 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor as Value
 
-from spanwise.kernels import interface
-from spanwise.kernels.interface import AttentionSpec, Batch, HeadNorms
+from spanwise.cache import specs
+from spanwise.kernels.buffer import Buffer
+from spanwise.kernels.interface import AttentionSpec, HeadNorms, PagedKV
+from spanwise.kernels.torch_backend import tensor_of
 from spanwise.kernels.triton.arithmetic import dot, narrow, tanh
 from spanwise.kernels.triton.launching import launch, power_of_two, tiles
 
-PAGE, SEGMENT, LANES = tl.constexpr(interface.PAGE), tl.constexpr(256), tl.constexpr(32)
+PAGE, SEGMENT, LANES = tl.constexpr(specs.PAGE), tl.constexpr(256), tl.constexpr(32)
 LOG2_E = tl.constexpr(math.log2(math.e))
 NO_PEAK = tl.constexpr(-1e30)  # finite, so that two of them differ by zero
 MAX_BFLOAT = tl.constexpr(torch.finfo(torch.bfloat16).max)
@@ -30,57 +32,76 @@ TILE_BYTES = 16 << 10
 NO_WINDOW = 1 << 30
 
 
-def attention(
-    qkv: Tensor,
-    angles: Tensor | None,
-    heads: AttentionSpec,
-    cache: Tensor,
-    batch: Batch,
-    norms: HeadNorms | None,
-    exact: bool,
-) -> Tensor:
-    rows, group, wide = len(qkv), heads.queries // heads.keys, max(16, power_of_two(heads.dim))
-    queries = qkv.new_empty(rows, heads.queries, wide, dtype=torch.float32 if exact else cache.dtype)
-    sizes = {"QUERIES": heads.queries, "DIM": heads.dim, "WIDE": wide}
-    paging = {"KEYS": heads.keys, "STORED": cache.shape[-1] // interface.PAGE}
-    at_once = max(1, 1024 // wide)
-    launch(
-        _write,
-        (rows, tiles(heads.queries + 2 * heads.keys, at_once)),
-        *(qkv, queries, cache, cache.stride(0), batch.indices, batch.tables, batch.pages, angles),
-        *((None, 0.0) if norms is None else (norms.weights, float(norms.epsilon))),
-        **sizes | paging | {"HALF": 0 if angles is None else angles.shape[1] // 2, "HEADS": at_once},
-    )
+def write_kv(qkv: Tensor, angles: Buffer | None, spec: AttentionSpec, kv: PagedKV, norms: HeadNorms | None) -> None:
+    _prepare_heads(qkv, None, angles, spec, kv, norms)
 
-    out, spread = qkv.new_empty(rows, heads.queries * heads.dim), max(1, PROGRAMS // (rows * heads.keys))
-    spread = min(spread, LANES.value)
-    partials = out if spread == 1 else qkv.new_empty(rows, heads.queries, LANES.value, wide + TAIL.value)
+
+def attend(
+    qkv: Tensor, angles: Buffer | None, spec: AttentionSpec, kv: PagedKV, norms: HeadNorms | None, exact: bool
+) -> Tensor:
+    rows, cache, sizes, wide = len(qkv), kv.pages.array, _sizes(spec), _sizes(spec)["WIDE"]
+    queries = qkv.new_empty(rows, spec.num_heads, wide, dtype=torch.float32 if exact else cache.dtype)
+    _prepare_heads(qkv, queries, angles, spec, kv, norms)
+
+    out, context_lens = qkv.new_empty(rows, spec.num_heads * spec.head_dim), kv.context_lens.array
+    spread = min(max(1, PROGRAMS // (rows * spec.num_kv_heads)), LANES.value)
+    partials = out if spread == 1 else qkv.new_empty(rows, spec.num_heads, LANES.value, wide + TAIL.value)
     line_bytes = wide * queries.element_size()
     fitting = min(64, max(16, TILE_BYTES // line_bytes))
-    lines = max(fitting, power_of_two(group))
+    lines = max(fitting, power_of_two(spec.num_heads // spec.num_kv_heads))
     launch(
         _attend,
-        (rows, heads.keys, spread),
-        *(queries, cache, cache.stride(0), batch.visible, batch.tables, batch.pages, partials, out, rows),
-        *(float(heads.scale), float(heads.softcap) or None, heads.window or NO_WINDOW),
-        **sizes | paging | {"LINES": lines, "SLOTS": fitting, "EXACT": exact},
+        (rows, spec.num_kv_heads, spread),
+        *(queries, cache, cache.stride(0), context_lens, kv.page_offsets.array, kv.page_table.array, partials, out),
+        *(rows, float(spec.scale), float(spec.softcap) or None, spec.window or NO_WINDOW),
+        **sizes | _paging(spec, cache) | {"LINES": lines, "SLOTS": fitting, "EXACT": exact},
         num_warps=4,
         num_stages=5 if lines * line_bytes <= TILE_BYTES else 1,  # half go to reading the table of pages
     )
     if spread > 1:
-        launch(_merge, (rows, tiles(heads.queries, at_once)), partials, batch.visible, out, **sizes, HEADS=at_once)
+        at_once = max(1, 1024 // wide)
+        launch(_merge, (rows, tiles(spec.num_heads, at_once)), partials, context_lens, out, **sizes, HEADS=at_once)
     return out
 
 
-@triton.jit(do_not_specialize=["indices", "tables", "pages"])
+def _sizes(spec: AttentionSpec) -> dict[str, int]:
+    return {"QUERIES": spec.num_heads, "DIM": spec.head_dim, "WIDE": max(16, power_of_two(spec.head_dim))}
+
+
+def _paging(spec: AttentionSpec, cache: Tensor) -> dict[str, int]:
+    return {"KEYS": spec.num_kv_heads, "STORED": cache.shape[-1] // specs.PAGE}
+
+
+def _prepare_heads(
+    qkv: Tensor,
+    queries: Tensor | None,
+    angles: Buffer | None,
+    spec: AttentionSpec,
+    kv: PagedKV,
+    norms: HeadNorms | None,
+) -> None:
+    cache, sizes = kv.pages.array, _sizes(spec)
+    at_once, count = max(1, 1024 // sizes["WIDE"]), 2 * spec.num_kv_heads if queries is None else spec.num_heads
+    launch(
+        _write,
+        (len(qkv), tiles(count, at_once)),
+        *(qkv, queries, cache, cache.stride(0), kv.cache_positions.array, kv.page_offsets.array, kv.page_table.array),
+        *(tensor_of(angles), *((None, 0.0) if norms is None else (norms.weights.array, float(norms.epsilon)))),
+        **sizes | _paging(spec, cache) | {"HALF": 0 if angles is None else angles.width // 2, "HEADS": at_once},
+    )
+
+
+@triton.jit(do_not_specialize=["cache_positions", "page_offsets", "pages"])
 def _write(
-    qkv: Value, queries: Value, cache: Value, page_stride: Value, indices: Value, tables: Value, pages: Value,
-    angles: Value, norms: Value, epsilon: Value, QUERIES: tl.constexpr, KEYS: tl.constexpr, DIM: tl.constexpr,
-    WIDE: tl.constexpr, STORED: tl.constexpr, HALF: tl.constexpr, HEADS: tl.constexpr,
+    qkv: Value, queries: Value, cache: Value, page_stride: Value, cache_positions: Value, page_offsets: Value,
+    pages: Value, angles: Value, norms: Value, epsilon: Value, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    DIM: tl.constexpr, WIDE: tl.constexpr, STORED: tl.constexpr, HALF: tl.constexpr, HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Norms and rotates some of a row's heads. Queries go to `queries`, and the rest to the cache."""
+    """Norms and rotates some of a row's heads: the queries if `queries` is given, and else keys and values."""
     row = tl.program_id(0).to(tl.int64)
     heads, dims = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None], tl.arange(0, WIDE)[None, :]
+    if queries is None:
+        heads += QUERIES
     is_query, is_value, is_head = heads < QUERIES, heads >= QUERIES + KEYS, heads < QUERIES + 2 * KEYS
     starts, turning = qkv + (row * (QUERIES + 2 * KEYS) + heads) * DIM, dims < 2 * HALF
     partners = tl.where(dims < HALF, dims + HALF, dims - HALF)
@@ -95,11 +116,11 @@ def _write(
         cosines = angles + row * 2 * HALF + tl.minimum(dims, partners)
         sines = tl.load(cosines + HALF, turning, 0.0)
         x = x * tl.load(cosines, turning, 1.0) + other * tl.where(dims < HALF, -sines, sines)
-    tl.store(queries + (row * QUERIES + heads) * WIDE + dims, narrow(x, queries.dtype.element_ty), is_query)
-
-    index = tl.load(indices + row)
-    if index >= 0:
-        page = tl.load(pages + tl.load(tables + row) + index // PAGE).to(tl.int64)
+    index = tl.load(cache_positions + row)
+    if queries is not None:
+        tl.store(queries + (row * QUERIES + heads) * WIDE + dims, narrow(x, queries.dtype.element_ty), is_query)
+    elif index >= 0:
+        page = tl.load(pages + tl.load(page_offsets + row) + index // PAGE).to(tl.int64)
         part = tl.where(is_value, 2 * (heads - QUERIES - KEYS) + 1, 2 * (heads - QUERIES))
         places = cache + page * page_stride + (part * PAGE + index % PAGE) * STORED + dims
         # Earlier queries give a value a weight of zero, which hides no NaN. So its key carries the fault instead.
@@ -131,10 +152,10 @@ def _store_means(out: Value, places: Value, live: Value, mass: Value, sums: Valu
     tl.store(out + places[:, None] * DIM + dims, means, live[:, None] & (dims < DIM))
 
 
-@triton.jit(do_not_specialize=["visible", "tables", "pages", "row_count"])
+@triton.jit(do_not_specialize=["context_lens", "page_offsets", "pages", "row_count"])
 def _attend(
-    queries: Value, cache: Value, page_stride: Value, visible: Value, tables: Value, pages: Value, partials: Value,
-    out: Value, row_count: Value, scale: Value, softcap: Value, window: Value, QUERIES: tl.constexpr,
+    queries: Value, cache: Value, page_stride: Value, context_lens: Value, page_offsets: Value, pages: Value,
+    partials: Value, out: Value, row_count: Value, scale: Value, softcap: Value, window: Value, QUERIES: tl.constexpr,
     KEYS: tl.constexpr, DIM: tl.constexpr, WIDE: tl.constexpr, STORED: tl.constexpr, LINES: tl.constexpr,
     SLOTS: tl.constexpr, EXACT: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -143,15 +164,15 @@ def _attend(
     ROWS: tl.constexpr = LINES // GROUP
     STEPS: tl.constexpr = SEGMENT // SLOTS
     first, head, spread = tl.program_id(0), tl.program_id(1), tl.num_programs(2)
-    table = tl.load(tables + first)
-    if (first % ROWS != 0) & (tl.load(tables + tl.maximum(first - 1, 0)) == table):
+    table = tl.load(page_offsets + first)
+    if (first % ROWS != 0) & (tl.load(page_offsets + tl.maximum(first - 1, 0)) == table):
         return
     lines, dims = tl.arange(0, LINES), tl.arange(0, WIDE)[None, :]
     rows = first + lines // GROUP
     live = rows < tl.minimum(row_count, (first // ROWS + 1) * ROWS)
-    live &= tl.load(tables + rows, live, 0) == table
-    stops = tl.load(visible + rows, live, 0)
-    start, stop = tl.maximum(tl.load(visible + first) - window, 0), tl.max(stops)
+    live &= tl.load(page_offsets + rows, live, 0) == table
+    stops = tl.load(context_lens + rows, live, 0)
+    start, stop = tl.maximum(tl.load(context_lens + first) - window, 0), tl.max(stops)
     places = rows.to(tl.int64) * QUERIES + head * GROUP + lines % GROUP
     query = tl.load(queries + places[:, None] * WIDE + dims, live[:, None], 0.0)
 
@@ -192,16 +213,16 @@ def _attend(
         _store_means(out, places, live, all_mass, all_sums, DIM)
 
 
-@triton.jit(do_not_specialize=["visible"])
+@triton.jit(do_not_specialize=["context_lens"])
 def _merge(
-    partials: Value, visible: Value, out: Value, QUERIES: tl.constexpr, DIM: tl.constexpr, WIDE: tl.constexpr,
+    partials: Value, context_lens: Value, out: Value, QUERIES: tl.constexpr, DIM: tl.constexpr, WIDE: tl.constexpr,
     HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
     row, heads = tl.program_id(0), tl.program_id(1) * HEADS + tl.arange(0, HEADS)
     places, live = row * QUERIES + heads, heads < QUERIES
     peak, mass = tl.full((HEADS,), NO_PEAK, tl.float32), tl.full((HEADS,), 0, tl.float32)
     sums = tl.full((HEADS, WIDE), 0, tl.float32)
-    for lane in tl.range(tl.minimum((tl.load(visible + row) + SEGMENT - 1) // SEGMENT, LANES), num_stages=4):
+    for lane in tl.range(tl.minimum((tl.load(context_lens + row) + SEGMENT - 1) // SEGMENT, LANES), num_stages=4):
         kept = partials + (places * LANES + lane) * (WIDE + TAIL)
         own_sums = tl.load(kept[:, None] + tl.arange(0, WIDE)[None, :], live[:, None], 0.0)
         own_peak, own_mass = tl.load(kept + WIDE, live, 0.0), tl.load(kept + WIDE + 1, live, 0.0)

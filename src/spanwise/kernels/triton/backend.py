@@ -1,30 +1,30 @@
 """The kernel interface in Triton."""
 
-from collections.abc import Sequence
-from itertools import chain
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from cachetools import LRUCache
-from torch import Tensor
 
 from spanwise.core.readout import Draw
+from spanwise.kernels.buffer import Buffer
+from spanwise.kernels.dtypes import Array
 from spanwise.kernels.formats.lazy_tensor import LazyTensor, QuantisedWeight
-from spanwise.kernels.interface import AttentionSpec, Batch, Forward, HeadNorms, Kernels
+from spanwise.kernels.interface import AttentionSpec, Batch, Forward, HeadNorms, PagedKV, RecurrentState
+from spanwise.kernels.torch_backend import TorchKernels, tensor_of, to_device
 from spanwise.kernels.triton import attention, graphs, grouped, linear, packing, rows, sampling
-from spanwise.kernels.triton.launching import upload
 from spanwise.kernels.triton.packing import DeviceMatrix
 
 KEPT_TABLES = 8192  # several passes' worth: a capture must find those that the pass before it made
 
 
-class TritonKernels(Kernels[DeviceMatrix]):
-    """If `invariant`, results are bit-identical whatever the batch. If not, larger products go to cuBLAS."""
+class TritonKernels(TorchKernels[DeviceMatrix]):
+    """If `invariant`, results are bit-identical whatever the batch. If not, larger matmuls go to cuBLAS."""
 
     name = "triton"
 
     def __init__(self, device: torch.device, threads: int, allow_low_precision: bool, invariant: bool = True) -> None:
-        self.device, self.threads = device, threads
+        super().__init__(device, threads)
         self._exact, self._invariant = not allow_low_precision, invariant
         self._tables: LRUCache[tuple[int, ...], list[grouped.Table]] = LRUCache(KEPT_TABLES)
         self._captured_tables: list[list[grouped.Table]] | None = None
@@ -32,86 +32,91 @@ class TritonKernels(Kernels[DeviceMatrix]):
     def pack(
         self,
         weights: list[LazyTensor] | QuantisedWeight,
-        bias: Tensor | None = None,
+        bias: Array | None = None,
         activation: str = "identity",
         gated: bool = False,
     ) -> DeviceMatrix:
         return packing.pack(weights, bias, activation, gated, self.device)
 
-    def lookup(self, matrix: DeviceMatrix, ids: list[int]) -> Tensor:
-        return linear.lookup(matrix, self._indices(ids))
+    def pack_into(self, weights: Array, into: DeviceMatrix) -> None:
+        into.values[: into.outputs, : into.inputs] = to_device(weights, self.device)
+
+    def lookup(self, matrix: DeviceMatrix, ids: list[int], scale: float = 1) -> Buffer:
+        found = linear.lookup(matrix, self._indices(ids))
+        return Buffer(found if scale == 1 else found * scale)
 
     def linear(
         self,
-        x: Tensor,
+        x: Buffer,
         matrix: DeviceMatrix,
-        residual: Tensor | None = None,
-        out: Tensor | None = None,
-        added: Tensor | None = None,
-    ) -> Tensor:
-        out = x.new_empty(len(x), matrix.width) if out is None else out
-        linear.linear(x.contiguous(), matrix, _dense(added), _dense(residual), out, self._exact, self._invariant)
+        residual: Buffer | None = None,
+        out: Buffer | None = None,
+        added: Buffer | None = None,
+    ) -> Buffer:
+        out = Buffer(x.array.new_empty(len(x), matrix.width)) if out is None else out
+        linear.linear(x.array, matrix, tensor_of(added), tensor_of(residual), out.array, self._exact, self._invariant)
         return out
 
     def grouped_matmul(
-        self, x: Tensor, matrices: Sequence[DeviceMatrix | None], choices: Tensor, width: int, split: bool = False
-    ) -> Tensor:
-        key = tuple(-1 if matrix is None else matrix.serial for matrix in matrices)
+        self, x: Buffer, matrices: Sequence[DeviceMatrix], choices: Buffer, width: int, split: bool = False
+    ) -> Buffer:
+        key = tuple(matrix.serial for matrix in matrices)
         if (tables := self._tables.get(key)) is None:
             tables = self._tables[key] = grouped.tables_of(matrices, self.device)
         if self._captured_tables is not None:
             self._captured_tables.append(tables)
-        return grouped.grouped_matmul(x.contiguous(), matrices, tables, choices.contiguous(), width, split, self._exact)
+        return Buffer(grouped.grouped_matmul(x.array, matrices, tables, choices.array, width, split, self._exact))
 
-    def route(self, logits: Tensor, top_k: int, normalise: bool) -> tuple[Tensor, Tensor]:
-        return rows.route(logits.contiguous(), top_k, normalise)
+    def route(self, logits: Buffer, top_k: int, normalise: bool) -> tuple[Buffer, Buffer]:
+        choices, routing_weights = rows.route(logits.array, top_k, normalise)
+        return Buffer(choices), Buffer(routing_weights)
 
-    def moe_combine(self, x: Tensor, shares: Tensor, residual: Tensor | None = None) -> Tensor:
-        return rows.moe_combine(x.contiguous(), shares.contiguous(), _dense(residual))
+    def moe_combine(self, x: Buffer, routing_weights: Buffer, residual: Buffer | None = None) -> Buffer:
+        return Buffer(rows.moe_combine(x.array, routing_weights.array, tensor_of(residual)))
 
     def norm(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, residual: Tensor | None = None
-    ) -> Tensor:
-        return rows.norm(x.contiguous(), weight, bias, epsilon, _dense(residual))
+        self, x: Buffer, weight: Buffer, bias: Buffer | None, epsilon: float, residual: Buffer | None = None
+    ) -> Buffer:
+        return Buffer(rows.norm(x.array, weight.array, tensor_of(bias), epsilon, tensor_of(residual)))
 
-    def add_rows(self, x: Tensor, table: Tensor, indices: Tensor) -> Tensor:
-        return x + table.index_select(0, indices)
+    def elementwise(
+        self, x: Buffer, activation: str = "identity", times: Buffer | None = None, plus: Buffer | None = None
+    ) -> Buffer:
+        return Buffer(rows.elementwise(x.array, activation, tensor_of(times), tensor_of(plus)))
 
-    def rotary_angles(self, positions: Tensor, frequencies: Tensor, scale: float = 1) -> Tensor:
-        return rows.rotary_angles(positions, frequencies, scale)
+    def rotary_angles(self, positions: Buffer, frequencies: Buffer, scale: float = 1) -> Buffer:
+        return Buffer(rows.rotary_angles(positions.array, frequencies.array, scale))
 
-    def attention(
-        self,
-        qkv: Tensor,
-        angles: Tensor | None,
-        heads: AttentionSpec,
-        cache: Tensor,
-        batch: Batch,
-        norms: HeadNorms | None = None,
-    ) -> Tensor:
-        return attention.attention(qkv.contiguous(), angles, heads, cache, batch, norms, self._exact)
+    def write_kv(
+        self, qkv: Buffer, angles: Buffer | None, spec: AttentionSpec, kv: PagedKV, norms: HeadNorms | None = None
+    ) -> None:
+        attention.write_kv(qkv.array, angles, spec, kv, norms)
 
-    def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
-        return sampling.sample(logits, draws)
+    def attend(
+        self, qkv: Buffer, angles: Buffer | None, spec: AttentionSpec, kv: PagedKV, norms: HeadNorms | None = None
+    ) -> Buffer:
+        return Buffer(attention.attend(qkv.array, angles, spec, kv, norms, self._exact))
 
-    def score(self, logits: Tensor, ids: Tensor, top: int, normalise: bool) -> tuple[Tensor, Tensor, Tensor]:
-        return sampling.score(logits.contiguous(), ids.contiguous(), top, normalise)
+    def causal_conv(self, x: Buffer, weight: Buffer, bias: Buffer | None, state: RecurrentState) -> Buffer:
+        return Buffer(rows.causal_conv(x.array, weight.array, tensor_of(bias), *(part.array for part in state)))
+
+    def sample(self, logits: Buffer, draws: list[Draw]) -> list[int]:
+        return sampling.sample(logits.array, draws)
+
+    def score(self, logits: Buffer, ids: Array, top: int, normalise: bool) -> tuple[Array, Array, Array]:
+        found, values, ranks = sampling.score(logits.array, self._indices(ids), top, normalise)
+        return found.numpy(), values.numpy(), ranks.numpy()
 
     def with_exact_attention(self) -> "TritonKernels":
         return TritonKernels(self.device, self.threads, allow_low_precision=False)
 
-    def batch(self, columns: list[list[int]]) -> Batch:
-        joined = upload(np.fromiter(chain.from_iterable(columns), np.int32), self.device)
-        return Batch(*joined.split([len(column) for column in columns]))
+    def batch(self, embeddings: Buffer, columns: Mapping[str, Array], page_table: Array) -> Batch:
+        parts = [page_table, *columns.values()]  # in one copy
+        table, *rest = map(Buffer, to_device(np.concatenate(parts), self.device).split([len(part) for part in parts]))
+        return Batch(embeddings, dict(zip(columns, rest, strict=True)), table)
 
-    def take_rows(self, table: Tensor, rows: list[int]) -> Tensor:
-        return table.index_select(0, self._indices(rows))
-
-    def put_rows(self, table: Tensor, rows: list[int], values: Tensor) -> None:
-        table.index_copy_(0, self._indices(rows), values)
-
-    def compile(self, forward: Forward, width: int, max_rows: int) -> Forward:
-        if self.device.type != "cuda":
+    def compile(self, forward: Forward, width: int, padding: Mapping[str, int], max_rows: int) -> Forward:
+        if not self.on_gpu:
             return forward
         capture, held = graphs.CudaCapture(self.device), list[list[grouped.Table]]()
 
@@ -123,11 +128,4 @@ class TritonKernels(Kernels[DeviceMatrix]):
             finally:
                 self._captured_tables = None
 
-        return graphs.Graphs(forward, width, max_rows, self.device, capture_holding_tables)
-
-    def _indices(self, values: list[int]) -> Tensor:
-        return upload(np.array(values, np.int64), self.device)
-
-
-def _dense(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()
+        return graphs.Graphs(forward, width, padding, max_rows, self.device, capture_holding_tables)

@@ -2,19 +2,18 @@
 
 import gc
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
+from spanwise.kernels.buffer import Buffer, RecordedBuffer
 from spanwise.kernels.interface import Batch, Forward
-from spanwise.kernels.memory import CAPTURING
+from spanwise.kernels.torch_backend import CAPTURING
 
 BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 MAX_PAGES = 1 << 20
-PADDING = {"indices": -1, "tables": -1, "adapters": -1}
-"""A padding row is of no sequence and takes no adapter. Its other fields are 0, so it sees nothing."""
 
 Work = Callable[[], list[Tensor]]
 Capture = Callable[[Work], Work]
@@ -24,36 +23,44 @@ Capture = Callable[[Work], Work]
 class Graphs:
     """A forward pass with a graph for each bucket of row counts, captured when a step first needs it."""
 
-    def __init__(self, forward: Forward, width: int, max_rows: int, device: torch.device, capture: Capture) -> None:
-        self._forward, self._capture = forward, capture
+    def __init__(
+        self,
+        forward: Forward,
+        width: int,
+        padding: Mapping[str, int],
+        max_rows: int,
+        device: torch.device,
+        capture: Capture,
+    ) -> None:
+        self._forward, self._capture, self._names = forward, capture, list(padding)
         self._buckets = BUCKETS[: bisect_left(BUCKETS, max_rows) + 1]
         self._replays: dict[int, Work] = {}
-        padding = [[PADDING.get(name, 0)] for name in Batch._fields[:-1]]
         with torch.inference_mode(False):  # or they could never be written outside that mode
-            self._padding = torch.tensor(padding, dtype=torch.int32, device=device)
+            self._padding = torch.tensor([[value] for value in padding.values()], dtype=torch.int32, device=device)
             self._columns = self._padding.repeat(1, self._buckets[-1])
-            self._pages = torch.zeros(MAX_PAGES, dtype=torch.int32, device=device)
+            self._page_table = torch.zeros(MAX_PAGES, dtype=torch.int32, device=device)
             self._x = torch.zeros(self._buckets[-1], width, dtype=torch.float32, device=device)
 
-    def __call__(self, x: Tensor, batch: Batch) -> list[Tensor]:
-        rows = len(x)
-        if rows > self._buckets[-1] or len(batch.pages) > len(self._pages):
-            return self._forward(x, batch)
+    def __call__(self, batch: Batch) -> list[Buffer]:
+        rows = len(batch.embeddings)
+        if rows > self._buckets[-1] or len(batch.page_table) > len(self._page_table):
+            return self._forward(batch)
         bucket = self._buckets[bisect_left(self._buckets, rows)]
-        self._x[:rows] = x
-        self._columns[:, :rows] = torch.stack(batch[:-1])
-        self._pages[: len(batch.pages)] = batch.pages
+        self._x[:rows] = batch.embeddings.array
+        self._columns[:, :rows] = torch.stack([batch.columns[name].array for name in self._names])
+        self._page_table[: len(batch.page_table)] = batch.page_table.array
         if rows < bucket:
             self._x[rows:bucket].zero_()  # all alike, so that they wake few experts
             self._columns[:, rows:bucket] = self._padding
         if bucket not in self._replays:
             self._replays[bucket] = self._record(bucket)
-        return [output[:rows] for output in self._replays[bucket]()]
+        return [Buffer(output[:rows]) for output in self._replays[bucket]()]
 
     def _record(self, bucket: int) -> Work:
-        forward, x, batch = self._forward, self._x[:bucket], Batch._make([*self._columns[:, :bucket], self._pages])
-        forward(x, batch)  # compiles, packs and connects, which a capture may not; the cache gets the same values twice
-        return self._capture(lambda: forward(x, batch))
+        columns = dict(zip(self._names, map(RecordedBuffer, self._columns[:, :bucket]), strict=True))
+        forward, batch = self._forward, Batch(RecordedBuffer(self._x[:bucket]), columns, Buffer(self._page_table))
+        forward(batch)  # compiles, packs and connects, which a capture may not; the cache gets the same values twice
+        return self._capture(lambda: [output.array for output in forward(batch)])
 
 
 class CudaCapture:

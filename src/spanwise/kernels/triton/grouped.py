@@ -1,8 +1,8 @@
-"""Products with the matrices that rows pick. The host never learns the picks, so a graph can hold them."""
+"""Matmuls with the matrices that rows choose. The host never learns the choices, so a graph can hold them."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,8 +11,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor as Value
 
+from spanwise.kernels.torch_backend import to_device
 from spanwise.kernels.triton import packing
-from spanwise.kernels.triton.launching import launch, tiles, upload
+from spanwise.kernels.triton.launching import launch, tiles
 from spanwise.kernels.triton.linear import MEDIUM, SMALL, settings_of
 from spanwise.kernels.triton.packing import DeviceMatrix
 from spanwise.kernels.triton.tiles import DEPTH_UNIT, OUTPUT_UNIT, finish, multiply
@@ -33,18 +34,17 @@ class Table(NamedTuple):
     input_unit: int
 
 
-def tables_of(matrices: Sequence[DeviceMatrix | None], device: torch.device) -> list[Table]:
+def tables_of(matrices: Sequence[DeviceMatrix], device: torch.device) -> list[Table]:
     kinds = defaultdict(list)
     for number, matrix in enumerate(matrices):
-        if matrix is not None:
-            dtypes = (None if tensor is None else tensor.dtype for tensor in (*matrix.tensors, matrix.bias))
-            kinds[matrix.bits, matrix.activation, matrix.gated, *dtypes].append((number, matrix))
+        dtypes = (None if tensor is None else tensor.dtype for tensor in (*matrix.tensors, matrix.bias))
+        kinds[matrix.bits, matrix.activation, matrix.gated, *dtypes].append((number, matrix))
     return [_table(alike, device) for alike in kinds.values()]
 
 
 def grouped_matmul(
     x: Tensor,
-    matrices: Sequence[DeviceMatrix | None],
+    matrices: Sequence[DeviceMatrix],
     tables: list[Table],
     choices: Tensor,
     width: int,
@@ -57,7 +57,7 @@ def grouped_matmul(
     launch(_find_members, (len(matrices),), choices, members, counts, rows, top_k, SCANNED_AT_ONCE)
     tile = SMALL if rows * top_k <= SMALL.rows * len(matrices) else MEDIUM
     for table in tables:
-        first = cast(DeviceMatrix, matrices[table.first])
+        first = matrices[table.first]
         launch(
             _grouped_matmul,
             (tiles(rows, tile.rows), tiles(table.max_outputs, tile.outputs), len(table.entries)),
@@ -74,7 +74,7 @@ def _table(alike: list[tuple[int, DeviceMatrix]], device: torch.device) -> Table
     sizes = [(number, each.outputs, each.inputs // unit, each.depth // packing.DEPTH_UNIT) for number, each in alike]
     places = np.array([[_place(tensor) for tensor in (*each.tensors, each.bias)] for _, each in alike], np.int64)
     entries = np.concatenate([np.array(sizes, np.int64), places - places[0]], axis=1)
-    return Table(upload(entries, device), alike[0][0], max(each.outputs for _, each in alike), unit)
+    return Table(to_device(entries, device), alike[0][0], max(each.outputs for _, each in alike), unit)
 
 
 def _place(tensor: Tensor | None) -> int:
@@ -85,7 +85,7 @@ def _place(tensor: Tensor | None) -> int:
 def _find_members(
     choices: Value, members: Value, counts: Value, row_count: Value, top_k: Value, SCANNED: tl.constexpr
 ) -> None:
-    """Lists the picks that fall on one matrix."""
+    """Lists the choices that fall on one matrix."""
     number, count = tl.program_id(0), 0
     for start in range(0, row_count * top_k, SCANNED):
         places = start + tl.arange(0, SCANNED)
@@ -103,7 +103,7 @@ def _moved(pointer: Value, distance: Value) -> Value:
 @triton.jit(do_not_specialize=["row_count"])
 def _grouped_matmul(
     x: Value, values: Value, scales: Value, zeros: Value, order: Value, bias: Value, out: Value, entries: Value,
-    members: Value, counts: Value, row_count: Value, width: Value, stride: Value, picks_an_input: Value,
+    members: Value, counts: Value, row_count: Value, width: Value, stride: Value, choices_an_input: Value,
     INPUT_UNIT: tl.constexpr, BITS: tl.constexpr, TYPE: tl.constexpr, EXACT: tl.constexpr, ACTIVATION: tl.constexpr,
     GATED: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -126,7 +126,7 @@ def _grouped_matmul(
     picked = tl.load(members + number * row_count + first + tl.arange(0, ROWS), live, 0).to(tl.int64)
     outputs = tile.to(tl.int64) * OUTPUTS + tl.arange(0, OUTPUTS)
     pitch = (count + OUTPUT_UNIT - 1) // OUTPUT_UNIT * OUTPUT_UNIT
-    starts = x + picked // picks_an_input * stride
+    starts = x + picked // choices_an_input * stride
     total = multiply(
         starts, live, values, scales, zeros, order, outputs, pitch, depth, inputs, 0, depth, BITS, TYPE, EXACT
     )

@@ -1,4 +1,4 @@
-"""The one way in which kernels start, and in which small inputs reach the device."""
+"""The one way in which kernels start."""
 
 import threading
 from typing import Any
@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 import triton
-from numpy.typing import NDArray
 from torch import Tensor
 
 _interpreter = threading.Lock()  # it keeps the running program's place in a global
@@ -20,12 +19,6 @@ def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, /, *arguments: Any
     else:
         with torch.cuda.device(first.get_device()):  # Triton takes the thread's device, which starts as the first
             kernel[grid](first, *arguments, **settings, enable_fp_fusion=False)
-
-
-def upload(values: NDArray[Any], device: torch.device) -> Tensor:
-    """From pinned memory, since any other copy waits for all the work that is queued."""
-    tensor = torch.from_numpy(values)
-    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
 def tiles(size: int, tile: int) -> int:

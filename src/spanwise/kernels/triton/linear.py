@@ -1,4 +1,4 @@
-"""Products with one matrix.
+"""Matmuls with one matrix.
 
 A matrix's shape alone cuts its depth into segments, whose sums are added in order. With few rows each segment has
 programs of its own, which keeps the memory busy. With many, one program takes them all, to the same bits.
@@ -15,7 +15,7 @@ from triton.language import tensor as Value
 from spanwise.kernels.triton.arithmetic import TYPES
 from spanwise.kernels.triton.launching import launch, tiles
 from spanwise.kernels.triton.packing import DEPTH_UNIT, DeviceMatrix
-from spanwise.kernels.triton.tiles import BLOCK, finish, multiply, read_block, read_inputs
+from spanwise.kernels.triton.tiles import GROUP, finish, multiply, read_group, read_inputs
 
 WEIGHT_PROGRAMS = {0: 256, 8: 384, 4: 512}  # by bits: enough loads in flight for the largest GPUs
 MIN_SEGMENT = 512
@@ -63,7 +63,7 @@ def linear(
 
     ending = matrix.bias, added, residual, out, rows, matrix.outputs, matrix.pitch, matrix.width
     if not invariant and x.dtype == matrix.values.dtype != torch.float32:
-        partials: Tensor | None = _library_product(x, matrix.values)[None]
+        partials: Tensor | None = _library_matmul(x, matrix.values)[None]
     else:
         segment = _segment_depth(matrix)
         parts = tiles(matrix.depth, segment) if rows <= MAX_SPLIT_ROWS else 1
@@ -76,7 +76,9 @@ def linear(
         )
     if partials is not None:
         grid = tiles(rows, STRIP_ROWS), tiles(matrix.outputs, STRIP)
-        launch(_add_up, grid, partials, len(partials), *ending, matrix.activation, matrix.gated, STRIP_ROWS, STRIP)
+        launch(
+            _add_partials, grid, partials, len(partials), *ending, matrix.activation, matrix.gated, STRIP_ROWS, STRIP
+        )
 
 
 def lookup(matrix: DeviceMatrix, ids: Tensor) -> Tensor:
@@ -94,7 +96,7 @@ def _segment_depth(matrix: DeviceMatrix) -> int:
     return tiles(matrix.depth, segments * DEPTH_UNIT) * DEPTH_UNIT
 
 
-def _library_product(x: Tensor, weights: Tensor) -> Tensor:
+def _library_matmul(x: Tensor, weights: Tensor) -> Tensor:
     """Only cuBLAS gives float32 sums of 16-bit operands."""
     return torch.mm(x, weights.T, out_dtype=torch.float32) if x.is_cuda else x.float() @ weights.float().T
 
@@ -134,7 +136,7 @@ def _linear(
 
 
 @triton.jit(do_not_specialize=["parts", "row_count"])
-def _add_up(
+def _add_partials(
     partials: Value, parts: Value, bias: Value, added: Value, residual: Value, out: Value, row_count: Value,
     count: Value, pitch: Value, width: Value, ACTIVATION: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -156,9 +158,9 @@ def _lookup(
     rows, pair = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
     outputs = tl.load(ids + rows, rows < row_count, 0)
     for half in tl.static_range(2):
-        places = (2 * pair + half) * BLOCK + tl.arange(0, BLOCK)
+        places = (2 * pair + half) * GROUP + tl.arange(0, GROUP)
         if order is not None:
             places = tl.load(order + places)
         real = (rows < row_count)[:, None] & ((places >= 0) & (places < inputs))[None, :]
-        weights = read_block(values, scales, zeros, outputs, pitch, pair, half, BITS)
+        weights = read_group(values, scales, zeros, outputs, pitch, pair, half, BITS)
         tl.store(out + rows[:, None] * inputs + places[None, :], weights, real)

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from spanwise.kernels.formats.lazy_tensor import BLOCK, LazyTensor, QuantisedWeight
+from spanwise.kernels.dtypes import Array
+from spanwise.kernels.formats.lazy_tensor import GROUP, LazyTensor, QuantisedWeight
+from spanwise.kernels.torch_arrays import to_tensor
 
-DEPTH_UNIT = 2 * BLOCK
+DEPTH_UNIT = 2 * GROUP
 OUTPUT_UNIT = 16
 """Inputs and outputs are padded to multiples of these, so that loads are whole and aligned."""
 
@@ -19,10 +21,10 @@ class DeviceMatrix:
     """A gated matrix's outputs alternate between gate and up, so that a tile holds both."""
 
     values: Tensor
-    """Floats are `[outputs, depth]`, and 8 bits `[blocks, outputs, BLOCK]`. At 4 bits, two blocks share their bytes."""
+    """Floats are `[outputs, depth]`, and 8 bits `[groups, outputs, GROUP]`. At 4 bits, two groups share their bytes."""
     scales: Tensor | None
     zeros: Tensor | None
-    """Both are `[blocks, outputs]`."""
+    """Both are `[groups, outputs]`."""
     order: Tensor | None
     bias: Tensor | None
     outputs: int
@@ -51,34 +53,34 @@ class DeviceMatrix:
 
 
 def pack(
-    weights: list[LazyTensor] | QuantisedWeight, bias: Tensor | None, activation: str, gated: bool, device: torch.device
+    weights: list[LazyTensor] | QuantisedWeight, bias: Array | None, activation: str, gated: bool, device: torch.device
 ) -> DeviceMatrix:
-    def arranged(tensor: Tensor, length: int = 0) -> Tensor:
+    def arranged(values: Array | Tensor, length: int = 0) -> Tensor:
         """A copy with its outputs in order and padded, and its second dimension padded to `length`."""
-        tensor = tensor.to(device)
+        tensor = (values if isinstance(values, Tensor) else to_tensor(values)).to(device)
         if gated:
             tensor = tensor.unflatten(0, (2, -1)).transpose(0, 1).flatten(0, 1)
         margins = [0, 0] * (tensor.dim() - 2) + ([0, length - tensor.shape[1]] if length else [])
         return functional.pad(tensor, [*margins, 0, -len(tensor) % OUTPUT_UNIT]).contiguous()
 
-    bias = None if bias is None else arranged(bias)
+    biases = None if bias is None else arranged(bias)
     if not isinstance(weights, QuantisedWeight):
         outputs, inputs = sum(part.shape[0] for part in weights), weights[0].shape[1]
         depth = inputs + -inputs % DEPTH_UNIT
-        values = arranged(torch.cat([part.read().to(device) for part in weights]), depth)
-        return DeviceMatrix(values, None, None, None, bias, outputs, inputs, depth, 0, activation, gated)
+        values = arranged(torch.cat([to_tensor(part.read()).to(device) for part in weights]), depth)
+        return DeviceMatrix(values, None, None, None, biases, outputs, inputs, depth, 0, activation, gated)
 
-    outputs, blocks = weights.scales.shape
-    blocks += blocks % 2
-    depth, values = blocks * BLOCK, arranged(weights.values, blocks)
+    outputs, groups = weights.scales.shape
+    groups += groups % 2
+    depth, values = groups * GROUP, arranged(weights.values, groups)
     if weights.bits == 4:
         values = values[:, ::2] | values[:, 1::2] << 4
     scales, zeros = (
-        None if part is None else arranged(part, blocks).T.contiguous() for part in (weights.scales, weights.zeros)
+        None if part is None else arranged(part, groups).T.contiguous() for part in (weights.scales, weights.zeros)
     )
-    order = weights.order
-    order = None if order is None else functional.pad(order.to(device), (0, depth - len(order)), value=-1)
+    order = None if weights.order is None else to_tensor(weights.order).to(device)
+    order = None if order is None else functional.pad(order, (0, depth - len(order)), value=-1)
     values = values.transpose(0, 1).contiguous()
     return DeviceMatrix(
-        values, scales, zeros, order, bias, outputs, weights.inputs, depth, weights.bits, activation, gated
+        values, scales, zeros, order, biases, outputs, weights.in_features, depth, weights.bits, activation, gated
     )

@@ -8,7 +8,8 @@ from torch import Tensor
 from triton.language import tensor as Value
 
 from spanwise.core.readout import Draw
-from spanwise.kernels.triton.launching import launch, power_of_two, upload
+from spanwise.kernels.torch_backend import to_device
+from spanwise.kernels.triton.launching import launch, power_of_two
 
 MAX_AT_ONCE = 8192
 DRAW_FIELDS = tl.constexpr(len(Draw._fields))
@@ -18,7 +19,7 @@ INFINITY = tl.constexpr(float("inf"))
 
 def sample(logits: Tensor, draws: list[Draw]) -> list[int]:
     tokens, weights = logits.new_empty(len(logits), dtype=torch.int32), torch.empty_like(logits)
-    settings = upload(np.array(draws, np.float64), logits.device)
+    settings = to_device(np.array(draws, np.float64), logits.device)
     launch(_sample, (len(logits),), logits, settings, weights, tokens, **_sizes(logits))
     drawn: list[int] = tokens.tolist()
     return drawn

@@ -1,4 +1,4 @@
-"""The parts of a matrix product that handle one tile: reading, summing and finishing it."""
+"""The parts of a matmul that handle one tile: reading, summing and finishing it."""
 
 import triton
 import triton.language as tl
@@ -8,7 +8,7 @@ from spanwise.kernels.formats import lazy_tensor
 from spanwise.kernels.triton import packing
 from spanwise.kernels.triton.arithmetic import activate, dot, narrow
 
-BLOCK, DEPTH_UNIT, OUTPUT_UNIT = map(tl.constexpr, (lazy_tensor.BLOCK, packing.DEPTH_UNIT, packing.OUTPUT_UNIT))
+GROUP, DEPTH_UNIT, OUTPUT_UNIT = map(tl.constexpr, (lazy_tensor.GROUP, packing.DEPTH_UNIT, packing.OUTPUT_UNIT))
 
 
 @triton.jit
@@ -23,14 +23,14 @@ def read_inputs(starts: Value, live: Value, order: Value, places: Value, inputs:
 
 
 @triton.jit
-def read_block(
+def read_group(
     values: Value, scales: Value, zeros: Value, outputs: Value, pitch: Value, pair: Value, HALF: tl.constexpr,
     BITS: tl.constexpr,
 ) -> Value:  # fmt: skip
-    """`[outputs, BLOCK]` in float32: one of a pair of blocks of integer weights."""
+    """`[outputs, GROUP]` in float32: one of a pair of groups of integer weights."""
     real, places = outputs < pitch, (2 * pair + HALF) * pitch + outputs
     lines = pair * pitch + outputs if BITS == 4 else places
-    levels = tl.load(values + lines[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :], real[:, None], 0).to(tl.int32)
+    levels = tl.load(values + lines[:, None] * GROUP + tl.arange(0, GROUP)[None, :], real[:, None], 0).to(tl.int32)
     if BITS == 4:
         levels = levels >> 4 * HALF & 15
     raised = (levels | 0x4B000000).to(tl.float32, bitcast=True)  # 2 ** 23 more, at several times a conversion's rate
@@ -50,7 +50,7 @@ def multiply(
 
     The weights are the left operand. Its height decides which instruction multiplies, and the rows' count does not.
     """
-    STEP: tl.constexpr = DEPTH_UNIT if BITS != 0 or tl.float32 != TYPE else BLOCK
+    STEP: tl.constexpr = DEPTH_UNIT if BITS != 0 or tl.float32 != TYPE else GROUP
     total = tl.full((outputs.shape[0], starts.shape[0]), 0, tl.float32)
     for at in range(begin, end, STEP):
         if BITS == 0:
@@ -60,8 +60,8 @@ def multiply(
             total = dot(weights.to(TYPE), tl.trans(x), total, EXACT)
         else:
             for half in tl.static_range(2):
-                weights = read_block(values, scales, zeros, outputs, pitch, at // STEP, half, BITS)
-                x = read_inputs(starts, live, order, tl.arange(0, BLOCK) + at + half * BLOCK, inputs, TYPE)
+                weights = read_group(values, scales, zeros, outputs, pitch, at // STEP, half, BITS)
+                x = read_inputs(starts, live, order, tl.arange(0, GROUP) + at + half * GROUP, inputs, TYPE)
                 total = dot(narrow(weights, TYPE), tl.trans(x), total, EXACT)
     return total
 

@@ -1,15 +1,15 @@
 """BERT and its kin, which differ in their names, their first position and their classification heads."""
 
-from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple
 
-from torch import Tensor
-
+from spanwise.cache.specs import Full
 from spanwise.config import ModelShape
 from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.core.span import Span
-from spanwise.kernels.interface import AttentionSpec, Batch
+from spanwise.kernels.buffer import Buffer
+from spanwise.kernels.interface import AttentionSpec, PagedKV
 from spanwise.layers.attention import Attention
+from spanwise.layers.context import ForwardContext
 from spanwise.layers.linear import Embedding, Linear, activation_of
 from spanwise.layers.mlp import Mlp
 from spanwise.layers.norm import LayerNorm
@@ -31,14 +31,15 @@ class Names(NamedTuple):
 class BertLayer:
     def __init__(self, config: dict[str, Any], shape: ModelShape, names: Names, weights: Weights) -> None:
         width, inner, epsilon = shape.hidden_size, config["intermediate_size"], config["layer_norm_eps"]
-        heads = AttentionSpec(shape.kv_heads, shape.kv_heads, shape.head_dim, shape.head_dim**-0.5)
+        count = config["num_attention_heads"]
+        heads = AttentionSpec(count, count, width // count, (width // count) ** -0.5)
         self.attention = Attention(weights.under("attention"), names.attention, width, heads, bias=True)
         self.attention_norm = LayerNorm(weights.under(names.attention_norm), width, epsilon)
         self.mlp = Mlp(weights, (names.up, names.down), width, inner, activation_of(config, "hidden_act", "gelu"), True)
         self.mlp_norm = LayerNorm(weights.under(names.mlp_norm), width, epsilon)
 
-    def __call__(self, x: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        x = self.attention_norm(self.attention(x, None, cache, batch, residual=x))
+    def __call__(self, x: Buffer, kv: PagedKV) -> Buffer:
+        x = self.attention_norm(self.attention(x, None, kv, residual=x))
         return self.mlp_norm(self.mlp(x, residual=x))
 
 
@@ -52,18 +53,18 @@ class Bert(Model):
         self._kernels = weights.kernels
         self.embedding = Embedding(tables, "word_embeddings", shape.vocab_size, width)
         positions = tables.floats("position_embeddings.weight", config["max_position_embeddings"], width)
-        self.positions = positions[-shape.max_positions :]
+        self.positions = self._kernels.upload(positions[-shape.max_positions :])
         kinds = config["type_vocab_size"]
-        self.segments = tables.floats("token_type_embeddings.weight", kinds, width) if kinds else None
+        self.token_types = tables.buffer("token_type_embeddings.weight", kinds, width) if kinds else None
         self.norm = LayerNorm(tables.under("LayerNorm"), width, config["layer_norm_eps"])
         layers = body.under(self.names.layers)
-        self.layers = [BertLayer(config, shape, self.names, layers.under(str(at))) for at in range(shape.layers)]
+        self.layers = [BertLayer(config, shape, self.names, layers.under(str(at))) for at in range(shape.num_layers)]
 
         labels = labels_of(config)
         if head_of(config) == "sequence":
             self.classifier = Classifier(self.sequence_head(weights, body, width, len(labels)), labels, "cls", False)
         else:
-            weights.lora.unused.append("pooler")
+            weights.registry.unused.append("pooler")
         if head_of(config) == "token":
             self.classifier = Classifier(
                 [Linear(weights, width, {"classifier": len(labels)}, True)], labels, None, True
@@ -91,7 +92,7 @@ class Bert(Model):
         if width % heads:
             raise checks.invalid("num_attention_heads", f"a divisor of hidden_size ({width})", heads)
         positions = checks.size(config, "max_position_embeddings") - config["skipped_positions"]
-        return ModelShape(vocab_size, width, layers, heads, width // heads, positions, causal=False)
+        return ModelShape(vocab_size, width, (Full(heads, width // heads),) * layers, positions, causal=False)
 
     def sequence_head(self, weights: Weights, body: Weights, width: int, labels: int) -> list[Linear]:
         return [
@@ -100,21 +101,21 @@ class Bert(Model):
         ]
 
     def check_span(self, span: Span) -> None:
-        if self.segments is not None and span.segment >= len(self.segments):
+        if self.token_types is not None and span.token_type >= len(self.token_types):
             raise InvalidInputError("The tokenizer marks a pair's texts with more types than the model has.", "model")
 
-    def states(self, x: Tensor, batch: Batch, caches: list[Tensor]) -> Iterator[Tensor]:
-        if self.segments is not None:
-            x = self._kernels.add_rows(x, self.segments, batch.segments)
-        x = self.norm(self._kernels.add_rows(x, self.positions, batch.positions))
-        for layer, cache in zip(self.layers, caches, strict=True):
-            yield x
-            x = layer(x, cache, batch)
-        yield x
+    def forward(self, context: ForwardContext) -> Buffer:
+        x = context.embeddings
+        if self.token_types is not None:
+            x = self._kernels.add_rows(x, self.token_types, context.inputs["token_type_ids"])
+        x = self.norm(self._kernels.add_rows(x, self.positions, context.inputs["positions"]))
+        for index, layer in enumerate(self.layers):
+            x = layer(context.tap("residual", index, x), context.kv(index))
+        return x
 
 
 class Roberta(Bert):
-    """XLM-RoBERTa too."""
+    """RoBERTa and XLM-RoBERTa, whose positions start after the padding id."""
 
     names = Names("roberta")
 

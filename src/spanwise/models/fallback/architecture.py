@@ -8,6 +8,7 @@ from typing import Any
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from spanwise.cache.specs import Full
 from spanwise.config import ModelShape
 from spanwise.core.errors import CheckpointError, InvalidInputError
 from spanwise.layers.rotary import TRAINED
@@ -102,8 +103,8 @@ class Architecture:
                 positions = min(positions, scaling[TRAINED]) if kind == "longrope" else positions
                 if asked > positions:
                     raise UnfitError(f"its {kind} scaling is followed only up to max_model_len={positions}")
-        sizes = size("vocab_size"), width, size("num_hidden_layers"), keys, dim, positions
-        return ModelShape(*sizes, wide_cache="gemma" in self.config.model_type)
+        specs, is_gemma = (Full(keys, dim),) * size("num_hidden_layers"), "gemma" in self.config.model_type
+        return ModelShape(size("vocab_size"), width, specs, positions, kv_dtype="bfloat16" if is_gemma else "float16")
 
 
 def _name(config: dict[str, Any]) -> str:

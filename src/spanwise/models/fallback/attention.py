@@ -7,16 +7,18 @@ function can carry information from one row to another, let alone from one reque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, cast
 
 import torch
 import transformers
 from torch import Tensor
 from torch.nn import functional
 
+from spanwise.cache.specs import KeysAndValues
 from spanwise.config import ModelShape
-from spanwise.kernels.interface import AttentionSpec, Batch, Kernels
+from spanwise.kernels.interface import AttentionSpec, Kernels
+from spanwise.layers.context import ForwardContext
 from spanwise.models.fallback.architecture import UnfitError
 
 NAME = "spanwise"
@@ -47,10 +49,15 @@ class Mask:
 class Paging:
     kernels: Kernels[Any]
     shape: ModelShape
-    batch: Batch
-    caches: list[Tensor]
-    """Those that no layer has taken yet."""
+    context: ForwardContext
     checks: bool
+    windows: list[int] = field(default_factory=list)
+    """The sliding window of each layer that has attended so far, or 0."""
+
+    @property
+    def stored(self) -> KeysAndValues:
+        """The heads that the cache has room for in each layer."""
+        return cast(KeysAndValues, self.shape.layer_specs[0])
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -59,7 +66,7 @@ class Paging:
             yield
         finally:
             _paging.reset(token)
-        if self.caches:
+        if len(self.windows) < self.shape.num_layers:
             raise UnfitError("some of its layers do not attend through Transformers' attention interface")
 
     def check(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Any, options: dict[str, Any]) -> None:
@@ -69,11 +76,11 @@ class Paging:
         if not isinstance(mask, Mask):
             raise UnfitError("its attention is not causal, or it makes its own mask")
         mask.check(self.shape.max_positions)
-        if not self.caches:
+        if len(self.windows) == self.shape.num_layers:
             raise UnfitError("it attends more than once in a layer")
-        if any(part.shape[::2] != (len(self.batch.positions), 1) for part in (queries, keys, values)):
+        if any(part.shape[::2] != (len(self.context.embeddings), 1) for part in (queries, keys, values)):
             raise UnfitError("it attends to more than its own positions")
-        if keys.shape[1] > self.shape.kv_heads or max(keys.shape[3], values.shape[3]) > self.shape.head_dim:
+        if keys.shape[1] > self.stored.num_kv_heads or max(keys.shape[3], values.shape[3]) > self.stored.head_dim:
             raise UnfitError("its keys and values are larger than its config says")
 
 
@@ -87,14 +94,17 @@ def _attend(
     paging = _paging.get()
     if paging.checks:
         paging.check(query, key, value, attention_mask, options)
-    dim, scale = paging.shape.head_dim, options.get("scaling") or query.shape[3] ** -0.5
+    dim, scale = paging.stored.head_dim, options.get("scaling") or query.shape[3] ** -0.5
     heads = AttentionSpec(query.shape[1], key.shape[1], dim, scale, attention_mask.window, options.get("softcap") or 0)
     parts = [
         part if part.shape[3] == dim else functional.pad(part, (0, dim - part.shape[3])) for part in (query, key, value)
     ]
-    qkv, cache = torch.cat(parts, 1).flatten(1).float().contiguous(), paging.caches.pop(0)[:, : heads.keys]
-    mixed = paging.kernels.attention(qkv, None, heads, cache, paging.batch)
-    return mixed.view(len(qkv), 1, heads.queries, dim)[..., : value.shape[3]].contiguous(), None
+    kernels, kv = paging.kernels, paging.context.kv(len(paging.windows))
+    paging.windows.append(heads.window)
+    qkv = kernels.upload(torch.cat(parts, 1).flatten(1).float())
+    kernels.write_kv(qkv, None, heads, kv)
+    mixed = kernels.as_tensor(kernels.attend(qkv, None, heads, kv))
+    return mixed.view(len(qkv), 1, heads.num_heads, dim)[..., : value.shape[3]].contiguous(), None
 
 
 def _mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> Mask:

@@ -1,19 +1,25 @@
 """A decoder whose arithmetic is Transformers', on Spanwise's cache and matrix kernels."""
 
 import math
-from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from spanwise.cache.specs import PAGE, KeysAndValues, Window
 from spanwise.config import ModelShape
-from spanwise.kernels.interface import PAGE, Batch, page_shape
-from spanwise.layers.weights import PendingMatrix, Weights
+from spanwise.kernels.buffer import Buffer
+from spanwise.kernels.dtypes import FLOAT32
+from spanwise.layers.attention import scratch_pages
+from spanwise.layers.context import ForwardContext, LayerCache
+from spanwise.layers.linear import Embedding
+from spanwise.layers.weights import Weights
 from spanwise.models.fallback import attention
 from spanwise.models.fallback.architecture import Architecture, UnfitError, refusing
-from spanwise.models.fallback.modules import Modules, Product
+from spanwise.models.fallback.modules import KernelLinear, Modules
 from spanwise.models.model import Model, head_of
 from spanwise.utils.logs import logger
 
@@ -23,6 +29,7 @@ TOLERANCE = 1e-3
 
 class Fallback(Model):
     recordable = False
+    embedding: Embedding
 
     def __init__(self, config: dict[str, Any], weights: Weights) -> None:
         weights.kernels.share_threads_with_torch()
@@ -30,52 +37,72 @@ class Fallback(Model):
             architecture = Architecture(config)
             modules = Modules(architecture, weights)
             self._kernels, self._shape, self._model = weights.kernels, architecture.shape, modules.model
-            self._body, self.embedding = self._model.get_decoder(), modules.embedding
+            self._body, self.embedding, self._device = self._model.get_decoder(), modules.embedding, modules.device
             if architecture.generates:
-                self.head = self._logits
+                self.lm_head = self._logits
             elif head_of(config) in ("sequence", "token"):
                 self.add_decoder_head(config, weights, self._shape, tied=False)
 
         def finish() -> None:
             with refusing(config), torch.no_grad():
                 rows_met = self._try()
-            for name, product in modules.tunable.items():
-                if ".experts." in name or rows_met.get(product) != len(TRIAL_IDS):  # an adapter is chosen row by row
-                    del weights.lora.targets[name]
+            for name, linear in modules.tunable.items():
+                if ".experts." in name or rows_met.get(linear) != len(TRIAL_IDS):  # an adapter is chosen row by row
+                    linear.layer.takes_lora = False
             logger.info("%s runs on the Transformers fallback, slower than a native family.", architecture.name)
 
-        weights.listed.append(PendingMatrix(lambda _: 0, False, finish))  # last, once the matrices are known to fit
+        weights.registry.after_packing.append(finish)
 
     @classmethod
     def shape(cls, config: dict[str, Any]) -> ModelShape:
         with refusing(config):
             return Architecture(config).shape
 
-    def states(self, x: Tensor, batch: Batch, caches: list[Tensor]) -> Iterator[Tensor]:
-        yield from self._states(x, batch, caches)
+    def loaded_shape(self, shape: ModelShape) -> ModelShape:
+        """Only its masks tell which layers have a sliding window."""
+        full = cast(KeysAndValues, shape.layer_specs[0])
+        specs = [
+            Window(full.num_kv_heads, full.head_dim, size) if size else shape.layer_specs[0] for size in self._windows
+        ]
+        return replace(shape, layer_specs=tuple(specs))
+
+    def forward(self, context: ForwardContext) -> Buffer:
+        *inputs, final = self._states(context)
+        for index, x in enumerate(inputs):
+            context.tap("residual", index, self._kernels.upload(x))
+        return self._kernels.upload(final)
 
     @torch.no_grad()
-    def _states(self, x: Tensor, batch: Batch, caches: list[Tensor], checks: bool = False) -> list[Tensor]:
+    def _states(self, context: ForwardContext, checks: bool = False) -> list[Tensor]:
+        """Each layer's input, and then the final hidden states."""
         kernels = self._kernels.with_exact_attention() if checks else self._kernels  # TF32 would fail the trial
-        with attention.Paging(kernels, self._shape, batch, list(caches), checks).in_use():
+        paging = attention.Paging(kernels, self._shape, context, checks)
+        with paging.in_use():
             output = self._run_body(
-                inputs_embeds=x[:, None].clone(),  # the rows may be a caller's own, and some models scale in place
-                position_ids=batch.positions[:, None].long(),
+                # The rows may be a caller's own, and some models scale them in place.
+                inputs_embeds=kernels.as_tensor(context.embeddings)[:, None].clone(),
+                position_ids=kernels.as_tensor(context.inputs["positions"])[:, None].long(),
                 use_cache=False,
                 output_hidden_states=True,
             )
-        return [states[:, 0].contiguous() for states in (*output.hidden_states[:-1], output.last_hidden_state)]
+        self._windows = paging.windows
+        return [states[:, 0] for states in (*output.hidden_states[:-1], output.last_hidden_state)]
 
     @torch.no_grad()
-    def _logits(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
-        """The model's own code runs, so whatever it does around its output layer is kept."""
-        logits: Tensor = self._model(inputs_embeds=x[None].clone(), use_cache=False).logits[0]
-        return logits if out is None else out.copy_(logits)
+    def _logits(self, x: Buffer, *, out: Buffer | None = None) -> Buffer:
+        """The model's own code runs, so whatever it does around its LM head is kept."""
+        kernels = self._kernels
+        logits = kernels.upload(
+            self._model(inputs_embeds=kernels.as_tensor(x)[None].clone(), use_cache=False).logits[0]
+        )
+        if out is not None:
+            kernels.copy(logits, out)
+        return logits if out is None else out
 
     def _try(self) -> dict[Any, int]:
-        """Runs a short prompt on the model's own attention, then on Spanwise's. Gives the rows that each product met.
+        """Runs a short prompt on the model's own attention, then on Spanwise's. Gives the rows that each matmul met.
 
-        A product whose second input is all but its first is given the first again. Otherwise, kernels that round
+        A matmul whose second input is all but its first is given the first again. Otherwise, kernels that round
         their inputs would grow the last bits into differences that could hide a fault.
         """
         inputs: dict[Any, Tensor] = {}
@@ -85,23 +112,24 @@ class Fallback(Model):
             first = inputs.setdefault(module, (x := arguments[0]).clone())
             return first.reshape(x.shape) if _agree(x, first) else x
 
-        rows = self._kernels.lookup(self.embedding.matrix, list(range(TRIAL_IDS.stop)))
+        kernels = self._kernels
+        rows = kernels.as_tensor(kernels.lookup(self.embedding.matrix, list(range(TRIAL_IDS.stop))))
         self._model.get_input_embeddings().weight = nn.Parameter(rows, requires_grad=False)
         with ExitStack() as hooks:
             for module in self._model.modules():
-                if isinstance(module, Product):
+                if isinstance(module, KernelLinear):
                     hooks.enter_context(module.register_forward_pre_hook(steady))
             hooks.enter_context(self._body.register_forward_hook(lambda *call: outputs.append(call[2])))
-            ids = torch.tensor([TRIAL_IDS], device=self._kernels.device)
+            ids = torch.tensor([TRIAL_IDS], device=self._device)
             whole = self._model(input_ids=ids, use_cache=False)
             self._take_over(type(outputs[0]))
-            states = self._states(self.embedding.lookup(list(TRIAL_IDS)), *self._trial_step(), checks=True)
+            states = self._states(self._trial_context(), checks=True)
             pairs = [(states[-1], outputs[0].last_hidden_state)]
-            if hasattr(self, "head"):
-                pairs.append((self.head(states[-1]), whole.logits))
-        if [x.shape[1] for x in states] != [self._shape.hidden_size] * (self._shape.layers + 1):
+            if self.lm_head is not None:
+                pairs.append((kernels.as_tensor(self.lm_head(kernels.upload(states[-1]))), whole.logits))
+        if [x.shape[1] for x in states] != [self._shape.hidden_size] * (self._shape.num_layers + 1):
             raise UnfitError("its hidden states are not one of hidden_size for each layer")
-        if hasattr(self, "head") and whole.logits.shape[-1] != self._shape.vocab_size:
+        if self.lm_head is not None and whole.logits.shape[-1] != self._shape.vocab_size:
             raise UnfitError("it does not give one logit for each token")
         if not all(_agree(*pair) for pair in pairs):
             raise UnfitError("on a trial prompt, paged attention did not reproduce its own forward pass")
@@ -115,12 +143,16 @@ class Fallback(Model):
         self._run_body = self._body.forward
         self._body.forward = lambda *_, inputs_embeds, **__: output(last_hidden_state=inputs_embeds)
 
-    def _trial_step(self) -> tuple[Batch, list[Tensor]]:
-        shape, count = self._shape, len(TRIAL_IDS)
-        rows, zeros, pages = list(range(count)), [0] * count, list(range(math.ceil(count / PAGE)))
-        size = shape.layers, len(pages), *page_shape(shape.kv_heads, shape.head_dim)
-        batch = self._kernels.batch([rows, zeros, rows, [row + 1 for row in rows], zeros, [-1] * count, pages])
-        return batch, list(torch.zeros(size, dtype=torch.float32, device=self._kernels.device))
+    def _trial_context(self) -> ForwardContext:
+        kernels, rows, count = (
+            self._kernels,
+            np.arange(len(TRIAL_IDS), dtype=np.int32),
+            math.ceil(len(TRIAL_IDS) / PAGE),
+        )
+        columns = {"positions": rows, "cache_positions": rows, "context_lens": rows + 1, "page_offsets.0": rows * 0}
+        batch = kernels.batch(self.embedding.lookup(list(TRIAL_IDS)), columns, rows[:count])
+        pages = scratch_pages(count, cast(KeysAndValues, self._shape.layer_specs[0]), FLOAT32, kernels)
+        return ForwardContext(batch, [LayerCache(pages, 0)] * self._shape.num_layers)
 
 
 def _agree(found: Tensor, expected: Tensor) -> bool:

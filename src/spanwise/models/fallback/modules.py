@@ -9,7 +9,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.pytorch_utils import Conv1D
 
 from spanwise.core.errors import InvalidInputError, unsupported
-from spanwise.layers.linear import Embedding, Linear, OutputLayer, Projection
+from spanwise.layers.linear import Embedding, Linear, LMHead, Projection
 from spanwise.layers.weights import Weights
 from spanwise.models.fallback.architecture import Architecture, UnfitError
 from spanwise.models.renaming import transposed
@@ -19,17 +19,20 @@ ROUTERS = {"gate", "router"}
 """Modules that stay PyTorch's: they are small, and their owners read their weights."""
 
 
-class Product(nn.Module):
+class KernelLinear(nn.Module):
     """Takes the place of an `nn.Linear`. Its `weight` is NaN, so a model that bypasses it fails its trial."""
 
     def __init__(self, layer: Linear, weight: Tensor, added: Tensor | None = None) -> None:
         super().__init__()
-        self._layer, self.weight, self._added = layer, weight, added
+        self.layer, self.weight, self._added = layer, weight, added
         self.out_features, self.in_features = weight.shape
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, self.in_features).float().contiguous()
-        x = (self._layer(rows) if len(rows) else rows).view(*x.shape[:-1], self.out_features)
+        kernels = self.layer.kernels
+        x = (kernels.as_tensor(self.layer(kernels.upload(rows))) if len(rows) else rows).view(
+            *x.shape[:-1], self.out_features
+        )
         return x if self._added is None else x + self._added
 
 
@@ -39,6 +42,7 @@ class Modules:
     def __init__(self, architecture: Architecture, weights: Weights) -> None:
         with torch.device("meta"):
             outline = architecture.kind._from_config(architecture.config, attn_implementation="eager")
+        self.device = weights.kernels.as_tensor(weights.kernels.upload(torch.zeros(1))).device
         self._weights, self._prefix = weights, f"{outline.base_model_prefix}."
         self._tied: dict[str, str] = outline.all_tied_weights_keys
         own = {name: tensor for name, tensor in outline.state_dict(keep_vars=True).items() if name not in self._tied}
@@ -59,7 +63,7 @@ class Modules:
         tensors = {
             name: _placeholder(*tensor.shape)
             if tensor in packed
-            else weights.get(self._stored(name), *tensor.shape).read().to(torch.float32, copy=True)
+            else torch.from_numpy(weights.floats(self._stored(name), *tensor.shape))
             for name, tensor in layout.items()
             if name not in buffers or weights.has(self._stored(name))
         }
@@ -74,11 +78,11 @@ class Modules:
         )
         is_tied = any(module is head and f"{name}.weight" in self._tied for name, module in matrices.items())
         self.embedding = self._embedding(table, is_tied)
-        self.tunable: dict[str, Product] = {}
+        self.tunable: dict[str, KernelLinear] = {}
         """By the name of the checkpoint's matrix."""
         for name, module in matrices.items():
-            self.model.set_submodule(name, self._product(name, module, module is head))
-        self.model.requires_grad_(False).to(weights.kernels.device)
+            self.model.set_submodule(name, self._linear(name, module, module is head))
+        self.model.requires_grad_(False).to(self.device)
 
     def _replaceable(self, outline: Any) -> dict[str, Any]:
         matrices = {}
@@ -122,21 +126,21 @@ class Modules:
         scale = module(torch.zeros(1, 1, dtype=torch.int64)).flatten()[0].item()
         return Embedding(self._weights, self._module_name(table.weight), count, width, is_tied, scale)
 
-    def _product(self, name: str, module: Any, is_head: bool) -> Product:
+    def _linear(self, name: str, module: Any, is_head: bool) -> KernelLinear:
         weights, (outputs, inputs), has_bias = self._weights, module.weight.shape, module.bias is not None
         if isinstance(module, Conv1D):
             weights, outputs, inputs = transposed(weights), inputs, outputs
-        weight = _placeholder(outputs, inputs, device=weights.kernels.device)  # some models send their rows to it
+        weight = _placeholder(outputs, inputs, device=self.device)  # some models send their rows to it
         if f"{name}.weight" in self._tied:
             if not is_head:
                 raise UnfitError(f"{name} shares its weights with another layer")
-            return Product(self.embedding, weight, self.model.get_submodule(name).bias)
+            return KernelLinear(self.embedding, weight, self.model.get_submodule(name).bias)
         stored = self._module_name(module.weight)
         if is_head:
-            return Product(OutputLayer(weights, stored, outputs, inputs, has_bias), weight)
-        product = Product(Projection(weights, inputs, {stored: outputs}, has_bias), weight)
-        self.tunable[f"{stored}.weight"] = product
-        return product
+            return KernelLinear(LMHead(weights, stored, outputs, inputs, has_bias), weight)
+        linear = KernelLinear(Projection(weights, inputs, {stored: outputs}, has_bias), weight)
+        self.tunable[f"{stored}.weight"] = linear
+        return linear
 
 
 def _only_multiplies(module: Any) -> bool:

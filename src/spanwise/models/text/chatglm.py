@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-import torch
+import numpy as np
 
 from spanwise.config import require
 from spanwise.layers.weights import Weights
@@ -32,7 +32,10 @@ class ChatGlm(Llama):
     def __init__(self, config: dict[str, Any], weights: Weights) -> None:
         super().__init__(config, weights)
         if config.get("vision_config"):
-            self.images, self.tower = StretchedImage(config), Eva(config, weights.unsplit().under("transformer.vision"))
+            self.images, self.tower = (
+                StretchedImage(config),
+                Eva(config, weights.for_tower().under("transformer.vision")),
+            )
 
     @classmethod
     def settings(cls, config: dict[str, Any]) -> LlamaConfig:
@@ -64,15 +67,19 @@ class ChatGlm(Llama):
         return llama
 
     def as_llama(self, config: dict[str, Any], llama: LlamaConfig, weights: Weights) -> Weights:
-        """GLM turns neighbouring dimensions against each other, and the kernels turn halves.
+        """GLM rotates neighbouring dimensions against each other, and the kernels rotate halves.
 
         So queries and keys are reordered alike, which changes no score.
         """
         heads = llama.heads
-        turned, still = torch.arange(heads.dim).chunk(2)
-        order = torch.cat([turned[::2], turned[1::2], still] if config.get("original_rope", True) else [turned, still])
-        total = (heads.queries + 2 * heads.keys) * heads.dim
-        queries, keys, values = torch.arange(total).view(-1, heads.dim).split([heads.queries, heads.keys, heads.keys])
+        rotated, still = np.arange(heads.head_dim).reshape(2, -1)
+        order = np.concatenate(
+            [rotated[::2], rotated[1::2], still] if config.get("original_rope", True) else [rotated, still]
+        )
+        total = (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim
+        queries, keys, values = np.split(
+            np.arange(total).reshape(-1, heads.head_dim), [heads.num_heads, -heads.num_kv_heads]
+        )
         cuts = {
             f"self_attn.{name}_proj": Cut("self_attention.query_key_value", total, rows.flatten())
             for name, rows in {"q": queries[:, order], "k": keys[:, order], "v": values}.items()

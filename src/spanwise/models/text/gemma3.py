@@ -3,10 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
-
 from spanwise.config import require, section
-from spanwise.kernels.interface import Batch
+from spanwise.kernels.buffer import Buffer
+from spanwise.layers.context import ForwardContext
 from spanwise.layers.linear import activation_of
 from spanwise.layers.rotary import RotaryConfig
 from spanwise.layers.weights import Weights
@@ -28,8 +27,8 @@ class Gemma3Layer(LlamaLayer):
         self.before_mlp = config.norm(weights, "pre_feedforward_layernorm")
         self.after_mlp = config.norm(weights, "post_feedforward_layernorm")
 
-    def __call__(self, x: Tensor, angles: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        x = self.after_attention(self.attention(self.input_norm(x), angles, cache, batch), residual=x)
+    def __call__(self, x: Buffer, angles: Buffer, context: ForwardContext) -> Buffer:
+        x = self.after_attention(self.attention(self.input_norm(x), angles, context.kv(self.index)), residual=x)
         return self.after_mlp(self.mlp(self.before_mlp(x)), residual=x)
 
 
@@ -47,18 +46,18 @@ class Gemma3(Llama):
         period = checks.size(text, "sliding_window_pattern", 6)
         llama.slide(text, lambda index: (index + 1) % period != 0)
         local = {"rope_theta": text["rope_local_base_freq"], "rope_parameters": by_type.get("sliding_attention")}
-        near = RotaryConfig.read(text | local | {"rope_scaling": None}, llama.heads.dim)
+        near = RotaryConfig.read(text | local | {"rope_scaling": None}, llama.heads.head_dim)
         llama.rotaries = [near if window else far for window, far in zip(llama.windows, llama.rotaries, strict=True)]
         llama.activation = activation_of(text, "hidden_activation", "gelu_pytorch_tanh")
         llama.heads = replace(llama.heads, scale=checks.size(text, "query_pre_attn_scalar", 256) ** -0.5)
         llama.head_norms, llama.norm_offset, llama.embedding_scale = True, 1, llama.width**0.5
         # Its max_position_embeddings already counts the scaling.
-        llama.shape = replace(llama.shape, max_positions=checks.size(text, "max_position_embeddings"), wide_cache=True)
+        llama.max_positions, llama.kv_dtype = checks.size(text, "max_position_embeddings"), "bfloat16"
         return llama
 
     def as_llama(self, config: dict[str, Any], llama: LlamaConfig, weights: Weights) -> Weights:
         if config.get("vision_config"):
             logger.info("Only Gemma 3's text model is loaded: images are not taken.")
-            weights.lora.unused += ["vision_tower", "multi_modal_projector"]
+            weights.registry.unused += ["vision_tower", "multi_modal_projector"]
         is_nested = weights.has("language_model.lm_head.weight")
         return renamed(weights, {"lm_head": "language_model.lm_head"}) if is_nested else weights

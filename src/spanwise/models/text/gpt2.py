@@ -1,14 +1,13 @@
 """GPT-2: learned positions, layer norms, and matrices stored as `[inputs, outputs]`."""
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor
-
 from spanwise.config import ModelShape, require
-from spanwise.kernels.interface import AttentionSpec, Batch
-from spanwise.layers.attention import Attention
+from spanwise.kernels.buffer import Buffer
+from spanwise.kernels.interface import AttentionSpec, PagedKV
+from spanwise.layers.attention import Attention, cache_spec
+from spanwise.layers.context import ForwardContext
 from spanwise.layers.linear import Embedding, activation_of
 from spanwise.layers.mlp import Mlp
 from spanwise.layers.norm import LayerNorm
@@ -43,9 +42,8 @@ class Gpt2Config:
         self.activation = activation_of(config, "activation_function", "gelu_new")
         self.epsilon = checks.number("layer_norm_epsilon", config.get("layer_norm_epsilon", 1e-5), 0, 1)
         self.tied = bool(config.get("tie_word_embeddings", True))
-        self.shape = ModelShape(
-            size("vocab_size", 50257), width, layers, heads, dim, size("n_positions", 1024), query_heads=heads
-        )
+        specs = tuple(map(cache_spec, self.heads))
+        self.shape = ModelShape(size("vocab_size", 50257), width, specs, size("n_positions", 1024), num_heads=heads)
 
 
 class Gpt2Layer:
@@ -56,8 +54,8 @@ class Gpt2Layer:
         self.mlp_norm = LayerNorm(weights.under("ln_2"), width, config.epsilon)
         self.mlp = Mlp(matrices.under("mlp"), ("c_fc", "c_proj"), width, inner, config.activation, bias=True)
 
-    def __call__(self, x: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        x = self.attention(self.attention_norm(x), None, cache, batch, residual=x)
+    def __call__(self, x: Buffer, kv: PagedKV) -> Buffer:
+        x = self.attention(self.attention_norm(x), None, kv, residual=x)
         return self.mlp(self.mlp_norm(x), residual=x)
 
 
@@ -67,7 +65,7 @@ class Gpt2(Model):
         self._kernels = weights.kernels
         self.embedding = Embedding(body, "wte", gpt.shape.vocab_size, gpt.width, gpt.tied)
         self.add_decoder_head(config, weights, gpt.shape, gpt.tied)
-        self.positions = body.floats("wpe.weight", gpt.shape.max_positions, gpt.width)
+        self.positions = body.buffer("wpe.weight", gpt.shape.max_positions, gpt.width)
         self.layers = [Gpt2Layer(gpt, body.under(f"h.{index}"), heads) for index, heads in enumerate(gpt.heads)]
         self.norm = LayerNorm(body.under("ln_f"), gpt.width, gpt.epsilon)
 
@@ -75,9 +73,8 @@ class Gpt2(Model):
     def shape(cls, config: dict[str, Any]) -> ModelShape:
         return Gpt2Config(config).shape
 
-    def states(self, x: Tensor, batch: Batch, caches: list[Tensor]) -> Iterator[Tensor]:
-        x = self._kernels.add_rows(x, self.positions, batch.positions)
-        for layer, cache in zip(self.layers, caches, strict=True):
-            yield x
-            x = layer(x, cache, batch)
-        yield self.norm(x)
+    def forward(self, context: ForwardContext) -> Buffer:
+        x = self._kernels.add_rows(context.embeddings, self.positions, context.inputs["positions"])
+        for index, layer in enumerate(self.layers):
+            x = layer(context.tap("residual", index, x), context.kv(index))
+        return self.norm(x)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import torch
+import numpy as np
 
 from spanwise.config import section
 from spanwise.layers.weights import Weights
@@ -36,8 +36,10 @@ class InternLm(Llama):
 class InternLm2(InternLm):
     def as_llama(self, config: dict[str, Any], llama: LlamaConfig, weights: Weights) -> Weights:
         heads = llama.heads
-        total = (heads.queries + 2 * heads.keys) * heads.dim
-        groups = torch.arange(total).view(heads.keys, -1, heads.dim)  # each has its queries, its key and its value
+        total = (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim
+        groups = np.arange(total).reshape(
+            heads.num_kv_heads, -1, heads.head_dim
+        )  # each has its queries, its key and its value
         rows = {"q": groups[:, :-2], "k": groups[:, -2], "v": groups[:, -1]}
         cuts = {f"self_attn.{name}_proj": Cut("attention.wqkv", total, own.flatten()) for name, own in rows.items()}
         return renamed(weights, {**RENAMED, **cuts})

@@ -1,16 +1,18 @@
 """The Llama family (Llama 1 to 3, SmolLM, TinyLlama and others), and the decoder that most other families vary."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from spanwise.cache.specs import Recurrent
 from spanwise.config import ModelShape, require
-from spanwise.kernels.interface import AttentionSpec, Batch, HeadNorms
-from spanwise.layers.attention import Attention
+from spanwise.kernels.buffer import Buffer
+from spanwise.kernels.interface import AttentionSpec, HeadNorms
+from spanwise.layers.attention import Attention, cache_spec
+from spanwise.layers.context import ForwardContext
 from spanwise.layers.linear import Embedding, activation_of
 from spanwise.layers.mlp import Experts, Mlp
 from spanwise.layers.norm import RmsNorm
@@ -28,11 +30,12 @@ class LlamaConfig:
     """As read, it describes a Llama. Another family then sets what differs."""
 
     output_bias: bool | None = None
-    """Of attention, if it is not as `attention_bias`."""
+    """Whether attention's output has a bias, if that differs from `attention_bias`."""
     head_norms = False
     norm_offset = 0.0
     embedding_scale = 1.0
     moe: MoeConfig | None = None
+    kv_dtype = "float16"
 
     def __init__(self, config: dict[str, Any], partial_rotary: bool = False) -> None:
         require(config, {"is_causal": True, "use_bidirectional_attention": False}, "use a causal checkpoint")
@@ -52,15 +55,30 @@ class LlamaConfig:
         self.epsilon = checks.number("rms_norm_eps", config.get("rms_norm_eps", 1e-6), 0, 1)
         self.attention_bias, self.mlp_bias = bool(config.get("attention_bias")), bool(config.get("mlp_bias"))
         self.tied = bool(config.get("tie_word_embeddings"))
-        self.shape = ModelShape(
-            *(size("vocab_size"), self.width, layers, keys, dim, rotary.positions),
-            default_positions=rotary.default_positions,
-            query_heads=queries,
+        self.vocab_size, self.max_positions = size("vocab_size"), rotary.positions
+        self.default_positions = rotary.default_positions
+        self.recurrent: dict[int, Recurrent] = {}
+        """The layers that keep such a state in place of keys and values."""
+
+    @property
+    def shape(self) -> ModelShape:
+        specs = (self.recurrent.get(index) or cache_spec(self.attention(index)) for index in range(len(self.windows)))
+        return ModelShape(
+            *(self.vocab_size, self.width, tuple(specs), self.max_positions),
+            default_positions=self.default_positions,
+            num_heads=self.heads.num_heads,
+            kv_dtype=self.kv_dtype,
         )
+
+    def attention(self, layer: int) -> AttentionSpec:
+        return replace(self.heads, window=self.windows[layer])
 
     def slide(self, config: dict[str, Any], slides: Callable[[int], bool] = lambda _: True) -> None:
         """Gives `sliding_window` to the layers that `layer_types` names, or else to those that `slides` picks."""
-        window, count = checks.optional_integer("sliding_window", config.get("sliding_window"), 0), self.shape.layers
+        window, count = (
+            checks.optional_integer("sliding_window", config.get("sliding_window"), 0),
+            self.shape.num_layers,
+        )
         types = config.get("layer_types") or [LAYER_TYPES[slides(index)] for index in range(count)]
         if not isinstance(types, list) or len(types) < count:
             raise checks.invalid("layer_types", f"a list of {count} names", types)
@@ -72,13 +90,18 @@ class LlamaConfig:
         return RmsNorm(weights.under(name), self.width, self.epsilon, self.norm_offset)
 
 
+class DecoderLayer(Protocol):
+    def __call__(self, x: Buffer, angles: Buffer, context: ForwardContext) -> Buffer: ...
+
+
 class LlamaLayer:
     def __init__(self, config: LlamaConfig, weights: Weights, index: int) -> None:
-        own, heads, norms = weights.under("self_attn"), replace(config.heads, window=config.windows[index]), None
+        own, heads, norms = weights.under("self_attn"), config.attention(index), None
         if config.head_norms:
-            scales = torch.stack([own.floats(f"{name}_norm.weight", heads.dim) for name in "qk"])
-            norms = HeadNorms(scales + config.norm_offset, config.epsilon)
+            scales = np.stack([own.floats(f"{name}_norm.weight", heads.head_dim) for name in "qk"])
+            norms = HeadNorms(weights.kernels.upload(scales + config.norm_offset), config.epsilon)
         width, bias = config.width, config.attention_bias
+        self.index = index
         self.input_norm = config.norm(weights, "input_layernorm")
         self.attention = Attention(own, PROJECTIONS, width, heads, bias, config.output_bias, norms)
         self.after_attention = config.norm(weights, "post_attention_layernorm")
@@ -88,14 +111,15 @@ class LlamaLayer:
         else:
             self.mlp = Mlp(weights.under("mlp"), GATED, width, config.inner_width, config.activation, config.mlp_bias)
 
-    def __call__(self, x: Tensor, angles: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        x = self.attention(self.input_norm(x), angles, cache, batch, residual=x)
+    def __call__(self, x: Buffer, angles: Buffer, context: ForwardContext) -> Buffer:
+        x = self.attention(self.input_norm(x), angles, context.kv(self.index), residual=x)
         return self.mlp(self.after_attention(x), residual=x)
 
 
 class Llama(Model):
     bodies: ClassVar[tuple[str, ...]] = ("model", "")
-    """Where its tensors may lie."""
+    """The prefixes under which its tensors may be saved."""
+    final_norm: ClassVar[str] = "norm"
     layer: ClassVar[type[LlamaLayer]] = LlamaLayer
 
     def __init__(self, config: dict[str, Any], weights: Weights) -> None:
@@ -108,10 +132,10 @@ class Llama(Model):
         self.add_decoder_head(config, weights, shape, llama.tied)
         self.rotaries = {rotary: Rotary(weights.kernels, rotary) for rotary in set(llama.rotaries)}
         self.layers = [
-            (self.layer(llama, body.under(f"layers.{index}"), index), rotary)
+            (self.make_layer(llama, body.under(f"layers.{index}"), index), rotary)
             for index, rotary in enumerate(llama.rotaries)
         ]
-        self.norm = llama.norm(body, "norm")
+        self.norm = llama.norm(body, self.final_norm)
 
     @classmethod
     def shape(cls, config: dict[str, Any]) -> ModelShape:
@@ -125,9 +149,12 @@ class Llama(Model):
         """The checkpoint's tensors under Llama's names."""
         return weights
 
-    def states(self, x: Tensor, batch: Batch, caches: list[Tensor]) -> Iterator[Tensor]:
-        angles = {config: rotary(batch.positions) for config, rotary in self.rotaries.items()}
-        for (layer, rotary), cache in zip(self.layers, caches, strict=True):
-            yield x
-            x = layer(x, angles[rotary], cache, batch)
-        yield self.norm(x)
+    def make_layer(self, llama: LlamaConfig, weights: Weights, index: int) -> DecoderLayer:
+        return self.layer(llama, weights, index)
+
+    def forward(self, context: ForwardContext) -> Buffer:
+        x = context.embeddings
+        angles = {config: rotary(context.inputs["positions"]) for config, rotary in self.rotaries.items()}
+        for index, (layer, rotary) in enumerate(self.layers):
+            x = layer(context.tap("residual", index, x), angles[rotary], context)
+        return self.norm(x)

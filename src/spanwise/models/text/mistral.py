@@ -26,5 +26,5 @@ class Mixtral(Mistral):
     @classmethod
     def settings(cls, config: dict[str, Any]) -> LlamaConfig:
         llama = super().settings(config := MIXTRAL | config)
-        llama.moe = MoeConfig(config, range(llama.shape.layers), llama.inner_width, normalise=True)
+        llama.moe = MoeConfig(config, range(llama.shape.num_layers), llama.inner_width, normalise=True)
         return llama

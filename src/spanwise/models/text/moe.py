@@ -18,18 +18,21 @@ class MoeConfig:
     def __init__(self, config: dict[str, Any], layers: Collection[int], inner: int, normalise: bool) -> None:
         self.layers, self._inner, self._normalise = layers, inner, normalise
         self._count = checks.size(config, "num_experts" if "num_experts" in config else "num_local_experts")
-        self._picks = checks.integer("num_experts_per_tok", config.get("num_experts_per_tok"), 1, self._count)
+        self._top_k = checks.integer("num_experts_per_tok", config.get("num_experts_per_tok"), 1, self._count)
 
     def experts(self, layer: Weights, width: int, activation: str) -> Experts:
         is_mixtral = layer.has("block_sparse_moe.gate.weight")
         block, names = layer.under("block_sparse_moe" if is_mixtral else "mlp"), GATED
-        experts = block.under("experts")
+        experts = replace(block.under("experts"), use=self._top_k / self._count)
         if experts.has("gate_up_proj"):
             experts = experts.seen_through(_Stacked(experts, self._count, width, self._inner))
         elif is_mixtral:
             names = ("w1", "w3", "w2")
-        router, each = Linear(block, width, {"gate": self._count}), [experts.under(str(n)) for n in range(self._count)]
-        return Experts(router, each, names, width, self._inner, activation, self._picks, self._normalise)
+        router = Linear(
+            block, width, {"gate": self._count}, rows=[slice(None)] if layer.shard else None
+        )  # on every rank
+        each = [experts.under(str(n)) for n in range(self._count)]
+        return Experts(router, each, names, width, self._inner, activation, self._top_k, self._normalise)
 
 
 class _Stacked:

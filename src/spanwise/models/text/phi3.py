@@ -21,7 +21,7 @@ class Phi3(Llama):
         return llama
 
     def as_llama(self, config: dict[str, Any], llama: LlamaConfig, weights: Weights) -> Weights:
-        queries, keys = llama.heads.queries * llama.heads.dim, llama.heads.keys * llama.heads.dim
+        queries, keys = llama.heads.num_heads * llama.heads.head_dim, llama.heads.num_kv_heads * llama.heads.head_dim
         rows = {"q": slice(queries), "k": slice(queries, queries + keys), "v": slice(queries + keys, None)}
         attention = {f"{name}_proj": Cut("qkv_proj", queries + 2 * keys, own) for name, own in rows.items()}
         return renamed(weights, {**attention, **gate_and_up("gate_up_proj", llama.inner_width)})

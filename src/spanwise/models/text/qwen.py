@@ -33,7 +33,7 @@ class Qwen3Moe(Qwen3):
         llama = super().settings(config := QWEN3_MOE | config | {"max_window_layers": 0})  # all slide, or none
         step, inner = checks.size(config, "decoder_sparse_step", 1), checks.size(config, "moe_intermediate_size", 768)
         dense = checks.items("mlp_only_layers", config.get("mlp_only_layers") or [], "layers")
-        sparse = [index for index in range(step - 1, llama.shape.layers, step) if index not in dense]
+        sparse = [index for index in range(step - 1, llama.shape.num_layers, step) if index not in dense]
         llama.moe = MoeConfig(config, sparse, inner, bool(config.get("norm_topk_prob")))
         return llama
 

@@ -6,11 +6,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
-from spanwise.kernels.formats.lazy_tensor import LazyTensor
+from spanwise.kernels.dtypes import Array
 from spanwise.kernels.interface import AttentionSpec
 from spanwise.layers.attention import Attention
 from spanwise.layers.convolution import PatchConv
@@ -18,7 +15,7 @@ from spanwise.layers.linear import Projection, activation_of
 from spanwise.layers.mlp import Mlp
 from spanwise.layers.norm import LayerNorm
 from spanwise.layers.weights import Weights
-from spanwise.models.vision.tower import Grid, ImageFormat, Stages, Tower, lone_sequence, patches_of
+from spanwise.models.vision.tower import Grid, ImageFormat, Stages, Tower, patches_of, scratch_kv
 from spanwise.utils import checks
 
 if TYPE_CHECKING:
@@ -40,27 +37,27 @@ class EvaConfig:
 
 
 class StretchedImage(ImageFormat):
-    """One view, whose rows replace all three tokens of the placeholder."""
+    """One tile, whose rows replace all three tokens of the placeholder."""
 
     placeholder, max_images = "<|begin_of_image|><|endoftext|><|end_of_image|>", 1
 
     def __init__(self, config: dict[str, Any]) -> None:
         eva = EvaConfig(config)
-        self.side, self.rows_per_view = eva.side, (eva.grid // 2) ** 2 + 2
-        self.shared_position_rows = range(1, self.rows_per_view - 2)  # the publishers give all patches one position
+        self.side, self.rows_per_tile = eva.side, (eva.grid // 2) ** 2 + 2
+        self.shared_position_rows = range(1, self.rows_per_tile - 2)  # the publishers give all patches one position
 
     def configured(self, options: Mapping[str, Any]) -> "StretchedImage":
         other = copy.copy(self)
         for name, value in options.items():
             checks.choice("mm_processor_kwargs", name, ["image_positions"])
             is_shared = checks.choice(name, value, ("shared", "consecutive")) == "shared"
-            other.shared_position_rows = range(1, self.rows_per_view - 2) if is_shared else range(0)
+            other.shared_position_rows = range(1, self.rows_per_tile - 2) if is_shared else range(0)
         return other
 
     def grid(self, width: int, height: int) -> Grid:
         return 0, 0
 
-    def views(self, image: "Image") -> list["Image"]:
+    def tiles(self, image: "Image") -> list["Image"]:
         return [image.resize((self.side, self.side), BICUBIC)]
 
     def layout(self, grid: Grid) -> list[str]:
@@ -86,38 +83,32 @@ class Eva(Tower):
         width, text, inner = eva.width, config["hidden_size"], config["ffn_hidden_size"]
         embedding, adapter = weights.under("patch_embedding"), weights.under("linear_proj")
         self.patches = PatchConv(embedding.under("proj"), width, 3, eva.patch, eva.patch)
-        self.class_row = embedding.floats("cls_embedding", 1, width)
-        self.positions = embedding.floats("position_embedding.weight", 1 + eva.grid**2, width)
+        self.class_row = embedding.buffer("cls_embedding", 1, width)
+        self.positions = embedding.buffer("position_embedding.weight", 1 + eva.grid**2, width)
         self.layers = [EvaLayer(eva, weights.under(f"transformer.layers.{at}")) for at in range(eva.layers)]
         self.merge = PatchConv(weights.under("conv"), text, width, 2, 2)
         self.projection = Projection(adapter, text, {"linear_proj": text})
         self.norm = LayerNorm(adapter.under("norm1"), text, 1e-5)
         self.mlp = Mlp(adapter, ("gate_proj", "dense_h_to_4h", "dense_4h_to_h"), text, inner, "silu")
         self.opening, self.closing = (weights.floats(name, 1, 1, text)[0] for name in ("boi", "eoi"))
-        # GELU by itself, as a product with 1: PyTorch's would depend on the thread count in its last bit.
-        self._kernels = weights.kernels
-        self._gelu = self._kernels.pack([LazyTensor.of(torch.ones(1, 1, dtype=torch.float32))], None, "gelu")
+        self._kernels, self._registry = weights.kernels, weights.registry
 
-    def encode(self, pixels: NDArray[np.uint8]) -> Stages:
-        config = self._config
-        x = (
-            torch.cat([self.class_row, self.patches(patches_of(pixels, config.patch, MEANS, DEVIATIONS))])
-            + self.positions
-        )
-        scratch, batch = lone_sequence(len(x), config.heads, self._kernels)
-        strip = self.STRIP if x.is_cpu else len(x)
+    def encode(self, inputs: Mapping[str, Array]) -> Stages:
+        config, kernels = self._config, self._kernels
+        patches = self.patches(kernels.upload(patches_of(inputs["pixels"], config.patch, MEANS, DEVIATIONS)))
+        x = kernels.elementwise(kernels.concat([self.class_row, patches]), plus=self.positions)
+        kv = scratch_kv(len(x), config.heads, kernels, self._registry)
+        strip = len(x) if kernels.on_gpu else self.STRIP
         for layer in self.layers:  # each normalises a branch's output, not its input
-            x += layer.attention_norm(layer.attention(x, None, scratch, batch))
-            for rows in x.split(strip):
+            x = layer.attention_norm(layer.attention(x, None, kv), residual=x)
+            for rows in (x.rows(start, start + strip) for start in range(0, len(x), strip)):
                 yield
-                rows += layer.mlp_norm(layer.mlp(rows))
+                kernels.copy(layer.mlp_norm(layer.mlp(rows), residual=rows), rows)
             yield
         half, adapted = config.grid // 2, [self.opening]
-        for quads in x[1:].view(half, 2, half, 2, -1).permute(0, 2, 4, 1, 3).reshape(half**2, -1).split(strip):
-            adapted.append(self._adapt(quads))
+        quads = kernels.download(x)[1:].reshape(half, 2, half, 2, -1).transpose(0, 2, 4, 1, 3).reshape(half**2, -1)
+        for start in range(0, len(quads), strip):
+            normed = self.norm(self.projection(self.merge(kernels.upload(quads[start : start + strip]))))
+            adapted.append(kernels.download(self.mlp(kernels.elementwise(normed, "gelu"))))
             yield
-        return torch.cat([*adapted, self.closing]).div(config.divisor)
-
-    def _adapt(self, quads: Tensor) -> Tensor:
-        normed = self.norm(self.projection(self.merge(quads)))
-        return self.mlp(self._kernels.linear(normed.view(-1, 1), self._gelu).view(normed.shape))
+        return kernels.upload(np.concatenate([*adapted, self.closing]) / np.float32(config.divisor))

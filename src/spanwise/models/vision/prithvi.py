@@ -1,6 +1,7 @@
 """Prithvi-EO-2.0 fine-tuned for segmentation: a vision transformer over satellite bands, under UperNet."""
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,19 @@ from torch.nn import functional
 
 from spanwise.config import ModelShape
 from spanwise.core.errors import InvalidInputError, unsupported
-from spanwise.core.span import Media
-from spanwise.kernels.interface import AttentionSpec, Batch
-from spanwise.layers.attention import Attention
+from spanwise.core.span import Tile
+from spanwise.core.step import Tap
+from spanwise.kernels.buffer import Buffer
+from spanwise.kernels.dtypes import Array
+from spanwise.kernels.interface import AttentionSpec, Kernels, PagedKV
+from spanwise.layers.attention import Attention, cache_spec
+from spanwise.layers.context import ForwardContext
 from spanwise.layers.convolution import PatchConv
 from spanwise.layers.mlp import Mlp
 from spanwise.layers.norm import LayerNorm
 from spanwise.layers.weights import Weights
-from spanwise.models.model import Model
+from spanwise.models.model import Model, Segmenter
+from spanwise.models.vision.tower import Stages, TensorTower
 from spanwise.models.vision.upernet import UperNet
 from spanwise.utils import checks
 
@@ -55,10 +61,12 @@ class PrithviConfig:
         blocks = necks.get("SelectIndices", {}).get("indices") or ()
         if len(blocks) != 4:
             raise checks.invalid("necks", "a SelectIndices of four blocks", blocks)
-        self.map_layers = tuple(checks.integer("indices", block, -depth, depth - 1) % depth + 1 for block in blocks)
+        self.taps = tuple(
+            Tap("residual", checks.integer("indices", at, -depth, depth - 1) % depth + 1) for at in blocks
+        )
         self.heads = AttentionSpec(heads, heads, self.width // heads, (self.width // heads) ** -0.5)
         most, default = (1 + (side // PATCH) ** 2 for side in (LONGEST_SIDE, DEFAULT_SIDE))
-        self.shape = ModelShape(1, self.width, depth, heads, self.heads.dim, most, False, default)
+        self.shape = ModelShape(1, self.width, (cache_spec(self.heads),) * depth, most, False, default)
 
         data = (saved.get("data") or {}).get("init_args") or {}
         self.means, self.deviations = data.get("means") or MEANS, data.get("stds") or DEVIATIONS
@@ -69,7 +77,7 @@ class PrithviConfig:
         """The size that a scene's tiles are scaled to, if the checkpoint asks for one."""
 
 
-class Block:
+class PrithviLayer:
     def __init__(self, config: PrithviConfig, weights: Weights) -> None:
         width = config.width
         self.attention_norm = LayerNorm(weights.under("norm1"), width, EPSILON)
@@ -77,32 +85,22 @@ class Block:
         self.mlp_norm = LayerNorm(weights.under("norm2"), width, EPSILON)
         self.mlp = Mlp(weights.under("mlp"), ("fc1", "fc2"), width, 4 * width, "gelu", bias=True)
 
-    def __call__(self, x: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        x = self.attention(self.attention_norm(x), None, cache, batch, residual=x)
+    def __call__(self, x: Buffer, kv: PagedKV) -> Buffer:
+        x = self.attention(self.attention_norm(x), None, kv, residual=x)
         return self.mlp(self.mlp_norm(x), residual=x)
 
 
-class Prithvi(Model):
-    reads_text = False
+class PatchEmbedding(TensorTower):
+    """From a tile's bands to a class row and a row for each patch, with its position and its place on Earth."""
 
-    def __init__(self, config: dict[str, Any], weights: Weights) -> None:
-        self.config = prithvi = PrithviConfig(config)
-        root, width = weights.holding("encoder.cls_token", "model", ""), prithvi.width
-        encoder = root.under("encoder")
-        self.map_layers = prithvi.map_layers
-        self.patches = PatchConv(encoder.under("patch_embed.proj"), width, prithvi.bands, 1, PATCH, PATCH)
-        self.class_row = encoder.floats("cls_token", 1, 1, width)[0]
-        self.location_scale = encoder.floats("location_embed_enc.scale", 1) if prithvi.located else None
-        self.positions = _position_table(width, prithvi.grid).to(weights.kernels.device)
-        self.blocks = [Block(prithvi, encoder.under(f"blocks.{at}")) for at in range(prithvi.shape.layers)]
-        self.norm = LayerNorm(encoder.under("norm"), width, EPSILON)
-        self.decoder = UperNet(root, width, prithvi.channels, prithvi.classes)
+    def __init__(self, config: PrithviConfig, encoder: Weights) -> None:
+        self.config, self._kernels, width = config, encoder.kernels, config.width
+        self.patches = PatchConv(encoder.under("patch_embed.proj"), width, config.bands, 1, PATCH, PATCH)
+        self.class_row = self._kernels.upload(encoder.floats("cls_token", 1, 1, width)[0])
+        self.location_scale = float(encoder.floats("location_embed_enc.scale", 1)[0]) if config.located else None
+        self.positions = self._kernels.as_tensor(self._kernels.upload(_position_table(width, config.grid)))
 
-    @classmethod
-    def shape(cls, config: dict[str, Any]) -> ModelShape:
-        return PrithviConfig(config).shape
-
-    def measure_media(self, shapes: Mapping[str, tuple[int, ...]]) -> int:
+    def measure(self, shapes: Mapping[str, tuple[int, ...]]) -> int:
         bands, names = self.config.bands, ["pixel_values", *["location_coords"] * self.config.located]
         for name in shapes:
             checks.choice("A tensor's name", name, names)
@@ -115,32 +113,52 @@ class Prithvi(Model):
         rows, columns = _grid(pixels)
         return 1 + rows * columns
 
-    def embed_media(self, media: Media) -> Tensor:
-        pixels, width = media.tensors["pixel_values"], self.config.width
+    def encode(self, inputs: Mapping[str, Array]) -> Stages:
+        pixels, kernels = inputs["pixel_values"], self._kernels
         (rows, columns), margins = _grid(pixels.shape), [_margins(side) for side in pixels.shape[-2:]]
-        padded = torch.from_numpy(np.pad(pixels.reshape(pixels.shape[-3:]), [(0, 0), *margins], mode="reflect"))
-        patches = padded.view(-1, rows, PATCH, columns, PATCH).permute(1, 3, 0, 2, 4).reshape(rows * columns, -1)
-        added = (
-            functional.interpolate(self.positions, (rows, columns), mode="bicubic", align_corners=True)[0].flatten(1).T
-        )
-        if self.location_scale is not None and "location_coords" in media.tensors:
-            place = _waves(width // 2, media.tensors["location_coords"].ravel()).flatten()
+        padded = np.pad(pixels.reshape(pixels.shape[-3:]), [(0, 0), *margins], mode="reflect")
+        patches = padded.reshape(-1, rows, PATCH, columns, PATCH).transpose(1, 3, 0, 2, 4).reshape(rows * columns, -1)
+        resized = functional.interpolate(self.positions, (rows, columns), mode="bicubic", align_corners=True)
+        added = resized[0].flatten(1).T
+        if self.location_scale is not None and "location_coords" in inputs:
+            place = _waves(self.config.width // 2, inputs["location_coords"].ravel()).flatten()
             added = added + self.location_scale * place.to(added.device)
-        return torch.cat([self.class_row, self.patches(patches, residual=added.contiguous())])
+        yield
+        return kernels.concat([self.class_row, self.patches(kernels.upload(patches), residual=kernels.upload(added))])
 
-    def states(self, x: Tensor, batch: Batch, caches: list[Tensor]) -> Iterator[Tensor]:
-        for block, cache in zip(self.blocks, caches, strict=True):
-            yield x
-            x = block(x, cache, batch)
-        yield self.norm(x)
 
-    def draw_map(self, media: Media, states: list[Tensor]) -> Tensor:
-        """Class logits, `[1, classes, height, width]`."""
-        *_, height, width = shape = media.tensors["pixel_values"].shape
-        rows, columns = _grid(shape)
-        logits = self.decoder([layer[1:].unflatten(0, (rows, columns)) for layer in states]).permute(2, 0, 1)[None]
-        full = functional.interpolate(logits.contiguous(), (rows * PATCH, columns * PATCH), mode="bilinear")
-        return full.narrow(2, _margins(height)[0], height).narrow(3, _margins(width)[0], width).contiguous()
+class Prithvi(Model):
+    reads_text = False
+
+    def __init__(self, config: dict[str, Any], weights: Weights) -> None:
+        self.config = prithvi = PrithviConfig(config)
+        root = weights.holding("encoder.cls_token", "model", "")
+        encoder = root.under("encoder")
+        self.tower = PatchEmbedding(prithvi, encoder)
+        self.layers = [PrithviLayer(prithvi, encoder.under(f"blocks.{at}")) for at in range(prithvi.shape.num_layers)]
+        self.norm = LayerNorm(encoder.under("norm"), prithvi.width, EPSILON)
+        decoder = UperNet(root, prithvi.width, prithvi.channels, prithvi.classes)
+        self.segmenter = Segmenter(prithvi.taps, functools.partial(_segment, decoder, weights.kernels))
+
+    @classmethod
+    def shape(cls, config: dict[str, Any]) -> ModelShape:
+        return PrithviConfig(config).shape
+
+    def forward(self, context: ForwardContext) -> Buffer:
+        x = context.embeddings
+        for index, layer in enumerate(self.layers):
+            x = layer(context.tap("residual", index, x), context.kv(index))
+        return self.norm(x)
+
+
+def _segment(decoder: UperNet, kernels: Kernels[Any], tile: Tile, states: list[Buffer]) -> Array:
+    *_, height, width = shape = tile.inputs()["pixel_values"].shape
+    rows, columns = _grid(shape)
+    logits = decoder([kernels.as_tensor(layer)[1:].unflatten(0, (rows, columns)) for layer in states])
+    full = functional.interpolate(
+        logits.permute(2, 0, 1)[None].contiguous(), (rows * PATCH, columns * PATCH), mode="bilinear"
+    )
+    return full.narrow(2, _margins(height)[0], height).narrow(3, _margins(width)[0], width).contiguous().cpu().numpy()
 
 
 def _margins(side: int) -> tuple[int, int]:

@@ -6,11 +6,9 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from numpy.typing import NDArray
-from torch import Tensor
-
-from spanwise.kernels.interface import AttentionSpec, Batch
+from spanwise.kernels.buffer import Buffer
+from spanwise.kernels.dtypes import Array
+from spanwise.kernels.interface import AttentionSpec, PagedKV
 from spanwise.layers.attention import Attention
 from spanwise.layers.convolution import PatchConv
 from spanwise.layers.linear import Projection, activation_of
@@ -18,7 +16,7 @@ from spanwise.layers.mlp import Mlp
 from spanwise.layers.norm import LayerNorm
 from spanwise.layers.weights import Weights
 from spanwise.models.text.llama import Llama, LlamaConfig
-from spanwise.models.vision.tower import Grid, ImageFormat, Stages, Tower, lone_sequence, patches_of
+from spanwise.models.vision.tower import Grid, ImageFormat, Stages, Tower, patches_of, scratch_kv
 from spanwise.utils import checks
 
 if TYPE_CHECKING:
@@ -51,7 +49,7 @@ class TiledImages(ImageFormat):
 
     def __init__(self, config: dict[str, Any]) -> None:
         siglip, saved = SiglipConfig(config), config["preprocessor_config"]
-        self.side, self.rows_per_view = siglip.side, (siglip.grid // siglip.shuffle) ** 2
+        self.side, self.rows_per_tile = siglip.side, (siglip.grid // siglip.shuffle) ** 2
         self._longest = (saved.get("size") or {}).get("longest_edge", 4 * self.side)
         self._splits, self._resample = saved.get("do_image_splitting", True), saved.get("resample", 1)  # 1 is Lanczos
 
@@ -70,7 +68,7 @@ class TiledImages(ImageFormat):
         columns, rows = self._tiles(*self._scaled(width, height))
         return (rows, columns) if self._splits and rows * columns > 1 else (0, 0)
 
-    def views(self, image: "Image") -> list["Image"]:
+    def tiles(self, image: "Image") -> list["Image"]:
         (rows, columns), side = self.grid(*image.size), self.side
         image = image.resize(self._scaled(*image.size), self._resample)
         if rows:
@@ -111,35 +109,36 @@ class SiglipLayer:
         self.mlp_norm = LayerNorm(weights.under("layer_norm2"), width, config.epsilon)
         self.mlp = Mlp(weights.under("mlp"), ("fc1", "fc2"), width, config.inner, config.activation, bias=True)
 
-    def __call__(self, x: Tensor, scratch: Tensor, batch: Batch) -> Tensor:
-        x = self.attention(self.attention_norm(x), None, scratch, batch, residual=x)
+    def __call__(self, x: Buffer, kv: PagedKV) -> Buffer:
+        x = self.attention(self.attention_norm(x), None, kv, residual=x)
         return self.mlp(self.mlp_norm(x), residual=x)
 
 
 class Siglip(Tower):
     def __init__(self, config: dict[str, Any], weights: Weights, text_width: int) -> None:
         self._config = siglip = SiglipConfig(config)
-        self._kernels = weights.kernels
+        self._kernels, self._registry = weights.kernels, weights.registry
         vision, width, saved = weights.under("vision_model"), siglip.width, config["preprocessor_config"]
         self._statistics = saved.get("image_mean", 0.5), saved.get("image_std", 0.5)
         self.patches = PatchConv(vision.under("embeddings.patch_embedding"), width, 3, siglip.patch, siglip.patch)
-        self.positions = vision.floats("embeddings.position_embedding.weight", siglip.grid**2, width)
+        self.positions = vision.buffer("embeddings.position_embedding.weight", siglip.grid**2, width)
         self.layers = [SiglipLayer(siglip, vision.under(f"encoder.layers.{at}")) for at in range(siglip.layers)]
         self.norm = LayerNorm(vision.under("post_layernorm"), width, siglip.epsilon)
         self.projection = Projection(
             weights, width * siglip.shuffle**2, {"connector.modality_projection.proj": text_width}
         )
 
-    def encode(self, pixels: NDArray[np.uint8]) -> Stages:
-        config = self._config
-        x = self.patches(patches_of(pixels, config.patch, *self._statistics), residual=self.positions)
-        scratch, batch = lone_sequence(len(x), config.heads, self._kernels)
+    def encode(self, inputs: Mapping[str, Array]) -> Stages:
+        config, kernels = self._config, self._kernels
+        patches = kernels.upload(patches_of(inputs["pixels"], config.patch, *self._statistics))
+        x = self.patches(patches, residual=self.positions)
+        kv = scratch_kv(len(x), config.heads, kernels, self._registry)
         for layer in self.layers:
-            x = layer(x, scratch, batch)
+            x = layer(x, kv)
             yield
         cells, shuffle = config.grid // config.shuffle, config.shuffle
-        grouped = self.norm(x).view(cells, shuffle, cells, shuffle, -1).transpose(1, 2)
-        return self.projection(grouped.reshape(cells**2, -1).contiguous())
+        grouped = kernels.download(self.norm(x)).reshape(cells, shuffle, cells, shuffle, -1).swapaxes(1, 2)
+        return self.projection(kernels.upload(grouped.reshape(cells**2, -1)))
 
 
 class SmolVlm(Llama):
@@ -149,7 +148,7 @@ class SmolVlm(Llama):
         super().__init__(config, weights)
         self.images, self.tower = (
             TiledImages(config),
-            Siglip(config, weights.unsplit().under("model"), self.shape(config).hidden_size),
+            Siglip(config, weights.for_tower().under("model"), self.shape(config).hidden_size),
         )
 
     @classmethod

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from spanwise.layers.convolution import ConvNormRelu, ConvTranspose2x, PatchConv
+from spanwise.layers.convolution import PatchConv
+from spanwise.layers.map_convolution import ConvNormRelu, ConvTranspose2x
 from spanwise.layers.weights import Weights
 
 POOL_SIZES = (1, 2, 3, 6)
@@ -14,7 +15,8 @@ POOL_SIZES = (1, 2, 3, 6)
 
 class UperNet:
     def __init__(self, weights: Weights, width: int, channels: int, classes: int) -> None:
-        weights.kernels.share_threads_with_torch()
+        self._kernels = weights.kernels
+        self._kernels.share_threads_with_torch()
         decoder, pyramid = weights.under("decoder"), weights.holding("fpn1.0.weight", "decoder", "neck.2")
         self.quadruple = (
             ConvTranspose2x(pyramid.under("fpn1.0"), width, width // 2, norm=pyramid.under("fpn1.1")),
@@ -42,7 +44,7 @@ class UperNet:
             levels[at] = levels[at] + _resized(levels[at + 1], levels[at])
         levels[:3] = [smoother(level) for smoother, level in zip(self.smoothers, levels, strict=False)]
         fused = self.fusion(torch.cat([levels[0], *(_resized(level, levels[0]) for level in levels[1:])], dim=2))
-        return self.head(fused.flatten(0, 1)).view(*fused.shape[:2], -1)
+        return self._kernels.as_tensor(self.head(self._kernels.upload(fused.flatten(0, 1)))).view(*fused.shape[:2], -1)
 
 
 def _apply(operation: Callable[..., Tensor], x: Tensor, *arguments: object, **options: object) -> Tensor:

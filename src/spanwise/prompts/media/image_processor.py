@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL.Image import Image
 
 from spanwise.core.errors import InvalidInputError
-from spanwise.core.span import Picture, Span, Tile, Tokens
+from spanwise.core.span import Encoded, Span, Tile, Tokens
 from spanwise.lora.adapter import Adapter
 from spanwise.models.vision.tower import Grid, ImageFormat
 from spanwise.options import EngineArgs
@@ -22,11 +22,11 @@ from spanwise.utils import checks, preparation
 
 KEPT_BYTES = 256 << 20
 
-Tiles = list[NDArray[np.uint8]]
+Pixels = list[NDArray[np.uint8]]
 
 
 class ImageProcessor:
-    """Remembers an image's views by its content, so the tower sees it once. A prompt keeps its own alive.
+    """Remembers an image's tiles by its content, so the tower sees it once. A prompt keeps its own alive.
 
     Under a budget, a request waits for room before its images are decoded, and then holds their pixels. `LLM` checks a
     whole batch before it runs any, so it keeps only the latest pixels, and decodes the rest again when they are due.
@@ -44,12 +44,12 @@ class ImageProcessor:
         self.forget()
 
     def forget(self) -> None:
-        rows_bytes = 4 * self._format.rows_per_view * self._width
+        rows_bytes = 4 * self._format.rows_per_tile * self._width
         self._known: LRUCache[Any, list[Tile]] = LRUCache(
-            KEPT_BYTES, lambda views: min(KEPT_BYTES, sum(max(rows_bytes, view.pixel_bytes) for view in views))
+            KEPT_BYTES, lambda tiles: min(KEPT_BYTES, sum(max(rows_bytes, tile.input_bytes) for tile in tiles))
         )
-        self._tiles: LRUCache[Any, Tiles] = LRUCache(
-            KEPT_BYTES, lambda tiles: min(KEPT_BYTES, sum(tile.nbytes for tile in tiles))
+        self._pixels: LRUCache[Any, Pixels] = LRUCache(
+            KEPT_BYTES, lambda pixels: min(KEPT_BYTES, sum(array.nbytes for array in pixels))
         )
 
     def place(
@@ -72,16 +72,16 @@ class ImageProcessor:
         for source in images:
             opened.append(self._given_rows(source) if is_rows(source) else self._opener.open(source))
             rows, columns = opened[-1][0] if isinstance(opened[-1], tuple) else form.grid(*opened[-1].size)
-            if (room := room - (rows * columns + 1) * form.rows_per_view) < 0:
+            if (room := room - (rows * columns + 1) * form.rows_per_tile) < 0:
                 raise InvalidInputError(
                     "The prompt's images do not fit max_model_len: send fewer, or raise it.", "image"
                 )
         context = repr(options), repr(salt), adapter and adapter.digest
-        for source in images:  # each is dropped once its views are made, so only one is ever held decoded
+        for source in images:  # each is dropped once its tiles are made, so only one is ever held decoded
             image = opened.pop(0)
-            grid, views = image if isinstance(image, tuple) else self._views(image, source, form, context, adapter)
+            grid, tiles = image if isinstance(image, tuple) else self._tiles(image, source, form, context, adapter)
             texts = [Tokens(tuple(self._encode(text))) for text in form.layout(grid)]
-            shown = [Picture(view, range(form.rows_per_view), form.shared_position_rows) for view in views]
+            shown = [Encoded(tile, range(form.rows_per_tile), form.shared_position_rows) for tile in tiles]
             placed.append([*(span for pair in zip(texts, shown, strict=False) for span in pair), texts[-1]])
         return [span for piece in pieces for span in (placed.pop(0) if piece is None else [piece])]
 
@@ -100,45 +100,45 @@ class ImageProcessor:
             pieces.append(Tokens(ids[start:]))
         return pieces
 
-    def _views(
+    def _tiles(
         self, image: Image, source: Any, form: ImageFormat, context: tuple[Any, ...], adapter: Adapter | None
     ) -> tuple[Grid, list[Tile]]:
         rows, columns = form.grid(*image.size)
-        size = (rows * columns + 1) * max(3 * form.side**2, 4 * form.rows_per_view * self._width)
+        size = (rows * columns + 1) * max(3 * form.side**2, 4 * form.rows_per_tile * self._width)
         preparation.hold(size, "image")
         with preparation.scratch(decoding_bytes(image) + 4 * form.side * max(image.size) + 4 * size, "image"):
             image = as_shown(image)
             key = *context, content_digest(image)
             with self._lock:
-                views = self._known.get(key)
-            if views is None:
-                tiles = [np.asarray(view) for view in form.views(image)]
+                tiles = self._known.get(key)
+            if tiles is None:
+                pixels = [np.asarray(tile) for tile in form.tiles(image)]
                 with self._lock:
-                    views = self._known.setdefault(key, [Tile.of_pixels(tile, adapter) for tile in tiles])
+                    tiles = self._known.setdefault(key, [Tile.of_pixels(array, adapter) for array in pixels])
                     if not preparation.is_budgeted():
-                        self._tiles[key] = tiles
-        for at, view in enumerate(() if preparation.is_budgeted() else views):
-            view.pixels = view.pixels and partial(self._tile, key, source, form, at)
-        return form.grid(*image.size), views
+                        self._pixels[key] = pixels
+        for at, tile in enumerate(() if preparation.is_budgeted() else tiles):
+            tile.load = tile.load and partial(self._load, key, source, form, at)
+        return form.grid(*image.size), tiles
 
-    def _tile(self, key: tuple[Any, ...], source: Any, form: ImageFormat, at: int) -> NDArray[np.uint8]:
+    def _load(self, key: tuple[Any, ...], source: Any, form: ImageFormat, at: int) -> dict[str, NDArray[np.uint8]]:
         with self._lock:
-            tiles = self._tiles.get(key)
-        if tiles is None:
+            pixels = self._pixels.get(key)
+        if pixels is None:
             if content_digest(image := as_shown(self._opener.open(source))) != key[-1]:
                 raise InvalidInputError(
                     "An image changed while its batch ran: leave it until the call returns.", "image"
                 )
-            tiles = [np.asarray(view) for view in form.views(image)]
+            pixels = [np.asarray(tile) for tile in form.tiles(image)]
             with self._lock:
-                self._tiles[key] = tiles
-        return tiles[at]
+                self._pixels[key] = pixels
+        return {"pixels": pixels[at]}
 
     def _given_rows(self, source: Any) -> tuple[Grid, list[Tile]]:
         if not self._takes_rows:
             raise InvalidInputError("image_embeds are turned off on this engine: set enable_mm_embeds.", "image_embeds")
         given = source if isinstance(source, Mapping) else {"image_embeds": source}
-        tensor, length = embeddings.as_tensor("image_embeds", given.get("image_embeds")), self._format.rows_per_view
+        tensor, length = embeddings.as_tensor("image_embeds", given.get("image_embeds")), self._format.rows_per_tile
         rows, columns = (
             checks.integer("grid", side, 0, 6)
             for side in [*checks.items("grid", given.get("grid", ()), "two sizes"), 0, 0][:2]
@@ -150,7 +150,7 @@ class ImageProcessor:
             expected = f"of shape [{count}, {length}, {self._width}], with a grid of [rows, columns] if it has tiles"
             raise checks.invalid("image_embeds", expected, list(tensor.shape))
         values = embeddings.finite_copy("image_embeds", tensor).reshape(count, length, -1)
-        return (rows, columns), [Tile.of_rows(part) for part in values]
+        return (rows, columns), [Tile.of_embeddings(part) for part in values]
 
 
 def is_rows(source: Any) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from spanwise.core.errors import InvalidInputError
-from spanwise.core.span import Media, Prompt
+from spanwise.core.span import Encoded, Prompt, Tile
 from spanwise.prompts.chat.conversation import Conversation, image_tensors
 from spanwise.prompts.media.embeddings import as_tensor, finite_copy
 from spanwise.prompts.parser import PromptParser, TokenizeOptions
@@ -14,14 +14,14 @@ from spanwise.utils import checks
 
 
 @dataclass(frozen=True, kw_only=True)
-class MediaParser(PromptParser):
+class TensorParser(PromptParser):
     measure: Callable[[Mapping[str, tuple[int, ...]]], int]
     takes_media: bool
 
     def require_tokenizer(self, field: str, remedy: str = "") -> Tokenizer:
         raise self._no_text(field)
 
-    def read(self, prompt: Any, reading: TokenizeOptions) -> Prompt:
+    def read(self, prompt: Any, options: TokenizeOptions) -> Prompt:
         """vLLM needs a stand-in `prompt_token_ids` beside the tensors, so that is let pass."""
         form = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
         text, named = form.get("prompt"), form.get("multi_modal_data")
@@ -41,7 +41,8 @@ class MediaParser(PromptParser):
         if length > self.max_model_len:
             message = f"The image is too large: it takes {length} positions, and max_model_len is {self.max_model_len}"
             raise InvalidInputError(f"{message}. Send smaller tiles, or raise max_model_len.", "pixel_values")
-        return Prompt((Media({name: finite_copy(name, tensor) for name, tensor in tensors.items()}, length),))
+        tile = Tile.of_tensors({name: finite_copy(name, tensor) for name, tensor in tensors.items()})
+        return Prompt((Encoded(tile, range(length), is_whole=True),))
 
     def _no_text(self, field: str) -> InvalidInputError:
         return InvalidInputError(

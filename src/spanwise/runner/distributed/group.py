@@ -1,4 +1,4 @@
-"""The caller's side of the ranks."""
+"""The caller's side of the tensor-parallel workers."""
 
 import os
 import threading
@@ -9,19 +9,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
-import torch
-from torch import Tensor
+from cachetools import LRUCache
 
+from spanwise.cache.capacity import GpuRoom, plan_capacity
 from spanwise.config import Capacity, ModelShape
 from spanwise.core.errors import EngineStoppedError
-from spanwise.loading.capacity import GpuRoom, plan_capacity
+from spanwise.core.step import Tap
+from spanwise.kernels.buffer import Buffer
 from spanwise.loading.loader import LoadedModel
-from spanwise.loading.sharding import rank_shape
-from spanwise.lora.adapter import Adapter
 from spanwise.options import EngineArgs
 from spanwise.runner.distributed.processes import Processes
 from spanwise.runner.distributed.ray_actors import Actors
-from spanwise.runner.distributed.worker import Order
+from spanwise.runner.distributed.worker import SENT_ADAPTERS, WorkerInput
+from spanwise.runner.inputs import BatchInputs
 from spanwise.utils.logs import logger
 
 WATCH_SECONDS = 0.5
@@ -49,19 +49,22 @@ class WorkerGroup:
     One thread at a time uses the launcher: Ray must not be shut down under a call.
     """
 
-    def __init__(self, loaded: LoadedModel, args: EngineArgs, draft: ModelShape | None = None) -> None:
+    def __init__(self, loaded: LoadedModel, args: EngineArgs, gpu_bytes: int, draft: ModelShape | None) -> None:
+        """`gpu_bytes` is what the caller holds of a GPU."""
         kind = Actors if args.ranks_are_actors else Processes
         self._launcher: Launcher = kind(args, loaded)
         self.failure: str | None = None
-        self._closed, self._turn, self._device = threading.Event(), threading.RLock(), loaded.kernels.device
+        self._closed, self._turn, self._kernels = threading.Event(), threading.RLock(), loaded.kernels
         self._close = weakref.finalize(self, _close, self._launcher, self._closed, self._turn, os.getpid())
         self._owner = os.getpid()
-        self._sent: tuple[Adapter, ...] = ()
+        self._sent: LRUCache[bytes, bytes] = LRUCache(SENT_ADAPTERS)
         self._copies: list[tuple[int, int]] = []
         with self._closing_on_failure():
             rooms = self._launcher.call("load", _for_ranks(args, loaded), self._launcher.listen())
             gpus = [room for room in rooms if room is not None]
-            self.capacity = _plan_for_gpus(args, loaded, gpus, draft) if gpus else _plan_for_cpus(args, loaded.shape)
+            self.capacity = (
+                _plan_for_gpus(args, loaded, gpus, gpu_bytes, draft) if gpus else plan_capacity(args, loaded.shape)
+            )
             self.cache_bytes: int = sum(self._launcher.call("allocate", self.capacity))
         watched = weakref.ref(self), self._closed
         threading.Thread(target=_watch, args=watched, name="spanwise-ranks", daemon=True).start()
@@ -89,12 +92,10 @@ class WorkerGroup:
                 self._turn.release()
 
     def copy(self, copies: tuple[tuple[int, int], ...]) -> None:
-        """They are made before the next pass."""
+        """Queues block copies, which the workers make before the next pass."""
         self._copies += copies
 
-    def __call__(
-        self, rows: Tensor, columns: list[list[int]], layers: tuple[int, ...], adapters: tuple[Adapter, ...]
-    ) -> list[Tensor]:
+    def __call__(self, embeddings: Buffer, inputs: BatchInputs, taps: tuple[Tap, ...]) -> list[Buffer]:
         """As `ForwardCache`."""
         if os.getpid() != self._owner:
             raise EngineStoppedError("The ranks belong to the process that this was forked from: load the model here.")
@@ -102,10 +103,12 @@ class WorkerGroup:
             with self._turn, self._closing_on_failure():
                 if self._closed.is_set():
                     raise EngineStoppedError("The ranks were stopped: load the model again.")
-                named = [adapter.digest if adapter in self._sent else adapter for adapter in adapters]
-                order = Order(rows.cpu().numpy(), columns, self._copies, layers, named)
-                self._sent, self._copies = adapters or self._sent, []
-                return [torch.tensor(states, device=self._device) for states in self._launcher.call("run", order)[0]]
+                # It reads and writes this list as each worker does its own, so that both forget the same adapters.
+                named = [self._sent.get(adapter.digest, adapter) for adapter in inputs.adapters]
+                self._sent.update({adapter.digest: adapter.digest for adapter in inputs.adapters})
+                rows, copies, self._copies = self._kernels.download(embeddings), self._copies, []
+                work = WorkerInput(rows, inputs.columns, inputs.page_table, named, copies, taps)
+                return [self._kernels.upload(result) for result in self._launcher.call("run", work)[0]]
         except Exception as error:
             raise EngineStoppedError(self.failure) from error
 
@@ -138,18 +141,13 @@ def _for_ranks(args: EngineArgs, loaded: LoadedModel) -> EngineArgs:
     )
 
 
-def _plan_for_gpus(args: EngineArgs, loaded: LoadedModel, gpus: list[GpuRoom], draft: ModelShape | None) -> Capacity:
-    """By the fullest. The caller may share any of them, so each is left room for what the caller holds."""
-    allowed, free = min(gpu.allowed for gpu in gpus) - loaded.gpu_bytes, min(gpu.free for gpu in gpus)
-    on_host = loaded.kernels.device.type == "cpu"
-    shape = rank_shape(loaded.shape, args.tensor_parallel_size)
-    return plan_capacity(args, shape, GpuRoom(allowed, free, on_host), None if on_host else draft)
-
-
-def _plan_for_cpus(args: EngineArgs, shape: ModelShape) -> Capacity:
-    """Their caches may share one memory, so they are planned as one, with every copy of a KV head."""
-    held = replace(shape, kv_heads=max(shape.kv_heads, args.tensor_parallel_size))
-    return plan_capacity(args, held)
+def _plan_for_gpus(
+    args: EngineArgs, loaded: LoadedModel, gpus: list[GpuRoom], gpu_bytes: int, draft: ModelShape | None
+) -> Capacity:
+    """Plans for the fullest GPU. The caller may share any of them, so each is left room for what the caller holds."""
+    allowed, free = min(gpu.allowed for gpu in gpus) - gpu_bytes, min(gpu.free for gpu in gpus)
+    on_host = not loaded.kernels.on_gpu
+    return plan_capacity(args, loaded.shape, GpuRoom(allowed, free, on_host), None if on_host else draft)
 
 
 def _close(launcher: Launcher, closed: threading.Event, turn: "threading.RLock", owner: int) -> None:

@@ -13,10 +13,11 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 import psutil
+import torch
 
 from spanwise.core.errors import CheckpointError, EngineStoppedError, InvalidInputError
 from spanwise.loading.loader import LoadedModel
-from spanwise.loading.sharding import check_devices, local_devices
+from spanwise.loading.sharding import check_devices
 from spanwise.options import EngineArgs
 from spanwise.runner.distributed.worker import Worker
 from spanwise.utils import machine
@@ -29,7 +30,8 @@ class Processes:
     """They are new interpreters, not forks or copies of the script, so it needs no `__main__` guard."""
 
     def __init__(self, args: EngineArgs, loaded: LoadedModel) -> None:
-        check_devices(args, loaded.shape, *local_devices(loaded.kernels.device))
+        devices = (torch.cuda.device_count(), "GPUs") if loaded.kernels.on_gpu else (machine.core_count(), "cores")
+        check_devices(args, loaded.shape, *devices)
         size = args.tensor_parallel_size
         threads = str(max(1, machine.thread_count() // size))
         variables = {

@@ -1,45 +1,48 @@
-"""What a rank does, in a process or a Ray actor. All that it takes and gives is CPU data."""
+"""One tensor-parallel rank, in a process or a Ray actor. All that it takes and gives is on the host."""
 
 import os
 import socket
 from contextlib import suppress
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import psutil
 import torch
-from torch import Tensor, distributed
+from cachetools import LRUCache
+from torch import distributed
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
+from spanwise.cache.capacity import GpuRoom, kv_dtype
 from spanwise.config import Capacity
-from spanwise.kernels.selection import select_device
+from spanwise.core.step import Tap
+from spanwise.kernels.buffer import Buffer
+from spanwise.kernels.dtypes import FLOAT_TYPES, Array
+from spanwise.kernels.selection import uses_gpu
 from spanwise.layers.shard import Shard
-from spanwise.loading.capacity import GpuRoom, cache_dtype, gpu_room
 from spanwise.loading.loader import load_model
-from spanwise.loading.sharding import rank_shape
 from spanwise.lora.adapter import Adapter
 from spanwise.options import EngineArgs
-from spanwise.runner.cache_tensors import Cache
+from spanwise.runner.cache_tensors import CacheTensors
 from spanwise.runner.forward_cache import ForwardCache
+from spanwise.runner.inputs import BatchInputs
+
+SENT_ADAPTERS = 32  # that a worker keeps. Its caller keeps the same list, and names those by their digests
 
 
-class Order(NamedTuple):
-    """One pass. Every rank gets the same."""
+class WorkerInput(NamedTuple):
+    """One forward pass. Every rank gets the same."""
 
-    rows: np.ndarray
-    columns: list[list[int]]
-    """Those of a `Batch`."""
-    copies: list[tuple[int, int]]
-    layers: tuple[int, ...]
+    embeddings: Array
+    columns: dict[str, Array]
+    page_table: Array
     adapters: list[Adapter | bytes]
-    """One that the last order with adapters had is named by its digest."""
+    copies: list[tuple[int, int]]
+    taps: tuple[Tap, ...]
 
 
 class Worker:
     def __init__(self, rank: int, size: int) -> None:
         self._rank, self._size = rank, size
-        self._adapters: dict[bytes, Adapter] = {}
+        self._adapters: LRUCache[bytes, Adapter] = LRUCache(SENT_ADAPTERS)
 
     def listen(self, host: str) -> tuple[str, int]:
         """Keeps its traffic to the interface of its own address. Gives where the first rank can be met."""
@@ -57,7 +60,7 @@ class Worker:
     def load(self, args: EngineArgs, meeting: tuple[str, int]) -> GpuRoom | None:
         """Gives the room on its GPU, if it has one."""
         gpu = None
-        if select_device(args.device).type == "cuda":
+        if uses_gpu(args.device):
             gpu = torch.device("cuda", self._rank % torch.cuda.device_count())  # under Ray it sees only its own
             torch.cuda.set_device(gpu)
         else:  # Gloo's threads share the rank's cores, and an exchange takes twice as long if they preempt each other
@@ -68,31 +71,33 @@ class Worker:
         distributed.init_process_group(
             "nccl" if gpu else "gloo", store=store, rank=self._rank, world_size=self._size, device_id=gpu
         )
-        self._args, self._loaded = args, load_model(args, Shard(self._rank, self._size, self._add_up))
-        self._shape = rank_shape(self._loaded.shape, self._size)
-        return gpu_room(args, self._loaded.kernels.device, self._loaded.gpu_bytes)
+        self._args, self._loaded = args, load_model(args, Shard(self._rank, self._size, self._all_reduce))
+        kernels = self._loaded.kernels
+        return GpuRoom.of(args, *kernels.gpu_bytes(), self._loaded.gpu_bytes) if kernels.on_gpu else None
 
     def allocate(self, capacity: Capacity) -> int:
-        """Gives the bytes of its cache."""
-        loaded, dtype = self._loaded, cache_dtype(self._args, self._shape)
-        self._cache = Cache(replace(self._shape, hidden_size=1), dtype, capacity, loaded.kernels)
-        size = None if self._args.enforce_eager else (capacity.max_rows, self._shape.hidden_size)
-        self._passes = ForwardCache(loaded.model, loaded.kernels, loaded.lora, self._cache.layers, size)
+        """Makes its KV cache, and gives the bytes that it takes."""
+        loaded, dtype = self._loaded, FLOAT_TYPES[kv_dtype(self._args, self._loaded.shape)]
+        self._cache = CacheTensors(capacity.layout.for_rank(self._size), capacity.blocks, dtype, loaded.kernels)
+        self._forward = ForwardCache(
+            loaded, self._cache.layers, None if self._args.enforce_eager else capacity.max_rows
+        )
         return self._cache.bytes
 
-    def run(self, order: Order) -> list[np.ndarray[Any, Any]]:
-        """Every rank ends with the same states, so only the first gives them."""
+    def run(self, work: WorkerInput) -> list[Array]:
+        """Gives the tapped activations and the final hidden states. All ranks have the same, so only the first does."""
         kernels = self._loaded.kernels
-        adapters = tuple(self._adapters[own] if isinstance(own, bytes) else own for own in order.adapters)
-        self._adapters = {adapter.digest: adapter for adapter in adapters} or self._adapters
+        adapters = tuple(self._adapters[own] if isinstance(own, bytes) else own for own in work.adapters)
+        self._adapters.update({adapter.digest: adapter for adapter in adapters})
         with kernels.stepping():
-            self._cache.copy(tuple(order.copies))
-            rows = torch.tensor(order.rows, device=kernels.device)
-            states = self._passes(rows, order.columns, order.layers, adapters)
-        return [] if self._rank else [layer.cpu().numpy() for layer in states]
+            self._cache.copy(tuple(work.copies))
+            inputs = BatchInputs(work.columns, work.page_table, adapters)
+            results = self._forward(kernels.upload(work.embeddings), inputs, work.taps)
+        return [] if self._rank else [kernels.download(result) for result in results]
 
-    def _add_up(self, sums: Tensor) -> None:
-        """In rank order. An all-reduce's order depends on the tensor's size, and so on the batch."""
+    def _all_reduce(self, partial_sums: Buffer) -> None:
+        """Adds in rank order. The library's own order depends on the tensor's size, and so on the batch."""
+        sums = self._loaded.kernels.as_tensor(partial_sums)
         parts = list(sums.new_empty(self._size, *sums.shape))
         distributed.all_gather(parts, sums)
         torch.add(parts[0], parts[1], out=sums)

@@ -6,7 +6,7 @@ from spanwise.core.errors import InvalidInputError
 from spanwise.engine.generation_request import GenerationRequest
 from spanwise.engine.request import PoolingRequest
 from spanwise.readouts.pooling import Pooling
-from spanwise.readouts.sampling import FORKS_A_STEP, Sampler
+from spanwise.readouts.sampling import FORKS_PER_STEP, Sampler
 from spanwise.server.http import limits
 from spanwise.server.openai.protocol import GenerationBody
 from spanwise.utils import preparation
@@ -51,7 +51,7 @@ def claim_generation_memory(
         size.memory["n"] += kept * CHOICE
         # One choice's tokens are not counted: they take far less than its KV cache, and seldom reach `max_tokens`.
         size.memory["max_tokens"] += (kept - (request is requests[0])) * tokens * TOKEN
-        running = min(kept, 2 * slots + FORKS_A_STEP - live)
+        running = min(kept, 2 * slots + FORKS_PER_STEP - live)
         size.memory["n"] += running * (len(prompt) + (sampler.guide.size if sampler.guide else 0))  # with block tables
         live += running
 

@@ -3,14 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from spanwise.core.errors import CheckpointError, InvalidInputError, unsupported
-from spanwise.kernels.formats.lazy_tensor import Integers, LazyTensor
+from spanwise.kernels.dtypes import FLOAT32, Array
+from spanwise.kernels.formats.lazy_tensor import IntegerTensor, LazyTensor
 from spanwise.loading.checkpoint import Checkpoint
 from spanwise.utils import checks
+from spanwise.utils.narrow_floats import to_float32
 
+INT8, INT32, INT64 = map(np.dtype, (np.int8, np.int32, np.int64))
 AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight outputs lies in a word
 
 
@@ -79,12 +81,12 @@ class QuantisedCheckpoint:
             return self._checkpoint.find(name, shape)
         readers = {"gptq": self._gptq, "awq": self._awq, "compressed-tensors": self._compressed}
         bits, integers = readers[self._scheme.method](stem, *shape)
-        return LazyTensor(shape, torch.float32, lambda: integers().floats(), integers=integers, bits=bits)
+        return LazyTensor(shape, FLOAT32, lambda: integers().floats(), integers=integers, bits=bits)
 
     def _is_quantised(self, stem: str) -> bool:
         return stem + ("weight_scale" if self._scheme.method == "compressed-tensors" else "qweight") in self._checkpoint
 
-    def _gptq(self, stem: str, outputs: int, inputs: int) -> tuple[int, Callable[[], Integers]]:
+    def _gptq(self, stem: str, outputs: int, inputs: int) -> tuple[int, Callable[[], IntegerTensor]]:
         bits = self._bits(stem + "qweight", inputs, axis=0)
         count = self._checkpoint.shape_of(stem + "scales")[0]
         values = self._words(stem + "qweight", (_words(inputs, bits), outputs))
@@ -94,70 +96,74 @@ class QuantisedCheckpoint:
             self._groups(stem + "g_idx", inputs, count),
         )
 
-        def integers() -> Integers:
+        def integers() -> IntegerTensor:
             # The first format stores one less than each zero.
-            own = (_unpacked(zeros(), bits)[:, :outputs].int() + self._scheme.zero_shift) % 2**bits
-            return Integers(
-                _unpacked(values().T, bits)[:, :inputs], scales.read().T.float(), own.T.float(), groups(), bits
+            own = (_unpacked(zeros(), bits)[:, :outputs].astype(np.int32) + self._scheme.zero_shift) % 2**bits
+            return IntegerTensor(
+                _unpacked(values().T, bits)[:, :inputs],
+                to_float32(scales.read()).T,
+                own.T.astype(np.float32),
+                groups(),
+                bits,
             )
 
         return bits, integers
 
-    def _awq(self, stem: str, outputs: int, inputs: int) -> tuple[int, Callable[[], Integers]]:
+    def _awq(self, stem: str, outputs: int, inputs: int) -> tuple[int, Callable[[], IntegerTensor]]:
         count = self._checkpoint.shape_of(stem + "scales")[0]
         values = self._words(stem + "qweight", (inputs, _words(outputs, 4)))
         zeros = self._words(stem + "qzeros", (count, _words(outputs, 4)))
         scales, groups = self._checkpoint.find(stem + "scales", (count, outputs)), self._groups("", inputs, count)
 
-        def by_output(words: Tensor) -> Tensor:
-            eights: Tensor = _unpacked(words, 4).unflatten(1, (-1, 8))
-            return eights[:, :, AWQ_PLACES].flatten(1).T[:outputs]
+        def by_output(words: Array) -> Array:
+            eights = _unpacked(words, 4).reshape(len(words), -1, 8)
+            return eights[:, :, AWQ_PLACES].reshape(len(words), -1).T[:outputs]
 
-        return 4, lambda: Integers(
-            by_output(values()), scales.read().T.float(), by_output(zeros()).float(), groups(), 4
+        return 4, lambda: IntegerTensor(
+            by_output(values()), to_float32(scales.read()).T, by_output(zeros()).astype(np.float32), groups(), 4
         )
 
-    def _compressed(self, stem: str, outputs: int, inputs: int) -> tuple[int, Callable[[], Integers]]:
+    def _compressed(self, stem: str, outputs: int, inputs: int) -> tuple[int, Callable[[], IntegerTensor]]:
         checkpoint, zero_name = self._checkpoint, stem + "weight_zero_point"
         if is_packed := stem + "weight_packed" in checkpoint:
             bits = self._bits(stem + "weight_packed", inputs, axis=1)
             values = self._words(stem + "weight_packed", (outputs, _words(inputs, bits)))
         else:
-            bits, values = 8, checkpoint.find(stem + "weight", (outputs, inputs), [torch.int8]).read
+            bits, values = 8, checkpoint.find(stem + "weight", (outputs, inputs), [INT8]).read
         found = checkpoint.shape_of(stem + "weight_scale")
         count = found[1] if len(found) == 2 else 1
         scales = checkpoint.find(stem + "weight_scale", found if found in ((), (1,), (1, 1)) else (outputs, count))
         groups, zeros = self._groups(stem + "weight_g_idx", inputs, count), None
         if zero_name in checkpoint:
             packs_zeros = is_packed and checkpoint.shape_of(zero_name) != found
-            zeros = checkpoint.find(
-                zero_name, (_words(outputs, bits), count) if packs_zeros else found, [torch.int32, torch.int8]
-            )
+            zeros = checkpoint.find(zero_name, (_words(outputs, bits), count) if packs_zeros else found, [INT32, INT8])
 
-        def integers() -> Integers:
-            middle, saved = torch.full((outputs, count), 2.0 ** (bits - 1)), zeros.read() if zeros else None
+        def integers() -> IntegerTensor:
+            middle, saved = np.full((outputs, count), 2 ** (bits - 1), np.float32), zeros.read() if zeros else None
             if saved is not None:
-                middle = middle + saved if saved.shape == found else _unpacked(saved.T, bits).T[:outputs].float()
-            unsigned = _unpacked(values(), bits)[:, :inputs] if is_packed else values().view(torch.uint8) ^ 128
-            return Integers(unsigned, scales.read().float().expand(outputs, count), middle, groups(), bits)
+                middle[:] = middle + saved if saved.shape == found else _unpacked(saved.T, bits).T[:outputs]
+            unsigned = _unpacked(values(), bits)[:, :inputs] if is_packed else values().view(np.uint8) ^ 128
+            return IntegerTensor(
+                unsigned, np.broadcast_to(to_float32(scales.read()), (outputs, count)), middle, groups(), bits
+            )
 
         return bits, integers
 
-    def _words(self, name: str, shape: tuple[int, int]) -> Callable[[], Tensor]:
-        return self._checkpoint.find(name, shape, [torch.int32]).read
+    def _words(self, name: str, shape: tuple[int, int]) -> Callable[[], Array]:
+        return self._checkpoint.find(name, shape, [INT32]).read
 
     def _bits(self, name: str, inputs: int, axis: int) -> int:
         """A matrix may have its own, which its shape tells."""
         found = self._checkpoint.shape_of(name)[axis : axis + 1]
         return next((bits for bits in self._scheme.bits if (_words(inputs, bits),) == found), self._scheme.bits[0])
 
-    def _groups(self, name: str, inputs: int, count: int) -> Callable[[], Tensor]:
-        saved = self._checkpoint.find(name, (inputs,), [torch.int32, torch.int64]) if name in self._checkpoint else None
+    def _groups(self, name: str, inputs: int, count: int) -> Callable[[], Array]:
+        saved = self._checkpoint.find(name, (inputs,), [INT32, INT64]) if name in self._checkpoint else None
         fitting = (size for size in self._scheme.group_sizes if type(size) is int and size > 0)
         size = next((size for size in fitting if -(-inputs // size) == count), -(-inputs // max(1, count)))
 
-        def read() -> Tensor:
-            groups = torch.arange(inputs) // size if saved is None else saved.read().long()
+        def read() -> Array:
+            groups = np.arange(inputs) // size if saved is None else saved.read().astype(np.int64)
             if groups.min() < 0 or groups.max() >= count:
                 raise CheckpointError(f"{name} names a group that has no scale: download the checkpoint again.")
             return groups
@@ -169,7 +175,7 @@ def _words(count: int, bits: int) -> int:
     return -(-count * bits // 32)
 
 
-def _unpacked(words: Tensor, bits: int) -> Tensor:
+def _unpacked(words: Array, bits: int) -> Array:
     """Each row's values as bytes, a word's lowest first."""
-    pairs = words.clone(memory_format=torch.contiguous_format).view(torch.uint8)
-    return pairs if bits == 8 else torch.stack([pairs & 15, pairs >> 4], 2).flatten(1)
+    pairs = np.ascontiguousarray(words).view(np.uint8)
+    return pairs if bits == 8 else np.stack([pairs & 15, pairs >> 4], 2).reshape(len(pairs), -1)

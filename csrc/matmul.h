@@ -1,5 +1,5 @@
-// What every matrix product shares: which rows take part, how they are tiled, and how results are written.
-// Each output is one chain of operations in depth order, whatever the tile's shape, so a row's result
+// What every matmul shares: which rows take part, how they are tiled, and how results are written.
+// Each output is one chain of operations in input order, whatever the tile's shape, so a row's result
 // does not depend on the rows beside it.
 #pragma once
 
@@ -32,13 +32,13 @@ class Rows {
     for (int64_t row = first; row < first + rows; row++)
       for (int64_t at = panel * columns; at < (panel + 1) * columns; at += LINE / sizeof(float)) {
         __builtin_prefetch(output(row) + at, 1);
-        if (call_.residual) __builtin_prefetch(call_.residual + row * call_.matrix.width + at);
+        if (call_.residual) __builtin_prefetch(call_.residual + row * call_.matrix.out_features + at);
       }
   }
 
   __attribute__((noinline)) void finish(Vec (*sums)[2], int64_t first, int rows, int64_t panel) const {
     const bool gated = call_.matrix.gated;
-    const int64_t width = call_.matrix.width, column = panel * (gated ? LANES : PANEL);
+    const int64_t width = call_.matrix.out_features, column = panel * (gated ? LANES : PANEL);
     for (int r = 0; call_.added && r < rows; r++) {
       const float* added = call_.added + (first + r) * width * (gated ? 2 : 1) + column;
       sums[r][0] += load_some(added, width - column);
@@ -71,14 +71,14 @@ class Rows {
 // some rows as one stream; and multiply(), which adds their products with one or two panels to the sums while it
 // prefetches from `ahead`, `pace` bytes for each line of weights that it reads.
 template <class Tile>
-class Product {
+class Matmul {
   static constexpr int TILE_ROWS = Tile::TILE_ROWS;
   static constexpr int64_t ROW_BLOCK_BYTES = 256 << 10;  // of staged input, to stay in L2 while weights stream past
   static constexpr int64_t OWN_ROWS = 96;                // enough to repay a thread for reading every weight
   static constexpr int64_t STREAM_LEAD = 1024;           // bytes that a prefetch runs ahead of a stream
 
  public:
-  explicit Product(const Linear& call)
+  explicit Matmul(const Linear& call)
       : matrix_(call.matrix), staging_(reinterpret_cast<char*>(call.staging)), tile_(call.matrix), rows_(call),
         tiles_(ceil_div(rows_.count, TILE_ROWS)) {}
 

@@ -1,7 +1,11 @@
-// The vocabulary-wide parts of sampling and scoring. One thread takes a whole row.
+// Kernels over rows of logits: edits, sampling and scoring. One thread takes a whole row.
 #include "kernels.h"
 
 namespace {
+
+struct Draw {
+  double temperature, top_k, top_p, min_p, uniform;
+};
 
 // Adds term(values) over a row, in short float runs gathered in a double so that small terms count.
 template <class Term>
@@ -97,18 +101,51 @@ int64_t rank_of(const float* logits, int64_t count, int64_t id) {
   return 1 + count_from(logits, id, value) + sum_over(logits + id, count - id, NAN, above);
 }
 
+// Sets to minus infinity each logit whose bit is clear.
+void apply_mask(float* logits, int64_t count, const uint8_t* mask) {
+  Bits lane_bits;
+  UNROLLED for (int lane = 0; lane < LANES; lane++) lane_bits[lane] = 1 << lane;
+  for (int64_t at = 0; at < count; at += LANES) {
+    uint32_t bits = mask[at / 8] >> at % 8;
+    if (LANES > 8 && at + 8 < count) bits |= mask[at / 8 + 1] << 8;
+    store_some(logits + at, (lane_bits & bits) != 0 ? load_some(logits + at, count - at) : broadcast(-INFINITY), count - at);
+  }
+}
+
 }  // namespace
 
+void run(const AdjustLogits& call, Team& team) {
+  enum { ROW, MASK, BIASES_END, SEEN_END, FIELDS };
+  team.for_each(call.rows, [&](int64_t task) {
+    const int64_t* index = call.index + task * FIELDS;
+    auto start = [&](int end) { return task ? index[end - FIELDS] : 0; };
+    float* logits = call.logits + index[ROW] * call.vocab_size;
+    if (index[MASK] >= 0) apply_mask(logits, call.vocab_size, call.masks + index[MASK] * call.mask_bytes);
+    for (int64_t at = start(BIASES_END); at < index[BIASES_END]; at++) {
+      float& logit = logits[call.bias_ids[at]];
+      logit = call.biases[at] == -INFINITY ? -INFINITY : logit + call.biases[at];
+    }
+    const float repetition = call.penalties[3 * task], frequency = call.penalties[3 * task + 1], presence = call.penalties[3 * task + 2];
+    for (int64_t at = start(SEEN_END); at < index[SEEN_END]; at++) {
+      float& logit = logits[call.seen_ids[at]];
+      logit = logit > 0 ? logit / repetition : logit * repetition;
+      if (call.seen_counts[at] > 0) logit -= call.seen_counts[at] * frequency + presence;
+    }
+  });
+}
+
 void run(const Sample& call, Team& team) {
-  const int64_t count = call.vocabulary;
+  const int64_t count = call.vocab_size;
   team.for_each(call.rows, [&](int64_t row) {
     float* weights = reinterpret_cast<float*>(scratch(count * sizeof(float)));
-    call.tokens[row] = draw_token(call.logits + row * count, count, call.draws[row], weights);
+    Draw draw;
+    std::memcpy(&draw, call.draws + row * sizeof draw / sizeof(double), sizeof draw);
+    call.tokens[row] = draw_token(call.logits + row * count, count, draw, weights);
   });
 }
 
 void run(const Score& call, Team& team) {
-  const int64_t count = call.vocabulary, width = call.given + call.top;
+  const int64_t count = call.vocab_size, width = call.given + call.top;
   team.for_each(call.rows, [&](int64_t row) {
     const float* logits = call.logits + row * count;
     int64_t* ids = call.ids + row * width;

@@ -1,30 +1,24 @@
 """Packs a model's matrices, once it is known that they fit."""
 
-import torch
+from typing import Any
 
 from spanwise.core.errors import InvalidInputError
-from spanwise.kernels.memory import gpu_bytes
-from spanwise.layers.weights import PendingMatrix
+from spanwise.kernels.interface import Kernels
+from spanwise.layers.linear import Linear
 from spanwise.options import QUANTISED_BITS
 from spanwise.utils import machine
 
-SPARE_SHARE = 0.05  # for a matrix being read, activations and the least cache
+SPARE_SHARE = 0.05  # for a matrix being read, activations and the smallest cache
 
 
 def pack_all(
-    name: str,
-    matrices: list[PendingMatrix],
-    bits: int | None,
-    device: torch.device,
-    beside: list[PendingMatrix],
-    may_quantise: bool,
+    name: str, matrices: list[Linear], bits: int | None, kernels: Kernels[Any], beside: list[Linear], may_quantise: bool
 ) -> None:
     """`beside` are matrices that other processes will put in the same memory."""
-    room = gpu_bytes(device)[0] if device.type == "cuda" else machine.available_memory()
-    room = int(room * (1 - SPARE_SHARE))
+    room = int((kernels.gpu_bytes()[0] if kernels.on_gpu else machine.available_memory()) * (1 - SPARE_SHARE))
 
     def needed(bits: int | None) -> int:
-        return sum(matrix.size(bits) for matrix in (*matrices, *beside))
+        return sum(matrix.size(matrix.format_at(bits)) for matrix in (*matrices, *beside))
 
     if needed(bits) > room:
         ways = [
@@ -37,7 +31,7 @@ def pack_all(
             f"{name} needs {_gib(needed(bits))} for its weights, and {_gib(room)} of memory is available: {remedy}."
         )
         raise InvalidInputError(message, "model")
-    for matrix in sorted(matrices, key=lambda matrix: -matrix.size(bits)):  # the largest, while there is most room
+    for matrix in sorted(matrices, key=lambda own: -own.size(own.format)):  # the largest, while there is most room
         matrix.pack()
 
 

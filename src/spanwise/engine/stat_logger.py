@@ -1,10 +1,10 @@
-"""The hooks through which the engine reports statistics, as it does to a `StatLogger` in vLLM."""
+"""The hooks through which the engine reports statistics."""
 
 from spanwise.engine.request import Request
 
 
-class Observer:
-    """The base of stat loggers. The engine calls it on its own thread, before it delivers the step's outputs."""
+class StatLogger:
+    """The engine calls it on its own thread, before it delivers the step's outputs."""
 
     def started(self, request: Request) -> None:
         """Called when a request is scheduled for the first time."""

@@ -1,0 +1,229 @@
+// Every kernel, declared once. kernels.h makes a struct and a `run` of each, and program.cpp a table and a schema.
+// Python reads that schema from the library, and fills the fields by name (kernels/cpu/program.py).
+//
+// Every field is 8 bytes wide, and one that Python leaves out is zero or null. A kernel also has `rows`, which a
+// recorded pass patches for each step. Activations are contiguous float32 rows.
+
+ENUM(Dtype, FLOAT32, FLOAT16, BFLOAT16, INT8, INT4)
+ENUM(Activation, IDENTITY, SILU, GELU, GELU_TANH, RELU, TANH)
+
+STRUCT(Matrix,
+  const void* weights;  // an even number of panels: see kernels/cpu/packing.py
+  Dtype dtype;
+  int64_t panels, in_features, out_features;
+  const float* bias;      // in panel order, or null
+  Activation activation;  // applied before the residual
+  int64_t gated;          // a panel holds gate then up columns, and gives activation(gate) * up
+  // For integer weights. Scales and zeros are [panel][group][PANEL].
+  int64_t groups;
+  const void* scales;
+  Dtype scale_dtype;
+  const Half* zeros;     // or null, if all are the middle value
+  const int32_t* order;  // the input at each place in the groups, or -1; null if they lie in order
+)
+
+KERNEL(Linear,
+  Matrix matrix;
+  int64_t allow_low_precision;  // activations may be rounded, to bfloat16 or to bytes
+  const float* input;
+  int64_t input_stride;
+  float* staging;  // room for the input, as the tile reads it
+  float* output;
+  int64_t output_stride;
+  const float* added;     // before the activation, or null
+  const float* residual;  // after it, or null
+  // With `choices`, [rows][top_k], each has an output, and only those that equal `choice` are computed.
+  const int32_t* choices;
+  int64_t top_k, choice;
+  int64_t split;  // each choice has an input too
+)
+
+// Rows of a matrix, widened to float32.
+KERNEL(Lookup,
+  Matrix matrix;
+  const int64_t* ids;
+  float* output;
+)
+
+// Copies rows of 2-byte or 4-byte elements into the columns of panels.
+KERNEL(Pack,
+  const void* input;
+  int64_t input_stride, length, element_bytes;  // the stride is in bytes, and the length in elements
+  const int32_t* columns;                       // each row's place among all the panels' columns
+  void* panels;
+  int64_t padded_length;
+)
+
+// Rounds rows of weights to unsigned integers, with a scale for each GROUP of them.
+KERNEL(Quantise,
+  const void* input;
+  Dtype dtype;
+  int64_t in_features, bits;
+  uint8_t* values;  // [rows][groups][GROUP]
+  Half* scales;     // [rows][groups]; not finite where a weight is not
+)
+
+// One adapter's two matrices, as strips of LANES outputs: see kernels/cpu/lora.py.
+STRUCT(LoraSlot,
+  const void* weights;   // or null, to give zeros
+  const int64_t* bands;  // for each strip of the second matrix, the first input that it reads and their number
+  int64_t strips;        // of the first matrix
+  double scale;
+)
+
+KERNEL(Lora,
+  const float* input;
+  int64_t in_features;
+  float* output;
+  int64_t out_features;
+  Dtype dtype;
+  const LoraSlot* slots;
+  const int32_t* slot_ids;  // for each row; -1 gives zeros. If null, every row takes `slot`
+  int64_t slot;
+)
+
+KERNEL(Route,
+  const float* logits;
+  int64_t count, top_k, normalise;
+  int32_t* choices;
+  float* routing_weights;
+)
+
+KERNEL(MoeCombine,
+  const float* input;  // [rows][top_k][width]
+  int64_t width;
+  const float* routing_weights;
+  int64_t top_k;
+  const float* residual;  // or null
+  float* output;
+)
+
+KERNEL(Norm,
+  const float* input;
+  int64_t width;
+  const float* weight;
+  const float* bias;  // with one it is a layer norm, which centres the row; without, an RMS norm
+  double epsilon;
+  const float* residual;  // or null
+  float* output;
+)
+
+// activation(input) * times + plus
+KERNEL(Elementwise,
+  const float* input;
+  int64_t width;
+  Activation activation;
+  const float* times;  // or null
+  const float* plus;   // or null
+  float* output;
+)
+
+KERNEL(AddRows,
+  const float* input;
+  int64_t width;
+  const float* table;
+  const int32_t* indices;
+  float* output;
+)
+
+KERNEL(RotaryAngles,
+  const int32_t* positions;
+  const float* frequencies;
+  int64_t count;
+  double scale;
+  float* output;  // a row is `count` cosines, then `count` sines
+)
+
+// Depthwise. A state is the last kernel_size - 1 inputs, oldest first.
+KERNEL(CausalConv,
+  const float* input;
+  int64_t width, kernel_size;
+  const float* weight;  // [kernel_size][width], the oldest input's first
+  const float* bias;    // or null
+  float* states;
+  int64_t state_stride;
+  const int32_t* read_blocks;   // the state before each row, or -1 where it follows the row above
+  const int32_t* write_blocks;  // where to store the state after each row, or -1
+  float* output;
+)
+
+// What writing to the KV cache and attending over it have in common.
+STRUCT(AttentionInputs,
+  const float* qkv;  // a row is the query heads, then the key heads, then the value heads
+  const float* angles;
+  int64_t rotary_dim;
+  const float* norms;  // weights for the RMS norms of query heads, then of key heads; or null
+  double epsilon;
+  int64_t num_heads, num_kv_heads, head_dim;
+  // For each page and KV head: keys [padded head_dim][PAGE], then values [PAGE][padded head_dim].
+  void* cache;
+  Dtype dtype;
+  int64_t page_stride;
+  const int32_t* cache_positions;  // each row's index in its sequence
+  const int32_t* page_offsets;     // where each row's sequence starts in `page_table`
+  const int32_t* page_table;
+)
+
+KERNEL(WriteKv,
+  AttentionInputs inputs;
+)
+
+KERNEL(Attend,
+  AttentionInputs inputs;
+  const int32_t* context_lens;  // how many of its sequence's positions each row attends to
+  double scale;
+  int64_t window;               // or 0
+  double softcap;               // or 0
+  int64_t allow_low_precision;  // queries and weights may be rounded to bfloat16
+  float* partials;              // room for results by segment, when threads share a context
+  int64_t partial_floats;
+  float* output;
+)
+
+// Masks, biases and penalties, in that order: see LogitEdits in kernels/logit_edits.py. Each task is an edited row.
+KERNEL(AdjustLogits,
+  float* logits;
+  int64_t vocab_size;
+  const int64_t* index;  // [rows][4]: the row of logits, its mask or -1, and the ends of its biases and of its seen ids
+  const uint8_t* masks;
+  int64_t mask_bytes;
+  const int32_t* bias_ids;
+  const float* biases;
+  const int32_t* seen_ids;
+  const float* seen_counts;
+  const float* penalties;  // [rows][3]: repetition, frequency and presence
+)
+
+KERNEL(Sample,
+  float* logits;  // left divided by the temperature, and -inf where filtered out
+  int64_t vocab_size;
+  const double* draws;  // [rows][5]: temperature, top_k, top_p, min_p and a uniform number
+  int64_t* tokens;      // -1 where a row has NaN or nothing above -inf
+)
+
+KERNEL(Score,
+  const float* logits;
+  int64_t vocab_size;
+  int64_t given, top;
+  int64_t normalise;
+  int64_t* ids;  // [rows][given + top]: the first are passed in, the likeliest are filled in
+  float* values;
+  int64_t* ranks;
+)
+
+// Hardware ceilings, for benchmarks. `rows` tasks each leave one float in `output`.
+KERNEL(ReadMemory,
+  const float* input;
+  int64_t width;
+  float* output;
+)
+
+KERNEL(MultiplyAdds,
+  int64_t count;  // of scalar multiply-adds in each task
+  Dtype dtype;    // by the instructions that meet such weights, when they may round
+  float* output;
+)
+
+#undef ENUM
+#undef STRUCT
+#undef KERNEL

@@ -1,0 +1,55 @@
+"""The kinds of state that a layer can declare. Layers that declare alike share a block table and a manager."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+PAGE = 16
+"""The positions whose keys and values are stored together. A block is a whole number of pages."""
+
+
+def page_shape(num_kv_heads: int, head_dim: int) -> tuple[int, int, int]:
+    """One layer's page: for each head, keys as `[head_dim, PAGE]` and values as `[PAGE, head_dim]`, padded."""
+    return num_kv_heads, 2, PAGE * (head_dim + -head_dim % PAGE)
+
+
+@dataclass(frozen=True)
+class KeysAndValues:
+    num_kv_heads: int
+    head_dim: int
+
+    def block_bytes(self, block_size: int, itemsize: int) -> int:
+        """What one layer takes of a block."""
+        return math.prod(page_shape(self.num_kv_heads, self.head_dim)) * itemsize * block_size // PAGE
+
+    def shard(self, ranks: int) -> Self:
+        """What each of this many tensor-parallel ranks holds. With too few heads, several hold the same one."""
+        return replace(self, num_kv_heads=math.ceil(self.num_kv_heads / ranks))
+
+
+@dataclass(frozen=True)
+class Full(KeysAndValues):
+    """Attention that keeps the keys and values of every position."""
+
+
+@dataclass(frozen=True)
+class Window(KeysAndValues):
+    """Sliding-window attention, in which a position sees the last `size`, its own included."""
+
+    size: int
+
+
+@dataclass(frozen=True)
+class Recurrent:
+    """A float32 state of a fixed shape, which each position replaces. Its last axis is split among ranks."""
+
+    shape: tuple[int, ...]
+
+    def block_bytes(self, block_size: int, itemsize: int) -> int:
+        return math.ceil(math.prod(self.shape) / 16) * 64  # whole cache lines
+
+    def shard(self, ranks: int) -> Self:
+        return replace(self, shape=(*self.shape[:-1], self.shape[-1] // ranks))
+
+
+LayerSpec = Full | Window | Recurrent

@@ -1,0 +1,18 @@
+"""The floating-point types of weights and of the KV cache, as NumPy dtypes."""
+
+from typing import Any
+
+import numpy as np
+
+from spanwise.utils.narrow_floats import BFLOAT16 as BFLOAT16  # raw bits, since NumPy has no such type
+
+Array = np.ndarray[Any, Any]
+DType = np.dtype[Any]
+
+FLOAT32, FLOAT16 = np.dtype(np.float32), np.dtype(np.float16)
+FLOAT_TYPES: dict[str, DType] = {"bfloat16": BFLOAT16, "float16": FLOAT16, "float32": FLOAT32}
+
+
+def name_of(dtype: DType) -> str:
+    """A type that NumPy lacks is named by its one field."""
+    return dtype.names[0] if dtype.names else dtype.name

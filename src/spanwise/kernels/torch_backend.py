@@ -1,0 +1,200 @@
+"""What the back ends that compute on PyTorch tensors have in common: memory, rounding, LoRA slots and logit edits."""
+
+import gc
+import math
+import threading
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from spanwise.core.readout import LogitEdit
+from spanwise.kernels import memory, openmp
+from spanwise.kernels.buffer import Buffer, values_of
+from spanwise.kernels.dtypes import Array, DType
+from spanwise.kernels.formats.lazy_tensor import GROUP, LazyTensor
+from spanwise.kernels.interface import Kernels, LoRASlots, LowRank, Matrix
+from spanwise.kernels.logit_edits import LogitEdits
+from spanwise.kernels.lora import fuse
+from spanwise.kernels.torch_arrays import to_array, to_tensor, torch_dtype
+
+ROUNDED_AT_ONCE = 1 << 18  # weights, which then stay in the CPU's caches
+INT4_REACHES = (7.0, 7.6, 8.0, 8.4, 9.0)  # the levels tried for a group's largest weight; past 8 it is clipped
+RANK_UNIT = 64  # slots are made for a multiple of this, so that few adapters outgrow them
+
+CAPTURING = threading.Lock()
+"""Held while a CUDA graph is captured, and by work on a whole GPU, which would spoil another thread's capture."""
+
+
+def empty_cache() -> None:
+    """Gives the driver what PyTorch keeps for reuse, which would otherwise count as taken."""
+    if torch.cuda.is_initialized():
+        gc.collect()  # an engine that was dropped may still hold its cache
+        with CAPTURING:
+            torch.cuda.empty_cache()
+
+
+def tensor_of(buffer: Buffer | None) -> Any:
+    """The tensor of an optional operand."""
+    return None if buffer is None else buffer.array
+
+
+class TorchKernels(Kernels[Matrix]):
+    def __init__(self, device: torch.device, threads: int) -> None:
+        self.device, self.threads, self.on_gpu = device, threads, device.type == "cuda"
+        openmp.limit_torch_threads(threads)
+
+    @abstractmethod
+    def pack_into(self, weights: Array, into: Matrix) -> None:
+        """Overwrites a float32 matrix with weights of its shape. Its memory stays where it is."""
+
+    def upload(self, values: Array | Tensor) -> Buffer:
+        if isinstance(values, Tensor):
+            return Buffer(values.to(self.device).contiguous())
+        return Buffer(to_device(np.ascontiguousarray(values), self.device))
+
+    def download(self, buffer: Buffer) -> Array:
+        return to_array(values_of(buffer))
+
+    def as_tensor(self, buffer: Buffer) -> Tensor:
+        tensor: Tensor = values_of(buffer)
+        return tensor
+
+    def zeros(self, shape: tuple[int, ...], dtype: DType) -> Buffer:
+        if self.on_gpu:
+            return Buffer(torch.zeros(shape, dtype=torch_dtype(dtype), device=self.device))
+        return Buffer(to_tensor(memory.lazy_zeros(shape, dtype)))
+
+    def view(self, memory: Buffer, stride: int, offset: int, shape: tuple[int, ...], dtype: DType) -> Buffer:
+        part = memory.array.view(-1, stride)[:, offset : offset + math.prod(shape) * dtype.itemsize]
+        return Buffer(part.view(torch_dtype(dtype)).unflatten(1, shape))
+
+    def copy(self, source: Buffer, destination: Buffer) -> None:
+        destination.array.copy_(source.array)
+
+    def concat(self, parts: Sequence[Buffer]) -> Buffer:
+        return Buffer(torch.cat([part.array for part in parts]))
+
+    def take_rows(self, table: Buffer, rows: Sequence[int] | Array) -> Buffer:
+        return Buffer(table.array[self._row_index(table, rows)])
+
+    def put_rows(self, table: Buffer, rows: Sequence[int] | Array, values: Buffer) -> None:
+        table.array[self._row_index(table, rows)] = values.array
+
+    def gpu_bytes(self) -> tuple[int, int]:
+        empty_cache()
+        return torch.cuda.mem_get_info(self.device) if self.on_gpu else (0, 0)
+
+    def gpu_bytes_held(self) -> int:
+        empty_cache()
+        return torch.cuda.memory_reserved(self.device) if self.on_gpu else 0
+
+    def quantise(self, weights: Array, bits: int) -> tuple[Array, Array]:
+        (count, inputs), at_once = weights.shape, max(1, ROUNDED_AT_ONCE // weights.shape[1])
+        groups = math.ceil(inputs / GROUP)
+        values, scales = np.empty((count, groups, GROUP), np.uint8), np.empty((count, groups), np.float16)
+        for rows in (slice(start, start + at_once) for start in range(0, count, at_once)):
+            grouped = functional.pad(to_tensor(weights[rows]).float(), (0, -inputs % GROUP)).unflatten(1, (-1, GROUP))
+            own = (grouped.abs().amax(2, keepdim=True) / 127 if bits == 8 else _int4_scales(grouped)).half()
+            values[rows] = _levels(grouped, own.float(), bits).add_(2 ** (bits - 1)).to(torch.uint8).numpy()
+            scales[rows] = own[:, :, 0].numpy()
+        return values, scales
+
+    def pack_lora(self, parts: Sequence[LowRank]) -> Sequence[LowRank]:
+        return parts  # they stay on the host, and are copied into a slot when they are needed
+
+    def lora_slots(self, count: int, in_features: int, out_features: int, updates: Sequence[Any]) -> LoRASlots:
+        rank = max(map(_rank, updates))
+        return _MatrixSlots(self, count, in_features, out_features, rank + -rank % RANK_UNIT)
+
+    def add_rows(self, x: Buffer, table: Buffer, indices: Buffer) -> Buffer:
+        return Buffer(x.array + table.array.index_select(0, indices.array))
+
+    def adjust_logits(self, logits: Buffer, edits: Sequence[LogitEdit]) -> None:
+        """A few operations over the whole batch, none of which waits for the device."""
+        batch, flat, width = LogitEdits.of(edits), logits.array.view(-1), logits.width
+        rows, masks, *ends = batch.rows.T
+        bias_counts, seen_counts = (np.diff(column, prepend=0) for column in ends)
+        if len(batch.masks):
+            masked, bits = self._indices(rows[masks >= 0]), to_device(batch.masks, self.device)
+            allowed = (bits[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=self.device) & 1).flatten(1)
+            logits.array[masked] = logits.array[masked].masked_fill(allowed[:, :width] == 0, -math.inf)
+        places, is_ban = np.repeat(rows, bias_counts) * width + batch.bias_ids, batch.biases == -math.inf
+        if not is_ban.all():
+            flat.index_add_(0, self._indices(places[~is_ban]), to_device(batch.biases[~is_ban], self.device))
+        if is_ban.any():
+            flat.index_fill_(0, self._indices(places[is_ban]), -math.inf)
+        if len(batch.seen_ids):
+            repetition, frequency, presence = np.repeat(batch.penalties, seen_counts, axis=0).T
+            taken = np.where(batch.seen_counts > 0, batch.seen_counts * frequency + presence, np.float32(0))
+            seen = self._indices(np.repeat(rows, seen_counts) * width + batch.seen_ids)
+            values, (factors, taken_there) = flat[seen], to_device(np.stack([repetition, taken]), self.device)
+            flat[seen] = torch.where(values > 0, values / factors, values * factors) - taken_there
+
+    def _indices(self, values: Sequence[int] | Array) -> Tensor:
+        return to_device(np.array(values, np.int64), self.device)
+
+    def _row_index(self, table: Buffer, rows: Sequence[int] | Array) -> Any:
+        if table.array.dim() == 2:
+            return self._indices(rows)
+        return tuple(self._indices(np.stack(np.divmod(rows, table.array.shape[1]))))
+
+
+class _MatrixSlots:
+    """Two matrices for each slot, padded to one rank. Here a grouped matmul gives zeros for a choice of -1."""
+
+    def __init__(self, kernels: TorchKernels[Any], count: int, in_features: int, out_features: int, rank: int) -> None:
+        self._kernels, self._shapes = kernels, ((rank, in_features), (out_features, rank))
+        with torch.inference_mode(False):  # or they could never be written outside that mode
+            self._downs, self._ups = (
+                [kernels.pack([LazyTensor.of(np.zeros(shape, np.float32))]) for _ in range(count)]
+                for shape in self._shapes
+            )
+
+    def fits(self, update: Sequence[LowRank]) -> bool:
+        return _rank(update) <= self._shapes[0][0]
+
+    def assign(self, slot: int, update: Sequence[LowRank] | None) -> None:
+        padded = [np.zeros(shape, np.float32) for shape in self._shapes]
+        for whole, own in zip(padded, fuse(update) if update else (), strict=False):
+            whole[: own.shape[0], : own.shape[1]] = own
+        for weights, matrices in zip(padded, (self._downs, self._ups), strict=True):
+            self._kernels.pack_into(weights, matrices[slot])
+
+    def __call__(self, x: Buffer, slot_ids: Buffer | int) -> Buffer:
+        kernels, (out_features, rank) = self._kernels, self._shapes[1]
+        if isinstance(slot_ids, int):
+            return kernels.linear(kernels.linear(x, self._downs[slot_ids]), self._ups[slot_ids])
+        narrow = kernels.grouped_matmul(x, self._downs, slot_ids, rank)
+        return kernels.grouped_matmul(narrow, self._ups, slot_ids, out_features)
+
+
+def to_device(values: Array, device: torch.device) -> Tensor:
+    """Through pinned memory, since any other copy waits for all the work that is queued."""
+    tensor = to_tensor(values)
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def _rank(update: Sequence[LowRank]) -> int:
+    return sum(len(part.down) for part in update)
+
+
+def _levels(groups: Tensor, scales: Tensor, bits: int) -> Tensor:
+    return (groups * torch.where(scales == 0, 0, 1 / scales)).round_().clamp_(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+
+
+def _int4_scales(groups: Tensor) -> Tensor:
+    """The scale of least squared error among a few. Its sign gives the odd level, -8, to the larger side."""
+    low, high = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
+    extreme = torch.where(high > -low, high, low)
+    best, most = extreme / -8, torch.zeros_like(extreme)
+    for reach in INT4_REACHES:
+        levels = _levels(groups, extreme / -reach, 4)
+        overlap = (levels * groups).sum(2, keepdim=True)
+        scales = overlap / levels.square_().sum(2, keepdim=True).clamp_(min=1)
+        best, most = torch.where(scales * overlap > most, scales, best), torch.fmax(most, scales * overlap)
+    return best

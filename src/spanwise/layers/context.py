@@ -1,0 +1,44 @@
+"""What a model's `forward` is given: a step's inputs, each layer's state, and the taps."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from spanwise.core.step import Tap
+from spanwise.kernels.buffer import Buffer
+from spanwise.kernels.interface import Batch, PagedKV, RecurrentState
+
+
+class LayerCache(NamedTuple):
+    """The memory of one layer's state, and the cache group whose block tables address it."""
+
+    memory: Buffer
+    group: int
+
+
+class ForwardContext:
+    """One pass over a flat ragged batch. Each input has one row for each position that the step computes."""
+
+    def __init__(self, batch: Batch, caches: Sequence[LayerCache], taps: Collection[Tap] = ()) -> None:
+        self.embeddings = batch.embeddings
+        """`[rows, hidden size]`."""
+        self.inputs = batch.columns
+        """int32 `[rows]` by name, such as "positions" and "token_type_ids"."""
+        self.tapped: dict[Tap, Buffer] = {}
+        self._page_table, self._caches, self._taps = batch.page_table, caches, taps
+
+    def kv(self, layer: int) -> PagedKV:
+        """The keys and values of a layer that declared `Full` or `Window`."""
+        (pages, group), inputs = self._caches[layer], self.inputs
+        places = inputs["cache_positions"], inputs["context_lens"], inputs[f"page_offsets.{group}"]
+        return PagedKV(pages, *places, self._page_table)
+
+    def recurrent_state(self, layer: int) -> RecurrentState:
+        """The state of a layer that declared `Recurrent`."""
+        states, group = self._caches[layer]
+        return RecurrentState(states, self.inputs[f"read_blocks.{group}"], self.inputs[f"write_blocks.{group}"])
+
+    def tap(self, name: str, layer: int, x: Buffer) -> Buffer:
+        """Marks a place where requests may read `x`. The model goes on with the result."""
+        if (place := Tap(name, layer)) in self._taps:
+            self.tapped[place] = x
+        return x

@@ -1,0 +1,81 @@
+"""Turns a step's runs into the inputs of a forward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple, cast
+
+import numpy as np
+
+from spanwise.core.span import Span, Tile
+from spanwise.core.step import Run
+from spanwise.kernels.buffer import Buffer
+from spanwise.kernels.dtypes import Array
+from spanwise.layers.linear import Embedding
+from spanwise.loading.loader import LoadedModel
+from spanwise.lora.adapter import Adapter
+from spanwise.runner.cache_tensors import LayerMemory
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+PADDING = dict.fromkeys(("positions", "token_type_ids", "context_lens"), 0)
+"""A column's value in a row that only pads a CUDA graph, which attends to nothing. Any other column has -1 there."""
+
+
+class BatchInputs(NamedTuple):
+    """A batch on the host, but for its embeddings."""
+
+    columns: dict[str, Array]
+    """int32 `[rows]`. "adapters" is each row's index in `adapters`, or -1."""
+    page_table: Array
+    adapters: tuple[Adapter, ...]
+
+
+def batch_inputs(runs: tuple[Run, ...], memory: LayerMemory, causal: bool) -> BatchInputs:
+    positions, token_types, cache_positions, context_lens, choices = (list[int]() for _ in range(5))
+    adapters: dict[Adapter, int] = {}
+    for run in runs:
+        stop, adapter = run.start + run.length, run.adapter
+        positions += run.positions
+        for span in run.spans:
+            token_types += [span.token_type] * len(span)
+        cache_positions += range(run.start, stop)
+        context_lens += range(run.start + 1, stop + 1) if causal else [stop] * run.length
+        choices += [adapters.setdefault(adapter, len(adapters)) if adapter and adapter.updates else -1] * run.length
+    columns, page_table = memory.addresses(runs)
+    columns |= {"positions": positions, "token_type_ids": token_types, "adapters": choices}
+    columns |= {"cache_positions": cache_positions, "context_lens": context_lens}
+    arrays = np.array(list(columns.values()), np.int32)
+    return BatchInputs(dict(zip(columns, arrays, strict=True)), page_table, tuple(adapters))
+
+
+class EmbeddingBuilder:
+    """Collects the rows that spans give. Adjacent token ids are looked up together."""
+
+    def __init__(self, loaded: LoadedModel, encode: Callable[[Tile], Buffer]) -> None:
+        self._embedding, self._kernels, self._encode = loaded.model.embedding, loaded.kernels, encode
+        self._parts: list[Buffer] = []
+        self._ids: list[int] = []
+
+    def build(self, spans: Iterable[Span]) -> Buffer:
+        for span in spans:
+            span.add_to(self)
+        self._look_up()
+        return self._parts[0] if len(self._parts) == 1 else self._kernels.concat(self._parts)
+
+    def add_tokens(self, ids: Sequence[int]) -> None:
+        self._ids += ids
+
+    def add_embeddings(self, rows: Array | Tensor) -> None:
+        self._look_up()
+        self._parts.append(self._kernels.upload(rows))
+
+    def add_tile(self, tile: Tile) -> None:
+        self._look_up()
+        self._parts.append(self._encode(tile))
+
+    def _look_up(self) -> None:
+        if self._ids:
+            self._parts.append(cast(Embedding, self._embedding).lookup(self._ids))
+            self._ids = []

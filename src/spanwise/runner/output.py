@@ -1,0 +1,63 @@
+"""What a step computed, and the logits that readouts make from it."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+import numpy as np
+
+from spanwise.core.readout import Scores
+from spanwise.core.sequence import Sequence
+from spanwise.core.step import Tap
+from spanwise.kernels.buffer import Buffer
+from spanwise.kernels.dtypes import Array
+from spanwise.kernels.interface import Kernels
+from spanwise.models.model import ComputeLogits
+from spanwise.runner.cache_tensors import CacheTensors
+
+
+@dataclass
+class RunnerOutput:
+    """The runner's `StepOutput`."""
+
+    kernels: Kernels[Any]
+    lm_head: ComputeLogits | None
+    logits_buffer: Buffer
+    cache: CacheTensors | None
+    """Holds the final hidden states of every computed position. An encoder has none, and is read from `final`."""
+    final: Buffer | None = None
+    taps: dict[Tap, Buffer] = field(default_factory=dict)
+    first_rows: dict[int, int] = field(default_factory=dict)
+    """By sequence id: its position i is row `first_rows[id] + i` of `final` and of the taps."""
+    encoded: Array | None = None
+    """The embeddings of `Step.to_encode`, if this step finished them."""
+
+    def hidden_states(self, reads: list[tuple[Sequence, range]]) -> Buffer:
+        if self.cache is not None:
+            return self.cache.hidden_states([(sequence.block_tables[0], positions) for sequence, positions in reads])
+        rows = [self.first_rows[sequence.id] + position for sequence, positions in reads for position in positions]
+        return self.kernels.take_rows(cast(Buffer, self.final), rows)
+
+    def tapped(self, tap: Tap, sequence: Sequence, positions: range) -> Buffer:
+        first = self.first_rows[sequence.id]
+        return self.taps[tap].rows(first + positions.start, first + positions.stop)
+
+    def logits(self, hidden_states: Buffer) -> Iterator[tuple[slice, Buffer]]:
+        count = len(hidden_states)
+        slices = -(-count // len(self.logits_buffer))
+        for index in range(slices):
+            start, stop = count * index // slices, count * (index + 1) // slices
+            out = self.logits_buffer.rows(0, stop - start)
+            yield slice(start, stop), cast(ComputeLogits, self.lm_head)(hidden_states.rows(start, stop), out=out)
+
+    def score(self, logits: Buffer, ids: list[list[int]], tops: list[int], normalise: bool = True) -> list[Scores]:
+        alike = defaultdict(list)
+        for row, (asked, top) in enumerate(zip(ids, tops, strict=True)):
+            alike[len(asked), top].append(row)
+        scores: dict[int, Scores] = {}
+        for (_, top), rows in alike.items():
+            chosen = logits if len(alike) == 1 else self.kernels.take_rows(logits, rows)
+            columns = self.kernels.score(chosen, np.array([ids[row] for row in rows], np.int64), top, normalise)
+            scores.update(zip(rows, map(Scores, *(column.tolist() for column in columns)), strict=True))
+        return [scores[row] for row in range(len(ids))]
