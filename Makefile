@@ -34,6 +34,7 @@ bench: install
 .venv/installed: pyproject.toml constraints.txt $(NATIVE)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(INSTALL) --editable '.[dev,cuda,geo,ray]'
+	$(BIN)/python -m compileall -q src
 	touch $@
 
 .venv/clients-installed: tests/clients.txt .venv/installed

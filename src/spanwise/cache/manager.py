@@ -50,9 +50,9 @@ class KVCacheManager:
         sequence.num_computed = length
         return length // self._block_size - start // self._block_size
 
-    def fits(self, sequence: Sequence, stop: int) -> bool:
-        """Whether there are free blocks to compute the positions before `stop`."""
-        return sum([group.missing(sequence, stop) for group in self._groups]) <= self.pool.free
+    def missing(self, sequence: Sequence, stop: int) -> int:
+        """How many more blocks it needs to compute the positions before `stop`."""
+        return sum([group.missing(sequence, stop) for group in self._groups])
 
     def reserve(self, sequence: Sequence, stop: int, copies: Copies) -> None:
         for group in self._groups:

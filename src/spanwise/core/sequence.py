@@ -60,8 +60,11 @@ class Sequence:
     finish_reason: str | None = None
     stop_reason: int | str | None = None
 
+    def __post_init__(self) -> None:
+        self._prompt_length = len(self.prompt)
+
     def __len__(self) -> int:
-        return len(self.prompt) + len(self.output_ids)
+        return self._prompt_length + len(self.output_ids)
 
     @property
     def sort_key(self) -> tuple[int, int, int]:
@@ -74,13 +77,17 @@ class Sequence:
         return self.num_computed if self.num_confirmed is None else min(self.num_computed, self.num_confirmed)
 
     def cut(self, start: int, stop: int) -> list[Span]:
-        generated = self.output_ids[max(start - len(self.prompt), 0) : max(stop - len(self.prompt), 0)]
-        return self.prompt.cut(start, stop) + ([Tokens(tuple(generated))] if generated else [])
+        """The spans of a range of its positions."""
+        length = self._prompt_length
+        spans = self.prompt.cut(start, stop) if start < length else []
+        generated = self.output_ids[max(start - length, 0) : max(stop - length, 0)]
+        return [*spans, Tokens(tuple(generated))] if generated else spans
 
     def positions(self, start: int, stop: int) -> tuple[int, ...]:
         """The rotary positions of a range of its positions."""
-        known, length = self.prompt.positions, len(self.prompt)
-        return tuple(known[at] if at < length else known[-1] + at - length for at in range(start, stop))
+        known, length = self.prompt.positions, self._prompt_length
+        shift = known[-1] - length
+        return (*known[start : min(stop, length)], *range(max(start, length) + shift, stop + shift))
 
     def digest(self, block: int, block_size: int) -> bytes:
         """The prefix cache's hash of a full block, which covers everything up to its end."""

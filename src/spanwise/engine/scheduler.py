@@ -140,21 +140,24 @@ class Scheduler:
     def _fit_draft_tokens(self, sequence: Sequence, rows: int) -> None:
         """Draft tokens get only the rows and blocks that no known position needs."""
         count = 0
-        while count < min(rows, len(sequence.draft_ids)) and self.cache.fits(sequence, len(sequence) + count + 1):
+        for stop in range(len(sequence) + 1, len(sequence) + min(rows, len(sequence.draft_ids)) + 1):
+            if self.cache.missing(sequence, stop) > self.pool.free:
+                break
+            self.cache.reserve(sequence, stop, [])
             count += 1
-            self.cache.reserve(sequence, len(sequence) + count, [])
         del sequence.draft_ids[count:]
 
     def _reserve(self, plan: StepPlan, sequence: Sequence, stop: int) -> bool:
         """Reserves KV blocks to compute up to `stop`, preempting sequences behind it. False if they do not fit."""
-        while not self.cache.fits(sequence, stop):
+        while (missing := self.cache.missing(sequence, stop)) and missing > self.pool.free:
             if (victim := plan.victim_for(sequence)) is None:
                 if sequence not in self.running:
                     self._release(sequence)
                 return False
             self._release(victim)
             self.preemptions += 1
-        self.cache.reserve(sequence, stop, plan.copies)
+        if missing:
+            self.cache.reserve(sequence, stop, plan.copies)
         self.running.add(sequence)
         return True
 

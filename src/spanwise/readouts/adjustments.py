@@ -16,6 +16,8 @@ from spanwise.sampling_params import SamplingParams
 if TYPE_CHECKING:
     from spanwise.readouts.processors import Processor
 
+SECONDS_AN_ID = 1e-7  # of Python, for each id that is listed in a step's edits
+
 
 def token_mask(ids: Iterable[int], vocab_size: int) -> Array:
     """A bit for each token, as `LogitEdit.mask` has them, which is set for these."""
@@ -32,6 +34,7 @@ class Bans:
     ) -> None:
         self._min_tokens, self._ending_ids, self._bad_words = params.min_tokens, list(ending_ids), bad_words
         self._biased_out = [token for token, bias in (params.logit_bias or {}).items() if bias == -math.inf]
+        self.size = len(bad_words) + len(self._biased_out) + len(ending_ids) * bool(params.min_tokens)
         allowed = params.allowed_token_ids
         self.mask = None if allowed is None else token_mask(allowed, vocab_size)
 
@@ -92,6 +95,8 @@ class Adjustments:
         self._seen = SeenTokens(token for token in repeated if token is not None) if is_penalised else None
         edits = (bias, params.allowed_token_ids, params.bad_words, params.min_tokens, self.processors)
         self.active = is_penalised or any(edits)
+        self.seconds = (len(bias) + bans.size) * SECONDS_AN_ID
+        """About how long its lists take to apply, each step."""
 
     def clone(self) -> "Adjustments":
         other = copy.copy(self)

@@ -139,10 +139,9 @@ class Sampler(Readout):
         first_edits, last_edits = [], []
         for row, (sampler, sequence) in enumerate(batch):
             sequence.overhead = 0 if sampler.guide is None else sampler.guide.seconds
-            if sampler._adjustments.active:
-                began = time.thread_time()
-                first_edits.append(sampler._adjustments.first_edit(row, sequence.output_ids))
-                sequence.overhead += time.thread_time() - began
+            if (adjustments := sampler._adjustments).active:
+                first_edits.append(adjustments.first_edit(row, sequence.output_ids))
+                sequence.overhead += adjustments.seconds
         if first_edits:
             kernels.adjust_logits(logits, first_edits)
         for row, (sampler, sequence) in enumerate(batch):

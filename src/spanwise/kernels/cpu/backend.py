@@ -340,4 +340,4 @@ def _stride(buffer: Buffer) -> int:
 
 
 def _row_index(table: Buffer, rows: Sequence[int] | Array) -> Any:
-    return np.asarray(rows) if table.array.ndim == 2 else np.divmod(rows, table.array.shape[1])
+    return np.asarray(rows) if table.array.ndim == 2 else np.divmod(np.asarray(rows), table.array.shape[1])

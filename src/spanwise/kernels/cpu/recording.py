@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from spanwise.kernels.buffer import Buffer, RecordedBuffer
-from spanwise.kernels.cpu.program import CALL_WORDS, Program, Schema
+from spanwise.kernels.cpu.program import CALL_WORDS, Program, Schema, address_of
 from spanwise.kernels.dtypes import FLOAT32, Array, DType
 from spanwise.kernels.memory import aligned_empty
 
@@ -61,7 +61,7 @@ class Recording:
             words = np.frombuffer(segment.program.words, np.int64)
             words[1::CALL_WORDS] = rows
             for index, uses in segment.uses:
-                words[uses] = inputs[index].array.ctypes.data
+                words[uses] = address_of(inputs[index].array)
             run(segment.program)
             if segment.exchange is not None:
                 x, edit = segment.exchange
