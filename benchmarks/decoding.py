@@ -120,7 +120,7 @@ def editing(tokens: int) -> Sides:
     return speculating(tokens, question, "The keeper climbed", temperature=0)
 
 
-def unguessable(tokens: int) -> Sides:
+def free_text(tokens: int) -> Sides:
     return speculating(tokens, "Tell me a long story about the sea.", temperature=1)
 
 
@@ -148,15 +148,15 @@ def race(sides: Sides, rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (beams, schema, adapters, editing, unguessable)}
+    parts = {part.__name__: part for part in (beams, schema, adapters, editing, free_text)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--rounds", type=int, help="by default 3 for beams and adapters, and 9 for the shorter parts")
     parser.add_argument("--tokens", type=int, default=90)
-    parser.add_argument("--guesses", type=int, help="num_speculative_tokens, in place of the default")
+    parser.add_argument("--num-speculative-tokens", type=int, help="in place of the default")
     parser.add_argument("--peer-dtype", default="float32", help="try bfloat16 too, on a CPU that has it")
     arguments = parser.parse_args()
     PEER["dtype"] = arguments.peer_dtype
-    NGRAM["num_speculative_tokens"] = arguments.draft_ids
+    NGRAM["num_speculative_tokens"] = arguments.num_speculative_tokens
     for chosen in arguments.only:
         race(parts[chosen](arguments.tokens), arguments.rounds or (3 if chosen in ("beams", "adapters") else 9))

@@ -7,9 +7,7 @@ import statistics
 import time
 from pathlib import Path
 
-import torch
-
-from spanwise import SamplingParams
+from spanwise import LLM, SamplingParams
 from spanwise.bench.workloads import SAFE_VOCABULARY
 
 MB = 1e6
@@ -24,14 +22,10 @@ def peak_bytes() -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    model, bare = parser.parse_args().model, peak_bytes()
-
-    from spanwise import LLM
-
-    llm = LLM(model)
+    llm = LLM(parser.parse_args().model)
     llm.generate("Hello", SamplingParams(max_tokens=8), use_tqdm=False)
     loaded = peak_bytes()
-    print(f"Loading and generating: {(loaded - bare) / MB:.0f} MB above importing torch {torch.__version__}")
+    print(f"Loading and generating: {loaded / MB:.0f} MB")
 
     ids, engine = random.Random(0).choices(range(3, SAFE_VOCABULARY), k=8000), llm._engine
     llm.generate(ids, SamplingParams(max_tokens=0, prompt_logprobs=1), use_tqdm=False)

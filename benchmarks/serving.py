@@ -40,7 +40,6 @@ def load(url: str, *flags: str) -> dict[str, Any]:
 def serving(model: str) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    importing = seconds_of(subprocess.check_call, [sys.executable, "-c", "import os, torch; os._exit(0)"])
     began, url = time.perf_counter(), f"http://127.0.0.1:{port}"
     server = subprocess.Popen([*SPANWISE, "serve", model, "--port", str(port)], stdout=subprocess.DEVNULL)
     try:
@@ -48,8 +47,8 @@ def serving(model: str) -> Iterator[str]:
             with contextlib.suppress(OSError):
                 fetch(url + "/health")
                 break
-            time.sleep(0.05)
-        print(f"Healthy after {time.perf_counter() - began:.2f} s; importing torch takes {importing:.2f} s")
+            time.sleep(0.01)
+        print(f"Healthy after {time.perf_counter() - began:.2f} s")
         yield url
     finally:
         server.terminate()
@@ -75,7 +74,7 @@ def main() -> None:
         busy, waits = pool.submit(load, url, "--workload", "batch"), []
         while not busy.done():
             waits.append(seconds_of(fetch, url + "/health"))
-            time.sleep(0.05)
+            time.sleep(0.01)
         print(
             f"/health under that batch: median {statistics.median(waits) * 1e3:.0f} ms, most {max(waits) * 1e3:.0f} ms"
         )

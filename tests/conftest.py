@@ -8,16 +8,9 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-LONGEST_FIRST = ["ray", "kernels", "device", "triton", "real_model", "pooling", "ranks", "chat_apis", "server"]
-LONGEST_FIRST += [
-    "heavy_use",
-    "server_pooling",
-    "families",
-    "vision",
-    "playground",
-    "operation",
-    "matrix",
-    "soak",
+LONGEST_FIRST = [
+    *("ray", "kernels", "device", "triton", "real_model", "pooling", "distributed", "hybrid_models", "chat_apis"),
+    *("server", "heavy_use", "server_pooling", "families", "vision", "playground", "operation", "matrix", "soak"),
     "fuzzing",
 ]
 

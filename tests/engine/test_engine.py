@@ -88,7 +88,7 @@ def test_a_forward_pass_is_one_native_call(llm, monkeypatch):
     calls, native = [], Library.run
     monkeypatch.setattr(Library, "run", lambda self, *arguments: calls.append(native(self, *arguments)))
     run(llm, [5, 6], greedy(4))
-    assert len(calls) == 4 * 4  # the embedding, the pass, the output layer and the draw
+    assert len(calls) == 4 * 4  # the embedding, the pass, the LM head and the draw
 
 
 def test_priorities_decide_who_finishes_first(folder):

@@ -335,7 +335,7 @@ def test_the_caches_of_scores_and_images_are_bounded(monkeypatch):
     glm.generate([asking(noise(9, 9, seed), tiny.STORY) for seed in range(12)], greedy(0, prompt_logprobs=0))
     input_processor = glm._engine.input_processor
     assert 0 < len(input_processor.score_cache._entries) <= 400 // 5
-    assert 0 < len(input_processor.parser.pictures._known) < 12
+    assert 0 < len(input_processor.parser.image_processor._known) < 12
 
 
 def test_images_with_equal_bytes_and_another_mode_share_nothing():

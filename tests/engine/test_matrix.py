@@ -98,7 +98,7 @@ def together(requests):
         llm, stat_logger, confirmed = load(GLM, **CONDITIONS[condition]), StatLogger(), []
         llm._engine.stat_logger, stat_logger.speculated = (
             stat_logger,
-            lambda guessed, accepted: confirmed.append(accepted),
+            lambda drafted, accepted: confirmed.append(accepted),
         )
         prompts, params, adapters = zip(*requests.values(), strict=True)
         for _ in range(2 if condition == "cache hit" else 1):

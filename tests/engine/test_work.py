@@ -15,7 +15,7 @@ from PIL import Image
 from spanwise import AsyncEngineArgs, AsyncLLM, PoolingParams, SamplingParams, StructuredOutputsParams
 from spanwise.engine.engine import Engine
 from spanwise.engine.output_stream import MAX_UNREAD_OUTPUTS
-from spanwise.prompts.media import image_processor as pictures
+from spanwise.prompts.media import image_processor
 from spanwise.prompts.parser import Pair, TokenizeOptions
 from spanwise.prompts.tokenizers import long_texts
 from spanwise.readouts import grammars
@@ -261,7 +261,7 @@ def test_a_batch_keeps_few_images_decoded_and_gives_the_same_results(tmp_path, m
     glm, params = load(GLM, allowed_local_media_path=str(tmp_path)), greedy(2, logprobs=0)
     expected = [trace(run(glm, asking(noise(40, 30, seed)), params)) for seed in range(12)]
 
-    made, most, of_pixels = [], [0], pictures.Tile.of_pixels
+    made, most, of_pixels = [], [0], image_processor.Tile.of_pixels
 
     def noting(pixels, adapter):
         made.append(weakref.ref(pixels))
@@ -269,8 +269,8 @@ def test_a_batch_keeps_few_images_decoded_and_gives_the_same_results(tmp_path, m
         most[0] = max(most[0], sum(each() is not None for each in made))
         return of_pixels(pixels, adapter)
 
-    monkeypatch.setattr(pictures, "KEPT_BYTES", 30_000)
-    monkeypatch.setattr(pictures.Tile, "of_pixels", noting)
+    monkeypatch.setattr(image_processor, "KEPT_BYTES", 30_000)
+    monkeypatch.setattr(image_processor.Tile, "of_pixels", noting)
     glm.reset_prefix_cache()
     opened = [Image.open(tmp_path / f"{seed}.png") for seed in range(6)]
     sources = [*opened, *(f"file://{tmp_path}/{seed}.png" for seed in range(6, 12))]

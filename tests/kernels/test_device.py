@@ -114,7 +114,7 @@ def test_speculation(any_gpu, folder, method):
 
     def work(llm):
         draft_ids = []
-        llm._engine.stat_logger.speculated = lambda guessed, accepted: draft_ids.append(guessed)
+        llm._engine.stat_logger.speculated = lambda drafted, accepted: draft_ids.append(drafted)
         found = tokens(run(llm, IDS, greedy(8, allowed_token_ids=IDS[:3])))
         assert draft_ids
         return found

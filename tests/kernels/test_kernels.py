@@ -48,10 +48,10 @@ every_set = pytest.mark.parametrize("kernels", FASTEST_FIRST, indirect=True)
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("gated", [False, True])
-@pytest.mark.parametrize(("depth", "width"), [(64, 32), (37, 45), (1, 1)])
-def test_linear(kernels, dtype, gated, depth, width):
-    parts = lazy(*torch.randn(2, width, depth).to(dtype))
-    bias, x = torch.randn(2 * width), torch.randn(29, depth)
+@pytest.mark.parametrize(("in_features", "width"), [(64, 32), (37, 45), (1, 1)])
+def test_linear(kernels, dtype, gated, in_features, width):
+    parts = lazy(*torch.randn(2, width, in_features).to(dtype))
+    bias, x = torch.randn(2 * width), torch.randn(29, in_features)
     residual = torch.randn(29, width if gated else 2 * width)
     matrix = kernels.pack(parts, bias, "silu", gated)
     whole = kernels.linear(x, matrix, residual)

@@ -91,11 +91,11 @@ def test_linear_and_lookup(kind, gated):
 )
 def test_a_row_is_the_same_in_every_tile_and_with_split_sums(kind, allow_low_precision, monkeypatch):
     monkeypatch.setattr(linear, "MIN_SEGMENT", 128 if INTERPRETED else 512)
-    depth = 270 if INTERPRETED else 4096
-    kernels, weights, bias = FromHost(allow_low_precision), FORMATS[kind](40, depth), torch.randn(40)
-    x, residual = torch.randn(131, depth), torch.randn(131, 20)
+    size_k = 270 if INTERPRETED else 4096
+    kernels, weights, bias = FromHost(allow_low_precision), FORMATS[kind](40, size_k), torch.randn(40)
+    x, residual = torch.randn(131, size_k), torch.randn(131, 20)
     matrix = kernels.pack(weights, bias, "silu", True)
-    assert linear._segment_depth(matrix) < depth
+    assert linear._segment_size(matrix) < size_k
     whole = kernels.linear(x, matrix, residual)
     for rows in (1, 17):
         assert torch.equal(kernels.linear(x[-rows:], matrix, residual[-rows:]), whole[-rows:])
@@ -107,8 +107,8 @@ def test_a_row_is_the_same_in_every_tile_and_with_split_sums(kind, allow_low_pre
 
 def test_matmuls_through_the_library(monkeypatch):
     weights, bias, x, calls = floats(40, 70, torch.bfloat16), torch.randn(40), torch.randn(20, 70), []
-    product = linear._library_matmul
-    monkeypatch.setattr(linear, "_library_matmul", lambda *operands: calls.append(1) or product(*operands))
+    matmul = linear._library_matmul
+    monkeypatch.setattr(linear, "_library_matmul", lambda *operands: calls.append(1) or matmul(*operands))
     results = []
     for invariant in (True, False):
         kernels = FromHost(True, invariant)

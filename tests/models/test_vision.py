@@ -66,9 +66,9 @@ def glm():
 
 @pytest.fixture
 def encoded(monkeypatch):
-    views, encode = [], Eva.encode
-    monkeypatch.setattr(Eva, "encode", lambda self, inputs: (views.append(inputs["pixels"]), encode(self, inputs))[1])
-    return views
+    tiles, encode = [], Eva.encode
+    monkeypatch.setattr(Eva, "encode", lambda self, inputs: (tiles.append(inputs["pixels"]), encode(self, inputs))[1])
+    return tiles
 
 
 @pytest.mark.parametrize("kernels", ["", "portable"])

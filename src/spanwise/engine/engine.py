@@ -142,8 +142,8 @@ class Engine:
         self.scheduler.pool.forget()
         if self.speculator is not None:
             self.speculator.reset()
-        if self.input_processor.parser.pictures is not None:
-            self.input_processor.parser.pictures.forget()
+        if self.input_processor.parser.image_processor is not None:
+            self.input_processor.parser.image_processor.forget()
         if self.input_processor.score_cache is not None:
             self.input_processor.score_cache.clear()
 

@@ -88,7 +88,7 @@ class PromptParser:
     hidden_size: int
     max_model_len: int
     takes_embeddings: bool = True
-    pictures: "ImageProcessor | None" = None
+    image_processor: "ImageProcessor | None" = None
 
     def require_tokenizer(self, field: str, remedy: str = "send token ids or embeddings") -> Tokenizer:
         """Returns the tokenizer, or raises an error that says that `field` needs one and suggests `remedy`."""
@@ -155,7 +155,7 @@ class PromptParser:
         if unknown := [key for key in form if key not in inputs.KEYS]:
             raise checks.invalid("prompt", f"a dictionary with keys among {sorted(inputs.KEYS)}", unknown[0])
         text, images = form.get("prompt"), self._images(form.get("multi_modal_data"))
-        placeholder = self.pictures.placeholder if self.pictures else None
+        placeholder = self.image_processor.placeholder if self.image_processor else None
         content = form.keys() & {"parts", "prompt_embeds", "prompt_token_ids", "prompt_is_token_ids"}
         if images and not content and isinstance(text, str) and str(placeholder) not in text:
             text = Conversation([{"role": "user", "content": [*map(_image_part, images), text]}])
@@ -186,9 +186,9 @@ class PromptParser:
                 "prompt",
             )
         salt = form.get("cache_salt")
-        if self.pictures and (images or self.tokenizer):
+        if self.image_processor and (images or self.tokenizer):
             mm_kwargs = form.get("mm_processor_kwargs", {})
-            spans = self.pictures.place(spans, images, mm_kwargs, salt, self.max_model_len, options.adapter)
+            spans = self.image_processor.place(spans, images, mm_kwargs, salt, self.max_model_len, options.adapter)
         return Prompt(
             tuple(span for span in spans if len(span)),
             None if text is None else checks.text("prompt", text),
@@ -204,7 +204,7 @@ class PromptParser:
             if value is not None
         }
         for kind in (kind for kind, values in given.items() if values):
-            if kind != "image" or self.pictures is None:
+            if kind != "image" or self.image_processor is None:
                 raise unsupported("multi_modal_data", f"{self.model} takes no {kind}, so send text or embeddings")
         return list(given.get("image", ()))
 

@@ -13,7 +13,7 @@ LONGEST_PAUSE = 32
 
 @dataclass
 class _Record:
-    depth: int
+    num_drafts: int
     misses: int = 0
     """Steps in a row whose first draft token was rejected."""
     resumes_at: int = 0
@@ -38,7 +38,10 @@ class Speculator:
             if sequence.waits_for is not None:
                 continue
             record = self._records.setdefault(sequence, _Record(self._config.num_speculative_tokens))
-            if made >= record.resumes_at and (count := min(record.depth, sampler.plan.max_tokens - made - 1, room)) > 0:
+            if (
+                made >= record.resumes_at
+                and (count := min(record.num_drafts, sampler.plan.max_tokens - made - 1, room)) > 0
+            ):
                 wanted[sequence] = count
                 room -= count
         self.proposer.propose(wanted)
@@ -49,9 +52,9 @@ class Speculator:
         if (record := self._records.get(sequence)) is None:
             return
         if accepted == drafted:
-            record.depth = min(2 * record.depth, self._config.num_speculative_tokens)
+            record.num_drafts = min(2 * record.num_drafts, self._config.num_speculative_tokens)
         else:
-            record.depth = max(accepted + 1, record.depth // 2)
+            record.num_drafts = max(accepted + 1, record.num_drafts // 2)
         record.misses = 0 if accepted else record.misses + 1
         record.resumes_at = len(sequence.output_ids) + min(2**record.misses // 4, LONGEST_PAUSE)
 

@@ -102,5 +102,5 @@ def _address(target: np.ndarray | Words, type_name: str) -> int:
 def address_of(values: np.ndarray) -> int:
     """The first way takes a fifth of the time, which counts in every step, but it needs a plain, writable array."""
     if values.flags.carray and values.size:
-        return ctypes.addressof(ctypes.c_char.from_buffer(values))
+        return ctypes.addressof(ctypes.c_char.from_buffer(values))  # type: ignore[arg-type]
     return values.ctypes.data

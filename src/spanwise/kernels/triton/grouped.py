@@ -16,7 +16,7 @@ from spanwise.kernels.triton import packing
 from spanwise.kernels.triton.launching import launch, tiles
 from spanwise.kernels.triton.linear import MEDIUM, SMALL, settings_of
 from spanwise.kernels.triton.packing import DeviceMatrix
-from spanwise.kernels.triton.tiles import DEPTH_UNIT, OUTPUT_UNIT, finish, multiply
+from spanwise.kernels.triton.tiles import BLOCK_K, OUTPUT_UNIT, finish, multiply
 
 ALIGNMENT = tl.constexpr(16)
 """Elements. Every allocation starts at such a multiple, and a table counts in them so that the compiler knows."""
@@ -71,7 +71,7 @@ def grouped_matmul(
 
 def _table(alike: list[tuple[int, DeviceMatrix]], device: torch.device) -> Table:
     unit = 1 if any(matrix.inputs % ALIGNMENT.value for _, matrix in alike) else ALIGNMENT.value
-    sizes = [(number, each.outputs, each.inputs // unit, each.depth // packing.DEPTH_UNIT) for number, each in alike]
+    sizes = [(number, each.outputs, each.inputs // unit, each.size_k // packing.BLOCK_K) for number, each in alike]
     places = np.array([[_place(tensor) for tensor in (*each.tensors, each.bias)] for _, each in alike], np.int64)
     entries = np.concatenate([np.array(sizes, np.int64), places - places[0]], axis=1)
     return Table(to_device(entries, device), alike[0][0], max(each.outputs for _, each in alike), unit)
@@ -112,7 +112,7 @@ def _grouped_matmul(
     member_count = tl.load(counts + number)
     if (first >= member_count) | (tile * OUTPUTS >= count):
         return
-    inputs, depth = tl.load(entry + 2).to(tl.int32) * INPUT_UNIT, tl.load(entry + 3).to(tl.int32) * DEPTH_UNIT
+    inputs, size_k = tl.load(entry + 2).to(tl.int32) * INPUT_UNIT, tl.load(entry + 3).to(tl.int32) * BLOCK_K
     values = _moved(values, entry + 4)
     if scales is not None:
         scales = _moved(scales, entry + 5)
@@ -128,6 +128,6 @@ def _grouped_matmul(
     pitch = (count + OUTPUT_UNIT - 1) // OUTPUT_UNIT * OUTPUT_UNIT
     starts = x + picked // choices_an_input * stride
     total = multiply(
-        starts, live, values, scales, zeros, order, outputs, pitch, depth, inputs, 0, depth, BITS, TYPE, EXACT
+        starts, live, values, scales, zeros, order, outputs, pitch, size_k, inputs, 0, size_k, BITS, TYPE, EXACT
     )
     finish(tl.trans(total), bias, None, None, out, picked, live, tile, count, width, ACTIVATION, GATED)

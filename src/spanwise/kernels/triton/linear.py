@@ -1,6 +1,6 @@
 """Matmuls with one matrix.
 
-A matrix's shape alone cuts its depth into segments, whose sums are added in order. With few rows each segment has
+A matrix's shape alone cuts its K dimension into segments, whose sums are added in order. With few rows each segment has
 programs of its own, which keeps the memory busy. With many, one program takes them all, to the same bits.
 """
 
@@ -14,7 +14,7 @@ from triton.language import tensor as Value
 
 from spanwise.kernels.triton.arithmetic import TYPES
 from spanwise.kernels.triton.launching import launch, tiles
-from spanwise.kernels.triton.packing import DEPTH_UNIT, DeviceMatrix
+from spanwise.kernels.triton.packing import BLOCK_K, DeviceMatrix
 from spanwise.kernels.triton.tiles import GROUP, finish, multiply, read_group, read_inputs
 
 WEIGHT_PROGRAMS = {0: 256, 8: 384, 4: 512}  # by bits: enough loads in flight for the largest GPUs
@@ -56,22 +56,22 @@ def linear(
     tile = SMALL if rows <= SMALL.rows else MEDIUM if rows <= MAX_SPLIT_ROWS or exact else LARGE
     if order is not None or (tile is not SMALL and dtype != torch.float32):
         # Once, and not again for every tile of outputs.
-        staged = x.new_empty(rows, matrix.depth, dtype=dtype)
-        grid = tiles(rows, STRIP_ROWS), matrix.depth // DEPTH_UNIT
-        launch(_stage, grid, x, order, staged, rows, inputs, matrix.depth, STRIP_ROWS, DEPTH_UNIT)
-        x, order, inputs = staged, None, matrix.depth
+        staged = x.new_empty(rows, matrix.size_k, dtype=dtype)
+        grid = tiles(rows, STRIP_ROWS), matrix.size_k // BLOCK_K
+        launch(_stage, grid, x, order, staged, rows, inputs, matrix.size_k, STRIP_ROWS, BLOCK_K)
+        x, order, inputs = staged, None, matrix.size_k
 
     ending = matrix.bias, added, residual, out, rows, matrix.outputs, matrix.pitch, matrix.width
     if not invariant and x.dtype == matrix.values.dtype != torch.float32:
         partials: Tensor | None = _library_matmul(x, matrix.values)[None]
     else:
-        segment = _segment_depth(matrix)
-        parts = tiles(matrix.depth, segment) if rows <= MAX_SPLIT_ROWS else 1
+        segment = _segment_size(matrix)
+        parts = tiles(matrix.size_k, segment) if rows <= MAX_SPLIT_ROWS else 1
         partials = out.new_empty(parts, rows, matrix.pitch) if parts > 1 else None
         launch(
             _linear,
             (tiles(rows, tile.rows), tiles(matrix.outputs, tile.outputs), parts),
-            *(x, matrix.values, matrix.scales, matrix.zeros, order, partials, *ending, inputs, matrix.depth, segment),
+            *(x, matrix.values, matrix.scales, matrix.zeros, order, partials, *ending, inputs, matrix.size_k, segment),
             **settings_of(matrix, tile, exact),
         )
     if partials is not None:
@@ -85,15 +85,15 @@ def lookup(matrix: DeviceMatrix, ids: Tensor) -> Tensor:
     if not matrix.bits:
         return matrix.values[:, : matrix.inputs].index_select(0, ids).float()
     out = ids.new_empty(len(ids), matrix.inputs, dtype=torch.float32)
-    grid = tiles(len(ids), STRIP_ROWS), matrix.depth // DEPTH_UNIT
+    grid = tiles(len(ids), STRIP_ROWS), matrix.size_k // BLOCK_K
     launch(_lookup, grid, *matrix.tensors, ids, out, len(ids), matrix.pitch, matrix.inputs, matrix.bits, STRIP_ROWS)
     return out
 
 
-def _segment_depth(matrix: DeviceMatrix) -> int:
+def _segment_size(matrix: DeviceMatrix) -> int:
     wanted = tiles(WEIGHT_PROGRAMS[matrix.bits], tiles(matrix.outputs, SMALL.outputs))
-    segments = max(1, min(wanted, matrix.depth // MIN_SEGMENT))
-    return tiles(matrix.depth, segments * DEPTH_UNIT) * DEPTH_UNIT
+    segments = max(1, min(wanted, matrix.size_k // MIN_SEGMENT))
+    return tiles(matrix.size_k, segments * BLOCK_K) * BLOCK_K
 
 
 def _library_matmul(x: Tensor, weights: Tensor) -> Tensor:
@@ -103,30 +103,30 @@ def _library_matmul(x: Tensor, weights: Tensor) -> Tensor:
 
 @triton.jit(do_not_specialize=["row_count"])
 def _stage(
-    x: Value, order: Value, staged: Value, row_count: Value, inputs: Value, depth: Value, ROWS: tl.constexpr,
+    x: Value, order: Value, staged: Value, row_count: Value, inputs: Value, size_k: Value, ROWS: tl.constexpr,
     PLACES: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     places, live = tl.program_id(1) * PLACES + tl.arange(0, PLACES), rows < row_count
     tile = read_inputs(x + rows * inputs, live, order, places, inputs, staged.dtype.element_ty)
-    tl.store(staged + rows[:, None] * depth + places[None, :], tile, live[:, None])
+    tl.store(staged + rows[:, None] * size_k + places[None, :], tile, live[:, None])
 
 
 @triton.jit(do_not_specialize=["row_count"])
 def _linear(
     x: Value, values: Value, scales: Value, zeros: Value, order: Value, partials: Value, bias: Value, added: Value,
     residual: Value, out: Value, row_count: Value, count: Value, pitch: Value, width: Value, inputs: Value,
-    depth: Value, segment: Value, BITS: tl.constexpr, TYPE: tl.constexpr, EXACT: tl.constexpr, ACTIVATION: tl.constexpr,
-    GATED: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr,
+    size_k: Value, segment: Value, BITS: tl.constexpr, TYPE: tl.constexpr, EXACT: tl.constexpr,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, tile = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
     outputs, live = tile.to(tl.int64) * OUTPUTS + tl.arange(0, OUTPUTS), rows < row_count
     first = tl.program_id(2) * segment
     total = tl.full((OUTPUTS, ROWS), 0, tl.float32)
-    for begin in range(first, depth if partials is None else first + segment, segment):
+    for begin in range(first, size_k if partials is None else first + segment, segment):
         total += multiply(
-            x + rows * inputs, live, values, scales, zeros, order, outputs, pitch, depth, inputs,
-            begin, tl.minimum(begin + segment, depth), BITS, TYPE, EXACT,
+            x + rows * inputs, live, values, scales, zeros, order, outputs, pitch, size_k, inputs,
+            begin, tl.minimum(begin + segment, size_k), BITS, TYPE, EXACT,
         )  # fmt: skip
     if partials is None:
         finish(tl.trans(total), bias, added, residual, out, rows, live, tile, count, width, ACTIVATION, GATED)

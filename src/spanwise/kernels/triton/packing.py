@@ -11,7 +11,7 @@ from spanwise.kernels.dtypes import Array
 from spanwise.kernels.formats.lazy_tensor import GROUP, LazyTensor, QuantisedWeight
 from spanwise.kernels.torch_arrays import to_tensor
 
-DEPTH_UNIT = 2 * GROUP
+BLOCK_K = 2 * GROUP
 OUTPUT_UNIT = 16
 """Inputs and outputs are padded to multiples of these, so that loads are whole and aligned."""
 
@@ -21,7 +21,7 @@ class DeviceMatrix:
     """A gated matrix's outputs alternate between gate and up, so that a tile holds both."""
 
     values: Tensor
-    """Floats are `[outputs, depth]`, and 8 bits `[groups, outputs, GROUP]`. At 4 bits, two groups share their bytes."""
+    """Floats are `[outputs, size_k]`, and 8 bits `[groups, outputs, GROUP]`. At 4 bits, two groups share bytes."""
     scales: Tensor | None
     zeros: Tensor | None
     """Both are `[groups, outputs]`."""
@@ -29,7 +29,8 @@ class DeviceMatrix:
     bias: Tensor | None
     outputs: int
     inputs: int
-    depth: int
+    size_k: int
+    """`inputs`, padded to whole blocks."""
     """The inputs, with their padding."""
     bits: int
     """0 for floats."""
@@ -66,21 +67,21 @@ def pack(
     biases = None if bias is None else arranged(bias)
     if not isinstance(weights, QuantisedWeight):
         outputs, inputs = sum(part.shape[0] for part in weights), weights[0].shape[1]
-        depth = inputs + -inputs % DEPTH_UNIT
-        values = arranged(torch.cat([to_tensor(part.read()).to(device) for part in weights]), depth)
-        return DeviceMatrix(values, None, None, None, biases, outputs, inputs, depth, 0, activation, gated)
+        size_k = inputs + -inputs % BLOCK_K
+        values = arranged(torch.cat([to_tensor(part.read()).to(device) for part in weights]), size_k)
+        return DeviceMatrix(values, None, None, None, biases, outputs, inputs, size_k, 0, activation, gated)
 
     outputs, groups = weights.scales.shape
     groups += groups % 2
-    depth, values = groups * GROUP, arranged(weights.values, groups)
+    size_k, values = groups * GROUP, arranged(weights.values, groups)
     if weights.bits == 4:
         values = values[:, ::2] | values[:, 1::2] << 4
     scales, zeros = (
         None if part is None else arranged(part, groups).T.contiguous() for part in (weights.scales, weights.zeros)
     )
     order = None if weights.order is None else to_tensor(weights.order).to(device)
-    order = None if order is None else functional.pad(order, (0, depth - len(order)), value=-1)
+    order = None if order is None else functional.pad(order, (0, size_k - len(order)), value=-1)
     values = values.transpose(0, 1).contiguous()
     return DeviceMatrix(
-        values, scales, zeros, order, biases, outputs, weights.in_features, depth, weights.bits, activation, gated
+        values, scales, zeros, order, biases, outputs, weights.in_features, size_k, weights.bits, activation, gated
     )

@@ -8,7 +8,7 @@ from spanwise.kernels.formats import lazy_tensor
 from spanwise.kernels.triton import packing
 from spanwise.kernels.triton.arithmetic import activate, dot, narrow
 
-GROUP, DEPTH_UNIT, OUTPUT_UNIT = map(tl.constexpr, (lazy_tensor.GROUP, packing.DEPTH_UNIT, packing.OUTPUT_UNIT))
+GROUP, BLOCK_K, OUTPUT_UNIT = map(tl.constexpr, (lazy_tensor.GROUP, packing.BLOCK_K, packing.OUTPUT_UNIT))
 
 
 @triton.jit
@@ -44,18 +44,18 @@ def read_group(
 @triton.jit
 def multiply(
     starts: Value, live: Value, values: Value, scales: Value, zeros: Value, order: Value, outputs: Value, pitch: Value,
-    depth: Value, inputs: Value, begin: Value, end: Value, BITS: tl.constexpr, TYPE: tl.constexpr, EXACT: tl.constexpr,
+    size_k: Value, inputs: Value, begin: Value, end: Value, BITS: tl.constexpr, TYPE: tl.constexpr, EXACT: tl.constexpr,
 ) -> Value:  # fmt: skip
-    """`[outputs, rows]`, summed in order over the depth from `begin` to `end`.
+    """`[outputs, rows]`, summed in order along K from `begin` to `end`.
 
     The weights are the left operand. Its height decides which instruction multiplies, and the rows' count does not.
     """
-    STEP: tl.constexpr = DEPTH_UNIT if BITS != 0 or tl.float32 != TYPE else GROUP
+    STEP: tl.constexpr = BLOCK_K if BITS != 0 or tl.float32 != TYPE else GROUP
     total = tl.full((outputs.shape[0], starts.shape[0]), 0, tl.float32)
     for at in range(begin, end, STEP):
         if BITS == 0:
             places = at + tl.arange(0, STEP)
-            weights = tl.load(values + outputs[:, None] * depth + places[None, :], (outputs < pitch)[:, None], 0.0)
+            weights = tl.load(values + outputs[:, None] * size_k + places[None, :], (outputs < pitch)[:, None], 0.0)
             x = read_inputs(starts, live, order, places, inputs, TYPE)
             total = dot(weights.to(TYPE), tl.trans(x), total, EXACT)
         else:

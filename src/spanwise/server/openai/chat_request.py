@@ -144,6 +144,6 @@ def _thinking(service: Service, conversation: Conversation, template: str) -> tu
 
 
 def _final_text(service: Service, conversation: Conversation) -> str:
-    pictures, tokenizer = service.parser.pictures, service.parser.require_tokenizer("messages")
-    last = conversation.render(tokenizer, pictures.placeholder if pictures else None)[0][-1]
+    image_processor, tokenizer = service.parser.image_processor, service.parser.require_tokenizer("messages")
+    last = conversation.render(tokenizer, image_processor.placeholder if image_processor else None)[0][-1]
     return last if isinstance(last, str) else ""
