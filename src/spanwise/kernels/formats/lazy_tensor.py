@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from spanwise.kernels.dtypes import FLOAT32, Array, DType
+from spanwise.kernels.formats.blocks import BlockTensor, BlockType
 from spanwise.utils.narrow_floats import to_float32
 
 GROUP = 32
@@ -75,10 +76,18 @@ class LazyTensor:
     """Reads it as it is stored, if that is quantised. `read` then gives the values that the integers stand for."""
     bits: int | None = None
     """The width of those integers."""
+    blocks: BlockTensor | None = None
+    """The same for a matrix that is stored as ggml's blocks."""
 
     @classmethod
     def of(cls, array: Array) -> "LazyTensor":
         return cls(array.shape, array.dtype, lambda: array)
+
+    @classmethod
+    def of_blocks(cls, kind: BlockType, shape: tuple[int, int], read: Callable[[], Array]) -> "LazyTensor":
+        """`read` gives uint8 `[outputs, bytes]`."""
+        blocks = BlockTensor(kind, read, range(shape[1]))
+        return cls(shape, FLOAT32, blocks.floats, blocks=blocks)
 
     def rows(self, index: Index) -> "LazyTensor":
         integers = self.integers
@@ -89,6 +98,7 @@ class LazyTensor:
             self.origin and self.origin._replace(rows=(*self.origin.rows, index)),
             integers and (lambda: integers().rows(index)),
             self.bits,
+            self.blocks and self.blocks.rows(index),
         )
 
     def columns(self, index: Index) -> "LazyTensor":
@@ -100,6 +110,7 @@ class LazyTensor:
             self.origin and self.origin._replace(columns=(*self.origin.columns, index)),
             integers and (lambda: integers().columns(index)),
             self.bits,
+            self.blocks and self.blocks.columns(index),
         )
 
     def transposed(self) -> "LazyTensor":
