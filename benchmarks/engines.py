@@ -29,6 +29,13 @@ Scorer = Callable[[list[int]], list[float]]
 """Gives the logprob of each token after the first."""
 
 
+def log_softmax(logits: Any) -> Any:
+    import numpy as np
+
+    logits = logits - logits.max(1, keepdims=True)
+    return logits - np.log(np.exp(logits).sum(1, keepdims=True))
+
+
 def vllm_like(package: str, model: str, **options: Any) -> tuple[Runner, Scorer]:
     module = importlib.import_module(package)
     llm = module.LLM(model, max_model_len=LONGEST_CONTEXT, **options)
@@ -94,24 +101,24 @@ class LlamaCpp:
             texts = {at: text for at, text in texts.items() if len(text) < len(prompts[at]) + workload.counts[at]}
 
     def score(self, ids: list[int]) -> list[float]:
+        return log_softmax(self.logits(ids[:-1]))[range(len(ids) - 1), ids[1:]].tolist()
+
+    def logits(self, ids: list[int]) -> Any:
+        """`[positions, vocabulary]`."""
         import numpy as np
 
-        context, batch, scores = self.context(True), self.batch, []
+        context, batch, logits = self.context(True), self.batch, np.empty((len(ids), self.vocab_size), np.float32)
         self.api.llama_memory_clear(self.api.llama_get_memory(context), False)
-        for start in range(0, len(ids) - 1, self.BATCH):
-            places = range(start, min(start + self.BATCH, len(ids) - 1))
+        for start in range(0, len(ids), self.BATCH):
+            places = range(start, min(start + self.BATCH, len(ids)))
             batch.n_tokens = len(places)
             for row, place in enumerate(places):
                 batch.seq_id[row][0], batch.n_seq_id[row], batch.pos[row] = 0, 1, place
                 batch.token[row], batch.logits[row] = ids[place], True
             if self.api.llama_decode(context, batch):
                 raise RuntimeError("llama_decode failed")
-            for row, place in enumerate(places):
-                logits = np.ctypeslib.as_array(self.api.llama_get_logits_ith(context, row), [self.vocab_size])
-                scores.append(
-                    float(logits[ids[place + 1]] - logits.max() - np.log(np.exp(logits - logits.max()).sum()))
-                )
-        return scores
+            logits[places] = np.ctypeslib.as_array(self.api.llama_get_logits(context), [len(places), self.vocab_size])
+        return logits
 
     def _new_context(self, one_cache: bool) -> Any:
         """Unrelated sequences run faster with a cache each."""

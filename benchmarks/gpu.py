@@ -17,7 +17,7 @@ import torch
 
 from spanwise import LLM, SamplingParams
 from spanwise.core.errors import InvalidInputError
-from spanwise.kernels.formats.lazy_tensor import GROUP
+from spanwise.kernels.formats.integer_layout import GROUP
 from spanwise.kernels.selection import uses_gpu
 from spanwise.options import QUANTISED_BITS
 

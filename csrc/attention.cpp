@@ -35,12 +35,6 @@ INLINE void merge(Query& query, float peak, float total, float& kept, float& add
 // Fewer rows leave registers for more columns.
 constexpr int columns_for(int rows) { return std::min(4, ACCUMULATORS / rows / 2 * 2); }
 
-INLINE Vec lane_numbers() {
-  Vec numbers;
-  UNROLLED for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
-  return numbers;
-}
-
 // A step's heads, and where they lie in the cache.
 template <class Stored>
 class PagedHeads {
@@ -258,7 +252,7 @@ class PagedAttention : PagedHeads<typename Method::Stored> {
     // Slots past the query may hold stale data, even NaN, so their scores are replaced.
     const int64_t context_len = std::min<int64_t>(slots, query.context_len - start);
     for (int64_t at = context_len / LANES * LANES; at < slots; at += LANES)
-      store(scores + at, lane_numbers() < float(context_len - at) ? load(scores + at) : broadcast(-INFINITY));
+      store(scores + at, (Ints)lane_numbers() < int32_t(context_len - at) ? load(scores + at) : broadcast(-INFINITY));
     Vec peaks = broadcast(-INFINITY), totals{};
     for (int64_t at = 0; at < slots; at += LANES) peaks = max(peaks, load(scores + at));
     const float peak = max_of(peaks);

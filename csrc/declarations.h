@@ -4,22 +4,33 @@
 // Every field is 8 bytes wide, and one that Python leaves out is zero or null. A kernel also has `rows`, which a
 // recorded pass patches for each step. Activations are contiguous float32 rows.
 
-ENUM(Dtype, FLOAT32, FLOAT16, BFLOAT16, INT8, INT4)
+ENUM(Dtype, FLOAT32, FLOAT16, BFLOAT16, BFLOAT12, INT8, INT6, INT5, INT4, TABLE4, TABLE4_BY16)
 ENUM(Activation, IDENTITY, SILU, GELU, GELU_TANH, RELU, TANH)
+ENUM(Offset, SYMMETRIC, ZERO_POINT, MINIMUM)
+ENUM(BlockType, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, IQ4_NL,
+     IQ4_XS, MXFP4)
 
 STRUCT(Matrix,
-  const void* weights;  // an even number of panels: see kernels/cpu/packing.py
+  void* weights;  // an even number of panels: see kernels/cpu/packing.py
   Dtype dtype;
   int64_t panels, in_features, out_features;
   const float* bias;      // in panel order, or null
   Activation activation;  // applied before the residual
   int64_t gated;          // a panel holds gate then up columns, and gives activation(gate) * up
-  // For integer weights. Scales and zeros are [panel][group][PANEL].
+  // A fused matrix whose parts differ in format is several of these.
+  int64_t first_row, first_output;
+  int64_t times_output;  // this is the up projection, and the output holds the gate
+  uint32_t* exceptions;  // see bfloat12.h
+  // For integer weights: see codes.h.
   int64_t groups;
-  const void* scales;
+  void* scales;
   Dtype scale_dtype;
-  const Half* zeros;     // or null, if all are the middle value
-  const int32_t* order;  // the input at each place in the groups, or -1; null if they lie in order
+  Offset offset;
+  Half* super_scales;         // if the scales are INT8
+  double scale_unit;          // multiplies the super scales
+  const uint8_t* table;       // what each of 16 codes stands for, plus 128
+  const int32_t* order;       // the input at each place in the groups, or -1; null if they lie in order
+  const float* input_scales;  // [groups][GROUP], or null. With them, each group of inputs is scaled and then rotated
 )
 
 KERNEL(Linear,
@@ -30,8 +41,9 @@ KERNEL(Linear,
   float* staging;  // room for the input, as the tile reads it
   float* output;
   int64_t output_stride;
-  const float* added;     // before the activation, or null
-  const float* residual;  // after it, or null
+  const float* added;  // before the activation, or null
+  int64_t added_stride;
+  const float* residual;  // after it, or null; shaped as the output
   // With `choices`, [rows][top_k], each has an output, and only those that equal `choice` are computed.
   const int32_t* choices;
   int64_t top_k, choice;
@@ -45,22 +57,57 @@ KERNEL(Lookup,
   float* output;
 )
 
-// Copies rows of 2-byte or 4-byte elements into the columns of panels.
-KERNEL(Pack,
-  const void* input;
-  int64_t input_stride, length, element_bytes;  // the stride is in bytes, and the length in elements
-  const int32_t* columns;                       // each row's place among all the panels' columns
-  void* panels;
-  int64_t padded_length;
+// Rows of a checkpoint's tensor.
+STRUCT(Part,
+  const void* data;
+  int64_t rows, stride;  // the stride is in bytes
 )
 
-// Rounds rows of weights to unsigned integers, with a scale for each GROUP of them.
+// What a matrix is packed from. In each kernel that takes one, a task is a panel.
+STRUCT(Source,
+  const Part* parts;
+  int64_t row_bytes;
+  const int32_t* rows;  // for each column of each panel, its row among all the parts', or -1
+)
+
+// Copies elements of 2 or 4 bytes.
+KERNEL(Pack,
+  Source source;
+  int64_t element_bytes, padded_length;
+  void* panels;
+)
+
+// Packs bfloat16 as BFLOAT12.
+KERNEL(Compress,
+  Source source;
+  Matrix matrix;
+  int64_t* exception_count;  // left as the number that it needs, even if that passes `max_exceptions`
+  int64_t max_exceptions;
+)
+
+// Packs ggml's blocks, with their values unchanged.
+KERNEL(PackBlocks,
+  Source source;
+  Matrix matrix;
+  BlockType type;
+  int64_t block_bytes, block_groups;
+  const uint32_t* grid;  // for IQ2 and IQ3: the codes of its points, four to a word
+)
+
+// Rounds floating-point weights.
 KERNEL(Quantise,
+  Source source;
+  Matrix matrix;
+  Dtype dtype;
+  int32_t* faults;  // for each column of each panel: whether its weights are too large for a scale, or NaN
+)
+
+// The sum of the squares of each row of weights.
+KERNEL(SumSquares,
   const void* input;
   Dtype dtype;
-  int64_t in_features, bits;
-  uint8_t* values;  // [rows][groups][GROUP]
-  Half* scales;     // [rows][groups]; not finite where a weight is not
+  int64_t width;
+  float* output;
 )
 
 // One adapter's two matrices, as strips of LANES outputs: see kernels/cpu/lora.py.

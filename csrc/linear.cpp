@@ -1,4 +1,5 @@
 // Matmuls with floating-point weights.
+#include "bfloat12.h"
 #include "matmul.h"
 
 namespace {
@@ -57,10 +58,10 @@ struct FloatTile {
   using Weight = typename Format::Weight;
   using Input = typename Format::Input;
   static constexpr int TILE_ROWS = ACCUMULATORS / 2;
-  static constexpr int LINES_A_CHUNK = CHUNK * PANEL * sizeof(Weight) / LINE;
 
   const Weight* const weights;
-  const int64_t in_features, padded, row_bytes, panel_bytes;
+  const int64_t in_features, padded, row_bytes;
+  int64_t panel_bytes, expanded_bytes = 0;
 
   explicit FloatTile(const Matrix& matrix)
       : weights(static_cast<const Weight*>(matrix.weights)), in_features(matrix.in_features), padded(ceil_div(in_features, CHUNK) * CHUNK),
@@ -76,48 +77,100 @@ struct FloatTile {
   }
 
   template <int ROWS, int COLUMNS>
-  INLINE void multiply(Vec (&sums)[ROWS][COLUMNS], const char* staged, int64_t panel, int64_t apart, const char* ahead,
-                       int64_t pace) const {
-    const int64_t stride = apart * padded * PANEL;
+  INLINE void multiply(Vec (&sums)[ROWS][COLUMNS], const char* staged, Pass pass) const {
     const Input* input = reinterpret_cast<const Input*>(staged);
-    const Weight* chunk = weights + panel * padded * PANEL;
-    for (const Weight* end = chunk + padded * PANEL; chunk < end; chunk += CHUNK * PANEL, input += ROWS * CHUNK) {
-      UNROLLED for (int k = 0; k < CHUNK; k += 2) {
-        UNROLLED for (int line = k * LINES_A_CHUNK / CHUNK; line < (k + 2) * LINES_A_CHUNK / CHUNK; line++) {
-          UNROLLED for (int p = 0; p < COLUMNS / 2; p++) __builtin_prefetch(ahead + p * stride * sizeof(Weight), 0, 2);
-          ahead += pace;
-        }
-        Format::accumulate(sums, input + k, chunk + k * PANEL, stride);
+    const Weight* chunk = weights + pass.panel * padded * PANEL;
+    for (const Weight* end = chunk + padded * PANEL; chunk < end; chunk += CHUNK * PANEL, input += ROWS * CHUNK)
+      add_chunk<CHUNK * PANEL * sizeof(Weight) / LINE>(sums, input, chunk, pass.apart * padded * PANEL, pass);
+  }
+
+  // A chunk takes LINES lines of the matrix's memory.
+  template <int LINES, int ROWS, int COLUMNS>
+  INLINE void add_chunk(Vec (&sums)[ROWS][COLUMNS], const Input* input, const Weight* chunk, int64_t stride, Pass& pass) const {
+    const int64_t apart = pass.apart * panel_bytes;
+    UNROLLED for (int k = 0; k < CHUNK; k += 2) {
+      UNROLLED for (int line = k * LINES / CHUNK; line < (k + 2) * LINES / CHUNK; line++) {
+        UNROLLED for (int p = 0; p < COLUMNS / 2; p++) __builtin_prefetch(pass.ahead + p * apart, 0, 2);
+        pass.ahead += pass.pace;
       }
+      Format::accumulate(sums, input + k, chunk + k * PANEL, stride);
     }
   }
 };
+
+// Expands each chunk to bfloat16 just before its use, so the arithmetic is that of 16-bit weights.
+template <class Format>
+struct Bfloat12Tile : FloatTile<Format> {
+  using Input = typename Format::Input;
+
+  const Matrix matrix;
+
+  explicit Bfloat12Tile(const Matrix& matrix) : FloatTile<Format>(matrix), matrix(matrix) {
+    this->expanded_bytes = this->panel_bytes;
+    this->panel_bytes = bfloat12::panel_bytes(matrix);
+  }
+
+  template <int ROWS, int COLUMNS>
+  INLINE void multiply(Vec (&sums)[ROWS][COLUMNS], const char* staged, Pass pass) const {
+    constexpr int PANELS = COLUMNS / 2;
+    alignas(LINE) BFloat own[PANELS * CHUNK * PANEL];
+    bfloat12::Reader readers[PANELS];
+    UNROLLED for (int p = 0; p < PANELS; p++) readers[p] = bfloat12::Reader(matrix, pass.panel + p * pass.apart);
+    const bool is_shared = PANELS == 1 && pass.expanded, expands = PANELS > 1 || pass.is_first;
+    BFloat* chunk = is_shared ? reinterpret_cast<BFloat*>(pass.expanded) : own;
+    const Input* input = reinterpret_cast<const Input*>(staged);
+    for (const Input* end = input + ROWS * this->padded; input < end; input += ROWS * CHUNK) {
+      if (expands) UNROLLED for (int p = 0; p < PANELS; p++) readers[p].expand(chunk + p * CHUNK * PANEL);
+      this->template add_chunk<bfloat12::CHUNK_BYTES / LINE>(sums, input, chunk, CHUNK * PANEL, pass);
+      chunk += is_shared ? CHUNK * PANEL : 0;
+    }
+  }
+};
+
+template <class Format>
+void multiply_bfloats(const Linear& call, Team& team) {
+  if (call.matrix.dtype == BFLOAT12) Matmul<Bfloat12Tile<Format>>(call).run(team);
+  else Matmul<FloatTile<Format>>(call).run(team);
+}
+
+// Widens one column of a chunk.
+template <class Weight>
+void copy_column(const Weight* chunk, int column, float* to, int64_t count) {
+  constexpr int PAIR = std::is_same_v<Weight, BFloat> ? 2 : 1;
+  Weight gathered[CHUNK];
+  for (int k = 0; k < CHUNK; k++) gathered[k] = chunk[(k / PAIR * PANEL + column) * PAIR + k % PAIR];
+  for (int k = 0; k < CHUNK; k += LANES) store_some(to + k, load(gathered + k), count - k);
+}
 
 }  // namespace
 
 void run(const Linear& call, Team& team) {
   const Dtype dtype = call.matrix.dtype;
   if (dtype >= INT8) return multiply_integers(call, team);
+  if (dtype == FLOAT32) return Matmul<FloatTile<Widened<float>>>(call).run(team);
+  if (dtype == FLOAT16) return Matmul<FloatTile<Widened<Half>>>(call).run(team);
 #ifdef SPANWISE_BF16_DOT
-  if (call.allow_low_precision && dtype == BFLOAT16) return Matmul<FloatTile<Rounded>>(call).run(team);
+  if (call.allow_low_precision) return multiply_bfloats<Rounded>(call, team);
 #endif
-  with_dtype(dtype, [&](auto stored) { Matmul<FloatTile<Widened<decltype(stored)>>>(call).run(team); });
+  multiply_bfloats<Widened<BFloat>>(call, team);
 }
 
 void run(const Lookup& call, Team& team) {
-  if (call.matrix.dtype >= INT8) return look_up_integers(call, team);
-  with_dtype(call.matrix.dtype, [&](auto stored) {
-    using Weight = decltype(stored);
-    constexpr int PAIR = std::is_same_v<Weight, BFloat> ? 2 : 1;
-    const int64_t in_features = call.matrix.in_features, stride = ceil_div(in_features, CHUNK) * CHUNK * PANEL;
-    team.for_each(call.rows, [&](int64_t row) {
-      const int64_t id = call.ids[row];
-      const Weight* column = static_cast<const Weight*>(call.matrix.weights) + id / PANEL * stride + id % PANEL * PAIR;
-      for (int64_t start = 0; start < in_features; start += LANES) {
-        Weight gathered[LANES];
-        for (int k = 0; k < LANES; k++) gathered[k] = column[(start + k) / PAIR * PAIR * PANEL + k % PAIR];
-        store_some(call.output + row * in_features + start, load(gathered), in_features - start);
-      }
+  const Matrix& matrix = call.matrix;
+  if (matrix.dtype >= INT8) return look_up_integers(call, team);
+  const int64_t in_features = matrix.in_features, padded = ceil_div(in_features, CHUNK) * CHUNK;
+  team.for_each(call.rows, [&](int64_t row) {
+    const int64_t panel = call.ids[row] / PANEL, column = call.ids[row] % PANEL;
+    float* output = call.output + row * in_features;
+    if (matrix.dtype == BFLOAT12) {
+      bfloat12::Reader reader(matrix, panel);
+      alignas(LINE) BFloat chunk[CHUNK * PANEL];
+      for (int64_t at = 0; at < padded; at += CHUNK) reader.expand(chunk), copy_column(chunk, column, output + at, in_features - at);
+      return;
+    }
+    with_dtype(matrix.dtype, [&](auto stored) {
+      const auto* weights = static_cast<const decltype(stored)*>(matrix.weights) + panel * padded * PANEL;
+      for (int64_t at = 0; at < padded; at += CHUNK) copy_column(weights + at * PANEL, column, output + at, in_features - at);
     });
   });
 }

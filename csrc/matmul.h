@@ -7,8 +7,6 @@
 
 #include "activations.h"
 
-constexpr int64_t LINE = 64;
-
 // The rows of a call that meet its matrix.
 class Rows {
  public:
@@ -24,7 +22,7 @@ class Rows {
   const float* input(int64_t row) const {
     return call_.input + (call_.choices && !call_.split ? slot(row) / call_.top_k : slot(row)) * call_.input_stride;
   }
-  float* output(int64_t row) const { return call_.output + slot(row) * call_.output_stride; }
+  float* output(int64_t row) const { return call_.output + output_at(slot(row)); }
 
   // Fetches the lines that `finish` will need, which may be in another core's cache.
   __attribute__((noinline)) void expect(int64_t first, int rows, int64_t panel) const {
@@ -32,7 +30,7 @@ class Rows {
     for (int64_t row = first; row < first + rows; row++)
       for (int64_t at = panel * columns; at < (panel + 1) * columns; at += LINE / sizeof(float)) {
         __builtin_prefetch(output(row) + at, 1);
-        if (call_.residual) __builtin_prefetch(call_.residual + row * call_.matrix.out_features + at);
+        if (call_.residual) __builtin_prefetch(call_.residual + output_at(row) + at);
       }
   }
 
@@ -40,12 +38,13 @@ class Rows {
     const bool gated = call_.matrix.gated;
     const int64_t width = call_.matrix.out_features, column = panel * (gated ? LANES : PANEL);
     for (int r = 0; call_.added && r < rows; r++) {
-      const float* added = call_.added + (first + r) * width * (gated ? 2 : 1) + column;
+      const float* added = call_.added + (first + r) * call_.added_stride + call_.matrix.first_row + column;
       sums[r][0] += load_some(added, width - column);
       sums[r][1] += gated ? load_some(added + width, width - column) : load_some(added + LANES, width - column - LANES);
     }
     auto emit = [&](int64_t row, int64_t at, Vec value) {
-      if (call_.residual) value += load_some(call_.residual + row * width + at, width - at);
+      if (call_.matrix.times_output) value *= load_some(output(row) + at, width - at);
+      if (call_.residual) value += load_some(call_.residual + output_at(row) + at, width - at);
       store_some(output(row) + at, value, width - at);
     };
     with_activation(call_.matrix.activation, [&](auto activate) {
@@ -62,14 +61,25 @@ class Rows {
 
  private:
   int64_t slot(int64_t row) const { return call_.choices ? slots_[row] : row; }
+  int64_t output_at(int64_t slot) const { return slot * call_.output_stride + call_.matrix.first_output; }
 
   const Linear call_;
   std::vector<int32_t> slots_;
 };
 
-// A Tile knows a format. It has TILE_ROWS, row_bytes and panel_bytes; stage(), which lays out a part of
-// some rows as one stream; and multiply(), which adds their products with one or two panels to the sums while it
-// prefetches from `ahead`, `pace` bytes for each line of weights that it reads.
+// One tile's pass over a panel, or over two that lie `apart`.
+struct Pass {
+  int64_t panel, apart;
+  // It prefetches from `ahead`, `pace` bytes for each line of weights that it reads.
+  const char* ahead;
+  int64_t pace;
+  // Where a block's first tile may leave the panel in a form that is quicker for the others to read, or null.
+  char* expanded;
+  bool is_first;
+};
+
+// A Tile knows a format. It has TILE_ROWS, row_bytes, panel_bytes and expanded_bytes; stage(), which lays out a part
+// of some rows as one stream; and multiply(), which makes a Pass and adds its products to the sums.
 template <class Tile>
 class Matmul {
   static constexpr int TILE_ROWS = Tile::TILE_ROWS;
@@ -93,7 +103,8 @@ class Matmul {
     int64_t blocks = ceil_div(tiles_, std::max<int64_t>(8, ROW_BLOCK_BYTES / (TILE_ROWS * tile_.row_bytes)));
     // With enough rows, each thread keeps to its own from one kernel to the next, and so to its own cache.
     if (rows_.count >= OWN_ROWS * team.threads) blocks = ceil_div(blocks, team.threads) * team.threads;
-    team.for_each(blocks * matrix_.panels, [&](int64_t task) {
+    auto setup = [&](int64_t) { return tiles_ > 1 ? scratch(tile_.expanded_bytes) : nullptr; };
+    team.for_each(blocks * matrix_.panels, setup, [&](char* expanded, int64_t task) {
       const int64_t block = task / matrix_.panels, panel = task % matrix_.panels;
       const int64_t first = tiles_ * block / blocks, count = tiles_ * (block + 1) / blocks - first;
       // Between them, the tiles fetch the next panel from memory at an even pace.
@@ -101,9 +112,8 @@ class Matmul {
       const int64_t pace = ceil_div(LINE, count);
       for (int64_t index = 0; index < count; index++) {
         const int64_t row = first_row(first + index);
-        with_constant<TILE_ROWS>(first_row(first + index + 1) - row, [&](auto rows) {
-          multiply<rows, 1>(staged(row), row, panel, next + index * pace * tile_.panel_bytes / LINE, pace);
-        });
+        const Pass pass{panel, 0, next + index * pace * tile_.panel_bytes / LINE, pace, expanded, index == 0};
+        with_constant<TILE_ROWS>(first_row(first + index + 1) - row, [&](auto rows) { multiply<rows, 1>(staged(row), row, pass); });
       }
     });
   }
@@ -121,10 +131,9 @@ class Matmul {
       stage(0, own, 0, 1);
       return own;
     };
-    team.for_each(pairs, setup, [this](const char* own, int64_t task) {
-      with_constant<TILE_ROWS / 2>(rows_.count, [&](auto rows) {
-        multiply<rows, 2>(own, 0, task, weights(task) + STREAM_LEAD, LINE);
-      });
+    team.for_each(pairs, setup, [this, pairs](const char* own, int64_t task) {
+      const Pass pass{task, pairs, weights(task) + STREAM_LEAD, LINE, nullptr, true};
+      with_constant<TILE_ROWS / 2>(rows_.count, [&](auto rows) { multiply<rows, 2>(own, 0, pass); });
     });
   }
 
@@ -141,16 +150,15 @@ class Matmul {
   char* staged(int64_t row) const { return staging_ + row * tile_.row_bytes; }
 
   template <int ROWS, int PANELS>
-  __attribute__((noinline)) void multiply(const char* inputs, int64_t row, int64_t panel, const char* ahead,
-                                          int64_t pace) const {
-    const int64_t apart = matrix_.panels / PANELS;
+  __attribute__((noinline)) void multiply(const char* inputs, int64_t row, const Pass& pass) const {
+    const int64_t panel = pass.panel, apart = pass.apart;
     for (int p = 0; p < PANELS; p++) rows_.expect(row, ROWS, panel + p * apart);
     Vec sums[ROWS][2 * PANELS];
     UNROLLED for (int c = 0; c < 2 * PANELS; c++) {
       const Vec bias = matrix_.bias ? load(matrix_.bias + (panel + c / 2 * apart) * PANEL + c % 2 * LANES) : Vec{};
       UNROLLED for (int r = 0; r < ROWS; r++) sums[r][c] = bias;
     }
-    tile_.multiply(sums, inputs, panel, apart, ahead, pace);
+    tile_.multiply(sums, inputs, pass);
     Vec finished[PANELS][ROWS][2];
     UNROLLED for (int r = 0; r < ROWS; r++)
       UNROLLED for (int c = 0; c < 2 * PANELS; c++) finished[c / 2][r][c % 2] = sums[r][c];

@@ -1,91 +1,86 @@
-// Prepares weights while a model loads.
-#include "kernels.h"
+// Packs floating-point weights while a model loads.
+#include <vector>
+
+#include "bfloat12.h"
+#include "source.h"
 
 namespace {
 
-template <class Element>
-void transpose_rows(const Pack& call, int64_t first, int64_t end) {
-  constexpr int64_t STRIP = 64 / sizeof(Element);  // a line of each row at a time, so that the panel's stay cached
-  for (int64_t start = 0; start < call.length; start += STRIP) {
-    const int64_t count = std::min(STRIP, call.length - start);
-    for (int64_t row = first; row < end; row++) {
-      const char* from = static_cast<const char*>(call.input) + row * call.input_stride + start * sizeof(Element);
-      const int64_t column = call.columns[row];
-      Element* to = static_cast<Element*>(call.panels) + (column / PANEL * call.padded_length + start) * PANEL + column % PANEL;
-      __builtin_prefetch(from + 256);
-      with_constant<2>(count == STRIP ? 2 : 1, [&](auto kind) {
-        UNROLLED for (int64_t at = 0; at < (kind == 2 ? STRIP : count); at++)
-          std::memcpy(to + at * PANEL, from + at * sizeof(Element), sizeof(Element));
-      });
+using namespace bfloat12;
+
+// A table holds eight magnitudes, and then the same with the sign set. They are the run of eight that covers most of a
+// sample, but the least gives way to zero where that is commoner, as in a pruned matrix. Returns the run's start.
+int choose_table(const BFloat* weights, int64_t count, uint8_t* table) {
+  constexpr int SAMPLES = 1024;
+  int counts[128] = {};
+  const int64_t step = count / SAMPLES | 1;  // an odd step visits every column
+  for (int64_t at = 0; at < count; at += step) counts[weights[at].bits >> 8 & 0x7F]++;
+  int start = 0;
+  for (int first = 0, run = 0, most = 0; first <= 120; first++) {
+    if (first == 0) for (int at = 1; at < 8; at++) run += counts[at];
+    else run += counts[first + 7] - counts[first];
+    if (const int covered = run + std::max(counts[first], counts[0]); covered > most) most = covered, start = first;
+  }
+  for (int at = 0; at < 16; at++) table[at] = (at % 8 == 0 && counts[0] > counts[start] ? 0 : start + at % 8) | at / 8 << 7;
+  return start;
+}
+
+// Returns whether the chunk has exceptions.
+bool compress_chunk(const Bits* from, const uint8_t* table, uint8_t start, char* to) {
+  const Bytes lowest = Bytes{} + start, highest = lowest + 7;
+  Bits misses{};
+  for (char* end = to + CHUNK_BYTES; to < end; to += 3 * VECTOR) {
+    Bits both{};
+    UNROLLED for (int nibble = 0; nibble < 2; nibble++, from += 2) {
+      const Bytes high = permute<split<1>>((Bytes)from[0], (Bytes)from[1]), magnitude = high & 0x7F;
+      const Bytes raised = magnitude > lowest ? magnitude : lowest;
+      const Bits indices = (Bits)((raised < highest ? raised : highest) - lowest) | ((Bits)high >> 4 & 0x08080808);
+      misses |= (Bits)look_up_bytes(table, (Ints)indices) ^ (Bits)high;
+      both |= indices << 4 * nibble;
+      store_bits(to + nibble * VECTOR, (Bits)permute<split<0>>((Bytes)from[0], (Bytes)from[1]));
+    }
+    store_bits(to + 2 * VECTOR, both);
+  }
+  return max_of(misses);
+}
+
+void compress_panel(const Compress& call, int64_t panel) {
+  const int64_t count = ceil_div(call.matrix.in_features, CHUNK) * CHUNK_WEIGHTS;
+  const BFloat* weights = reinterpret_cast<const BFloat*>(read_panel(call.source, panel, count / PANEL / 2));
+  Header header{};
+  const int start = choose_table(weights, count, header.table);
+  std::vector<uint32_t> exceptions;
+  char* to = panel_at(call.matrix, panel) + sizeof header;
+  for (int64_t first = 0; first < count; first += CHUNK_WEIGHTS, to += CHUNK_BYTES) {
+    if (!compress_chunk(reinterpret_cast<const Bits*>(weights + first), header.table, start, to)) continue;
+    BFloat expanded[CHUNK_WEIGHTS];
+    expand_chunk(header.table, to, expanded);
+    for (int run = 0; run < CHUNK_WEIGHTS; run += 16) {
+      if (!std::memcmp(expanded + run, weights + first + run, 16 * sizeof(BFloat))) continue;
+      for (int at = run; at < run + 16; at++)
+        if (const int bits = weights[first + at].bits; bits != expanded[at].bits) exceptions.push_back((first + at) << 8 | bits >> 8);
     }
   }
-}
-
-constexpr int VECTORS = GROUP / LANES;
-
-// The nearest multiples of `scale` that fit in `bits`, with ties to even.
-INLINE void round_group(const Vec* weights, float scale, int64_t bits, Vec* levels) {
-  const Vec rounder = broadcast(12582912.0f);  // 1.5 * 2^23 pushes the fraction out of a float
-  const Vec low = broadcast(-(1 << (bits - 1))), high = -low - 1.0f;
-  const float inverse = scale == 0 ? 0 : 1 / scale;
-  UNROLLED for (int at = 0; at < VECTORS; at++) {
-    const Vec scaled = max(weights[at] * inverse, low);
-    levels[at] = ((scaled < high ? scaled : high) + rounder) - rounder;
-  }
-}
-
-// The scale of least squared error among a few. Its sign gives the odd level, -8, to the larger side.
-INLINE float int4_scale(const Vec* weights, float extreme) {
-  float best = extreme / -8, best_gain = 0;
-  UNROLLED for (float reach : {7.0f, 7.6f, 8.0f, 8.4f, 9.0f}) {
-    Vec levels[VECTORS], overlaps{}, squares{};
-    round_group(weights, extreme / -reach, 4, levels);
-    UNROLLED for (int at = 0; at < VECTORS; at++) overlaps += levels[at] * weights[at], squares += levels[at] * levels[at];
-    const float overlap = sum_of(overlaps), scale = overlap / std::max(sum_of(squares), 1.0f);
-    best = scale * overlap > best_gain ? scale : best;
-    best_gain = std::max(best_gain, scale * overlap);
-  }
-  return best;
-}
-
-template <class Stored>
-void quantise_row(const Quantise& call, int64_t row) {
-  const int64_t groups = ceil_div(call.in_features, GROUP);
-  for (int64_t group = 0; group < groups; group++) {
-    Stored padded[GROUP] = {};
-    const char* from = static_cast<const char*>(call.input) + (row * call.in_features + group * GROUP) * sizeof(Stored);
-    if (const int64_t left = call.in_features - group * GROUP; left >= GROUP) std::memcpy(padded, from, sizeof padded);
-    else std::memcpy(padded, from, left * sizeof(Stored));
-
-    Vec weights[VECTORS], levels[VECTORS], highs = load(padded), negated_lows = -highs, faults{};
-    UNROLLED for (int at = 0; at < VECTORS; at++) {
-      weights[at] = load(padded + at * LANES);
-      highs = max(highs, weights[at]), negated_lows = max(negated_lows, -weights[at]), faults += weights[at] * 0.0f;
-    }
-    const float high = max_of(highs), low = -max_of(negated_lows), extreme = high > -low ? high : low;
-    const float scale = call.bits == 8 ? std::abs(extreme) / 127 : int4_scale(weights, extreme);
-
-    Half rounded[LANES];
-    store_half(rounded, broadcast(sum_of(faults) == 0 ? scale : NAN));
-    call.scales[row * groups + group] = rounded[0];
-    round_group(weights, load(rounded)[0], call.bits, levels);
-    int8_t* to = reinterpret_cast<int8_t*>(call.values) + (row * groups + group) * GROUP;
-    UNROLLED for (int at = 0; at < VECTORS; at++) store_narrow(to + at * LANES, __builtin_convertvector(levels[at], Ints));
-    for (int at = 0; at < GROUP; at++) to[at] += 1 << (call.bits - 1);
-  }
+  exceptions.push_back(END);
+  header.first_exception = __atomic_fetch_add(call.exception_count, exceptions.size(), __ATOMIC_RELAXED);
+  std::memcpy(panel_at(call.matrix, panel), &header, sizeof header);
+  if (header.first_exception + int64_t(exceptions.size()) <= call.max_exceptions)
+    std::copy(exceptions.begin(), exceptions.end(), call.matrix.exceptions + header.first_exception);
 }
 
 }  // namespace
 
 void run(const Pack& call, Team& team) {
-  team.for_each(ceil_div(call.rows, PANEL), [&](int64_t task) {
-    const int64_t first = task * PANEL, end = std::min(call.rows, first + PANEL);
-    call.element_bytes == 2 ? transpose_rows<uint16_t>(call, first, end) : transpose_rows<uint32_t>(call, first, end);
+  team.for_each(call.rows, [&](int64_t panel) {
+    const int64_t length = call.padded_length;
+    if (call.element_bytes == 4) return read_panel(call.source, panel, length, static_cast<Bits*>(call.panels) + panel * length * 2);
+    const Bits* pairs = read_panel(call.source, panel, ceil_div(length, 2));
+    uint16_t* to = static_cast<uint16_t*>(call.panels) + panel * length * PANEL;
+    for (int64_t at = 0; at < length; at++)
+      UNROLLED for (int half = 0; half < 2; half++, to += LANES) store_low<uint16_t>(to, pairs[at / 2 * 2 + half] >> at % 2 * 16);
   });
 }
 
-void run(const Quantise& call, Team& team) {
-  with_dtype(call.dtype, [&](auto stored) {
-    team.for_each(call.rows, [&](int64_t row) { quantise_row<decltype(stored)>(call, row); });
-  });
+void run(const Compress& call, Team& team) {
+  team.for_each(call.rows, [&](int64_t panel) { compress_panel(call, panel); });
 }

@@ -6,7 +6,7 @@ namespace {
 
 struct Call {
   int64_t kernel;
-  int64_t arguments[27];
+  int64_t arguments[39];
 };
 
 template <class Arguments>

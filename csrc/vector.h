@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #if defined(SPANWISE_AVX512)
 #include "isa/avx512.h"
@@ -20,6 +21,7 @@
 #define UNROLLED _Pragma("GCC unroll 32")
 
 using Bits = uint32_t __attribute__((vector_size(sizeof(Vec))));
+using Bytes = uint8_t __attribute__((vector_size(sizeof(Vec))));
 using Shorts = uint16_t __attribute__((vector_size(sizeof(Vec) / 2)));
 
 struct Half { uint16_t bits; };
@@ -51,6 +53,14 @@ INLINE Vec load(const BFloat* from) {
   return (Vec)(__builtin_convertvector(bits, Bits) << 16);
 }
 
+INLINE Bits load_bits(const void* from) {
+  Bits value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+INLINE void store_bits(void* to, Bits value) { std::memcpy(to, &value, sizeof value); }
+
 INLINE void store(float* to, Vec value) { std::memcpy(to, &value, sizeof value); }
 
 // Saturates, since one infinite key would turn a whole softmax into NaN.
@@ -69,6 +79,11 @@ INLINE void store(BFloat* to, Vec value) {
   Shorts narrow = __builtin_convertvector(bits, Shorts);
   std::memcpy(to, &narrow, sizeof narrow);
 #endif
+}
+
+INLINE Bits lane_numbers() {
+  constexpr uint32_t NUMBERS[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load_bits(NUMBERS);
 }
 
 // The 32 bits at an address, in every lane.
@@ -97,6 +112,28 @@ template <class Lane, int COUNT>
 struct Lanes {
   typedef Lane Type __attribute__((vector_size(COUNT * sizeof(Lane))));
 };
+
+// Stores the low bits of each lane.
+template <class Element>
+INLINE void store_low(void* to, Bits value) {
+  const auto narrow = __builtin_convertvector(value, typename Lanes<Element, LANES>::Type);
+  std::memcpy(to, &narrow, sizeof narrow);
+}
+
+// Element i of the result is element PLACE(i) of a and b, end to end. The compiler picks the instructions.
+template <int (*PLACE)(int), class Vector, int... AT>
+INLINE Vector permute(Vector a, Vector b, std::integer_sequence<int, AT...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, PLACE(AT)...);
+#else
+  return __builtin_shuffle(a, b, Vector{PLACE(AT)...});
+#endif
+}
+
+template <int (*PLACE)(int), class Vector>
+INLINE Vector permute(Vector a, Vector b) {
+  return permute<PLACE>(a, b, std::make_integer_sequence<int, sizeof a / sizeof a[0]>{});
+}
 
 // Folds the upper half of the lanes onto the lower, until one is left.
 template <class Vector, class Combine>

@@ -29,6 +29,13 @@ inline Ints settled(Ints value) {
   return value;
 }
 
+// Each byte of `indices`, which are below 16, picks one of the table's.
+inline Ints look_up_bytes(const uint8_t* table, Ints indices) {
+  return (Ints)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)table)), (__m256i)indices);
+}
+
+inline Ints load_narrow(const int8_t* from) { return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)); }
+
 inline void store_narrow(int8_t* to, Ints values) {
   const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)values), _mm256_extracti128_si256((__m256i)values, 1));
   _mm_storel_epi64(reinterpret_cast<__m128i*>(to), _mm_packs_epi16(shorts, shorts));

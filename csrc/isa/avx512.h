@@ -49,6 +49,13 @@ inline Ints settled(Ints value) {
   return value;
 }
 
+// Each byte of `indices`, which are below 16, picks one of the table's.
+inline Ints look_up_bytes(const uint8_t* table, Ints indices) {
+  return (Ints)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i*)table)), (__m512i)indices);
+}
+
+inline Ints load_narrow(const int8_t* from) { return (Ints)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)from)); }
+
 inline void store_narrow(int8_t* to, Ints values) {
   const auto narrow = __builtin_convertvector(values, int8_t __attribute__((vector_size(16))));
   __builtin_memcpy(to, &narrow, sizeof narrow);

@@ -27,6 +27,15 @@ inline Ints settled(Ints value) {
   return value;
 }
 
+// Each byte of `indices`, which are below 16, picks one of the table's.
+inline Ints look_up_bytes(const uint8_t* table, Ints indices) { return (Ints)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices); }
+
+inline Ints load_narrow(const int8_t* from) {
+  int32_t four;
+  __builtin_memcpy(&four, from, sizeof four);
+  return (Ints)vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(four)))));
+}
+
 inline void store_narrow(int8_t* to, Ints values) {
   const int16x4_t shorts = vmovn_s32((int32x4_t)values);
   const int8x8_t bytes = vmovn_s16(vcombine_s16(shorts, shorts));

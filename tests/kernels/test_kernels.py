@@ -14,7 +14,7 @@ from spanwise.kernels.cpu import backend
 from spanwise.kernels.cpu.backend import CpuKernels
 from spanwise.kernels.cpu.library import FASTEST_FIRST, runnable_libraries
 from spanwise.kernels.dtypes import BFLOAT16, FLOAT16
-from spanwise.kernels.formats.lazy_tensor import GROUP
+from spanwise.kernels.formats.integer_layout import GROUP
 from spanwise.kernels.interface import ACTIVATIONS, AttentionSpec
 from spanwise.kernels.torch_arrays import to_array
 from tests.support import kernels as cases

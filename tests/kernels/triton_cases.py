@@ -18,7 +18,7 @@ from spanwise import LLM, SamplingParams
 from spanwise.cache.specs import page_shape
 from spanwise.core.readout import Draw
 from spanwise.kernels import selection
-from spanwise.kernels.formats.lazy_tensor import GROUP
+from spanwise.kernels.formats.integer_layout import GROUP
 from spanwise.kernels.interface import ACTIVATIONS, AttentionSpec, Batch, PagedKV
 from spanwise.kernels.triton import attention, graphs, linear, sampling
 from spanwise.kernels.triton.backend import TritonKernels

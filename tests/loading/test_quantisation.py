@@ -6,8 +6,8 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-
 from spanwise.kernels.formats.integers import RoundedFormat
+
 from spanwise.kernels.selection import select_kernels
 from spanwise.utils import machine
 from tests.models.test_vision import GLM, asking

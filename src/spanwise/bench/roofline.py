@@ -38,8 +38,10 @@ class Roofline:
         float32 = ceilings.operations_per_second["float32"]
 
         def cost(matrices: list[Linear]) -> Cost:
-            reading = sum(own.use * own.size(own.format) for own in matrices) / bandwidth
-            return Cost(reading, sum(2 * own.use * own.count / rates.get(own.format.name, float32) for own in matrices))
+            reading = sum(own.use * own.format.size for own in matrices) / bandwidth
+            return Cost(
+                reading, sum(2 * own.use * own.count / rates.get(own.format.arithmetic, float32) for own in matrices)
+            )
 
         matrices = loaded.registry.matrices
         tables: list[Linear] = [own for own in matrices if isinstance(own, LMHead)]

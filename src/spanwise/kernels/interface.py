@@ -12,6 +12,7 @@ from spanwise.core.readout import Draw, LogitEdit
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.dtypes import Array, DType
 from spanwise.kernels.formats.lazy_tensor import LazyTensor, QuantisedWeight
+from spanwise.utils.narrow_floats import to_float32
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -103,6 +104,8 @@ class Kernels(ABC, Generic[Matrix]):
     name: str
     threads: int
     on_gpu: bool = False
+    has_native_formats: bool = False
+    """Whether `pack` takes parts of different dtypes, keeps their `blocks` and follows their `rounding`."""
 
     # Memory
 
@@ -151,9 +154,10 @@ class Kernels(ABC, Generic[Matrix]):
 
     # Weights
 
-    @abstractmethod
-    def quantise(self, weights: Array, bits: int) -> tuple[Array, Array]:
-        """Rounds `[outputs, inputs]` weights, and gives the `values` and `scales` of a `QuantisedWeight`."""
+    def sum_squares(self, weights: Array) -> Array:
+        """float32: that of each row of a checkpoint's matrix."""
+        squares: Array = (to_float32(weights) ** 2).sum(1)
+        return squares
 
     @abstractmethod
     def pack(
@@ -163,7 +167,7 @@ class Kernels(ABC, Generic[Matrix]):
         activation: str = "identity",
         gated: bool = False,
     ) -> Matrix:
-        """Joins `[outputs, inputs]` weights of one dtype, and keeps it. A gated matrix's halves are gate and up."""
+        """Joins `[outputs, inputs]` weights, as a `Format` encodes them. A gated matrix's halves are gate and up."""
 
     @abstractmethod
     def pack_lora(self, parts: Sequence[LowRank]) -> Any:
@@ -173,8 +177,8 @@ class Kernels(ABC, Generic[Matrix]):
     def lora_slots(self, count: int, in_features: int, out_features: int, updates: Sequence[Any]) -> LoRASlots:
         """Empty slots, each large enough for any of these results of `pack_lora`."""
 
-    def attention_dtype(self, usual: DType, formats: Collection[str]) -> DType:
-        """The dtype for keys and values beside weights of these formats: the usual one, or one that is faster."""
+    def attention_dtype(self, usual: DType, arithmetic: Collection[str]) -> DType:
+        """The dtype for keys and values beside formats with this `arithmetic`: the usual one, or a faster one."""
         return usual
 
     # The forward pass

@@ -42,10 +42,17 @@ class Slabs:
 
     def __init__(self) -> None:
         self._rest: Array = np.empty(0, np.uint8)
+        self._before = self._rest
 
     def zeros(self, shape: tuple[int, ...], dtype: DType) -> Array:
         size = math.prod(shape) * dtype.itemsize
         if size > len(self._rest):
             self._rest = lazy_zeros((max(size, SLAB_BYTES),), np.dtype(np.uint8))
+        self._before = self._rest
         taken, self._rest = self._rest[:size], self._rest[size + -size % ALIGNMENT :]
         return taken.view(dtype).reshape(shape)
+
+    def give_back(self, last: Array) -> None:
+        """Lets the next array have the memory of the last one."""
+        last.fill(0)
+        self._rest = self._before

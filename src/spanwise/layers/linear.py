@@ -8,8 +8,8 @@ import numpy as np
 
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.formats.format import Format
-from spanwise.kernels.formats.integers import format_for
-from spanwise.kernels.formats.lazy_tensor import Index
+from spanwise.kernels.formats.lazy_tensor import Index, LazyTensor
+from spanwise.kernels.formats.selection import format_for
 from spanwise.kernels.interface import ACTIVATIONS, LoRASlots
 from spanwise.layers.weights import Weights
 from spanwise.utils import checks
@@ -28,6 +28,7 @@ class Linear:
 
     `outputs` gives each matrix's name and width. With `gated`, they are a gate and an up projection, and the result
     is `activation(gate) * up`. For a rank's shard, `rows` picks each one's outputs, or `columns` the inputs.
+    `after` is the matmul whose outputs are its inputs, if there is one: rounding takes account of it.
     """
 
     takes_lora = False
@@ -42,6 +43,7 @@ class Linear:
         gated: bool = False,
         rows: list[Index] | None = None,
         columns: slice | None = None,
+        after: "Linear | None" = None,
     ) -> None:
         parts = [weights.get(f"{name}.weight", width, in_features) for name, width in outputs.items()]
         biases = [weights.get(f"{name}.bias", width) for name, width in outputs.items() if bias]
@@ -53,6 +55,7 @@ class Linear:
         self.kernels, self._lora = weights.kernels, weights.lora
         self.part_shapes, self.is_shard = [part.shape for part in parts], rows is not None or columns is not None
         self._parts, self._biases, self._activation, self._gated = parts, biases, activation, gated
+        self._feeders: list[LazyTensor] = after._parts if after else []
         self.count = sum(map(math.prod, self.part_shapes))
         self.use = weights.use
         self.format = self.format_at(weights.bits)
@@ -65,7 +68,7 @@ class Linear:
         bias = np.concatenate([to_float32(part.read()) for part in self._biases]) if self._biases else None
         weights = self.format.encode(self._parts, self.kernels)
         self.matrix = self.kernels.pack(weights, bias, self._activation, self._gated)
-        self._parts = self._biases = []  # lets go of the checkpoint
+        self._parts = self._biases = self._feeders = []  # lets go of the checkpoint
 
     @property
     def is_packed(self) -> bool:
@@ -73,11 +76,7 @@ class Linear:
 
     def format_at(self, bits: int | None) -> Format:
         """The format that it would take if the model were quantised to `bits`. Ask before it is packed."""
-        return format_for(self._parts, self._bits(bits))
-
-    def size(self, form: Format) -> int:
-        """Its bytes in that format."""
-        return form.size(self.count)
+        return format_for(self._parts, self._bits(bits), self.kernels, self._feeders)
 
     def lora_slots(self, count: int, updates: Sequence[Any]) -> LoRASlots:
         rows, in_features = sum(shape[0] for shape in self.part_shapes), self.part_shapes[0][1]
@@ -103,10 +102,17 @@ class RowParallelLinear(Projection):
     """Ends a branch. Each rank multiplies its `columns`, and the first alone adds the bias and the residual."""
 
     def __init__(
-        self, weights: Weights, name: str, in_features: int, width: int, bias: bool, columns: slice | None
+        self,
+        weights: Weights,
+        name: str,
+        in_features: int,
+        width: int,
+        bias: bool,
+        columns: slice | None,
+        after: Linear | None = None,
     ) -> None:
         self._shard, self._is_first = weights.shard, weights.shard is None or weights.shard.rank == 0
-        super().__init__(weights, in_features, {name: width}, bias and self._is_first, columns=columns)
+        super().__init__(weights, in_features, {name: width}, bias and self._is_first, columns=columns, after=after)
 
     def __call__(self, x: Buffer, residual: Buffer | None = None, out: Buffer | None = None) -> Buffer:
         x = super().__call__(x, residual if self._is_first else None, out)
@@ -114,13 +120,13 @@ class RowParallelLinear(Projection):
 
 
 class LMHead(Linear):
-    """From hidden states to logits. Quantised, it keeps 8 bits: 4 cost more here than anywhere else."""
+    """From hidden states to logits. In int4 it keeps 6 bits, since fewer cost more here than anywhere else."""
 
     def __init__(self, weights: Weights, name: str, vocab_size: int, width: int, bias: bool = False) -> None:
         super().__init__(weights, width, {name: vocab_size}, bias)
 
     def _bits(self, asked: int | None) -> int | None:
-        return asked and 8
+        return asked and max(asked, 6)
 
 
 class Embedding(LMHead):

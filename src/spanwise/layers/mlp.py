@@ -14,7 +14,7 @@ class Mlp:
     ) -> None:
         share = weights.shard.share(inner) if weights.shard else None
         self._up = _widening(Projection, weights, names[:-1], width, inner, activation, bias)
-        self._down = RowParallelLinear(weights, names[-1], inner, width, bias, share)
+        self._down = RowParallelLinear(weights, names[-1], inner, width, bias, share, after=self._up)
 
     def __call__(self, x: Buffer, residual: Buffer | None = None) -> Buffer:
         return self._down(self._up(x), residual)
@@ -47,7 +47,10 @@ class Experts:
         self._router, self._picks, self._normalise = router, top_k, normalise
         self._width, self._inner = width, len(range(inner)[share or slice(None)])
         self._ups = [_widening(_ExpertProjection, own, names[:-1], width, inner, activation, False) for own in experts]
-        self._downs = [_ExpertProjection(own, inner, {names[-1]: width}, columns=share) for own in experts]
+        self._downs = [
+            _ExpertProjection(own, inner, {names[-1]: width}, columns=share, after=up)
+            for own, up in zip(experts, self._ups, strict=True)
+        ]
 
     def __call__(self, x: Buffer, residual: Buffer | None = None) -> Buffer:
         kernels, shard = self._kernels, self._shard

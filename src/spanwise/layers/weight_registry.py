@@ -36,9 +36,9 @@ class WeightRegistry:
                 self.entries[origin.name].append(WeightEntry(matrix, part, origin))
 
     @property
-    def formats(self) -> set[str]:
-        """The names of the matrices' formats."""
-        return {matrix.format.name for matrix in self.matrices}
+    def arithmetic(self) -> set[str]:
+        """That of the matrices' formats."""
+        return {matrix.format.arithmetic for matrix in self.matrices}
 
     def lora_targets(self) -> dict[str, tuple[int, ...]]:
         """The names and shapes of the matrices that an adapter may change."""

@@ -106,7 +106,7 @@ def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
     pack_all(args.model, own, root.bits, kernels, others, may_quantise=scheme is None)
     while registry.after_packing:
         registry.after_packing.pop(0)()
-    dtype = kernels.attention_dtype(FLOAT_TYPES[shape.kv_dtype], registry.formats)
+    dtype = kernels.attention_dtype(FLOAT_TYPES[shape.kv_dtype], registry.arithmetic)
     shape = replace(model.loaded_shape(shape), kv_dtype=name_of(dtype))
     pooler = build_pooler(model, shape, config, args, modules, weights)
     adapters, taken = AdapterStore(args, shape, registry), max(0, kernels.gpu_bytes_held() - held_before)

@@ -18,7 +18,7 @@ def pack_all(
     room = int((kernels.gpu_bytes()[0] if kernels.on_gpu else machine.available_memory()) * (1 - SPARE_SHARE))
 
     def needed(bits: int | None) -> int:
-        return sum(matrix.size(matrix.format_at(bits)) for matrix in (*matrices, *beside))
+        return sum(matrix.format_at(bits).size for matrix in (*matrices, *beside))
 
     if needed(bits) > room:
         ways = [
@@ -31,7 +31,7 @@ def pack_all(
             f"{name} needs {_gib(needed(bits))} for its weights, and {_gib(room)} of memory is available: {remedy}."
         )
         raise InvalidInputError(message, "model")
-    for matrix in sorted(matrices, key=lambda own: -own.size(own.format)):  # the largest, while there is most room
+    for matrix in sorted(matrices, key=lambda own: -own.format.size):  # the largest, while there is most room
         matrix.pack()
 
 

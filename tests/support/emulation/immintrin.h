@@ -57,6 +57,32 @@ OUT_OF_LINE __m512i _mm512_shuffle_epi32(__m512i a, int order) {
   return result;
 }
 
+using __m128i = int32_t __attribute__((vector_size(16)));
+
+inline __m128i _mm_loadu_si128(const void* from) {
+  __m128i value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+OUT_OF_LINE __m512i _mm512_cvtepi8_epi32(__m128i bytes) {
+  return __builtin_convertvector((int8_t __attribute__((vector_size(16))))bytes, __m512i);
+}
+
+OUT_OF_LINE __m512i _mm512_broadcast_i32x4(__m128i part) {
+  __m512i whole;
+  for (int lane = 0; lane < 16; lane++) whole[lane] = part[lane % 4];
+  return whole;
+}
+
+OUT_OF_LINE __m512i _mm512_shuffle_epi8(__m512i a, __m512i order) {
+  const Parts<uint8_t> x(a), places(order);
+  uint8_t bytes[64];
+  for (int at = 0; at < 64; at++) bytes[at] = places.at[at] & 128 ? 0 : x.at[at / 16 * 16 + places.at[at] % 16];
+  std::memcpy(&a, bytes, 64);
+  return a;
+}
+
 OUT_OF_LINE __m512i _mm512_dpbusd_epi32(__m512i sum, __m512i a, __m512i b) {
   const Parts<uint8_t> x(a);
   const Parts<int8_t> y(b);

@@ -16,13 +16,13 @@ from spanwise.core.errors import CheckpointError
 from spanwise.core.readout import Draw, LogitEdit
 from spanwise.kernels import openmp
 from spanwise.kernels.buffer import Buffer, RecordedBuffer, values_of
-from spanwise.kernels.cpu import lora
+from spanwise.kernels.cpu import lora, packing
 from spanwise.kernels.cpu.library import Library
-from spanwise.kernels.cpu.packing import PackedMatrix, Packer
+from spanwise.kernels.cpu.packing import PackedMatrix
 from spanwise.kernels.cpu.program import Program, Words
 from spanwise.kernels.cpu.recording import Recording
 from spanwise.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType, name_of
-from spanwise.kernels.formats.lazy_tensor import GROUP, LazyTensor, QuantisedWeight
+from spanwise.kernels.formats.lazy_tensor import LazyTensor, QuantisedWeight
 from spanwise.kernels.interface import (
     AttentionSpec,
     Batch,
@@ -46,6 +46,8 @@ INT32 = np.dtype(np.int32)
 
 
 class CpuKernels(Kernels[PackedMatrix]):
+    has_native_formats = True
+
     def __init__(self, library: Library, threads: int, allow_low_precision: bool) -> None:
         self.name, self.threads = library.name, threads
         self.has_bfloat16_dot = library.name.endswith("bf16")
@@ -86,16 +88,12 @@ class CpuKernels(Kernels[PackedMatrix]):
     def put_rows(self, table: Buffer, rows: Sequence[int] | Array, values: Buffer) -> None:
         values_of(table)[_row_index(table, rows)] = values_of(values)
 
-    def quantise(self, weights: Array, bits: int) -> tuple[Array, Array]:
-        rows, groups = len(weights), math.ceil(weights.shape[1] / GROUP)
-        values, scales = np.empty((rows, groups, GROUP), np.uint8), np.empty((rows, groups), FLOAT16)
-        source = {
-            "input": np.ascontiguousarray(weights),
-            "dtype": name_of(weights.dtype),
-            "in_features": weights.shape[1],
-        }
-        self._library.call("Quantise", self.threads, rows=rows, bits=bits, values=values, scales=scales, **source)
-        return values, scales
+    def sum_squares(self, weights: Array) -> Array:
+        out, source = np.empty(len(weights), FLOAT32), {"dtype": name_of(weights.dtype), "width": weights.shape[1]}
+        self._library.call(
+            "SumSquares", self.threads, rows=len(out), input=np.ascontiguousarray(weights), output=out, **source
+        )
+        return out
 
     def pack(
         self,
@@ -104,8 +102,7 @@ class CpuKernels(Kernels[PackedMatrix]):
         activation: str = "identity",
         gated: bool = False,
     ) -> PackedMatrix:
-        rows = len(weights.values) if isinstance(weights, QuantisedWeight) else sum(part.shape[0] for part in weights)
-        return Packer(rows, gated, self._library, self.threads, self._slabs.zeros).pack(weights, bias, activation)
+        return packing.pack(weights, bias, activation, gated, self._library, self.threads, self._slabs)
 
     def pack_lora(self, parts: Sequence[LowRank]) -> Words:
         return lora.pack(parts, self._library, self._lora_dtype)
@@ -120,15 +117,15 @@ class CpuKernels(Kernels[PackedMatrix]):
 
         return lora.SlotTable(self._library.schema, count, apply)
 
-    def attention_dtype(self, usual: DType, formats: Collection[str]) -> DType:
+    def attention_dtype(self, usual: DType, arithmetic: Collection[str]) -> DType:
         # Where matmuls round their inputs anyway, the bfloat16 dot product adds little error to attention.
-        rounds = self._allow_low_precision and any(name not in ("float32", "float16") for name in formats)
+        rounds = self._allow_low_precision and any(name not in ("float32", "float16") for name in arithmetic)
         return BFLOAT16 if rounds and self.has_bfloat16_dot else usual
 
     def lookup(self, matrix: PackedMatrix, ids: list[int], scale: float = 1) -> Buffer:
-        out = np.empty((len(ids), matrix.in_features), FLOAT32)
+        out, (fields,) = np.empty((len(ids), matrix.in_features), FLOAT32), matrix.segments
         # On one thread, so that it never waits for a step to give up the pool.
-        self._library.call("Lookup", 1, rows=len(ids), matrix=matrix.fields, ids=np.array(ids, np.int64), output=out)
+        self._library.call("Lookup", 1, rows=len(ids), matrix=fields, ids=np.array(ids, np.int64), output=out)
         if scale != 1:
             out *= np.float32(scale)
         return Buffer(out)
@@ -143,19 +140,22 @@ class CpuKernels(Kernels[PackedMatrix]):
     ) -> Buffer:
         rows = len(x)
         out = self._buffer(rows, matrix.out_features) if out is None else out
-        self.call(
-            "Linear",
-            rows=rows,
-            matrix=matrix.fields,
-            allow_low_precision=self._allow_low_precision,
-            input=x,
-            input_stride=matrix.in_features,
-            staging=self._buffer(rows, matrix.staged_features),
-            output=out,
-            output_stride=matrix.out_features,
-            added=added,
-            residual=residual,
-        )
+        staging = self._buffer(rows, matrix.staged_features)
+        for index, segment in enumerate(matrix.segments):
+            self.call(
+                "Linear",
+                rows=rows,
+                matrix=segment,
+                allow_low_precision=self._allow_low_precision,
+                input=x,
+                input_stride=matrix.in_features,
+                staging=staging,
+                output=out,
+                output_stride=matrix.out_features,
+                added=added,
+                added_stride=matrix.rows,
+                residual=residual if index >= matrix.first_final else None,
+            )
         return out
 
     def grouped_matmul(
@@ -168,7 +168,8 @@ class CpuKernels(Kernels[PackedMatrix]):
         shared |= {"output_stride": width, "choices": choices, "top_k": top_k, "split": split}
         program = self._program()
         for choice, matrix in enumerate(matrices):
-            program.add("Linear", shared | {"matrix": matrix.fields, "choice": choice})
+            for segment in matrix.segments:
+                program.add("Linear", shared | {"matrix": segment, "choice": choice})
         if self._recording is None:
             self._run(program)
         return out

@@ -9,7 +9,7 @@ import numpy as np
 
 from spanwise.kernels.buffer import Buffer
 
-CALL_WORDS = 28  # of `Call` in csrc/program.cpp
+CALL_WORDS = 40  # of `Call` in csrc/program.cpp
 POINTEES = {"float*": np.float32, "double*": np.float64, "int32_t*": np.int32, "int64_t*": np.int64}
 _DOUBLE, _WORD = struct.Struct("d"), struct.Struct("q")
 

@@ -1,4 +1,4 @@
-"""ggml's block types, as GGUF files store them."""
+"""ggml's block types, as GGUF files store them, and the layouts that hold their values unchanged."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from spanwise.kernels.dtypes import Array
+from spanwise.kernels.formats.integer_layout import IntegerLayout
 
 
 class BlockType(NamedTuple):
@@ -14,27 +15,52 @@ class BlockType(NamedTuple):
     weights: int
     bytes: int
     """Both are for one block."""
+    layout: IntegerLayout
 
+    @property
+    def bits_per_weight(self) -> float:
+        return 8 * self.bytes / self.weights
+
+    def grid(self) -> Array | None:
+        """For IQ2 and IQ3, uint8 `[points, magnitudes]`: the points that their blocks index, as places in the table."""
+        if not self.name.startswith(("IQ2", "IQ3")):
+            return None
+        import gguf  # slow to import, and the other types do without it
+
+        (kind := getattr(gguf.quants, self.name)).init_grid()
+        return np.searchsorted(self.layout.table[:8], kind.grid[0, 0]).astype(np.uint8)
+
+
+def _signed(*magnitudes: int) -> tuple[int, ...]:
+    """A table whose codes are a sign bit over three bits of magnitude."""
+    padded = (*magnitudes, *magnitudes[-1:] * (8 - len(magnitudes)))
+    return (*padded, *(-magnitude for magnitude in padded))
+
+
+_IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_IQ2 = _signed(8, 25, 43)
 
 BLOCK_TYPES = {
-    2: BlockType("Q4_0", 32, 18),
-    3: BlockType("Q4_1", 32, 20),
-    6: BlockType("Q5_0", 32, 22),
-    7: BlockType("Q5_1", 32, 24),
-    8: BlockType("Q8_0", 32, 34),
-    10: BlockType("Q2_K", 256, 84),
-    11: BlockType("Q3_K", 256, 110),
-    12: BlockType("Q4_K", 256, 144),
-    13: BlockType("Q5_K", 256, 176),
-    14: BlockType("Q6_K", 256, 210),
-    16: BlockType("IQ2_XXS", 256, 66),
-    17: BlockType("IQ2_XS", 256, 74),
-    18: BlockType("IQ3_XXS", 256, 98),
-    20: BlockType("IQ4_NL", 32, 18),
-    21: BlockType("IQ3_S", 256, 110),
-    22: BlockType("IQ2_S", 256, 82),
-    23: BlockType("IQ4_XS", 256, 136),
-    39: BlockType("MXFP4", 32, 17),
+    2: BlockType("Q4_0", 32, 18, IntegerLayout("int4")),
+    3: BlockType("Q4_1", 32, 20, IntegerLayout("int4", offset="minimum")),
+    6: BlockType("Q5_0", 32, 22, IntegerLayout("int5")),
+    7: BlockType("Q5_1", 32, 24, IntegerLayout("int5", offset="minimum")),
+    8: BlockType("Q8_0", 32, 34, IntegerLayout("int8")),
+    10: BlockType("Q2_K", 256, 84, IntegerLayout("table4_by16", "int8", "minimum", tuple(range(16)))),
+    11: BlockType("Q3_K", 256, 110, IntegerLayout("table4_by16", "int8", table=tuple(range(-4, 12)))),
+    12: BlockType("Q4_K", 256, 144, IntegerLayout("int4", "int8", "minimum")),
+    13: BlockType("Q5_K", 256, 176, IntegerLayout("int5", "int8", "minimum")),
+    14: BlockType("Q6_K", 256, 210, IntegerLayout("int6", "int8")),
+    16: BlockType("IQ2_XXS", 256, 66, IntegerLayout("table4", "int8", table=_IQ2, scale_unit=1 / 8)),
+    17: BlockType("IQ2_XS", 256, 74, IntegerLayout("table4_by16", "int8", table=_IQ2, scale_unit=1 / 8)),
+    18: BlockType(
+        "IQ3_XXS", 256, 98, IntegerLayout("table4", "int8", table=_signed(*range(4, 60, 8), 62), scale_unit=1 / 4)
+    ),
+    20: BlockType("IQ4_NL", 32, 18, IntegerLayout("table4", table=_IQ4)),
+    21: BlockType("IQ3_S", 256, 110, IntegerLayout("table4", "int8", table=_signed(*range(1, 16, 2)))),
+    22: BlockType("IQ2_S", 256, 82, IntegerLayout("table4_by16", "int8", table=_IQ2, scale_unit=1 / 8)),
+    23: BlockType("IQ4_XS", 256, 136, IntegerLayout("table4", "int8", table=_IQ4)),
+    39: BlockType("MXFP4", 32, 17, IntegerLayout("table4", "bfloat16", table=_signed(0, 1, 2, 3, 4, 6, 8, 12))),
 }
 """By their ids in a file."""
 
@@ -49,11 +75,25 @@ class BlockTensor:
     inputs: range | Array
     """The stored columns that are in use. A cut among columns may fall inside a block."""
 
+    def in_use(self) -> tuple[Array, Array | None]:
+        """The run of blocks that holds those columns, and the int32 input at each of its places, or -1 for none.
+
+        The second is None if they lie in order from its start.
+        """
+        inputs, (_, weights, size, _) = np.asarray(self.inputs), self.type
+        first, end = int(inputs.min()) // weights, int(inputs.max()) // weights + 1
+        places, order = inputs - first * weights, None
+        if not np.array_equal(places, np.arange(len(inputs))):
+            order = np.full((end - first) * weights, -1, np.int32)
+            order[places] = np.arange(len(inputs))
+        return self.read()[:, first * size : end * size], order
+
     def floats(self) -> Array:
-        import gguf  # slow to import, and the native kernels do without it
+        import gguf
 
         values: Array = gguf.dequantize(self.read(), gguf.GGMLQuantizationType[self.type.name])
-        return values if len(self.inputs) == values.shape[1] and isinstance(self.inputs, range) else values[:, self.inputs]
+        inputs = self.inputs
+        return values[:, slice(inputs.start, inputs.stop, inputs.step) if isinstance(inputs, range) else inputs]
 
     def rows(self, index: slice | Array) -> "BlockTensor":
         return replace(self, read=lambda: self.read()[index])

@@ -1,38 +1,59 @@
 """The forms in which a matrix is kept in memory."""
 
+import math
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import Any
 
-from spanwise.kernels.dtypes import FLOAT32, DType, name_of
+from spanwise.kernels.dtypes import BFLOAT16, FLOAT32, name_of
 from spanwise.kernels.formats.lazy_tensor import LazyTensor, QuantisedWeight
 from spanwise.kernels.interface import Kernels
 
 
 class Format(ABC):
-    """How a matrix is kept. The native kernels read each format through one C++ tile, which its name selects."""
+    """How one back end keeps the parts of a fused `[outputs, inputs]` matrix."""
 
-    name: str
-    """A member of `Dtype` in csrc/declarations.h, in lower case."""
-
-    @abstractmethod
-    def size(self, count: int) -> int:
-        """The bytes that this many weights take."""
+    arithmetic: str
+    """The weights whose instructions multiply it: a floating-point type, "int8" or "int4"."""
+    size: int
+    """The bytes that it takes."""
 
     @abstractmethod
     def encode(self, parts: list[LazyTensor], kernels: Kernels[Any]) -> list[LazyTensor] | QuantisedWeight:
-        """The parts of a fused `[outputs, inputs]` matrix, in the form that `Kernels.pack` takes."""
+        """The parts, in the form that `Kernels.pack` takes."""
+
+
+def size_of(parts: list[LazyTensor], *bits: float) -> int:
+    """The bytes of some parts, given the bits a weight of all or of each."""
+    each = bits * len(parts) if len(bits) == 1 else bits
+    return int(sum(math.prod(part.shape) * own for part, own in zip(parts, each, strict=True)) / 8)
 
 
 class FloatFormat(Format):
-    """Floating-point weights, at the precision that they were saved in."""
+    """Floating-point weights, at the precision that they were saved in. Blocks are widened to float32."""
 
     def __init__(self, parts: list[LazyTensor]) -> None:
         dtypes = {part.dtype for part in parts}
-        self._dtype: DType = dtypes.pop() if len(dtypes) == 1 else FLOAT32  # which alone holds any two exactly
-        self.name = name_of(self._dtype)
-
-    def size(self, count: int) -> int:
-        return count * self._dtype.itemsize
+        self._dtype = dtypes.pop() if len(dtypes) == 1 else FLOAT32  # which alone holds any two exactly
+        self.arithmetic, self.size = name_of(self._dtype), size_of(parts, 8 * self._dtype.itemsize)
 
     def encode(self, parts: list[LazyTensor], kernels: Kernels[Any]) -> list[LazyTensor]:
-        return [part if part.dtype == self._dtype else part.widened() for part in parts]
+        return [replace(part, blocks=None) if part.dtype == self._dtype else part.widened() for part in parts]
+
+
+class NativeFormat(Format):
+    """Each part with its saved values, as the native kernels keep it: blocks packed, and bfloat16 in 12 bits."""
+
+    def __init__(self, parts: list[LazyTensor]) -> None:
+        largest = max(parts, key=lambda part: part.shape[0])
+        self.arithmetic = largest.blocks.type.layout.arithmetic if largest.blocks else name_of(largest.dtype)
+        self.size = size_of(parts, *map(self._bits, parts))
+
+    def encode(self, parts: list[LazyTensor], kernels: Kernels[Any]) -> list[LazyTensor]:
+        return parts
+
+    @staticmethod
+    def _bits(part: LazyTensor) -> float:
+        if part.blocks:
+            return part.blocks.type.layout.bits_per_weight
+        return 12 if part.dtype == BFLOAT16 else 8 * part.dtype.itemsize

@@ -6,10 +6,8 @@ from typing import NamedTuple
 
 from spanwise.kernels.dtypes import FLOAT32, Array, DType
 from spanwise.kernels.formats.blocks import BlockTensor, BlockType
+from spanwise.kernels.formats.integer_layout import IntegerLayout
 from spanwise.utils.narrow_floats import to_float32
-
-GROUP = 32
-"""The inputs that share a scale, in the integer kernels."""
 
 Index = slice | Array
 
@@ -53,6 +51,16 @@ class QuantisedWeight(NamedTuple):
     bits: int
 
 
+@dataclass(frozen=True, eq=False)
+class Rounding:
+    """How the native kernels are to round floating-point weights."""
+
+    layout: IntegerLayout
+    input_scales: Array | None = None
+    """float32 `[inputs]`. With them, each input is multiplied by its own, and then each group of inputs is rotated.
+    The weights get the inverse before they are rounded."""
+
+
 class Origin(NamedTuple):
     """The checkpoint's matrix that some weights come from, and the cuts that were made in it."""
 
@@ -78,6 +86,8 @@ class LazyTensor:
     """The width of those integers."""
     blocks: BlockTensor | None = None
     """The same for a matrix that is stored as ggml's blocks."""
+    rounding: Rounding | None = None
+    """Set by a `Format`, after the last cut."""
 
     @classmethod
     def of(cls, array: Array) -> "LazyTensor":

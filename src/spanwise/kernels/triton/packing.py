@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from spanwise.kernels.dtypes import Array
-from spanwise.kernels.formats.lazy_tensor import GROUP, LazyTensor, QuantisedWeight
+from spanwise.kernels.formats.integer_layout import GROUP
+from spanwise.kernels.formats.lazy_tensor import LazyTensor, QuantisedWeight
 from spanwise.kernels.torch_arrays import to_tensor
 
 BLOCK_K = 2 * GROUP
@@ -31,7 +32,6 @@ class DeviceMatrix:
     inputs: int
     size_k: int
     """`inputs`, padded to whole blocks."""
-    """The inputs, with their padding."""
     bits: int
     """0 for floats."""
     activation: str

@@ -4,11 +4,11 @@ import triton
 import triton.language as tl
 from triton.language import tensor as Value
 
-from spanwise.kernels.formats import lazy_tensor
+from spanwise.kernels.formats import integer_layout
 from spanwise.kernels.triton import packing
 from spanwise.kernels.triton.arithmetic import activate, dot, narrow
 
-GROUP, BLOCK_K, OUTPUT_UNIT = map(tl.constexpr, (lazy_tensor.GROUP, packing.BLOCK_K, packing.OUTPUT_UNIT))
+GROUP, BLOCK_K, OUTPUT_UNIT = map(tl.constexpr, (integer_layout.GROUP, packing.BLOCK_K, packing.OUTPUT_UNIT))
 
 
 @triton.jit

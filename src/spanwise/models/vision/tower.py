@@ -73,7 +73,7 @@ def patches_of(pixels: Array, size: int, means: Any, deviations: Any) -> Array:
 
 def scratch_kv(length: int, spec: AttentionSpec, kernels: Kernels[Any], registry: WeightRegistry) -> PagedKV:
     """Pages for one layer of one sequence, in which every row attends to every other."""
-    dtype, count = kernels.attention_dtype(FLOAT32, registry.formats), math.ceil(length / PAGE)
+    dtype, count = kernels.attention_dtype(FLOAT32, registry.arithmetic), math.ceil(length / PAGE)
     pages = scratch_pages(count, Full(spec.num_kv_heads, spec.head_dim), dtype, kernels)
     positions = np.arange(length, dtype=np.int32)
     columns = positions, np.full_like(positions, length), np.zeros_like(positions), positions[:count]
