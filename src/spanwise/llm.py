@@ -43,7 +43,7 @@ R = TypeVar("R", bound=Request)
 
 
 class LLM:
-    """A loaded model. `model` is a Hub name or a folder, and the keyword arguments are those of `EngineArgs`."""
+    """A loaded model. `model` is a Hub name, a folder or a GGUF file. The keywords are those of `EngineArgs`."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._loaded: Engine | None = Engine(EngineArgs(model, **options))  # type: ignore[arg-type]

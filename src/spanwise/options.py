@@ -13,7 +13,7 @@ from spanwise.utils.declarations import check_options, dictionary, option
 LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits")
 
 QUANTISED_BITS = {"int8": 8, "int4": 4}
-CHECKPOINT_SCHEMES = ("gptq", "gptq_marlin", "awq", "awq_marlin", "compressed-tensors")
+CHECKPOINT_SCHEMES = ("gptq", "gptq_marlin", "awq", "awq_marlin", "compressed-tensors", "gguf")
 
 
 def _dictionary_or_function(name: str, value: Any) -> None:
@@ -36,11 +36,13 @@ class EngineArgs:
     """The keywords of `LLM`, which are also the engine's command-line flags. See docs/configuration.md."""
 
     model: str
-    """A Hub name or a folder."""
+    """A Hub name, a folder or a GGUF file."""
     _: KW_ONLY
 
     # Loading.
-    tokenizer: str | None = option(None, "another Hub name or folder to take the tokenizer from", is_path=True)
+    tokenizer: str | None = option(
+        None, "another Hub name, folder or GGUF file to take the tokenizer from", is_path=True
+    )
     revision: str | None = option(None, "the model's branch, tag or commit on the Hub")
     tokenizer_revision: str | None = option(None, "the tokenizer's branch, tag or commit on the Hub")
     download_dir: str | None = option(None, "the folder where downloads are cached", is_path=True)
@@ -51,7 +53,7 @@ class EngineArgs:
     load_format: str = option(
         "auto",
         "the weight files to read; dummy is random weights",
-        choices=("auto", "safetensors", "pt", "hf", "dummy"),
+        choices=("auto", "safetensors", "pt", "hf", "gguf", "dummy"),
     )
     skip_tokenizer_init: bool = option(False, "load no tokenizer, and take token ids and embeddings only")
     chat_template: str | None = option(None, "a Jinja template, or a file that holds one", is_path=True)

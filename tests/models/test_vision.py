@@ -23,7 +23,7 @@ from spanwise.layers.weights import Weights
 from spanwise.models.text.chatglm import ChatGlm
 from spanwise.models.vision.eva import Eva
 from spanwise.prompts.media.images import ImageOpener, as_shown
-from spanwise.prompts.tokenizers.glm import SPLIT
+from spanwise.prompts.tokenizers.splitting import GLM4
 from tests.server.test_server_pooling import mock_site
 from tests.support import serving, tiny
 from tests.support.tiny import greedy, load, random_ids, run, seeded, tokens, trace
@@ -183,7 +183,7 @@ def test_the_tokenizer_equals_tiktoken_and_chat_text_stays_text(glm):
     lines = (line.split() for line in (GLM / "tokenizer.model").read_bytes().splitlines())
     ranks = {base64.b64decode(token): int(rank) for token, rank in lines}
     reference, ours = (
-        tiktoken.Encoding("glm", pat_str=SPLIT, mergeable_ranks=ranks, special_tokens={}),
+        tiktoken.Encoding("glm", pat_str=GLM4.patterns[0], mergeable_ranks=ranks, special_tokens={}),
         glm.get_tokenizer(),
     )
     for text in (tiny.STORY, "It's 12345\r\n\n  the station  将邮件 🌊", "ininthethe  "):

@@ -86,7 +86,7 @@ def _shown(value: Any) -> str:
 
 def add_engine_flags(parser: argparse.ArgumentParser, exclude: Collection[str] = ()) -> None:
     """Adds the options of `EngineArgs`. The model may be the first positional argument, or be given as --model."""
-    parser.add_argument("named_model", nargs="?", metavar="MODEL", help="a Hub name or a folder")
+    parser.add_argument("named_model", nargs="?", metavar="MODEL", help="a Hub name, a folder or a GGUF file")
     parser.add_argument("-m", "--model", help="the same, as a flag")
     options = [option for name, option in options_of(EngineArgs).items() if name != "model" and name not in exclude]
     add_flags(parser, "engine (every keyword of LLM is a flag)", options)

@@ -17,7 +17,7 @@ from spanwise.utils import checks
 TRAINED = "original_max_position_embeddings"
 UNDERSTOOD = {
     *("type", "rope_type", "rope_theta", "partial_rotary_factor", "factor", TRAINED, "attention_factor"),
-    *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor"),
+    *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor", "divisors"),
     *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "finetuned"),
 }
 
@@ -97,6 +97,16 @@ def _llama3(plain: RotaryConfig, settings: _Settings) -> RotaryConfig:
     return replace(plain, frequencies=_slowed(plain, settings.positive("factor"), (turns - low) / (high - low)))
 
 
+def _divided(plain: RotaryConfig, settings: _Settings, name: str = "divisors") -> RotaryConfig:
+    """Divides each frequency by a number of its own. GGUF stores Llama 3's scaling so."""
+    factors = [
+        checks.number(name, x, 0, 1e30, above_low=True) for x in checks.items(name, settings.get(name), "numbers")
+    ]
+    if len(factors) != len(plain.frequencies):
+        raise checks.invalid(name, f"a list of {len(plain.frequencies)} numbers", factors)
+    return replace(plain, frequencies=plain.frequencies / np.array(factors, np.float32))
+
+
 def _yarn(plain: RotaryConfig, settings: _Settings) -> RotaryConfig:
     factor, count = settings.positive("factor", plain.positions / settings.trained), len(plain.frequencies)
 
@@ -123,14 +133,9 @@ def _yarn(plain: RotaryConfig, settings: _Settings) -> RotaryConfig:
 # The next two depend on a length. It is the engine's, never a sequence's: cached keys must stay valid as it grows.
 def _longrope(plain: RotaryConfig, settings: _Settings) -> RotaryConfig:
     name = "long_factor" if settings.asked > settings.trained else "short_factor"
-    factors = [
-        checks.number(name, x, 0, 1e30, above_low=True) for x in checks.items(name, settings.get(name), "numbers")
-    ]
-    if len(factors) != len(plain.frequencies):
-        raise checks.invalid(name, f"a list of {len(plain.frequencies)} numbers", factors)
     stretch = max(1, settings.positive("factor", plain.positions / settings.trained))
     return RotaryConfig(
-        plain.frequencies / np.array(factors, np.float32),
+        _divided(plain, settings, name).frequencies,
         plain.positions,
         settings.positive("attention_factor", math.sqrt(1 + math.log(stretch, max(2, settings.trained)))),
         min(settings.trained, plain.positions),
@@ -148,6 +153,7 @@ SCALINGS: dict[str, Callable[[RotaryConfig, _Settings], RotaryConfig]] = {
     "default": lambda plain, _: plain,
     "linear": _linear,
     "llama3": _llama3,
+    "divided": _divided,
     "yarn": _yarn,
     "longrope": _longrope,
     "dynamic": _dynamic,

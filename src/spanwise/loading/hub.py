@@ -1,7 +1,10 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub."""
 
+import contextlib
+import glob
 import json
 import os
+from collections.abc import Callable
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -17,14 +20,13 @@ class ModelFiles:
         self.name = name
         self._revision, self._download_dir, self._token = revision, download_dir, token
 
+    def renamed(self, name: str) -> "ModelFiles":
+        return ModelFiles(name, self._revision, self._download_dir, self._token)
+
     def fetch(self, patterns: list[str]) -> Path:
         """The folder that holds whichever of these files the model has."""
-        path = Path(self.name).expanduser()
-        if self.name and path.is_dir():
-            return path
-        if path.exists() or self.name.startswith((".", "/", "~")):
-            raise CheckpointError(f"The model {self.name!r} is not a folder: name the one that holds config.json.")
-
+        if (own := self._folder()) is not None:
+            return own
         patterns = [*patterns, "config.json"]  # the library warns when nothing matches
         if (cached := self._cached(patterns)) is not None:
             self._revision = cached.name
@@ -42,32 +44,90 @@ class ModelFiles:
                 tqdm_class=_download_bar(),
             )
         except (OSError, ValueError) as error:
-            raise CheckpointError(
-                f"The model {self.name!r} is not a folder, and cannot be fetched from the Hugging Face Hub. Check the "
-                f"name and the connection, and set HF_TOKEN if it is gated. ({str(error).strip().splitlines()[0]})"
-            ) from error
+            raise self._unreachable(error) from error
         self._revision = Path(folder).name  # later files come from the same commit, with no look-up
         return Path(folder)
+
+    def fetch_chosen(self, choose: Callable[[list[str]], list[str]]) -> Path:
+        """Fetches the files that `choose` picks from all the model's names, and gives the first."""
+        if (folder := self._folder()) is not None:
+            return folder / choose(self.known_names())[0]
+        with contextlib.suppress(CheckpointError):  # the cache's list may be out of date
+            names = choose(self.known_names())
+            if (cached := self._cached([glob.escape(name) for name in names])) is not None:
+                return cached / names[0]
+        names = choose(listed := self._names_on_hub())
+        if absent := [name for name in names if name not in listed]:
+            raise CheckpointError(f"{self.name} lacks the part {absent[0]!r}: choose another of its models.")
+        return self.fetch([glob.escape(name) for name in names]) / names[0]
+
+    def known_names(self, ask: bool = False) -> list[str]:
+        """The files in a folder, or those that the cache lists. With `ask`, a model that is not cached is looked up."""
+        if (folder := self._folder()) is not None:
+            return _names_under(folder)
+        if ask:
+            self.fetch([])
+        snapshot, listed = self._snapshot()
+        return listed if listed is not None else _names_under(snapshot) if snapshot else []
+
+    def _folder(self) -> Path | None:
+        """None for a name on the Hub."""
+        path = Path(self.name).expanduser()
+        if self.name and path.is_dir():
+            return path
+        if path.exists() or self.name.startswith((".", "/", "~")):
+            message = f"The model {self.name!r} is not a folder: name the one that holds config.json, or a GGUF file."
+            raise CheckpointError(message)
+        return None
+
+    def _names_on_hub(self) -> list[str]:
+        from huggingface_hub import list_repo_files
+
+        try:
+            return list_repo_files(self.name, revision=self._revision, token=self._token)
+        except Exception as error:  # the errors of its HTTP client have no base in common with its own
+            if known := self.known_names():
+                return known
+            raise self._unreachable(error) from error
+
+    def _unreachable(self, error: Exception) -> CheckpointError:
+        cause = str(error).strip().partition("\n")[0]
+        return CheckpointError(
+            f"The model {self.name!r} is not a folder, and cannot be fetched from the Hugging Face Hub. Check the "
+            f"name and the connection, and set HF_TOKEN if it is gated. ({cause})"
+        )
 
     def _cached(self, patterns: list[str]) -> Path | None:
         """The cached snapshot, if the Hub's file list beside it shows that it has every file that matches.
 
         With no revision, it is the commit that was last downloaded. A branch or tag that is named is looked up anew.
         """
+        snapshot, listed = self._snapshot(by_branch=False)
+        if snapshot is None or listed is None or not snapshot.is_dir():
+            return None
+        wanted = (name for name in listed if any(fnmatch(name, pattern) for pattern in patterns))
+        return snapshot if all((snapshot / name).exists() for name in wanted) else None
+
+    def _snapshot(self, by_branch: bool = True) -> tuple[Path | None, list[str] | None]:
+        """Where the cache keeps the revision, and the Hub's file list, which older libraries do not save."""
         from huggingface_hub import constants
 
         cache = Path(os.path.expanduser(self._download_dir or constants.HF_HUB_CACHE))
-        repository = cache / f"models--{self.name.replace('/', '--')}"
-        try:
-            commit = self._revision or (repository / "refs" / "main").read_text().strip()
+        repository, commit, listing = cache / f"models--{self.name.replace('/', '--')}", self._revision, None
+        with contextlib.suppress(OSError, ValueError):
+            if by_branch or not commit:
+                commit = (repository / "refs" / (commit or "main")).read_text().strip()
+        if not commit:
+            return None, None
+        with contextlib.suppress(OSError, ValueError):
             listing = json.loads((repository / "trees" / f"{commit}.json").read_bytes())
-        except (OSError, ValueError):
-            return None
-        if not isinstance(listing, dict) or listing.get("format_version") != 1:
-            return None
-        wanted = (name for name in listing["files"] if any(fnmatch(name, pattern) for pattern in patterns))
-        snapshot = repository / "snapshots" / commit
-        return snapshot if snapshot.is_dir() and all((snapshot / name).exists() for name in wanted) else None
+        is_understood = isinstance(listing, dict) and listing.get("format_version") == 1
+        return repository / "snapshots" / commit, list(listing["files"]) if listing and is_understood else None
+
+
+def _names_under(folder: Path) -> list[str]:
+    """Its files, and those of its own folders, as large models have one for each type."""
+    return [name for pattern in ("*", "*/*") for name in glob.glob(pattern, root_dir=folder)]
 
 
 def _download_bar() -> Any:

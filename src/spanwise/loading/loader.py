@@ -16,6 +16,9 @@ from spanwise.layers.shard import Shard
 from spanwise.layers.weight_registry import WeightRegistry
 from spanwise.layers.weights import Weights
 from spanwise.loading.checkpoint import Checkpoint, DummyCheckpoint
+from spanwise.loading.gguf.container import open_gguf
+from spanwise.loading.gguf.locating import find_gguf, names_gguf
+from spanwise.loading.gguf.model import GgufModel
 from spanwise.loading.gptq_awq import QuantisedCheckpoint, Scheme
 from spanwise.loading.hub import TOKENIZER_FILES, VOCABULARY_FILES, ModelFiles
 from spanwise.loading.packing import pack_all
@@ -27,6 +30,7 @@ from spanwise.models.model import Model
 from spanwise.models.registry import family_of
 from spanwise.options import EngineArgs
 from spanwise.prompts.chat.template import template_source
+from spanwise.prompts.tokenizers.gguf import GgufTokenizer
 from spanwise.prompts.tokenizers.glm import GlmTokenizer
 from spanwise.prompts.tokenizers.tokenizer import Tokenizer
 from spanwise.utils.files import read_json
@@ -70,28 +74,36 @@ def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
     kernels = select_kernels(allow_low_precision=not args.exact, device=args.device)
     held_before = kernels.gpu_bytes_held()
     files = ModelFiles(args.model, args.revision, args.download_dir, args.hf_token)
-    folder = files.fetch([*CONFIG_FILES, *SentenceModules.FILES])
-    config = _read_config(folder, args)
+    path = find_gguf(files, args.load_format)
+    saved = GgufModel(path) if path else files.fetch([*CONFIG_FILES, *SentenceModules.FILES])
+    gguf = saved if isinstance(saved, GgufModel) else None
+    config = _read_config(saved, args)
+    if gguf:
+        gguf.check_options(args, config)
     family = family_of(config, args.model_impl)
     try:
         shape = family.shape(config)
         scheme = Scheme(config["quantization_config"]) if config.get("quantization_config") else None
     except InvalidInputError as error:
-        raise CheckpointError(f"{args.model} cannot be run. In its config.json, {error}") from error
-    _check_quantization(args, scheme)
+        place = "the config that its metadata gives" if gguf else "its config.json"
+        raise CheckpointError(f"{args.model} cannot be run. In {place}, {error}") from error
+    if not gguf:
+        _check_quantization(args, scheme)
     context_length(args, shape)
     check_split(args, shape)
-    generation = _read_generation_config(folder, config, args)
-    modules = SentenceModules(files, folder)
+    generation = _read_generation_config(saved, config, args)
+    modules = saved.modules if isinstance(saved, GgufModel) else SentenceModules().read(files, saved)
     tokenizer = None
     if family.reads_text and not args.skip_tokenizer_init:
-        tokenizer = _load_tokenizer(files, args, config.get("model_type", ""), modules.lower_case)
+        tokenizer = _load_tokenizer(files, gguf, args, config.get("model_type", ""), modules.lower_case)
     if limit := modules.sentence_limit(tokenizer):
         shape = replace(shape, default_positions=min(limit, shape.max_positions))
 
     def weights(subfolder: str = "") -> Weights:
         if args.load_format == "dummy":
             return Weights(kernels, DummyCheckpoint(config), bits=scheme.bits[0] if scheme else args.bits)
+        if gguf:
+            return Weights(kernels, gguf.checkpoint, bits=args.bits)
         checkpoint = Checkpoint(files, args.load_format, subfolder)
         return Weights(kernels, QuantisedCheckpoint(checkpoint, scheme) if scheme else checkpoint, bits=args.bits)
 
@@ -99,11 +111,14 @@ def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
     if args.tensor_parallel_size > 1:  # the caller lists a rank's matrices, to know its adapters' shapes
         root = replace(root, shard=shard or Shard(0, args.tensor_parallel_size, lambda sums: None))
     model = family(config, root)
+    if gguf and shard is None and args.load_format != "dummy":
+        gguf.check_all_read(args)
     registry = root.registry
     own = [matrix for matrix in registry.matrices if matrix.is_shard == (shard is not None)]
     shares_memory = shard is None and not kernels.on_gpu and not args.ranks_are_actors
     others = [matrix for matrix in registry.matrices if matrix.is_shard and shares_memory] * args.tensor_parallel_size
-    pack_all(args.model, own, root.bits, kernels, others, may_quantise=scheme is None)
+    is_quantised = scheme is not None or (gguf is not None and gguf.is_quantised)
+    pack_all(args.model, own, root.bits, kernels, others, may_quantise=not is_quantised)
     while registry.after_packing:
         registry.after_packing.pop(0)()
     dtype = kernels.attention_dtype(FLOAT_TYPES[shape.kv_dtype], registry.formats)
@@ -132,14 +147,23 @@ class _EditableConfig(SimpleNamespace):
         vars(self).update(fields)
 
 
-def _read_config(folder: Path, args: EngineArgs) -> dict[str, Any]:
-    if not (config := read_json(folder / "config.json")):
-        raise CheckpointError(f"{args.model} has no config.json: name a checkpoint in Transformers' format.")
+def _read_config(saved: Path | GgufModel, args: EngineArgs) -> dict[str, Any]:
+    if not (config := read_json(saved / "config.json") if isinstance(saved, Path) else dict(saved.config)):
+        message = f"{args.model} has no config.json: name a checkpoint in Transformers' format, or a GGUF file."
+        raise CheckpointError(message)
     if callable(args.hf_overrides):
         editable = _EditableConfig(**config)
         config = vars(args.hf_overrides(editable) or editable)
     else:
         config |= args.hf_overrides or {}
+    if isinstance(saved, Path):
+        _complete_config(config, saved)
+    # Some rotary scalings depend on it.
+    return config | {"max_model_len": None if args.max_model_len == -1 else args.max_model_len}
+
+
+def _complete_config(config: dict[str, Any], folder: Path) -> None:
+    """Adds what other files hold."""
     config.setdefault("preprocessor_config", read_json(folder / "preprocessor_config.json"))
     if "compression_config" in config:
         config.setdefault("quantization_config", config["compression_config"])
@@ -147,14 +171,18 @@ def _read_config(folder: Path, args: EngineArgs) -> dict[str, Any]:
         if older := read_json(folder / name):
             named = config.get("quantization_config") or older
             config["quantization_config"] = {"quant_method": method} | named if isinstance(named, dict) else named
-    # Some rotary scalings depend on it.
-    return config | {"max_model_len": None if args.max_model_len == -1 else args.max_model_len}
 
 
-def _load_tokenizer(model_files: ModelFiles, args: EngineArgs, model_type: str, lower_case: bool) -> Tokenizer:
-    files = model_files
+def _load_tokenizer(
+    files: ModelFiles, gguf: GgufModel | None, args: EngineArgs, model_type: str, lower_case: bool
+) -> Tokenizer:
+    file = gguf.file if gguf else None
     if args.tokenizer not in (None, args.model) or args.tokenizer_revision:
         files = ModelFiles(args.tokenizer or args.model, args.tokenizer_revision, args.download_dir, args.hf_token)
+        path = find_gguf(files) if names_gguf(files.name) or (gguf and files.name == args.model) else None
+        file = open_gguf(path) if path else None
+    if file:
+        return GgufTokenizer(file.path, file.metadata, template_source(args.chat_template))
     kind = GlmTokenizer if model_type == "chatglm" else Tokenizer
     folder = files.fetch(TOKENIZER_FILES)
     if not (folder / "tokenizer.json").exists() or kind is GlmTokenizer:
@@ -162,13 +190,17 @@ def _load_tokenizer(model_files: ModelFiles, args: EngineArgs, model_type: str, 
     return kind(folder, template_source(args.chat_template), model_type, lower_case)
 
 
-def _read_generation_config(folder: Path, config: dict[str, Any], args: EngineArgs) -> GenerationConfig:
+def _read_generation_config(source: Path | GgufModel, config: dict[str, Any], args: EngineArgs) -> GenerationConfig:
     if args.generation_config not in ("auto", "vllm"):
-        folder = Path(args.generation_config)
+        source = folder = Path(args.generation_config)
         if not (folder / "generation_config.json").exists():
             message = f'generation_config must be "auto", "vllm" or a folder with generation_config.json, not {folder}.'
             raise InvalidInputError(message, "generation_config")
-    saved, overrides = read_json(folder / "generation_config.json"), args.override_generation_config or {}
+    if isinstance(source, Path):
+        saved = read_json(source / "generation_config.json")
+    else:
+        saved = source.sampling_defaults() if args.generation_config == "auto" else {}
+    overrides = args.override_generation_config or {}
     eos = ({"eos_token_id": config.get("eos_token_id")} | saved | overrides)["eos_token_id"]
     settings = ({} if args.generation_config == "vllm" else saved) | overrides
     defaults = {name: settings.get(name) for name in SAMPLING_DEFAULTS} | {"max_tokens": settings.get("max_new_tokens")}

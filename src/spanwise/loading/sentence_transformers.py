@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, Self
 
 from spanwise.core.errors import CheckpointError
 from spanwise.layers.linear import Linear
@@ -26,13 +26,17 @@ DENSE_ACTIVATIONS = {"Identity": "identity", "Tanh": "tanh", "ReLU": "relu", "GE
 class SentenceModules:
     FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
 
-    def __init__(self, files: ModelFiles, folder: Path) -> None:
+    def __init__(self, poolings: tuple[str, ...] = (), normalises: bool = False) -> None:
+        self.poolings, self.normalises = poolings, normalises
+        self.lower_case = self._present = False
+        self.score_activation: str | None = None
+        self._settings: dict[str, Any] = {}
+        self._dense: list[tuple[str, dict[str, Any]]] = []
+
+    def read(self, files: ModelFiles, folder: Path) -> Self:
         self._settings = read_json(folder / "sentence_bert_config.json")
         self.lower_case = bool(self._settings.get("do_lower_case"))
         self.score_activation = read_json(folder / "config_sentence_transformers.json").get("activation_fn")
-        self.poolings: tuple[str, ...] = ()
-        self.normalises = False
-        self._dense: list[tuple[str, dict[str, Any]]] = []
         modules = read_json_list(folder / "modules.json")
         self._present = bool(modules)
         for index, module in enumerate(modules):
@@ -52,6 +56,7 @@ class SentenceModules:
                     f"modules.json has {name} at {str(path)!r}, which is not supported there: use a checkpoint "
                     "made of a Transformer, a Pooling, any Dense layers and a Normalize, in that order."
                 )
+        return self
 
     def sentence_limit(self, tokenizer: Tokenizer | None) -> int | None:
         """Newer releases keep it in the tokenizer's settings."""

@@ -21,6 +21,13 @@ def invalid(field: str, expected: str, value: Any) -> InvalidInputError:
     return InvalidInputError(f"{field} must be {expected}, not {shown}.", field)
 
 
+def quoted(value: Any) -> str:
+    """A value from a file, as it may stand in a message: of bounded length, and with control characters escaped."""
+    if not isinstance(value, str):
+        return reprlib.repr(value)
+    return repr(value if len(value) <= 200 else value[:200] + "...")
+
+
 def integer(field: str, value: Any, low: int, high: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         raise invalid(field, f"an integer from {low}" + ("" if high == math.inf else f" to {high}"), value)

@@ -57,7 +57,7 @@ class SpeculativeConfig:
         for key in given & (drafts if self.method == "ngram" else lookups):
             raise InvalidInputError(f"{key} does not apply to the method {self.method}: leave it out.", key)
         if self.method == "draft_model" and not isinstance(self.model, str | os.PathLike):
-            raise checks.invalid("speculative_config's model", "a Hub name or a folder", self.model)
+            raise checks.invalid("speculative_config's model", "a Hub name, a folder or a GGUF file", self.model)
 
         longest, shortest = (checks.integer(key, getattr(self, key), 1, MAX_LOOKUP) for key in sorted(lookups))
         if shortest > longest:

@@ -10,12 +10,13 @@ from spanwise.core.span import Prompt, Tokens
 from spanwise.engine.scheduler import Scheduler
 from spanwise.engine.speculation.config import SpeculativeConfig
 from spanwise.engine.speculation.proposer import Proposer
+from spanwise.loading.gguf.locating import names_gguf
 from spanwise.loading.loader import LoadedModel, load_model
 from spanwise.options import EngineArgs
 from spanwise.readouts.sampling import Sampler
 from spanwise.runner.runner import ModelRunner
 
-SHARED_OPTIONS = ("download_dir", "hf_token", "load_format", "skip_tokenizer_init", "dtype", "kv_cache_dtype", "device")
+SHARED_OPTIONS = ("download_dir", "hf_token", "skip_tokenizer_init", "dtype", "kv_cache_dtype", "device")
 
 
 class DraftModelProposer(Proposer):
@@ -110,9 +111,11 @@ class DraftModelProposer(Proposer):
 
 
 def _draft_args(config: SpeculativeConfig, args: EngineArgs) -> EngineArgs:
+    may_differ = args.load_format == "gguf" or names_gguf(str(config.model))
     return EngineArgs(
         str(config.model),
         revision=config.revision,
+        load_format="auto" if may_differ and args.load_format != "dummy" else args.load_format,
         quantization=config.quantization,
         enforce_eager=config.enforce_eager or args.enforce_eager,
         **{name: getattr(args, name) for name in SHARED_OPTIONS},

@@ -90,6 +90,13 @@ def _completed(backend: Any, config: dict[str, Any], added: dict[int, Any]) -> A
     named, marked = named_tokens(config), {token.content for token in added.values() if token.special}
     specials = [*named.values(), *map(_content, config.get("additional_special_tokens") or ())]
     backend.add_special_tokens([token for token in specials if token not in marked])
+    frame_texts(backend, config)
+    return backend
+
+
+def frame_texts(backend: Any, config: dict[str, Any]) -> None:
+    """Puts the BOS and the EOS around each text, if `add_bos_token` and `add_eos_token` ask for them."""
+    named = named_tokens(config)
     ends = {end: named[end] for end in ("bos_token", "eos_token") if end in named and config.get(f"add_{end}")}
     first, second = (
         [f"{part}:{segment}" for part in ("bos_token", text, "eos_token") if part == text or part in ends]
@@ -97,7 +104,6 @@ def _completed(backend: Any, config: dict[str, Any], added: dict[int, Any]) -> A
     )
     tokens = [{"id": end, "ids": [backend.token_to_id(token)], "tokens": [token]} for end, token in ends.items()]
     backend.post_processor = processors.TemplateProcessing(first, first + second, tokens)
-    return backend
 
 
 def _spaced_as_configured(backend: Any, config: dict[str, Any]) -> Any:

@@ -5,17 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import decoders, models, pre_tokenizers, processors
+from tokenizers import decoders, models, processors
 
 from spanwise.core.errors import CheckpointError
 from spanwise.prompts.tokenizers.files import BYTE_OF
+from spanwise.prompts.tokenizers.splitting import GLM4
 from spanwise.prompts.tokenizers.tokenizer import LiteralText, Tokenizer
 from spanwise.utils import checks
 
-SPLIT = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 OPENING = ("[gMASK]", "<sop>")
 ROLES = {
     "system": "system",
@@ -40,12 +37,7 @@ class GlmTokenizer(Tokenizer):
             backend.post_processor = processors.TemplateProcessing([*OPENING, "$A"], special_tokens=opening)
         except Exception as error:
             raise CheckpointError(f"{path} is missing, cut off, or not GLM-4's tiktoken file ({error}).") from error
-        backend.pre_tokenizer = self._ordinary.pre_tokenizer = pre_tokenizers.Sequence(
-            [
-                pre_tokenizers.Split(tokenizers.Regex(SPLIT), "isolated"),
-                pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-            ]
-        )
+        backend.pre_tokenizer = self._ordinary.pre_tokenizer = GLM4.pre_tokenizer()
         backend.decoder = decoders.ByteLevel()
         return backend
 

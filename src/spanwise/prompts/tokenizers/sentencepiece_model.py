@@ -44,22 +44,25 @@ def read_sentencepiece(path: Path, config: dict[str, Any], added: dict[int, str]
         model = models.Unigram(scores, trained.unk_id, trained.byte_fallback)
     backend = tokenizers.Tokenizer(model)
     has_prefix = text.add_dummy_prefix and config.get("add_prefix_space") is not False
-    backend.normalizer = _normalizer(text, has_prefix)
+    backend.normalizer = space_normalizer(text.precompiled_charsmap, text.remove_extra_whitespaces, has_prefix)
     if whole:
         spelled = ("".join(f"\\x{{{ord(character):x}}}" for character in symbol) for symbol in whole)
         backend.pre_tokenizer = pre_tokenizers.Split(Regex("|".join(spelled)), "isolated")
-    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)] if has_prefix else steps)
+    backend.decoder = space_decoder(has_prefix)
     backend.add_special_tokens([piece.text for piece in pieces if piece.kind in (UNKNOWN, CONTROL)])
     return backend
 
 
 def _sentencepiece_bpe(pieces: list[Piece], unknown: str, byte_fallback: bool, takes_whole: bool) -> Any:
-    """Builds a BPE model from SentencePiece's pieces.
+    merges = merges_by_score({piece.text: piece.score for piece in pieces if piece.kind == NORMAL})
+    ids = {piece.text: id for id, piece in enumerate(pieces)}
+    return models.BPE(
+        ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=byte_fallback, ignore_merges=takes_whole
+    )
 
-    SentencePiece merges the neighbours that make the best-scoring piece, so every split of a piece is a merge rule.
-    """
-    scores = {piece.text: piece.score for piece in pieces if piece.kind == NORMAL}
+
+def merges_by_score(scores: dict[str, float]) -> list[tuple[str, str]]:
+    """SentencePiece merges the neighbours that make the best-scoring piece, so every split of a piece is a merge."""
     merges = [
         (text[:at], text[at:])
         for text in scores
@@ -67,16 +70,18 @@ def _sentencepiece_bpe(pieces: list[Piece], unknown: str, byte_fallback: bool, t
         if text[:at] in scores and text[at:] in scores
     ]
     merges.sort(key=lambda pair: (-scores[pair[0] + pair[1]], -len(pair[0])))
-    ids = {piece.text: id for id, piece in enumerate(pieces)}
-    return models.BPE(
-        ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=byte_fallback, ignore_merges=takes_whole
-    )
+    return merges
 
 
-def _normalizer(settings: Any, has_prefix: bool) -> Any:
-    steps: list[Any] = [normalizers.Precompiled(settings.precompiled_charsmap)] if settings.precompiled_charsmap else []
-    if settings.remove_extra_whitespaces:
+def space_normalizer(charsmap: bytes, removes_extra_spaces: bool, has_prefix: bool) -> Any:
+    steps: list[Any] = [normalizers.Precompiled(charsmap)] if charsmap else []
+    if removes_extra_spaces:
         steps.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
     if has_prefix:
         steps.append(normalizers.Prepend(SPACE))
     return normalizers.Sequence([*steps, normalizers.Replace(" ", SPACE)])
+
+
+def space_decoder(has_prefix: bool) -> Any:
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    return decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)] if has_prefix else steps)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from spanwise.core.errors import InvalidInputError, unsupported
-from spanwise.prompts.chat.template import NO_TEMPLATE, saved_templates
+from spanwise.prompts.chat.template import NO_TEMPLATE, Templates, saved_templates
 from spanwise.prompts.tokenizers.files import load_backend, named_tokens
 from spanwise.utils import checks
 from spanwise.utils.files import read_json
@@ -39,9 +39,12 @@ class Tokenizer:
     def __init__(
         self, folder: Path, chat_template: str | None = None, model_type: str = "", lower_case: bool = False
     ) -> None:
-        self.name_or_path = str(folder)
         config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
-        self._backend = self._load(folder, config, model_type, lower_case)
+        backend = self._load(folder, config, model_type, lower_case)
+        self._adopt(folder, backend, config, chat_template or saved_templates(folder, config))
+
+    def _adopt(self, path: Path, backend: Any, config: dict[str, Any], templates: Templates) -> None:
+        self.name_or_path, self._backend, self.chat_template = str(path), backend, templates
         self.model_max_length = int(config.get("model_max_length") or 1e30)
         self.special_tokens_map = named_tokens(config)
         self.bos_token, self.bos_token_id = self._special("bos_token")
@@ -49,7 +52,6 @@ class Tokenizer:
         self.unk_token, self.unk_token_id = self._special("unk_token")
         self.pad_token, self.pad_token_id = self._special("pad_token")
         self.all_special_ids = [id for id, token in self._backend.get_added_tokens_decoder().items() if token.special]
-        self.chat_template = chat_template or saved_templates(folder, config)
 
     def __len__(self) -> int:
         return int(self._backend.get_vocab_size(with_added_tokens=True))

@@ -16,6 +16,7 @@ from spanwise.config import Capacity, ModelShape
 from spanwise.core.errors import EngineStoppedError
 from spanwise.core.step import Tap
 from spanwise.kernels.buffer import Buffer
+from spanwise.loading.gguf.locating import absolute_name
 from spanwise.loading.loader import LoadedModel
 from spanwise.options import EngineArgs
 from spanwise.runner.distributed.processes import Processes
@@ -128,10 +129,9 @@ class WorkerGroup:
 
 def _for_ranks(args: EngineArgs, loaded: LoadedModel) -> EngineArgs:
     """They need none of the caller's functions or files but the checkpoint, and may have another working folder."""
-    folder = Path(args.model).expanduser()
     return replace(
         args,
-        model=str(folder.absolute()) if folder.is_dir() else args.model,
+        model=absolute_name(args.model),
         download_dir=args.download_dir and str(Path(args.download_dir).expanduser().absolute()),
         hf_overrides=loaded.config,
         skip_tokenizer_init=True,

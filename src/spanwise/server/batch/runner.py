@@ -87,8 +87,8 @@ def run_batch(
 
 
 def _spellings(model: str) -> list[str]:
-    """The paths by which an earlier run may have named the same model folder."""
-    if not os.path.isdir(model):
+    """The paths by which an earlier run may have named the same model folder or file."""
+    if not os.path.exists(model):
         return [model]
     paths = os.path.normpath(model), (relative := os.path.relpath(model)), f"./{relative}", os.path.abspath(model)
     return list(dict.fromkeys([model, *(path + ending for path in paths for ending in ("", "/"))]))

@@ -1,0 +1,87 @@
+"""A GGUF file's settings for its architecture, and which of them were never read."""
+
+from typing import Any
+
+from spanwise.core.errors import InvalidInputError
+from spanwise.loading.gguf.container import GgufFile
+from spanwise.utils import checks
+from spanwise.utils.narrow_floats import to_float32
+
+INFORMATIVE = {
+    *("vocab_size", "tensor_data_layout", "rope.scaling.finetuned", "rope.scaling.original_context_length"),
+    "expert_shared_feed_forward_length",  # shared experts would show as tensors
+}
+NEUTRAL = dict.fromkeys(
+    (
+        *("rope.scaling.factor", "rope.scaling.attn_factor", "rope.scaling.yarn_ext_factor", "expert_weights_scale"),
+        *("expert_gating_func", "expert_group_count", "expert_group_used_count"),
+    ),
+    1,
+)
+"""The value at which a setting changes nothing, if that is not zero."""
+
+
+class Settings:
+    """Names leave out the architecture, which starts each key."""
+
+    def __init__(self, file: GgufFile, architecture: str) -> None:
+        self._file, self._prefix = file, f"{architecture}."
+        self._read: set[str] = set()
+        self.read_tensors: set[str] = set()
+        self._widest = max((size for tensor in file.tensors.values() for size in tensor.shape), default=1)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self._read.add(name)
+        return self._file.metadata.get(self._prefix + name, default)
+
+    def size(self, name: str, default: int | None = None, most: float | None = None) -> int:
+        """A count or a width that all layers share. By default, it may be no larger than a side of some tensor."""
+        if isinstance(value := self.get(name, default), list) and len(set(value)) == 1:
+            value = value[0]
+        return checks.integer(self._prefix + name, value, 1, most or self._widest)
+
+    def number(self, name: str, default: float | None = None) -> float:
+        return checks.number(self._prefix + name, self.get(name, default), 0, 1e30)
+
+    def choice(self, name: str, default: Any, options: Any) -> Any:
+        return checks.choice(self._prefix + name, self.get(name, default), options)
+
+    def per_layer(self, name: str, default: Any = None) -> list[Any]:
+        layers = self.layers
+        if len(values := value if isinstance(value := self.get(name, default), list) else [value] * layers) != layers:
+            raise checks.invalid(self._prefix + name, f"one value, or a list of {layers}", value)
+        return values
+
+    @property
+    def layers(self) -> int:
+        return self.size("block_count", most=len(self._file.tensors))
+
+    def has(self, *tensors: str) -> bool:
+        """Whether the file has any of these tensors."""
+        return any(name in self._file.tensors for name in tensors)
+
+    def rows(self, tensor: str) -> int:
+        """A matrix of one row may be stored as a vector."""
+        if (stored := self._file.tensors.get(tensor)) is None:
+            raise InvalidInputError(f"the tensor {tensor} is missing: use a file that has the model's weights.")
+        return (1, *stored.shape)[-2]
+
+    def vector(self, tensor: str) -> list[float]:
+        """A tensor that stands for a setting."""
+        stored = self._file.tensors.get(tensor)
+        if stored is None or len(stored.shape) != 1 or stored.shape[0] > 4096 or isinstance(stored.type, tuple):
+            raise InvalidInputError(f"the tensor {tensor} must be a short vector of floats: convert the model again.")
+        self.read_tensors.add(tensor)
+        values: list[float] = to_float32(stored.lazy(stored.shape).read()).tolist()
+        return values
+
+    def unread(self) -> list[str]:
+        """The keys that may change results, and that nothing has read."""
+        return [
+            key
+            for key, value in self._file.metadata.items()
+            if key.startswith((self._prefix, "prism."))
+            and (name := key.removeprefix(self._prefix)) not in self._read | INFORMATIVE
+            and value
+            and value != NEUTRAL.get(name)
+        ]
