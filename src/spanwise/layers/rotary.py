@@ -109,9 +109,10 @@ def _divided(plain: RotaryConfig, settings: _Settings, name: str = "divisors") -
 
 def _yarn(plain: RotaryConfig, settings: _Settings) -> RotaryConfig:
     factor, count = settings.positive("factor", plain.positions / settings.trained), len(plain.frequencies)
+    base = checks.number("rope_theta", settings.get("rope_theta", 10000), 1, 1e30, above_low=True)
 
     def wave_with(turns: float) -> float:
-        return count * math.log(settings.trained / (2 * math.pi * turns), settings.positive("rope_theta", 10000))
+        return count * math.log(settings.trained / (2 * math.pi * turns), base)
 
     def sharpening(strength: float) -> float:
         return 1 + strength * math.log(max(1, factor)) / 10

@@ -31,7 +31,9 @@ class ModelFiles:
         if (cached := self._cached(patterns)) is not None:
             self._revision = cached.name
             return cached
+        return self._download(patterns)
 
+    def _download(self, patterns: list[str]) -> Path:
         from huggingface_hub import snapshot_download  # slow to import, and a cached model does not need it
 
         try:
@@ -59,7 +61,7 @@ class ModelFiles:
         names = choose(listed := self._names_on_hub())
         if absent := [name for name in names if name not in listed]:
             raise CheckpointError(f"{self.name} lacks the part {absent[0]!r}: choose another of its models.")
-        return self.fetch([glob.escape(name) for name in names]) / names[0]
+        return self._download([glob.escape(name) for name in names]) / names[0]
 
     def known_names(self, ask: bool = False) -> list[str]:
         """The files in a folder, or those that the cache lists. With `ask`, a model that is not cached is looked up."""
@@ -81,10 +83,10 @@ class ModelFiles:
         return None
 
     def _names_on_hub(self) -> list[str]:
-        from huggingface_hub import list_repo_files
+        from huggingface_hub import HfApi
 
         try:
-            return list_repo_files(self.name, revision=self._revision, token=self._token)
+            return HfApi().list_repo_files(self.name, revision=self._revision, token=self._token)
         except Exception as error:  # the errors of its HTTP client have no base in common with its own
             if known := self.known_names():
                 return known

@@ -130,7 +130,6 @@ def _qwen3(settings: Settings, heads: Heads) -> tuple[Config, Layout]:
 def _qwen3_moe(settings: Settings, heads: Heads) -> tuple[Config, Layout]:
     own = {
         "moe_intermediate_size": settings.size("expert_feed_forward_length"),
-        "mlp_only_layers": [at for at in range(settings.layers) if settings.has(f"blk.{at}.ffn_down.weight")],
         "norm_topk_prob": bool(settings.get("expert_weights_norm", True)),
     }
     return _decoder(settings, heads, "Qwen3Moe", "qwen3_moe") | _experts(settings) | own, layouts.DECODER
