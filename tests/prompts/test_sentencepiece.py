@@ -7,7 +7,10 @@ import random
 import pytest
 import sentencepiece
 import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 
+from spanwise.prompts.tokenizers.merges import merges_by_score
 from spanwise.prompts.tokenizers.tokenizer import Tokenizer
 from tests.support.tiny import STORY, TEMPLATE, greedy, load
 
@@ -82,3 +85,10 @@ def test_a_cut_off_model_is_named(tmp_path, kept):
     (tmp_path / "tokenizer.model").write_bytes(data[: int(len(data) * kept)])
     with pytest.raises(ValueError, match=r"tokenizer\.model is cut off"):
         Tokenizer(tmp_path)
+
+
+@given(st.dictionaries(st.text("a\0🌊", max_size=4), st.integers(-3, 0)))
+def test_every_split_of_a_piece_is_a_merge(scores):
+    splits = [(piece[:at], piece[at:]) for piece in scores for at in range(1, len(piece))]
+    merges = [pair for pair in splits if set(pair) <= scores.keys()]
+    assert merges_by_score(scores) == sorted(merges, key=lambda pair: (-scores["".join(pair)], -len(pair[0])))

@@ -63,12 +63,10 @@ class ModelFiles:
             raise CheckpointError(f"{self.name} lacks the part {absent[0]!r}: choose another of its models.")
         return self._download([glob.escape(name) for name in names]) / names[0]
 
-    def known_names(self, ask: bool = False) -> list[str]:
-        """The files in a folder, or those that the cache lists. With `ask`, a model that is not cached is looked up."""
+    def known_names(self) -> list[str]:
+        """The files in a folder, or those that the cache lists. Any fetch from the Hub leaves such a list."""
         if (folder := self._folder()) is not None:
             return _names_under(folder)
-        if ask:
-            self.fetch([])
         snapshot, listed = self._snapshot()
         return listed if listed is not None else _names_under(snapshot) if snapshot else []
 

@@ -17,7 +17,7 @@ from spanwise.layers.weight_registry import WeightRegistry
 from spanwise.layers.weights import Weights
 from spanwise.loading.checkpoint import Checkpoint, DummyCheckpoint
 from spanwise.loading.gguf.container import open_gguf
-from spanwise.loading.gguf.locating import find_gguf, names_gguf
+from spanwise.loading.gguf.locating import find_gguf, holds_only_gguf, names_gguf
 from spanwise.loading.gguf.model import GgufModel
 from spanwise.loading.gptq_awq import QuantisedCheckpoint, Scheme
 from spanwise.loading.hub import TOKENIZER_FILES, VOCABULARY_FILES, ModelFiles
@@ -74,8 +74,7 @@ def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
     kernels = select_kernels(allow_low_precision=not args.exact, device=args.device)
     held_before = kernels.gpu_bytes_held()
     files = ModelFiles(args.model, args.revision, args.download_dir, args.hf_token)
-    path = find_gguf(files, args.load_format)
-    saved = GgufModel(path) if path else files.fetch([*CONFIG_FILES, *SentenceModules.FILES])
+    saved = _find(files, args.load_format)
     gguf = saved if isinstance(saved, GgufModel) else None
     config = _read_config(saved, args)
     if gguf:
@@ -130,6 +129,18 @@ def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
     )
 
 
+def _find(files: ModelFiles, load_format: str) -> Path | GgufModel:
+    """The folder that holds the config of a checkpoint in Transformers' format, or else a GGUF model."""
+    if load_format != "gguf" and not names_gguf(files.name):
+        folder = files.fetch([*CONFIG_FILES, *SentenceModules.FILES])
+        if load_format != "auto" or not holds_only_gguf(files):
+            return folder
+    if load_format not in ("auto", "gguf", "dummy"):
+        message = f"load_format is {load_format!r}, and {files.name} names a GGUF file: leave it out."
+        raise InvalidInputError(message, "load_format")
+    return GgufModel(find_gguf(files))
+
+
 def _check_quantization(args: EngineArgs, scheme: Scheme | None) -> None:
     if scheme is not None:
         scheme.check_asked(args.quantization)
@@ -179,8 +190,8 @@ def _load_tokenizer(
     file = gguf.file if gguf else None
     if args.tokenizer not in (None, args.model) or args.tokenizer_revision:
         files = ModelFiles(args.tokenizer or args.model, args.tokenizer_revision, args.download_dir, args.hf_token)
-        path = find_gguf(files) if names_gguf(files.name) or (gguf and files.name == args.model) else None
-        file = open_gguf(path) if path else None
+        in_gguf = names_gguf(files.name) or (gguf is not None and files.name == args.model)
+        file = open_gguf(find_gguf(files)) if in_gguf else None
     if file:
         return GgufTokenizer(file.path, file.metadata, template_source(args.chat_template))
     kind = GlmTokenizer if model_type == "chatglm" else Tokenizer

@@ -46,11 +46,12 @@ def test_a_file_by_any_name_and_its_folder(file, tmp_path, runs):
     runs(tmp_path)
 
 
-def test_other_weights_come_first_unless_gguf_is_asked_for(file, folder, tmp_path):
+def test_other_weights_come_first_unless_gguf_is_asked_for(file, folder, tmp_path, runs):
     both = shutil.copytree(folder, tmp_path / "both")
-    shutil.copy(file, both)
-    assert find(both) is None
-    assert find_gguf(ModelFiles(str(both), None, None, None), "gguf") == both / file.name
+    (both / "empty.gguf").touch()
+    runs(both)
+    with pytest.raises(CheckpointError, match=r"empty\.gguf is cut off"):
+        start(both, load_format="gguf")
     with pytest.raises(CheckpointError, match="no model in a GGUF file"):
         start(folder, load_format="gguf")
     with pytest.raises(ValueError, match="load_format is 'safetensors'"):

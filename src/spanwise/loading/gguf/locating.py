@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from spanwise.core.errors import CheckpointError, InvalidInputError
+from spanwise.core.errors import CheckpointError
 from spanwise.loading.gguf.container import PART, is_gguf, part_names
 from spanwise.loading.hub import ModelFiles
 from spanwise.utils.checks import quoted
@@ -17,20 +17,18 @@ COMPANION = re.compile(r"(^|[-._/])mmproj|(^|/)imatrix[^/]*$|\.imatrix\.gguf$", 
 MAX_CHOICES = 40
 
 
-def find_gguf(files: ModelFiles, load_format: str = "auto") -> Path | None:
-    """The model's GGUF file or its first part, downloaded if need be. None if the model is in another format."""
-    path, (place, tag) = Path(files.name).expanduser(), split_tag(files.name)
-    is_file = tag is None and is_gguf(path)
-    if not is_file and tag is None and load_format != "gguf":
-        if load_format != "auto":
-            return None
-        names = [name.lower() for name in files.known_names(ask=True)]
-        if any(name.endswith(OTHER_WEIGHTS) for name in names) or not any(name.endswith(SUFFIX) for name in names):
-            return None
-    if load_format not in ("auto", "gguf", "dummy"):
-        message = f"load_format is {load_format!r}, and {files.name} names a GGUF file: leave it out."
-        raise InvalidInputError(message, "load_format")
-    return path if is_file else files.renamed(place).fetch_chosen(functools.partial(_choose, place, tag))
+def find_gguf(files: ModelFiles) -> Path:
+    """The model's GGUF file or its first part, downloaded if need be."""
+    place, tag = split_tag(files.name)
+    if tag is None and is_gguf(path := Path(place).expanduser()):
+        return path
+    return files.renamed(place).fetch_chosen(functools.partial(_choose, place, tag))
+
+
+def holds_only_gguf(files: ModelFiles) -> bool:
+    """Whether a folder or a repository has GGUF files, and no other weights."""
+    names = [name.lower() for name in files.known_names()]
+    return any(name.endswith(SUFFIX) for name in names) and not any(name.endswith(OTHER_WEIGHTS) for name in names)
 
 
 def names_gguf(name: str) -> bool:

@@ -11,6 +11,7 @@ from spanwise.core.errors import CheckpointError, InvalidInputError
 from spanwise.prompts.chat.template import Templates
 from spanwise.prompts.tokenizers.files import frame_texts
 from spanwise.prompts.tokenizers.gguf_vocabulary import ADDED, PREFIX, Vocabulary
+from spanwise.prompts.tokenizers.merges import merges_by_score
 from spanwise.prompts.tokenizers.sentencepiece_model import (
     CONTROL,
     NEVER,
@@ -18,7 +19,6 @@ from spanwise.prompts.tokenizers.sentencepiece_model import (
     SPACE,
     UNKNOWN,
     USER_DEFINED,
-    merges_by_score,
     space_decoder,
     space_normalizer,
 )

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 
+from spanwise.prompts.tokenizers.merges import merges_by_score
+
 SPACE = "▁"
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = range(1, 6)
 UNIGRAM, BPE = 1, 2
@@ -59,18 +61,6 @@ def _sentencepiece_bpe(pieces: list[Piece], unknown: str, byte_fallback: bool, t
     return models.BPE(
         ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=byte_fallback, ignore_merges=takes_whole
     )
-
-
-def merges_by_score(scores: dict[str, float]) -> list[tuple[str, str]]:
-    """SentencePiece merges the neighbours that make the best-scoring piece, so every split of a piece is a merge."""
-    merges = [
-        (text[:at], text[at:])
-        for text in scores
-        for at in range(1, len(text))
-        if text[:at] in scores and text[at:] in scores
-    ]
-    merges.sort(key=lambda pair: (-scores[pair[0] + pair[1]], -len(pair[0])))
-    return merges
 
 
 def space_normalizer(charsmap: bytes, removes_extra_spaces: bool, has_prefix: bool) -> Any:
