@@ -17,7 +17,7 @@ from spanwise.utils import checks
 TRAINED = "original_max_position_embeddings"
 UNDERSTOOD = {
     *("type", "rope_type", "rope_theta", "partial_rotary_factor", "factor", TRAINED, "attention_factor"),
-    *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor"),
+    *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor", "divisors"),
     *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "finetuned"),
 }
 
@@ -97,11 +97,22 @@ def _llama3(plain: RotaryConfig, settings: _Settings) -> RotaryConfig:
     return replace(plain, frequencies=_slowed(plain, settings.positive("factor"), (turns - low) / (high - low)))
 
 
+def _divided(plain: RotaryConfig, settings: _Settings, name: str = "divisors") -> RotaryConfig:
+    """Divides each frequency by a number of its own. GGUF stores Llama 3's scaling so."""
+    factors = [
+        checks.number(name, x, 0, 1e30, above_low=True) for x in checks.items(name, settings.get(name), "numbers")
+    ]
+    if len(factors) != len(plain.frequencies):
+        raise checks.invalid(name, f"a list of {len(plain.frequencies)} numbers", factors)
+    return replace(plain, frequencies=plain.frequencies / np.array(factors, np.float32))
+
+
 def _yarn(plain: RotaryConfig, settings: _Settings) -> RotaryConfig:
     factor, count = settings.positive("factor", plain.positions / settings.trained), len(plain.frequencies)
+    base = checks.number("rope_theta", settings.get("rope_theta", 10000), 1, 1e30, above_low=True)
 
     def wave_with(turns: float) -> float:
-        return count * math.log(settings.trained / (2 * math.pi * turns), settings.positive("rope_theta", 10000))
+        return count * math.log(settings.trained / (2 * math.pi * turns), base)
 
     def sharpening(strength: float) -> float:
         return 1 + strength * math.log(max(1, factor)) / 10
@@ -123,14 +134,9 @@ def _yarn(plain: RotaryConfig, settings: _Settings) -> RotaryConfig:
 # The next two depend on a length. It is the engine's, never a sequence's: cached keys must stay valid as it grows.
 def _longrope(plain: RotaryConfig, settings: _Settings) -> RotaryConfig:
     name = "long_factor" if settings.asked > settings.trained else "short_factor"
-    factors = [
-        checks.number(name, x, 0, 1e30, above_low=True) for x in checks.items(name, settings.get(name), "numbers")
-    ]
-    if len(factors) != len(plain.frequencies):
-        raise checks.invalid(name, f"a list of {len(plain.frequencies)} numbers", factors)
     stretch = max(1, settings.positive("factor", plain.positions / settings.trained))
     return RotaryConfig(
-        plain.frequencies / np.array(factors, np.float32),
+        _divided(plain, settings, name).frequencies,
         plain.positions,
         settings.positive("attention_factor", math.sqrt(1 + math.log(stretch, max(2, settings.trained)))),
         min(settings.trained, plain.positions),
@@ -148,6 +154,7 @@ SCALINGS: dict[str, Callable[[RotaryConfig, _Settings], RotaryConfig]] = {
     "default": lambda plain, _: plain,
     "linear": _linear,
     "llama3": _llama3,
+    "divided": _divided,
     "yarn": _yarn,
     "longrope": _longrope,
     "dynamic": _dynamic,
