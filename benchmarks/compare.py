@@ -1,22 +1,26 @@
-"""Times Spanwise and its peers one after another, and makes the table and the chart in docs/performance.md.
+"""Times Spanwise and its peers in turns, and makes the tables and the chart in docs/performance.md.
 
 Each peer lives in an environment of its own. Name its Python to include it.
 """
 
 import argparse
-import json
+import contextlib
+import functools
 import os
-import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
 
 from tokenizers import Tokenizer
+from turns import Contender, medians_in_turns
 
 from spanwise.bench.workloads import DESCRIPTIONS
 
-COLUMNS = ["start", *DESCRIPTIONS, "perplexity"]
-PEER_FORMATS = {"default": "F16", "int8": "Q8_0", "int4": "Q4_0"}
+COLUMNS = ["start", *DESCRIPTIONS, "memory", "perplexity"]
+GGUF_TYPES = {"default": ("BF16", "F16"), "int8": ("Q8_0",), "int4": ("Q4_0", "Q4_K_M"), "gguf": ("Q4_K_M",)}
+"""For each precision, llama.cpp's files. At "gguf", Spanwise runs the same file."""
+CANNOT_SCORE = ("llama.cpp",)  # its server has no prompt logprobs
 PASSAGES, PASSAGE_TOKENS = ("execmodel", "types", "compound", "specialnames"), 1000
 
 Row = dict[str, float]
@@ -24,19 +28,58 @@ Row = dict[str, float]
 
 def passages(model: str) -> list[list[int]]:
     """From the Python language reference, which every Python ships."""
-    tokenizer = Tokenizer.from_pretrained(model)
+    saved = Path(model, "tokenizer.json")
+    tokenizer = Tokenizer.from_file(str(saved)) if saved.exists() else Tokenizer.from_pretrained(model)
     return [tokenizer.encode(" ".join(topics[name].split())).ids[:PASSAGE_TOKENS] for name in PASSAGES]
 
 
-def measure(python: str, job: dict[str, object], **variables: str) -> Row:
-    command = [python, str(Path(__file__).with_name("engines.py"))]
-    finished = subprocess.run(
-        command, input=json.dumps(job), env=os.environ | variables, capture_output=True, text=True
-    )
-    lines = [line for line in finished.stdout.splitlines() if line.startswith('{"start"')]
-    if not lines:
-        sys.exit(f"{job['engine']} failed:\n{finished.stderr[-3000:]}")
-    return json.loads(lines[-1])
+def measure(contenders: list[Contender], columns: list[str], rounds: int, texts: list[list[int]]) -> list[Row]:
+    rows: list[Row] = [{} for _ in contenders]
+
+    def start(contender: Contender, _: int) -> Row:
+        with contender.running() as (figures, _):
+            return figures
+
+    def add(own: list[Row], turns: list[Callable[[int], Row]], count: int = rounds) -> None:
+        for row, figures in zip(own, medians_in_turns(turns, count), strict=True):
+            row |= figures
+
+    if "start" in columns:
+        add(rows, [functools.partial(start, contender) for contender in contenders])
+    with contextlib.ExitStack() as stack:
+        asks = [stack.enter_context(contender.running())[1] for contender in contenders]
+        for name in (name for name in DESCRIPTIONS if name in columns):
+            able = [at for at, own in enumerate(contenders) if name != "score" or own.job["engine"] not in CANNOT_SCORE]
+            turns = [lambda number, ask=asks[at], name=name: ask(workload=name, round=number) for at in able]
+            add([rows[at] for at in able], turns)
+        if "perplexity" in columns:
+            add(rows, [lambda _, ask=ask: ask(passages=texts) for ask in asks], 1)
+    return rows
+
+
+def contenders_at(precision: str, args: argparse.Namespace) -> list[Contender]:
+    """Spanwise, and then its peers."""
+
+    def job(engine: str, model: object = args.model, **options: object) -> dict[str, object]:
+        return {"engine": engine, "model": str(model), "options": options}
+
+    python, folder = args.llama_cpp or (None, ".")
+    files = {kind: Path(folder, f"{kind}.gguf") for kind in GGUF_TYPES[precision]}
+    if precision == "gguf":
+        ours = job("spanwise", files["Q4_K_M"])
+    else:
+        ours = job("spanwise") if precision == "default" else job("spanwise", quantization=precision)
+    found = [Contender(f"Spanwise, {precision}", sys.executable, ours)]
+    if args.baseline and precision != "gguf":
+        found.append(Contender("Spanwise, baseline", args.baseline, ours))
+    for kind, path in files.items():
+        if python and path.exists():
+            found.append(Contender(f"llama.cpp {kind}", python, job("llama.cpp", path)))
+    if args.vllm and precision == "default":
+        found.append(Contender("vLLM", args.vllm, job("vllm", dtype=args.peer_dtype), vllm_variables(args.vllm)))
+    if args.transformers and precision == "default":
+        found.append(Contender("Transformers", args.transformers, job("transformers", dtype=args.peer_dtype)))
+    return found
 
 
 def vllm_variables(python: str) -> dict[str, str]:
@@ -54,7 +97,8 @@ def vllm_variables(python: str) -> dict[str, str]:
 
 
 def show(name: str, row: Row, unit: str = "") -> Row:
-    print(f"| {name} |", " | ".join(f"{row[key]:.2f}{unit}" if key in row else "" for key in COLUMNS), "|", flush=True)
+    cells = (f"{row[key]:.{0 if key == 'memory' else 2}f}{unit}" if key in row else "" for key in COLUMNS)
+    print(f"| {name} |", " | ".join(cells), "|", flush=True)
     return row
 
 
@@ -64,9 +108,8 @@ def draw(leads: dict[str, Row], path: str) -> None:
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.family": "sans-serif"})
     figure, axes = pyplot.subplots(figsize=(8, 3.2), layout="constrained")
     for at, (precision, row) in enumerate(leads.items()):
-        places = [list(DESCRIPTIONS).index(name) + (at - (len(leads) - 1) / 2) * 0.27 for name in row]
-        peer = "the best of three peers" if precision == "default" else f"llama.cpp {PEER_FORMATS[precision]}"
-        bars = axes.bar(places, list(row.values()), 0.25, label=f"{precision}, over {peer}")
+        places = [list(DESCRIPTIONS).index(name) + (at - (len(leads) - 1) / 2) * 0.85 / len(leads) for name in row]
+        bars = axes.bar(places, list(row.values()), 0.8 / len(leads), label=precision)
         axes.bar_label(bars, fmt="%.1f×", fontsize=9)
     axes.axhline(1, color="grey", linewidth=1, linestyle="--")
     axes.set(xticks=range(len(DESCRIPTIONS)), xticklabels=list(DESCRIPTIONS), ylabel="Times as fast")
@@ -79,31 +122,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", default=",".join(COLUMNS[1:]))
-    parser.add_argument("--precisions", default=",".join(PEER_FORMATS))
+    parser.add_argument("--only", default=",".join(COLUMNS))
+    parser.add_argument("--precisions", default="default,int8,int4", help=f"among {list(GGUF_TYPES)}")
+    parser.add_argument("--baseline", metavar="PYTHON", help="another version of Spanwise, as a peer")
     parser.add_argument("--vllm", metavar="PYTHON")
     parser.add_argument("--transformers", metavar="PYTHON")
     parser.add_argument(
-        "--llama-cpp", nargs=2, metavar=("PYTHON", "FOLDER"), help="with F16.gguf, Q8_0.gguf and Q4_0.gguf"
+        "--llama-cpp", nargs=2, metavar=("PYTHON", "FOLDER"), help="with files such as BF16.gguf and Q4_K_M.gguf"
     )
     parser.add_argument("--peer-dtype", default="float32", help="try bfloat16 too, on a CPU that has it")
     parser.add_argument("--chart", metavar="SVG", help="needs matplotlib")
     args = parser.parse_args()
-    job = {"model": args.model, "rounds": args.rounds, "only": args.only.split(","), "passages": passages(args.model)}
-    wide, leads = job | {"options": {"dtype": args.peer_dtype}}, {}
+    texts, leads = passages(args.model), {}
 
     print("| Seconds |", " | ".join(COLUMNS), "|\n" + "|---" * (1 + len(COLUMNS)) + "|")
     for precision in args.precisions.split(","):
-        options, peers = {} if precision == "default" else {"quantization": precision}, []
-        ours = show(f"Spanwise, {precision}", measure(sys.executable, job | {"engine": "spanwise", "options": options}))
-        if args.llama_cpp:
-            (python, folder), kind = args.llama_cpp, PEER_FORMATS[precision]
-            own = {"engine": "llama.cpp", "model": str(Path(folder, f"{kind}.gguf")), "options": {}}
-            peers.append(show(f"llama.cpp {kind}", measure(python, job | own)))
-        if args.vllm and not options:
-            peers.append(show("vLLM", measure(args.vllm, wide | {"engine": "vllm"}, **vllm_variables(args.vllm))))
-        if args.transformers and not options:
-            peers.append(show("Transformers", measure(args.transformers, wide | {"engine": "transformers"})))
+        contenders = contenders_at(precision, args)
+        rows = measure(contenders, args.only.split(","), args.rounds, texts)
+        ours, *peers = (show(contender.name, row) for contender, row in zip(contenders, rows, strict=True))
         best = {name: min(times) for name in DESCRIPTIONS if (times := [row[name] for row in peers if name in row])}
         if best:
             leads[precision] = show("**Lead**", {name: seconds / ours[name] for name, seconds in best.items()}, "×")

@@ -1,6 +1,6 @@
-"""Times one engine on the standard workloads, as the JSON on its input asks, and prints its seconds as a line of JSON.
+"""Times one engine on the standard workloads. Each line of JSON on its input gets one of figures in reply.
 
-compare.py runs this under each engine's own Python, so it needs only the standard library and that engine.
+turns.py runs this under each engine's own Python, so it needs only the standard library and that engine.
 """
 
 import functools
@@ -8,21 +8,17 @@ import importlib
 import json
 import math
 import os
+import resource
+import runpy
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-sys.path.append(str(Path(__file__).parent.parent / "src"))  # a peer's environment has no Spanwise
-from spanwise.bench.workloads import (
-    DESCRIPTIONS,
-    LONGEST_CONTEXT,
-    SAFE_VOCABULARY,
-    Workload,
-    median_seconds,
-    run_offline,
-)
+# By its path, since a peer's environment has no Spanwise.
+WORKLOADS = runpy.run_path(str(Path(__file__).parent.parent / "src/spanwise/bench/workloads.py"))
+Workload, LONGEST_CONTEXT = WORKLOADS["Workload"], WORKLOADS["LONGEST_CONTEXT"]
 
 Runner = Callable[[Workload], None]
 Scorer = Callable[[list[int]], list[float]]
@@ -45,7 +41,7 @@ def vllm_like(package: str, model: str, **options: Any) -> tuple[Runner, Scorer]
         entries = llm.generate([{"prompt_token_ids": ids}], params, use_tqdm=False)[0].prompt_logprobs
         return [entry[token].logprob for entry, token in zip(entries[1:], ids[1:], strict=True)]
 
-    return functools.partial(run_offline, llm, module.SamplingParams), score
+    return functools.partial(WORKLOADS["run_offline"], llm, module.SamplingParams), score
 
 
 def transformers(model: str, dtype: str = "float32") -> tuple[Runner, Scorer]:
@@ -154,15 +150,28 @@ ENGINES: dict[str, Callable[..., tuple[Runner, Scorer]]] = {
     "llama.cpp": lambda path: (peer := LlamaCpp(path), peer.score),
 }
 
-if __name__ == "__main__":
-    job, began = json.load(sys.stdin), time.perf_counter()
+
+def main() -> None:
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # engines print too
+    job, began = json.loads(input()), time.perf_counter()
     runner, scorer = ENGINES[job["engine"]](job["model"], **job["options"])
     runner(Workload([[5, 6, 7]], [1]))
-    row = {"start": time.perf_counter() - began}
-    for name in DESCRIPTIONS:
-        if name in job["only"] and (job["engine"], name) != ("llama.cpp", "score"):  # its server has no prompt logprobs
-            row[name] = median_seconds(runner, name, SAFE_VOCABULARY, job["rounds"])
-    if "perplexity" in job["only"]:
-        scores = [score for ids in job["passages"] for score in scorer(ids)]
-        row["perplexity"] = math.exp(-sum(scores) / len(scores))
-    print(json.dumps(row), flush=True)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    print(json.dumps({"start": time.perf_counter() - began, "memory": peak / 1e6}), file=replies)
+    for request in map(json.loads, sys.stdin):
+        if "passages" in request:
+            scores = [score for ids in request["passages"] for score in scorer(ids)]
+            figures = {"perplexity": math.exp(-sum(scores) / len(scores))}
+        else:
+            name, number, vocab_size = request["workload"], request["round"], WORKLOADS["SAFE_VOCABULARY"]
+            if number == 0:
+                runner(WORKLOADS["warm_up"](name, vocab_size))
+            workload, began = WORKLOADS["make_workload"](name, vocab_size, number), time.perf_counter()
+            runner(workload)
+            figures = {name: time.perf_counter() - began}
+        print(json.dumps(figures), file=replies)
+
+
+if __name__ == "__main__":
+    main()

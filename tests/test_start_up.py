@@ -1,7 +1,5 @@
 """Text on a CPU needs neither PyTorch nor, once the model is cached, the network."""
 
-import json
-import shutil
 import subprocess
 import sys
 
@@ -11,6 +9,7 @@ import pytest
 from spanwise.loading.hub import ModelFiles
 from tests.support import serving
 from tests.support.adapters import save_adapter
+from tests.support.hub import REPOSITORY, serving_files
 
 USES = """
 import sys
@@ -46,30 +45,34 @@ def test_a_server_never_loads_pytorch(folder):
     assert "libtorch" not in libraries
 
 
-def test_a_cached_model_is_found_without_the_network_only_if_it_is_whole(folder, tmp_path, monkeypatch):
-    repository, commit, asked = tmp_path / "models--owner--tiny", "c" * 40, []
-    snapshot = shutil.copytree(folder, repository / "snapshots" / commit)
-    listing = {"format_version": 1, "files": {path.name: {} for path in snapshot.iterdir()}}
-    for name, text in (("refs/main", commit), (f"trees/{commit}.json", json.dumps(listing))):
-        (repository / name).parent.mkdir()
-        (repository / name).write_text(text)
-    monkeypatch.setattr(
-        huggingface_hub, "snapshot_download", lambda *_, revision, **__: asked.append(revision) or snapshot
-    )
+@pytest.fixture
+def hub(folder, tmp_path, monkeypatch):
+    with serving_files({path.name: path.read_bytes() for path in folder.iterdir()}, tmp_path, monkeypatch) as server:
+        yield server
 
-    def fetch(pattern, revision=None):
-        assert ModelFiles("owner/tiny", revision, str(tmp_path), None).fetch([pattern]) == snapshot
 
-    fetch("tokenizer*"), fetch("modules.json"), fetch("*.safetensors", commit)
-    assert asked == []
-    fetch("tokenizer*", "main")
+def test_a_cached_model_is_found_without_the_network_only_if_it_is_whole(hub):
+    def asks(pattern, revision=None):
+        hub.requests.clear()
+        assert ModelFiles(REPOSITORY, revision, None, None).fetch([pattern]) == snapshot
+        return bool(hub.requests)
+
+    snapshot = ModelFiles(REPOSITORY, None, None, None).fetch(["*"])
+    assert not any([asks("tokenizer*"), asks("modules.json"), asks("*.safetensors", snapshot.name)])
+    assert asks("tokenizer*", "main")
     (snapshot / "tokenizer_config.json").unlink()
-    fetch("tokenizer*")
-    assert asked == ["main", None]
+    assert asks("tokenizer*")
+    assert (snapshot / "tokenizer_config.json").exists()
+
+
+def test_a_mirror_whose_index_is_ahead_of_its_files(hub):
+    hub.indexed_commit = "a" * 40
+    snapshot = ModelFiles(REPOSITORY, None, None, None).fetch(["tokenizer*"])
+    assert {path.name for path in snapshot.iterdir()} == {"config.json", "tokenizer.json", "tokenizer_config.json"}
 
 
 def test_the_hubs_own_cache_is_understood(monkeypatch):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     downloaded = ModelFiles(name, "main", None, None).fetch(["tokenizer_config.json"])
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", None)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", None)
     assert ModelFiles(name, None, None, None).fetch(["tokenizer_config.json"]) == downloaded

@@ -9,41 +9,14 @@ import torch
 from torch.testing import assert_close
 
 from spanwise.core.readout import Draw
-from spanwise.kernels import memory
-from spanwise.kernels.cpu import backend
 from spanwise.kernels.cpu.backend import CpuKernels
-from spanwise.kernels.cpu.library import FASTEST_FIRST, runnable_libraries
 from spanwise.kernels.dtypes import BFLOAT16, FLOAT16
 from spanwise.kernels.formats.integer_layout import GROUP
 from spanwise.kernels.interface import ACTIVATIONS, AttentionSpec
-from spanwise.kernels.torch_arrays import to_array
 from tests.support import kernels as cases
-from tests.support.emulation import VARIANTS, RemoteLibrary, emulated_library
-from tests.support.kernels import ORACLE, OnTensors, attend, lazy, quantised
+from tests.support.kernels import ORACLE, OnTensors, attend, every_set, lazy, quantised
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
-
-
-@pytest.fixture(scope="module")
-def libraries():
-    found = {}
-    yield (
-        lambda name: found.get(name) or found.setdefault(name, runnable_libraries().get(name) or emulated_library(name))
-    )
-    for library in found.values():
-        if isinstance(library, RemoteLibrary):
-            library.process.communicate()
-
-
-@pytest.fixture(params=[name for name in FASTEST_FIRST if name not in VARIANTS])
-def kernels(request, libraries, monkeypatch):
-    monkeypatch.setattr(memory, "SLAB_BYTES", 0)  # an emulator is sent whole buffers
-    monkeypatch.setattr(backend, "PARTIAL_FLOATS", 1 << 12)
-    torch.manual_seed(0)
-    return OnTensors(CpuKernels(libraries(request.param), threads=2, allow_low_precision=False))
-
-
-every_set = pytest.mark.parametrize("kernels", FASTEST_FIRST, indirect=True)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -90,7 +63,7 @@ def test_only_the_bfloat16_dot_product_rounds_activations_and_for_every_row_coun
 def test_packed_weights_keep_their_precision_and_values(kernels, dtype):
     table, ids = torch.randn(128, 48).to(dtype), [127, 0, 33, 33]
     matrix = kernels.pack(lazy(table))
-    assert matrix.bytes == table.nbytes
+    assert matrix.bytes < table.nbytes if dtype == torch.bfloat16 else matrix.bytes == table.nbytes
     assert torch.equal(kernels.lookup(matrix, ids), table[ids].float())
     assert torch.equal(kernels.lookup(kernels.pack(lazy(table[:, :21])), ids), table[ids, :21].float())
 
@@ -189,17 +162,6 @@ def test_causal_conv(kernels, size, has_bias):
 def test_elementwise_kernels_and_logit_edits(kernels, check):
     check(kernels)
     check(ORACLE)
-
-
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("bits", [8, 4])
-def test_quantise(kernels, dtype, bits):
-    weights = torch.randn(9, 75).to(dtype)
-    weights[1], weights[2, 40], weights[3, 70] = 0, math.nan, math.inf
-    (values, scales), expected = (own.kernels.quantise(to_array(weights), bits) for own in (kernels, ORACLE))
-    assert np.argwhere(~np.isfinite(scales)).tolist() == [[2, 1], [3, 2]]
-    assert np.array_equal(scales[np.isfinite(scales)], expected[1][np.isfinite(scales)])
-    assert np.array_equal(values[np.isfinite(scales)], expected[0][np.isfinite(scales)])
 
 
 def test_a_call_with_an_unknown_field_or_the_wrong_type_is_refused(kernels):

@@ -6,13 +6,16 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from spanwise.kernels.formats.integers import RoundedFormat
 
+from spanwise.kernels.formats import rounding
+from spanwise.kernels.formats.integer_layout import IntegerLayout
+from spanwise.kernels.formats.rounding import InputHints
+from spanwise.kernels.formats.selection import format_for
 from spanwise.kernels.selection import select_kernels
 from spanwise.utils import machine
 from tests.models.test_vision import GLM, asking
 from tests.support import families, tiny
-from tests.support.kernels import ORACLE, lazy
+from tests.support.kernels import OnTensors, lazy
 from tests.support.tiny import greedy, load, prompt_scores, random_ids, reference_scores, run, seeded, trace
 
 IDS = random_ids(40)
@@ -89,12 +92,12 @@ def save_quantised(folder, scheme):
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_a_quantised_checkpoint_keeps_its_values(tmp_path, scheme):
     expected = reference_scores(save_quantised(tmp_path, scheme), IDS)
-    exact, rounding = (
+    exact, rough = (
         prompt_scores(run(load(tmp_path, skip_tokenizer_init=True, dtype=dtype), IDS, greedy(1, prompt_logprobs=0)))
         for dtype in ("float32", "auto")
     )
     assert exact == pytest.approx(expected, abs=5e-4)
-    assert (torch.tensor(rounding[1:]) - torch.tensor(expected[1:])).abs().mean() < 0.1
+    assert (torch.tensor(rough[1:]) - torch.tensor(expected[1:])).abs().mean() < 0.1
 
 
 def test_an_older_gptq_checkpoint_names_its_scheme_in_another_file(tmp_path):
@@ -152,23 +155,17 @@ def test_other_schemes_are_refused_by_name(folder, config, named):
         load(folder, hf_overrides={"quantization_config": config})
 
 
-def rounded(bits, *parts):
-    return ORACLE.pack(RoundedFormat(bits).encode(lazy(*parts), select_kernels(True))).floats(slice(None))
+def rounded(bits, weights):
+    on, parts = OnTensors(select_kernels(False)), lazy(weights)
+    matrix = on.pack(format_for(parts, bits, on.kernels, InputHints()).encode(parts, on.kernels))
+    return on.lookup(matrix, list(range(len(weights))))
 
 
-@pytest.mark.parametrize(("bits", "error"), [(8, 0.006), (4, 0.085)])
-def test_rounding_is_close_and_takes_any_width(bits, error):
-    weights = torch.randn(40, 300, generator=torch.Generator().manual_seed(0))
-    weights[3] = 0
-    restored = rounded(bits, weights[:9], weights[9:])
-    assert (restored - weights).norm() / weights.norm() < error
-    weights[5, 5] = torch.nan
-    with pytest.raises(ValueError, match="NaN"):
-        rounded(bits, weights)
-
-
-@pytest.mark.parametrize("bits", [8, 4])
-def test_a_quantised_tower_and_decoder_equal_a_checkpoint_of_their_rounded_weights(tmp_path, bits):
+@pytest.mark.parametrize(("kernels", "bits"), [("", 8), ("portable", 8), ("portable", 4)])
+def test_a_quantised_tower_and_decoder_equal_a_checkpoint_of_their_rounded_weights(
+    tmp_path, monkeypatch, kernels, bits
+):
+    monkeypatch.setenv("SPANWISE_KERNELS", kernels)
     for path in shutil.copytree(GLM, tmp_path, dirs_exist_ok=True).glob("*.safetensors"):
         tensors = load_file(path)
         for name, tensor in tensors.items():
@@ -178,6 +175,18 @@ def test_a_quantised_tower_and_decoder_equal_a_checkpoint_of_their_rounded_weigh
     params = greedy(1, prompt_logprobs=0)
     found, expected = (run(llm, asking(), params) for llm in (load(GLM, quantization=f"int{bits}"), load(tmp_path)))
     assert prompt_scores(found) == pytest.approx(prompt_scores(expected), abs=5e-4)
+
+
+@pytest.mark.native
+def test_the_rotations_of_int4_cancel(monkeypatch):
+    """With 8 bits in place of 4, little but a wrong scale or rotation could move the scores."""
+    monkeypatch.setattr(rounding, "IntegerLayout", lambda _: IntegerLayout("int8"))
+    params = greedy(1, prompt_logprobs=0)
+    exact, plain, rotated = (
+        torch.tensor(list(filter(None, prompt_scores(run(load(GLM, quantization=kind), asking(), params)))))
+        for kind in (None, "int8", "int4")
+    )
+    assert 0 < (rotated - exact).abs().mean() < 2 * (plain - exact).abs().mean()
 
 
 @pytest.mark.native

@@ -19,17 +19,21 @@ class Handler(BaseHTTPRequestHandler):
         self.server.requests.append(path)
         ids = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
         commit, status, etag = hashlib.sha1(repr(ids).encode()).hexdigest(), 200, "listing"
-        if path.startswith(f"/api/models/{REPOSITORY}/tree/"):
+        if re.fullmatch(f"/api/models/{REPOSITORY}/tree/(main|{commit})", path):
             entries = [{"type": "file", "path": name, "size": len(files[name]), "oid": ids[name]} for name in files]
             body = json.dumps(entries).encode()
         elif re.fullmatch(f"/api/models/{REPOSITORY}(/revision/.+)?", path):
             siblings = [{"rfilename": name} for name in files]
-            body = json.dumps({"id": REPOSITORY, "sha": commit, "siblings": siblings}).encode()
+            body = json.dumps(
+                {"id": REPOSITORY, "sha": self.server.indexed_commit or commit, "siblings": siblings}
+            ).encode()
         elif (match := re.fullmatch(rf"/{REPOSITORY}/resolve/\w+/(.+)", path)) and match[1] in files:
             body, etag = files[match[1]], ids[match[1]]
         else:
             body, status = b"", 404
         self.send_response(status)
+        if status == 404 and path.startswith(f"/{REPOSITORY}/"):
+            self.send_header("X-Error-Code", "EntryNotFound")
         for name, value in {"Content-Length": len(body), "ETag": f'"{etag}"', "X-Repo-Commit": commit}.items():
             self.send_header(name, str(value))
         self.end_headers()
@@ -47,6 +51,7 @@ def serving_files(files, cache, monkeypatch):
     """Gives the server. Its `files` may be changed, and its `requests` lists the paths that were asked for."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.requests, url = files, [], f"http://127.0.0.1:{server.server_port}"
+        server.indexed_commit = None
         monkeypatch.setattr(constants, "ENDPOINT", url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))

@@ -3,11 +3,13 @@
 import math
 
 import numpy as np
+import pytest
 import torch
 
 from spanwise.cache.specs import PAGE, page_shape
 from spanwise.core.readout import LogitEdit
 from spanwise.kernels.buffer import Buffer
+from spanwise.kernels.cpu.library import FASTEST_FIRST
 from spanwise.kernels.formats.lazy_tensor import LazyTensor, QuantisedWeight
 from spanwise.kernels.interface import HeadNorms, LowRank, PagedKV, RecurrentState
 from spanwise.kernels.reference.backend import ReferenceKernels
@@ -64,6 +66,7 @@ class OnTensors:
 
 
 ORACLE = OnTensors(ReferenceKernels(1))
+every_set = pytest.mark.parametrize("kernels", FASTEST_FIRST, indirect=True)
 
 
 def attend(on, spec, dtype, sequences, steps, rotary_dim=0, norms=None, causal=True):

@@ -51,10 +51,15 @@ def make_workload(name: str, vocab_size: int, round_number: int) -> Workload:
     return Workload([context + draw(8) for context in contexts for _ in range(4)], [1] * 16, scored=True)
 
 
-def median_seconds(run: Callable[[Workload], object], name: str, vocab_size: int, rounds: int) -> float:
-    """The median time of a workload over `rounds` runs, after a short warm-up."""
+def warm_up(name: str, vocab_size: int) -> Workload:
+    """A short workload of the same kind."""
     sample = make_workload(name, vocab_size, -1)
-    run(Workload([prompt[-40:] for prompt in sample.prompts[:4]], [4] * len(sample.prompts[:4]), sample.scored))
+    return Workload([prompt[-40:] for prompt in sample.prompts[:4]], [4] * len(sample.prompts[:4]), sample.scored)
+
+
+def median_seconds(run: Callable[[Workload], object], name: str, vocab_size: int, rounds: int) -> float:
+    """The median time of a workload over `rounds` runs, after a warm-up."""
+    run(warm_up(name, vocab_size))
     times = []
     for round_number in range(rounds):
         workload = make_workload(name, vocab_size, round_number)

@@ -56,7 +56,7 @@ class Attention:
             spec = replace(spec, num_heads=counts[0] // shard.size, num_kv_heads=max(1, counts[1] // shard.size))
         outputs = dict(zip(inputs, sizes if len(inputs) == 3 else [sum(sizes)], strict=True))
         self._kernels, self._spec, self._norms = weights.kernels, spec, norms
-        self._qkv = Projection(weights, width, outputs, bias, rows=rows)
+        self._qkv = Projection(weights, width, outputs, bias, rows=rows, value_rows=spec.num_kv_heads * spec.head_dim)
         output_bias = bias if output_bias is None else output_bias
         self._out = RowParallelLinear(weights, output, sizes[0], width, output_bias, own_queries)
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.formats.format import Format
-from spanwise.kernels.formats.lazy_tensor import Index, LazyTensor
+from spanwise.kernels.formats.lazy_tensor import Index
+from spanwise.kernels.formats.rounding import InputHints
 from spanwise.kernels.formats.selection import format_for
 from spanwise.kernels.interface import ACTIVATIONS, LoRASlots
 from spanwise.layers.weights import Weights
@@ -28,7 +29,7 @@ class Linear:
 
     `outputs` gives each matrix's name and width. With `gated`, they are a gate and an up projection, and the result
     is `activation(gate) * up`. For a rank's shard, `rows` picks each one's outputs, or `columns` the inputs.
-    `after` is the matmul whose outputs are its inputs, if there is one: rounding takes account of it.
+    Rounding takes account of `after`, the matmul whose outputs are its inputs, and of attention's `value_rows`.
     """
 
     takes_lora = False
@@ -44,6 +45,7 @@ class Linear:
         rows: list[Index] | None = None,
         columns: slice | None = None,
         after: "Linear | None" = None,
+        value_rows: int = 0,
     ) -> None:
         parts = [weights.get(f"{name}.weight", width, in_features) for name, width in outputs.items()]
         biases = [weights.get(f"{name}.bias", width) for name, width in outputs.items() if bias]
@@ -55,7 +57,7 @@ class Linear:
         self.kernels, self._lora = weights.kernels, weights.lora
         self.part_shapes, self.is_shard = [part.shape for part in parts], rows is not None or columns is not None
         self._parts, self._biases, self._activation, self._gated = parts, biases, activation, gated
-        self._feeders: list[LazyTensor] = after._parts if after else []
+        self._hints: InputHints = InputHints(after._parts if after else (), value_rows)
         self.count = sum(map(math.prod, self.part_shapes))
         self.use = weights.use
         self.format = self.format_at(weights.bits)
@@ -68,7 +70,7 @@ class Linear:
         bias = np.concatenate([to_float32(part.read()) for part in self._biases]) if self._biases else None
         weights = self.format.encode(self._parts, self.kernels)
         self.matrix = self.kernels.pack(weights, bias, self._activation, self._gated)
-        self._parts = self._biases = self._feeders = []  # lets go of the checkpoint
+        self._parts, self._biases, self._hints = [], [], InputHints()  # lets go of the checkpoint
 
     @property
     def is_packed(self) -> bool:
@@ -76,7 +78,7 @@ class Linear:
 
     def format_at(self, bits: int | None) -> Format:
         """The format that it would take if the model were quantised to `bits`. Ask before it is packed."""
-        return format_for(self._parts, self._bits(bits), self.kernels, self._feeders)
+        return format_for(self._parts, self._bits(bits), self.kernels, self._hints)
 
     def lora_slots(self, count: int, updates: Sequence[Any]) -> LoRASlots:
         rows, in_features = sum(shape[0] for shape in self.part_shapes), self.part_shapes[0][1]

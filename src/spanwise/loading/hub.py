@@ -34,17 +34,17 @@ class ModelFiles:
         return self._download(patterns)
 
     def _download(self, patterns: list[str]) -> Path:
-        from huggingface_hub import snapshot_download  # slow to import, and a cached model does not need it
+        # Slow to import, and a cached model does not need it.
+        from huggingface_hub import hf_hub_download, snapshot_download
+        from huggingface_hub.errors import EntryNotFoundError
 
+        options: dict[str, Any] = {"cache_dir": self._download_dir, "token": self._token, "tqdm_class": _download_bar()}
         try:
-            folder = snapshot_download(
-                self.name,
-                revision=self._revision,
-                cache_dir=self._download_dir,
-                token=self._token,
-                allow_patterns=patterns,
-                tqdm_class=_download_bar(),
-            )
+            # The config names the commit, since a mirror's index can be ahead of its files. GGUF models have none.
+            revision = self._revision
+            with contextlib.suppress(EntryNotFoundError):
+                revision = Path(hf_hub_download(self.name, "config.json", revision=revision, **options)).parent.name
+            folder = snapshot_download(self.name, revision=revision, allow_patterns=patterns, **options)
         except (OSError, ValueError) as error:
             raise self._unreachable(error) from error
         self._revision = Path(folder).name  # later files come from the same commit, with no look-up

@@ -7,6 +7,7 @@ from spanwise.kernels.interface import Kernels
 from spanwise.layers.linear import Linear
 from spanwise.options import QUANTISED_BITS
 from spanwise.utils import machine
+from spanwise.utils.logs import logger
 
 SPARE_SHARE = 0.05  # for a matrix being read, activations and the smallest cache
 
@@ -22,18 +23,22 @@ def pack_all(
 
     if needed(bits) > room:
         ways = [
-            f'quantization="{kind}" needs {_gib(size)}'
+            f'quantization="{kind}" needs {_in_units(size)}'
             for kind, own in QUANTISED_BITS.items()
             if may_quantise and (size := needed(own)) <= room
         ]
         remedy = "; ".join(ways) or "use a smaller model, more memory, or tensor_parallel_size over more devices"
-        message = (
-            f"{name} needs {_gib(needed(bits))} for its weights, and {_gib(room)} of memory is available: {remedy}."
-        )
+        message = f"{name} needs {_in_units(needed(bits))} for its weights, and {_in_units(room)} of memory is available: {remedy}."
         raise InvalidInputError(message, "model")
+    if widenings := [widening for matrix in matrices for widening in matrix.format.widenings]:
+        types, saved, kept = zip(*widenings, strict=True)
+        message = "The %s kernels widen the %s weights of %s, with their values unchanged: they take %s in place of %s."
+        logger.warning(
+            message, kernels.name, ", ".join(sorted(set(types))), name, _in_units(sum(kept)), _in_units(sum(saved))
+        )
     for matrix in sorted(matrices, key=lambda own: -own.format.size):  # the largest, while there is most room
         matrix.pack()
 
 
-def _gib(size: int) -> str:
-    return f"{size / 2**30:.3g} GiB"
+def _in_units(size: int) -> str:
+    return f"{size / 2**30:.3g} GiB" if size >= 2**29 else f"{size / 2**20:.3g} MiB"

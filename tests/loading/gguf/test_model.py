@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import subprocess
 import sys
 
@@ -11,9 +12,9 @@ import pytest
 
 from spanwise import SamplingParams
 from spanwise.core.errors import CheckpointError
-from tests.support import serving
+from tests.support import serving, tiny
 from tests.support.families import IDS, scores, start
-from tests.support.gguf_files import TYPE, vocabulary_of
+from tests.support.gguf_files import TYPE, settings_of, tensors_of, vocabulary_of, write
 from tests.support.tiny import EOS, STORY, greedy, load, reference_greedy, reference_scores, run, script, tokens
 
 MESSAGES = [{"role": "user", "content": "Hello"}]
@@ -46,6 +47,24 @@ def test_chat_templates_by_name_and_their_overrides(variant, folder):
     assert chat_prompt(load(path, chat_template="{{ 'd' }}")) == "d"
     assert chat_prompt(load(path, tokenizer=str(folder))) == "<s>[user] Hello</s>[assistant] "
     assert chat_prompt(load(folder, tokenizer=str(path))) == "a"
+
+
+@pytest.mark.native
+@pytest.mark.parametrize(
+    ("kernels", "kind", "said"),
+    [
+        ("", "Q4_K", None),
+        ("", "Q2_K", "widen the Q2_K weights .* they take 0.301 MiB in place of 0.154 MiB"),
+        ("portable", "Q4_K", "portable kernels widen the Q4_K weights .* they take 1.88 MiB in place of 0.264 MiB"),
+    ],
+)
+def test_a_line_says_what_widened_weights_cost(tmp_path, monkeypatch, caplog, kernels, kind, said):
+    model = tiny.save_model(tmp_path, hidden_size=256, vocab_size=1920, tie_word_embeddings=True)
+    table = np.zeros((1920, gguf.GGML_QUANT_SIZES[TYPE[kind]][1]), np.uint8), TYPE[kind]
+    tensors = tensors_of(model, "llama") | {"token_embd.weight": table}
+    monkeypatch.setenv("SPANWISE_KERNELS", kernels)
+    load(write(tmp_path / "model.gguf", settings_of(model, "llama"), tensors), skip_tokenizer_init=True)
+    assert re.search(said, caplog.text) if said else "widen" not in caplog.text.replace(str(tmp_path), "")
 
 
 def test_sampling_defaults_and_their_overrides(variant, caplog):

@@ -99,7 +99,7 @@ def hub(file, tmp_path, monkeypatch):
 
 
 def downloads(hub):
-    return {path.split("/", 5)[5] for path in hub.requests if "/resolve/" in path}
+    return {path.split("/", 5)[5] for path in hub.requests if "/resolve/" in path} & set(hub.files)
 
 
 def test_only_the_chosen_model_is_downloaded_and_only_once(hub, parts, runs):

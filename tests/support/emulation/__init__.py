@@ -1,6 +1,7 @@
 """Builds the kernel sets that this CPU cannot run, and runs them under qemu or on stand-in instructions."""
 
 import ctypes
+import fcntl
 import hashlib
 import os
 import platform
@@ -93,7 +94,13 @@ def _tool(name):
     return name
 
 
-def _build(name, compiler, sources, flags, link):
+def _build(*arguments):
+    with open(__file__) as lock:  # two workers may need the same set
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return _build_alone(*arguments)
+
+
+def _build_alone(name, compiler, sources, flags, link):
     inputs = sorted([*(ROOT / "csrc").rglob("*.*"), *HERE.glob("*.*")])
     stamp = hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()[:16]
     if not (folder := ROOT / "build" / "emulation" / stamp).exists():

@@ -107,7 +107,7 @@ class Panels:
         self._call("Quantise", [part.read() for part in parts], matrix=matrix, dtype=dtype, faults=faults)
         if faults.any():
             ends = np.cumsum([part.shape[0] for part in parts])
-            raise unroundable(parts[np.searchsorted(ends, self._rows[faults.argmax()], "right")])
+            raise unroundable(parts[np.searchsorted(ends, self._rows[np.flatnonzero(faults)[0]], "right")])
         return fields
 
     def _integers(self, weights: QuantisedWeight) -> Fields:

@@ -28,7 +28,7 @@ class BlockType(NamedTuple):
         import gguf  # slow to import, and the other types do without it
 
         (kind := getattr(gguf.quants, self.name)).init_grid()
-        return np.searchsorted(self.layout.table[:8], kind.grid[0, 0]).astype(np.uint8)
+        return np.asarray(np.searchsorted(self.layout.table[:8], kind.grid[0, 0]), np.uint8)
 
 
 def _signed(*magnitudes: int) -> tuple[int, ...]:

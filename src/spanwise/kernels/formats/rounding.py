@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,15 @@ from spanwise.utils.narrow_floats import to_float32
 
 SAMPLED_ROWS = 128
 FLOOR = 1e-4  # of the mean, so that a dead channel has a finite scale
+
+
+class InputHints(NamedTuple):
+    """What a layer knows about which of a matrix's inputs matter, with no calibration text."""
+
+    feeders: Sequence[LazyTensor] = ()
+    """For a down projection: the gate and up projections whose outputs are its inputs."""
+    value_rows: int = 0
+    """For attention's projections: how many of the last rows give values."""
 
 
 class RoundedFormat(Format):
@@ -38,22 +47,23 @@ class RotatedFormat(RoundedFormat):
     """The same, after each input is scaled and each group goes through a Hadamard rotation.
 
     The rotation spreads a group's outliers, so its weights fill their few levels. The scales move precision to the
-    inputs that are likely to be large. Both are judged from the weights alone, with no calibration text.
-    `feeders` are the gate and up projections whose outputs are its inputs, if it is a down projection.
+    inputs that are likely to be large: training leaves small weights on those.
     """
 
-    def __init__(self, parts: list[LazyTensor], bits: int, feeders: Sequence[LazyTensor]) -> None:
+    def __init__(self, parts: list[LazyTensor], bits: int, hints: InputHints) -> None:
         super().__init__(parts, bits)
-        self._feeders = feeders
+        self._hints = hints
 
     def _input_scales(self, parts: list[LazyTensor], kernels: Kernels[Any]) -> Array:
-        feeders, self._feeders = self._feeders, ()  # lets go of the checkpoint
+        (feeders, value_rows), self._hints = self._hints, InputHints()  # lets go of the checkpoint
+        if value_rows:  # an attention sink has huge inputs, and its values must stay near zero
+            parts = [parts[-1].rows(slice(-value_rows, None))]
         with np.errstate(all="ignore"):  # a weight that is not finite is refused when it is rounded
             columns = _relative(sum(_relative(_column_squares(part.read())) for part in parts))
             if feeders:  # a neuron with large weights gives large activations
                 rows = math.prod(kernels.sum_squares(part.read()).astype(np.float64) for part in feeders)
                 scales = (columns / _relative(rows)) ** 0.25
-            else:  # training leaves small weights where the inputs are large
+            else:
                 scales = columns**0.5
         return np.where(np.isfinite(scales), scales, 1).astype(FLOAT32)
 

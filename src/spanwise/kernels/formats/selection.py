@@ -1,26 +1,20 @@
 """Chooses each matrix's format."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from spanwise.kernels.formats.format import FloatFormat, Format, NativeFormat
 from spanwise.kernels.formats.lazy_tensor import LazyTensor
 from spanwise.kernels.formats.prequantised import PrequantisedFormat
-from spanwise.kernels.formats.rounding import PortableRoundedFormat, RotatedFormat, RoundedFormat
+from spanwise.kernels.formats.rounding import InputHints, PortableRoundedFormat, RotatedFormat, RoundedFormat
 from spanwise.kernels.interface import Kernels
 
 
-def format_for(
-    parts: list[LazyTensor], bits: int | None, kernels: Kernels[Any], feeders: Sequence[LazyTensor] = ()
-) -> Format:
-    """The format that keeps these parts as they were saved, or that rounds floats to at least `bits`.
-
-    `feeders` are as in `RotatedFormat`.
-    """
+def format_for(parts: list[LazyTensor], bits: int | None, kernels: Kernels[Any], hints: InputHints) -> Format:
+    """The format that keeps these parts as they were saved, or that rounds floats to at least `bits`."""
     if all(part.integers for part in parts):
         return PrequantisedFormat(parts)
     if not kernels.has_native_formats:
         return PortableRoundedFormat(parts, 4 if bits < 6 else 8) if bits else FloatFormat(parts)
     if not bits or any(part.blocks for part in parts):
         return NativeFormat(parts)
-    return RotatedFormat(parts, bits, feeders) if bits < 6 else RoundedFormat(parts, bits)
+    return RotatedFormat(parts, bits, hints) if bits < 6 else RoundedFormat(parts, bits)
