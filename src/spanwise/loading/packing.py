@@ -28,8 +28,8 @@ def pack_all(
             if may_quantise and (size := needed(own)) <= room
         ]
         remedy = "; ".join(ways) or "use a smaller model, more memory, or tensor_parallel_size over more devices"
-        message = f"{name} needs {_in_units(needed(bits))} for its weights, and {_in_units(room)} of memory is available: {remedy}."
-        raise InvalidInputError(message, "model")
+        sizes = f"{_in_units(needed(bits))} for its weights, and {_in_units(room)} of memory is available"
+        raise InvalidInputError(f"{name} needs {sizes}: {remedy}.", "model")
     if widenings := [widening for matrix in matrices for widening in matrix.format.widenings]:
         types, saved, kept = zip(*widenings, strict=True)
         message = "The %s kernels widen the %s weights of %s, with their values unchanged: they take %s in place of %s."

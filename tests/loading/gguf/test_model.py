@@ -54,12 +54,12 @@ def test_chat_templates_by_name_and_their_overrides(variant, folder):
     ("kernels", "kind", "said"),
     [
         ("", "Q4_K", None),
-        ("", "Q2_K", "widen the Q2_K weights .* they take 0.301 MiB in place of 0.154 MiB"),
+        ("", "Q2_K", "widen the Q2_K weights .* they take 0.3 MiB in place of 0.154 MiB"),
         ("portable", "Q4_K", "portable kernels widen the Q4_K weights .* they take 1.88 MiB in place of 0.264 MiB"),
     ],
 )
 def test_a_line_says_what_widened_weights_cost(tmp_path, monkeypatch, caplog, kernels, kind, said):
-    model = tiny.save_model(tmp_path, hidden_size=256, vocab_size=1920, tie_word_embeddings=True)
+    model = tiny.save_model(tmp_path, hidden_size=256, num_attention_heads=4, vocab_size=1920, tie_word_embeddings=True)
     table = np.zeros((1920, gguf.GGML_QUANT_SIZES[TYPE[kind]][1]), np.uint8), TYPE[kind]
     tensors = tensors_of(model, "llama") | {"token_embd.weight": table}
     monkeypatch.setenv("SPANWISE_KERNELS", kernels)
