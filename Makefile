@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/isa/*.h)
+NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.h)
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt $(PIP_FLAGS)
 
 .PHONY: install demo test test-slow test-gpu lint bench

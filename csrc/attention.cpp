@@ -5,6 +5,9 @@
 // the queries beside it.
 #include "activations.h"
 #include "attention_tile.h"
+#ifdef SPANWISE_AMX
+#include "amx/attention.h"
+#endif
 
 namespace {
 
@@ -16,7 +19,7 @@ constexpr int PAGE_VECTORS = PAGE / LANES;
 constexpr float MAX_BFLOAT = 0x1.FEp127f;
 constexpr int SEGMENT_PAGES = SEGMENT / PAGE;
 
-struct Query {
+struct alignas(LINE) Query {
   float rotated[MAX_HEAD_DIM];
   float mixed[MAX_HEAD_DIM];  // values weighted by exp(score - peak)
   float peak, total;
@@ -113,7 +116,8 @@ class PagedAttention : PagedHeads<typename Method::Stored> {
   void run(Team& team) const {
     const int64_t rows = call_.rows;
     const int64_t parts = parts_for(team.threads);
-    team.for_each(in_.num_kv_heads * rows * parts, [&](int64_t task) {
+    auto setup = [](int64_t) { return Method::prepare_thread(), 0; };
+    team.for_each(in_.num_kv_heads * rows * parts, setup, [&](int, int64_t task) {
       const int64_t first = task / parts % rows;
       if (!starts_block(first)) return;
       int64_t end = first + 1;
@@ -180,7 +184,8 @@ class PagedAttention : PagedHeads<typename Method::Stored> {
     for (int64_t at = 0; at < count; at++) {
       Query& query = queries[at];
       rotate(row_of(at), head_at(at), call_.scale, query.rotated);
-      for (int64_t d = 0; STEP > 1 && d < dim_; d += LANES) store(operands(query.rotated) + d, load_some(query.rotated + d, dim_ - d));
+      for (int64_t d = 0; STEP > 1 && d < ceil_div(dim_, STEP) * STEP; d += LANES)
+        store(operands(query.rotated) + d, load_some(query.rotated + d, dim_ - d));
       begin(query);
       query.context_len = call_.context_lens[row_of(at)];
       query.first = call_.window ? std::max<int64_t>(0, query.context_len - call_.window) : 0;
@@ -192,12 +197,7 @@ class PagedAttention : PagedHeads<typename Method::Stored> {
       for (int64_t page = 0; page < known; page++) pages[page] = page_of(first / group_, start + page * PAGE, kv_head);
       // The first tile fetches pages as fast as it reads them. In a sequence's first segment it has a lead to gain.
       const int64_t lead = start ? 3 * SEGMENT_PAGES / 4 : SEGMENT_PAGES / 4;
-      for (int64_t tile = 0, tiles = ceil_div(count, TILE_ROWS); tile < tiles; tile++) {
-        const int64_t at = count * tile / tiles;
-        with_constant<TILE_ROWS>(count * (tile + 1) / tiles - at, [&](auto rows) {
-          add_segment<rows>(queries + at, pages, start, {pages + lead, tile ? 0 : known - lead, 2 * PAGE * padded_});
-        });
-      }
+      add_segment(Method{}, queries, count, pages, start, {pages + lead, known - lead, 2 * PAGE * padded_});
     }
     for (int64_t at = 0; at < count; at++) {
       const int64_t output = row_of(at) * in_.num_heads + head_at(at);
@@ -212,6 +212,32 @@ class PagedAttention : PagedHeads<typename Method::Stored> {
 
   // Operands take the place of the floats that they are made from.
   static Operand* operands(float* floats) { return reinterpret_cast<Operand*>(floats); }
+
+#ifdef SPANWISE_AMX
+  void add_segment(OnAmx, Query* queries, int64_t count, const Stored* const* pages, int64_t start, Fetcher<Stored> next) const {
+    auto slots_of = [&](const Query& query) { return std::min<int64_t>(SEGMENT, query.context_len - start); };
+    const amx::Segment<SEGMENT> segment(dim_);
+    segment.load(pages, slots_of(queries[count - 1]), next, !start);
+    for (; count > 0; queries += amx::ROWS, count -= amx::ROWS) {
+      const int64_t rows = std::min<int64_t>(amx::ROWS, count), slots = ceil_div(slots_of(queries[rows - 1]), STEP) * STEP;
+      // The padding keeps the rows out of each other's sets in the cache.
+      alignas(LINE) float scores[amx::ROWS][SEGMENT + LANES], sums[amx::ROWS][MAX_HEAD_DIM + LANES], kept[amx::ROWS], added[amx::ROWS];
+      segment.match_keys(operands(queries->rotated), sizeof(Query), slots, scores);
+      for (int r = 0; r < rows; r++) softmax(queries[r], scores[r], start, slots, kept[r], added[r]);
+      segment.mix_values(scores, slots, sums);
+      for (int r = 0; r < rows; r++)
+        for (int64_t d = 0; d < padded_; d += LANES)
+          store(queries[r].mixed + d, load(queries[r].mixed + d) * kept[r] + load(sums[r] + d) * added[r]);
+    }
+  }
+#endif
+
+  void add_segment(InRegisters, Query* queries, int64_t count, const Stored* const* pages, int64_t start, Fetcher<Stored> next) const {
+    for (int64_t tile = 0, tiles = ceil_div(count, TILE_ROWS); tile < tiles; tile++, next = {pages, 0, 0}) {
+      const int64_t at = count * tile / tiles;
+      with_constant<TILE_ROWS>(count * (tile + 1) / tiles - at, [&](auto rows) { add_segment<rows>(queries + at, pages, start, next); });
+    }
+  }
 
   template <int ROWS>
   void add_segment(Query* queries, const Stored* const* pages, int64_t start, Fetcher<Stored> next) const {
@@ -296,7 +322,9 @@ void run(const WriteKv& call, Team& team) {
 }
 
 void run(const Attend& call, Team& team) {
-#ifdef SPANWISE_BF16_DOT
+#if defined(SPANWISE_AMX)
+  if (call.allow_low_precision && call.inputs.dtype == BFLOAT16) return PagedAttention<OnAmx>(call).run(team);
+#elif defined(SPANWISE_BF16_DOT)
   if (call.allow_low_precision && call.inputs.dtype == BFLOAT16) return PagedAttention<Paired>(call).run(team);
 #endif
   with_dtype(call.inputs.dtype, [&](auto stored) { PagedAttention<Widened<decltype(stored)>>(call).run(team); });

@@ -2,12 +2,19 @@
 #pragma once
 
 #include "vector.h"
+#ifdef SPANWISE_AMX
+#include "amx/tiles.h"
+#endif
 
 namespace {
 
 // A method says how queries and weights, its operands, meet STEP rows of keys or values at a time.
+struct InRegisters {
+  static void prepare_thread() {}
+};
+
 template <class Cached>
-struct Widened {
+struct Widened : InRegisters {
   using Stored = Cached;
   using Operand = float;
   static constexpr int STEP = 1;
@@ -15,8 +22,15 @@ struct Widened {
   static INLINE Vec add(Vec operand, Vec rows, Vec sums) { return multiply_add(operand, rows, sums); }
 };
 
-#ifdef SPANWISE_BF16_DOT
-struct Paired {
+#if defined(SPANWISE_AMX)
+struct OnAmx {
+  using Stored = BFloat;
+  using Operand = BFloat;
+  static constexpr int STEP = amx::DEPTH;
+  static void prepare_thread() { amx::configure(); }
+};
+#elif defined(SPANWISE_BF16_DOT)
+struct Paired : InRegisters {
   using Stored = BFloat;
   using Operand = BFloat;
   static constexpr int STEP = 2;

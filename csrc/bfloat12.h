@@ -18,7 +18,7 @@ struct alignas(LINE) Header {
   int64_t first_exception;
 };
 
-inline int64_t panel_bytes(const Matrix& matrix) { return sizeof(Header) + ceil_div(matrix.in_features, CHUNK) * CHUNK_BYTES; }
+inline int64_t panel_bytes(const Matrix& matrix) { return sizeof(Header) + padded_features(matrix) / CHUNK * CHUNK_BYTES; }
 
 inline char* panel_at(const Matrix& matrix, int64_t panel) { return static_cast<char*>(matrix.weights) + panel * panel_bytes(matrix); }
 

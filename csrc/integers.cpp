@@ -2,52 +2,13 @@
 // scale of its own, and meets a group of weights in exact integer arithmetic, so every instruction set
 // gets the same sums by its own means.
 #include "codes.h"
+#include "integer_inputs.h"
 #include "matmul.h"
+#ifdef SPANWISE_AMX
+#include "amx/integers.h"
+#endif
 
 namespace {
-
-constexpr int VECTORS = GROUP / LANES;
-
-// Rounds a group to [-127, 127], and gives its scale. NaN and infinity end up in the scale.
-INLINE float round_group(const Vec* inputs, Ints* rounded) {
-  Ints peaks{};  // as bits, magnitudes keep their order, and NaN is the greatest
-  UNROLLED for (int at = 0; at < VECTORS; at++) {
-    const Ints magnitudes = (Ints)inputs[at] & 0x7FFFFFFF;
-    peaks = peaks > magnitudes ? peaks : magnitudes;
-  }
-  const float peak = __builtin_bit_cast(float, max_of(peaks)), inverse = peak > 1e-28f ? 127 / peak : 0;
-  const Vec rounder = broadcast(12582912.0f);  // 1.5 * 2^23 pushes the fraction out of a float
-  UNROLLED for (int at = 0; at < VECTORS; at++)
-    rounded[at] = inverse ? (Ints)multiply_add(inputs[at], broadcast(inverse), rounder) - (Ints)rounder : Ints{};
-  return peak * (1.0f / 127);
-}
-
-// The sum of the vectors of one subgroup.
-template <class Codes, class Vector>
-INLINE Vector subgroup_sum(const Vector* group, int subgroup) {
-  constexpr int EACH = VECTORS / Codes::SUBGROUPS;
-  Vector sum{};
-  UNROLLED for (int at = 0; at < EACH; at++) sum += group[subgroup * EACH + at];
-  return sum;
-}
-
-template <int MASK>
-constexpr int partner_of(int lane) { return lane ^ MASK; }
-
-// The Walsh-Hadamard transform of a group, with no normalisation.
-template <int STEP = 1>
-INLINE void rotate(Vec* group) {
-  UNROLLED for (int at = 0; at < VECTORS; at++) {
-    if constexpr (STEP < LANES) {
-      const Bits own = (Bits)group[at];
-      group[at] = (Vec)permute<partner_of<STEP>>(own, own) + (Vec)(own ^ ((lane_numbers() & STEP) << (31 - __builtin_ctz(STEP))));
-    } else if (!(at & STEP / LANES)) {
-      const Vec first = group[at], second = group[at + STEP / LANES];
-      group[at] = first + second, group[at + STEP / LANES] = first - second;
-    }
-  }
-  if constexpr (2 * STEP < GROUP) rotate<2 * STEP>(group);
-}
 
 // A method says how a group of inputs is staged, and how a subgroup meets the weights, less their middle value.
 template <class Codes>
@@ -165,9 +126,9 @@ struct Exact {
 };
 
 template <class Codes, class Method>
-struct IntegerTile {
+struct IntegerTile : TileInRegisters<Method::TILE_ROWS> {
   using Staged = typename Method::Staged;
-  static constexpr int TILE_ROWS = Method::TILE_ROWS, LINES_A_GROUP = Codes::GROUP_BYTES / LINE;
+  static constexpr int LINES_A_GROUP = Codes::GROUP_BYTES / LINE;
 
   const Matrix matrix;
   const int64_t row_bytes, panel_bytes, expanded_bytes = 0;
@@ -179,23 +140,8 @@ struct IntegerTile {
   void stage(const float* const* inputs, int rows, char* staged, int64_t part, int64_t parts) const {
     const int64_t first = matrix.groups * part / parts, end = matrix.groups * (part + 1) / parts;
     Staged* to = reinterpret_cast<Staged*>(staged) + first * rows;
-    for (int64_t start = first * GROUP; start < end * GROUP; start += GROUP)
-      for (int r = 0; r < rows; r++) {
-        Vec group[VECTORS];
-        UNROLLED for (int at = 0; at < VECTORS; at++) group[at] = gather(inputs[r], start + at * LANES);
-        if (matrix.input_scales) {
-          UNROLLED for (int at = 0; at < VECTORS; at++) group[at] *= load(matrix.input_scales + start + at * LANES);
-          rotate(group);
-        }
-        Method::stage(group, *to++);
-      }
-  }
-
-  INLINE Vec gather(const float* input, int64_t first) const {
-    if (!matrix.order) return load_some(input + first, matrix.in_features - first);
-    float lanes[LANES];
-    for (int lane = 0; lane < LANES; lane++) lanes[lane] = matrix.order[first + lane] < 0 ? 0 : input[matrix.order[first + lane]];
-    return load(lanes);
+    for (int64_t group = first; group < end; group++)
+      for (int r = 0; r < rows; r++) Method::stage(InputGroup(matrix, inputs[r], group).values, *to++);
   }
 
   template <int ROWS, int COLUMNS>
@@ -257,14 +203,21 @@ void look_up_row(const Matrix& matrix, int64_t id, float* output) {
 }  // namespace
 
 void add_integer_products(const MultiplyAdds& call, Team& team) {
+#ifdef SPANWISE_AMX
+  return amx::only_multiply<true>(call, team);
+#endif
   call.dtype == INT8 ? add_products<Codes<8>>(call, team) : add_products<Codes<4>>(call, team);
 }
 
 void multiply_integers(const Linear& call, Team& team) {
+  const Rows rows(call);
   with_codes(call.matrix.dtype, [&](auto codes) {
     using Own = decltype(codes);
-    if (call.allow_low_precision) Matmul<IntegerTile<Own, Rounding<Own>>>(call).run(team);
-    else Matmul<IntegerTile<Own, Exact<Own>>>(call).run(team);
+    if (!call.allow_low_precision) return Matmul<IntegerTile<Own, Exact<Own>>>(rows).run(team);
+#ifdef SPANWISE_AMX
+    if (rows.count >= amx::IntegerTile<Own>::MIN_ROWS) return Matmul<amx::IntegerTile<Own>>(rows).run(team);
+#endif
+    Matmul<IntegerTile<Own, Rounding<Own>>>(rows).run(team);
   });
 }
 

@@ -4,7 +4,7 @@
 #include "team.h"
 
 constexpr int PANEL = 2 * LANES;  // output columns that are stored together
-constexpr int CHUNK = 16;         // a matrix's in_features are padded to a multiple of this
+constexpr int CHUNK = 16;         // inputs that a matmul's inner loop takes at a time
 constexpr int GROUP = 32;         // integer weights that share a scale
 constexpr int SUPER_GROUP = 8;    // groups whose byte scales share a float16 one
 constexpr int PAGE = 16;          // cache slots that are stored together
@@ -15,6 +15,9 @@ constexpr int64_t LINE = 64;  // bytes of a cache line
 #define STRUCT(Name, ...) struct Name { __VA_ARGS__ };
 #define KERNEL(Name, ...) struct Name { int64_t rows; __VA_ARGS__ }; void run(const Name&, Team&);
 #include "declarations.h"
+
+// The inputs that a matrix of floats has room for.
+inline int64_t padded_features(const Matrix& matrix) { return ceil_div(matrix.in_features, GROUP) * GROUP; }
 
 template <class Body>
 INLINE void with_dtype(Dtype dtype, Body body) {

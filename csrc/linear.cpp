@@ -1,6 +1,9 @@
 // Matmuls with floating-point weights.
 #include "bfloat12.h"
 #include "matmul.h"
+#ifdef SPANWISE_AMX
+#include "amx/linear.h"
+#endif
 
 namespace {
 
@@ -35,7 +38,7 @@ struct Widened {
   }
 };
 
-#ifdef SPANWISE_BF16_DOT
+#if defined(SPANWISE_BF16_DOT) && !defined(SPANWISE_AMX)
 struct Rounded {
   using Weight = BFloat;
   using Input = BFloat;
@@ -54,17 +57,16 @@ struct Rounded {
 #endif
 
 template <class Format>
-struct FloatTile {
+struct FloatTile : TileInRegisters<ACCUMULATORS / 2> {
   using Weight = typename Format::Weight;
   using Input = typename Format::Input;
-  static constexpr int TILE_ROWS = ACCUMULATORS / 2;
 
   const Weight* const weights;
   const int64_t in_features, padded, row_bytes;
   int64_t panel_bytes, expanded_bytes = 0;
 
   explicit FloatTile(const Matrix& matrix)
-      : weights(static_cast<const Weight*>(matrix.weights)), in_features(matrix.in_features), padded(ceil_div(in_features, CHUNK) * CHUNK),
+      : weights(static_cast<const Weight*>(matrix.weights)), in_features(matrix.in_features), padded(padded_features(matrix)),
         row_bytes(padded * sizeof(Input)), panel_bytes(padded * PANEL * sizeof(Weight)) {}
 
   // As [chunk][row][CHUNK].
@@ -129,8 +131,8 @@ struct Bfloat12Tile : FloatTile<Format> {
 
 template <class Format>
 void multiply_bfloats(const Linear& call, Team& team) {
-  if (call.matrix.dtype == BFLOAT12) Matmul<Bfloat12Tile<Format>>(call).run(team);
-  else Matmul<FloatTile<Format>>(call).run(team);
+  if (call.matrix.dtype == BFLOAT12) Matmul<Bfloat12Tile<Format>>(Rows(call)).run(team);
+  else Matmul<FloatTile<Format>>(Rows(call)).run(team);
 }
 
 // Widens one column of a chunk.
@@ -147,9 +149,12 @@ void copy_column(const Weight* chunk, int column, float* to, int64_t count) {
 void run(const Linear& call, Team& team) {
   const Dtype dtype = call.matrix.dtype;
   if (dtype >= INT8) return multiply_integers(call, team);
-  if (dtype == FLOAT32) return Matmul<FloatTile<Widened<float>>>(call).run(team);
-  if (dtype == FLOAT16) return Matmul<FloatTile<Widened<Half>>>(call).run(team);
-#ifdef SPANWISE_BF16_DOT
+  if (dtype == FLOAT32) return Matmul<FloatTile<Widened<float>>>(Rows(call)).run(team);
+  if (dtype == FLOAT16) return Matmul<FloatTile<Widened<Half>>>(Rows(call)).run(team);
+#if defined(SPANWISE_AMX)
+  if (call.allow_low_precision && dtype == BFLOAT12) return Matmul<amx::BfloatTile<true>>(Rows(call)).run(team);
+  if (call.allow_low_precision) return Matmul<amx::BfloatTile<false>>(Rows(call)).run(team);
+#elif defined(SPANWISE_BF16_DOT)
   if (call.allow_low_precision) return multiply_bfloats<Rounded>(call, team);
 #endif
   multiply_bfloats<Widened<BFloat>>(call, team);
@@ -158,7 +163,7 @@ void run(const Linear& call, Team& team) {
 void run(const Lookup& call, Team& team) {
   const Matrix& matrix = call.matrix;
   if (matrix.dtype >= INT8) return look_up_integers(call, team);
-  const int64_t in_features = matrix.in_features, padded = ceil_div(in_features, CHUNK) * CHUNK;
+  const int64_t in_features = matrix.in_features, padded = padded_features(matrix);
   team.for_each(call.rows, [&](int64_t row) {
     const int64_t panel = call.ids[row] / PANEL, column = call.ids[row] % PANEL;
     float* output = call.output + row * in_features;
@@ -177,7 +182,9 @@ void run(const Lookup& call, Team& team) {
 
 void run(const MultiplyAdds& call, Team& team) {
   if (call.dtype >= INT8) return add_integer_products(call, team);
-#ifdef SPANWISE_BF16_DOT
+#if defined(SPANWISE_AMX)
+  if (call.dtype == BFLOAT16) return amx::only_multiply<false>(call, team);
+#elif defined(SPANWISE_BF16_DOT)
   if (call.dtype == BFLOAT16) return only_multiply<Vec>(call, team, 2, [](Vec sum, Vec x) { return dot_pairs(x, x, sum); });
 #endif
   only_multiply<Vec>(call, team, 1, [](Vec sum, Vec x) { return multiply_add(x, x, sum); });

@@ -10,9 +10,10 @@
 // The rows of a call that meet its matrix.
 class Rows {
  public:
+  const Linear call;
   int64_t count;
 
-  explicit Rows(const Linear& call) : count(call.rows), call_(call) {
+  explicit Rows(const Linear& call) : call(call), count(call.rows) {
     if (!call.choices) return;
     for (int64_t slot = 0; slot < call.rows * call.top_k; slot++)
       if (call.choices[slot] == call.choice) slots_.push_back(slot);
@@ -20,34 +21,34 @@ class Rows {
   }
 
   const float* input(int64_t row) const {
-    return call_.input + (call_.choices && !call_.split ? slot(row) / call_.top_k : slot(row)) * call_.input_stride;
+    return call.input + (call.choices && !call.split ? slot(row) / call.top_k : slot(row)) * call.input_stride;
   }
-  float* output(int64_t row) const { return call_.output + output_at(slot(row)); }
+  float* output(int64_t row) const { return call.output + output_at(slot(row)); }
 
   // Fetches the lines that `finish` will need, which may be in another core's cache.
   __attribute__((noinline)) void expect(int64_t first, int rows, int64_t panel) const {
-    const int64_t columns = call_.matrix.gated ? LANES : PANEL;
+    const int64_t columns = call.matrix.gated ? LANES : PANEL;
     for (int64_t row = first; row < first + rows; row++)
       for (int64_t at = panel * columns; at < (panel + 1) * columns; at += LINE / sizeof(float)) {
         __builtin_prefetch(output(row) + at, 1);
-        if (call_.residual) __builtin_prefetch(call_.residual + output_at(row) + at);
+        if (call.residual) __builtin_prefetch(call.residual + output_at(row) + at);
       }
   }
 
   __attribute__((noinline)) void finish(Vec (*sums)[2], int64_t first, int rows, int64_t panel) const {
-    const bool gated = call_.matrix.gated;
-    const int64_t width = call_.matrix.out_features, column = panel * (gated ? LANES : PANEL);
-    for (int r = 0; call_.added && r < rows; r++) {
-      const float* added = call_.added + (first + r) * call_.added_stride + call_.matrix.first_row + column;
+    const bool gated = call.matrix.gated;
+    const int64_t width = call.matrix.out_features, column = panel * (gated ? LANES : PANEL);
+    for (int r = 0; call.added && r < rows; r++) {
+      const float* added = call.added + (first + r) * call.added_stride + call.matrix.first_row + column;
       sums[r][0] += load_some(added, width - column);
       sums[r][1] += gated ? load_some(added + width, width - column) : load_some(added + LANES, width - column - LANES);
     }
     auto emit = [&](int64_t row, int64_t at, Vec value) {
-      if (call_.matrix.times_output) value *= load_some(output(row) + at, width - at);
-      if (call_.residual) value += load_some(call_.residual + output_at(row) + at, width - at);
+      if (call.matrix.times_output) value *= load_some(output(row) + at, width - at);
+      if (call.residual) value += load_some(call.residual + output_at(row) + at, width - at);
       store_some(output(row) + at, value, width - at);
     };
-    with_activation(call_.matrix.activation, [&](auto activate) {
+    with_activation(call.matrix.activation, [&](auto activate) {
       for (int r = 0; r < rows; r++) {
         if (gated) {
           emit(first + r, column, activate(sums[r][0]) * sums[r][1]);
@@ -60,10 +61,9 @@ class Rows {
   }
 
  private:
-  int64_t slot(int64_t row) const { return call_.choices ? slots_[row] : row; }
-  int64_t output_at(int64_t slot) const { return slot * call_.output_stride + call_.matrix.first_output; }
+  int64_t slot(int64_t row) const { return call.choices ? slots_[row] : row; }
+  int64_t output_at(int64_t slot) const { return slot * call.output_stride + call.matrix.first_output; }
 
-  const Linear call_;
   std::vector<int32_t> slots_;
 };
 
@@ -78,32 +78,64 @@ struct Pass {
   bool is_first;
 };
 
-// A Tile knows a format. It has TILE_ROWS, row_bytes, panel_bytes and expanded_bytes; stage(), which lays out a part
-// of some rows as one stream; and multiply(), which makes a Pass and adds its products to the sums.
+// Fetches a Pass's lines, each once.
+template <int PANELS>
+class Prefetcher {
+ public:
+  Prefetcher(const Pass& pass, int64_t panel_bytes) : next_(pass.ahead), end_(pass.ahead), pace_(pass.pace), apart_(pass.apart * panel_bytes) {}
+
+  // As some lines of weights are read.
+  INLINE void advance(int lines) {
+    for (end_ += lines * pace_; next_ < end_; next_ += LINE)
+      UNROLLED for (int p = 0; p < PANELS; p++) __builtin_prefetch(next_ + p * apart_, 0, 2);
+  }
+
+ private:
+  const char *next_, *end_;
+  const int64_t pace_, apart_;
+};
+
+// A Tile knows a format. It has row_bytes, panel_bytes and expanded_bytes; stage(), which lays out a part of some rows
+// as one stream; and multiply(), which makes a Pass. It derives from one of these two.
+template <int ROWS>
+struct TileInRegisters {
+  static constexpr int TILE_ROWS = ROWS, FEW_ROWS = ROWS / 2, ROW_UNIT = 1, MIN_BLOCK_TILES = 8;
+  static constexpr int64_t ROW_BLOCK_BYTES = 256 << 10;  // of staged input, to stay in L2 while weights stream past
+  static void prepare_thread() {}
+};
+
+struct TileOnAmx {
+  static constexpr int TILE_ROWS = 32, FEW_ROWS = 16, ROW_UNIT = 16, MIN_BLOCK_TILES = 2;
+  static constexpr int64_t ROW_BLOCK_BYTES = 1 << 20;
+};
+
 template <class Tile>
 class Matmul {
   static constexpr int TILE_ROWS = Tile::TILE_ROWS;
-  static constexpr int64_t ROW_BLOCK_BYTES = 256 << 10;  // of staged input, to stay in L2 while weights stream past
   static constexpr int64_t OWN_ROWS = 96;                // enough to repay a thread for reading every weight
   static constexpr int64_t STREAM_LEAD = 1024;           // bytes that a prefetch runs ahead of a stream
 
  public:
-  explicit Matmul(const Linear& call)
-      : matrix_(call.matrix), staging_(reinterpret_cast<char*>(call.staging)), tile_(call.matrix), rows_(call),
-        tiles_(ceil_div(rows_.count, TILE_ROWS)) {}
+  explicit Matmul(const Rows& rows)
+      : matrix_(rows.call.matrix), tile_(matrix_), rows_(rows), tiles_(ceil_div(rows_.count, TILE_ROWS)),
+        units_(ceil_div(rows_.count, Tile::ROW_UNIT)) {}
 
   void run(Team& team) const {
     if (!tiles_) return;
-    if (rows_.count <= TILE_ROWS / 2) return run_few_rows(team);
+    if constexpr (Tile::FEW_ROWS > 0)
+      if (rows_.count <= Tile::FEW_ROWS) return run_few_rows(team);
     const int64_t parts = tiles_ < 4 * team.threads ? std::min(team.threads, 8) : 1;  // so that all have a share
     team.for_each(tiles_ * parts, [&](int64_t task) {
       stage(task % tiles_, staged(first_row(task % tiles_)), task / tiles_, parts);
     });
 
-    int64_t blocks = ceil_div(tiles_, std::max<int64_t>(8, ROW_BLOCK_BYTES / (TILE_ROWS * tile_.row_bytes)));
+    int64_t blocks = ceil_div(tiles_, std::max<int64_t>(Tile::MIN_BLOCK_TILES, Tile::ROW_BLOCK_BYTES / (TILE_ROWS * tile_.row_bytes)));
     // With enough rows, each thread keeps to its own from one kernel to the next, and so to its own cache.
     if (rows_.count >= OWN_ROWS * team.threads) blocks = ceil_div(blocks, team.threads) * team.threads;
-    auto setup = [&](int64_t) { return tiles_ > 1 ? scratch(tile_.expanded_bytes) : nullptr; };
+    auto setup = [&](int64_t) {
+      Tile::prepare_thread();
+      return tiles_ > 1 || !Tile::FEW_ROWS ? scratch(tile_.expanded_bytes) : nullptr;
+    };
     team.for_each(blocks * matrix_.panels, setup, [&](char* expanded, int64_t task) {
       const int64_t block = task / matrix_.panels, panel = task % matrix_.panels;
       const int64_t first = tiles_ * block / blocks, count = tiles_ * (block + 1) / blocks - first;
@@ -113,7 +145,7 @@ class Matmul {
       for (int64_t index = 0; index < count; index++) {
         const int64_t row = first_row(first + index);
         const Pass pass{panel, 0, next + index * pace * tile_.panel_bytes / LINE, pace, expanded, index == 0};
-        with_constant<TILE_ROWS>(first_row(first + index + 1) - row, [&](auto rows) { multiply<rows, 1>(staged(row), row, pass); });
+        multiply<1>(staged(row), row, first_row(first + index + 1) - row, pass);
       }
     });
   }
@@ -127,13 +159,14 @@ class Matmul {
     auto setup = [this, pairs](int64_t first) {
       for (int64_t panel : {first, first + pairs})
         for (int64_t at = 0; at < STREAM_LEAD; at += LINE) __builtin_prefetch(weights(panel) + at, 0, 2);
-      char* own = scratch(rows_.count * tile_.row_bytes);
+      Tile::prepare_thread();
+      char* own = scratch(units_ * Tile::ROW_UNIT * tile_.row_bytes);
       stage(0, own, 0, 1);
       return own;
     };
     team.for_each(pairs, setup, [this, pairs](const char* own, int64_t task) {
       const Pass pass{task, pairs, weights(task) + STREAM_LEAD, LINE, nullptr, true};
-      with_constant<TILE_ROWS / 2>(rows_.count, [&](auto rows) { multiply<rows, 2>(own, 0, pass); });
+      multiply<2>(own, 0, rows_.count, pass);
     });
   }
 
@@ -145,31 +178,35 @@ class Matmul {
   }
 
   // Tiles are as even as they can be: a last tile of one row would be bound by latency.
-  int64_t first_row(int64_t tile) const { return rows_.count * tile / tiles_; }
+  int64_t first_row(int64_t tile) const { return std::min(rows_.count, units_ * tile / tiles_ * Tile::ROW_UNIT); }
   const char* weights(int64_t panel) const { return static_cast<const char*>(matrix_.weights) + panel * tile_.panel_bytes; }
-  char* staged(int64_t row) const { return staging_ + row * tile_.row_bytes; }
+  char* staged(int64_t row) const { return reinterpret_cast<char*>(rows_.call.staging) + row * tile_.row_bytes; }
+
+  template <int PANELS>
+  INLINE void multiply(const char* inputs, int64_t row, int rows, const Pass& pass) const {
+    for (int p = 0; p < PANELS; p++) rows_.expect(row, rows, pass.panel + p * pass.apart);
+    Vec sums[PANELS][TILE_ROWS][2];
+    if constexpr (std::is_base_of_v<TileOnAmx, Tile>) tile_.template multiply<PANELS>(sums, rows, inputs, pass);
+    else with_constant<TILE_ROWS / PANELS>(rows, [&](auto own) { multiply_in_registers<own, PANELS>(sums, inputs, pass); });
+    for (int p = 0; p < PANELS; p++) rows_.finish(sums[p], row, rows, pass.panel + p * pass.apart);
+  }
 
   template <int ROWS, int PANELS>
-  __attribute__((noinline)) void multiply(const char* inputs, int64_t row, const Pass& pass) const {
-    const int64_t panel = pass.panel, apart = pass.apart;
-    for (int p = 0; p < PANELS; p++) rows_.expect(row, ROWS, panel + p * apart);
+  __attribute__((noinline)) void multiply_in_registers(Vec (*result)[TILE_ROWS][2], const char* inputs, const Pass& pass) const {
     Vec sums[ROWS][2 * PANELS];
     UNROLLED for (int c = 0; c < 2 * PANELS; c++) {
-      const Vec bias = matrix_.bias ? load(matrix_.bias + (panel + c / 2 * apart) * PANEL + c % 2 * LANES) : Vec{};
+      const Vec bias = matrix_.bias ? load(matrix_.bias + (pass.panel + c / 2 * pass.apart) * PANEL + c % 2 * LANES) : Vec{};
       UNROLLED for (int r = 0; r < ROWS; r++) sums[r][c] = bias;
     }
     tile_.multiply(sums, inputs, pass);
-    Vec finished[PANELS][ROWS][2];
     UNROLLED for (int r = 0; r < ROWS; r++)
-      UNROLLED for (int c = 0; c < 2 * PANELS; c++) finished[c / 2][r][c % 2] = sums[r][c];
-    for (int p = 0; p < PANELS; p++) rows_.finish(finished[p], row, ROWS, panel + p * apart);
+      UNROLLED for (int c = 0; c < 2 * PANELS; c++) result[c / 2][r][c % 2] = sums[r][c];
   }
 
-  const Matrix matrix_;
-  char* const staging_;
+  const Matrix& matrix_;
   const Tile tile_;
-  const Rows rows_;
-  const int64_t tiles_;
+  const Rows& rows_;
+  const int64_t tiles_, units_;
 };
 
 // Does nothing but `add`, which makes `each` multiply-adds a lane, so that benchmarks know the hardware's limit.

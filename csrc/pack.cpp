@@ -45,7 +45,7 @@ bool compress_chunk(const Bits* from, const uint8_t* table, uint8_t start, char*
 }
 
 void compress_panel(const Compress& call, int64_t panel) {
-  const int64_t count = ceil_div(call.matrix.in_features, CHUNK) * CHUNK_WEIGHTS;
+  const int64_t count = padded_features(call.matrix) * PANEL;
   const BFloat* weights = reinterpret_cast<const BFloat*>(read_panel(call.source, panel, count / PANEL / 2));
   Header header{};
   const int start = choose_table(weights, count, header.table);

@@ -3,6 +3,8 @@
 #include <sys/auxv.h>
 #else
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 extern "C" __attribute__((visibility("default"))) int spanwise_supported() {
@@ -26,6 +28,13 @@ extern "C" __attribute__((visibility("default"))) int spanwise_supported() {
 #endif
 #ifdef SPANWISE_BF16_DOT
   supported = supported && __builtin_cpu_supports("avx512bf16");
+#endif
+#ifdef SPANWISE_AMX
+  unsigned tiles = 0, unused;
+  __get_cpuid_count(7, 0, &unused, &unused, &unused, &tiles);
+  constexpr unsigned BFLOAT16_TILE_AND_INT8 = 1 << 22 | 3 << 24;
+  constexpr int REQUEST_PERMISSION = 0x1023, TILE_DATA = 18;  // Linux 5.16 and later grant it to a process that asks
+  supported = supported && !(~tiles & BFLOAT16_TILE_AND_INT8) && !syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA);
 #endif
   return supported;
 }

@@ -53,7 +53,7 @@ def test_only_the_bfloat16_dot_product_rounds_activations_and_for_every_row_coun
     parts, x = lazy(torch.randn(70, 50).bfloat16()), torch.randn(27, 50)
     matrix = kernels.pack(parts)
     whole = kernels.linear(x, matrix)
-    seen = x.bfloat16().float() if library.name == "avx512_bf16" else x
+    seen = x.bfloat16().float() if library.name in ("avx512_amx", "avx512_bf16") else x
     assert_close(whole, ORACLE.linear(seen, ORACLE.pack(parts)), atol=1e-4, rtol=1e-4)
     for rows in (1, 5, 7):
         assert torch.equal(kernels.linear(x[:rows], matrix), whole[:rows])
@@ -207,7 +207,7 @@ def test_attention(kernels, heads, dtype, length):
     assert_close(attend(kernels, heads, dtype, sequences, chunked, *rest), whole, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("kernels", ["avx512_bf16"], indirect=True)
+@pytest.mark.parametrize("kernels", ["avx512_amx", "avx512_bf16"], indirect=True)
 @pytest.mark.parametrize(
     "heads", [AttentionSpec(3, 1, 64, 0.125), AttentionSpec(2, 2, 21, 0.2, window=40, softcap=5)], ids=str
 )

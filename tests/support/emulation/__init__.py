@@ -24,7 +24,9 @@ FLAGS = ["-std=c++17", "-ffp-contract=off", "-pthread", "-fPIC", "-Wno-psabi"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 FOREIGN = {"neon": ("aarch64", 4, ["-DSPANWISE_NEON"]), "avx2": ("x86_64", 8, ["-DSPANWISE_AVX2", *AVX2])}
 BYTE_DOT, BF16_DOT = "-DSPANWISE_BYTE_DOT", "-DSPANWISE_BF16_DOT"
+AMX = [BYTE_DOT, BF16_DOT, "-DSPANWISE_AMX", "-include", str(HERE / "amx.h")]
 VARIANTS = {
+    "avx512_amx": dict.fromkeys(("attention", "linear", "integers"), AMX),
     "avx512_bf16": {"attention": [BF16_DOT], "linear": [BF16_DOT], "integers": [BYTE_DOT]},
     "avx512_vnni": {"integers": [BYTE_DOT]},
     "avx2_vnni": {"integers": [BYTE_DOT, "-include", str(HERE / "avx_vnni.h")]},

@@ -50,7 +50,7 @@ class CpuKernels(Kernels[PackedMatrix]):
 
     def __init__(self, library: Library, threads: int, allow_low_precision: bool) -> None:
         self.name, self.threads = library.name, threads
-        self.has_bfloat16_dot = library.name.endswith("bf16")
+        self.has_bfloat16_dot = library.name.endswith(("bf16", "amx"))
         self._library, self._allow_low_precision = library, allow_low_precision
         self._lora_dtype = FLOAT16 if allow_low_precision else FLOAT32
         self._slabs, self._partials = Slabs(), aligned_empty((PARTIAL_FLOATS,), FLOAT32)

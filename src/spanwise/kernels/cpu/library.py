@@ -9,7 +9,7 @@ from typing import Any
 from spanwise.kernels import openmp
 from spanwise.kernels.cpu.program import Program, Schema
 
-FASTEST_FIRST = ("avx512_bf16", "avx512_vnni", "avx512", "avx2_vnni", "avx2", "neon_dot", "neon")
+FASTEST_FIRST = ("avx512_amx", "avx512_bf16", "avx512_vnni", "avx512", "avx2_vnni", "avx2", "neon_dot", "neon")
 
 
 class Library:

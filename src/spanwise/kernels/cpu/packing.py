@@ -11,6 +11,8 @@ from spanwise.kernels.dtypes import Array
 from spanwise.kernels.formats.lazy_tensor import LazyTensor, QuantisedWeight
 from spanwise.kernels.memory import Slabs
 
+MIN_STAGED_FEATURES = 512  # an AMX tile reads up to 15 lines past the last row
+
 
 @dataclass(frozen=True)
 class PackedMatrix:
@@ -39,7 +41,7 @@ def pack(
     runs = [weights] if isinstance(weights, QuantisedWeight) else _runs(weights, gated)
     rows = sum(map(_rows, runs))
     width, is_split = rows // 2 if gated else rows, gated and len(runs) > 1
-    segments, first_row, first_final, staged, size = [], 0, 0, 0, 0
+    segments, first_row, first_final, staged, size = [], 0, 0, MIN_STAGED_FEATURES, 0
     for run in runs:
         panels = Panels(_rows(run), gated and not is_split, library, threads, slabs)
         fields: dict[str, Any] = panels.pack(run)

@@ -21,7 +21,6 @@ from spanwise.kernels.formats.lazy_tensor import LazyTensor, QuantisedWeight, Ro
 from spanwise.kernels.formats.rounding import unroundable
 from spanwise.kernels.memory import Slabs
 
-CHUNK = 16
 STAGED_GROUP = GROUP + 4  # floats: room for a group of inputs in any form, with its scale and sums
 BYTE, WORD = np.dtype(np.uint8), np.dtype(np.int32)
 
@@ -68,7 +67,7 @@ class Panels:
 
     def _floats(self, parts: list[Array]) -> Fields:
         dtype, in_features = parts[0].dtype, parts[0].shape[1]
-        self.staged_features = padded = in_features + -in_features % CHUNK
+        self.staged_features = padded = in_features + -in_features % GROUP
         if dtype != BFLOAT16:
             return {"weights": self.copy(parts, padded), "dtype": name_of(dtype)}
         return self._compressed(parts) or {"weights": self.copy(parts, padded // 2, WORD), "dtype": "bfloat16"}
