@@ -153,7 +153,7 @@ struct IntegerTile : TileInRegisters<Method::TILE_ROWS> {
     auto quad_of = [&](int quad, int c) __attribute__((always_inline)) { return Codes::values(matrix, codes + c / 2 * stride, quad, c % 2); };
     auto prefetch = [&](int quad) __attribute__((always_inline)) {
       UNROLLED for (int line = quad * LINES_A_GROUP / QUADS; line < (quad + 1) * LINES_A_GROUP / QUADS; line++) {
-        UNROLLED for (int p = 0; p < COLUMNS / 2; p++) __builtin_prefetch(pass.ahead + p * stride, 0, 2);
+        prefetch_weights<COLUMNS / 2>(pass.ahead, stride);
         pass.ahead += pass.pace;
       }
     };

@@ -92,7 +92,7 @@ struct FloatTile : TileInRegisters<ACCUMULATORS / 2> {
     const int64_t apart = pass.apart * panel_bytes;
     UNROLLED for (int k = 0; k < CHUNK; k += 2) {
       UNROLLED for (int line = k * LINES / CHUNK; line < (k + 2) * LINES / CHUNK; line++) {
-        UNROLLED for (int p = 0; p < COLUMNS / 2; p++) __builtin_prefetch(pass.ahead + p * apart, 0, 2);
+        prefetch_weights<COLUMNS / 2>(pass.ahead, apart);
         pass.ahead += pass.pace;
       }
       Format::accumulate(sums, input + k, chunk + k * PANEL, stride);

@@ -43,19 +43,20 @@ class Rows {
       sums[r][0] += load_some(added, width - column);
       sums[r][1] += gated ? load_some(added + width, width - column) : load_some(added + LANES, width - column - LANES);
     }
-    auto emit = [&](int64_t row, int64_t at, Vec value) {
-      if (call.matrix.times_output) value *= load_some(output(row) + at, width - at);
-      if (call.residual) value += load_some(call.residual + output_at(row) + at, width - at);
-      store_some(output(row) + at, value, width - at);
+    const bool times_output = call.matrix.times_output;
+    const float* const residual = call.residual;
+    float* const output = call.output;
+    auto emit = [=](int64_t at, Vec value, int64_t count) __attribute__((always_inline)) {
+      if (times_output) value *= load_some(output + at, count);
+      if (residual) value += load_some(residual + at, count);
+      store_some(output + at, value, count);
     };
     with_activation(call.matrix.activation, [&](auto activate) {
       for (int r = 0; r < rows; r++) {
-        if (gated) {
-          emit(first + r, column, activate(sums[r][0]) * sums[r][1]);
-        } else {
-          emit(first + r, column, activate(sums[r][0]));
-          emit(first + r, column + LANES, activate(sums[r][1]));
-        }
+        const int64_t at = output_at(slot(first + r)) + column;
+        const Vec left = activate(sums[r][0]);
+        emit(at, gated ? left * sums[r][1] : left, width - column);
+        if (!gated) emit(at + LANES, activate(sums[r][1]), width - column - LANES);
       }
     });
   }
@@ -78,6 +79,22 @@ struct Pass {
   bool is_first;
 };
 
+// A Xeon reads faster from four pages at once than from two, so there each stream is fetched from two pages in turn.
+#ifdef SPANWISE_AMX
+constexpr int64_t STREAM_LEAD = 6 << 10;
+INLINE uintptr_t in_fetching_order(uintptr_t at) { return (at & -8192) | (at & LINE) << 6 | (at & (8192 - 2 * LINE)) >> 1; }
+#else
+constexpr int64_t STREAM_LEAD = 1 << 10;  // bytes that a prefetch runs ahead of a stream
+INLINE uintptr_t in_fetching_order(uintptr_t at) { return at; }
+#endif
+
+// Fetches the next line of each panel's stream.
+template <int PANELS>
+INLINE void prefetch_weights(const char* ahead, int64_t apart) {
+  const char* line = reinterpret_cast<const char*>(in_fetching_order(reinterpret_cast<uintptr_t>(ahead)));
+  UNROLLED for (int p = 0; p < PANELS; p++) __builtin_prefetch(line + p * apart, 0, 2);
+}
+
 // Fetches a Pass's lines, each once.
 template <int PANELS>
 class Prefetcher {
@@ -87,7 +104,7 @@ class Prefetcher {
   // As some lines of weights are read.
   INLINE void advance(int lines) {
     for (end_ += lines * pace_; next_ < end_; next_ += LINE)
-      UNROLLED for (int p = 0; p < PANELS; p++) __builtin_prefetch(next_ + p * apart_, 0, 2);
+      prefetch_weights<PANELS>(next_, apart_);
   }
 
  private:
@@ -112,8 +129,8 @@ struct TileOnAmx {
 template <class Tile>
 class Matmul {
   static constexpr int TILE_ROWS = Tile::TILE_ROWS;
-  static constexpr int64_t OWN_ROWS = 96;                // enough to repay a thread for reading every weight
-  static constexpr int64_t STREAM_LEAD = 1024;           // bytes that a prefetch runs ahead of a stream
+  static constexpr int64_t OWN_ROWS = 96;       // enough to repay a thread for reading every weight
+  static constexpr int64_t FIRST_FETCH = 1024;  // bytes of a stream that arrive while its rows are staged
 
  public:
   explicit Matmul(const Rows& rows)
@@ -129,7 +146,7 @@ class Matmul {
       stage(task % tiles_, staged(first_row(task % tiles_)), task / tiles_, parts);
     });
 
-    int64_t blocks = ceil_div(tiles_, std::max<int64_t>(Tile::MIN_BLOCK_TILES, Tile::ROW_BLOCK_BYTES / (TILE_ROWS * tile_.row_bytes)));
+    int64_t blocks = ceil_div(tiles_, std::max<int64_t>(Tile::MIN_BLOCK_TILES, (knob[3] ? knob[3] << 10 : Tile::ROW_BLOCK_BYTES) / (TILE_ROWS * tile_.row_bytes)));
     // With enough rows, each thread keeps to its own from one kernel to the next, and so to its own cache.
     if (rows_.count >= OWN_ROWS * team.threads) blocks = ceil_div(blocks, team.threads) * team.threads;
     auto setup = [&](int64_t) {
@@ -158,7 +175,7 @@ class Matmul {
     const int64_t pairs = matrix_.panels / 2;
     auto setup = [this, pairs](int64_t first) {
       for (int64_t panel : {first, first + pairs})
-        for (int64_t at = 0; at < STREAM_LEAD; at += LINE) __builtin_prefetch(weights(panel) + at, 0, 2);
+        for (int64_t at = 0; at < FIRST_FETCH; at += LINE) __builtin_prefetch(weights(panel) + at, 0, 2);
       Tile::prepare_thread();
       char* own = scratch(units_ * Tile::ROW_UNIT * tile_.row_bytes);
       stage(0, own, 0, 1);

@@ -39,7 +39,7 @@ struct BfloatTile : TileOnAmx {
  private:
   // The sums are HEIGHT tiles of rows by two for each panel.
   template <int HEIGHT, int PANELS>
-  void multiply(Vec (*sums)[TILE_ROWS][2], int rows, const char* staged, const Pass& pass) const {
+  void multiply(Vec (*sums)[TILE_ROWS][2], int rows, const char* staged, const Pass pass) const {
     for_each<2 * HEIGHT * PANELS>([&](auto tile) {
       const int64_t panel = pass.panel + tile / 2 / HEIGHT * pass.apart;
       matrix.bias ? load_tile<tile>(matrix.bias + panel * PANEL + tile % 2 * LANES, 0) : zero_tile<tile>();
@@ -65,14 +65,17 @@ struct BfloatTile : TileOnAmx {
       }
       if (step < 0) continue;
       const char* inputs = staged + step * rows * LINE;
-      load_tile<4, PANELS == 1>(inputs, LINE);
+      const BFloat* own[] = {weights(step, 0), weights(step, PANELS - 1)};
+      load_tile<4>(inputs, LINE);
       for_each<2 * PANELS>([&](auto column) {
-        load_tile<6 + column % 2>(weights(step, column / 2) + column % 2 * PANEL, 2 * LINE);
+        load_tile<6 + column % 2>(own[column / 2] + column % 2 * PANEL, 2 * LINE);
         multiply_bfloat_tiles<column, 4, 6 + column % 2>();
       });
       if constexpr (HEIGHT == 2) {
-        load_tile<5, true>(inputs + ROWS * LINE, LINE);
+        load_tile<5>(inputs + ROWS * LINE, LINE);
         multiply_bfloat_tiles<2, 5, 6>(), multiply_bfloat_tiles<3, 5, 7>();
+        // A tile register is not renamed, so its load cannot start early. The next step's rows wait in L1 instead.
+        UNROLLED for (int line = 0; line < 2 * ROWS; line++) __builtin_prefetch(inputs + (rows + line) * LINE);
       }
     }
     for_each<2 * HEIGHT * PANELS>([&](auto tile) { store_tile<tile>(&sums[tile / 2 / HEIGHT][tile / 2 % HEIGHT * ROWS][tile % 2], 2 * LINE); });

@@ -11,11 +11,10 @@ inline void configure_tiles(const void* config) { asm volatile("ldtilecfg (%0)" 
 template <int TILE>
 inline void zero_tile() { asm volatile("tilezero %%tmm%c0" ::"n"(TILE)); }
 
-// The stride is in bytes. A tile that is STREAMED leaves the others' memory in L1.
-template <int TILE, bool STREAMED = false>
+// Strides are in bytes.
+template <int TILE>
 inline void load_tile(const void* from, int64_t stride) {
-  if (STREAMED) asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "n"(TILE) : "memory");
-  else asm volatile("tileloadd (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "n"(TILE) : "memory");
+  asm volatile("tileloadd (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "n"(TILE) : "memory");
 }
 
 template <int TILE>

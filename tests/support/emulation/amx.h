@@ -26,7 +26,7 @@ inline void configure_tiles(const void* config) {
 template <int TILE>
 void zero_tile() { std::memset(emulated_tiles[TILE].int8, 0, 1024); }
 
-template <int TILE, bool STREAMED = false>
+template <int TILE>
 void load_tile(const void* from, int64_t stride) {
   EmulatedTile& tile = emulated_tiles[TILE];
   for (int r = 0; r < tile.rows; r++) std::memcpy(tile.int8[r], static_cast<const char*>(from) + r * stride, tile.bytes);
