@@ -20,7 +20,8 @@ from spanwise.bench.workloads import DESCRIPTIONS
 COLUMNS = ["start", *DESCRIPTIONS, "memory", "perplexity"]
 GGUF_TYPES = {"default": ("BF16", "F16"), "int8": ("Q8_0",), "int4": ("Q4_0", "Q4_K_M"), "gguf": ("Q4_K_M",)}
 """For each precision, llama.cpp's files. At "gguf", Spanwise runs the same file."""
-CANNOT_SCORE = ("llama.cpp",)  # its server has no prompt logprobs
+OPENVINO_FORMATS = {"default": "fp16", "int8": "int8", "int4": "int4"}
+CANNOT_SCORE = ("llama.cpp", "openvino")  # their servers give no prompt logprobs
 PASSAGES, PASSAGE_TOKENS = ("execmodel", "types", "compound", "specialnames"), 1000
 
 Row = dict[str, float]
@@ -75,11 +76,31 @@ def contenders_at(precision: str, args: argparse.Namespace) -> list[Contender]:
     for kind, path in files.items():
         if python and path.exists():
             found.append(Contender(f"llama.cpp {kind}", python, job("llama.cpp", path)))
+    if args.openvino and (kind := OPENVINO_FORMATS.get(precision)):
+        python, folder = args.openvino
+        for options in openvino_settings(precision):
+            own = job("openvino", Path(folder, kind), **options)
+            found.append(Contender(f"OpenVINO {kind}", python, own, {"CI": "true"}))  # which turns its telemetry off
     if args.vllm and precision == "default":
         found.append(Contender("vLLM", args.vllm, job("vllm", dtype=args.peer_dtype), vllm_variables(args.vllm)))
     if args.transformers and precision == "default":
         found.append(Contender("Transformers", args.transformers, job("transformers", dtype=args.peer_dtype)))
     return found
+
+
+def openvino_settings(precision: str) -> list[dict[str, object]]:
+    """Each is the fastest for some workload or CPU. The last lets integer weights meet integer activations."""
+    settings = [{"batched_tokens": 256}, {"batched_tokens": 1024, "KV_CACHE_PRECISION": "bf16"}]
+    return settings + [{"batched_tokens": 1024, "INFERENCE_PRECISION_HINT": "f32"}] * (precision != "default")
+
+
+def best_by_name(contenders: list[Contender], rows: list[Row]) -> dict[str, Row]:
+    """An engine that ran at several settings gets the best of each column."""
+    merged: dict[str, Row] = {}
+    for contender, row in zip(contenders, rows, strict=True):
+        best = merged.get(contender.name, row)
+        merged[contender.name] = {key: min(value, best[key]) for key, value in row.items()}
+    return merged
 
 
 def vllm_variables(python: str) -> dict[str, str]:
@@ -130,6 +151,7 @@ def main() -> None:
     parser.add_argument(
         "--llama-cpp", nargs=2, metavar=("PYTHON", "FOLDER"), help="with files such as BF16.gguf and Q4_K_M.gguf"
     )
+    parser.add_argument("--openvino", nargs=2, metavar=("PYTHON", "FOLDER"), help="with exports named fp16, int8, int4")
     parser.add_argument("--peer-dtype", default="float32", help="try bfloat16 too, on a CPU that has it")
     parser.add_argument("--chart", metavar="SVG", help="needs matplotlib")
     args = parser.parse_args()
@@ -139,7 +161,7 @@ def main() -> None:
     for precision in args.precisions.split(","):
         contenders = contenders_at(precision, args)
         rows = measure(contenders, args.only.split(","), args.rounds, texts)
-        ours, *peers = (show(contender.name, row) for contender, row in zip(contenders, rows, strict=True))
+        ours, *peers = (show(name, row) for name, row in best_by_name(contenders, rows).items())
         best = {name: min(times) for name in DESCRIPTIONS if (times := [row[name] for row in peers if name in row])}
         if best:
             leads[precision] = show("**Lead**", {name: seconds / ours[name] for name, seconds in best.items()}, "×")

@@ -67,6 +67,30 @@ def transformers(model: str, dtype: str = "float32") -> tuple[Runner, Scorer]:
     return run, score
 
 
+def shared_length(prompts: list[list[int]]) -> int:
+    """Of the prefix that several prompts share."""
+    return next((place for place, column in enumerate(zip(*prompts, strict=False)) if len(set(column)) > 1), 0)
+
+
+def openvino(folder: str, batched_tokens: int, **properties: str) -> tuple[Runner, None]:
+    import numpy as np
+
+    core, genai = map(importlib.import_module, ("openvino", "openvino_genai"))
+    settings = genai.SchedulerConfig()
+    settings.max_num_batched_tokens, settings.enable_prefix_caching, settings.cache_size = batched_tokens, True, 1
+    pipeline = genai.ContinuousBatchingPipeline(folder, settings, "CPU", properties)
+
+    def run(workload: Workload) -> None:
+        if shared := shared_length(workload.prompts):  # its cache holds only what an earlier step computed
+            run(Workload([workload.prompts[0][: shared + 1]], [1]))
+        configs = [genai.GenerationConfig(max_new_tokens=count, ignore_eos=True) for count in workload.counts]
+        results = pipeline.generate([core.Tensor(np.array([ids])) for ids in workload.prompts], configs)
+        if [len(result.m_generation_ids[0]) for result in results] != workload.counts:
+            raise RuntimeError("OpenVINO did not generate the requested numbers of tokens.")
+
+    return run, None
+
+
 class LlamaCpp:
     """Drives its C interface at its best: all sequences in one batch, and a shared prefix computed once."""
 
@@ -81,9 +105,7 @@ class LlamaCpp:
         self.context = functools.cache(self._new_context)
 
     def __call__(self, workload: Workload) -> None:
-        prompts = workload.prompts
-        columns = enumerate(zip(*prompts, strict=False))
-        shared = next((place for place, column in columns if len(set(column)) > 1), 0)
+        prompts, shared = workload.prompts, shared_length(workload.prompts)
         context = self.context(len(prompts) == 1 or shared > 0)
         memory = self.api.llama_get_memory(context)
         self.api.llama_memory_clear(memory, False)
@@ -143,10 +165,11 @@ class LlamaCpp:
                     texts[at].append(int(logits.argmax()))
 
 
-ENGINES: dict[str, Callable[..., tuple[Runner, Scorer]]] = {
+ENGINES: dict[str, Callable[..., tuple[Runner, Scorer | None]]] = {
     "spanwise": functools.partial(vllm_like, "spanwise"),
     "vllm": functools.partial(vllm_like, "vllm"),
     "transformers": transformers,
+    "openvino": openvino,
     "llama.cpp": lambda path: (peer := LlamaCpp(path), peer.score),
 }
 
@@ -161,8 +184,8 @@ def main() -> None:
     print(json.dumps({"start": time.perf_counter() - began, "memory": peak / 1e6}), file=replies)
     for request in map(json.loads, sys.stdin):
         if "passages" in request:
-            scores = [score for ids in request["passages"] for score in scorer(ids)]
-            figures = {"perplexity": math.exp(-sum(scores) / len(scores))}
+            scores = [score for ids in request["passages"] for score in scorer(ids)] if scorer else []
+            figures = {"perplexity": math.exp(-sum(scores) / len(scores))} if scores else {}
         else:
             name, number, vocab_size = request["workload"], request["round"], WORKLOADS["SAFE_VOCABULARY"]
             if number == 0:
