@@ -146,7 +146,7 @@ class Matmul {
       stage(task % tiles_, staged(first_row(task % tiles_)), task / tiles_, parts);
     });
 
-    int64_t blocks = ceil_div(tiles_, std::max<int64_t>(Tile::MIN_BLOCK_TILES, (knob[3] ? knob[3] << 10 : Tile::ROW_BLOCK_BYTES) / (TILE_ROWS * tile_.row_bytes)));
+    int64_t blocks = ceil_div(tiles_, std::max<int64_t>(Tile::MIN_BLOCK_TILES, Tile::ROW_BLOCK_BYTES / (TILE_ROWS * tile_.row_bytes)));
     // With enough rows, each thread keeps to its own from one kernel to the next, and so to its own cache.
     if (rows_.count >= OWN_ROWS * team.threads) blocks = ceil_div(blocks, team.threads) * team.threads;
     auto setup = [&](int64_t) {

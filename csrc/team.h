@@ -94,4 +94,3 @@ class Team {
 
 // Memory of the calling thread's own, until it next asks.
 char* scratch(int64_t bytes);
-extern "C" { __attribute__((visibility("default"))) inline int64_t knob[8]; }  // KNOB

@@ -12,7 +12,7 @@ namespace amx {
 template <class Codes>
 struct IntegerTile : TileOnAmx {
   static constexpr int TILE_ROWS = ROWS, FEW_ROWS = 0;
-  static constexpr int MIN_ROWS = 7;  // fewer are faster in vector registers
+  static constexpr int MIN_ROWS = 32;  // fewer are faster in vector registers
   static constexpr int COUNT = GROUP / Codes::SUBGROUPS;
 
   // One subgroup of a tile's rows.
