@@ -41,9 +41,10 @@ def all_rows(kernels, matrix):
 
 
 def in_bytes(x):
+    """The product is exact, as in a fused multiply-add: a rounded one would differ next to a tie."""
     groups = x.unflatten(1, (-1, GROUP))
-    scales = groups.abs().amax(2, keepdim=True).clamp(min=1e-20) / 127
-    return ((groups / scales).round() * scales).flatten(1)
+    peaks = groups.abs().amax(2, keepdim=True).clamp(min=1e-20)
+    return ((groups.double() * (torch.tensor(127.0) / peaks)).round() * peaks / 127).flatten(1)
 
 
 def assert_independent_of_the_batch(kernels, x, matrix):
