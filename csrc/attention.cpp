@@ -178,7 +178,7 @@ class PagedAttention : PagedHeads<typename Method::Stored> {
     auto head_at = [&](int64_t at) { return kv_head * group_ + (first + at) % group_; };
     for (int64_t at = 0; at < count; at++)
       for (int64_t d = 0; d < dim_; d += PAGE) {  // the rows lie apart, and likely in another core's cache
-        __builtin_prefetch(head_of(row_of(at), head_at(at)) + d, 0, 2);
+        __builtin_prefetch(head_of(row_of(at), head_at(at)) + d, 0, INTO_L2);
         __builtin_prefetch(call_.output + (row_of(at) * in_.num_heads + head_at(at)) * dim_ + d, 1);
       }
     for (int64_t at = 0; at < count; at++) {

@@ -52,7 +52,7 @@ class Fetcher {
       if (left_ <= 0) return;
       at_ = *pages_++, end_ = at_ + size_, left_--;
     }
-    UNROLLED for (int64_t at = 0; at < count; at += 64 / sizeof(Stored)) __builtin_prefetch(at_ + at, 0, 2);
+    UNROLLED for (int64_t at = 0; at < count; at += 64 / sizeof(Stored)) __builtin_prefetch(at_ + at, 0, INTO_L2);
     at_ += count;
   }
 

@@ -30,16 +30,20 @@ constexpr int joined(int at) { return at % 2 * VECTOR + at / 16 * 16 + SECOND * 
 template <int HIGH>
 constexpr int split(int at) { return at % 16 / 8 * VECTOR + at / 16 * 16 + at % 8 * 2 + HIGH; }
 
-// One chunk, but for its exceptions.
-INLINE void expand_chunk(const uint8_t* table, const char* from, BFloat* chunk) {
+// One chunk, but for its exceptions. It calls `prefetch` for each line that it reads.
+template <class Prefetch>
+INLINE void expand_chunk(const uint8_t* table, const char* from, BFloat* chunk, Prefetch prefetch) {
   char* to = reinterpret_cast<char*>(chunk);
-  UNROLLED for (int done = 0; done < CHUNK_BYTES; done += 3 * VECTOR, from += 3 * VECTOR)
+  UNROLLED for (int done = 0; done < CHUNK_BYTES; done += 3 * VECTOR, from += 3 * VECTOR) {
+    UNROLLED for (int line = done / LINE; line < (done + 3 * VECTOR) / LINE; line++) prefetch();
+    const Bits indices = (Bits)settled((Ints)load_bits(from + 2 * VECTOR));
     UNROLLED for (int nibble = 0; nibble < 2; nibble++, to += 2 * VECTOR) {
-      const Bits indices = load_bits(from + 2 * VECTOR) >> 4 * nibble & 0x0F0F0F0F;
-      const Bytes low = (Bytes)load_bits(from + nibble * VECTOR), high = (Bytes)look_up_bytes(table, (Ints)indices);
+      const Bytes low = (Bytes)settled((Ints)load_bits(from + nibble * VECTOR));
+      const Bytes high = (Bytes)look_up_bytes(table, (Ints)(indices >> 4 * nibble & 0x0F0F0F0F));
       store_bits(to, (Bits)permute<joined<0>>(low, high));
       store_bits(to + VECTOR, (Bits)permute<joined<1>>(low, high));
     }
+  }
 }
 
 // Gives a panel's chunks in order.
@@ -50,11 +54,14 @@ class Reader {
   INLINE Reader(const Matrix& matrix, int64_t panel) : next_(panel_at(matrix, panel) + sizeof(Header)) {
     const Header* header = reinterpret_cast<const Header*>(next_) - 1;
     table_ = header->table, exception_ = matrix.exceptions + header->first_exception;
-    __builtin_prefetch(exception_ + 2 * LINE / sizeof(uint32_t), 0, 2);  // the next panels' lie near
+    __builtin_prefetch(exception_ + 2 * LINE / sizeof(uint32_t), 0, INTO_L2);  // the next panels' lie near
   }
 
-  INLINE void expand(BFloat* chunk) {
-    expand_chunk(table_, next_, chunk);
+  INLINE void expand(BFloat* chunk) { expand(chunk, [] {}); }
+
+  template <class Prefetch>
+  INLINE void expand(BFloat* chunk, Prefetch prefetch) {
+    expand_chunk(table_, next_, chunk, prefetch);
     next_ += CHUNK_BYTES, end_ += CHUNK_WEIGHTS << 8;
     for (; __builtin_expect(*exception_ < end_, 0); exception_++)
       reinterpret_cast<uint8_t*>(chunk + (*exception_ >> 8) % CHUNK_WEIGHTS)[1] = *exception_;

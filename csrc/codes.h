@@ -107,8 +107,8 @@ class ScaleReader {
   INLINE void advance() { at_ += step_, subgroup_++; }
 
   INLINE void prefetch(int second) const {
-    __builtin_prefetch(at_ + second * apart_ + 1024, 0, 2);
-    if (matrix_.scale_dtype == INT8) __builtin_prefetch(supers(2 * second, 0) + 256, 0, 2);
+    __builtin_prefetch(at_ + second * apart_ + 1024, 0, INTO_L2);
+    if (matrix_.scale_dtype == INT8) __builtin_prefetch(supers(2 * second, 0) + 256, 0, INTO_L2);
   }
 
   INLINE Vec scale(int column) const { return field(column, 0); }

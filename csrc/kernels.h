@@ -9,7 +9,8 @@ constexpr int GROUP = 32;         // integer weights that share a scale
 constexpr int SUPER_GROUP = 8;    // groups whose byte scales share a float16 one
 constexpr int PAGE = 16;          // cache slots that are stored together
 constexpr int MAX_HEAD_DIM = 256;
-constexpr int64_t LINE = 64;  // bytes of a cache line
+constexpr int64_t LINE = 64;             // bytes of a cache line
+constexpr int INTO_L1 = 3, INTO_L2 = 2;  // the localities of __builtin_prefetch
 
 #define ENUM(Name, ...) enum Name : int64_t { __VA_ARGS__ };
 #define STRUCT(Name, ...) struct Name { __VA_ARGS__ };

@@ -118,12 +118,20 @@ struct Bfloat12Tile : FloatTile<Format> {
     alignas(LINE) BFloat own[PANELS * CHUNK * PANEL];
     bfloat12::Reader readers[PANELS];
     UNROLLED for (int p = 0; p < PANELS; p++) readers[p] = bfloat12::Reader(matrix, pass.panel + p * pass.apart);
-    const bool is_shared = PANELS == 1 && pass.expanded, expands = PANELS > 1 || pass.is_first;
+    const bool is_shared = PANELS == 1 && pass.expanded;
     BFloat* chunk = is_shared ? reinterpret_cast<BFloat*>(pass.expanded) : own;
     const Input* input = reinterpret_cast<const Input*>(staged);
     for (const Input* end = input + ROWS * this->padded; input < end; input += ROWS * CHUNK) {
-      if (expands) UNROLLED for (int p = 0; p < PANELS; p++) readers[p].expand(chunk + p * CHUNK * PANEL);
-      this->template add_chunk<bfloat12::CHUNK_BYTES / LINE>(sums, input, chunk, CHUNK * PANEL, pass);
+      if constexpr (PANELS == 2) {  // bound by memory, so each line is fetched as another is read
+        UNROLLED for (int p = 0; p < PANELS; p++) {
+          const char* ahead = pass.ahead + p * pass.apart * this->panel_bytes;
+          readers[p].expand(chunk + p * CHUNK * PANEL, [&] { prefetch_stream(ahead), ahead += LINE; });
+        }
+        pass.ahead += bfloat12::CHUNK_BYTES;
+      } else if (pass.is_first) {
+        readers[0].expand(chunk);
+      }
+      this->template add_chunk<PANELS == 2 ? 0 : bfloat12::CHUNK_BYTES / LINE>(sums, input, chunk, CHUNK * PANEL, pass);
       chunk += is_shared ? CHUNK * PANEL : 0;
     }
   }

@@ -34,7 +34,7 @@ INLINE void multiply(Vec (&sums)[ROWS], Inputs inputs, const Weight*& weights, i
   const float* from[ROWS];
   UNROLLED for (int r = 0; r < ROWS; r++) sums[r] = Vec{}, from[r] = inputs(r);
   _Pragma("GCC unroll 4") for (int64_t k = 0; k < length; k++, weights += LANES) {
-    __builtin_prefetch(reinterpret_cast<const char*>(weights) + 2048, 0, 2);
+    __builtin_prefetch(reinterpret_cast<const char*>(weights) + 2048, 0, INTO_L2);
     const Vec column = load(weights);
     UNROLLED for (int r = 0; r < ROWS; r++) sums[r] = multiply_add(broadcast(from[r][k]), column, sums[r]);
   }

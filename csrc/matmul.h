@@ -79,20 +79,25 @@ struct Pass {
   bool is_first;
 };
 
+// A stream is the weights of a panel that few rows read just once. Its prefetches run STREAM_LEAD bytes ahead.
 // A Xeon reads faster from four pages at once than from two, so there each stream is fetched from two pages in turn.
 #ifdef SPANWISE_AMX
-constexpr int64_t STREAM_LEAD = 6 << 10;
+constexpr int64_t STREAM_LEAD = 6 << 10, STREAM_CACHE = INTO_L2;
 INLINE uintptr_t in_fetching_order(uintptr_t at) { return (at & -8192) | (at & LINE) << 6 | (at & (8192 - 2 * LINE)) >> 1; }
 #else
-constexpr int64_t STREAM_LEAD = 1 << 10;  // bytes that a prefetch runs ahead of a stream
+constexpr int64_t STREAM_LEAD = 2 << 10, STREAM_CACHE = INTO_L1;
 INLINE uintptr_t in_fetching_order(uintptr_t at) { return at; }
 #endif
 
-// Fetches the next line of each panel's stream.
+INLINE void prefetch_stream(const char* ahead) {
+  __builtin_prefetch(reinterpret_cast<const char*>(in_fetching_order(reinterpret_cast<uintptr_t>(ahead))), 0, STREAM_CACHE);
+}
+
+// Fetches a line of each of two streams, or of the one panel that many rows will read next.
 template <int PANELS>
 INLINE void prefetch_weights(const char* ahead, int64_t apart) {
   const char* line = reinterpret_cast<const char*>(in_fetching_order(reinterpret_cast<uintptr_t>(ahead)));
-  UNROLLED for (int p = 0; p < PANELS; p++) __builtin_prefetch(line + p * apart, 0, 2);
+  UNROLLED for (int p = 0; p < PANELS; p++) __builtin_prefetch(line + p * apart, 0, PANELS == 2 ? STREAM_CACHE : INTO_L2);
 }
 
 // Fetches a Pass's lines, each once.
@@ -130,7 +135,7 @@ template <class Tile>
 class Matmul {
   static constexpr int TILE_ROWS = Tile::TILE_ROWS;
   static constexpr int64_t OWN_ROWS = 96;       // enough to repay a thread for reading every weight
-  static constexpr int64_t FIRST_FETCH = 1024;  // bytes of a stream that arrive while its rows are staged
+  static constexpr int64_t FIRST_FETCH = 2048;  // bytes of a stream that arrive while its rows are staged
 
  public:
   explicit Matmul(const Rows& rows)
@@ -175,7 +180,7 @@ class Matmul {
     const int64_t pairs = matrix_.panels / 2;
     auto setup = [this, pairs](int64_t first) {
       for (int64_t panel : {first, first + pairs})
-        for (int64_t at = 0; at < FIRST_FETCH; at += LINE) __builtin_prefetch(weights(panel) + at, 0, 2);
+        for (int64_t at = 0; at < FIRST_FETCH; at += LINE) __builtin_prefetch(weights(panel) + at, 0, STREAM_CACHE);
       Tile::prepare_thread();
       char* own = scratch(units_ * Tile::ROW_UNIT * tile_.row_bytes);
       stage(0, own, 0, 1);
