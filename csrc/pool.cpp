@@ -169,7 +169,7 @@ struct Run {
 
 bool Board::help(int id) {
   Share& share = shares[id];
-  int64_t first;
+  Tasks first;
   if (!share.claim(first)) return false;
   Claims claims(*this, id, share.threads, first);
   share.work(share.body, claims);
@@ -188,7 +188,7 @@ void Team::deal(int64_t count, void (*work)(const void*, Claims&), const void* b
     if (share.asleep.load(std::memory_order_relaxed) && share.asleep.exchange(0))
       syscall(SYS_futex, &share.asleep, FUTEX_WAKE_PRIVATE, 1);
   }
-  Claims claims(*board_, 0, threads, 0);
+  Claims claims(*board_, 0, threads, {0, 1});
   work(body, claims);
   for (int64_t spins = 0; board_->helped.load(std::memory_order_acquire) < count - claims.count; spins++)
     pause_briefly(spins);

@@ -12,6 +12,10 @@ constexpr int MAX_THREADS = 256;
 
 class Claims;
 
+struct Tasks {
+  int64_t first, end;
+};
+
 // One thread's contiguous part of a job's tasks, which keeps its reads sequential.
 struct alignas(128) Share {
   std::atomic<uint64_t> range{0};  // the next task in the low half, and the end in the high half
@@ -21,13 +25,17 @@ struct alignas(128) Share {
   void (*work)(const void* body, Claims&) = nullptr;
   const void* body = nullptr;
 
-  bool claim(int64_t& task) {
-    auto has_task = [](uint64_t range) { return uint32_t(range) < range >> 32; };
-    if (!has_task(range.load(std::memory_order_relaxed))) return false;
-    const uint64_t claimed = range.fetch_add(1, std::memory_order_acquire);
-    task = uint32_t(claimed);
-    return has_task(claimed);
+  // Takes a quarter of the tasks that are left. Each claim waits for the thread's stores, so they are better few.
+  bool claim(Tasks& tasks) {
+    const Tasks left = unpack(range.load(std::memory_order_relaxed));
+    if (left.first >= left.end) return false;
+    const int64_t count = ceil_div(left.end - left.first, 4);
+    tasks = unpack(range.fetch_add(count, std::memory_order_acquire));
+    tasks.end = std::min(tasks.end, tasks.first + count);
+    return tasks.first < tasks.end;
   }
+
+  static Tasks unpack(uint64_t range) { return {uint32_t(range), int64_t(range >> 32)}; }
 };
 
 struct Board {
@@ -43,17 +51,19 @@ class Claims {
  public:
   int64_t task, count = 1;
 
-  Claims(Board& board, int id, int threads, int64_t first) : task(first), board_(board), id_(id), threads_(threads) {}
+  Claims(Board& board, int id, int threads, Tasks held) : task(held.first), board_(board), id_(id), threads_(threads), held_(held) {}
 
   bool next() {
+    if (++task < held_.end) return ++count;
     for (; turn_ < threads_; turn_++)
-      if (board_.shares[id_ + turn_ - (id_ + turn_ < threads_ ? 0 : threads_)].claim(task)) return ++count;
+      if (board_.shares[id_ + turn_ - (id_ + turn_ < threads_ ? 0 : threads_)].claim(held_)) return task = held_.first, ++count;
     return false;
   }
 
  private:
   Board& board_;
   const int id_, threads_;
+  Tasks held_;
   int turn_ = 0;
 };
 
