@@ -5,14 +5,19 @@
 
 constexpr int VECTORS = GROUP / LANES;
 
-// Rounds a group to [-127, 127], and gives its scale. NaN and infinity end up in the scale.
-INLINE float round_group(const Vec* inputs, Ints* rounded) {
+// A group's largest magnitude, or NaN if it has one.
+INLINE float group_peak(const Vec* inputs) {
   Ints peaks{};  // as bits, magnitudes keep their order, and NaN is the greatest
   UNROLLED for (int at = 0; at < VECTORS; at++) {
     const Ints magnitudes = (Ints)inputs[at] & 0x7FFFFFFF;
     peaks = peaks > magnitudes ? peaks : magnitudes;
   }
-  const float peak = __builtin_bit_cast(float, max_of(peaks)), inverse = peak > 1e-28f ? 127 / peak : 0;
+  return __builtin_bit_cast(float, max_of(peaks));
+}
+
+// Rounds a group to [-127, 127], and gives its scale. NaN and infinity end up in the scale.
+INLINE float round_group(const Vec* inputs, float peak, Ints* rounded) {
+  const float inverse = peak > 1e-28f ? 127 / peak : 0;
   const Vec rounder = broadcast(12582912.0f);  // 1.5 * 2^23 pushes the fraction out of a float
   UNROLLED for (int at = 0; at < VECTORS; at++)
     rounded[at] = inverse ? (Ints)multiply_add(inputs[at], broadcast(inverse), rounder) - (Ints)rounder : Ints{};
@@ -49,6 +54,8 @@ INLINE void rotate(Vec* group) {
 // A group of a row's inputs, in the weights' order, and scaled and rotated if they were.
 struct InputGroup {
   Vec values[VECTORS];
+
+  InputGroup() = default;
 
   INLINE InputGroup(const Matrix& matrix, const float* input, int64_t group) {
     UNROLLED for (int at = 0; at < VECTORS; at++) values[at] = gather(matrix, input, group * GROUP + at * LANES);

@@ -10,6 +10,8 @@
 
 namespace {
 
+constexpr int STAGED_TOGETHER = 32;  // groups of inputs
+
 // A method says how a group of inputs is staged, and how a subgroup meets the weights, less their middle value.
 template <class Codes>
 struct Rounding {
@@ -28,12 +30,17 @@ struct Rounding {
     float scale, totals[Codes::SUBGROUPS];
   };
 
-  static INLINE void stage(const Vec* inputs, Staged& to) {
-    Ints rounded[VECTORS];
-    to.scale = round_group(inputs, rounded);
-    UNROLLED for (int at = 0; at < Codes::SUBGROUPS; at++)
-      to.totals[at] = start_sums(subgroup_sum<Codes>(rounded, at), to.starts[at]) * to.scale;
-    UNROLLED for (int at = 0; at < VECTORS; at++) store_narrow(to.values + at * LANES, rounded[at]);
+  // Each step is a long chain of dependent instructions, so all the groups take one before any takes the next.
+  static INLINE void stage(const InputGroup* groups, int count, Staged* to) {
+    float peaks[STAGED_TOGETHER];
+    Ints rounded[STAGED_TOGETHER][VECTORS];
+    for (int g = 0; g < count; g++) peaks[g] = group_peak(groups[g].values);
+    for (int g = 0; g < count; g++) to[g].scale = round_group(groups[g].values, peaks[g], rounded[g]);
+    for (int g = 0; g < count; g++) {
+      UNROLLED for (int at = 0; at < Codes::SUBGROUPS; at++)
+        to[g].totals[at] = start_sums(subgroup_sum<Codes>(rounded[g], at), to[g].starts[at]) * to[g].scale;
+      UNROLLED for (int at = 0; at < VECTORS; at++) store_narrow(to[g].values + at * LANES, rounded[g][at]);
+    }
   }
 
   template <int ROWS, int COLUMNS, class Quad, class Prefetch>
@@ -100,10 +107,12 @@ struct Exact {
     float values[GROUP], scale, totals[Codes::SUBGROUPS];
   };
 
-  static INLINE void stage(const Vec* inputs, Staged& to) {
-    for (int at = 0; at < VECTORS; at++) store(to.values + at * LANES, inputs[at]);
-    for (int at = 0; at < Codes::SUBGROUPS; at++) to.totals[at] = sum_of(subgroup_sum<Codes>(inputs, at));
-    to.scale = 1;
+  static INLINE void stage(const InputGroup* groups, int count, Staged* to) {
+    for (int g = 0; g < count; g++) {
+      for (int at = 0; at < VECTORS; at++) store(to[g].values + at * LANES, groups[g].values[at]);
+      for (int at = 0; at < Codes::SUBGROUPS; at++) to[g].totals[at] = sum_of(subgroup_sum<Codes>(groups[g].values, at));
+      to[g].scale = 1;
+    }
   }
 
   template <int ROWS, int COLUMNS, class Quad, class Prefetch>
@@ -140,8 +149,14 @@ struct IntegerTile : TileInRegisters<Method::TILE_ROWS> {
   void stage(const float* const* inputs, int rows, char* staged, int64_t part, int64_t parts) const {
     const int64_t first = matrix.groups * part / parts, end = matrix.groups * (part + 1) / parts;
     Staged* to = reinterpret_cast<Staged*>(staged) + first * rows;
-    for (int64_t group = first; group < end; group++)
-      for (int r = 0; r < rows; r++) Method::stage(InputGroup(matrix, inputs[r], group).values, *to++);
+    InputGroup groups[STAGED_TOGETHER];
+    for (int64_t group = first; group < end;) {
+      int count = 0;
+      for (; group < end && count + rows <= STAGED_TOGETHER; group++)
+        for (int r = 0; r < rows; r++) groups[count++] = InputGroup(matrix, inputs[r], group);
+      Method::stage(groups, count, to);
+      to += count;
+    }
   }
 
   template <int ROWS, int COLUMNS>

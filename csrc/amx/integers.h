@@ -39,8 +39,9 @@ struct IntegerTile : TileOnAmx {
   void stage(const float* const* inputs, int rows, char* staged, int64_t part, int64_t parts) const {
     for (int64_t group = matrix.groups * part / parts; group < matrix.groups * (part + 1) / parts; group++)
       for (int r = 0; r < ROWS; r++) {
-        Ints rounded[VECTORS] = {};
-        const float scale = r < rows ? round_group(InputGroup(matrix, inputs[r], group).values, rounded) : 0;
+        Ints rounded[VECTORS];
+        const InputGroup own = r < rows ? InputGroup(matrix, inputs[r], group) : InputGroup{};
+        const float scale = round_group(own.values, group_peak(own.values), rounded);
         Staged* to = reinterpret_cast<Staged*>(staged) + group * Codes::SUBGROUPS;
         UNROLLED for (int at = 0; at < VECTORS; at++) store_narrow(to[at * LANES / COUNT].values[r] + at * LANES % COUNT, rounded[at]);
         UNROLLED for (int at = 0; at < Codes::SUBGROUPS; at++) {
