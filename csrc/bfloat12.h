@@ -30,12 +30,13 @@ constexpr int joined(int at) { return at % 2 * VECTOR + at / 16 * 16 + SECOND * 
 template <int HIGH>
 constexpr int split(int at) { return at % 16 / 8 * VECTOR + at / 16 * 16 + at % 8 * 2 + HIGH; }
 
-// One chunk, but for its exceptions. It calls `prefetch` for each line that it reads.
+// One chunk, but for its exceptions. It calls `prefetch` with each line that it reads.
 template <class Prefetch>
-INLINE void expand_chunk(const uint8_t* table, const char* from, BFloat* chunk, Prefetch prefetch) {
+INLINE void expand_chunk(const uint8_t* table, const char* start, BFloat* chunk, Prefetch prefetch) {
+  const char* from = start;
   char* to = reinterpret_cast<char*>(chunk);
   UNROLLED for (int done = 0; done < CHUNK_BYTES; done += 3 * VECTOR, from += 3 * VECTOR) {
-    UNROLLED for (int line = done / LINE; line < (done + 3 * VECTOR) / LINE; line++) prefetch();
+    UNROLLED for (int line = done / LINE; line < (done + 3 * VECTOR) / LINE; line++) prefetch(start + line * LINE);
     const Bits indices = (Bits)settled((Ints)load_bits(from + 2 * VECTOR));
     UNROLLED for (int nibble = 0; nibble < 2; nibble++, to += 2 * VECTOR) {
       const Bytes low = (Bytes)settled((Ints)load_bits(from + nibble * VECTOR));
@@ -57,7 +58,7 @@ class Reader {
     __builtin_prefetch(exception_ + 2 * LINE / sizeof(uint32_t), 0, INTO_L2);  // the next panels' lie near
   }
 
-  INLINE void expand(BFloat* chunk) { expand(chunk, [] {}); }
+  INLINE void expand(BFloat* chunk) { expand(chunk, [](const char*) {}); }
 
   template <class Prefetch>
   INLINE void expand(BFloat* chunk, Prefetch prefetch) {

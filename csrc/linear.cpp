@@ -122,16 +122,11 @@ struct Bfloat12Tile : FloatTile<Format> {
     BFloat* chunk = is_shared ? reinterpret_cast<BFloat*>(pass.expanded) : own;
     const Input* input = reinterpret_cast<const Input*>(staged);
     for (const Input* end = input + ROWS * this->padded; input < end; input += ROWS * CHUNK) {
-      if constexpr (PANELS == 2) {  // bound by memory, so each line is fetched as another is read
-        UNROLLED for (int p = 0; p < PANELS; p++) {
-          const char* ahead = pass.ahead + p * pass.apart * this->panel_bytes;
-          readers[p].expand(chunk + p * CHUNK * PANEL, [&] { prefetch_stream(ahead), ahead += LINE; });
-        }
-        pass.ahead += bfloat12::CHUNK_BYTES;
-      } else if (pass.is_first) {
-        readers[0].expand(chunk);
-      }
-      this->template add_chunk<PANELS == 2 ? 0 : bfloat12::CHUNK_BYTES / LINE>(sums, input, chunk, CHUNK * PANEL, pass);
+      if (PANELS == 2 || pass.is_first)
+        UNROLLED for (int p = 0; p < PANELS; p++)
+          readers[p].expand(chunk + p * CHUNK * PANEL, [](const char* line) { prefetch_stream(line + STREAM_LEAD); });
+      constexpr int LINES = PANELS == 2 ? 0 : bfloat12::CHUNK_BYTES / LINE;  // two streams need nothing else fetched
+      this->template add_chunk<LINES>(sums, input, chunk, CHUNK * PANEL, pass);
       chunk += is_shared ? CHUNK * PANEL : 0;
     }
   }

@@ -79,7 +79,7 @@ struct Pass {
   bool is_first;
 };
 
-// A stream is the weights of a panel that few rows read just once. Its prefetches run STREAM_LEAD bytes ahead.
+// A stream is a run of weights that is read just once. Its prefetches run STREAM_LEAD bytes ahead.
 // A Xeon reads faster from four pages at once than from two, so there each stream is fetched from two pages in turn.
 #ifdef SPANWISE_AMX
 constexpr int64_t STREAM_LEAD = 6 << 10, STREAM_CACHE = INTO_L2;

@@ -54,7 +54,7 @@ void compress_panel(const Compress& call, int64_t panel) {
   for (int64_t first = 0; first < count; first += CHUNK_WEIGHTS, to += CHUNK_BYTES) {
     if (!compress_chunk(reinterpret_cast<const Bits*>(weights + first), header.table, start, to)) continue;
     BFloat expanded[CHUNK_WEIGHTS];
-    expand_chunk(header.table, to, expanded, [] {});
+    expand_chunk(header.table, to, expanded, [](const char*) {});
     for (int run = 0; run < CHUNK_WEIGHTS; run += 16) {
       if (!std::memcmp(expanded + run, weights + first + run, 16 * sizeof(BFloat))) continue;
       for (int at = run; at < run + 16; at++)
