@@ -118,13 +118,13 @@ struct Bfloat12Tile : FloatTile<Format> {
     alignas(LINE) BFloat own[PANELS * CHUNK * PANEL];
     bfloat12::Reader readers[PANELS];
     UNROLLED for (int p = 0; p < PANELS; p++) readers[p] = bfloat12::Reader(matrix, pass.panel + p * pass.apart);
+    // GCC drops a call that only prefetches, unless it is inlined at once.
+    auto prefetch = [](const char* line) __attribute__((always_inline)) { prefetch_stream(line + STREAM_LEAD); };
     const bool is_shared = PANELS == 1 && pass.expanded;
     BFloat* chunk = is_shared ? reinterpret_cast<BFloat*>(pass.expanded) : own;
     const Input* input = reinterpret_cast<const Input*>(staged);
     for (const Input* end = input + ROWS * this->padded; input < end; input += ROWS * CHUNK) {
-      if (PANELS == 2 || pass.is_first)
-        UNROLLED for (int p = 0; p < PANELS; p++)
-          readers[p].expand(chunk + p * CHUNK * PANEL, [](const char* line) { prefetch_stream(line + STREAM_LEAD); });
+      if (PANELS == 2 || pass.is_first) UNROLLED for (int p = 0; p < PANELS; p++) readers[p].expand(chunk + p * CHUNK * PANEL, prefetch);
       constexpr int LINES = PANELS == 2 ? 0 : bfloat12::CHUNK_BYTES / LINE;  // two streams need nothing else fetched
       this->template add_chunk<LINES>(sums, input, chunk, CHUNK * PANEL, pass);
       chunk += is_shared ? CHUNK * PANEL : 0;
