@@ -23,17 +23,6 @@ class Rows {
   const float* input(int64_t row) const {
     return call.input + (call.choices && !call.split ? slot(row) / call.top_k : slot(row)) * call.input_stride;
   }
-  float* output(int64_t row) const { return call.output + output_at(slot(row)); }
-
-  // Fetches the lines that `finish` will need, which may be in another core's cache.
-  __attribute__((noinline)) void expect(int64_t first, int rows, int64_t panel) const {
-    const int64_t columns = call.matrix.gated ? LANES : PANEL;
-    for (int64_t row = first; row < first + rows; row++)
-      for (int64_t at = panel * columns; at < (panel + 1) * columns; at += LINE / sizeof(float)) {
-        __builtin_prefetch(output(row) + at, 1);
-        if (call.residual) __builtin_prefetch(call.residual + output_at(row) + at);
-      }
-  }
 
   __attribute__((noinline)) void finish(Vec (*sums)[2], int64_t first, int rows, int64_t panel) const {
     const bool gated = call.matrix.gated;
@@ -51,7 +40,7 @@ class Rows {
       if (residual) value += load_some(residual + at, count);
       store_some(output + at, value, count);
     };
-    with_activation(call.matrix.activation, [&](auto activate) {
+    with_activation(call.matrix.activation, [&](auto activate) __attribute__((always_inline)) {
       for (int r = 0; r < rows; r++) {
         const int64_t at = output_at(slot(first + r)) + column;
         const Vec left = activate(sums[r][0]);
@@ -206,7 +195,6 @@ class Matmul {
 
   template <int PANELS>
   INLINE void multiply(const char* inputs, int64_t row, int rows, const Pass& pass) const {
-    for (int p = 0; p < PANELS; p++) rows_.expect(row, rows, pass.panel + p * pass.apart);
     Vec sums[PANELS][TILE_ROWS][2];
     if constexpr (std::is_base_of_v<TileOnAmx, Tile>) tile_.template multiply<PANELS>(sums, rows, inputs, pass);
     else with_constant<TILE_ROWS / PANELS>(rows, [&](auto own) { multiply_in_registers<own, PANELS>(sums, inputs, pass); });
