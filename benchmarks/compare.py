@@ -21,7 +21,7 @@ COLUMNS = ["start", *DESCRIPTIONS, "memory", "perplexity"]
 GGUF_TYPES = {"default": ("BF16", "F16"), "int8": ("Q8_0",), "int4": ("Q4_0", "Q4_K_M"), "gguf": ("Q4_K_M",)}
 """For each precision, llama.cpp's files. At "gguf", Spanwise runs the same file."""
 OPENVINO_FORMATS = {"default": "fp16", "int8": "int8", "int4": "int4"}
-CANNOT_SCORE = ("llama.cpp", "openvino")  # their servers give no prompt logprobs
+CANNOT_SCORE = ("llama.cpp",)  # its server gives no prompt logprobs
 PASSAGES, PASSAGE_TOKENS = ("execmodel", "types", "compound", "specialnames"), 1000
 
 Row = dict[str, float]

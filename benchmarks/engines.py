@@ -72,23 +72,41 @@ def shared_length(prompts: list[list[int]]) -> int:
     return next((place for place, column in enumerate(zip(*prompts, strict=False)) if len(set(column)) > 1), 0)
 
 
-def openvino(folder: str, batched_tokens: int, **properties: str) -> tuple[Runner, None]:
+def openvino(folder: str, batched_tokens: int, **properties: str) -> tuple[Runner, Scorer]:
     import numpy as np
 
     core, genai = map(importlib.import_module, ("openvino", "openvino_genai"))
-    settings = genai.SchedulerConfig()
-    settings.max_num_batched_tokens, settings.enable_prefix_caching, settings.cache_size = batched_tokens, True, 1
-    pipeline = genai.ContinuousBatchingPipeline(folder, settings, "CPU", properties)
+
+    @functools.cache
+    def pipeline(caching: bool) -> Any:
+        settings = genai.SchedulerConfig()
+        settings.max_num_batched_tokens, settings.cache_size = batched_tokens, 1
+        settings.enable_prefix_caching = caching
+        return genai.ContinuousBatchingPipeline(folder, settings, "CPU", properties)
+
+    def scores(prompts: list[list[int]]) -> list[list[float]]:
+        uncached = pipeline(False)  # a cached prefix gets no logprobs
+        config = genai.GenerationConfig(max_new_tokens=0, echo=True, logprobs=1)
+        handles = [uncached.add_request(at, core.Tensor(np.array([ids])), config) for at, ids in enumerate(prompts)]
+        while uncached.has_non_finished_requests():
+            uncached.step()
+        found = [[score for part in handle.read_all() for score in part.generated_log_probs] for handle in handles]
+        if list(map(len, found)) != list(map(len, prompts)):
+            raise RuntimeError("OpenVINO did not score every token.")
+        return [own[1:] for own in found]
 
     def run(workload: Workload) -> None:
+        if workload.scored:
+            scores(workload.prompts)
+            return
         if shared := shared_length(workload.prompts):  # its cache holds only what an earlier step computed
             run(Workload([workload.prompts[0][: shared + 1]], [1]))
         configs = [genai.GenerationConfig(max_new_tokens=count, ignore_eos=True) for count in workload.counts]
-        results = pipeline.generate([core.Tensor(np.array([ids])) for ids in workload.prompts], configs)
+        results = pipeline(True).generate([core.Tensor(np.array([ids])) for ids in workload.prompts], configs)
         if [len(result.m_generation_ids[0]) for result in results] != workload.counts:
             raise RuntimeError("OpenVINO did not generate the requested numbers of tokens.")
 
-    return run, None
+    return run, lambda ids: scores([ids])[0]
 
 
 class LlamaCpp:
@@ -165,7 +183,7 @@ class LlamaCpp:
                     texts[at].append(int(logits.argmax()))
 
 
-ENGINES: dict[str, Callable[..., tuple[Runner, Scorer | None]]] = {
+ENGINES: dict[str, Callable[..., tuple[Runner, Scorer]]] = {
     "spanwise": functools.partial(vllm_like, "spanwise"),
     "vllm": functools.partial(vllm_like, "vllm"),
     "transformers": transformers,
@@ -184,8 +202,8 @@ def main() -> None:
     print(json.dumps({"start": time.perf_counter() - began, "memory": peak / 1e6}), file=replies)
     for request in map(json.loads, sys.stdin):
         if "passages" in request:
-            scores = [score for ids in request["passages"] for score in scorer(ids)] if scorer else []
-            figures = {"perplexity": math.exp(-sum(scores) / len(scores))} if scores else {}
+            scores = [score for ids in request["passages"] for score in scorer(ids)]
+            figures = {"perplexity": math.exp(-sum(scores) / len(scores))}
         else:
             name, number, vocab_size = request["workload"], request["round"], WORKLOADS["SAFE_VOCABULARY"]
             if number == 0:
