@@ -59,7 +59,7 @@ class EngineArgs:
     chat_template: str | None = option(None, "a Jinja template, or a file that holds one", is_path=True)
     dtype: str = option(
         "auto",
-        "the precision of the KV cache and the arithmetic; weights stay as they are stored",
+        "the precision of the KV cache and the arithmetic; only bfloat16 may round the weights too",
         choices=("auto", "bfloat16", "float16", "half", "float32", "float"),
     )
     quantization: str | None = option(

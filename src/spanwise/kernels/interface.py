@@ -106,6 +106,8 @@ class Kernels(ABC, Generic[Matrix]):
     on_gpu: bool = False
     has_native_formats: bool = False
     """Whether `pack` takes parts of different dtypes, keeps their `blocks` and follows their `rounding`."""
+    all_bfloat16: bool = False
+    """Whether `pack` rounds other floating-point weights to bfloat16. Encoders then attend in it too."""
 
     # Memory
 

@@ -25,7 +25,7 @@ def uses_gpu(device: str = "auto") -> bool:
     return obstacle is None
 
 
-def select_kernels(allow_low_precision: bool, device: str = "auto") -> Kernels[Any]:
+def select_kernels(allow_low_precision: bool, device: str = "auto", prefer_bfloat16: bool = False) -> Kernels[Any]:
     """The fastest set, or the one that SPANWISE_KERNELS names. With low precision, matmuls may round their inputs."""
     threads, on_gpu, asked = machine.thread_count(), uses_gpu(device), os.environ.get("SPANWISE_KERNELS")
     openmp.limit_torch_threads(threads)
@@ -37,7 +37,7 @@ def select_kernels(allow_low_precision: bool, device: str = "auto") -> Kernels[A
     names = [*libraries, PORTABLE]
     name = checks.choice("SPANWISE_KERNELS on this machine", asked or names[0], names)
     if name in libraries:
-        return CpuKernels(libraries[name], threads, allow_low_precision)
+        return CpuKernels(libraries[name], threads, allow_low_precision, prefer_bfloat16)
     if not libraries:
         logger.warning(
             "No native kernels were built for this CPU, so the portable ones run: slower, and not bit-identical "

@@ -71,7 +71,7 @@ def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
 
     Under tensor parallelism, a rank gives its `shard` and holds only that, and the caller holds the rest.
     """
-    kernels = select_kernels(allow_low_precision=not args.exact, device=args.device)
+    kernels = select_kernels(not args.exact, args.device, prefer_bfloat16=args.dtype == "bfloat16")
     held_before = kernels.gpu_bytes_held()
     files = ModelFiles(args.model, args.revision, args.download_dir, args.hf_token)
     saved = _find(files, args.load_format)

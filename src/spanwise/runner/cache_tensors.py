@@ -10,7 +10,7 @@ from spanwise.cache.specs import PAGE, KeysAndValues, Recurrent, page_shape
 from spanwise.config import Capacity, ModelShape
 from spanwise.core.step import NULL_BLOCK, Run
 from spanwise.kernels.buffer import Buffer
-from spanwise.kernels.dtypes import FLOAT32, Array, DType
+from spanwise.kernels.dtypes import BFLOAT16, FLOAT32, Array, DType
 from spanwise.kernels.interface import Kernels
 from spanwise.layers.attention import scratch_pages
 from spanwise.layers.context import LayerCache
@@ -93,7 +93,8 @@ class EncoderScratch:
 
     def __init__(self, shape: ModelShape, capacity: Capacity, kernels: Kernels[Any]) -> None:
         count = capacity.max_rows // PAGE + min(capacity.max_num_seqs, capacity.max_rows)
-        pages = scratch_pages(count, cast(KeysAndValues, shape.layer_specs[0]), FLOAT32, kernels)
+        dtype = BFLOAT16 if kernels.all_bfloat16 else FLOAT32
+        pages = scratch_pages(count, cast(KeysAndValues, shape.layer_specs[0]), dtype, kernels)
         self.layers = [LayerCache(pages, 0)] * shape.num_layers
 
     def addresses(self, runs: tuple[Run, ...]) -> tuple[Columns, Array]:

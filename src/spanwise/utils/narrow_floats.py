@@ -43,6 +43,17 @@ def from_float32(values: NDArray[np.float32], dtype: np.dtype[Any]) -> NDArray[A
     return rounded
 
 
+def to_bfloat16(array: NDArray[Any]) -> NDArray[Any]:
+    """A matrix of any float type, rounded as `from_float32` does but fast enough for a model's weights. NaN stays."""
+    if array.dtype == BFLOAT16:
+        return array
+    rounded, rows = np.empty(array.shape, np.uint16), max(1, VALUES_PER_LOOKUP // array.shape[1])
+    for start in range(0, len(array), rows):
+        bits = (values := to_float32(array[start : start + rows])).view(np.uint32)
+        rounded[start : start + rows] = np.where(np.isnan(values), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
+    return rounded.view(BFLOAT16)
+
+
 def _sign_bit(dtype: np.dtype[Any]) -> int:
     return 1 << (8 * dtype.itemsize - 1)
 

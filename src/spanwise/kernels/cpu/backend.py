@@ -48,9 +48,12 @@ INT32 = np.dtype(np.int32)
 class CpuKernels(Kernels[PackedMatrix]):
     has_native_formats = True
 
-    def __init__(self, library: Library, threads: int, allow_low_precision: bool) -> None:
+    def __init__(
+        self, library: Library, threads: int, allow_low_precision: bool, prefer_bfloat16: bool = False
+    ) -> None:
         self.name, self.threads = library.name, threads
         self.has_bfloat16_dot = library.name.endswith(("bf16", "amx"))
+        self.all_bfloat16 = prefer_bfloat16 and self.has_bfloat16_dot  # elsewhere, rounding would gain nothing
         self._library, self._allow_low_precision = library, allow_low_precision
         self._lora_dtype = FLOAT16 if allow_low_precision else FLOAT32
         self._slabs, self._partials = Slabs(), aligned_empty((PARTIAL_FLOATS,), FLOAT32)
@@ -102,6 +105,8 @@ class CpuKernels(Kernels[PackedMatrix]):
         activation: str = "identity",
         gated: bool = False,
     ) -> PackedMatrix:
+        if self.all_bfloat16 and isinstance(weights, list):
+            weights = [part if part.blocks or part.rounding else part.narrowed() for part in weights]
         return packing.pack(weights, bias, activation, gated, self._library, self.threads, self._slabs)
 
     def pack_lora(self, parts: Sequence[LowRank]) -> Words:

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from spanwise.kernels.dtypes import FLOAT32, Array, DType
+from spanwise.kernels.dtypes import BFLOAT16, FLOAT32, Array, DType
 from spanwise.kernels.formats.blocks import BlockTensor, BlockType
 from spanwise.kernels.formats.integer_layout import IntegerLayout
-from spanwise.utils.narrow_floats import to_float32
+from spanwise.utils.narrow_floats import to_bfloat16, to_float32
 
 Index = slice | Array
 
@@ -130,6 +130,9 @@ class LazyTensor:
 
     def widened(self) -> "LazyTensor":
         return LazyTensor(self.shape, FLOAT32, lambda: to_float32(self.read()), self.origin)
+
+    def narrowed(self) -> "LazyTensor":
+        return LazyTensor(self.shape, BFLOAT16, lambda: to_bfloat16(self.read()), self.origin)
 
 
 def _length(index: Index, whole: int) -> int:
