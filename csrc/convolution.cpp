@@ -16,7 +16,7 @@ const float* input_before(const CausalConv& call, int64_t row, int64_t back) {
 // No step writes a state that it reads, so the rows are independent.
 void run(const CausalConv& call, Team& team) {
   const int64_t width = call.width, size = call.kernel_size;
-  team.for_each(call.rows, [&](int64_t row) {
+  team.sized_for(call.rows * call.width * call.kernel_size * sizeof(float)).for_each(call.rows, [&](int64_t row) {
     float* output = call.output + row * width;
     for (int64_t tap = 0; tap < size; tap++) {
       const float *input = input_before(call, row, size - 1 - tap), *weight = call.weight + tap * width;

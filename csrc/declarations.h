@@ -44,10 +44,20 @@ KERNEL(Linear,
   const float* added;  // before the activation, or null
   int64_t added_stride;
   const float* residual;  // after it, or null; shaped as the output
-  // With `choices`, [rows][top_k], each has an output, and only those that equal `choice` are computed.
-  const int32_t* choices;
-  int64_t top_k, choice;
-  int64_t split;  // each choice has an input too
+)
+
+// Each row times each of the experts that it chooses, with one barrier for all.
+KERNEL(GroupedMatmul,
+  const Matrix* matrices;         // every expert's segments, end to end
+  const int32_t* first_segments;  // [experts + 1]
+  int64_t experts, allow_low_precision;
+  const float* input;
+  int64_t input_stride, staged_features;
+  float* output;  // [rows][top_k][width]
+  int64_t width;
+  const int32_t* choices;  // [rows][top_k]
+  int64_t top_k;
+  int64_t split;  // each choice has an input of its own
 )
 
 // Rows of a matrix, widened to float32.
@@ -202,8 +212,7 @@ STRUCT(AttentionInputs,
   const float* norms;  // weights for the RMS norms of query heads, then of key heads; or null
   double epsilon;
   int64_t num_heads, num_kv_heads, head_dim;
-  // For each page and KV head: keys [padded head_dim][PAGE], then values [PAGE][padded head_dim].
-  void* cache;
+  void* cache;  // see kv_cache.h
   Dtype dtype;
   int64_t page_stride;
   const int32_t* cache_positions;  // each row's index in its sequence

@@ -6,9 +6,9 @@
 constexpr int VECTORS = GROUP / LANES;
 
 // A group's largest magnitude, or NaN if it has one.
-INLINE float group_peak(const Vec* inputs) {
+INLINE float group_peak(const Vec* inputs, int vectors = VECTORS) {
   Ints peaks{};  // as bits, magnitudes keep their order, and NaN is the greatest
-  UNROLLED for (int at = 0; at < VECTORS; at++) {
+  _Pragma("GCC unroll 8") for (int at = 0; at < vectors; at++) {
     const Ints magnitudes = (Ints)inputs[at] & 0x7FFFFFFF;
     peaks = peaks > magnitudes ? peaks : magnitudes;
   }
@@ -16,10 +16,10 @@ INLINE float group_peak(const Vec* inputs) {
 }
 
 // Rounds a group to [-127, 127], and gives its scale. NaN and infinity end up in the scale.
-INLINE float round_group(const Vec* inputs, float peak, Ints* rounded) {
+INLINE float round_group(const Vec* inputs, float peak, Ints* rounded, int vectors = VECTORS) {
   const float inverse = peak > 1e-28f ? 127 / peak : 0;
   const Vec rounder = broadcast(12582912.0f);  // 1.5 * 2^23 pushes the fraction out of a float
-  UNROLLED for (int at = 0; at < VECTORS; at++)
+  _Pragma("GCC unroll 8") for (int at = 0; at < vectors; at++)
     rounded[at] = inverse ? (Ints)multiply_add(inputs[at], broadcast(inverse), rounder) - (Ints)rounder : Ints{};
   return peak * (1.0f / 127);
 }
@@ -36,19 +36,24 @@ INLINE Vector subgroup_sum(const Vector* group, int subgroup) {
 template <int MASK>
 constexpr int partner_of(int lane) { return lane ^ MASK; }
 
-// The Walsh-Hadamard transform of a group, with no normalisation.
+// The Walsh-Hadamard transform of a vector, with no normalisation.
 template <int STEP = 1>
+INLINE Vec hadamard(Vec vector) {
+  const Bits own = (Bits)vector;
+  vector = (Vec)permute<partner_of<STEP>>(own, own) + (Vec)(own ^ ((lane_numbers() & STEP) << (31 - __builtin_ctz(STEP))));
+  if constexpr (2 * STEP < LANES) return hadamard<2 * STEP>(vector);
+  return vector;
+}
+
+// The same for a group.
 INLINE void rotate(Vec* group) {
-  UNROLLED for (int at = 0; at < VECTORS; at++) {
-    if constexpr (STEP < LANES) {
-      const Bits own = (Bits)group[at];
-      group[at] = (Vec)permute<partner_of<STEP>>(own, own) + (Vec)(own ^ ((lane_numbers() & STEP) << (31 - __builtin_ctz(STEP))));
-    } else if (!(at & STEP / LANES)) {
-      const Vec first = group[at], second = group[at + STEP / LANES];
-      group[at] = first + second, group[at + STEP / LANES] = first - second;
+  UNROLLED for (int at = 0; at < VECTORS; at++) group[at] = hadamard(group[at]);
+  UNROLLED for (int step = 1; step < VECTORS; step *= 2)
+    UNROLLED for (int at = 0; at < VECTORS; at++) {
+      if (at & step) continue;
+      const Vec first = group[at], second = group[at + step];
+      group[at] = first + second, group[at + step] = first - second;
     }
-  }
-  if constexpr (2 * STEP < GROUP) rotate<2 * STEP>(group);
 }
 
 // A group of a row's inputs, in the weights' order, and scaled and rotated if they were.

@@ -224,8 +224,8 @@ void add_integer_products(const MultiplyAdds& call, Team& team) {
   call.dtype == INT8 ? add_products<Codes<8>>(call, team) : add_products<Codes<4>>(call, team);
 }
 
-void multiply_integers(const Linear& call, Team& team) {
-  const Rows rows(call);
+void multiply_integers(const Rows& rows, Team& team) {
+  const Linear& call = rows.call;
   with_codes(call.matrix.dtype, [&](auto codes) {
     using Own = decltype(codes);
     if (!call.allow_low_precision) return Matmul<IntegerTile<Own, Exact<Own>>>(rows).run(team);

@@ -27,7 +27,10 @@ INLINE void with_dtype(Dtype dtype, Body body) {
   else body(BFloat{});
 }
 
-// The halves of Linear, Lookup and MultiplyAdds that depend on the instructions for integers.
-void multiply_integers(const Linear&, Team&);
+class Rows;
+void multiply(const Rows&, Team&);
+
+// The halves of that, Lookup and MultiplyAdds that depend on the instructions for integers.
+void multiply_integers(const Rows&, Team&);
 void look_up_integers(const Lookup&, Team&);
 void add_integer_products(const MultiplyAdds&, Team&);

@@ -133,9 +133,9 @@ struct Bfloat12Tile : FloatTile<Format> {
 };
 
 template <class Format>
-void multiply_bfloats(const Linear& call, Team& team) {
-  if (call.matrix.dtype == BFLOAT12) Matmul<Bfloat12Tile<Format>>(Rows(call)).run(team);
-  else Matmul<FloatTile<Format>>(Rows(call)).run(team);
+void multiply_bfloats(const Rows& rows, Team& team) {
+  if (rows.call.matrix.dtype == BFLOAT12) Matmul<Bfloat12Tile<Format>>(rows).run(team);
+  else Matmul<FloatTile<Format>>(rows).run(team);
 }
 
 // Widens one column of a chunk.
@@ -149,19 +149,22 @@ void copy_column(const Weight* chunk, int column, float* to, int64_t count) {
 
 }  // namespace
 
-void run(const Linear& call, Team& team) {
-  const Dtype dtype = call.matrix.dtype;
-  if (dtype >= INT8) return multiply_integers(call, team);
-  if (dtype == FLOAT32) return Matmul<FloatTile<Widened<float>>>(Rows(call)).run(team);
-  if (dtype == FLOAT16) return Matmul<FloatTile<Widened<Half>>>(Rows(call)).run(team);
+void multiply(const Rows& rows, Team& team) {
+  const Dtype dtype = rows.call.matrix.dtype;
+  if (!rows.count || !rows.panels) return;
+  if (dtype >= INT8) return multiply_integers(rows, team);
+  if (dtype == FLOAT32) return Matmul<FloatTile<Widened<float>>>(rows).run(team);
+  if (dtype == FLOAT16) return Matmul<FloatTile<Widened<Half>>>(rows).run(team);
 #if defined(SPANWISE_AMX)
-  if (call.allow_low_precision && dtype == BFLOAT12) return Matmul<amx::BfloatTile<true>>(Rows(call)).run(team);
-  if (call.allow_low_precision) return Matmul<amx::BfloatTile<false>>(Rows(call)).run(team);
+  if (rows.call.allow_low_precision && dtype == BFLOAT12) return amx::BfloatMatmul<true>(rows).run(team);
+  if (rows.call.allow_low_precision) return amx::BfloatMatmul<false>(rows).run(team);
 #elif defined(SPANWISE_BF16_DOT)
-  if (call.allow_low_precision) return multiply_bfloats<Rounded>(call, team);
+  if (rows.call.allow_low_precision) return multiply_bfloats<Rounded>(rows, team);
 #endif
-  multiply_bfloats<Widened<BFloat>>(call, team);
+  multiply_bfloats<Widened<BFloat>>(rows, team);
 }
+
+void run(const Linear& call, Team& team) { multiply(Rows(call), team); }
 
 void run(const Lookup& call, Team& team) {
   const Matrix& matrix = call.matrix;

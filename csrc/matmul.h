@@ -1,61 +1,9 @@
-// What every matmul shares: which rows take part, how they are tiled, and how results are written.
+// How a matmul takes its tiles of rows over its panels of weights.
 // Each output is one chain of operations in input order, whatever the tile's shape, so a row's result
 // does not depend on the rows beside it.
 #pragma once
 
-#include <vector>
-
-#include "activations.h"
-
-// The rows of a call that meet its matrix.
-class Rows {
- public:
-  const Linear call;
-  int64_t count;
-
-  explicit Rows(const Linear& call) : call(call), count(call.rows) {
-    if (!call.choices) return;
-    for (int64_t slot = 0; slot < call.rows * call.top_k; slot++)
-      if (call.choices[slot] == call.choice) slots_.push_back(slot);
-    count = slots_.size();
-  }
-
-  const float* input(int64_t row) const {
-    return call.input + (call.choices && !call.split ? slot(row) / call.top_k : slot(row)) * call.input_stride;
-  }
-
-  __attribute__((noinline)) void finish(Vec (*sums)[2], int64_t first, int rows, int64_t panel) const {
-    const bool gated = call.matrix.gated;
-    const int64_t width = call.matrix.out_features, column = panel * (gated ? LANES : PANEL);
-    for (int r = 0; call.added && r < rows; r++) {
-      const float* added = call.added + (first + r) * call.added_stride + call.matrix.first_row + column;
-      sums[r][0] += load_some(added, width - column);
-      sums[r][1] += gated ? load_some(added + width, width - column) : load_some(added + LANES, width - column - LANES);
-    }
-    const bool times_output = call.matrix.times_output;
-    const float* const residual = call.residual;
-    float* const output = call.output;
-    auto emit = [=](int64_t at, Vec value, int64_t count) __attribute__((always_inline)) {
-      if (times_output) value *= load_some(output + at, count);
-      if (residual) value += load_some(residual + at, count);
-      store_some(output + at, value, count);
-    };
-    with_activation(call.matrix.activation, [&](auto activate) __attribute__((always_inline)) {
-      for (int r = 0; r < rows; r++) {
-        const int64_t at = output_at(slot(first + r)) + column;
-        const Vec left = activate(sums[r][0]);
-        emit(at, gated ? left * sums[r][1] : left, width - column);
-        if (!gated) emit(at + LANES, activate(sums[r][1]), width - column - LANES);
-      }
-    });
-  }
-
- private:
-  int64_t slot(int64_t row) const { return call.choices ? slots_[row] : row; }
-  int64_t output_at(int64_t slot) const { return slot * call.output_stride + call.matrix.first_output; }
-
-  std::vector<int32_t> slots_;
-};
+#include "rows.h"
 
 // One tile's pass over a panel, or over two that lie `apart`.
 struct Pass {
@@ -121,42 +69,36 @@ struct TileOnAmx {
 };
 
 template <class Tile>
-class Matmul {
+class Matmul : TiledRows<Tile> {
+  using Base = TiledRows<Tile>;
+  using Base::matrix_, Base::tile_, Base::rows_, Base::tiles_, Base::first_row, Base::weights, Base::staged;
   static constexpr int TILE_ROWS = Tile::TILE_ROWS;
-  static constexpr int64_t OWN_ROWS = 96;       // enough to repay a thread for reading every weight
   static constexpr int64_t FIRST_FETCH = 2048;  // bytes of a stream that arrive while its rows are staged
 
  public:
-  explicit Matmul(const Rows& rows)
-      : matrix_(rows.call.matrix), tile_(matrix_), rows_(rows), tiles_(ceil_div(rows_.count, TILE_ROWS)),
-        units_(ceil_div(rows_.count, Tile::ROW_UNIT)) {}
+  explicit Matmul(const Rows& rows) : Base(rows) {}
 
-  void run(Team& team) const {
-    if (!tiles_) return;
+  void run(Team& whole) const {
+    Team team = this->sized(whole);
     if constexpr (Tile::FEW_ROWS > 0)
       if (rows_.count <= Tile::FEW_ROWS) return run_few_rows(team);
-    const int64_t parts = tiles_ < 4 * team.threads ? std::min(team.threads, 8) : 1;  // so that all have a share
-    team.for_each(tiles_ * parts, [&](int64_t task) {
-      stage(task % tiles_, staged(first_row(task % tiles_)), task / tiles_, parts);
-    });
-
-    int64_t blocks = ceil_div(tiles_, std::max<int64_t>(Tile::MIN_BLOCK_TILES, Tile::ROW_BLOCK_BYTES / (TILE_ROWS * tile_.row_bytes)));
-    // With enough rows, each thread keeps to its own from one kernel to the next, and so to its own cache.
-    if (rows_.count >= OWN_ROWS * team.threads) blocks = ceil_div(blocks, team.threads) * team.threads;
+    this->stage_all(team);
+    const int64_t blocks = this->count_blocks(team.threads), panels = rows_.panels;
     auto setup = [&](int64_t) {
       Tile::prepare_thread();
       return tiles_ > 1 || !Tile::FEW_ROWS ? scratch(tile_.expanded_bytes) : nullptr;
     };
-    team.for_each(blocks * matrix_.panels, setup, [&](char* expanded, int64_t task) {
-      const int64_t block = task / matrix_.panels, panel = task % matrix_.panels;
+    team.for_each(blocks * panels, setup, [&](char* expanded, int64_t task) {
+      const int64_t block = task / panels, panel = rows_.first_panel + task % panels;
       const int64_t first = tiles_ * block / blocks, count = tiles_ * (block + 1) / blocks - first;
       // Between them, the tiles fetch the next panel from memory at an even pace.
-      const char* next = weights((panel + 1) % matrix_.panels);
+      const char* next = weights(rows_.first_panel + (task + 1) % panels);
       const int64_t pace = ceil_div(LINE, count);
       for (int64_t index = 0; index < count; index++) {
-        const int64_t row = first_row(first + index);
+        const int64_t row = first_row(first + index), rows = first_row(first + index + 1) - row;
         const Pass pass{panel, 0, next + index * pace * tile_.panel_bytes / LINE, pace, expanded, index == 0};
-        multiply<1>(staged(row), row, first_row(first + index + 1) - row, pass);
+        rows_.prefetch(row, rows, panel);
+        multiply<1>(staged(row), row, rows, pass);
       }
     });
   }
@@ -164,34 +106,21 @@ class Matmul {
  private:
   // So few rows leave registers for two panels, and need them to hide the multiply-add's latency.
   // The two lie half the matrix apart, so each is an unbroken stream from one task to the next.
-  // Each thread stages them for itself, which takes less time than waiting for another to.
+  // If that would leave threads without a task, each takes one panel.
   void run_few_rows(Team& team) const {
-    const int64_t pairs = matrix_.panels / 2;
-    auto setup = [this, pairs](int64_t first) {
-      for (int64_t panel : {first, first + pairs})
-        for (int64_t at = 0; at < FIRST_FETCH; at += LINE) __builtin_prefetch(weights(panel) + at, 0, STREAM_CACHE);
+    const int64_t pairs = rows_.panels / 2, apart = pairs < team.threads ? 0 : pairs;
+    auto setup = [this, apart](int64_t task) {
+      for (int64_t panel : {task, task + apart})
+        for (int64_t at = 0; at < FIRST_FETCH; at += LINE) __builtin_prefetch(weights(rows_.first_panel + panel) + at, 0, STREAM_CACHE);
       Tile::prepare_thread();
-      char* own = scratch(units_ * Tile::ROW_UNIT * tile_.row_bytes);
-      stage(0, own, 0, 1);
-      return own;
+      return this->stage_own();
     };
-    team.for_each(pairs, setup, [this, pairs](const char* own, int64_t task) {
-      const Pass pass{task, pairs, weights(task) + STREAM_LEAD, LINE, nullptr, true};
-      multiply<2>(own, 0, rows_.count, pass);
+    team.for_each(rows_.panels - apart, setup, [this, apart](const char* own, int64_t task) {
+      const int64_t panel = rows_.first_panel + task;
+      const Pass pass{panel, apart, weights(panel) + STREAM_LEAD, LINE, nullptr, true};
+      apart ? multiply<2>(own, 0, rows_.count, pass) : multiply<1>(own, 0, rows_.count, pass);
     });
   }
-
-  __attribute__((noinline)) void stage(int64_t tile, char* to, int64_t part, int64_t parts) const {
-    const int64_t first = first_row(tile), count = first_row(tile + 1) - first;
-    const float* inputs[TILE_ROWS];
-    for (int r = 0; r < count; r++) inputs[r] = rows_.input(first + r);
-    tile_.stage(inputs, count, to, part, parts);
-  }
-
-  // Tiles are as even as they can be: a last tile of one row would be bound by latency.
-  int64_t first_row(int64_t tile) const { return std::min(rows_.count, units_ * tile / tiles_ * Tile::ROW_UNIT); }
-  const char* weights(int64_t panel) const { return static_cast<const char*>(matrix_.weights) + panel * tile_.panel_bytes; }
-  char* staged(int64_t row) const { return reinterpret_cast<char*>(rows_.call.staging) + row * tile_.row_bytes; }
 
   template <int PANELS>
   INLINE void multiply(const char* inputs, int64_t row, int rows, const Pass& pass) const {
@@ -212,11 +141,6 @@ class Matmul {
     UNROLLED for (int r = 0; r < ROWS; r++)
       UNROLLED for (int c = 0; c < 2 * PANELS; c++) result[c / 2][r][c % 2] = sums[r][c];
   }
-
-  const Matrix& matrix_;
-  const Tile tile_;
-  const Rows& rows_;
-  const int64_t tiles_, units_;
 };
 
 // Does nothing but `add`, which makes `each` multiply-adds a lane, so that benchmarks know the hardware's limit.

@@ -16,6 +16,7 @@ namespace {
 
 constexpr int64_t MILLISECOND = 1'000'000;
 constexpr int SPINS = 2000;                      // before a waiting thread offers its core to others
+constexpr int PATIENCE = 32;                     // spins before the calling thread looks at every share
 constexpr int64_t IDLE_TIME = 1 * MILLISECOND;  // before a helper sleeps: longer than Python takes between two tokens
 
 int64_t now(clockid_t clock = CLOCK_MONOTONIC) {
@@ -178,11 +179,11 @@ bool Board::help(int id) {
 }
 
 void Team::deal(int64_t count, void (*work)(const void*, Claims&), const void* body) {
+  const int threads = std::min<int64_t>(count, this->threads);
   board_->helped.store(0, std::memory_order_relaxed);
   for (int id = threads - 1; id >= 0; id--) {
     Share& share = board_->shares[id];
     const uint64_t first = ceil_div(count * id, threads), end = ceil_div(count * (id + 1), threads);
-    if (first == end) continue;
     share.threads = threads, share.work = work, share.body = body;
     share.range.store(end << 32 | (id ? first : 1), std::memory_order_release);  // task 0 is this thread's
     if (share.asleep.load(std::memory_order_relaxed) && share.asleep.exchange(0))
@@ -190,15 +191,19 @@ void Team::deal(int64_t count, void (*work)(const void*, Claims&), const void* b
   }
   Claims claims(*board_, 0, threads, {0, 1});
   work(body, claims);
-  for (int64_t spins = 0; board_->helped.load(std::memory_order_acquire) < count - claims.count; spins++)
+  for (int64_t spins = 0; board_->helped.load(std::memory_order_acquire) < count - claims.count; spins++) {
+    // Claims may not reach the share of a thread that is asleep or descheduled.
+    for (int id = 1; spins == PATIENCE && id < threads; id++) board_->help(id);
     pause_briefly(spins);
+  }
 }
 
-char* scratch(int64_t bytes) {
+char* scratch(int64_t bytes, bool outer) {
   struct alignas(64) Line {
     char bytes[64];
   };
-  thread_local std::vector<Line> lines;
+  thread_local std::vector<Line> both[2];
+  std::vector<Line>& lines = both[outer];
   if (lines.size() * sizeof(Line) < size_t(bytes)) lines.resize(ceil_div(bytes, sizeof(Line)));
   return reinterpret_cast<char*>(lines.data());
 }
@@ -207,7 +212,7 @@ int usable_threads(int threads) { return pool().bench.usable(threads); }
 
 void run_stages(Stage stage, const void* program, int count, int threads, ParallelRegion borrowed) {
   if (threads <= 1) {
-    Team alone(nullptr, 1);
+    Team alone = Team::alone();
     for (int index = 0; index < count; index++) stage(program, index, alone);
     return;
   }

@@ -46,6 +46,12 @@ EXPORTED int spanwise_lanes() { return LANES; }
 
 EXPORTED int spanwise_usable_threads(int threads) { return usable_threads(threads); }
 
+// Runs the calls on this thread, and adds up how that many threads would have shared them.
+EXPORTED void spanwise_count_tasks(const void* calls, int count, int threads, TaskCounts* counts) {
+  Team team(counts, threads);
+  for (int index = 0; index < count; index++) run_call(calls, index, team);
+}
+
 EXPORTED void spanwise_run(const void* calls, int count, int threads, ParallelRegion borrowed) {
   run_stages(run_call, calls, count, threads, borrowed);
 }

@@ -1,9 +1,21 @@
 // Kernels that map each row by itself.
 #include "activations.h"
 
+namespace {
+
+constexpr int SCALAR_COST = 16;  // times that of a float in a vector
+
+// A row costs as much as reading and writing `floats`.
+template <class Task>
+void for_each_row(Team& team, int64_t rows, int64_t floats, Task task) {
+  team.sized_for(2 * rows * floats * sizeof(float)).for_each(rows, task);
+}
+
+}  // namespace
+
 void run(const Norm& call, Team& team) {
   const int64_t width = call.width;
-  team.for_each(call.rows, [&](int64_t row) {
+  for_each_row(team, call.rows, width, [&](int64_t row) {
     const float* input = call.input + row * width;
     Vec sums{}, squares{};
     for (int64_t at = 0; call.bias && at < width; at += LANES) sums += load_some(input + at, width - at);
@@ -24,7 +36,7 @@ void run(const Norm& call, Team& team) {
 
 void run(const Elementwise& call, Team& team) {
   const int64_t width = call.width;
-  team.for_each(call.rows, [&](int64_t row) {
+  for_each_row(team, call.rows, width, [&](int64_t row) {
     with_activation(call.activation, [&](auto activate) {
       for (int64_t at = row * width, end = at + width; at < end; at += LANES) {
         Vec value = activate(load_some(call.input + at, end - at));
@@ -38,7 +50,7 @@ void run(const Elementwise& call, Team& team) {
 
 void run(const AddRows& call, Team& team) {
   const int64_t width = call.width;
-  team.for_each(call.rows, [&](int64_t row) {
+  for_each_row(team, call.rows, width, [&](int64_t row) {
     const float *input = call.input + row * width, *added = call.table + call.indices[row] * width;
     for (int64_t at = 0; at < width; at += LANES) {
       const Vec sum = load_some(input + at, width - at) + load_some(added + at, width - at);
@@ -48,7 +60,7 @@ void run(const AddRows& call, Team& team) {
 }
 
 void run(const RotaryAngles& call, Team& team) {
-  team.for_each(call.rows, [&](int64_t row) {
+  for_each_row(team, call.rows, SCALAR_COST * call.count, [&](int64_t row) {
     float* output = call.output + row * 2 * call.count;
     for (int64_t at = 0; at < call.count; at++) {
       const float angle = call.positions[row] * call.frequencies[at];
@@ -59,7 +71,7 @@ void run(const RotaryAngles& call, Team& team) {
 }
 
 void run(const Route& call, Team& team) {
-  team.for_each(call.rows, [&](int64_t row) {
+  for_each_row(team, call.rows, SCALAR_COST * call.count, [&](int64_t row) {
     const float* logits = call.logits + row * call.count;
     int32_t* choices = call.choices + row * call.top_k;
     for (int64_t pick = 0; pick < call.top_k; pick++) {
@@ -79,7 +91,7 @@ void run(const Route& call, Team& team) {
 
 void run(const MoeCombine& call, Team& team) {
   const int64_t width = call.width;
-  team.for_each(call.rows, [&](int64_t row) {
+  for_each_row(team, call.rows, width * call.top_k, [&](int64_t row) {
     for (int64_t at = 0; at < width; at += LANES) {
       Vec sum{};
       for (int64_t part = row * call.top_k; part < (row + 1) * call.top_k; part++)

@@ -42,12 +42,15 @@ struct Board {
   Share shares[MAX_THREADS];
   alignas(128) std::atomic<int64_t> helped{0};  // tasks of the job that helpers have finished
 
-  // Runs tasks until none is left, if thread `id`'s own share still has one.
+  // Runs tasks as thread `id`, if its share still has one.
   bool help(int id);
 };
 
-// The tasks that one thread takes: its own share, then what is left of the others'.
+// The tasks that one thread takes: its own share, then what is left of the next ones'. It gives up at a few in a row
+// that are done, or every thread would read every other's counter after each kernel.
 class Claims {
+  static constexpr int MAX_MISSES = 3;
+
  public:
   int64_t task, count = 1;
 
@@ -55,7 +58,7 @@ class Claims {
 
   bool next() {
     if (++task < held_.end) return ++count;
-    for (; turn_ < threads_; turn_++)
+    for (int misses = 0; turn_ < threads_ && misses < MAX_MISSES; turn_++, misses++)
       if (board_.shares[id_ + turn_ - (id_ + turn_ < threads_ ? 0 : threads_)].claim(held_)) return task = held_.first, ++count;
     return false;
   }
@@ -67,11 +70,26 @@ class Claims {
   int turn_ = 0;
 };
 
+// How a program would be shared out. A job is one call of for_each, and it ends in a barrier if it has several threads.
+struct TaskCounts {
+  int64_t jobs, barriers, tasks, shares;  // the last two are totals over the jobs with a barrier
+};
+
 class Team {
+  static constexpr int64_t BYTES_A_THREAD = 16 << 10;  // less takes no longer than handing it over
+
  public:
   const int threads;
 
   Team(Board* board, int threads) : threads(threads), board_(board) {}
+
+  // A team that only counts: it deals out nothing, and runs every task on the calling thread.
+  Team(TaskCounts* counts, int threads) : threads(threads), counts_(counts) {}
+
+  static Team alone() { return Team(static_cast<Board*>(nullptr), 1); }
+
+  // As many of its threads as are worth having for work that touches this many bytes.
+  Team sized_for(int64_t bytes) const { return Team(*this, std::clamp<int64_t>(bytes / BYTES_A_THREAD, 1, threads)); }
 
   // Runs task(0) ... task(count - 1) across the team, and returns when all are done.
   template <class Task>
@@ -80,16 +98,20 @@ class Team {
   }
 
   // The same, where each thread that takes part first calls state = setup(its first index), then task(state, index).
+  // The job does not end before every state is destroyed.
   template <class Setup, class Task>
   void for_each(int64_t count, Setup setup, Task task) {
     if (count <= 0) return;
-    if (count == 1 || threads == 1) {
-      const auto state = setup(0);
+    const int64_t shares = std::min<int64_t>(count, threads);
+    if (counts_) counts_->jobs++;
+    if (counts_ && shares > 1) counts_->barriers++, counts_->tasks += count, counts_->shares += shares;
+    if (counts_ || shares == 1) {
+      auto state = setup(0);
       for (int64_t index = 0; index < count; index++) task(state, index);
       return;
     }
     const auto body = [=](Claims& claims) {
-      const auto state = setup(claims.task);
+      auto state = setup(claims.task);
       do task(state, claims.task);
       while (claims.next());
     };
@@ -97,10 +119,13 @@ class Team {
   }
 
  private:
+  Team(const Team& whole, int threads) : threads(threads), board_(whole.board_), counts_(whole.counts_) {}
+
   void deal(int64_t count, void (*work)(const void*, Claims&), const void* body);
 
-  Board* const board_;
+  Board* const board_ = nullptr;
+  TaskCounts* const counts_ = nullptr;
 };
 
-// Memory of the calling thread's own, until it next asks.
-char* scratch(int64_t bytes);
+// Memory of the calling thread's own, until it next asks. A kernel that runs another within a task takes the `outer` one.
+char* scratch(int64_t bytes, bool outer = false);

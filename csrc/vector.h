@@ -47,6 +47,8 @@ INLINE Vec load(const float* from) {
 
 INLINE Vec load(const Half* from) { return load_half(from); }
 
+INLINE Vec load(const int8_t* from) { return __builtin_convertvector(load_narrow(from), Vec); }
+
 INLINE Vec load(const BFloat* from) {
   Shorts bits;
   std::memcpy(&bits, from, sizeof bits);

@@ -12,7 +12,7 @@ namespace amx {
 template <class Codes>
 struct IntegerTile : TileOnAmx {
   static constexpr int TILE_ROWS = ROWS, FEW_ROWS = 0;
-  static constexpr int MIN_ROWS = 32;  // fewer are faster in vector registers
+  static constexpr int MIN_ROWS = 49;  // fewer are faster in vector registers
   static constexpr int COUNT = GROUP / Codes::SUBGROUPS;
 
   // One subgroup of a tile's rows.
@@ -34,7 +34,7 @@ struct IntegerTile : TileOnAmx {
       : matrix(matrix), subgroups(matrix.groups * Codes::SUBGROUPS), row_bytes(subgroups * sizeof(Staged) / ROWS),
         panel_bytes(matrix.groups * Codes::GROUP_BYTES), expanded_bytes(2 * subgroups * sizeof(Expanded)) {}
 
-  static void prepare_thread() { configure<COUNT>(); }
+  static void prepare_thread() { configure(ROWS, ROWS, COUNT); }
 
   void stage(const float* const* inputs, int rows, char* staged, int64_t part, int64_t parts) const {
     for (int64_t group = matrix.groups * part / parts; group < matrix.groups * (part + 1) / parts; group++)

@@ -1,6 +1,6 @@
 // How the AMX kernels use the tile registers: 0 to 3 hold sums, 4 and 5 rows of input, and 6 and 7 weights.
 //
-// A tile always has 16 rows. Those past the last real one read whatever follows it, and their sums are dropped.
+// A tile's rows past the last real one read whatever follows it, and their sums are dropped.
 #pragma once
 
 #include "../isa/amx.h"
@@ -11,15 +11,16 @@ namespace amx {
 constexpr int ROWS = 16;
 constexpr int DEPTH = 32;  // the bfloat16 inputs of one product
 
-// For products over BYTES bytes of each row of input.
-template <int BYTES = LINE>
-inline void configure() {
-  static constexpr struct alignas(LINE) {
-    uint8_t palette[16] = {1};
-    uint16_t bytes[16] = {LINE, LINE, LINE, LINE, BYTES, BYTES, LINE, LINE};
-    uint8_t rows[16] = {ROWS, ROWS, ROWS, ROWS, ROWS, ROWS, BYTES / 4, BYTES / 4};
-  } CONFIG;
-  configure_tiles(&CONFIG);
+// For products over `depth` bytes of each row of input. Tiles 0, 1 and 4 get the `upper` rows, and 2, 3 and 5 the
+// `lower`. Fewer rows take less time, and leave each row's sums the same.
+inline void configure(uint8_t upper = ROWS, uint8_t lower = ROWS, uint16_t depth = LINE) {
+  const uint8_t quads = depth / 4;
+  const struct alignas(LINE) {
+    uint8_t palette[16];
+    uint16_t bytes[16];
+    uint8_t rows[16];
+  } config{{1}, {LINE, LINE, LINE, LINE, depth, depth, LINE, LINE}, {upper, upper, lower, lower, upper, lower, quads, quads}};
+  configure_tiles(&config);
 }
 
 // Calls body with 0 ... COUNT - 1 as compile-time constants, which a register's number must be.

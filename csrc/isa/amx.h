@@ -17,6 +17,12 @@ inline void load_tile(const void* from, int64_t stride) {
   asm volatile("tileloadd (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "n"(TILE) : "memory");
 }
 
+// For data that lies in L2. It arrives as fast as tiles are multiplied, which it does not if it is kept in L1 on the way.
+template <int TILE>
+inline void stream_tile(const void* from, int64_t stride) {
+  asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "n"(TILE) : "memory");
+}
+
 template <int TILE>
 inline void store_tile(void* to, int64_t stride) {
   asm volatile("tilestored %%tmm%c2, (%0,%1,1)" ::"r"(to), "r"(stride), "n"(TILE) : "memory");

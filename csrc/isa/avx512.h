@@ -37,6 +37,18 @@ inline Vec load_pairs(const void* first, const void* second) {
 inline void store_bfloat(void* to, Vec value) {
   _mm256_storeu_si256(static_cast<__m256i*>(to), (__m256i)_mm512_cvtneps_pbh(value));
 }
+
+inline void store_bfloats(void* to, Vec first, Vec second) {
+  const auto both = _mm512_cvtne2ps_pbh(second, first);
+  __builtin_memcpy(to, &both, sizeof both);
+}
+
+// 2 ^ x for x up to 0, to the 1e-4 that a bfloat16 needs. Exactly 1 at 0, and 0 below -125.
+inline Vec rough_exp2(Vec x) {
+  const Vec fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC), one = Vec{} + 1;
+  const Vec series = multiply_add(multiply_add(0.0770654f * one, fraction, 0.2276472f * one), fraction, 0.6951162f * one);
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, -125 * one, _CMP_NLT_UQ), multiply_add(series, fraction, one), x);
+}
 #endif
 
 using Ints = int32_t __attribute__((vector_size(64)));

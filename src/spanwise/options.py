@@ -68,7 +68,7 @@ class EngineArgs:
         choices=(*QUANTISED_BITS, *CHECKPOINT_SCHEMES),
     )
     kv_cache_dtype: str = option(
-        "auto", "the precision of the KV cache", choices=("auto", "float16", "bfloat16", "float32")
+        "auto", "the precision of the KV cache", choices=("auto", "float16", "bfloat16", "float32", "int8")
     )
     device: str = option("auto", "where the model runs", choices=("auto", "cpu", "cuda"))
     model_impl: str = option(

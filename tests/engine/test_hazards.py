@@ -259,13 +259,18 @@ def test_the_operator_sets_the_cap_on_stop_strings(folder):
             assert message.startswith(f"{field} holds over 6")
 
 
-def test_threads_follow_the_affinity_mask(monkeypatch):
+def test_threads_follow_the_affinity_mask_and_count_a_core_once(monkeypatch, tmp_path):
+    monkeypatch.setattr(machine, "CPU_ROOT", tmp_path)
     for name in ("SPANWISE_NUM_THREADS", "OMP_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(machine, "_cpu_quotas", list)
     monkeypatch.setattr("os.cpu_count", lambda: 64)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {2, 5, 7})
     assert machine.thread_count() == 3
+    for cpu, siblings in {2: "2,7", 7: "2,7", 5: "5,9"}.items():
+        (folder := tmp_path / f"cpu{cpu}/topology").mkdir(parents=True)
+        (folder / "thread_siblings_list").write_text(siblings)
+    assert (machine.thread_count(), machine.core_count()) == (2, 3)
 
 
 def test_bad_images_and_their_tensors_are_refused_plainly_and_before_any_fetch():

@@ -59,6 +59,31 @@ def test_only_the_bfloat16_dot_product_rounds_activations_and_for_every_row_coun
         assert torch.equal(kernels.linear(x[:rows], matrix), whole[:rows])
 
 
+@pytest.mark.parametrize("kernels", ["avx512_amx", "avx512_bf16"], indirect=True)
+@pytest.mark.parametrize("spread", [0, 9], ids=["12 bits", "16 bits"])
+def test_a_bfloat16_matmul_gives_a_row_one_result_at_any_height_and_team_size(kernels, spread):
+    kernels.kernels._allow_low_precision = True
+    parts = lazy((torch.randn(250, 300) * 2 ** (spread * torch.randn(250, 300)).clamp(max=0)).bfloat16())
+    bias, x, residual = torch.randn(250), torch.randn(210, 300), torch.randn(210, 250)
+    whole = kernels.linear(x, matrix := kernels.pack(parts, bias), residual)
+    assert (matrix.bytes < 250 * 300 * 2) == (not spread)
+    assert_close(whole, ORACLE.linear(x.bfloat16().float(), ORACLE.pack(parts, bias), residual), atol=1e-3, rtol=1e-4)
+    for rows, kernels.kernels.threads in itertools.product((1, 16, 17, 32, 33, 100), (1, 9)):
+        assert torch.equal(kernels.linear(x[-rows:], matrix, residual[-rows:]), whole[-rows:])
+
+
+@pytest.mark.parametrize("kernels", ["avx512_bf16", "avx512"], indirect=True)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_preferring_bfloat16_rounds_weights_only_where_an_instruction_gains_by_it(kernels, dtype):
+    own, table = (
+        OnTensors(CpuKernels(kernels.kernels._library, 2, True, prefer_bfloat16=True)),
+        torch.randn(40, 50).to(dtype),
+    )
+    table[3, 4], table[3, 5] = math.nan, math.inf
+    expected = table.bfloat16() if own.kernels.name == "avx512_bf16" else table
+    assert_close(own.lookup(own.pack(lazy(table)), list(range(40))), expected.float(), atol=0, rtol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_packed_weights_keep_their_precision_and_values(kernels, dtype):
     table, ids = torch.randn(128, 64).to(dtype), [127, 0, 33, 33]  # a shape that needs no padding
@@ -144,6 +169,26 @@ def test_routed_matmuls(kernels, normalise):
     assert torch.equal(mixed(kernels, slice(3, 4)), mixed(kernels)[3:4])
 
 
+@every_set
+@pytest.mark.parametrize("threads", [2, 7])
+def test_experts_of_mixed_formats_are_cut_among_threads_with_no_change(kernels, threads):
+    """Each row must equal a plain matmul's. The last expert is never chosen, and the first by every row."""
+    kernels.kernels._allow_low_precision, (gate, up) = True, torch.randn(2, 200, 96)
+    experts = [
+        lazy(gate.bfloat16(), up.bfloat16()),
+        lazy(gate, up.half()),
+        random_integers(4, 400, 96, False),
+        lazy(up, up),
+    ]
+    matrices, x = [kernels.pack(own, None, "silu", True) for own in experts], torch.randn(70, 96)
+    choices = torch.tensor([[0, 2] if row % 9 else [1, 0] for row in range(70)], dtype=torch.int32)
+    kernels.kernels.threads = 1
+    expected = torch.stack([kernels.linear(x, matrix) for matrix in matrices], 1)[torch.arange(70)[:, None], choices]
+    kernels.kernels.threads = threads
+    for rows in (1, 70):
+        assert torch.equal(kernels.grouped_matmul(x[:rows], matrices, choices[:rows], 200), expected[:rows].flatten(1))
+
+
 @pytest.mark.parametrize("allow_low_precision", [False, True])
 def test_lora_slots(kernels, allow_low_precision):
     kernels = OnTensors(CpuKernels(kernels.kernels._library, threads=2, allow_low_precision=allow_low_precision))
@@ -209,7 +254,13 @@ def test_attention(kernels, heads, dtype, length):
 
 @pytest.mark.parametrize("kernels", ["avx512_amx", "avx512_bf16"], indirect=True)
 @pytest.mark.parametrize(
-    "heads", [AttentionSpec(3, 1, 64, 0.125), AttentionSpec(2, 2, 21, 0.2, window=40, softcap=5)], ids=str
+    "heads",
+    [
+        AttentionSpec(3, 1, 64, 0.125),
+        AttentionSpec(2, 2, 21, 0.2, window=40, softcap=5),
+        AttentionSpec(7, 1, 160, 0.08),
+    ],
+    ids=str,
 )
 def test_attention_by_the_bfloat16_dot_product(kernels, heads):
     rounding = OnTensors(CpuKernels(kernels.kernels._library, threads=2, allow_low_precision=True))
@@ -225,13 +276,35 @@ def test_attention_by_the_bfloat16_dot_product(kernels, heads):
     assert torch.equal(attend(rounding, heads, torch.bfloat16, sequences, chunked, 20)[0], whole)
 
 
+@every_set
+@pytest.mark.parametrize("allow_low_precision", [False, True])
+@pytest.mark.parametrize(
+    "heads", [AttentionSpec(3, 1, 64, 0.125), AttentionSpec(2, 2, 42, 0.2, window=40, softcap=5)], ids=str
+)
+def test_attention_over_an_int8_cache(kernels, heads, allow_low_precision):
+    kernels.kernels._allow_low_precision = allow_low_precision
+    qkv = torch.randn(275, heads.num_heads + 2 * heads.num_kv_heads, heads.head_dim)
+    qkv[:, : heads.num_heads, 30] = 0
+    qkv[:, heads.num_heads, 30] = 20  # an outlier of the keys, as real models have
+    qkv[5] = 0
+    arguments = [qkv.flatten(1)], [[(0, 0, 275)]], 20
+    whole, same_bytes = (attend(own, heads, torch.int8, *arguments)[0] for own in (kernels, ORACLE))
+    exact = attend(ORACLE, heads, torch.float32, *arguments)[0]
+    assert (whole - same_bytes).norm() < exact.norm() * (0.012 if allow_low_precision else 0.001)
+    assert 0.003 < (whole - exact).norm() / exact.norm() < 0.025  # 0.04 if the keys were not rotated
+
+    kernels.kernels.threads = 3
+    chunked = [[(0, start, stop)] for start, stop in itertools.pairwise([0, 1, 2, 3, 17, 256, 257, 274, 275])]
+    assert torch.equal(attend(kernels, heads, torch.int8, arguments[0], chunked, 20)[0], whole)
+
+
 def test_attention_both_ways_with_no_rotation(kernels):
     sequences, steps = [torch.randn(length, 54) for length in (300, 1, 20)], [[(0, 0, 300), (1, 0, 1), (2, 0, 20)]]
     arguments = AttentionSpec(2, 2, 9, 0.3), torch.float32, sequences, steps
     assert_close(attend(kernels, *arguments, causal=False), attend(ORACLE, *arguments, causal=False))
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.int8], ids=str)
 @pytest.mark.parametrize("column", [17, 40], ids=["key", "value"])
 def test_a_nan_reaches_only_the_rows_that_see_it(kernels, dtype, column):
     qkv = torch.randn(9, 48)

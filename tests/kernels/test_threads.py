@@ -11,7 +11,7 @@ import pytest
 pytestmark = pytest.mark.native
 
 OPENING = """
-import os, signal, sys, threading, time
+import contextlib, os, signal, sys, threading, time
 import psutil, torch
 from spanwise import LLM, SamplingParams
 from spanwise.kernels.formats.lazy_tensor import LazyTensor
@@ -25,8 +25,11 @@ def say(llm=llm):
     return [output.logprobs for output in llm.generate([list(range(3, 300))], params, use_tqdm=False)[0].outputs]
 
 def helpers():
-    tasks = os.listdir("/proc/self/task")
-    return [int(task) for task in tasks if open(f"/proc/self/task/{task}/comm").read() == "spanwise-kernel\\n"]
+    found = []
+    for task in os.listdir("/proc/self/task"):
+        with contextlib.suppress(OSError):  # a thread that was joined may end only now
+            found += [int(task)] * (open(f"/proc/self/task/{task}/comm").read() == "spanwise-kernel\\n")
+    return found
 
 def wait_for(condition):
     deadline = time.monotonic() + 60

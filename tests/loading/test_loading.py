@@ -226,6 +226,7 @@ def test_threads_and_memory_follow_the_cgroup(tmp_path, monkeypatch, membership,
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content)
     monkeypatch.setattr(machine, "CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(machine, "CPU_ROOT", tmp_path)
     monkeypatch.setattr(machine, "CGROUP_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64))
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)

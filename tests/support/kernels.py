@@ -73,7 +73,8 @@ def attend(on, spec, dtype, sequences, steps, rotary_dim=0, norms=None, causal=T
     """Feeds each step's (sequence, start, stop) runs to a cache full of NaN. Gives each sequence's rows."""
     counts = [math.ceil(len(qkv) / PAGE) for qkv in sequences]
     pages = torch.randperm(sum(counts)).tolist()
-    cache = on.strided(torch.full((len(pages), *page_shape(spec.num_kv_heads, spec.head_dim)), math.nan, dtype=dtype))
+    shape = len(pages), *page_shape(spec.num_kv_heads, spec.head_dim, dtype.itemsize)
+    cache = on.strided(torch.full(shape, math.nan if dtype.is_floating_point else -1, dtype=dtype))  # NaN scales
     norms = None if norms is None else HeadNorms(on.buffer(norms), 0.1)
     outputs = [torch.zeros(len(qkv), spec.num_heads * spec.head_dim) for qkv in sequences]
     for runs in steps:

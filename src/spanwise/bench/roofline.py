@@ -7,7 +7,7 @@ from spanwise.bench.ceilings import Ceilings
 from spanwise.bench.workloads import Workload
 from spanwise.cache.capacity import kv_dtype
 from spanwise.cache.specs import PAGE, Recurrent
-from spanwise.kernels.dtypes import FLOAT_TYPES
+from spanwise.kernels.dtypes import KV_TYPES
 from spanwise.layers.linear import Linear, LMHead
 from spanwise.loading.loader import LoadedModel
 from spanwise.options import EngineArgs
@@ -47,9 +47,9 @@ class Roofline:
         tables: list[Linear] = [own for own in matrices if isinstance(own, LMHead)]
         head = [own for own in tables if own is not loaded.model.embedding] or tables
         attending = [spec for spec in shape.layer_specs if not isinstance(spec, Recurrent)]
-        reading = sum(spec.block_bytes(PAGE, FLOAT_TYPES[dtype].itemsize) for spec in attending) / PAGE / bandwidth
+        reading = sum(spec.block_bytes(PAGE, KV_TYPES[dtype].itemsize) for spec in attending) / PAGE / bandwidth
         width = sum((shape.num_heads * spec.head_dim or shape.hidden_size) for spec in attending)
-        attended = Cost(reading, 4 * width / rates.get(dtype, float32))
+        attended = Cost(reading, 4 * width / rates.get("bfloat16" if dtype == "int8" else dtype, float32))
         return cls(cost([own for own in matrices if own not in tables]), cost(head), attended)
 
     def step(self, rows: int, logits: int, attended: int, held: int) -> float:

@@ -1,4 +1,4 @@
-"""Five workloads of random token ids, each decoded greedily with end-of-sequence ignored."""
+"""Workloads of random token ids, each decoded greedily with end-of-sequence ignored."""
 
 import random
 import statistics
@@ -25,8 +25,9 @@ DESCRIPTIONS = {
     "batch": "32 requests of 16 to 128 tokens in and out",
     "prefix": "16 requests that share 512 of their 528 tokens, 16 tokens out",
     "score": "4 contexts of 256 tokens with 4 endings of 8 each, every token scored",
+    "long": "one 7,000-token prompt, 64 tokens out",
 }
-LONGEST_CONTEXT = 2048
+LONGEST_CONTEXT = 8192
 SAFE_VOCABULARY = 32000  # ids that every model of interest has
 
 
@@ -41,6 +42,8 @@ def make_workload(name: str, vocab_size: int, round_number: int) -> Workload:
         return Workload([draw(32)], [128])
     if name == "prefill":
         return Workload([draw(1024)], [1])
+    if name == "long":
+        return Workload([draw(7000)], [64])
     if name == "batch":
         sizes = [lengths.randint(16, 128) for _ in range(64)]
         return Workload([draw(size) for size in sizes[::2]], sizes[1::2])
@@ -49,6 +52,12 @@ def make_workload(name: str, vocab_size: int, round_number: int) -> Workload:
         return Workload([prefix + draw(16) for _ in range(16)], [16] * 16)
     contexts = [draw(256) for _ in range(4)]
     return Workload([context + draw(8) for context in contexts for _ in range(4)], [1] * 16, scored=True)
+
+
+def context_of(name: str) -> int:
+    """The most positions that one of a workload's requests takes."""
+    workload = make_workload(name, SAFE_VOCABULARY, 0)
+    return max(len(prompt) + count for prompt, count in zip(workload.prompts, workload.counts, strict=True))
 
 
 def warm_up(name: str, vocab_size: int) -> Workload:

@@ -15,6 +15,7 @@ DEFAULT_TOKEN_BUDGET = 256  # matmuls are at full speed well below this, and lar
 ENCODER_TOKEN_BUDGET = 512  # more, and a step's activations outgrow the CPU's caches
 GPU_TOKEN_BUDGET, GPU_ENCODER_TOKEN_BUDGET = 2048, 8192
 DEFAULT_SEQUENCES = 256
+KV_ITEMSIZES = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1}
 GPU_WORKING_BYTES = 1 << 30  # for graphs, towers and adapters
 GPU_WORKING_STATES = 32  # a row's activations, in hidden states
 GPU_WORKING_LOGITS = 5  # a row of logits, with the copies and keys that sampling and scoring make
@@ -128,7 +129,7 @@ def _layout(args: EngineArgs, shape: ModelShape, block_size: int, frees_windows:
         Full(spec.num_kv_heads, spec.head_dim) if isinstance(spec, Window) and not frees_windows else spec
         for spec in shape.layer_specs
     ]
-    return CacheLayout.of(specs, block_size, 4 if kv_dtype(args, shape) == "float32" else 2, shape.hidden_size)
+    return CacheLayout.of(specs, block_size, KV_ITEMSIZES[kv_dtype(args, shape)], shape.hidden_size)
 
 
 def _block_bytes(layout: CacheLayout, args: EngineArgs, gpu: GpuRoom | None) -> int:

@@ -8,9 +8,12 @@ PAGE = 16
 """The positions whose keys and values are stored together. A block is a whole number of pages."""
 
 
-def page_shape(num_kv_heads: int, head_dim: int) -> tuple[int, int, int]:
-    """One layer's page: for each head, keys as `[head_dim, PAGE]` and values as `[PAGE, head_dim]`, padded."""
-    return num_kv_heads, 2, PAGE * (head_dim + -head_dim % PAGE)
+def page_shape(num_kv_heads: int, head_dim: int, itemsize: int = 2) -> tuple[int, int, int]:
+    """One layer's page: for each head, keys as `[head_dim, PAGE]` and values as `[PAGE, head_dim]`, padded.
+
+    In int8, each of the two ends with a float32 scale for each position.
+    """
+    return num_kv_heads, 2, PAGE * (head_dim + -head_dim % PAGE + 4 * (itemsize == 1))
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class KeysAndValues:
 
     def block_bytes(self, block_size: int, itemsize: int) -> int:
         """What one layer takes of a block."""
-        return math.prod(page_shape(self.num_kv_heads, self.head_dim)) * itemsize * block_size // PAGE
+        return math.prod(page_shape(self.num_kv_heads, self.head_dim, itemsize)) * itemsize * block_size // PAGE
 
     def shard(self, ranks: int) -> Self:
         """What each of this many tensor-parallel ranks holds. With too few heads, several hold the same one."""

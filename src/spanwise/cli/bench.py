@@ -16,14 +16,15 @@ USAGE = "MODEL [options]"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     names = ",".join(workloads.DESCRIPTIONS)
-    parser.add_argument("--only", default=names, metavar="NAMES", help=f"the workloads to run (default: {names})")
+    parser.add_argument("--only", metavar="NAMES", help=f"some of {names} (default: all that fit the model's context)")
     parser.add_argument("--rounds", type=int, default=3, metavar="N", help="report the median of N (default: 3)")
     parser.add_argument("--json", action="store_true", help="print the times and roofline figures as one JSON object")
     add_engine_flags(parser)
 
 
 def run(options: argparse.Namespace) -> None:
-    names = [checks.choice("--only", name, workloads.DESCRIPTIONS) for name in options.only.split(",")]
+    asked = [] if options.only is None else options.only.split(",")
+    names = [checks.choice("--only", name, workloads.DESCRIPTIONS) for name in asked]
     checks.integer("--rounds", options.rounds, 1)
 
     from spanwise.bench.ceilings import measure_ceilings
@@ -49,7 +50,8 @@ def run(options: argparse.Namespace) -> None:
                 print(
                     f"Ceilings: {report['gigabytes_per_second']:.1f} GB/s; in billions of operations a second, {each}."
                 )
-        for name in names:
+        context = llm._engine.capacity.max_model_len
+        for name in names or [name for name in workloads.DESCRIPTIONS if workloads.context_of(name) <= context]:
             runner = functools.partial(workloads.run_offline, llm, SamplingParams)
             report[name] = seconds = workloads.median_seconds(runner, name, loaded.shape.vocab_size, options.rounds)
             workload, share = workloads.make_workload(name, loaded.shape.vocab_size, 0), ""

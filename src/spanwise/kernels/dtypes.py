@@ -1,4 +1,4 @@
-"""The floating-point types of weights and of the KV cache, as NumPy dtypes."""
+"""The types of weights and of the KV cache, as NumPy dtypes."""
 
 from typing import Any
 
@@ -11,6 +11,7 @@ DType = np.dtype[Any]
 
 FLOAT32, FLOAT16 = np.dtype(np.float32), np.dtype(np.float16)
 FLOAT_TYPES: dict[str, DType] = {"bfloat16": BFLOAT16, "float16": FLOAT16, "float32": FLOAT32}
+KV_TYPES: dict[str, DType] = FLOAT_TYPES | {"int8": np.dtype(np.int8)}
 
 
 def name_of(dtype: DType) -> str:

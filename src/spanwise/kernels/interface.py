@@ -60,7 +60,7 @@ class PagedKV(NamedTuple):
     """One attention layer's KV cache, and where a step's rows belong in it."""
 
     pages: Buffer
-    """`[pages, *page_shape(num_kv_heads, head_dim)]`."""
+    """`[pages, *page_shape(num_kv_heads, head_dim, itemsize)]`."""
     cache_positions: Buffer
     """Each row's index in its sequence."""
     context_lens: Buffer
@@ -106,6 +106,7 @@ class Kernels(ABC, Generic[Matrix]):
     on_gpu: bool = False
     has_native_formats: bool = False
     """Whether `pack` takes parts of different dtypes, keeps their `blocks` and follows their `rounding`."""
+    has_int8_cache: bool = True
     all_bfloat16: bool = False
     """Whether `pack` rounds other floating-point weights to bfloat16. Encoders then attend in it too."""
 

@@ -47,7 +47,8 @@ class CacheTensors:
                 if isinstance(spec, Recurrent):
                     view = kernels.view(memory, block_bytes, offset, spec.shape, FLOAT32)
                 else:
-                    view = kernels.view(memory, page_bytes, offset, page_shape(spec.num_kv_heads, spec.head_dim), dtype)
+                    shape = page_shape(spec.num_kv_heads, spec.head_dim, dtype.itemsize)
+                    view = kernels.view(memory, page_bytes, offset, shape, dtype)
                 caches[layer] = LayerCache(view, group)
         self.layers = [caches[layer] for layer in sorted(caches)]
         if layout.hidden_size:

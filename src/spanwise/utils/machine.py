@@ -4,21 +4,22 @@ import contextlib
 import ctypes
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from spanwise.utils import checks
 
 MEMINFO = Path("/proc/meminfo")
+CPU_ROOT = Path("/sys/devices/system/cpu")
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def thread_count() -> int:
-    """The threads for kernels: `SPANWISE_NUM_THREADS`, or else the usable cores, capped by `OMP_NUM_THREADS`."""
+    """The threads for kernels: `SPANWISE_NUM_THREADS`, or else the usable physical cores, capped by `OMP_NUM_THREADS`."""
     if setting := os.environ.get("SPANWISE_NUM_THREADS"):
         return checks.integer("SPANWISE_NUM_THREADS", int(setting) if setting.isdecimal() else setting, 1, 256)
-    limits = [core_count(), 256]
+    limits = [core_count(), _physical_core_count(), 256]
     if (setting := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
         limits.append(int(setting))
     return max(1, min(limits))
@@ -26,8 +27,8 @@ def thread_count() -> int:
 
 def core_count() -> int:
     """The cores that this process may use, given its affinity mask and its cgroups' CPU quotas."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, math.floor(min([allowed, *_cpu_quotas()])))  # spinning beyond a quota throttles every thread
+    limits = [len(_allowed_cpus()), *_cpu_quotas()]  # spinning beyond a quota throttles every thread
+    return max(1, math.floor(min(limits)))
 
 
 def available_memory() -> int:
@@ -59,6 +60,15 @@ def _system_available_memory() -> int:
     import psutil  # for another system, or a container that misreports its memory
 
     return psutil.virtual_memory().available
+
+
+def _allowed_cpus() -> Collection[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+
+
+def _physical_core_count() -> int:
+    """Hyper-threads share a core's arithmetic and caches, so a second kernel thread there only slows the first."""
+    return len({_read(CPU_ROOT / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in _allowed_cpus()})
 
 
 def _cpu_quotas() -> Iterator[float]:

@@ -33,6 +33,9 @@ void load_tile(const void* from, int64_t stride) {
 }
 
 template <int TILE>
+void stream_tile(const void* from, int64_t stride) { load_tile<TILE>(from, stride); }
+
+template <int TILE>
 void store_tile(void* to, int64_t stride) {
   const EmulatedTile& tile = emulated_tiles[TILE];
   for (int r = 0; r < tile.rows; r++) std::memcpy(static_cast<char*>(to) + r * stride, tile.int8[r], tile.bytes);

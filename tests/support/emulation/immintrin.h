@@ -14,7 +14,7 @@ using __m256i = __fp16 __attribute__((vector_size(32)));
 #else
 using __m256i = _Float16 __attribute__((vector_size(32)));
 #endif
-constexpr int _MM_FROUND_TO_NEAREST_INT = 0;
+constexpr int _MM_FROUND_TO_NEAREST_INT = 0, _MM_FROUND_TO_NEG_INF = 1, _MM_FROUND_NO_EXC = 8, _CMP_NLT_UQ = 21;
 
 #define OUT_OF_LINE inline __attribute__((noinline))  // unrolled tiles of these take minutes to compile
 
@@ -131,4 +131,25 @@ OUT_OF_LINE __m256bh _mm512_cvtneps_pbh(__m512 floats) {
     else result[lane] = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
   }
   return result;
+}
+
+OUT_OF_LINE __m512bh _mm512_cvtne2ps_pbh(__m512 high, __m512 low) {
+  const __m256bh halves[] = {_mm512_cvtneps_pbh(low), _mm512_cvtneps_pbh(high)};
+  return __builtin_bit_cast(__m512bh, halves);
+}
+
+OUT_OF_LINE __m512 _mm512_reduce_ps(__m512 a, int) {  // rounding down, whatever the mode
+  for (int lane = 0; lane < 16; lane++) a[lane] = std::isinf(a[lane]) ? 0 : std::min(a[lane] - std::floor(a[lane]), 0x1.FFFFFEp-1f);
+  return a;
+}
+
+OUT_OF_LINE uint16_t _mm512_cmp_ps_mask(__m512 a, __m512 b, int) {  // not less than, whatever the predicate
+  uint16_t mask = 0;
+  for (int lane = 0; lane < 16; lane++) mask |= !(a[lane] < b[lane]) << lane;
+  return mask;
+}
+
+OUT_OF_LINE __m512 _mm512_maskz_scalef_ps(uint16_t mask, __m512 a, __m512 b) {
+  for (int lane = 0; lane < 16; lane++) a[lane] = mask >> lane & 1 ? a[lane] * std::exp2(std::floor(b[lane])) : 0;
+  return a;
 }

@@ -167,16 +167,23 @@ class CpuKernels(Kernels[PackedMatrix]):
         self, x: Buffer, matrices: Sequence[PackedMatrix], choices: Buffer, width: int, split: bool = False
     ) -> Buffer:
         rows, top_k = len(x), choices.width
-        out, staging = self._buffer(rows, top_k * width), self._buffer(rows, max(m.staged_features for m in matrices))
-        shared = {"rows": rows, "allow_low_precision": self._allow_low_precision, "staging": staging}
-        shared |= {"input": x, "input_stride": x.width // (top_k if split else 1), "output": out}
-        shared |= {"output_stride": width, "choices": choices, "top_k": top_k, "split": split}
-        program = self._program()
-        for choice, matrix in enumerate(matrices):
-            for segment in matrix.segments:
-                program.add("Linear", shared | {"matrix": segment, "choice": choice})
-        if self._recording is None:
-            self._run(program)
+        out, segments = self._buffer(rows, top_k * width), [matrix.segments for matrix in matrices]
+        self.call(
+            "GroupedMatmul",
+            rows=rows,
+            matrices=Words.joined([segment for own in segments for segment in own]),
+            first_segments=np.cumsum([0, *map(len, segments)], dtype=INT32),
+            experts=len(matrices),
+            allow_low_precision=self._allow_low_precision,
+            input=x,
+            input_stride=x.width // (top_k if split else 1),
+            staged_features=max(matrix.staged_features for matrix in matrices),
+            output=out,
+            width=width,
+            choices=choices,
+            top_k=top_k,
+            split=split,
+        )
         return out
 
     def route(self, logits: Buffer, top_k: int, normalise: bool) -> tuple[Buffer, Buffer]:

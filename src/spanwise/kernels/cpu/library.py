@@ -4,12 +4,21 @@ import ctypes
 import functools
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from spanwise.kernels import openmp
 from spanwise.kernels.cpu.program import Program, Schema
 
 FASTEST_FIRST = ("avx512_amx", "avx512_bf16", "avx512_vnni", "avx512", "avx2_vnni", "avx2", "neon_dot", "neon")
+
+
+class TaskCounts(NamedTuple):
+    """As in csrc/team.h."""
+
+    jobs: int
+    barriers: int
+    tasks: int
+    shares: int
 
 
 class Library:
@@ -46,6 +55,12 @@ class Library:
         """Runs on the library's own threads, or if it `borrows`, on PyTorch's."""
         region = openmp.parallel_region() if borrows else None
         self._native.spanwise_run(program.words.buffer_info()[0], len(program), threads, region)
+
+    def count_tasks(self, program: Program, threads: int) -> TaskCounts:
+        """Runs on this thread alone, and tells how that many threads would have shared the work."""
+        counts, address = (ctypes.c_int64 * len(TaskCounts._fields))(), ctypes.c_void_p(program.words.buffer_info()[0])
+        self._native.spanwise_count_tasks(address, len(program), threads, counts)
+        return TaskCounts(*counts)
 
 
 @functools.cache

@@ -22,6 +22,15 @@ class Words:
         self.targets: dict[int, np.ndarray | Words] = {}
         """What each word that is an address points to, which this keeps alive."""
 
+    @staticmethod
+    def joined(parts: list["Words"]) -> "Words":
+        """An array of structs."""
+        whole = Words()
+        for part in parts:
+            whole.targets.update({len(whole.words) + word: target for word, target in part.targets.items()})
+            whole.words += part.words
+        return whole
+
     def write(self, at: int, other: "Words") -> None:
         self.words[at : at + len(other.words)] = other.words
         for word in range(len(other.words)):

@@ -15,6 +15,7 @@ from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.dtypes import Array
 from spanwise.kernels.formats.lazy_tensor import LazyTensor, QuantisedWeight
 from spanwise.kernels.interface import AttentionSpec, HeadNorms, PagedKV, RecurrentState
+from spanwise.kernels.reference.pages import Pages
 from spanwise.kernels.torch_arrays import to_array, to_tensor
 from spanwise.kernels.torch_backend import TorchKernels, tensor_of
 
@@ -137,21 +138,21 @@ class ReferenceKernels(TorchKernels[DenseMatrix]):
         self, qkv: Buffer, angles: Buffer | None, spec: AttentionSpec, kv: PagedKV, norms: HeadNorms | None = None
     ) -> None:
         _, keys, values = _heads(qkv, spec)
-        positions, limit = kv.cache_positions.array, torch.finfo(kv.pages.array.dtype).max
+        positions, cache = kv.cache_positions.array, Pages(kv.pages.array, spec.num_kv_heads, spec.head_dim)
         slots = kv.page_table.array[kv.page_offsets.array + positions // PAGE], positions % PAGE
-        for cache, new in zip(_keys_and_values(kv, spec), (_prepared(keys, 1, angles, norms), values), strict=True):
-            cache[slots] = new.clamp(-limit, limit).to(cache.dtype)
+        cache.write(slots, _prepared(keys, 1, angles, norms), values)
 
     def attend(
         self, qkv: Buffer, angles: Buffer | None, spec: AttentionSpec, kv: PagedKV, norms: HeadNorms | None = None
     ) -> Buffer:
-        queries, caches = _prepared(_heads(qkv, spec)[0], 0, angles, norms), _keys_and_values(kv, spec)
+        queries = _prepared(_heads(qkv, spec)[0], 0, angles, norms)
+        cache = Pages(kv.pages.array, spec.num_kv_heads, spec.head_dim)
         offsets, counts = (each.tolist() for each in kv.page_offsets.array.unique_consecutive(return_counts=True))
         sequences, outputs = zip(offsets, queries.split(counts), kv.context_lens.array.split(counts), strict=True), []
         for offset, query, context_lens in sequences:
             length = int(context_lens[-1])
             pages = kv.page_table.array[offset : offset + math.ceil(length / PAGE)]
-            keys, values = (cache[pages].flatten(0, 1)[:length].float().transpose(0, 1) for cache in caches)
+            keys, values = cache.read(pages, length)
             behind = context_lens[:, None] - torch.arange(length, device=context_lens.device)
             visible = (behind > 0) & (behind <= (spec.window or length))
             # A mask hides no NaN, so it is taken out, and given to the rows that see its position.
@@ -193,13 +194,6 @@ def _plus(x: Tensor, added: Buffer | None) -> Buffer:
 def _heads(qkv: Buffer, spec: AttentionSpec) -> list[Tensor]:
     """Queries, keys and values, each as `[rows, heads, head_dim]`."""
     return list(qkv.array.unflatten(1, (-1, spec.head_dim)).split([spec.num_heads, *[spec.num_kv_heads] * 2], 1))
-
-
-def _keys_and_values(kv: PagedKV, spec: AttentionSpec) -> tuple[Tensor, Tensor]:
-    """Views of the cache, both as `[pages, PAGE, heads, head_dim]`."""
-    keys, values = kv.pages.array[:, : spec.num_kv_heads].unbind(2)
-    keys, values = keys.unflatten(2, (-1, PAGE)).permute(0, 3, 1, 2), values.unflatten(2, (PAGE, -1)).transpose(1, 2)
-    return keys[..., : spec.head_dim], values[..., : spec.head_dim]
 
 
 def _prepared(heads: Tensor, which: int, angles: Buffer | None, norms: HeadNorms | None) -> Tensor:

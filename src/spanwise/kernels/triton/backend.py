@@ -23,6 +23,8 @@ class TritonKernels(TorchKernels[DeviceMatrix]):
 
     name = "triton"
 
+    has_int8_cache = False
+
     def __init__(self, device: torch.device, threads: int, allow_low_precision: bool, invariant: bool = True) -> None:
         super().__init__(device, threads)
         self._exact, self._invariant = not allow_low_precision, invariant

@@ -15,7 +15,7 @@ from spanwise.cache.capacity import GpuRoom, kv_dtype
 from spanwise.config import Capacity
 from spanwise.core.step import Tap
 from spanwise.kernels.buffer import Buffer
-from spanwise.kernels.dtypes import FLOAT_TYPES, Array
+from spanwise.kernels.dtypes import KV_TYPES, Array
 from spanwise.kernels.selection import uses_gpu
 from spanwise.layers.shard import Shard
 from spanwise.loading.loader import load_model
@@ -77,7 +77,7 @@ class Worker:
 
     def allocate(self, capacity: Capacity) -> int:
         """Makes its KV cache, and gives the bytes that it takes."""
-        loaded, dtype = self._loaded, FLOAT_TYPES[kv_dtype(self._args, self._loaded.shape)]
+        loaded, dtype = self._loaded, KV_TYPES[kv_dtype(self._args, self._loaded.shape)]
         self._cache = CacheTensors(capacity.layout.for_rank(self._size), capacity.blocks, dtype, loaded.kernels)
         self._forward = ForwardCache(
             loaded, self._cache.layers, None if self._args.enforce_eager else capacity.max_rows
