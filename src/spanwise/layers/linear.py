@@ -70,11 +70,20 @@ class Linear:
         bias = np.concatenate([to_float32(part.read()) for part in self._biases]) if self._biases else None
         weights = self.format.encode(self._parts, self.kernels)
         self.matrix = self.kernels.pack(weights, bias, self._activation, self._gated)
-        self._parts, self._biases, self._hints = [], [], InputHints()  # lets go of the checkpoint
+        self._release_checkpoint()
+
+    def share(self, twin: "Linear") -> None:
+        """In place of `pack`, takes the packed matrix of its twin in another build of the same model."""
+        self.matrix, self.format = twin.matrix, twin.format
+        self._release_checkpoint()
 
     @property
     def is_packed(self) -> bool:
         return self.matrix is not None
+
+    def rounds_to(self, bits: int) -> bool:
+        """Whether it takes exactly `bits` in a model that is quantised to them."""
+        return self._bits(bits) == bits
 
     def format_at(self, bits: int | None) -> Format:
         """The format that it would take if the model were quantised to `bits`. Ask before it is packed."""
@@ -89,6 +98,9 @@ class Linear:
 
     def _bits(self, asked: int | None) -> int | None:
         return None
+
+    def _release_checkpoint(self) -> None:
+        self._parts, self._biases, self._hints = [], [], InputHints()
 
 
 class Projection(Linear):

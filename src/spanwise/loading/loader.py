@@ -14,7 +14,7 @@ from spanwise.kernels.selection import select_kernels
 from spanwise.layers.lora import LoRAContext
 from spanwise.layers.shard import Shard
 from spanwise.layers.weight_registry import WeightRegistry
-from spanwise.layers.weights import Weights
+from spanwise.layers.weights import Source, Weights
 from spanwise.loading.checkpoint import Checkpoint, DummyCheckpoint
 from spanwise.loading.gguf.container import open_gguf
 from spanwise.loading.gguf.locating import find_gguf, holds_only_gguf, names_gguf
@@ -82,7 +82,7 @@ def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
     family = family_of(config, args.model_impl)
     try:
         shape = family.shape(config)
-        scheme = Scheme(config["quantization_config"]) if config.get("quantization_config") else None
+        scheme = _scheme(config)
     except InvalidInputError as error:
         place = "the config that its metadata gives" if gguf else "its config.json"
         raise CheckpointError(f"{args.model} cannot be run. In {place}, {error}") from error
@@ -99,12 +99,8 @@ def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
         shape = replace(shape, default_positions=min(limit, shape.max_positions))
 
     def weights(subfolder: str = "") -> Weights:
-        if args.load_format == "dummy":
-            return Weights(kernels, DummyCheckpoint(config), bits=scheme.bits[0] if scheme else args.bits)
-        if gguf:
-            return Weights(kernels, gguf.checkpoint, bits=args.bits)
-        checkpoint = Checkpoint(files, args.load_format, subfolder)
-        return Weights(kernels, QuantisedCheckpoint(checkpoint, scheme) if scheme else checkpoint, bits=args.bits)
+        bits = scheme.bits[0] if scheme and args.load_format == "dummy" else args.bits
+        return Weights(kernels, _open(files, saved, args.load_format, config, subfolder), bits=bits)
 
     root = weights()
     if args.tensor_parallel_size > 1:  # the caller lists a rank's matrices, to know its adapters' shapes
@@ -127,6 +123,27 @@ def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
     return LoadedModel(
         model, config, pooler, shape, kernels, tokenizer, generation, registry, root.lora, adapters, taken
     )
+
+
+def reopen_checkpoint(args: EngineArgs, config: dict[str, Any]) -> Source:
+    """The tensors of a model that `load_model` has loaded, and let go of."""
+    files = ModelFiles(args.model, args.revision, args.download_dir, args.hf_token)
+    return _open(files, _find(files, args.load_format), args.load_format, config)
+
+
+def _open(
+    files: ModelFiles, saved: Path | GgufModel, load_format: str, config: dict[str, Any], subfolder: str = ""
+) -> Source:
+    if load_format == "dummy":
+        return DummyCheckpoint(config)
+    if isinstance(saved, GgufModel):
+        return saved.checkpoint
+    checkpoint = Checkpoint(files, load_format, subfolder)
+    return QuantisedCheckpoint(checkpoint, scheme) if (scheme := _scheme(config)) else checkpoint
+
+
+def _scheme(config: dict[str, Any]) -> Scheme | None:
+    return Scheme(config["quantization_config"]) if config.get("quantization_config") else None
 
 
 def _find(files: ModelFiles, load_format: str) -> Path | GgufModel:

@@ -13,9 +13,15 @@ SPARE_SHARE = 0.05  # for a matrix being read, activations and the smallest cach
 
 
 def pack_all(
-    name: str, matrices: list[Linear], bits: int | None, kernels: Kernels[Any], beside: list[Linear], may_quantise: bool
+    name: str,
+    matrices: list[Linear],
+    bits: int | None,
+    kernels: Kernels[Any],
+    beside: list[Linear],
+    may_quantise: bool,
+    remedy: str = "use a smaller model, more memory, or tensor_parallel_size over more devices",
 ) -> None:
-    """`beside` are matrices that other processes will put in the same memory."""
+    """`beside` are matrices that other processes will put in the same memory. `remedy` is for when no format fits."""
     room = int((kernels.gpu_bytes()[0] if kernels.on_gpu else machine.available_memory()) * (1 - SPARE_SHARE))
 
     def needed(bits: int | None) -> int:
@@ -27,7 +33,7 @@ def pack_all(
             for kind, own in QUANTISED_BITS.items()
             if may_quantise and (size := needed(own)) <= room
         ]
-        remedy = "; ".join(ways) or "use a smaller model, more memory, or tensor_parallel_size over more devices"
+        remedy = "; ".join(ways) or remedy
         sizes = f"{_in_units(needed(bits))} for its weights, and {_in_units(room)} of memory is available"
         raise InvalidInputError(f"{name} needs {sizes}: {remedy}.", "model")
     if widenings := [widening for matrix in matrices for widening in matrix.format.widenings]:

@@ -1,0 +1,61 @@
+"""Builds a loaded model a second time, in int4, to be its own draft."""
+
+from dataclasses import replace
+
+from spanwise.core.errors import InvalidInputError
+from spanwise.kernels.formats.lazy_tensor import LazyTensor
+from spanwise.layers.weights import Source, Weights
+from spanwise.loading.loader import LoadedModel, reopen_checkpoint
+from spanwise.loading.packing import pack_all
+from spanwise.options import EngineArgs
+from spanwise.utils.logs import logger
+
+BITS = 4
+LARGEST_SHARE = 0.75  # of the target's layers' bytes: a draft that reads more cannot repay its passes
+
+
+class _AsFloats:
+    """Presents a quantised checkpoint's tensors as their values, so that they can be rounded anew."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._source
+
+    def find(self, name: str, shape: tuple[int, ...]) -> LazyTensor:
+        tensor = self._source.find(name, shape)
+        return tensor.widened() if tensor.blocks or tensor.integers else tensor
+
+
+def load_int4_copy(args: EngineArgs, target: LoadedModel) -> LoadedModel:
+    """The copy has the target's kernels and tokenizer, and its very matrices wherever it would gain nothing."""
+    kernels, held_before = target.kernels, target.kernels.gpu_bytes_held()
+    weights = Weights(kernels, _AsFloats(reopen_checkpoint(args, target.config)), bits=BITS)
+    try:
+        model = type(target.model)(target.config, weights)
+    except InvalidInputError as error:
+        if error.field != "quantization":
+            raise
+        raise _refusal(f"the Transformers fallback cannot quantise all of {args.model}") from error
+    pairs = list(zip(weights.registry.matrices, target.registry.matrices, strict=True))
+    layers = [(own.format.size, twin.format.size) for own, twin in pairs if own.use and own.rounds_to(BITS)]
+    if sum(size for size, _ in layers) > LARGEST_SHARE * sum(size for _, size in layers):
+        raise _refusal(f"{args.model} is already about as small", "load it in 8 or 16 bits")
+
+    for own, twin in pairs:
+        if not own.use or own.format.size >= twin.format.size:  # the copy never runs a tower
+            own.share(twin)
+    rounded = [own for own, _ in pairs if not own.is_packed]
+    name, remedy = f"The int4 copy of {args.model}", 'use more memory, or the speculative method "ngram"'
+    pack_all(name, rounded, BITS, kernels, [], may_quantise=False, remedy=remedy)
+    while weights.registry.after_packing:
+        weights.registry.after_packing.pop(0)()
+    logger.info("%s takes %.2f GiB.", name, sum(own.format.size for own in rounded) / 2**30)
+    taken = max(0, kernels.gpu_bytes_held() - held_before)
+    return replace(target, model=model, registry=weights.registry, lora=weights.lora, gpu_bytes=taken)
+
+
+def _refusal(cause: str, remedy: str = "name a draft model") -> InvalidInputError:
+    message = f'The speculative method "self" drafts with an int4 copy, and {cause}: {remedy}, or use "ngram".'
+    return InvalidInputError(message, "speculative_config")
