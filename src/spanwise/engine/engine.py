@@ -9,7 +9,6 @@ from concurrent import futures
 from dataclasses import replace
 from typing import Any
 
-from spanwise.config import Capacity
 from spanwise.core.errors import InvalidInputError
 from spanwise.core.readout import StepOutput, run_readouts
 from spanwise.core.sequence import Sequence
@@ -17,12 +16,15 @@ from spanwise.engine.input_processor import InputProcessor
 from spanwise.engine.request import Request
 from spanwise.engine.scheduler import Scheduler
 from spanwise.engine.speculation.config import SpeculativeConfig
+from spanwise.engine.speculation.copy_runner import CopyRunner
 from spanwise.engine.speculation.draft import DraftModelProposer, load_draft
 from spanwise.engine.speculation.ngram import NgramProposer
+from spanwise.engine.speculation.self_draft import SelfProposer
 from spanwise.engine.speculation.speculator import Speculator
 from spanwise.engine.stat_logger import StatLogger
 from spanwise.engine.watchdog import Watchdog
 from spanwise.kernels.openmp import loaded_torch
+from spanwise.loading.int4_copy import check_copyable, load_int4_copy
 from spanwise.loading.loader import LoadedModel, load_model
 from spanwise.options import EngineArgs
 from spanwise.outputs import Output
@@ -44,15 +46,20 @@ class Engine:
 
     def _load(self, args: EngineArgs) -> None:
         speculation = None if args.speculative_config is None else SpeculativeConfig.read(args.speculative_config)
+        if speculation and speculation.method == "self":
+            check_copyable(args)
         # The GPUs that are asked for may all be on other machines.
         own = replace(args, device="auto") if args.ranks_are_actors and args.device == "cuda" else args
         model = load_model(own)
         # The draft loads before the cache takes the rest of a GPU.
         draft = _draft(speculation, own, model) if speculation else None
-        self.runner = ModelRunner(model, args, draft)
+        if speculation and draft and speculation.method == "self":  # it needs room for its weights, but no cache
+            self.runner = ModelRunner(replace(model, gpu_bytes=model.gpu_bytes + draft.gpu_bytes), args)
+        else:
+            self.runner = ModelRunner(model, args, draft)
         self.capacity = capacity = self.runner.capacity
         try:
-            self.speculator = _speculator(speculation, own, model, draft, capacity) if speculation else None
+            self.speculator = _speculator(speculation, own, self.runner, draft) if speculation else None
             self.input_processor = InputProcessor(args, model, capacity)
             self.scheduler = Scheduler(capacity)
         except BaseException:
@@ -98,7 +105,7 @@ class Engine:
                 [each for each in awaited if each and not each.done()], SECONDS_TO_IDLE, futures.FIRST_COMPLETED
             )
         self.watchdog.allow(step)
-        started = time.time()
+        started, timer = time.time(), time.perf_counter()
         computed = self.runner.execute(step)
         if step.to_encode is not None and computed.encoded is not None:
             step.to_encode.set_embeddings(computed.encoded)
@@ -114,6 +121,8 @@ class Engine:
         while sequences:
             outputs += self._read_out(sequences, computed)
             sequences = [sequence for sequence in sequences if sequence.draft_ids and self._confirm(sequence)]
+        if self.speculator is not None:
+            self.speculator.proposer.time_step(step, sum(checked.values()), time.perf_counter() - timer)
         for sequence in drafting:
             self._settle(sequence, checked.get(sequence, 0))
         return outputs
@@ -217,12 +226,17 @@ def _draft(config: SpeculativeConfig, args: EngineArgs, model: LoadedModel) -> L
         raise InvalidInputError(
             f"{args.model} cannot generate text: leave speculative_config out.", "speculative_config"
         )
+    if config.method == "self":
+        return load_int4_copy(args, model)
     return None if config.method == "ngram" else load_draft(config, args, model)
 
 
 def _speculator(
-    config: SpeculativeConfig, args: EngineArgs, model: LoadedModel, draft: LoadedModel | None, capacity: Capacity
+    config: SpeculativeConfig, args: EngineArgs, runner: ModelRunner, draft: LoadedModel | None
 ) -> Speculator:
     if draft is None:
         return Speculator(config, NgramProposer(config.prompt_lookup_min, config.prompt_lookup_max))
-    return Speculator(config, DraftModelProposer(config, args, model, draft, capacity))
+    if config.method == "self":
+        copy = CopyRunner(draft, runner, config.enforce_eager or args.enforce_eager)
+        return Speculator(config, SelfProposer(config, copy))
+    return Speculator(config, DraftModelProposer(config, args, runner.loaded, draft, runner.capacity))

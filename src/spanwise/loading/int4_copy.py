@@ -28,6 +28,14 @@ class _AsFloats:
         return tensor.widened() if tensor.blocks or tensor.integers else tensor
 
 
+def check_copyable(args: EngineArgs) -> None:
+    """Refuses what the options alone rule out, before any weight is read."""
+    if args.tensor_parallel_size > 1:
+        raise _refusal("it cannot reach the KV cache of tensor-parallel ranks", "leave tensor_parallel_size out")
+    if args.bits == BITS:
+        raise _refusal(f"quantization is already {args.quantization!r}", "leave that out")
+
+
 def load_int4_copy(args: EngineArgs, target: LoadedModel) -> LoadedModel:
     """The copy has the target's kernels and tokenizer, and its very matrices wherever it would gain nothing."""
     kernels, held_before = target.kernels, target.kernels.gpu_bytes_held()

@@ -9,6 +9,10 @@ from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.utils import checks
 
 MAX_DRAFT_TOKENS = MAX_LOOKUP = 32
+LOOKUP_KEYS = {"prompt_lookup_max", "prompt_lookup_min"}
+DRAFT_KEYS = {"model", "revision", "quantization", "max_model_len"}
+SELF_DEFAULTS = {"num_speculative_tokens": 15, "prompt_lookup_min": 1}
+"""The method "self" stops by its confidence, and its draft checks the short matches."""
 
 
 @dataclass
@@ -41,26 +45,25 @@ class SpeculativeConfig:
         if values.get("model") in ("ngram", "[ngram]"):
             del values["model"]
             values.setdefault("method", "ngram")
-        config = cls(**values)
+        defaults: dict[str, Any] = SELF_DEFAULTS if values.get("method") == "self" else {}
+        config = cls(**defaults | values)
         config._check(set(values))
         return config
 
     def _check(self, given: set[str]) -> None:
         self.method = self.method or (self.model and "draft_model")
-        checks.choice("speculative_config's method", self.method, ("ngram", "draft_model"))
+        checks.choice("speculative_config's method", self.method, ("ngram", "draft_model", "self"))
         checks.integer("num_speculative_tokens", self.num_speculative_tokens, 1, MAX_DRAFT_TOKENS)
         checks.integer("disable_by_batch_size", self.disable_by_batch_size, 1)
         checks.choice("draft_tensor_parallel_size", self.draft_tensor_parallel_size, (1,))
         checks.optional_integer("speculative_config's max_model_len", self.max_model_len, 1)
-        lookups = {"prompt_lookup_max", "prompt_lookup_min"}
-        drafts = {"model", "revision", "quantization", "max_model_len"}
-        for key in given & (drafts if self.method == "ngram" else lookups):
+        for key in given & (LOOKUP_KEYS if self.method == "draft_model" else DRAFT_KEYS):
             raise InvalidInputError(f"{key} does not apply to the method {self.method}: leave it out.", key)
         if self.method == "draft_model" and not isinstance(self.model, str | os.PathLike):
             raise checks.invalid("speculative_config's model", "a Hub name, a folder or a GGUF file", self.model)
 
-        longest, shortest = (checks.integer(key, getattr(self, key), 1, MAX_LOOKUP) for key in sorted(lookups))
+        longest, shortest = (checks.integer(key, getattr(self, key), 1, MAX_LOOKUP) for key in sorted(LOOKUP_KEYS))
         if shortest > longest:
-            if lookups <= given:
+            if given >= LOOKUP_KEYS:
                 raise checks.invalid("prompt_lookup_min", f"at most prompt_lookup_max ({longest})", shortest)
             self.prompt_lookup_max = self.prompt_lookup_min = longest if "prompt_lookup_max" in given else shortest

@@ -43,7 +43,7 @@ class DraftModelProposer(Proposer):
         self._vocab_size = min(draft.shape.vocab_size, target.shape.vocab_size)
         self.reset()
 
-    def propose(self, wanted: dict[Sequence, int]) -> None:
+    def propose(self, wanted: dict[Sequence, int], scheduler: Scheduler) -> None:
         drafting = {draft: sequence for sequence in wanted if (draft := self._follow(sequence)) is not None}
         while drafting:
             step, stepped = self.scheduler.schedule()

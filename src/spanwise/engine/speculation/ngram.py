@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterable
 
 from spanwise.core.sequence import Sequence
+from spanwise.engine.scheduler import Scheduler
 from spanwise.engine.speculation.proposer import Proposer
 
 GAP = "\0"
@@ -19,22 +20,29 @@ class Lookup:
 
     def __init__(self, prompt_ids: list[int | None], sizes: range) -> None:
         self._text, self._prompt_length, self._sizes = _spelled(prompt_ids), len(prompt_ids), sizes
-        self._matched = 0
+        self.matched = 0
         """How many tokens before the source are known to equal the last ones."""
         self._source: int | None = None
         """The position that the next token would copy. It is followed for as long as it is right."""
 
     def propose(self, output_ids: list[int], count: int) -> list[int]:
+        self.follow(output_ids)
+        return self.continuation(min(count, max(1, self.matched - 1)))  # a short match is most often chance
+
+    def follow(self, output_ids: list[int]) -> None:
+        """Takes in the tokens that are new since the last call. A shallow copy can follow tokens of its own."""
         new, source = _spelled(output_ids[len(self._text) - self._prompt_length :]), self._source
         text = self._text = self._text + new
         if source is not None and text.startswith(new, source) and text[source + len(new)] != GAP:
-            self._source, self._matched = source + len(new), self._matched + len(new)
+            self._source, self.matched = source + len(new), self.matched + len(new)
         else:
-            self._source, self._matched = self._find()
+            self._source, self.matched = self._find()
+
+    def continuation(self, count: int) -> list[int]:
+        """Up to `count` of the tokens that followed the match."""
         if (source := self._source) is None:
             return []
-        count = min(count, max(1, self._matched - 1))  # a short match is most often chance
-        following = (text[source : source + count] * count)[:count]  # a repeat may run on into its own copy
+        following = (self._text[source : source + count] * count)[:count]  # a repeat may run on into its own copy
         return [ord(character) - 1 for character in following.partition(GAP)[0]]
 
     def _find(self) -> tuple[int | None, int]:
@@ -54,7 +62,7 @@ class NgramProposer(Proposer):
         self._sizes = range(longest, shortest - 1, -1)
         self._lookups: dict[Sequence, Lookup] = {}
 
-    def propose(self, wanted: dict[Sequence, int]) -> None:
+    def propose(self, wanted: dict[Sequence, int], scheduler: Scheduler) -> None:
         for sequence, count in wanted.items():
             if sequence not in self._lookups:
                 self._lookups[sequence] = Lookup(sequence.prompt.token_ids, self._sizes)

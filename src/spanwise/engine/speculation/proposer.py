@@ -3,12 +3,23 @@
 from abc import ABC, abstractmethod
 
 from spanwise.core.sequence import Sequence
+from spanwise.core.step import Step
+from spanwise.engine.scheduler import Scheduler
 
 
 class Proposer(ABC):
+    chooses_depth = False
+    """Whether it knows when to stop, so that a rejection need not shorten its next drafts."""
+
     @abstractmethod
-    def propose(self, wanted: dict[Sequence, int]) -> None:
-        """Gives each sequence up to so many `draft_ids`. No draft token can change a result."""
+    def propose(self, wanted: dict[Sequence, int], scheduler: Scheduler) -> None:
+        """Gives each of the scheduler's sequences up to so many `draft_ids`. No draft token can change a result."""
+
+    def learn(self, sequence: Sequence, drafted: int, accepted: int) -> None:  # noqa: B027  (most need not know)
+        """Hears how many of a sequence's draft tokens a step had room for, and how many of those were right."""
+
+    def time_step(self, step: Step, drafted: int, seconds: float) -> None:  # noqa: B027
+        """Hears how long the target's step took, with its readouts. `drafted` of its rows were draft tokens."""
 
     @abstractmethod
     def forget(self, sequence: Sequence) -> None: ...

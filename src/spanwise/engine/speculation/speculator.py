@@ -44,14 +44,15 @@ class Speculator:
             ):
                 wanted[sequence] = count
                 room -= count
-        self.proposer.propose(wanted)
+        self.proposer.propose(wanted, scheduler)
         return [sequence for sequence in wanted if sequence.draft_ids]
 
     def learn(self, sequence: Sequence, drafted: int, accepted: int) -> None:
         """Acceptance lengthens a sequence's drafts, rejection shortens them, and each further miss doubles a pause."""
         if (record := self._records.get(sequence)) is None:
             return
-        if accepted == drafted:
+        self.proposer.learn(sequence, drafted, accepted)
+        if accepted == drafted or self.proposer.chooses_depth:
             record.num_drafts = min(2 * record.num_drafts, self._config.num_speculative_tokens)
         else:
             record.num_drafts = max(accepted + 1, record.num_drafts // 2)

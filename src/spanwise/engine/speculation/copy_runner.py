@@ -1,0 +1,91 @@
+"""Runs a copy of the target over the target's own KV cache."""
+
+import math
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from spanwise.cache.group_manager import Copies
+from spanwise.core.sequence import Sequence
+from spanwise.core.span import Tokens
+from spanwise.core.step import Run, Step
+from spanwise.engine.scheduler import Scheduler
+from spanwise.loading.loader import LoadedModel
+from spanwise.models.model import ComputeLogits
+from spanwise.readouts.sampling import Sampler
+from spanwise.runner.forward_cache import ForwardCache
+from spanwise.runner.inputs import batch_inputs
+from spanwise.runner.runner import ModelRunner
+
+# Fitted to how often the int4 copies of SmolLM2-135M and SmolLM2-1.7B agree with them.
+ODDS_A_LOGIT = 2.5  # greedy: the log odds of agreeing, for each unit of the best logit's lead
+LEAST_SAMPLED_CHANCE = 0.55  # sampled: the chance for the rarest tokens, which rises to 1 with their probability
+
+
+class Prediction(NamedTuple):
+    token: int
+    """-1 if none could be drawn."""
+    confidence: float
+    """The chance that the target draws the same token after the same ones."""
+
+
+class CopyRunner:
+    """The copy reads the state that the target computed, so it needs no prefill, and sees images and embeddings.
+
+    It writes only past a sequence's computed positions, in blocks that the sequence alone holds. Those positions never
+    count as computed or reach the prefix cache until the target has written them again.
+    """
+
+    def __init__(self, copy: LoadedModel, target: ModelRunner, enforce_eager: bool) -> None:
+        self.kernels, self._lm_head, self._target = copy.kernels, cast(ComputeLogits, copy.model.lm_head), target
+        self._forward = ForwardCache(copy, target.memory.layers, None if enforce_eager else target.capacity.max_rows)
+
+    def predict(self, guesses: dict[Sequence, list[int]], scheduler: Scheduler) -> dict[Sequence, list[Prediction]]:
+        """One pass: for each sequence, what follows its `draft_ids`, and then what follows each of its guesses.
+
+        The copy must have met all its tokens but the last. One that finds no free block is left out.
+        Call `scheduler.rewind` afterwards, to return the blocks.
+        """
+        copies: Copies = []
+        runs = {own: run for own, ids in guesses.items() if (run := _run(own, ids, scheduler, copies)) is not None}
+        if copies:
+            self._target.execute(Step((), tuple(copies)))
+        if not runs:
+            return {}
+        embeddings = self._target.embed(span for run in runs.values() for span in run.spans)
+        (states,) = self._forward(embeddings, batch_inputs(tuple(runs.values()), self._target.memory, True), ())
+        logits = self._lm_head(states)
+        # With the target's own uniform numbers, so that the two pick alike wherever they predict alike.
+        draws = [
+            Sampler.of(sequence).draw(sequence, len(sequence.draft_ids) + row)
+            for sequence, run in runs.items()
+            for row in range(run.length)
+        ]
+        tokens = self.kernels.sample(logits, draws)
+        _, logprobs, _ = self.kernels.score(logits, np.array(tokens, np.int64).clip(0)[:, None], 2, True)
+        predictions = (
+            Prediction(token, _confidence(draw.temperature == 0, *own))
+            for token, draw, own in zip(tokens, draws, logprobs.tolist(), strict=True)
+        )
+        return {sequence: [next(predictions) for _ in range(run.length)] for sequence, run in runs.items()}
+
+
+def _run(sequence: Sequence, guesses: list[int], scheduler: Scheduler, copies: Copies) -> Run | None:
+    """Its last token and as many of the guesses as there are free blocks for."""
+    cache, start, ids = scheduler.cache, len(sequence) + len(sequence.draft_ids) - 1, list[int]()
+    for token in ((sequence.draft_ids or sequence.output_ids)[-1], *guesses):
+        if cache.missing(sequence, stop := start + len(ids) + 1) > scheduler.pool.free:
+            break
+        cache.reserve(sequence, stop, copies)
+        ids.append(token)
+    if not ids:
+        return None
+    tables, positions = cache.tables_for_step(sequence, start), sequence.positions(start, start + len(ids))
+    return Run(sequence.id, (Tokens(tuple(ids)),), start, len(ids), tables, positions, sequence.adapter)
+
+
+def _confidence(is_greedy: bool, drawn: float, best: float, second: float) -> float:
+    """From the logprobs of the token that was drawn and of the two likeliest."""
+    if is_greedy:
+        return 1 / (1 + math.exp(ODDS_A_LOGIT * (second - best)))
+    return LEAST_SAMPLED_CHANCE + (1 - LEAST_SAMPLED_CHANCE) * math.exp(drawn)

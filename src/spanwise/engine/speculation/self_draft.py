@@ -1,0 +1,200 @@
+"""Proposes draft tokens with an int4 copy of the target, helped by n-gram lookup, for as long as that pays."""
+
+import copy
+import time
+from collections import defaultdict
+
+from spanwise.core.sequence import Sequence
+from spanwise.core.step import Step
+from spanwise.engine.scheduler import Scheduler
+from spanwise.engine.speculation.config import SpeculativeConfig
+from spanwise.engine.speculation.copy_runner import CopyRunner, Prediction
+from spanwise.engine.speculation.ngram import Lookup
+from spanwise.engine.speculation.proposer import Proposer
+from spanwise.engine.speculation.step_costs import StepCosts
+from spanwise.readouts.sampling import Sampler
+
+TILE_ROWS = 16  # a CPU's matmul costs much more for one row past these
+DRAFT_PASS_ROWS = 4  # in int4, these cost about as much as one
+UNMEASURED_DEPTH = 2
+LEAST_SPEEDUP = 1.15  # less is lost to noise in the costs, and to a batch's slowest sequence
+CONTEXT_UNIT = 512  # costs are measured anew each time that a batch's positions double, from this many on
+
+LONG_MATCH = 8  # tokens: what follows is right about as often as the copy is
+EVEN_MATCH_SQUARED = 8  # what follows a match of n tokens is right with odds of about n² to this
+LEAST_CHANCE = 0.1
+
+USUAL_ACCEPTANCE, PRIOR_TOKENS = 0.9, 3
+MEMORY = 0.98  # a step, so that a sequence that was predicted badly is tried again
+
+
+class _History:
+    """How the copy has fared on one sequence lately. It knows nothing of penalties, grammars or processors."""
+
+    def __init__(self, lookup: Lookup) -> None:
+        self.lookup = lookup
+        self.confidences: list[float] = []
+        """Those of the draft tokens in hand that the copy drew. Looked-up tokens may follow them."""
+        self._checked = self._expected = self._accepted = 0.0
+
+    @property
+    def acceptance(self) -> float:
+        """The chance that the copy's next token is right."""
+        return (self._accepted + USUAL_ACCEPTANCE * PRIOR_TOKENS) / (self._checked + PRIOR_TOKENS)
+
+    @property
+    def trust(self) -> float:
+        """How much of the copy's confidence has come true."""
+        return min(1, (self._accepted + PRIOR_TOKENS) / (self._expected + PRIOR_TOKENS))
+
+    def begin_step(self, output_ids: list[int]) -> None:
+        self.lookup.follow(output_ids)
+        self.confidences = []
+        self._checked *= MEMORY
+        self._expected *= MEMORY
+        self._accepted *= MEMORY
+
+    def learn(self, drafted: int, accepted: int) -> None:
+        checked = self.confidences[: min(drafted, accepted + 1)]
+        self._checked += len(checked)
+        self._expected += sum(checked)
+        self._accepted += min(accepted, len(checked))
+
+
+class _Draft:
+    """One sequence's `draft_ids`, while they grow to at most `limit`."""
+
+    def __init__(self, sequence: Sequence, history: _History, limit: int) -> None:
+        self.sequence, self._history, self._limit = sequence, history, limit
+        self._lookup, self._ending_ids = copy.copy(history.lookup), Sampler.of(sequence).plan.ending_ids
+        self._chance = 1.0
+        """That all its tokens are right."""
+
+    @property
+    def gain(self) -> float:
+        """The tokens that one more draft pass can be expected to add."""
+        is_free = self._lookup.matched >= LONG_MATCH
+        return 0 if is_free or not self._room else self._chance * self._history.acceptance
+
+    def guesses(self, count: int) -> list[int]:
+        """Looked-up tokens for a draft pass to check, so that it may draw several tokens."""
+        return self._looked_up(min(count, self._room - 1), LEAST_CHANCE, 1)
+
+    def extend(self, predictions: list[Prediction], guesses: list[int]) -> None:
+        """Takes a pass's tokens, up to the first that is not the guess in its place."""
+        ids = self.sequence.draft_ids
+        for (token, confidence), guess in zip(predictions, [*guesses, None], strict=False):
+            if token >= 0:
+                ids.append(token)
+                self._history.confidences.append(confidence)
+                self._chance *= confidence * self._history.trust
+            if token < 0 or token in self._ending_ids:
+                self.close()
+            if token != guess or not self._room:
+                break
+        self._lookup.follow(self.sequence.output_ids + ids)
+
+    def close(self) -> None:
+        self._limit = len(self.sequence.draft_ids)
+
+    def finish(self, row_price: float) -> None:
+        """Adds the looked-up tokens that are worth a row of the target's step, as they need no draft pass."""
+        self.sequence.draft_ids += self._looked_up(self._room, max(row_price, LEAST_CHANCE), self._chance)
+
+    @property
+    def _room(self) -> int:
+        return self._limit - len(self.sequence.draft_ids)
+
+    def _looked_up(self, count: int, least: float, chance: float) -> list[int]:
+        """Up to `count` tokens, while the running product of `chance` and theirs stays above `least`."""
+        tokens = self._lookup.continuation(count)
+        for index in range(len(tokens)):
+            odds = (self._lookup.matched + index) ** 2 / EVEN_MATCH_SQUARED
+            if (chance := chance * odds / (1 + odds)) <= least:
+                return tokens[:index]
+        return tokens
+
+
+class SelfProposer(Proposer):
+    """A draft pass is run if it can be expected to add more tokens than its time gives at the batch's best rate."""
+
+    chooses_depth = True
+
+    def __init__(self, config: SpeculativeConfig, runner: CopyRunner) -> None:
+        self._runner, self._depth = runner, config.num_speculative_tokens
+        self._sizes = range(config.prompt_lookup_max, config.prompt_lookup_min - 1, -1)
+        self._costs: defaultdict[tuple[int, int], StepCosts] = defaultdict(StepCosts)
+        """By the number of sequences and the scale of their contexts."""
+        self.reset()
+
+    def propose(self, wanted: dict[Sequence, int], scheduler: Scheduler) -> None:
+        batch = scheduler.queue.first(scheduler.capacity.max_num_seqs)
+        costs = self._costs[len(batch), (sum(map(len, batch)) // CONTEXT_UNIT).bit_length()]
+        pass_seconds: list[float] = []
+        self._timing = costs, len(batch), pass_seconds
+        # One that is resuming after a preemption has no state yet for the copy to read.
+        if not (ready := [sequence for sequence in wanted if sequence.num_computed == len(sequence) - 1]):
+            return
+        depth, histories = self._share(len(batch), len(ready)), [self._history(sequence) for sequence in ready]
+        rate = costs.best_rate(len(batch), [history.acceptance for history in histories], depth)
+        pays, row_price, pass_price = rate > LEAST_SPEEDUP * len(batch), rate * costs.row, rate * costs.draft_pass
+        if not costs.take_trial():
+            passes = pays * (depth if costs.is_measured else UNMEASURED_DEPTH)
+        elif pays:
+            return
+        else:
+            passes, row_price, pass_price = 1, 0, 0
+
+        drafts = [_Draft(own, history, min(wanted[own], depth)) for own, history in zip(ready, histories, strict=True)]
+        for _ in range(passes):
+            growing = [draft for draft in drafts if draft.gain > row_price]
+            if sum([draft.gain - row_price for draft in growing]) <= pass_price:
+                break
+            began = time.perf_counter()
+            self._grow(growing, scheduler)
+            pass_seconds.append(time.perf_counter() - began)
+        for draft in drafts:
+            if pass_seconds:  # the scheduler finds the pool as it left it, and gives known positions their blocks first
+                scheduler.rewind(draft.sequence, draft.sequence.num_computed)
+            draft.finish(row_price)
+
+    def learn(self, sequence: Sequence, drafted: int, accepted: int) -> None:
+        self._histories[sequence].learn(drafted, accepted)
+
+    def time_step(self, step: Step, drafted: int, seconds: float) -> None:
+        if self._timing is not None:
+            (costs, batch_size, pass_seconds), self._timing = self._timing, None
+            known_rows = sum([run.length for run in step.runs]) - drafted
+            if known_rows == len(step.runs) == batch_size > 0 and step.to_encode is None:  # it only decoded
+                costs.record(drafted, seconds, pass_seconds)
+
+    def forget(self, sequence: Sequence) -> None:
+        self._histories.pop(sequence, None)
+
+    def reset(self) -> None:
+        self._histories: dict[Sequence, _History] = {}
+        self._timing: tuple[StepCosts, int, list[float]] | None = None
+        """For the step in hand: the costs that it is a sample of, its sequences, and each draft pass's seconds."""
+
+    def _history(self, sequence: Sequence) -> _History:
+        if (history := self._histories.get(sequence)) is None:
+            history = self._histories[sequence] = _History(Lookup(sequence.prompt.token_ids, self._sizes))
+        history.begin_step(sequence.output_ids)
+        return history
+
+    def _share(self, batch_size: int, drafting: int) -> int:
+        """The most draft tokens for each sequence. On a CPU, they share the fewest tiles with room for one each."""
+        if self._runner.kernels.on_gpu:
+            return self._depth
+        rows = batch_size + max(drafting, self._depth + 1 - batch_size)
+        return min(self._depth, (rows + -rows % TILE_ROWS - batch_size) // drafting)
+
+    def _grow(self, drafts: list[_Draft], scheduler: Scheduler) -> None:
+        spare_rows = max(0, DRAFT_PASS_ROWS // len(drafts) - 1)
+        guesses = {draft.sequence: draft.guesses(spare_rows) for draft in drafts}
+        predictions = self._runner.predict(guesses, scheduler)
+        for draft in drafts:
+            if draft.sequence in predictions:
+                draft.extend(predictions[draft.sequence], guesses[draft.sequence])
+            else:
+                draft.close()
