@@ -11,7 +11,7 @@ from spanwise.options import EngineArgs
 from spanwise.utils.logs import logger
 
 BITS = 4
-LARGEST_SHARE = 0.75  # of the target's layers' bytes: a draft that reads more cannot repay its passes
+LARGEST_SHARE = 0.75  # of a matrix's bytes: a draft that reads more cannot repay its passes
 
 
 class _AsFloats:
@@ -47,8 +47,9 @@ def load_int4_copy(args: EngineArgs, target: LoadedModel) -> LoadedModel:
             raise
         raise _refusal(f"the Transformers fallback cannot quantise all of {args.model}") from error
     pairs = list(zip(weights.registry.matrices, target.registry.matrices, strict=True))
-    layers = [(own.format.size, twin.format.size) for own, twin in pairs if own.use and own.rounds_to(BITS)]
-    if sum(size for size, _ in layers) > LARGEST_SHARE * sum(size for _, size in layers):
+    layers = [(own, twin) for own, twin in pairs if own.use and own.rounds_to(BITS)]
+    shrunk = sum(own.count for own, twin in layers if own.format.size <= LARGEST_SHARE * twin.format.size)
+    if 2 * shrunk <= sum(own.count for own, _ in layers):  # a 4-bit checkpoint may keep some matrices wider
         raise _refusal(f"{args.model} is already about as small", "load it in 8 or 16 bits")
 
     for own, twin in pairs:

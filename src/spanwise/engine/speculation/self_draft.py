@@ -17,8 +17,10 @@ from spanwise.readouts.sampling import Sampler
 TILE_ROWS = 16  # a CPU's matmul costs much more for one row past these
 DRAFT_PASS_ROWS = 4  # in int4, these cost about as much as one
 UNMEASURED_DEPTH = 2
-LEAST_SPEEDUP = 1.15  # less is lost to noise in the costs, and to a batch's slowest sequence
-CONTEXT_UNIT = 512  # costs are measured anew each time that a batch's positions double, from this many on
+REST = 3  # steps, after one in which nothing paid: on a small model, even deciding that costs a few percent
+# Smaller gains are lost to noise in the costs, and to the slowest sequence, which a batch ends with.
+LEAST_GAIN, LEAST_GAIN_A_SEQUENCE = 0.12, 0.01
+CONTEXT_UNIT = 2048  # costs are measured anew each time that a batch's positions double, from this many on
 
 LONG_MATCH = 8  # tokens: what follows is right about as often as the copy is
 EVEN_MATCH_SQUARED = 8  # what follows a match of n tokens is right with odds of about n² to this
@@ -78,7 +80,7 @@ class _Draft:
 
     def guesses(self, count: int) -> list[int]:
         """Looked-up tokens for a draft pass to check, so that it may draw several tokens."""
-        return self._looked_up(min(count, self._room - 1), LEAST_CHANCE, 1)
+        return [token for token, _ in self._looked_up(min(count, self._room - 1), LEAST_CHANCE, 1)]
 
     def extend(self, predictions: list[Prediction], guesses: list[int]) -> None:
         """Takes a pass's tokens, up to the first that is not the guess in its place."""
@@ -97,22 +99,24 @@ class _Draft:
     def close(self) -> None:
         self._limit = len(self.sequence.draft_ids)
 
-    def finish(self, row_price: float) -> None:
-        """Adds the looked-up tokens that are worth a row of the target's step, as they need no draft pass."""
-        self.sequence.draft_ids += self._looked_up(self._room, max(row_price, LEAST_CHANCE), self._chance)
+    def finish(self, row_price: float) -> float:
+        """Adds the looked-up tokens that are worth a row of the target's step. Gives how many should be right."""
+        found = self._looked_up(self._room, max(row_price, LEAST_CHANCE), self._chance)
+        self.sequence.draft_ids += [token for token, _ in found]
+        return sum([chance for _, chance in found])
 
     @property
     def _room(self) -> int:
         return self._limit - len(self.sequence.draft_ids)
 
-    def _looked_up(self, count: int, least: float, chance: float) -> list[int]:
-        """Up to `count` tokens, while the running product of `chance` and theirs stays above `least`."""
-        tokens = self._lookup.continuation(count)
-        for index in range(len(tokens)):
-            odds = (self._lookup.matched + index) ** 2 / EVEN_MATCH_SQUARED
-            if (chance := chance * odds / (1 + odds)) <= least:
-                return tokens[:index]
-        return tokens
+    def _looked_up(self, count: int, least: float, chance: float) -> list[tuple[int, float]]:
+        """Up to `count` tokens, each with the running product of `chance` and theirs, while that is above `least`."""
+        found = []
+        for matched, token in enumerate(self._lookup.continuation(count), self._lookup.matched):
+            if (chance := chance * matched**2 / (matched**2 + EVEN_MATCH_SQUARED)) <= least:
+                break
+            found.append((token, chance))
+        return found
 
 
 class SelfProposer(Proposer):
@@ -125,38 +129,21 @@ class SelfProposer(Proposer):
         self._sizes = range(config.prompt_lookup_max, config.prompt_lookup_min - 1, -1)
         self._costs: defaultdict[tuple[int, int], StepCosts] = defaultdict(StepCosts)
         """By the number of sequences and the scale of their contexts."""
-        self.reset()
+        self._histories: dict[Sequence, _History] = {}
+        self._rest = 0
+        self._timing: tuple[StepCosts, int, list[float]] | None = None
+        """For the step in hand: the costs that it is a sample of, its sequences, and each draft pass's seconds."""
 
     def propose(self, wanted: dict[Sequence, int], scheduler: Scheduler) -> None:
         batch = scheduler.queue.first(scheduler.capacity.max_num_seqs)
         costs = self._costs[len(batch), (sum(map(len, batch)) // CONTEXT_UNIT).bit_length()]
         pass_seconds: list[float] = []
         self._timing = costs, len(batch), pass_seconds
-        # One that is resuming after a preemption has no state yet for the copy to read.
-        if not (ready := [sequence for sequence in wanted if sequence.num_computed == len(sequence) - 1]):
-            return
-        depth, histories = self._share(len(batch), len(ready)), [self._history(sequence) for sequence in ready]
-        rate = costs.best_rate(len(batch), [history.acceptance for history in histories], depth)
-        pays, row_price, pass_price = rate > LEAST_SPEEDUP * len(batch), rate * costs.row, rate * costs.draft_pass
-        if not costs.take_trial():
-            passes = pays * (depth if costs.is_measured else UNMEASURED_DEPTH)
-        elif pays:
-            return
-        else:
-            passes, row_price, pass_price = 1, 0, 0
-
-        drafts = [_Draft(own, history, min(wanted[own], depth)) for own, history in zip(ready, histories, strict=True)]
-        for _ in range(passes):
-            growing = [draft for draft in drafts if draft.gain > row_price]
-            if sum([draft.gain - row_price for draft in growing]) <= pass_price:
-                break
-            began = time.perf_counter()
-            self._grow(growing, scheduler)
-            pass_seconds.append(time.perf_counter() - began)
-        for draft in drafts:
-            if pass_seconds:  # the scheduler finds the pool as it left it, and gives known positions their blocks first
-                scheduler.rewind(draft.sequence, draft.sequence.num_computed)
-            draft.finish(row_price)
+        if self._rest:
+            self._rest -= 1
+        # A sequence that is resuming after a preemption has no state yet for the copy to read.
+        elif ready := {own: count for own, count in wanted.items() if own.num_computed == len(own) - 1}:
+            pass_seconds += self._draft(ready, len(batch), costs, scheduler)
 
     def learn(self, sequence: Sequence, drafted: int, accepted: int) -> None:
         self._histories[sequence].learn(drafted, accepted)
@@ -172,9 +159,39 @@ class SelfProposer(Proposer):
         self._histories.pop(sequence, None)
 
     def reset(self) -> None:
-        self._histories: dict[Sequence, _History] = {}
-        self._timing: tuple[StepCosts, int, list[float]] | None = None
-        """For the step in hand: the costs that it is a sample of, its sequences, and each draft pass's seconds."""
+        self._histories, self._rest, self._timing = {}, 0, None
+
+    def _draft(
+        self, wanted: dict[Sequence, int], batch_size: int, costs: StepCosts, scheduler: Scheduler
+    ) -> list[float]:
+        """Gives the seconds of each draft pass."""
+        depth, histories = self._share(batch_size, len(wanted)), {own: self._history(own) for own in wanted}
+        rate = costs.best_rate(batch_size, [history.acceptance for history in histories.values()], depth)
+        least_gain = batch_size * (LEAST_GAIN + LEAST_GAIN_A_SEQUENCE * batch_size)
+        # Prices are in tokens: those that the same time would give at the best rate.
+        pays, row_price, pass_price = rate - batch_size > least_gain, rate * costs.row, rate * costs.draft_pass
+        if not costs.take_trial():
+            passes = pays * (depth if costs.is_measured else UNMEASURED_DEPTH)
+        elif pays:
+            return []
+        else:
+            passes, row_price, pass_price = 1, 0, 0
+
+        drafts, seconds = [_Draft(own, histories[own], min(count, depth)) for own, count in wanted.items()], []
+        for _ in range(passes):
+            growing = [draft for draft in drafts if draft.gain > row_price]
+            if sum([draft.gain - row_price for draft in growing]) <= pass_price:
+                break
+            began = time.perf_counter()
+            self._grow(growing, scheduler)
+            seconds.append(time.perf_counter() - began)
+        looked_up = sum([draft.finish(row_price) for draft in drafts])
+        for sequence in wanted:
+            if seconds:  # the scheduler finds the pool as it left it, and gives known positions their blocks first
+                scheduler.rewind(sequence, sequence.num_computed)
+            elif looked_up <= least_gain:
+                sequence.draft_ids, self._rest = [], REST
+        return seconds
 
     def _history(self, sequence: Sequence) -> _History:
         if (history := self._histories.get(sequence)) is None:

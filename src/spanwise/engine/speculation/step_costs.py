@@ -5,7 +5,8 @@ from statistics import median_low
 
 FIRST_PASS_COST, FIRST_ROW_COST = 0.4, 0.01  # where decoding is bound by the bytes that it reads
 SAMPLES, ENOUGH_SAMPLES = 5, 3
-FIRST_TRIAL, LONGEST_WAIT = 4, 128  # steps
+FIRST_TRIAL, LONGEST_WAIT = 4, 64  # steps that could draft
+SURPRISE = 0.7  # a pass that takes under this share of its cost is soon tried again
 
 
 class StepCosts:
@@ -44,6 +45,8 @@ class StepCosts:
         if pass_seconds:
             self._passes.append(median_low(pass_seconds) / seconds * (1 + drafted * self.row))
             self.draft_pass = median_low(self._passes)
+            if self._passes[-1] < SURPRISE * self.draft_pass:
+                self._until_trial = min(self._until_trial, FIRST_TRIAL)
         self._last = drafted, seconds
 
     def best_rate(self, batch_size: int, acceptances: list[float], depth: int) -> float:
