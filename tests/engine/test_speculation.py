@@ -1,5 +1,6 @@
 """Speculation saves steps, and changes nothing else."""
 
+import math
 import shutil
 
 import pytest
@@ -7,18 +8,29 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from spanwise import InvalidInputError
+from spanwise.engine.speculation import copy_runner
 from spanwise.engine.speculation.config import SpeculativeConfig
 from spanwise.engine.speculation.ngram import Lookup
+from spanwise.engine.speculation.step_costs import StepCosts
 from spanwise.engine.stat_logger import StatLogger
+from spanwise.kernels.selection import PORTABLE
 from spanwise.runner.output import RunnerOutput
-from tests.support import tiny
+from spanwise.utils import machine
+from tests.cache.test_hybrid_models import MODELS
+from tests.engine.test_matrix import GLM
+from tests.loading.test_quantisation import save_quantised
+from tests.support import families, gguf_files, tiny
+from tests.support.adapters import save_adapter
 from tests.support.tiny import greedy, held_blocks, load, random_ids, run, script, seeded, tokens, trace
 
 IDS = random_ids(70)
 NGRAM = {"method": "ngram", "prompt_lookup_min": 1}
+SELF = {"method": "self"}
+COPY_ALONE = SELF | {"prompt_lookup_min": 32}
 
 
 class Tally(StatLogger):
@@ -32,6 +44,10 @@ class Tally(StatLogger):
     def accepted(self):
         return sum(accepted for _, accepted in self.checks)
 
+    @property
+    def drafted(self):
+        return sum(drafted for drafted, _ in self.checks)
+
 
 @pytest.fixture(scope="module")
 def similar(folder, tmp_path_factory):
@@ -43,8 +59,37 @@ def similar(folder, tmp_path_factory):
     return path
 
 
+@pytest.fixture(scope="module")
+def calm(tmp_path_factory):
+    """A model whose weights are small enough for rounding to change few of its tokens."""
+    tiny.save_model(path := tmp_path_factory.mktemp("calm"), initializer_range=0.03)
+    return path
+
+
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    """What the method "self" is told that its passes took, so that no test depends on the machine's speed."""
+    seconds, record = {"pass": 0.05, "row": 0.001}, StepCosts.record
+    monkeypatch.setattr(
+        StepCosts,
+        "record",
+        lambda self, drafted, _, passes: record(
+            self, drafted, 1 + drafted * seconds["row"], [seconds["pass"]] * len(passes)
+        ),
+    )
+    return seconds
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The runs of each pass of an int4 copy."""
+    seen, inputs = [], copy_runner.batch_inputs
+    monkeypatch.setattr(copy_runner, "batch_inputs", lambda runs, *rest: seen.append(runs) or inputs(runs, *rest))
+    return seen
+
+
 @pytest.mark.native
-@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+@pytest.mark.parametrize("method", ["ngram", "draft_model", "self"])
 @pytest.mark.parametrize(
     "limits", [{}, {"max_num_batched_tokens": 9}, {"num_gpu_blocks_override": 9, "max_model_len": 120}], ids=str
 )
@@ -56,16 +101,17 @@ def test_no_token_logprob_or_state_changes(llm, folder, similar, method, limits)
         seeded(40, logprobs=0, temperature=0.3),
         greedy(40, structured_outputs={"regex": "(abc){12}"}, stop="cabcabcabca"),
     ]
-    fast = load(folder, speculative_config=NGRAM if method == "ngram" else {"model": similar}, **limits)
+    config = {"ngram": NGRAM, "draft_model": {"model": similar}, "self": SELF}[method]
+    fast = load(folder, speculative_config=config, **limits)
     tally, prompts = Tally(fast), [IDS, {"prompt_embeds": llm.embed_tokens(IDS[:9])}, IDS[:33], "abc"]
     expected = llm.generate(prompts, params, use_tqdm=False)
     for _ in range(2):  # the second time reads what the first left in the cache
         results = fast.generate(prompts, params, use_tqdm=False)
         assert list(map(trace, results)) == list(map(trace, expected))
         assert results[-1].outputs == expected[-1].outputs
-    assert 10 < tally.accepted < sum(drafted for drafted, _ in tally.checks)
+    assert 10 < tally.accepted < tally.drafted
     assert held_blocks(fast) == 0
-    assert method == "ngram" or not fast._engine.speculator.proposer.scheduler.pool.held
+    assert method != "draft_model" or not fast._engine.speculator.proposer.scheduler.pool.held
 
 
 def test_a_copy_takes_a_step_and_a_matmul_for_several_tokens_and_is_cached(folder, monkeypatch):
@@ -123,7 +169,7 @@ def test_it_backs_off_from_misses_and_full_batches_and_comes_back(folder):
     backwards = list(range(300, 100, -1))  # every token has a match, and every draft token is wrong
     run(llm, prompt, greedy(200, logits_processors=[script(backwards)]))
     assert tally.accepted == 0
-    assert 0 < sum(drafted for drafted, _ in tally.checks) <= 18
+    assert 0 < tally.drafted <= 18
     run(llm, prompt, greedy(290, logits_processors=[script(backwards + prompt)]))
     assert tally.accepted >= 45
     tally.checks.clear()
@@ -170,6 +216,8 @@ def test_lookup_runs_on_into_its_own_copy_and_stops_at_an_embedding():
         (NGRAM | {"prompt_lookup_min": 3, "prompt_lookup_max": 2}, "prompt_lookup_min"),
         (NGRAM | {"model": "a"}, "model does not apply"),
         ({"model": "a", "prompt_lookup_max": 3}, "prompt_lookup_max"),
+        (SELF | {"model": "a"}, "model does not apply"),
+        (SELF | {"quantization": "int8"}, "quantization does not apply"),
     ],
 )
 def test_bad_settings_are_refused_by_name(config, named):
@@ -193,3 +241,265 @@ def test_a_draft_must_be_a_decoder_with_the_same_vocabulary(llm, folder, tmp_pat
     transformers.BertModel(transformers.BertConfig(vocab_size=330, **sizes)).save_pretrained(tmp_path / "encoder")
     with pytest.raises(InvalidInputError, match="cannot generate"):
         load(folder, speculative_config={"model": tmp_path / "encoder"})
+
+
+def copy_of(llm):
+    return llm._engine.speculator.proposer._runner._forward._loaded
+
+
+def matrix_pairs(llm):
+    return list(zip(copy_of(llm).registry.matrices, llm._engine.runner.loaded.registry.matrices, strict=True))
+
+
+def unrounded(llm):
+    """Gives its copy the exact weights, so that any rejection shows a fault."""
+    for own, twin in matrix_pairs(llm):
+        own.share(twin)
+    return llm
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("params", [greedy(60), seeded(60, top_p=0.9)], ids=["greedy", "seeded"])
+@pytest.mark.parametrize("kind", ["ids", "embeddings"])
+def test_the_copy_reads_the_targets_cache_and_computes_no_prompt(llm, folder, passes, kind, params):
+    fast = unrounded(load(folder, speculative_config=COPY_ALONE))
+    tally, prompt = Tally(fast), IDS if kind == "ids" else {"prompt_embeds": llm.embed_tokens(IDS)}
+    assert tokens(run(fast, prompt, params)) == tokens(run(llm, prompt, params))
+    assert tally.accepted == tally.drafted > 35
+    assert min(own.start for runs in passes for own in runs) == len(IDS)
+    assert sum(own.length for runs in passes for own in runs) == tally.drafted
+
+
+@pytest.mark.native
+def test_the_copy_sees_an_image_and_shares_the_tower_and_the_embeddings():
+    plain, fast = load(GLM), load(GLM, speculative_config=COPY_ALONE)
+    copy, pairs = copy_of(fast), matrix_pairs(fast)
+    shared = [own for own, twin in pairs if own.matrix is twin.matrix]
+    assert shared == [own for own, _ in pairs if own is copy.model.embedding or not own.use]
+    assert 1 < len(shared) < len(pairs)
+    assert copy.tokenizer is fast._engine.runner.loaded.tokenizer
+    tally = Tally(unrounded(fast))
+    prompt = {"prompt": "What?", "multi_modal_data": {"image": Image.open(GLM / "case.png")}}
+    assert trace(run(fast, prompt, greedy(30, logprobs=1))) == trace(run(plain, prompt, greedy(30, logprobs=1)))
+    assert tally.accepted == tally.drafted > 15
+
+
+@pytest.mark.native
+def test_the_copy_applies_each_requests_adapter(llm, folder, reference, tmp_path):
+    adapter, _ = save_adapter(reference, tmp_path, lora_alpha=16)
+    fast, params = unrounded(load(folder, speculative_config=COPY_ALONE)), greedy(40, logprobs=0)
+    tally, tuned = Tally(fast), run(llm, IDS, params, lora_request=adapter)
+    results = fast.generate([IDS, IDS], params, lora_request=[None, adapter], use_tqdm=False)
+    assert list(map(trace, results)) == [trace(run(llm, IDS, params)), trace(tuned)]
+    assert tokens(results[0])[:3] != tokens(tuned)[:3]
+    assert tally.accepted == tally.drafted > 50
+
+
+@pytest.fixture(scope="module", params=["llama", "lfm2", "only convolutions", "gemma", "only windows"])
+def hybrid(request, tmp_path_factory):
+    """A checkpoint, requests that fork and share prefixes, and their results with no cache and no speculation."""
+    family, config = MODELS.get(request.param, ("llama", {}))
+    families.save(path := tmp_path_factory.mktemp("hybrid"), family, **config)
+    plain, read = families.start(path, enable_prefix_caching=False), {"logprobs": 1, "hidden_states": "all"}
+    pairs = [
+        (IDS, greedy(45, **read)),
+        (IDS[:39], seeded(30, n=3, temperature=0.1, **read)),
+        ({"prompt_embeds": plain.embed_tokens(IDS[:15])}, greedy(40, allowed_token_ids=list(range(250)), **read)),
+        (IDS[:48], greedy(30, frequency_penalty=0.2, **read)),
+    ]
+    results = [run(plain, *pair) for pair in pairs]
+    later = IDS + tokens(results[0]), greedy(5, prompt_logprobs=0, **read)
+    return path, *zip(*pairs, strict=True), list(map(trace, results)), later, trace(run(plain, *later))
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("is_tight", [False, True], ids=["roomy", "preempted"])
+def test_nothing_that_the_copy_writes_reaches_a_result_or_the_prefix_cache(hybrid, is_tight):
+    path, prompts, params, expected, later, expected_later = hybrid
+    limits = {"num_gpu_blocks_override": 9, "max_model_len": 130} if is_tight else {}
+    fast = families.start(path, max_num_batched_tokens=40, speculative_config=SELF, **limits)
+    tally = Tally(fast)
+    for _ in range(2):
+        assert list(map(trace, fast.generate(list(prompts), params, use_tqdm=False))) == expected
+    assert 0 < tally.accepted < tally.drafted
+    assert (fast._engine.scheduler.preemptions > 0) == is_tight
+    assert trace(result := run(fast, *later)) == expected_later
+    assert is_tight or result.num_cached_tokens == 112
+    assert held_blocks(fast) == 0
+
+
+@pytest.mark.native
+def test_the_copy_follows_each_forks_windows_and_recurrent_state(hybrid):
+    path, prompts, params, expected, *_ = hybrid
+    tally = Tally(fast := unrounded(families.start(path, max_num_batched_tokens=40, speculative_config=COPY_ALONE)))
+    assert list(map(trace, fast.generate(list(prompts[:2]), params[:2], use_tqdm=False))) == expected[:2]
+    assert tally.accepted == tally.drafted > 60
+
+
+@pytest.mark.native
+def test_a_copy_that_fills_the_cache_with_nan_changes_nothing(hybrid, passes, monkeypatch):
+    path, prompts, params, expected, later, expected_later = hybrid
+    fast = families.start(path, max_num_batched_tokens=40, speculative_config=SELF)
+    runner = fast._engine.speculator.proposer._runner
+    forward = runner._forward
+
+    def poisoned(embeddings, *rest):
+        runner.kernels.download(embeddings)[:] = math.nan
+        return forward(embeddings, *rest)
+
+    monkeypatch.setattr(runner, "_forward", poisoned)
+    assert list(map(trace, fast.generate(list(prompts), params, use_tqdm=False))) == expected
+    assert trace(run(fast, *later)) == expected_later
+    assert passes
+
+
+@pytest.mark.native
+def test_an_abort_a_cache_reset_and_an_interrupt_in_the_copy_leave_nothing_behind(llm, folder, monkeypatch):
+    fast, params = load(folder, speculative_config=SELF), greedy(40, logprobs=0)
+    engine, expected = fast._engine, trace(run(llm, IDS, params))
+    engine.add(*(engine.input_processor.request(name, IDS, params) for name in "ab"))
+    for _ in range(3):
+        engine.step()
+    engine.abort("a")
+    engine.forget_prefixes()
+    while engine.requests:
+        outputs = engine.step()
+    assert trace(outputs[0]) == expected
+    assert held_blocks(fast) == 0
+    assert not engine.speculator.proposer._histories
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(copy_runner, "_confidence", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            run(fast, IDS, params)
+    assert trace(run(fast, IDS, params)) == expected
+    assert held_blocks(fast) == 0
+
+
+def test_a_long_match_takes_no_draft_pass(folder, passes):
+    llm, copied = load(folder, speculative_config=SELF), list(range(100, 220))
+    tally = Tally(llm)
+    run(llm, copied, greedy(120, logits_processors=[script(copied)]))
+    assert tally.checks.count((15, 15)) >= 5
+    assert max(own.start for runs in passes for own in runs) < len(copied) + 20
+
+
+@pytest.mark.native
+def test_a_draft_pass_checks_looked_up_tokens_and_so_draws_several(llm, folder, passes, monkeypatch):
+    expected, fast = tokens(run(llm, IDS, seeded(60))), unrounded(load(folder, speculative_config=SELF))
+    tally, guesses = Tally(fast), [token if at % 5 else 0 for at, token in enumerate(expected)]
+
+    def follow(self, output_ids):
+        self.matched, self.made = 3, len(output_ids)
+
+    monkeypatch.setattr(Lookup, "follow", follow)
+    monkeypatch.setattr(Lookup, "continuation", lambda self, count: guesses[self.made :][:count])
+    monkeypatch.setattr("spanwise.engine.speculation.self_draft._Draft.finish", lambda *_: 0)
+    assert tokens(run(fast, IDS, seeded(60))) == expected
+    assert tally.accepted == tally.drafted > 1.5 * len(passes)
+
+
+@pytest.mark.native
+def test_less_confidence_gives_shorter_drafts(folder, clock, monkeypatch):
+    clock["pass"], longest = 0.2, []
+    for confidence in (0.3, 1):
+        monkeypatch.setattr(copy_runner, "_confidence", lambda *_, own=confidence: own)
+        tally = Tally(llm := unrounded(load(folder, speculative_config=COPY_ALONE)))
+        run(llm, IDS, greedy(60))
+        longest.append(max(drafted for drafted, _ in tally.checks))
+    assert longest[0] == 1
+    assert longest[1] > 5
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("cause", ["slow passes", "slow rows", "wrong tokens"])
+def test_the_copy_rests_while_it_cannot_win_and_comes_back(folder, clock, passes, cause):
+    llm = unrounded(load(folder, speculative_config=COPY_ALONE))
+    clock |= {"pass": 0.35} | {"slow passes": {"pass": 1}, "slow rows": {"row": 0.9}}.get(cause, {})
+    forced = [script(list(range(300, 100, -1)))] if cause == "wrong tokens" else []
+    run(llm, IDS[:9], greedy(200, logits_processors=forced))
+    assert 0 < len(passes) <= 14
+    clock |= {"pass": 0.05, "row": 0.001}
+    run(llm, IDS[:9], greedy(400))
+    passes.clear()
+    run(llm, IDS[:9], greedy(60))
+    assert len(passes) > 30
+
+
+def test_a_batch_shares_one_tile_of_rows(folder, monkeypatch):
+    llm, rows = load(folder, speculative_config=SELF), []
+    execute = llm._engine.runner.execute
+    monkeypatch.setattr(
+        llm._engine.runner, "execute", lambda step: rows.append(sum(own.length for own in step.runs)) or execute(step)
+    )
+    llm.generate([[5], [6], [7], [8]], greedy(60, logits_processors=[script([9] * 60)]), use_tqdm=False)
+    assert max(rows) == 16
+
+
+def test_costs_are_ratios_of_adjacent_times_and_ignore_a_stall(monkeypatch):
+    monkeypatch.undo()
+    costs = StepCosts()
+    for speed in (1, 1, 3, 3):  # the machine slows down
+        costs.record(0, 2 * speed, [])
+        costs.record(4, 2.8 * speed, [0.5 * speed] * 4)
+    costs.record(0, 6, [])
+    costs.record(4, 99, [99] * 4)
+    assert (costs.row, costs.draft_pass) == pytest.approx((0.1, 0.25))
+    assert costs.best_rate(1, [0.3], 15) == 1
+    assert costs.best_rate(1, [0.8], 15) == pytest.approx((1 + 0.8 + 0.8**2 + 0.8**3) / (1 + 3 * 0.35))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"quantization": "int8"}, {"model_impl": "transformers"}, {"enforce_eager": True}, {"dtype": "auto"}, "portable"],
+    ids=str,
+)
+def test_other_targets_have_a_copy_too(calm, options, monkeypatch):
+    if options == "portable":
+        monkeypatch.setenv("SPANWISE_KERNELS", PORTABLE)
+        options = {}
+    plain, fast = families.start(calm, **options), families.start(calm, speculative_config=COPY_ALONE, **options)
+    tally = Tally(fast)
+    assert tokens(run(fast, IDS, greedy(24))) == tokens(run(plain, IDS, greedy(24)))
+    assert tally.accepted >= 8
+
+
+@pytest.mark.native
+def test_a_gguf_file_has_a_copy_unless_it_is_as_small(tokenizer, tmp_path):
+    model = tiny.save_model(tmp_path, hidden_size=96, intermediate_size=128, initializer_range=0.03)
+    for kind in ("Q8_0", "Q4_0"):
+        tensors = gguf_files.tensors_of(model, "llama", lambda _, own=kind: gguf_files.TYPE[own])
+        gguf_files.write_llama(tmp_path / f"{kind}.gguf", model, tokenizer, tensors=tensors)
+    tally = Tally(fast := load(tmp_path / "Q8_0.gguf", speculative_config=COPY_ALONE))
+    assert tokens(run(fast, IDS, greedy(24))) == tokens(run(load(tmp_path / "Q8_0.gguf"), IDS, greedy(24)))
+    assert tally.accepted >= 8
+    with pytest.raises(InvalidInputError, match=r"already about as small: load it in 8 or 16 bits"):
+        load(tmp_path / "Q4_0.gguf", speculative_config=SELF)
+
+
+@pytest.mark.native
+def test_an_integer_checkpoint_has_a_copy_unless_it_is_as_small(tmp_path):
+    save_quantised(tmp_path / "8", "gptq-v2")
+    tally = Tally(fast := families.start(tmp_path / "8", speculative_config=COPY_ALONE))
+    assert tokens(run(fast, IDS, greedy(24))) == tokens(run(families.start(tmp_path / "8"), IDS, greedy(24)))
+    assert tally.accepted > 0
+    save_quantised(tmp_path / "4", "gptq")
+    with pytest.raises(InvalidInputError, match="already about as small"):
+        families.start(tmp_path / "4", speculative_config=SELF)
+
+
+def test_a_copy_that_cannot_work_is_refused_with_its_remedy(folder, tmp_path, monkeypatch):
+    with pytest.raises(InvalidInputError, match="quantization is already 'int4': leave that out"):
+        load(folder, speculative_config=SELF, quantization="int4")
+    with pytest.raises(InvalidInputError, match="ranks: leave tensor_parallel_size out"):
+        load(folder, speculative_config=SELF, tensor_parallel_size=2)
+    families.save(tmp_path, "mixtral", num_local_experts=2)
+    with pytest.raises(InvalidInputError, match=r"fallback cannot quantise all of .*: name a draft model"):
+        families.start(tmp_path, speculative_config=SELF, model_impl="transformers")
+    rooms = iter([1 << 30, 1000])
+    monkeypatch.setattr(machine, "available_memory", lambda: next(rooms))
+    with pytest.raises(InvalidInputError, match=r"The int4 copy of .* needs .*: use more memory"):
+        load(folder, speculative_config=SELF)
