@@ -109,7 +109,7 @@ def test_no_token_logprob_or_state_changes(llm, folder, similar, method, limits)
         results = fast.generate(prompts, params, use_tqdm=False)
         assert list(map(trace, results)) == list(map(trace, expected))
         assert results[-1].outputs == expected[-1].outputs
-    assert 10 < tally.accepted < tally.drafted
+    assert (3 if method == "self" else 10) < tally.accepted < tally.drafted  # it rests on masked text
     assert held_blocks(fast) == 0
     assert method != "draft_model" or not fast._engine.speculator.proposer.scheduler.pool.held
 
@@ -429,6 +429,19 @@ def test_the_copy_rests_while_it_cannot_win_and_comes_back(folder, clock, passes
     assert len(passes) > 30
 
 
+@pytest.mark.native
+def test_early_misses_do_not_end_a_sequences_drafts(folder, clock):
+    def swerve(output_ids, logits):
+        logits[9 + len(output_ids)] += 1e9 * (len(output_ids) < 3)
+        return logits
+
+    clock["pass"] = 0.55
+    tally = Tally(llm := unrounded(load(folder, speculative_config=COPY_ALONE)))
+    run(llm, IDS, greedy(100, logits_processors=[swerve]))
+    assert tally.checks[0][1] == 0
+    assert tally.accepted > 35
+
+
 def test_a_batch_shares_one_tile_of_rows(folder, monkeypatch):
     llm, rows = load(folder, speculative_config=SELF), []
     execute = llm._engine.runner.execute
@@ -447,9 +460,18 @@ def test_costs_are_ratios_of_adjacent_times_and_ignore_a_stall(monkeypatch):
         costs.record(4, 2.8 * speed, [0.5 * speed] * 4)
     costs.record(0, 6, [])
     costs.record(4, 99, [99] * 4)
-    assert (costs.row, costs.draft_pass) == pytest.approx((0.1, 0.25))
+    assert (costs.overhead, costs.row, costs.draft_pass) == pytest.approx((0.2, 0.05, 0.25))
     assert costs.best_rate(1, [0.3], 15) == 1
-    assert costs.best_rate(1, [0.8], 15) == pytest.approx((1 + 0.8 + 0.8**2 + 0.8**3) / (1 + 3 * 0.35))
+    assert costs.best_rate(1, [0.8], 15) == pytest.approx((1 + 0.8 + 0.8**2 + 0.8**3) / (1.2 + 3 * 0.3))
+
+
+def test_a_costly_second_row_does_not_rule_out_long_drafts(monkeypatch):
+    monkeypatch.undo()
+    costs = StepCosts()
+    for _ in range(4):
+        costs.record(0, 1, [])
+        costs.record(1, 1.2, [0.45])
+    assert costs.best_rate(1, [0.9], 15) > 1.3
 
 
 @pytest.mark.parametrize(

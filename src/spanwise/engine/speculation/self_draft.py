@@ -26,8 +26,11 @@ LONG_MATCH = 8  # tokens: what follows is right about as often as the copy is
 EVEN_MATCH_SQUARED = 8  # what follows a match of n tokens is right with odds of about n² to this
 LEAST_CHANCE = 0.1
 
-USUAL_ACCEPTANCE, PRIOR_TOKENS = 0.9, 3
-MEMORY = 0.98  # a step, so that a sequence that was predicted badly is tried again
+USUAL_ACCEPTANCE = 0.9
+# How many tokens' evidence the priors count as. A miss shortens the next drafts sooner than it ends them.
+ACCEPTANCE_PRIOR, TRUST_PRIOR = 5, 2
+MEMORY = 0.97  # a token, so that a sequence that was predicted badly is tried again
+PAUSES = (0, 0, 6, 32, 128)  # tokens without a draft pass, by the number of steps in a row whose first token was wrong
 
 
 class _History:
@@ -38,29 +41,36 @@ class _History:
         self.confidences: list[float] = []
         """Those of the draft tokens in hand that the copy drew. Looked-up tokens may follow them."""
         self._checked = self._expected = self._accepted = 0.0
+        self._length = self._misses = self._resumes_at = 0
 
     @property
     def acceptance(self) -> float:
-        """The chance that the copy's next token is right."""
-        return (self._accepted + USUAL_ACCEPTANCE * PRIOR_TOKENS) / (self._checked + PRIOR_TOKENS)
+        """The chance that the copy's next token is right, or 0 while it pauses."""
+        if self._length < self._resumes_at:
+            return 0
+        return (self._accepted + USUAL_ACCEPTANCE * ACCEPTANCE_PRIOR) / (self._checked + ACCEPTANCE_PRIOR)
 
     @property
     def trust(self) -> float:
         """How much of the copy's confidence has come true."""
-        return min(1, (self._accepted + PRIOR_TOKENS) / (self._expected + PRIOR_TOKENS))
+        return min(1, (self._accepted + TRUST_PRIOR) / (self._expected + TRUST_PRIOR))
 
     def begin_step(self, output_ids: list[int]) -> None:
         self.lookup.follow(output_ids)
         self.confidences = []
-        self._checked *= MEMORY
-        self._expected *= MEMORY
-        self._accepted *= MEMORY
+        kept, self._length = MEMORY ** (len(output_ids) - self._length), len(output_ids)
+        self._checked *= kept
+        self._expected *= kept
+        self._accepted *= kept
 
     def learn(self, drafted: int, accepted: int) -> None:
         checked = self.confidences[: min(drafted, accepted + 1)]
         self._checked += len(checked)
         self._expected += sum(checked)
         self._accepted += min(accepted, len(checked))
+        if checked:
+            self._misses = 0 if accepted else min(self._misses + 1, len(PAUSES) - 1)
+            self._resumes_at = self._length + PAUSES[self._misses]
 
 
 class _Draft:
@@ -189,7 +199,7 @@ class SelfProposer(Proposer):
         for sequence in wanted:
             if seconds:  # the scheduler finds the pool as it left it, and gives known positions their blocks first
                 scheduler.rewind(sequence, sequence.num_computed)
-            elif looked_up <= least_gain:
+            elif looked_up <= least_gain + batch_size * costs.overhead:
                 sequence.draft_ids, self._rest = [], REST
         return seconds
 

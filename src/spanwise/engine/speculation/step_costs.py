@@ -4,6 +4,8 @@ from collections import deque
 from statistics import median_low
 
 FIRST_PASS_COST, FIRST_ROW_COST = 0.4, 0.01  # where decoding is bound by the bytes that it reads
+# A second row may take other kernels than a lone one. Charged by the row, that would keep drafts too short to repay it.
+MOST_OVERHEAD = 0.2
 SAMPLES, ENOUGH_SAMPLES = 5, 3
 FIRST_TRIAL, LONGEST_WAIT = 4, 64  # steps that could draft
 SURPRISE = 0.7  # a pass that takes under this share of its cost is soon tried again
@@ -17,8 +19,9 @@ class StepCosts:
 
     def __init__(self) -> None:
         self.draft_pass = FIRST_PASS_COST
-        self.row = FIRST_ROW_COST
-        """What each draft token adds to the target's step."""
+        self.overhead, self.row = 0.0, FIRST_ROW_COST
+        """What a step of the target's adds for having draft tokens, and then for each."""
+        self._overheads = deque([self.overhead], SAMPLES)
         self._passes, self._rows = deque([self.draft_pass], SAMPLES), deque([self.row], SAMPLES)
         self._last: tuple[int, float] | None = None
         """The last step's draft tokens and seconds."""
@@ -40,10 +43,13 @@ class StepCosts:
         """Takes in a step that checked `drafted` tokens in `seconds`, and the draft passes before it."""
         if self._last is not None and bool(self._last[0]) != bool(drafted):
             (_, plain), (rows, checking) = sorted([self._last, (drafted, seconds)])
-            self._rows.append(max(0, checking / plain - 1) / rows)
-            self.row = median_low(self._rows)
+            extra = max(0, checking / plain - 1)
+            self._overheads.append(min(extra, MOST_OVERHEAD))
+            self._rows.append(max(0, extra - MOST_OVERHEAD) / rows)
+            self.overhead, self.row = median_low(self._overheads), median_low(self._rows)
         if pass_seconds:
-            self._passes.append(median_low(pass_seconds) / seconds * (1 + drafted * self.row))
+            step_cost = 1 + (self.overhead + drafted * self.row if drafted else 0)
+            self._passes.append(median_low(pass_seconds) / seconds * step_cost)
             self.draft_pass = median_low(self._passes)
             if self._passes[-1] < SURPRISE * self.draft_pass:
                 self._until_trial = min(self._until_trial, FIRST_TRIAL)
@@ -54,7 +60,5 @@ class StepCosts:
         best = tokens = float(batch_size)
         for passes in range(1, depth + 1):
             tokens += sum([acceptance**passes for acceptance in acceptances])
-            if (rate := tokens / (1 + passes * (self.draft_pass + len(acceptances) * self.row))) <= best:
-                break
-            best = rate
+            best = max(best, tokens / (1 + self.overhead + passes * (self.draft_pass + len(acceptances) * self.row)))
         return best
