@@ -1,83 +1,58 @@
-"""Times sentence embeddings and a full-size Prithvi tile beside their peers, all in float32.
+"""Times sentence embeddings and a full-size Prithvi tile beside PyTorch and OpenVINO, at like precision.
 
-It needs `pip install onnxruntime`. The engines take turns in each round, so that drift affects all alike.
+PyTorch runs sentence-transformers, and the tests' plain Prithvi. OpenVINO lives in an environment of its own, with
+`pip install optimum-intel`. Name its Python to include it.
 """
 
-import json
-import os
-import random
-import statistics
-import sys
-import tempfile
-import time
-from collections.abc import Callable
-from pathlib import Path
+import argparse
 
 import numpy as np
-import onnxruntime
-import torch
-from huggingface_hub import hf_hub_download
-from sentence_transformers import SentenceTransformer
+from encoder_engines import new_sentences, pytorch_sentences
+from encoder_race import parser_of, race, show_header, show_row, show_times
 
-from spanwise import LLM
-
-sys.path.append(str(Path(__file__).parent.parent))
-from tests.support.plain_prithvi import FULL_SIZE, PlainPrithvi
-
-MINILM, MINILM_ONNX = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
-WORDS = "the river rose over its banks and water covered every field near our old village during one long night"
-BATCH_SIZES = (8, 16, 32)
+BATCH_SIZES = {"float32": [16], "bfloat16": [32]}
+"""The best for both peers, on two cores with AMX."""
 
 
-def race(title: str, engines: dict[str, Callable[[], object]], rounds: int = 5) -> None:
-    times: dict[str, list[float]] = {name: [] for name in engines}
-    for _ in range(1 + rounds):
-        for name, work in engines.items():
-            time.sleep(0.3)  # lets the last engine's threads stop spinning
-            began = time.perf_counter()
-            work()
-            times[name].append(time.perf_counter() - began)
-    medians = {name: statistics.median(values[1:]) for name, values in times.items()}
-    print(title)
-    for name, seconds in medians.items():
-        print(f"  {name:40}{seconds:6.2f} s {seconds / medians['Spanwise']:5.2f}×")
+def sentences(args: argparse.Namespace) -> None:
+    exact = None
+    for precision in args.precisions:
+        sizes = args.batch_sizes or BATCH_SIZES[precision]
+        settings = {
+            "pytorch": [{"batch_size": size} for size in sizes],
+            "openvino": [{"batch_size": size, "streams": streams} for size in sizes for streams in args.streams],
+        }
+        finishes = race("sentences", precision, args, settings, warm_up=True)
+        show_times(f"all-MiniLM-L6-v2, 512 sentences, {precision}", finishes)
+        if exact is None:
+            exact = finishes["pytorch"].result if precision == "float32" else exact_embeddings()
+        cosines = {engine: f"{least_cosine(finish.result, exact):.6f}" for engine, finish in finishes.items()}
+        show_row("The least cosine to PyTorch's in float32", cosines)
 
 
-def sentences() -> None:
-    draw = random.Random(0)
-    texts = [" ".join(draw.choices(WORDS.split(), k=1 + int(draw.expovariate(1 / 30)) % 200)) for _ in range(512)]
-    llm, peer = LLM(MINILM, dtype="float32"), SentenceTransformer(MINILM, device="cpu")
-    settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads = len(os.sched_getaffinity(0))
-    session = onnxruntime.InferenceSession(hf_hub_download(MINILM_ONNX, "onnx/model.onnx"), settings)
-
-    def with_onnx(size: int) -> None:
-        ordered = sorted(texts, key=len)  # the least padding, as sentence-transformers arranges
-        for start in range(0, len(ordered), size):
-            inputs = dict(peer.tokenizer(ordered[start : start + size], padding=True, return_tensors="np"))
-            sums = (session.run(None, inputs)[0] * inputs["attention_mask"][..., None]).sum(1)
-            sums /= np.linalg.norm(sums, axis=1, keepdims=True)
-
-    tokens = sum(map(len, peer.tokenizer(texts).input_ids))
-    engines: dict[str, Callable[[], object]] = {"Spanwise": lambda: llm.embed(texts, use_tqdm=False)}
-    for size in BATCH_SIZES:
-        engines[f"sentence-transformers, batches of {size}"] = lambda size=size: peer.encode(texts, batch_size=size)
-        engines[f"ONNX Runtime, batches of {size}"] = lambda size=size: with_onnx(size)
-    race(f"MiniLM, 512 sentences of {tokens} tokens in all", engines, rounds=3)
+def exact_embeddings() -> np.ndarray:
+    return pytorch_sentences("float32")(new_sentences(0))
 
 
-def tile() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(FULL_SIZE))
-        llm = LLM(folder, load_format="dummy", dtype="float32")
-    plain = torch.inference_mode()(PlainPrithvi(FULL_SIZE).eval())
-    pixels, place = torch.randn(1, 6, 512, 512), torch.tensor([[2.0, 48.0]])
-    prompt = {"multi_modal_data": {"pixel_values": pixels, "location_coords": place}}
-    engines = {"Spanwise": lambda: llm.encode(prompt, use_tqdm=False), "PyTorch": lambda: plain(pixels, place)}
-    race("Prithvi-EO-2.0 300M, one tile of 512 × 512", engines, rounds=3)
+def least_cosine(some: np.ndarray, others: np.ndarray) -> float:
+    some, others = some.astype(np.float64), others.astype(np.float64)
+    return float(((some * others).sum(1) / np.linalg.norm(some, axis=1) / np.linalg.norm(others, axis=1)).min())
+
+
+def tile(args: argparse.Namespace) -> None:
+    for precision in args.precisions:
+        show_times(f"Prithvi 300M, one 512 × 512 tile, {precision}", race("tile", precision, args, {}))
+
+
+def main() -> None:
+    cases = {"sentences": sentences, "tile": tile}
+    parser = parser_of(__doc__, list(cases))
+    parser.add_argument("--batch-sizes", nargs="+", type=int, help="for the peers to try, each keeping its best")
+    args = parser.parse_args()
+    show_header()
+    for name in args.only:
+        cases[name](args)
 
 
 if __name__ == "__main__":
-    for part in (sentences, tile):
-        if part.__name__ in (sys.argv[1:] or [part.__name__]):
-            part()
+    main()

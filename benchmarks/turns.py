@@ -23,13 +23,14 @@ class Contender:
     name: str
     python: str
     job: dict[str, Any]
-    """The engine, its model and its options: see engines.py."""
+    """The engine, its model and its options: see `script`."""
     variables: dict[str, str] = field(default_factory=dict)
+    script: str = "engines.py"
 
     @contextlib.contextmanager
     def running(self) -> Iterator[tuple[dict[str, float], Ask]]:
         """Gives the figures of its start, and a function that asks it for more."""
-        command, pipe = [self.python, str(Path(__file__).with_name("engines.py"))], subprocess.PIPE
+        command, pipe = [self.python, str(Path(__file__).with_name(self.script))], subprocess.PIPE
         with (
             tempfile.TemporaryFile("w+") as log,
             subprocess.Popen(

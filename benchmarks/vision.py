@@ -1,29 +1,32 @@
-"""Times SmolVLM on a 640 × 480 image beside Transformers, then a second question, then a stream beside an image."""
+"""Times SmolVLM on a 640 × 480 image beside Transformers and OpenVINO, at like precision.
 
+Then it times Spanwise alone on a second question, and on a stream beside an image. OpenVINO lives in an environment of
+its own, with `pip install optimum-intel "transformers<5"`, since its exporter refuses SmolVLM on a later Transformers.
+"""
+
+import argparse
 import asyncio
 import statistics
 import time
 from itertools import pairwise
 
-import numpy as np
-import torch
+from encoder_engines import ANSWER_TOKENS, QUESTION, SMOLVLM, new_image
+from encoder_race import parser_of, race, show_header, show_row, show_times
 from PIL import Image
-from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from spanwise import AsyncEngineArgs, AsyncLLM, SamplingParams
 
-MODEL, TOKENS, ROUNDS = "HuggingFaceTB/SmolVLM-256M-Instruct", 32, 2
-processor = AutoProcessor.from_pretrained(MODEL)
-network = AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.float32)
-engine = AsyncLLM(AsyncEngineArgs(MODEL))
-pixels = np.random.default_rng(0)
+
+def answer(args: argparse.Namespace) -> None:
+    for precision in args.precisions:
+        finishes = race("image", precision, args, {"openvino": [{"streams": count} for count in args.streams]})
+        show_times(f"SmolVLM-256M, one image and {ANSWER_TOKENS} tokens, {precision}", finishes)
+        theirs = finishes["pytorch"].result
+        shared = {engine: str((own.result == theirs).cumprod().sum()) for engine, own in finishes.items()}
+        show_row("Tokens before it parts from PyTorch's answer", shared)
 
 
-def new_image() -> Image.Image:
-    return Image.fromarray(pixels.integers(0, 256, (480, 640, 3), np.uint8))
-
-
-async def ours(image: Image.Image | None, question: str, tokens: int = TOKENS) -> tuple[list[float], int]:
+async def ask(engine: AsyncLLM, image: Image.Image | None, question: str, tokens: int) -> tuple[list[float], int]:
     """When each token came, and how many of the prompt's were cached."""
     prompt, began = {"prompt": question, "multi_modal_data": {"image": image}}, time.perf_counter()
     outputs = engine.generate(prompt, SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True), question)
@@ -31,32 +34,27 @@ async def ours(image: Image.Image | None, question: str, tokens: int = TOKENS) -
     return [seconds for seconds, _ in seen], seen[0][1]
 
 
-def theirs(image: Image.Image, question: str) -> float:
-    began, turn = (
-        time.perf_counter(),
-        {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]},
+async def waits(engine: AsyncLLM) -> None:
+    (first,), _ = await ask(engine, image := new_image(0), QUESTION, 1)
+    (second,), cached = await ask(engine, image, "What colour is it?", 1)
+    show_row("The first token, at the default dtype", {"spanwise": f"{first:.2f}"})
+    show_row(f"That of a second question, with {cached} positions from the cache", {"spanwise": f"{second:.2f}"})
+    (busy, _), (stream, _) = await asyncio.gather(
+        ask(engine, new_image(1), QUESTION, 1), ask(engine, None, "Once upon a time", 200)
     )
-    inputs = processor(
-        text=processor.apply_chat_template([turn], add_generation_prompt=True), images=[image], return_tensors="pt"
-    )
-    network.generate(**inputs, do_sample=False, min_new_tokens=TOKENS, max_new_tokens=TOKENS)
-    return time.perf_counter() - began
+    gaps = [later - earlier for earlier, later in pairwise(stream) if earlier < busy[0]]
+    cell = f"{statistics.median(gaps):.2f}, and {max(gaps):.2f} at most"
+    show_row("Another stream's token, while an image is encoded", {"spanwise": cell})
 
 
-async def main() -> None:
-    rounds = []
-    for _ in range(ROUNDS):
-        first, _ = await ours(image := new_image(), "Describe it.")
-        second, cached = await ours(image, "What colour is it?")
-        rounds.append((first[-1], theirs(image, "Describe it."), first[0], second[0]))
-    total, peer, first_wait, second_wait = map(statistics.mean, zip(*rounds, strict=True))
-    print(f"Spanwise {total:.2f} s, Transformers {peer:.2f} s: {peer / total:.2f}×")
-    print(
-        f"First token after {first_wait:.2f} s; of a second question, {second_wait:.2f} s with {cached} tokens cached"
-    )
-    _, (stream, _) = await asyncio.gather(ours(new_image(), "Describe it.", 1), ours(None, "Once upon a time", 200))
-    gaps = [later - earlier for earlier, later in pairwise(stream)]
-    print(f"A stream beside an image waits {statistics.median(gaps):.2f} s a token, and {max(gaps):.2f} s at most")
+def main() -> None:
+    args = parser_of(__doc__, ["answer", "waits"]).parse_args()
+    show_header()
+    if "answer" in args.only:
+        answer(args)
+    if "waits" in args.only:
+        asyncio.run(waits(AsyncLLM(AsyncEngineArgs(SMOLVLM))))
 
 
-asyncio.run(main())
+if __name__ == "__main__":
+    main()
