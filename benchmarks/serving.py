@@ -11,13 +11,14 @@ import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from spanwise.bench.workloads import SAFE_VOCABULARY, make_workload, run_offline
+from spanwise.bench.workloads import SAFE_VOCABULARY, Workload, make_workload, run_offline, warm_up
 
 SPANWISE = [sys.executable, "-m", "spanwise"]
+ROUNDS = {"single": 9, "batch": 3}
 
 
 def seconds_of(work: Any, *arguments: Any) -> float:
@@ -55,34 +56,49 @@ def serving(model: str) -> Iterator[str]:
         server.wait()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    model = parser.parse_args().model
+def throughput(url: str, offline: Callable[[Workload], None], name: str, rounds: int) -> None:
+    """The two take turns, so that drift affects both alike."""
+    offline(warm_up(name, SAFE_VOCABULARY))
+    shares = [
+        seconds_of(offline, make_workload(name, SAFE_VOCABULARY, at)) / load(url, "--workload", name)["seconds"]
+        for at in range(rounds)
+    ]
+    print(
+        f"{name}, streamed over HTTP, keeps {statistics.median(shares):.0%} of the offline throughput "
+        f"({min(shares):.0%} to {max(shares):.0%} in single rounds)"
+    )
 
-    with serving(model) as url, ThreadPoolExecutor(1) as pool:
-        from spanwise import LLM, SamplingParams
 
-        offline = functools.partial(run_offline, LLM(model), SamplingParams)
-        for name, rounds in (("single", 9), ("batch", 3)):  # in turns, so that drift affects both alike
-            shares = [
-                seconds_of(offline, make_workload(name, SAFE_VOCABULARY, at)) / load(url, "--workload", name)["seconds"]
-                for at in range(rounds)
-            ]
-            print(f"{name}, streamed over HTTP, keeps {statistics.median(shares):.0%} of the offline throughput")
-
-        busy, waits = pool.submit(load, url, "--workload", "batch"), []
+def waits(url: str) -> None:
+    with ThreadPoolExecutor(1) as pool:
+        busy, times = pool.submit(load, url, "--workload", "batch"), []
         while not busy.done():
-            waits.append(seconds_of(fetch, url + "/health"))
+            times.append(seconds_of(fetch, url + "/health"))
             time.sleep(0.01)
-        print(
-            f"/health under that batch: median {statistics.median(waits) * 1e3:.0f} ms, most {max(waits) * 1e3:.0f} ms"
-        )
+        print(f"/health under a batch: median {statistics.median(times) * 1e3:.0f} ms, most {max(times) * 1e3:.0f} ms")
 
         stream = pool.submit(load, url, "--num-prompts", "1", "--output-len", "400")
         time.sleep(2)
         fetch(url + "/v1/completions", {"prompt": random.choices(range(3, SAFE_VOCABULARY), k=2000), "max_tokens": 1})
         print(f"A 2,000-token prompt stalls a stream for {stream.result()['time_between_tokens_ms']['max']:.0f} ms")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--only", nargs="+", choices=[*ROUNDS, "waits"], default=[*ROUNDS, "waits"])
+    parser.add_argument("--rounds", type=int, help=f"by default {ROUNDS}")
+    args = parser.parse_args()
+
+    with serving(args.model) as url:
+        from spanwise import LLM, SamplingParams
+
+        offline = functools.partial(run_offline, LLM(args.model), SamplingParams)
+        for name in args.only:
+            if name in ROUNDS:
+                throughput(url, offline, name, args.rounds or ROUNDS[name])
+            else:
+                waits(url)
 
 
 if __name__ == "__main__":
