@@ -3,19 +3,17 @@
 // WriteKv stores a step's keys and values, and Attend reads them back after rounding. The softmax is taken over fixed
 // segments of a sequence, merged in order, so a query's result does not depend on how the sequence was chunked or on
 // the queries beside it.
-#include <vector>
+#include <numeric>
 
+#include "attention_plan.h"
 #include "attention_tile.h"
 #include "kv_cache.h"
-#include "softmax.h"
 #ifdef SPANWISE_AMX
 #include "amx/attention.h"
 #endif
 
 namespace {
 
-constexpr int MIN_BLOCK = 32, MAX_BLOCK = 128;  // positions to a task; they divide SEGMENT, so all end in the same segment
-constexpr int MAX_QUERIES = 192;
 constexpr int TILE_ROWS = 6;
 constexpr int PAGE_VECTORS = PAGE / LANES;
 constexpr int SEGMENT_PAGES = SEGMENT / PAGE;
@@ -32,68 +30,41 @@ class PagedAttention : PagedHeads<typename Method::Stored> {
   using Base::SCALED, Base::in_, Base::dim_, Base::padded_, Base::half_, Base::head_of, Base::page_of, Base::key_dims;
   static constexpr int STEP = Method::STEP;
 
-  // Some rows of one sequence, for one KV head, against the slots from `start` to `end`.
-  struct Task {
-    int64_t first_row, end_row, kv_head, part, start, end;
-  };
-
  public:
   PagedAttention(const Attend& call, const Team& team)
-      : Base(call.inputs), call_(call), group_(in_.num_heads / in_.num_kv_heads), team_(team.sized_for(cut_rows(team.threads))) {
-    // A few long contexts would leave threads idle, so each segment is then a task of its own.
-    const int64_t parts = ceil_div(*std::max_element(call.context_lens, call.context_lens + call.rows), SEGMENT);
-    const bool fits = call.rows * in_.num_heads * parts * (padded_ + PAGE) <= call.partial_floats;
-    if (team_.threads > 1 && count_tasks() < 8 * team_.threads && call.rows < MIN_BLOCK * team_.threads && fits) parts_ = parts;
-  }
+      : Base(call.inputs), call_(call), team_(team.sized_for(count_bytes())), plan_(call_, team_.threads) {}
 
   void run() {
-    team_.for_each(count_tasks(), [](int64_t) { return Fetch(); }, [&](Fetch& fetcher, int64_t index) {
-      const Task task = task_at(index);
-      for (int64_t query = task.first_row * group_, end = task.end_row * group_; query < end; query += MAX_QUERIES)
-        attend(task, query, std::min<int64_t>(MAX_QUERIES, end - query), fetcher, query + MAX_QUERIES < end ? index : index + 1);
-    });
-    if (parts_ == 1) return;
+    team_.for_each(plan_.count_tasks(), [](int64_t) { return Fetch(); }, [&](Fetch& fetcher, int64_t index) { attend(index, fetcher); });
+    if (plan_.parts == 1) return;
     const int64_t outputs = call_.rows * in_.num_heads;
-    team_.sized_for(outputs * parts_ * padded_ * sizeof(float)).for_each(outputs, [&](int64_t output) { join(output); });
+    team_.sized_for(outputs * plan_.parts * padded_ * sizeof(float)).for_each(outputs, [&](int64_t output) { join(output); });
   }
 
  private:
-  // Cuts the rows into blocks: large enough to repay reading the keys, and enough for every thread.
-  // Gives about the bytes that attention will touch.
-  int64_t cut_rows(int threads) {
-    int64_t block = MAX_BLOCK, slots = 0;
-    while (block > MIN_BLOCK && (block * group_ > MAX_QUERIES || call_.rows * in_.num_kv_heads < 4 * threads * block)) block /= 2;
-    for (int64_t row = 0; row < call_.rows; row++) {
-      if (row == 0 || in_.page_offsets[row] != in_.page_offsets[row - 1] || (in_.cache_positions[row] & (block - 1)) == 0)
-        first_rows_.push_back(row);
-      slots += call_.context_lens[row] - first_slot(row) + PAGE;
-    }
-    first_rows_.push_back(call_.rows);
+  // Of the keys and values that the rows meet.
+  int64_t count_bytes() const {
+    const int64_t slots = std::accumulate(call_.context_lens, call_.context_lens + call_.rows, call_.rows * PAGE);
     return slots * in_.num_kv_heads * 2 * padded_ * sizeof(Stored);
   }
 
-  int64_t first_slot(int64_t row) const { return call_.window ? std::max<int64_t>(0, call_.context_lens[row] - call_.window) : 0; }
-  int64_t count_tasks() const { return in_.num_kv_heads * (first_rows_.size() - 1) * parts_; }
-
-  Task task_at(int64_t index) const {
-    const int64_t blocks = first_rows_.size() - 1, block = index / parts_ % blocks, part = index % parts_;
-    const int64_t first = first_rows_[block], end = first_rows_[block + 1], context_len = call_.context_lens[end - 1];
-    const int64_t start = std::max(part, first_slot(first) / SEGMENT) * SEGMENT;
-    return {first, end, index / parts_ / blocks, part, start, parts_ > 1 ? std::min((part + 1) * SEGMENT, context_len) : context_len};
+  void find_pages(const Piece& piece, const Stored** pages) const {
+    const int64_t row = (piece.first + piece.count - 1) / plan_.group;
+    for (int64_t at = 0; at < piece.slots; at += PAGE) pages[at / PAGE] = page_of(row, piece.start + at, piece.kv_head);
   }
 
-  void start_fetching(Fetch& fetcher, const Task& task, int64_t start) const {
-    const int64_t pages = ceil_div(std::clamp<int64_t>(task.end - start, 0, SEGMENT), PAGE);
-    fetcher.start(pages, 2 * half_ * sizeof(Stored), [&](int64_t page) { return page_of(task.first_row, start + page * PAGE, task.kv_head); });
+  void start_fetching(Fetch& fetcher, const Piece& piece) const {
+    const Stored* pages[SEGMENT_PAGES];
+    find_pages(piece, pages);
+    fetcher.start(pages, ceil_div(piece.slots, PAGE), 2 * half_ * sizeof(Stored));
   }
 
-  // A segment's mixed values, then its peak and total.
-  float* partial(int64_t output, int64_t part) const { return call_.partials + (output * parts_ + part) * (padded_ + PAGE); }
+  float* partial(int64_t output, int64_t part) const { return call_.partials + (output * plan_.parts + part) * plan_.partial_floats(); }
 
   void join(int64_t output) const {
     Query query;
     query.begin(padded_);
-    for (int64_t part = 0; part < parts_; part++) {
+    for (int64_t part = 0; part < plan_.parts; part++) {
       const float* from = partial(output, part);
       query.merge<Method>(from[padded_], from[padded_ + 1]);
       for (int64_t d = 0; d < padded_; d += LANES) query.mix(d, load(from + d));
@@ -106,14 +77,14 @@ class PagedAttention : PagedHeads<typename Method::Stored> {
       store_some(call_.output + output * dim_ + d, load(query.mixed + d) / query.total, dim_ - d);
   }
 
-  // Serves `count` of a task's queries, which are numbered row * group + head in the group. While it works on one
-  // segment it fetches the next, which after the last is the first of task `following`.
-  void attend(const Task& task, int64_t first, int64_t count, Fetch& fetcher, int64_t following) const {
-    Query queries[MAX_QUERIES];
-    auto for_each_query = [&](auto body) __attribute__((always_inline)) {
-      for (int64_t at = 0, row = first / group_, head = first % group_; at < count; at++) {
-        body(queries[at], row, task.kv_head * group_ + head);
-        if (++head == group_) head = 0, row++;
+  // While it works on one piece it fetches the next, which after its last is the first of the next task.
+  void attend(int64_t index, Fetch& fetcher) const {
+    const AttentionTask task = plan_.task(index);
+    Query queries[MAX_QUERIES + Method::SPARE_ROWS];
+    auto for_each_query = [&, group = plan_.group](auto body) __attribute__((always_inline)) {
+      for (int64_t at = 0, row = task.first / group, head = task.first % group; at < task.count; at++) {
+        body(queries[at], row, task.kv_head * group + head);
+        if (++head == group) head = 0, row++;
       }
     };
     for_each_query([&](Query&, int64_t row, int64_t head) __attribute__((always_inline)) {
@@ -128,28 +99,22 @@ class PagedAttention : PagedHeads<typename Method::Stored> {
       for (int64_t d = 0; STEP > 1 && d < ceil_div(key_dims(), STEP) * STEP; d += LANES)
         store(operands(query.rotated) + d, load_some(query.rotated + d, key_dims() - d));
       query.begin(padded_);
-      query.first = first_slot(row), query.context_len = call_.context_lens[row];
+      query.first = plan_.first_slot(row), query.context_len = call_.context_lens[row];
     });
-    prepare_registers(Method{}, count);
-    for (int64_t start = task.start; start < task.end; start += SEGMENT) {
-      const int64_t slots = std::min<int64_t>(SEGMENT, queries[count - 1].context_len - start);
+    for (Piece piece = plan_.first_piece(task), next; piece.count; piece = next) {
       const Stored* pages[SEGMENT_PAGES];
-      for (int64_t at = 0; at < slots; at += PAGE) pages[at / PAGE] = page_of(task.first_row, start + at, task.kv_head);
-      if (!fetcher.has_started(pages[0])) start_fetching(fetcher, task, start);
+      find_pages(piece, pages);
+      if (!fetcher.has_started(pages[0])) start_fetching(fetcher, piece);
       fetcher.finish();
-      if (start + SEGMENT < task.end) {
-        start_fetching(fetcher, task, start + SEGMENT);
-      } else if (following < count_tasks()) {
-        const Task next = task_at(following);
-        start_fetching(fetcher, next, next.start);
-      }
-      Softmax<Method> softmax(start, call_.softcap * Method::SCORE_UNIT);
-      for (int64_t at = 0; SCALED && at < slots; at += PAGE)
-        softmax.set_scales(at, this->scales_of(pages[at / PAGE]), this->scales_of(pages[at / PAGE] + half_), slots - at);
-      add_segment(Method{}, queries, count, pages, softmax, fetcher);
+      if ((next = plan_.next_piece(task, piece)).count) start_fetching(fetcher, next);
+      else if (index + 1 < plan_.count_tasks()) start_fetching(fetcher, plan_.first_piece(plan_.task(index + 1)));
+      Softmax<Method> softmax(piece.start, call_.softcap * Method::SCORE_UNIT);
+      for (int64_t at = 0; SCALED && at < piece.slots; at += PAGE)
+        softmax.set_scales(at, this->scales_of(pages[at / PAGE]), this->scales_of(pages[at / PAGE] + half_), piece.slots - at);
+      add_segment(Method{}, queries + piece.first - task.first, piece.count, pages, softmax, fetcher);
     }
     for_each_query([&](Query& query, int64_t row, int64_t head) {
-      if (parts_ == 1) return emit(query, row * in_.num_heads + head);
+      if (plan_.parts == 1) return emit(query, row * in_.num_heads + head);
       float* to = std::copy_n(query.mixed, padded_, partial(row * in_.num_heads + head, task.part));
       to[0] = query.peak, to[1] = query.total;
     });
@@ -159,11 +124,6 @@ class PagedAttention : PagedHeads<typename Method::Stored> {
   static Operand* operands(float* floats) { return reinterpret_cast<Operand*>(floats); }
 
 #ifdef SPANWISE_AMX
-  static void prepare_registers(InTiles, int64_t count) {
-    const int64_t rows = std::min<int64_t>(count, amx::ROWS);
-    amx::configure(rows, rows);
-  }
-
   void add_segment(InTiles, Query* queries, int64_t count, const Stored* const* pages, const Softmax<Method>& softmax, Fetch& next) const {
     const amx::Segment<Method, SEGMENT> segment(key_dims());
     const int64_t known = softmax.slots_of(queries[count - 1]);
@@ -180,12 +140,11 @@ class PagedAttention : PagedHeads<typename Method::Stored> {
         for (int64_t d = 0, padded = padded_; d < padded; d += LANES) own[r].mix(d, load(sums[r] + d));
     };
     segment.load_keys(pages, known, fetch);
+    amx::configure(std::min<int64_t>(count, amx::ROWS), std::min<int64_t>(count, amx::ROWS));
     add_tile(queries, fetch);
     for (int64_t first = amx::ROWS; first < count; first += amx::ROWS) add_tile(queries + first, [](int64_t) {});
   }
 #endif
-
-  static void prepare_registers(InRegisters, int64_t) {}
 
   void add_segment(InRegisters, Query* queries, int64_t count, const Stored* const* pages, const Softmax<Method>& softmax, Fetch& next) const {
     for (int64_t tile = 0, tiles = ceil_div(count, TILE_ROWS); tile < tiles; tile++) {
@@ -231,10 +190,8 @@ class PagedAttention : PagedHeads<typename Method::Stored> {
   }
 
   const Attend call_;
-  const int64_t group_;
-  std::vector<int32_t> first_rows_;  // of each block, and then the end
-  int64_t parts_ = 1;
   Team team_;
+  const AttentionPlan plan_;
 };
 
 }  // namespace

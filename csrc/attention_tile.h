@@ -10,7 +10,7 @@ namespace {
 
 // A method says how queries and weights, its operands, meet STEP rows of keys or values at a time.
 struct InRegisters {
-  static constexpr int FETCH_WAYS = 1;
+  static constexpr int FETCH_WAYS = 1, SPARE_ROWS = 0;
 };
 
 template <class Cached>
@@ -41,7 +41,9 @@ struct InBfloats {
 
 #ifdef SPANWISE_AMX
 struct InTiles {
-  static constexpr int FETCH_WAYS = 4, STEP = amx::DEPTH;  // a Xeon reads fastest from four pages at once
+  static constexpr int STEP = amx::DEPTH;
+  static constexpr int FETCH_WAYS = 4;          // a Xeon reads fastest from four pages at once
+  static constexpr int SPARE_ROWS = amx::ROWS;  // a tile may read past the last query
 };
 
 template <class Cached>
@@ -59,9 +61,9 @@ struct Paired : InBfloats<Cached>, InRegisters {
 template <int WAYS, int MAX_PAGES>
 class Fetcher {
  public:
-  template <class PageAt>
-  INLINE void start(int64_t count, int64_t page_bytes, PageAt page_at) {
-    for (int64_t page = 0; page < ceil_div(count, WAYS) * WAYS; page++) pages_[page] = (const char*)page_at(std::min(page, count - 1));
+  template <class Stored>
+  INLINE void start(const Stored* const* pages, int64_t count, int64_t page_bytes) {
+    for (int64_t page = 0; page < ceil_div(count, WAYS) * WAYS; page++) pages_[page] = (const char*)pages[std::min(page, count - 1)];
     page_ = at_ = owed_ = 0, count_ = count, page_bytes_ = page_bytes;
   }
 

@@ -89,7 +89,7 @@ class EngineArgs:
     enforce_eager: bool = option(False, "call kernels one by one instead of replaying them; no result changes")
     gpu_memory_utilization: float = option(0.92, "the fraction of a GPU's memory to use", above=0, high=1)
     speculative_config: dict[str, Any] | None = option(
-        None, 'speculative decoding, as in {"method": "ngram"} or {"model": "a/draft-model"}'
+        None, 'speculative decoding, as in {"method": "self"}, {"method": "ngram"} or {"model": "a/draft-model"}'
     )
     max_cpu_loras: int | None = option(None, "the most LoRA adapters that are kept in memory", low=1)
     request_memory_bytes: int = option(

@@ -64,7 +64,7 @@ def test_block_types_have_the_ids_and_sizes_of_the_gguf_package():
 @every_set
 @pytest.mark.parametrize("name", TYPES)
 def test_blocks_keep_their_values(kernels, name):
-    part, x = random_blocks(name, 70, 512), torch.randn(35, 512)  # enough rows for AMX
+    part, x = random_blocks(name, 70, 512), torch.randn(51, 512)  # enough rows for AMX
     x[0], x[1], x[2] = 3, -3, 0  # the largest sums, and none
     matrix, weights = kernels.pack([part]), values(part)
     assert torch.equal(all_rows(kernels, matrix), weights)
@@ -197,7 +197,7 @@ def test_rounding_is_close_and_takes_any_width(kernels, dtype, bits, most):
 @every_set
 @pytest.mark.parametrize("bits", [6, 5, 4])
 def test_rounded_weights_meet_rounded_activations(kernels, bits):
-    (matrix, weights), x = rounded(kernels, lazy(torch.randn(70, 75)), bits), torch.randn(35, 75)
+    (matrix, weights), x = rounded(kernels, lazy(torch.randn(70, 75)), bits), torch.randn(51, 75)
     kernels.kernels._allow_low_precision = True
     assert 0 < error(assert_independent_of_the_batch(kernels, x, matrix), x @ weights.T) < 0.01
 

@@ -8,11 +8,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from spanwise.cache.specs import page_shape
 from spanwise.core.readout import Draw
 from spanwise.kernels.cpu.backend import CpuKernels
 from spanwise.kernels.dtypes import BFLOAT16, FLOAT16
 from spanwise.kernels.formats.integer_layout import GROUP
-from spanwise.kernels.interface import ACTIVATIONS, AttentionSpec
+from spanwise.kernels.interface import ACTIVATIONS, AttentionSpec, PagedKV
 from tests.support import kernels as cases
 from tests.support.kernels import ORACLE, OnTensors, attend, every_set, lazy, quantised
 
@@ -296,6 +297,25 @@ def test_attention_over_an_int8_cache(kernels, heads, allow_low_precision):
     kernels.kernels.threads = 3
     chunked = [[(0, start, stop)] for start, stop in itertools.pairwise([0, 1, 2, 3, 17, 256, 257, 274, 275])]
     assert torch.equal(attend(kernels, heads, torch.int8, arguments[0], chunked, 20)[0], whole)
+
+
+@pytest.mark.parametrize("kernels", ["avx512_amx", "avx512_bf16", "avx2"], indirect=True)
+@pytest.mark.parametrize("threads", [1, 3])
+def test_sequences_that_share_pages_attend_as_they_do_alone(kernels, threads):
+    """Prefixes end inside and between segments, and so do the runs that follow them."""
+    kernels.kernels._allow_low_precision, kernels.kernels.threads, spec = True, threads, AttentionSpec(5, 1, 16, 0.25)
+    runs = [(32, 512, 3), (32, 530, 1), (16, 256, 1), (31, 505, 20), (32, 760, 40), (15, 300, 1), (32, 512, 1), (16, 255, 2)]
+    cache = kernels.strided(torch.randn(300, *page_shape(1, 16)).bfloat16())
+    tables = [[*range(shared), *torch.randint(32, 300, (50 - shared,)).tolist()] for shared, _, _ in runs]
+    qkv = [torch.randn(length, 7 * 16) for _, _, length in runs]
+
+    def step(*chosen):
+        rows = [(at, at + 1, 50 * own) for own in chosen for at in range(runs[own][1], sum(runs[own][1:]))]
+        kv = PagedKV(cache, *kernels.columns(*zip(*rows, strict=True), list(itertools.chain(*tables))))
+        return kernels.attend(torch.cat([qkv[own] for own in chosen]), None, spec, kv)
+
+    for chosen in (range(8), (0, 1, 6, 2), (7, 6, 5, 4, 3, 2, 1, 0)):
+        assert torch.equal(step(*chosen), torch.cat([step(own) for own in chosen]))
 
 
 def test_attention_both_ways_with_no_rotation(kernels):

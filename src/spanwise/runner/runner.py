@@ -6,7 +6,7 @@ from spanwise.cache.capacity import GpuRoom, kv_dtype, plan_capacity
 from spanwise.core.span import Span
 from spanwise.core.step import Step
 from spanwise.kernels.buffer import Buffer
-from spanwise.kernels.dtypes import FLOAT32, FLOAT_TYPES
+from spanwise.kernels.dtypes import FLOAT32, KV_TYPES
 from spanwise.loading.loader import LoadedModel
 from spanwise.options import EngineArgs
 from spanwise.runner.cache_tensors import CacheTensors, EncoderScratch, LayerMemory
@@ -33,7 +33,7 @@ class ModelRunner:
         else:
             gpu = GpuRoom.of(args, *kernels.gpu_bytes(), gpu_bytes) if kernels.on_gpu else None
             layout = (capacity := plan_capacity(args, shape, gpu, draft_shape)).layout
-        self.capacity, dtype = capacity, FLOAT_TYPES[kv_dtype(args, shape)]
+        self.capacity, dtype = capacity, KV_TYPES[kv_dtype(args, shape)]
         self._cache = CacheTensors(layout, capacity.blocks, dtype, kernels) if shape.causal else None
         self.memory: LayerMemory = self._cache or EncoderScratch(shape, capacity, kernels)
         self.cache_bytes = self.memory.bytes + (self._workers.cache_bytes if self._workers else 0)
