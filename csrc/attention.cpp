@@ -202,7 +202,9 @@ void run(const WriteKv& call, Team& team) {
     const PagedHeads<decltype(stored)> paged(call.inputs);
     // A key touches a line for every dimension or two.
     team.sized_for(call.rows * heads * call.inputs.head_dim * LINE).for_each(call.rows * heads, [&](int64_t task) {
-      paged.write(task / heads, task % heads);
+      const int64_t row = task / heads, head = task % heads;
+      if (row + 1 < call.rows) paged.prefetch(row + 1, head);
+      paged.write(row, head);
     });
   });
 }

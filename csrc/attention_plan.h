@@ -37,13 +37,12 @@ class AttentionPlan {
   // Of one query's result for one segment: its mixed values, then its peak and total.
   int64_t partial_floats() const { return ceil_div(in_.head_dim, PAGE) * PAGE + PAGE; }
   int64_t first_slot(int64_t row) const { return call_.window ? std::max<int64_t>(0, call_.context_lens[row] - call_.window) : 0; }
-  int64_t count_tasks() const { return in_.num_kv_heads * blocks_.size() * parts; }
+  int64_t count_tasks() const { return blocks_.size() * parts; }
 
   AttentionTask task(int64_t index) const {
-    const int64_t part = index % parts, blocks = blocks_.size();
-    const auto [first, count, longest] = blocks_[index / parts % blocks];
-    const int64_t start = std::max(part, first_slot(first / group) / SEGMENT) * SEGMENT;
-    return {first, count, index / parts / blocks, part, start, parts > 1 ? std::min((part + 1) * SEGMENT, longest) : longest};
+    const auto [first, count, kv_head, longest] = blocks_[index / parts];
+    const int64_t part = index % parts, start = std::max(part, first_slot(first / group) / SEGMENT) * SEGMENT;
+    return {first, count, kv_head, part, start, parts > 1 ? std::min((part + 1) * SEGMENT, longest) : longest};
   }
 
   Piece first_piece(const AttentionTask& task) const { return next_piece(task, {task.first, 0, task.kv_head, task.start, 0}); }
@@ -63,7 +62,7 @@ class AttentionPlan {
 
  private:
   struct Block {
-    int64_t first, count, longest;  // the last is a context's length
+    int64_t first, count, kv_head, longest;  // the last is a context's length
   };
 
   // Both compare a row with the one before it.
@@ -81,12 +80,18 @@ class AttentionPlan {
     int64_t size = MAX_BLOCK;
     while (size > MIN_BLOCK && (size * group > MAX_QUERIES || call_.rows * in_.num_kv_heads < 4 * threads * size)) size /= 2;
     const int64_t max_joined = std::min(size, ceil_div(call_.rows, ceil_div(2 * threads, in_.num_kv_heads)));
+    std::vector<Block> own;  // of the sequence in hand
     for (int64_t first = 0, row = 1, longest = 0; row <= call_.rows; row++) {
       longest = std::max<int64_t>(longest, call_.context_lens[row - 1]);
       if (row < call_.rows && (is_same_sequence(row) ? in_.cache_positions[row] % size : row - first < max_joined && shares_segment(row, 0))) continue;
       for (int64_t query = first * group; query < row * group; query += MAX_QUERIES)
-        blocks_.push_back({query, std::min<int64_t>(MAX_QUERIES, row * group - query), longest});
+        own.push_back({query, std::min<int64_t>(MAX_QUERIES, row * group - query), 0, longest});
       first = row, longest = 0;
+      if (row < call_.rows && is_same_sequence(row)) continue;
+      // A thread's tasks are adjacent. So it keeps to the sequences whose rows it made, and to one head of a long one.
+      for (int64_t kv_head = 0; kv_head < in_.num_kv_heads; kv_head++)
+        for (Block block : own) block.kv_head = kv_head, blocks_.push_back(block);
+      own.clear();
     }
   }
 

@@ -68,6 +68,18 @@ class PagedHeads {
 
   int64_t spread_over() const { return padded_ & -padded_; }
 
+  // Fetches what `write` will read, and the lines that it will write unless the row above has just done so.
+  INLINE void prefetch(int64_t row, int64_t kv_head) const {
+    const int64_t position = in_.cache_positions[row], slot = position % PAGE;
+    const Stored* page = page_of(row, position, kv_head);
+    if (!slot || in_.page_offsets[row] != in_.page_offsets[row - 1])
+      for (int64_t at = 0; at < half_; at += LINE / sizeof(Stored)) __builtin_prefetch(page + at, 1);
+    for (int64_t d = 0; d < dim_; d += PAGE) {
+      __builtin_prefetch(page + half_ + slot * padded_ + d, 1);
+      for (int64_t head : {kv_head, in_.num_kv_heads + kv_head}) __builtin_prefetch(head_of(row, in_.num_heads + head) + d);
+    }
+  }
+
   void write(int64_t row, int64_t kv_head) const {
     const int64_t slot = in_.cache_positions[row] % PAGE;
     Stored* page = page_of(row, in_.cache_positions[row], kv_head);

@@ -85,12 +85,17 @@ void find_top(const float* logits, int64_t count, int64_t* ids, int64_t top) {
   for (int64_t id = 0; id < top; id++) ids[id] = id;
   std::make_heap(ids, ids + top, better);
   float worst = logits[ids[0]];
-  for (int64_t id = top; id < count; id++) {
-    if (!(logits[id] > worst)) continue;
-    std::pop_heap(ids, ids + top, better);
-    ids[top - 1] = id;
-    std::push_heap(ids, ids + top, better);
-    worst = logits[ids[0]];
+  constexpr int64_t RUN = 8 * LANES;  // most runs hold no candidate, which vectors tell quickly
+  for (int64_t first = top; first < count; first += RUN) {
+    Vec peaks = broadcast(-INFINITY);
+    UNROLLED for (int64_t at = 0; at < RUN; at += LANES) peaks = max(load_some(logits + first + at, count - first - at, -INFINITY), peaks);
+    for (int64_t id = first, end = max_of(peaks) > worst ? std::min(first + RUN, count) : 0; id < end; id++) {
+      if (!(logits[id] > worst)) continue;
+      std::pop_heap(ids, ids + top, better);
+      ids[top - 1] = id;
+      std::push_heap(ids, ids + top, better);
+      worst = logits[ids[0]];
+    }
   }
   std::sort_heap(ids, ids + top, better);
 }
