@@ -13,7 +13,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from tokenizers import Tokenizer
-from turns import Contender, medians_in_turns
+from turns import Ask, Contender, medians_in_turns
 
 from spanwise.bench.workloads import DESCRIPTIONS
 
@@ -22,6 +22,8 @@ GGUF_TYPES = {"default": ("BF16", "F16"), "int8": ("Q8_0",), "int4": ("Q4_0", "Q
 """For each precision, llama.cpp's files. At "gguf", Spanwise runs the same file."""
 OPENVINO_FORMATS = {"default": "fp16", "int8": "int8", "int4": "int4"}
 CANNOT_SCORE = ("llama.cpp",)  # its server gives no prompt logprobs
+SLOW_TO_START = ("vllm",)  # minutes, so it is timed once
+SLOW_SECONDS, SLOW_RATIO = 10, 2  # a peer whose first round passes both, over the best peer's, runs no more
 PASSAGES, PASSAGE_TOKENS = ("execmodel", "types", "compound", "specialnames"), 1000
 
 Row = dict[str, float]
@@ -32,6 +34,21 @@ def passages(model: str) -> list[list[int]]:
     saved = Path(model, "tokenizer.json")
     tokenizer = Tokenizer.from_file(str(saved)) if saved.exists() else Tokenizer.from_pretrained(model)
     return [tokenizer.encode(" ".join(topics[name].split())).ids[:PASSAGE_TOKENS] for name in PASSAGES]
+
+
+def turns_at(workload: str, asks: list[Ask]) -> list[Callable[[int], Row]]:
+    """The first is Spanwise's."""
+    firsts: list[float] = []
+
+    def turn(at: int, number: int) -> Row:
+        if number and at and firsts[at] > max(SLOW_SECONDS, SLOW_RATIO * min(firsts[1:])):
+            return {workload: firsts[at]}
+        row = asks[at](workload=workload, round=number)
+        if not number:
+            firsts.append(row[workload])
+        return row
+
+    return [functools.partial(turn, at) for at in range(len(asks))]
 
 
 def measure(contenders: list[Contender], columns: list[str], rounds: int, texts: list[list[int]]) -> list[Row]:
@@ -46,13 +63,15 @@ def measure(contenders: list[Contender], columns: list[str], rounds: int, texts:
             row |= figures
 
     if "start" in columns:
-        add(rows, [functools.partial(start, contender) for contender in contenders])
+        quick = [at for at, own in enumerate(contenders) if own.job["engine"] not in SLOW_TO_START]
+        add([rows[at] for at in quick], [functools.partial(start, contenders[at]) for at in quick])
     with contextlib.ExitStack() as stack:
-        asks = [stack.enter_context(contender.running())[1] for contender in contenders]
+        starts, asks = zip(*[stack.enter_context(contender.running()) for contender in contenders], strict=True)
+        for row, figures in zip(rows, starts, strict=True) if "start" in columns else ():
+            row.setdefault("start", figures["start"])
         for name in (name for name in DESCRIPTIONS if name in columns):
             able = [at for at, own in enumerate(contenders) if name != "score" or own.job["engine"] not in CANNOT_SCORE]
-            turns = [lambda number, ask=asks[at], name=name: ask(workload=name, round=number) for at in able]
-            add([rows[at] for at in able], turns)
+            add([rows[at] for at in able], turns_at(name, [asks[at] for at in able]))
         if "perplexity" in columns:
             add(rows, [lambda _, ask=ask: ask(passages=texts) for ask in asks], 1)
     return rows

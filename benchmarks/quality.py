@@ -1,4 +1,4 @@
-"""Measures each weight format's KL divergence from the unquantised model, and its perplexity, on prose and code.
+"""Measures the KL divergence from the unquantised model, and the perplexity, of each weight and cache format.
 
 The unquantised logprobs are kept in a folder: 4 GB for SmolLM2. A later run with the same folder reuses them.
 """
@@ -93,6 +93,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--passages", type=int, default=len(PROSE + CODE))
     parser.add_argument("--quantization", nargs="*", default=["int8", "int4"])
+    parser.add_argument("--kv-cache-dtype", nargs="*", default=["auto", "int8"], help="with unquantised weights")
     parser.add_argument("--gguf", nargs="*", default=[], help="files of the same model, for Spanwise")
     parser.add_argument("--llama-cpp", nargs="+", default=[], metavar="PATH", help="its Python, and then its files")
     args = parser.parse_args()
@@ -111,6 +112,8 @@ def main() -> None:
         row("Unquantised", sys.executable, "spanwise", model=args.model, dtype="float32")
     for kind in args.quantization:
         row(kind, sys.executable, "spanwise", model=args.model, quantization=kind)
+    for kind in args.kv_cache_dtype:
+        row(f"kv_cache_dtype={kind}", sys.executable, "spanwise", model=args.model, kv_cache_dtype=kind)
     for path in args.gguf:
         row(Path(path).stem, sys.executable, "spanwise", model=path)
     for path in args.llama_cpp[1:]:

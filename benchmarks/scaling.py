@@ -33,15 +33,20 @@ def requests(model: str) -> None:
 
 
 def context(model: str) -> None:
-    llm, prompt, tokens, shares = LLM(model), ids(8000), 64, []
-    loaded = llm._engine.runner.loaded
-    seconds(llm, [prompt], 1)
-    for _ in range(5):
-        roofline = Roofline.of(loaded, EngineArgs(model), measure_ceilings(loaded.kernels))
+    engines, prompt, tokens = {kind: LLM(model, kv_cache_dtype=kind) for kind in ("auto", "int8")}, ids(8000), 64
+    prefills = {kind: seconds(llm, [prompt], 1) for kind, llm in engines.items()}
+    rounds = {kind: list[tuple[float, float]]() for kind in engines}
+    for kind, llm in [*engines.items()] * 5:
+        loaded = llm._engine.runner.loaded
+        roofline = Roofline.of(loaded, EngineArgs(model, kv_cache_dtype=kind), measure_ceilings(loaded.kernels))
         token = (seconds(llm, [prompt], 1 + tokens) - seconds(llm, [prompt], 1)) / tokens  # the prompt is cached
-        shares.append((roofline.step(1, 1, len(prompt), len(prompt)) / token, token))
-    share, token = statistics.median_low(shares)
-    print(f"At 8,000 tokens of context, a token takes {token * 1e3:.1f} ms: {share:.0%} of the ceiling")
+        rounds[kind].append((token, roofline.step(1, 1, len(prompt), len(prompt)) / token))
+    for kind, llm in engines.items():
+        (token, share), engine = statistics.median_low(rounds[kind]), llm._engine
+        print(
+            f"8,000 tokens, kv_cache_dtype={kind}: prefill {prefills[kind]:.1f} s, then {token * 1e3:.1f} ms a token, "
+            f"{share:.0%} of the ceiling, with {engine.runner.cache_bytes / engine.capacity.max_tokens:,.0f} bytes each"
+        )
 
 
 def ranks(model: str) -> None:

@@ -121,6 +121,17 @@ def test_company_changes_no_bit(alone, together, condition, kind):
             assert result.num_cached_tokens >= 32, feature
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_an_int8_cache_is_as_exact_in_company(requests, dtype):
+    options = {"kv_cache_dtype": "int8", "dtype": dtype}
+    plain, pressed = load(GLM, enable_prefix_caching=False, **options), load(GLM, **CONDITIONS["preemption"], **options)
+    prompts, params, adapters = zip(*(requests[kind, "all"] for kind in KINDS), strict=True)
+    results = pressed.generate(list(prompts), params, lora_request=adapters, use_tqdm=False)
+    assert pressed._engine.scheduler.preemptions
+    for result, prompt, own, adapter in zip(results, prompts, params, adapters, strict=True):
+        assert trace(result) == trace(run(plain, prompt, own, lora_request=adapter))
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_feature_takes_effect(alone, kind):
     base, everything = alone[kind, "plain"].outputs[0], alone[kind, "all"]

@@ -319,6 +319,13 @@ def test_settings_that_cannot_work_are_refused(monkeypatch):
         assert not selection.select_kernels(True)._invariant
 
 
+def test_triton_refuses_an_int8_cache_by_name(folder, monkeypatch):
+    monkeypatch.setenv("SPANWISE_KERNELS", "triton")
+    monkeypatch.setattr(selection, "_is_interpreted", lambda: True)
+    with pytest.raises(InvalidInputError, match="no int8 KV cache"):
+        LLM(folder, kv_cache_dtype="int8")
+
+
 def test_the_cpu_imports_no_triton(folder):
     script = "import sys, spanwise; spanwise.LLM(sys.argv[1]).generate('a'); print(*sys.modules)"
     done = subprocess.run([sys.executable, "-c", script, folder], capture_output=True, text=True, check=True)

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from spanwise.cache.specs import page_shape
 from spanwise.core.readout import Draw
 from spanwise.kernels.cpu.backend import CpuKernels
+from spanwise.kernels.cpu.library import runnable_libraries
 from spanwise.kernels.dtypes import BFLOAT16, FLOAT16
 from spanwise.kernels.formats.integer_layout import GROUP
 from spanwise.kernels.interface import ACTIVATIONS, AttentionSpec, PagedKV
@@ -190,6 +191,20 @@ def test_experts_of_mixed_formats_are_cut_among_threads_with_no_change(kernels, 
         assert torch.equal(kernels.grouped_matmul(x[:rows], matrices, choices[:rows], 200), expected[:rows].flatten(1))
 
 
+@pytest.mark.native
+def test_a_team_is_sized_to_its_work_and_experts_share_one_barrier():
+    library, counts = next(iter(runnable_libraries().values())), []
+    on = OnTensors(CpuKernels(library, threads=64, allow_low_precision=True))
+    experts = [on.pack(lazy(torch.randn(576, 576).bfloat16())) for _ in range(16)]
+    on.kernels._run = lambda program: counts.append(library.count_tasks(program, 64))
+    x = torch.randn(900, 576)
+    on.norm(x[:2], x[0], None, 1e-5), on.norm(x, x[0], None, 1e-5), on.linear(x[:1], experts[0])
+    on.grouped_matmul(x[:1], experts, torch.arange(8, dtype=torch.int32)[None], 576)
+    assert [own.barriers for own in counts] == [0, 1, 1, 1]
+    assert [own.shares for own in counts[1::2]] == [64, 64]
+    assert 18 <= counts[2].shares < 64
+
+
 @pytest.mark.parametrize("allow_low_precision", [False, True])
 def test_lora_slots(kernels, allow_low_precision):
     kernels = OnTensors(CpuKernels(kernels.kernels._library, threads=2, allow_low_precision=allow_low_precision))
@@ -304,7 +319,16 @@ def test_attention_over_an_int8_cache(kernels, heads, allow_low_precision):
 def test_sequences_that_share_pages_attend_as_they_do_alone(kernels, threads):
     """Prefixes end inside and between segments, and so do the runs that follow them."""
     kernels.kernels._allow_low_precision, kernels.kernels.threads, spec = True, threads, AttentionSpec(5, 1, 16, 0.25)
-    runs = [(32, 512, 3), (32, 530, 1), (16, 256, 1), (31, 505, 20), (32, 760, 40), (15, 300, 1), (32, 512, 1), (16, 255, 2)]
+    runs = [
+        (32, 512, 3),
+        (32, 530, 1),
+        (16, 256, 1),
+        (31, 505, 20),
+        (32, 760, 40),
+        (15, 300, 1),
+        (32, 512, 1),
+        (16, 255, 2),
+    ]
     cache = kernels.strided(torch.randn(300, *page_shape(1, 16)).bfloat16())
     tables = [[*range(shared), *torch.randint(32, 300, (50 - shared,)).tolist()] for shared, _, _ in runs]
     qkv = [torch.randn(length, 7 * 16) for _, _, length in runs]

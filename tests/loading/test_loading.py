@@ -71,6 +71,16 @@ def test_a_16_bit_cache_stays_close(folder, reference, options):
     assert scores == pytest.approx(reference_scores(reference, IDS), abs=0.15 if "kv_cache_dtype" in options else 0.02)
 
 
+@pytest.mark.parametrize("kernels", ["", "portable"], ids=["fastest", "portable"])
+def test_an_int8_cache_stays_close_and_holds_more(folder, reference, monkeypatch, kernels):
+    monkeypatch.setenv("SPANWISE_KERNELS", kernels)
+    narrow, wide = (load(folder, kv_cache_dtype=kind, kv_cache_memory_bytes=1 << 20) for kind in ("int8", "float16"))
+    scores, expected = prompt_scores(run(narrow, IDS, greedy(0, prompt_logprobs=0))), reference_scores(reference, IDS)
+    assert scores == pytest.approx(expected, abs=0.3)
+    assert scores != pytest.approx(expected, abs=0.02)
+    assert narrow._engine.capacity.blocks > wide._engine.capacity.blocks
+
+
 @pytest.mark.parametrize("zipped", [True, False])
 def test_sharded_bin_files(copy, reference, zipped):
     tensors = load_file(copy / "model.safetensors")

@@ -69,10 +69,10 @@ def test_each_family_and_head_equals_the_reference(tmp_path, monkeypatch, family
 
 
 @pytest.mark.native
-@pytest.mark.parametrize("family", ["bert", "llama"])
-def test_results_are_bit_identical(tmp_path, monkeypatch, family):
+@pytest.mark.parametrize(("family", "dtype"), [("bert", "auto"), ("bert", "bfloat16"), ("llama", "auto")])
+def test_results_are_bit_identical(tmp_path, monkeypatch, family, dtype):
     save(tmp_path, family, "sequence")
-    options = {"skip_tokenizer_init": True, "pooler_config": {"pooling_type": "MEAN"}, "dtype": "auto"}
+    options = {"skip_tokenizer_init": True, "pooler_config": {"pooling_type": "MEAN"}, "dtype": dtype}
     llm = load(tmp_path, enable_prefix_caching=False, enforce_eager=True, **options)
     alone = {task: [data(llm, [ids], task)[0] for ids in PROMPTS] for task in ("embed", "classify", "token_embed")}
     for threads, budget in ((1, 1000), (3, 7)):
@@ -143,6 +143,14 @@ def test_real_embedders(name):
     assert [r.outputs.score for r in llm.score(TEXTS[0], TEXTS, priority=[2, 1, 0])] == pytest.approx(
         (expected[:3] @ expected[0]).tolist(), abs=1e-4
     )
+
+
+def test_only_bfloat16_rounds_a_float32_encoder_and_it_stays_close():
+    engines = [load(MINILM, dtype=dtype) for dtype in ("float32", "auto", "bfloat16")]
+    exact, default, rounded = (vectors(llm.embed(TEXTS)) for llm in engines)
+    assert torch.equal(default, exact)
+    assert torch.equal(rounded, exact) != engines[2]._engine.runner.loaded.kernels.all_bfloat16
+    assert torch.cosine_similarity(rounded, exact).min() > 0.9999
 
 
 def test_a_real_cross_encoder_on_text_embeddings_and_long_pairs():

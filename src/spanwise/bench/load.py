@@ -9,7 +9,6 @@ from itertools import pairwise
 from typing import Any
 
 import aiohttp
-import numpy as np
 from tqdm import tqdm
 
 from spanwise.core.errors import InvalidInputError
@@ -131,5 +130,7 @@ def _summary(timings: list[Timing], seconds: float) -> dict[str, Any]:
 
 
 def _percentiles(seconds: list[float]) -> dict[str, float]:
+    import numpy as np  # only after the run: its threads spin as they start, on cores that the server may be using
+
     found = {f"p{level}": 1000 * float(np.percentile(seconds, level)) for level in PERCENTILES}
     return found | {"max": 1000 * max(seconds)}

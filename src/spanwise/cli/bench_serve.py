@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--num-prompts", type=int, default=32, metavar="N", help="default: %(default)s")
     add("--input-len", "--random-input-len", type=int, default=64, metavar="N", help="words in a prompt (default: 64)")
     add("--output-len", "--random-output-len", type=int, default=64, metavar="N", help="output tokens (default: 64)")
-    add("--workload", choices=["single", "prefill", "batch", "prefix"], help="send a standard workload instead")
+    add("--workload", choices=["single", "prefill", "batch", "prefix", "long"], help="send a standard workload instead")
     add("--request-rate", type=float, default=math.inf, metavar="X", help="requests a second (default: all at once)")
     add("--max-concurrency", "--concurrency", type=int, metavar="N", help="the most requests open at once")
     add("--seed", type=int, help="fixes the prompts, so a second run may hit the server's prefix cache")
