@@ -16,7 +16,7 @@ CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def thread_count() -> int:
-    """The threads for kernels: `SPANWISE_NUM_THREADS`, or else the usable physical cores, capped by `OMP_NUM_THREADS`."""
+    """For kernels: `SPANWISE_NUM_THREADS`, or else the usable physical cores, capped by `OMP_NUM_THREADS`."""
     if setting := os.environ.get("SPANWISE_NUM_THREADS"):
         return checks.integer("SPANWISE_NUM_THREADS", int(setting) if setting.isdecimal() else setting, 1, 256)
     limits = [core_count(), _physical_core_count(), 256]
