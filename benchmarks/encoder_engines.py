@@ -172,7 +172,7 @@ def spanwise_image(precision: str) -> Runner:
 
     llm, params = (
         LLM(SMOLVLM, dtype=precision),
-        SamplingParams(temperature=0, max_tokens=ANSWER_TOKENS, ignore_eos=True),
+        SamplingParams(temperature=0, max_tokens=ANSWER_TOKENS, min_tokens=ANSWER_TOKENS),
     )
 
     def run(image: Any) -> Any:
