@@ -307,7 +307,7 @@ def test_attention_over_an_int8_cache(kernels, heads, allow_low_precision):
     whole, same_bytes = (attend(own, heads, torch.int8, *arguments)[0] for own in (kernels, ORACLE))
     exact = attend(ORACLE, heads, torch.float32, *arguments)[0]
     assert (whole - same_bytes).norm() < exact.norm() * (0.012 if allow_low_precision else 0.001)
-    assert 0.003 < (whole - exact).norm() / exact.norm() < 0.025  # 0.04 if the keys were not rotated
+    assert 0.003 < (whole - exact).norm() / exact.norm() < 0.025
 
     kernels.kernels.threads = 3
     chunked = [[(0, start, stop)] for start, stop in itertools.pairwise([0, 1, 2, 3, 17, 256, 257, 274, 275])]
