@@ -7,7 +7,7 @@ from starlette.responses import Response
 
 from spanwise.server.anthropic.protocol import CountTokensBody, MessagesBody
 from spanwise.server.anthropic.serving_messages import MessagesResponse, count_tokens
-from spanwise.server.openai import protocol
+from spanwise.server.openai import pooling_protocol, protocol
 from spanwise.server.openai.responses.protocol import ResponsesBody
 from spanwise.server.openai.responses.serving_responses import ResponsesResponse
 from spanwise.server.openai.serving_chat import ChatCompletionResponse
@@ -37,12 +37,12 @@ ROUTES = {
     "/generate": Route(protocol.GenerateBody, generate, "Complete one prompt, in a plain format"),
     "/tokenize": Route(protocol.TokenizeBody, tokenize, "Turn a prompt or messages into token ids"),
     "/detokenize": Route(protocol.DetokenizeBody, detokenize, "Turn token ids into text"),
-    "/v1/embeddings": Route(protocol.EmbeddingBody, embed, "Embed inputs", "embd-"),
-    "/pooling": Route(protocol.PoolingBody, pool, "Run any pooling task, or segment a scene", "pool-"),
-    "/classify": Route(protocol.ClassifyBody, classify, "Classify inputs", "classify-"),
-    **dict.fromkeys(("/score", "/v1/score"), Route(protocol.ScoreBody, score, "Score pairs", "score-")),
+    "/v1/embeddings": Route(pooling_protocol.EmbeddingBody, embed, "Embed inputs", "embd-"),
+    "/pooling": Route(pooling_protocol.PoolingBody, pool, "Run any pooling task, or segment a scene", "pool-"),
+    "/classify": Route(pooling_protocol.ClassifyBody, classify, "Classify inputs", "classify-"),
+    **dict.fromkeys(("/score", "/v1/score"), Route(pooling_protocol.ScoreBody, score, "Score pairs", "score-")),
     **dict.fromkeys(
-        ("/rerank", "/v1/rerank", "/v2/rerank"), Route(protocol.RerankBody, rerank, "Rank documents", "rerank-")
+        ("/rerank", "/v1/rerank", "/v2/rerank"), Route(pooling_protocol.RerankBody, rerank, "Rank documents", "rerank-")
     ),
     "/v1/load_lora_adapter": Route(protocol.LoadAdapterBody, load_adapter, "Serve an adapter, if allowed"),
     "/v1/unload_lora_adapter": Route(protocol.UnloadAdapterBody, unload_adapter, "Stop serving an adapter"),

@@ -1,17 +1,21 @@
 """The request bodies of the OpenAI-compatible routes.
 
-`CompletionBody`, `ChatBody` and `EmbeddingBody` are vLLM's `CompletionRequest`, `ChatCompletionRequest` and
-`EmbeddingRequest`. Prompts and tensors are not validated here, but by the one parser in `prompts/`.
+`CompletionBody` and `ChatBody` are vLLM's `CompletionRequest` and `ChatCompletionRequest`. Prompts and tensors are not
+validated here, but by the one parser in `prompts/`.
 """
 
-from typing import Annotated, Any, Literal, TypeVar
+import functools
+from itertools import islice
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import AliasChoices, BaseModel, Field, SkipValidation, StrictInt, model_validator
 
 from spanwise.server.http import limits
 from spanwise.server.http.errors import RefusedFieldError
+from spanwise.utils.logs import warn_once
 
 T = TypeVar("T")
+MAX_LOGGED_FIELDS = 16  # of one body
 
 # These types stop at their first bad item, since an error takes a kilobyte and a body may hold millions of items.
 Items = Annotated[list[T], Field(fail_fast=True)]
@@ -30,25 +34,35 @@ Ids = Annotated[list[StrictInt], Field(max_length=limits.MAX_LISTED_IDS, fail_fa
 
 
 class Body(BaseModel):
-    """The base of every request body. Unknown fields are ignored, and null means the default."""
+    """The base of every request body. Null means the default, and an unknown field is logged once and ignored."""
+
+    refused: ClassVar[dict[str, Any]] = {"mm_processor_kwargs": {}, "multi_modal_data": {}}
+    """Fields that would change the result but are not supported. Each is accepted only as null or the value here."""
+    harmless: ClassVar[frozenset[str]] = frozenset({"user"})
+    """Fields of the original API that cannot change the result, and so are ignored without a word."""
 
     model: str | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_what_would_be_ignored(cls, fields: Any) -> Any:
-        for name, harmless in REFUSED.items() if isinstance(fields, dict) else ():
-            applies = name.startswith(("mm_", "multi_modal")) or issubclass(cls, GenerationBody)
-            if applies and fields.get(name) not in (None, harmless):
+    def _screen(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        given = {name: value for name, value in fields.items() if value is not None}
+        for name, accepted in cls.refused.items():
+            if given.get(name, accepted) != accepted:
                 raise RefusedFieldError(name)
-        return fields
+        known = _known_fields(cls)
+        for name in islice((name for name in given if name not in known), MAX_LOGGED_FIELDS):
+            warn_once("The request field %r is unknown, and is ignored.", str(name)[:100])
+        return given
 
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, fields: Any) -> Any:
-        return (
-            {key: value for key, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
-        )
+
+@functools.cache
+def _known_fields(schema: type[Body]) -> frozenset[Any]:
+    aliases = (field.validation_alias for field in schema.model_fields.values())
+    others = (name for alias in aliases if isinstance(alias, AliasChoices) for name in alias.choices)
+    return schema.harmless.union(schema.refused, schema.model_fields, others)
 
 
 class ProcessorCall(BaseModel):
@@ -120,6 +134,15 @@ class SamplingFields(CommonSamplingFields):
 
 
 class GenerationBody(Body, TokenizationFields, SamplingFields):
+    refused = Body.refused | {
+        "suffix": "",
+        "functions": [],
+        "modalities": ["text"],
+        "flat_logprobs": False,
+        **dict.fromkeys(("stream_interval", "prompt_logprob_start", "watermarking")),
+        **dict.fromkeys(("thinking_token_budget", "repetition_detection", "prompt_logprob_token_ids")),
+    }
+
     max_tokens: int | None = None
     prompt_logprobs: int | None = None
     logit_bias: Biases | None = None
@@ -142,19 +165,6 @@ class GenerationBody(Body, TokenizationFields, SamplingFields):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool | None = None
     encoding_format: Literal["float", "base64"] = Field("float", description="How hidden states come back.")
-
-
-REFUSED: dict[str, Any] = {
-    "suffix": "",
-    "functions": [],
-    "modalities": ["text"],
-    "flat_logprobs": False,
-    **dict.fromkeys(("stream_interval", "prompt_logprob_start", "watermarking")),
-    "mm_processor_kwargs": {},
-    "multi_modal_data": {},
-    **dict.fromkeys(("thinking_token_budget", "repetition_detection", "prompt_logprob_token_ids")),
-}
-"""Fields that would change the result but are not supported. Each is accepted only as null or the value given here."""
 
 
 class CompletionBody(GenerationBody):
@@ -215,54 +225,3 @@ class TokenizeBody(Body, TokenizationFields, TemplateFields):
 
 class DetokenizeBody(Body):
     tokens: Ids
-
-
-class PoolingFields(Body, TokenizationFields):
-    use_activation: bool | None = None
-    normalize: Any = Field(None, description="Refused: send use_activation.")
-    priority: int = 0
-    cache_salt: str | None = Field(None, min_length=1, max_length=limits.MAX_SALT_CHARACTERS)
-    request_id: str | None = Field(None, max_length=limits.MAX_ID_CHARACTERS)
-
-
-class ClassifyBody(PoolingFields, TemplateFields):
-    input: Prompts = None
-    prompt_embeds: Tensors = None
-    messages: Messages | None = None
-
-
-class EmbeddingBody(ClassifyBody):
-    dimensions: int | None = None
-    encoding_format: Literal["float", "base64", "bytes", "bytes_only"] = "float"
-    embed_dtype: Literal["float32", "float16", "bfloat16", "fp8_e4m3", "fp8_e5m2"] = "float32"
-    endianness: Literal["native", "little", "big"] = "native"
-
-
-class SceneData(BaseModel):
-    """A GeoTIFF to segment."""
-
-    data: str
-    data_format: Literal["b64_json", "path", "url"]
-    out_data_format: Literal["b64_json", "path"] = "b64_json"
-    indices: list[int] | None = Field(None, max_length=64)
-    image_format: Literal["tiff", "tif", "geotiff", ""] | None = None
-    out_path: str | None = None
-
-
-class PoolingBody(EmbeddingBody):
-    task: str | None = None
-    data: SceneData | None = None
-
-
-Texts = Annotated[Any, Field(description='A string, token ids or {"prompt_embeds": ...}, or a list of those.')]
-
-
-class ScoreBody(PoolingFields):
-    text_1: Texts = Field(validation_alias=AliasChoices("text_1", "queries", "data_1"))
-    text_2: Texts = Field(validation_alias=AliasChoices("text_2", "documents", "items", "data_2"))
-
-
-class RerankBody(PoolingFields):
-    query: Texts
-    documents: Texts
-    top_n: int = Field(0, ge=0)

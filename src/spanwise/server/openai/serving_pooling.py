@@ -17,7 +17,7 @@ from spanwise.pooling_params import PoolingParams
 from spanwise.server.http import limits
 from spanwise.server.http.json_writer import NUMBERS_PER_PIECE, Json, array, base64_json, items, tensor_json
 from spanwise.server.http.responses import PiecesResponse
-from spanwise.server.openai.protocol import ClassifyBody, EmbeddingBody, PoolingBody, PoolingFields
+from spanwise.server.openai.pooling_protocol import ClassifyBody, EmbeddingBody, PoolingBody, PoolingFields
 from spanwise.server.openai.request_builder import conversation_of, tokenization_kwargs
 from spanwise.server.openai.response_size import claim_pooling_memory
 from spanwise.server.openai.serving_completion import prompts_of

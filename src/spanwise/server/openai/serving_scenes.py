@@ -24,7 +24,7 @@ from spanwise.prompts.media.sources import confined, read_url
 from spanwise.server.http import limits
 from spanwise.server.http.json_writer import PIECE, base64_json, json_pieces
 from spanwise.server.http.responses import PiecesResponse
-from spanwise.server.openai.protocol import SceneData
+from spanwise.server.openai.pooling_protocol import SceneData
 from spanwise.server.service import Service
 from spanwise.utils import preparation
 

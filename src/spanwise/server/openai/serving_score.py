@@ -11,7 +11,7 @@ from spanwise.prompts.media.wire import decode_tensor
 from spanwise.prompts.parser import split_prompts
 from spanwise.server.http import limits
 from spanwise.server.http.json_writer import Json
-from spanwise.server.openai.protocol import PoolingFields, RerankBody, ScoreBody
+from spanwise.server.openai.pooling_protocol import PoolingFields, RerankBody, ScoreBody
 from spanwise.server.openai.serving_pooling import PoolingResponse, Results
 from spanwise.server.service import Service
 from spanwise.utils import checks
