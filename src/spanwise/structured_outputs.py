@@ -1,7 +1,8 @@
 """`StructuredOutputsParams`: the schema, pattern or grammar that an output must follow."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any
 
@@ -32,6 +33,7 @@ class StructuredOutputsParams:
     disable_any_whitespace: bool = False
     whitespace_pattern: str | None = None
     disable_additional_properties: bool = False
+    """It changes nothing: an object that lists keys always takes no others, unless its schema allows them."""
     after: str | None = None
     """A marker such as "</think>". The output is free up to and including it, and constrained from there on."""
 
@@ -97,8 +99,19 @@ def checked_structure(field: str, value: Any) -> StructuredOutputsParams:
 
 def json_copy(field: str, value: Any) -> Any:
     """Parses JSON text, or deep-copies a value and checks that it is JSON."""
-    try:
+    with _as_json(field):
         return json.loads(value if isinstance(value, str) else json.dumps(value, allow_nan=False))
+
+
+def json_text(field: str, value: Any) -> str:
+    with _as_json(field):
+        return json.dumps(value, allow_nan=False)
+
+
+@contextmanager
+def _as_json(field: str) -> Iterator[None]:
+    try:
+        yield
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidInputError(f"{field} is not valid JSON: {error}.", field) from None
 

@@ -124,11 +124,12 @@ def test_whitespace_is_bounded_or_as_asked(llm):
     assert text(whitespace_pattern=r"\t\t") == "[\t\t1\t\t]"
 
 
-def test_additional_properties_may_be_disabled(llm):
-    schema = {"type": "object", "properties": {"a": {"type": "object", "properties": {"b": {"type": "null"}}}}}
-    text = '{"a":{"c":1}}'
-    assert steered(llm, {"json": schema}, ids_of(llm, text)).text == text
-    assert steered(llm, {"json": schema, "disable_additional_properties": True}, ids_of(llm, text)).text != text
+@pytest.mark.parametrize("options", [{}, {"disable_additional_properties": True}])
+def test_other_keys_come_only_where_the_schema_allows_them(llm, options):
+    inner, text = {"type": "object", "properties": {"b": {"type": "null"}}}, '{"a":{"c":1}}'
+    for more, is_admitted in (({}, False), ({"additionalProperties": True}, True)):
+        schema = {"type": "object", "properties": {"a": inner | more}}
+        assert (steered(llm, {"json": schema, **options}, ids_of(llm, text)).text == text) == is_admitted
     assert steered(llm, {"json_object": True}, ids_of(llm, "[]")).text[0] == "{"
 
 
@@ -217,9 +218,9 @@ def test_structural_tags(llm, parts, admitted):
         ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "oneOf"),
         ({"json": {"$ref": "#/$defs/none"}}, "none"),
-        ({"json": {"type": "string", "format": "isbn"}}, "supported: failed .* format: isbn$"),
+        ({"json": {"type": "string", "format": "isbn"}}, "cannot be enforced: the format .isbn"),
         ({"json": {"items": {"enum": [1, 2**60 + 1]}}}, "would be rounded"),
-        ({"json": {"enum": []}}, "Unsatisfiable"),
+        ({"json": {"enum": []}}, "unsatisfiable"),
         ({"json": {"x-guidance": {"lenient": True}}}, "x-guidance"),
         ({"regex": "(a"}, "unclosed"),
         ({"regex": "(?=a)"}, "look-around"),
@@ -244,7 +245,7 @@ def test_refusals_name_the_cause(llm, structure, cause):
 
 
 def test_a_grammar_that_would_end_the_process_is_refused_and_a_large_one_works(llm):
-    links = {f"d{at}": {"items": {"$ref": f"#/$defs/d{at + 1}"}} for at in range(9000)}
+    links = {f"d{at}": {"type": "array", "items": {"$ref": f"#/$defs/d{at + 1}"}} for at in range(9000)}
     rules = "start: <call> a0\n" + "".join(f'a{at}: "x" a{at + 1}\n' for at in range(40000)) + 'a40000: "y"'
     for structure in ({"json": {"$defs": links | {"d9000": {}}, "$ref": "#/$defs/d0"}}, {"grammar": rules}):
         with pytest.raises(InvalidInputError, match="too deep"):

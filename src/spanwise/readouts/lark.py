@@ -9,13 +9,11 @@ from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from spanwise.core.errors import InvalidInputError
-from spanwise.structured_outputs import JSON_WHITESPACE, StructuredOutputsParams, check_constants, json_copy
+from spanwise.json_schemas import simplified_schema
+from spanwise.structured_outputs import JSON_WHITESPACE, StructuredOutputsParams, json_copy
 from spanwise.utils import checks
 
 MAX_CHARACTERS = 1 << 20
-
-_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf")
 
 
 def write_lark(params: StructuredOutputsParams, special_ids: Mapping[str, int]) -> str:
@@ -57,27 +55,10 @@ def _json_rule(given: Any, params: StructuredOutputsParams) -> str:
     schema = {} if schema is True else schema
     if not isinstance(schema, dict):
         raise checks.invalid(params.kind, "a JSON schema, which is an object", given)
-    if "x-guidance" in schema:
-        raise InvalidInputError("x-guidance is not supported in a schema: use whitespace_pattern.", params.kind)
-    check_constants(params.kind, schema)
-    if params.disable_additional_properties:
-        _close_objects(schema)
+    schema = simplified_schema(params.kind, schema, strict=True)
     spacing = {"whitespace_pattern": params.whitespace_pattern or JSON_WHITESPACE}
     schema["x-guidance"] = {"whitespace_flexible": False} if params.disable_any_whitespace else spacing
     return f"%json {json.dumps(schema)}"
-
-
-def _close_objects(root: Any) -> None:
-    """The parts of an `allOf` stay open, or each would ban the others' properties."""
-    pending = [root]
-    while pending:
-        if isinstance(schema := pending.pop(), list):
-            pending += schema
-        elif isinstance(schema, dict):
-            if "properties" in schema or "patternProperties" in schema:
-                schema.setdefault("additionalProperties", False)
-            pending += [schema.get(key) for key in _SCHEMAS]
-            pending += [list(named.values()) for key in _NAMED_SCHEMAS if isinstance(named := schema.get(key), dict)]
 
 
 def _tagged(params: StructuredOutputsParams, special_ids: Mapping[str, int]) -> str:

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from spanwise.core.errors import InvalidInputError
+from spanwise.json_schemas import simplified_schema
 from spanwise.replies.constraints import Constraint
 from spanwise.server.openai.protocol import GenerationBody, TranslatedChat
-from spanwise.structured_outputs import KINDS
+from spanwise.structured_outputs import KINDS, json_copy
 from spanwise.utils import checks
 
 DEPRECATED_FIELDS = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")} | {
@@ -36,14 +37,17 @@ def constraint_of(body: GenerationBody) -> Constraint | None:
         return None
     # A field that holds only options, such as a whitespace pattern, adjusts the field that gives the constraint.
     first, *others = [each for each in found if each.options.keys() & KINDS] or found[:1]
-    if others:
-        raise InvalidInputError(
-            f"{first.field} and {others[0].field} both constrain the output: send one.", first.field
-        )
+    for other in others:  # guidance sends its grammar in two fields, for old and new versions of vLLM
+        if _demand(other) != _demand(first):
+            message = f"{first.field} and {other.field} both constrain the output, differently: send one."
+            raise InvalidInputError(message, first.field)
     if not first.options.keys() & KINDS:
         message = f"{first.field} gives only {', '.join(first.options)[:200]}: add one of {', '.join(KINDS)}."
         raise InvalidInputError(message, first.field)
-    return Constraint(first.field, {name: value for each in found for name, value in each.options.items()})
+    options = {name: value for each in found for name, value in each.options.items()}
+    if first.field == format_field_of(body) and _is_lenient(body.response_format):
+        options["json"] = simplified_schema(first.field, options["json"], strict=False)
+    return Constraint(first.field, options)
 
 
 @contextlib.contextmanager
@@ -55,6 +59,22 @@ def blaming(constraint: Constraint | None) -> Iterator[None]:
         if constraint is None or error.field not in (*constraint.options, "structured_outputs"):
             raise
         raise InvalidInputError(f"{constraint.field} cannot be used: {error}", constraint.field) from None
+
+
+def _demand(constraint: Constraint) -> dict[str, Any]:
+    """The constraint without its options. A schema or a structural tag is the same whether or not it came as text."""
+    return {
+        kind: json_copy(constraint.field, value) if kind in ("json", "structural_tag") else value
+        for kind, value in constraint.options.items()
+        if kind in KINDS and value is not False
+    }
+
+
+def _is_lenient(response_format: dict[str, Any] | None) -> bool:
+    """Whether it gives a schema that is not `strict`."""
+    if response_format is None or response_format["type"] != "json_schema":
+        return False
+    return not response_format["json_schema"].get("strict")
 
 
 def _options(response_format: dict[str, Any] | None) -> dict[str, Any]:
