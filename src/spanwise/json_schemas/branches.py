@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any
 
 from spanwise.json_schemas.document import Document
-from spanwise.json_schemas.keywords import APPLICATORS, DYNAMIC_REFERENCES, TYPES, AllOf, Part, Schema
+from spanwise.json_schemas.keywords import APPLICATORS, DYNAMIC_REFERENCES, FROM_CONSTANT, TYPES, AllOf, Part, Schema
 
 MAX_COMBINATIONS = 1024
 
@@ -66,6 +66,7 @@ class Branches:
         self.document = document
         self._found: dict[int, list[Branch]] = {}
         self._negations: dict[tuple[int, ...], Part] = {}
+        self._unions: dict[tuple[tuple[int, ...], ...], Part] = {}
 
     def of(self, schemas: Iterable[Schema]) -> list[Branch]:
         """Returns the ways to satisfy all of `schemas`."""
@@ -82,6 +83,12 @@ class Branches:
     def negation(self, schemas: AllOf) -> Part:
         """Returns a schema for what fails one of `schemas`. It is the same object each time, so recursion ends."""
         return self._negations.setdefault(tuple(map(id, schemas)), {"not": {"allOf": list(schemas)}})
+
+    def union(self, options: list[AllOf]) -> Part:
+        """Returns a schema for what satisfies one of `options`, and likewise the same object each time."""
+        options = list(map(self.essence, options))
+        key = tuple(tuple(map(id, schemas)) for schemas in options)
+        return self._unions.setdefault(key, {"anyOf": [{"allOf": list(schemas)} for schemas in options]})
 
     def _followed(self, schema: Schema) -> Schema:
         if isinstance(schema, bool):
@@ -169,8 +176,9 @@ class Branches:
 
 def _unevaluated(branch: Branch, owner: Part) -> Branch:
     """Restates `owner`'s `unevaluatedProperties` as `additionalProperties` beside every key that `branch` evaluates."""
-    inner = tuple(part for part in branch.parts if part is not owner)
-    if values_of(branch.parts, "additionalProperties") or values_of(inner, "unevaluatedProperties"):
+    parts = tuple(part for part in branch.parts if FROM_CONSTANT not in part)
+    inner = tuple(part for part in parts if part is not owner)
+    if values_of(parts, "additionalProperties") or values_of(inner, "unevaluatedProperties"):
         return Branch()
-    part = {key: dict.fromkeys(names_in(branch.parts, key), True) for key in ("properties", "patternProperties")}
+    part = {key: dict.fromkeys(names_in(parts, key), True) for key in ("properties", "patternProperties")}
     return Branch(narrowings=({**part, "additionalProperties": owner["unevaluatedProperties"]},))

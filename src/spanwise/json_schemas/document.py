@@ -1,5 +1,6 @@
 """One schema that is being simplified: its references, and what becomes of the parts that cannot be enforced."""
 
+import time
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
@@ -7,7 +8,8 @@ from spanwise.core.errors import InvalidInputError
 from spanwise.json_schemas.keywords import DATA, NAMED_SCHEMAS, Part, Schema, modernised
 from spanwise.utils import checks, preparation
 
-MAX_STEPS, HEAVY_STEPS = 1_000_000, 10_000
+MAX_STEPS = 1_000_000  # this bounds the memory
+MAX_SECONDS, HEAVY_SECONDS = 10, 0.05
 ROOT_URI = "https://schemas.invalid/"  # relative ids need a base, and nothing is ever fetched
 
 
@@ -16,7 +18,7 @@ class Document:
         self.field, self.root, self._strict = field, root, strict
         self.relaxed: dict[str, None] = {}
         """What was left out, in order."""
-        self._steps = 0
+        self._steps, self._began = 0, time.thread_time()
         self._read: dict[int, tuple[Part, Part]] = {}
         self._named: dict[str, Part] = {ROOT_URI: root}
         self._targets: dict[int, str] = {}
@@ -55,10 +57,10 @@ class Document:
 
     def spend(self, steps: int = 1) -> None:
         """Counts work, which alternatives can multiply far beyond a schema's length."""
-        before, self._steps = self._steps, self._steps + steps
-        if self._steps > MAX_STEPS:
+        self._steps, seconds = self._steps + steps, time.thread_time() - self._began
+        if self._steps > MAX_STEPS or seconds > MAX_SECONDS:
             raise InvalidInputError(f"{self.field} has too many parts or combinations: send a simpler one.", self.field)
-        if before // HEAVY_STEPS < self._steps // HEAVY_STEPS:
+        if seconds > HEAVY_SECONDS:
             preparation.mark_heavy()
 
     def _index(self) -> None:

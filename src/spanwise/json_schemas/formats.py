@@ -31,6 +31,7 @@ _PATTERNS = {f"uuid{version}": _uuid(str(version), "[89abAB]") for version in ra
     "iri-reference": _REFERENCE,
     "int64": "^-?(?:0|[1-9][0-9]{0,17})$",
     "uint64": "^(?:0|[1-9][0-9]{0,18})$",
+    "jwt": r"^[A-Za-z0-9_-]+\.[A-Za-z0-9_-]+\.[A-Za-z0-9_-]*$",
     "ipv4interface": f"^{_IPV4}/(?:3[0-2]|[12]?[0-9])$",
 }
 

@@ -113,6 +113,8 @@ def _pruned(shape: Part) -> Part:
         }
     if not other.is_finite and not shape["patternProperties"]:
         shape["properties"] = {name: value for name, value in shape["properties"].items() if value.is_finite}
+        if shape.get("maxProperties", -1) >= len(shape["properties"]):
+            del shape["maxProperties"]
     if other.shapes is None and not shape["properties"] and not shape["patternProperties"]:
         del shape["additionalProperties"]
     return {keyword: value for keyword, value in shape.items() if value not in ({}, [])}

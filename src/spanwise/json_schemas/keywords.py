@@ -26,6 +26,8 @@ KEYWORDS_OF = {
     ),
 }
 DYNAMIC_REFERENCES = ("$dynamicRef", "$recursiveRef")
+FROM_CONSTANT = "x-from-constant"
+"""Marks the schema of a constant object, whose keys do not count as evaluated."""
 
 Test = Callable[[Any], bool]
 
@@ -57,7 +59,7 @@ def _is_type(value: Any) -> bool:
 _is_schema, _is_names = _of(dict, bool), _list_of(_of(str))
 _FORMS: list[tuple[str, Test, str]] = [
     (f"one or more of {', '.join(TYPES)} and integer", _either(_is_type, _list_of(_is_type)), "type"),
-    ("a value", lambda _: True, "const discriminator"),
+    ("a value", lambda _: True, f"const discriminator {FROM_CONSTANT}"),
     ("a list", _of(list), "enum"),
     ("a string", _of(str), "$ref $dynamicRef $recursiveRef pattern format"),
     ("a boolean", _of(bool), "uniqueItems"),
@@ -150,7 +152,8 @@ def _only(value: Any) -> Part:
         return {"type": "array", "prefixItems": list(map(_only, value)), "items": False, "minItems": len(value)}
     if isinstance(value, dict):
         properties = {name: _only(item) for name, item in value.items()}
-        return {"type": "object", "properties": properties, "required": list(value), "additionalProperties": False}
+        closed = {"type": "object", "properties": properties, "required": list(value), "additionalProperties": False}
+        return closed | {FROM_CONSTANT: True}
     return {"const": value}
 
 

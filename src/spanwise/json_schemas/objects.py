@@ -11,6 +11,7 @@ from spanwise.json_schemas.scalars import PROBE_STEPS, count_keywords, count_ran
 from spanwise.utils import checks
 
 MAX_SUBSETS = 256
+MAX_KEYS_OF_SUBSETS = 10_000  # each is a few symbols of the grammar, which holds 65,525
 NEVER: AllOf = (False,)
 
 
@@ -50,7 +51,7 @@ def object_shapes(branches: Branches, branch: Branch) -> list[Part]:
     if keys.names is not None and (other != NEVER or names_in(parts, "patternProperties")):
         names |= dict.fromkeys(keys.names)
     properties = {name: value_schemas(document, parts, name) if keys.admit(name) else NEVER for name in names}
-    patterns, other = ({}, NEVER) if keys.names is not None else _unlisted(document, parts, keys, other)
+    patterns, other = ({}, NEVER) if keys.names is not None else _unlisted(branches, parts, keys, other)
     patterns = {pattern: each for pattern, each in patterns.items() if _leaves_a_key(document, pattern, properties)}
     shape = {
         "type": "object",
@@ -62,36 +63,36 @@ def object_shapes(branches: Branches, branch: Branch) -> list[Part]:
     return _counted(branches, shape, *count_range(parts, "Properties"))
 
 
-def _unlisted(document: Document, parts: Parts, keys: Keys, other: AllOf) -> tuple[dict[str, AllOf], AllOf]:
+def _unlisted(branches: Branches, parts: Parts, keys: Keys, other: AllOf) -> tuple[dict[str, AllOf], AllOf]:
     """Returns the schemas of the values whose keys are not listed: by their key's pattern, and for any other key."""
-    given = names_in(parts, "patternProperties")
-    if not given:
-        if other == NEVER or (pattern := keys.pattern()) is None:
-            return {}, other
-        return {pattern: other}, NEVER
-    if other != NEVER and keys.pattern() is not None:
-        document.give_up("propertyNames beside both patternProperties and additionalProperties")
-    patterns = {}
-    for pattern in given:
-        schemas = (
-            each.get("patternProperties", {}).get(pattern, each.get("additionalProperties", True)) for each in parts
-        )
-        patterns[pattern] = keys.pattern(pattern) or "", tuple(schemas)
+    document, given = branches.document, names_in(parts, "patternProperties")
+    if other != NEVER and (pattern := keys.pattern()) is not None:
+        # As a pattern, the rule for keys would bind the listed keys' values to `other` too.
+        if not given and not (names_in(parts, "properties") and branches.essence(other)):
+            return {pattern: other}, NEVER
+        document.give_up("propertyNames beside additionalProperties and other keys")
+    schemas = [_pattern_schemas(parts, pattern) for pattern in given]
+    patterns = {keys.pattern(pattern) or "": each for pattern, each in zip(given, schemas, strict=True)}
     document.spend(PROBE_STEPS * len(patterns))
-    narrowed = dict(patterns.values())
-    probe = {"type": "object", "patternProperties": dict.fromkeys(narrowed, True)}
-    if len(narrowed) == len(given) and probes.verdict(probe) != "unsupported":
-        return narrowed, other
+    probe = {"type": "object", "patternProperties": dict.fromkeys(patterns, True)}
+    if len(patterns) == len(given) and (len(patterns) < 2 or probes.verdict(probe) != "unsupported"):
+        return patterns, other
     document.give_up(f"patternProperties that overlap, {checks.quoted(list(given))}")
-    either = {"anyOf": [{"allOf": list(schemas)} for schemas in (*(each for _, each in patterns.values()), other)]}
-    return {}, (either,)
+    return {}, (branches.union([*schemas, other]),)
+
+
+def _pattern_schemas(parts: Parts, pattern: str) -> AllOf:
+    """Returns the schemas of the value of an unlisted key that has this pattern, and no other."""
+    return tuple(
+        part.get("patternProperties", {}).get(pattern, part.get("additionalProperties", True)) for part in parts
+    )
 
 
 def _leaves_a_key(document: Document, pattern: str, listed: dict[str, AllOf]) -> bool:
     """Whether a key that is not listed has the pattern. If none does, llguidance allows a comma that leads nowhere."""
     taken = {name: False for name in listed if _has(document, name, pattern)}
     probe = {"properties": taken, "patternProperties": {pattern: True}, "additionalProperties": False}
-    return probes.verdict({"type": "object", **probe, "minProperties": 1}, "{") != "empty"
+    return probes.verdict({"type": "object", **probe, "minProperties": 1}, 1) != "empty"
 
 
 def _counted(branches: Branches, shape: Part, least: int, most: int | None) -> list[Part]:
@@ -105,13 +106,14 @@ def _counted(branches: Branches, shape: Part, least: int, most: int | None) -> l
     least = least if least > len(required) else 0
     most = None if most is not None and not has_others and most >= len(required) + len(optional) else most
     wanted, room = max(0, least - len(required)), None if most is None else most - len(required)
-    is_built_in = not optional or (not has_others and wanted <= 1 and room in (None, 1))
+    is_of_one = wanted <= 1 and (room == 1 or (room is None and len(optional) ** 2 <= MAX_KEYS_OF_SUBSETS))
+    is_built_in = not optional or (is_of_one and not has_others)
     if is_built_in or (not least and most is None):
         return [shape | count_keywords("Properties", least, most)]
 
     sizes = range(0 if has_others else wanted, min(len(optional), wanted if room is None else room) + 1)
     subsets = list(islice((each for size in sizes for each in combinations(optional, size)), MAX_SUBSETS + 1))
-    if len(subsets) > MAX_SUBSETS:
+    if len(subsets) > MAX_SUBSETS or len(subsets) * len(possible) > MAX_KEYS_OF_SUBSETS:
         branches.document.give_up("minProperties or maxProperties with so many optional keys")
         return [shape]
     branches.document.spend(len(subsets) * len(optional))

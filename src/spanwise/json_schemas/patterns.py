@@ -39,7 +39,7 @@ def without_look_around(pattern: str) -> Rewritten:
     conditions = [_condition(look) for look in pieces[1 : leading + 1]]
     rest = "".join(pieces[:1] + pieces[leading + 1 :])
     plain = _without_assertions(rest)
-    return Rewritten([plain, *filter(None, conditions)], plain == rest and all(conditions))
+    return Rewritten([each for each in (plain, *conditions) if each and each != "^"], plain == rest and all(conditions))
 
 
 def with_length(pattern: str, least: int, most: int | None) -> str | None:

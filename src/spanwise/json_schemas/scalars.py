@@ -15,7 +15,8 @@ from spanwise.utils import checks
 
 MAX_EXACT_INTEGER = 2**53  # llguidance reads every number as a double
 MAX_LENGTH = 2**31 - 1
-PROBE_STEPS = 50
+MAX_MULTIPLES = 1000
+PROBE_STEPS, PROBED_DIGITS = 50, 6
 
 _BOUNDS = {
     "minimum": operator.ge,
@@ -93,14 +94,31 @@ def number_shapes(document: Document, parts: Parts) -> list[Part]:
     document.spend(PROBE_STEPS)
     if probes.verdict(plain | bounds) == "unsupported":  # the ends of int64 or of a float, as zod writes them
         bounds = {key: _within_doubles(key, bound) for key, bound in bounds.items()}
-    for kept, keywords in ((plain, bounds), (plain | bounds, step)):
-        verdict = probes.verdict(kept | keywords)
-        if verdict == "empty":
-            return []
-        if verdict == "unsupported":
-            document.give_up(checks.quoted(keywords))
-            return [kept]
-    return [plain | bounds | step]
+    if (verdict := probes.verdict(plain | bounds)) == "empty":
+        return []
+    if verdict == "unsupported":
+        document.give_up(checks.quoted(bounds))
+        return [plain]
+    if not step or probes.verdict(plain | bounds | step, PROBED_DIGITS) == "fine":
+        return [plain | bounds | step]
+    if (multiples := _multiples(bounds, step["multipleOf"])) is not None:
+        return constant_shapes(document, [value for value in multiples if _admits_number(parts, value)])
+    document.give_up(checks.quoted(bounds | step))
+    return [plain | bounds]
+
+
+def _multiples(bounds: Part, step: float) -> list[float] | None:
+    """Lists the multiples in a range if they are few. llguidance misses some, and runs out of fuel on a large step."""
+    lows, highs = ([bound for key, bound in bounds.items() if end in key] for end in ("inimum", "aximum"))
+    if not lows or not highs:
+        return None
+    exact = Fraction(str(step))
+    first, last = math.floor(Fraction(max(lows)) / exact), math.ceil(Fraction(min(highs)) / exact)
+    return [_as_number(times * exact) for times in range(first, last + 1)] if last - first <= MAX_MULTIPLES else None
+
+
+def _as_number(exact: Fraction) -> float:
+    return int(exact) if exact.denominator == 1 or abs(exact) > MAX_EXACT_INTEGER else float(exact)
 
 
 def _within_doubles(keyword: str, bound: float) -> float:
@@ -112,7 +130,7 @@ def _common_multiple(steps: list[float]) -> Part:
         return {}
     exact = [Fraction(str(step)) for step in steps]
     step = Fraction(math.lcm(*(each.numerator for each in exact)), math.gcd(*(each.denominator for each in exact)))
-    return {"multipleOf": int(step) if step.denominator == 1 or step > MAX_EXACT_INTEGER else float(step)}
+    return {"multipleOf": _as_number(step)}
 
 
 def constants(document: Document, branch: Branch, kind: str) -> list[Any] | None:

@@ -17,6 +17,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 SAFE_CHARACTERS = 8192
 MAX_SECONDS, MAX_BYTES = 10, 384 << 20
 STACK_BYTES = 2 << 20  # less than the engine's threads have
+MAX_ITEMS_IN_ROW = 50_000  # an optional key takes four, so at the default of 2,000 a wide object fails at its brace
+MASK_FUEL = 2_000_000  # ten times the default, on which a password rule with several look-aheads runs out midway
 
 _TRIALS = threading.Semaphore(1)
 
@@ -39,10 +41,11 @@ def index_tokens(pieces: list[bytes], special_ids: list[int]) -> LLTokenizer:
     return LLTokenizer(_NeverEncoding(tokens), slices=LLTokenizer.json_slices())
 
 
-def new_matcher(tokenizer: LLTokenizer, source: str) -> LLMatcher:
+def new_matcher(tokenizer: LLTokenizer, source: str, fuel: int = MASK_FUEL) -> LLMatcher:
     # With forcing, fixed text has one spelling in tokens, which another of the request's bans may rule out.
     grammar = f' {source}\n%llguidance {{"no_forcing": true}}\n'
-    return LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    limits = LLParserLimits(max_items_in_row=MAX_ITEMS_IN_ROW, step_lexer_fuel=fuel, verbose_errors=False)
+    return LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
 
 
 def is_survivable(source: str, pieces: list[bytes], special_ids: list[int]) -> bool:
