@@ -129,6 +129,6 @@ def check(seed):
     return len(allowed)
 
 
-@pytest.mark.parametrize("seeds", [range(150), pytest.param(range(150, 5000), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(80), pytest.param(range(80, 5000), marks=pytest.mark.slow)], ids=str)
 def test_what_is_accepted_finishes_and_what_is_strict_is_valid(seeds):
     assert sum(check(seed) > 0 for seed in seeds) > len(seeds) / 2
