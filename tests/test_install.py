@@ -5,15 +5,22 @@ The kernels are compiled three times, and packages come from pip's index, so thi
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
+import tomllib
 import zipfile
 from pathlib import Path
 
 import pytest
+import requests
+from packaging.requirements import Requirement
 
 from spanwise.kernels.cpu.library import runnable_libraries
+from tests.prompts.test_sentencepiece import train
+from tests.support.gguf_files import write_llama
+from tests.support.serving import CHAT, COMPLETE, serve
 from tests.support.tiny import SMOL, greedy, load, run
 
 pytestmark = [pytest.mark.slow, pytest.mark.native]
@@ -131,3 +138,37 @@ def test_the_sdist(tools, clone, folder, tmp_path):
 
 def test_a_git_url(clone, folder, tmp_path):
     Environment(tmp_path).install(f"git+{clone.as_uri()}").assert_generates(folder)
+
+
+def lowest(*extras):
+    """Pins the declared dependencies, or those of some extras, at their lower bounds. constraints.txt pins PyTorch."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lines = [line for extra in extras for line in project["optional-dependencies"][extra]] or project["dependencies"]
+    return [line.replace(">=", "==") for line in lines if Requirement(line).name != "torch"]
+
+
+def test_the_lowest_versions_work(wheel, folder, reference, tokenizer, tmp_path, monkeypatch):
+    environment = Environment(tmp_path / "lowest").install("--only-binary=:all:", wheel, *lowest())
+    pieces = shutil.copytree(folder, tmp_path / "pieces", ignore=shutil.ignore_patterns("tokenizer*"))
+    train(pieces, "llama")
+    write_llama(gguf := tmp_path / "model.gguf", reference, tokenizer)
+    for model in (folder, pieces, gguf):
+        environment.assert_generates(model)
+    environment.assert_generates(SMOL, HF_HUB_CACHE=str(tmp_path / "hub"))
+
+    (config := tmp_path / "serve.yaml").write_text("served-model-name: lowest")
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "executable", str(environment.bin / "python"))
+        with serve(folder, "--config", config, env=INHERITED) as server:
+            shape = {"type": "json_schema", "json_schema": {"schema": {"const": [1]}}}
+            blanks = dict.fromkeys(tokenizer.encode(" \n\t", add_special_tokens=False), 50)
+            messages = [{"role": "user", "content": "Hi"}]
+            reply = server.post(CHAT, messages=messages, response_format=shape, logit_bias=blanks, max_tokens=99)
+            assert (reply["model"], json.loads(reply["choices"][0]["message"]["content"])) == ("lowest", [1])
+            assert server.stream(COMPLETE, prompt="a", max_tokens=2)[-1]["choices"][0]["finish_reason"]
+            assert len(server.post("/v1/embeddings", input=["a", "b"])["data"]) == 2
+            assert all(requests.get(server.url + path).ok for path in ("/docs", "/openapi.json", "/metrics"))
+
+    # Ray needs newer releases of some of those, which pip now brings in.
+    environment.install(*lowest("ray", "geo", "transformers"), "pytest", "pytest-xdist", "hypothesis", "openai")
+    call(environment.bin / "pytest", "-p", "no:cacheprovider", "tests/ray", cwd=ROOT)

@@ -65,14 +65,16 @@ class Document:
 
     def _index(self) -> None:
         """Finds every id, anchor and reference. Unknown keywords are searched too, since a pointer may lead there."""
-        id_keyword = "id" if "draft-04" in str(self.root.get("$schema")) else "$id"
+        draft = str(self.root.get("$schema"))
+        id_keyword, refs_hide_ids = "id" if "draft-04" in draft else "$id", "draft-0" in draft
         pending: list[tuple[Any, str]] = [(self.root, ROOT_URI)]
         while pending:
             value, base = pending.pop()
             if isinstance(value, list):
                 pending += [(item, base) for item in value]
             elif isinstance(value, dict):
-                base = self._register(value, base, value.get(id_keyword))
+                is_hidden = refs_hide_ids and "$ref" in value and value is not self.root
+                base = self._register(value, base, None if is_hidden else value.get(id_keyword))
                 for keyword, item in value.items():
                     if keyword not in DATA:
                         is_named = keyword in NAMED_SCHEMAS and isinstance(item, dict)

@@ -115,9 +115,9 @@ def _read_exclusive_bounds(part: Part) -> None:
 
 def _read_items(part: Part) -> None:
     """Before 2020, a list in `items` is a tuple."""
-    rest = part.pop("additionalItems", True)
+    rest = {"items": part.pop("additionalItems")} if "additionalItems" in part else {}
     if isinstance(part.get("items"), list):
-        part["prefixItems"], part["items"] = part["items"], rest
+        part.update(prefixItems=part.pop("items"), **rest)
     if part.get("uniqueItems") is False:
         del part["uniqueItems"]
 
