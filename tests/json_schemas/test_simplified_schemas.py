@@ -17,8 +17,9 @@ from pydantic import BaseModel, Field, TypeAdapter
 from spanwise import InvalidInputError
 from spanwise.json_schemas import document, simplified_schema
 from spanwise.json_schemas.formats import FORMATS
+from spanwise.readouts.matchers import new_matcher
 from spanwise.utils.logs import warn_once
-from tests.json_schemas.walks import can_write, compiled, random_texts
+from tests.json_schemas.walks import BYTES, can_write, compiled, random_texts
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 ID = "123e4567-e89b-42d3-a456-426614174000"
@@ -269,6 +270,7 @@ def test_a_result_is_the_callers_own_and_may_be_nested_under_an_id():
     good = {"dog": {"friend": {"kind": "dog", "friend": {"kind": "cat"}}}, "chain": {"next": {"next": {}}}}
     for text in assert_allows_only(wrapper, [good], [{"chain": {"next": {"dog": {}}}}]):
         jsonschema.validate(json.loads(text), wrapper)
+    assert can_write(new_matcher(BYTES, f"start: %json {json.dumps(wrapper)}"), good)  # as a tool call's grammar has it
 
 
 def test_a_long_chain_of_references_compiles():

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-_CLASS = r"\[(?:\\.|[^\\\]])*\]"
+_CLASS = r"\[(?:\\.|[^\\\]])*+\]"
 _TOKEN = re.compile(rf"\\.|{_CLASS}|\(\?<?[=!]|\{{\d+(?:,\d*)?\}}|.", re.DOTALL)
 _LOOKS = ("(?=", "(?!", "(?<=", "(?<!")
 _ATOM = rf"(?:\\[^0-9A-Za-z]|\\[dDwWsSnrt]|{_CLASS}|[^\\\[().|*+?{{^$])"

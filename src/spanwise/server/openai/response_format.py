@@ -46,7 +46,8 @@ def constraint_of(body: GenerationBody) -> Constraint | None:
         raise InvalidInputError(message, first.field)
     options = {name: value for each in found for name, value in each.options.items()}
     if first.field == format_field_of(body) and _is_lenient(body.response_format):
-        options["json"] = simplified_schema(first.field, options["json"], strict=False)
+        with blaming(first):
+            options["json"] = simplified_schema("json_schema", options["json"], strict=False)
     return Constraint(first.field, options)
 
 
@@ -56,7 +57,7 @@ def blaming(constraint: Constraint | None) -> Iterator[None]:
     try:
         yield
     except InvalidInputError as error:
-        if constraint is None or error.field not in (*constraint.options, "structured_outputs"):
+        if constraint is None or error.field not in (*constraint.options, "structured_outputs", "json_schema"):
             raise
         raise InvalidInputError(f"{constraint.field} cannot be used: {error}", constraint.field) from None
 
