@@ -45,6 +45,8 @@ class Tokenizer:
 
     def _adopt(self, path: Path, backend: Any, config: dict[str, Any], templates: Templates) -> None:
         self.name_or_path, self._backend, self.chat_template = str(path), backend, templates
+        self.response_template: dict[str, Any] | None = config.get("response_template")
+        """How the checkpoint says that its replies are parsed, in Transformers' format."""
         self.model_max_length = int(config.get("model_max_length") or 1e30)
         self.special_tokens_map = named_tokens(config)
         self.bos_token, self.bos_token_id = self._special("bos_token")
