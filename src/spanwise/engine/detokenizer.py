@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import re
+from collections.abc import Iterable
 
 from spanwise.prompts.tokenizers.files import BYTE_OF
 from spanwise.prompts.tokenizers.tokenizer import Tokenizer
@@ -18,14 +19,18 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self.special_ids = frozenset(tokenizer.all_special_ids)
         self._anchor = tokenizer.encode("a", add_special_tokens=False)
-        self._anchor_length = len(tokenizer.decode(self._anchor))
+        self._anchor_length = len(self.text(self._anchor))
         self._pieces: dict[int, str] = {}
         self.has_byte_tokens = tokenizer.convert_tokens_to_ids("<0x80>") != tokenizer.unk_token_id
         """Whether the vocabulary has byte-fallback tokens such as `<0x80>`, as SentencePiece's do."""
 
+    def text(self, ids: Iterable[int | None]) -> str:
+        """The tokens' text as it is generated: with special tokens, and with no cleaning up of spaces."""
+        return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
     def decode(self, token: int, continues: bool = True) -> str:
         """One token's text. If it `continues` earlier text, a word keeps its leading space."""
-        return self.piece(token) if continues else self._tokenizer.decode([token])
+        return self.piece(token) if continues else self.text([token])
 
     def is_byte(self, token: int) -> bool:
         return bool(BYTE_TOKEN.fullmatch(self._tokenizer.convert_ids_to_tokens(token) or ""))
@@ -33,7 +38,7 @@ class Detokenizer:
     def piece(self, token: int) -> str:
         """One token's text as a continuation of other text. An incomplete character shows as U+FFFD."""
         if token not in self._pieces:
-            self._pieces[token] = self._tokenizer.decode([*self._anchor, token])[self._anchor_length :]
+            self._pieces[token] = self.text([*self._anchor, token])[self._anchor_length :]
         return self._pieces[token]
 
     def bytes_of(self, token: int) -> bytes:

@@ -1,5 +1,7 @@
 """Reads a checkpoint's tensors one at a time, as data only."""
 
+import glob
+import os
 import zlib
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
@@ -12,19 +14,28 @@ from spanwise.kernels.dtypes import FLOAT32, FLOAT_TYPES, Array, DType, name_of
 from spanwise.kernels.formats.lazy_tensor import LazyTensor
 from spanwise.loading.hub import ModelFiles
 from spanwise.loading.safetensors_file import open_safetensors
+from spanwise.utils import checks
 from spanwise.utils.files import read_json
 from spanwise.utils.narrow_floats import from_float32
 
 SAFETENSORS, PICKLED = ("model", "safetensors"), ("pytorch_model", "bin")
 FORMATS = {"safetensors": [SAFETENSORS], "pt": [PICKLED]}
 
+Shards = dict[Path, list[str]]
+"""Files of weights, each with the tensors that an index places in it."""
+
 
 class Checkpoint:
-    def __init__(self, files: ModelFiles, load_format: str, subfolder: str = "") -> None:
+    def __init__(self, files: ModelFiles, load_format: str, subfolder: str = "", named: str | None = None) -> None:
+        """`named` is the file of weights, or their index, if config.json names one."""
         self._name = files.name
         self._tensors: dict[str, LazyTensor] = {}
-        for path in _shards(files, load_format, subfolder):
-            self._tensors |= open_tensors(path)
+        shards = _named_shards(files, named) if named else _shards(files, load_format, subfolder)
+        for path, indexed in shards.items():
+            tensors = open_tensors(path)
+            for name in tensors.keys() - set(indexed):  # it may be a stale copy of what the index places elsewhere
+                self._tensors.setdefault(name, tensors[name])
+            self._tensors |= {name: tensors[name] for name in indexed if name in tensors}
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -67,28 +78,63 @@ class DummyCheckpoint:
         return LazyTensor(shape, self._dtype, read)
 
 
-def _shards(files: ModelFiles, load_format: str, subfolder: str) -> list[Path]:
+def _shards(files: ModelFiles, load_format: str, subfolder: str) -> Shards:
+    def fetch(*patterns: str) -> Path:
+        return files.fetch([str(PurePosixPath(subfolder, pattern)) for pattern in patterns]) / subfolder
+
     for stem, suffix in FORMATS.get(load_format, [SAFETENSORS, PICKLED]):
         single, index = f"{stem}.{suffix}", f"{stem}.{suffix}.index.json"
-        folder = files.fetch([str(PurePosixPath(subfolder, name)) for name in (single, index, f"{stem}[-.]*.{suffix}")])
-        folder /= subfolder
-        if (folder / single).exists():
-            return [folder / single]
-        if names := sorted(set(read_json(folder / index).get("weight_map", {}).values())):
-            if absent := [name for name in names if not (folder / name).exists()]:
-                raise CheckpointError(f"{folder} lacks the shard {absent[0]}, which {index} names: download it again.")
-            return [folder / name for name in names]
-        if paths := sorted(folder.glob(f"{stem}*.{suffix}")):
-            return paths
+        if ((folder := fetch(single, index)) / single).exists():
+            return {folder / single: []}
+        if shards := _indexed_shards(files, folder / index, subfolder):
+            return shards
+        if paths := sorted(fetch(f"{stem}[-.]*.{suffix}").glob(f"{stem}*.{suffix}")):
+            return _unindexed(paths)
     # Otherwise they have names of their own, as a Lightning checkpoint has.
     for suffix in {"safetensors": ["safetensors"], "pt": ["pt"]}.get(load_format, ["pt", "safetensors"]):
-        paths = sorted((files.fetch([str(PurePosixPath(subfolder, f"*.{suffix}"))]) / subfolder).glob(f"*.{suffix}"))
+        paths = sorted(fetch(f"*.{suffix}").glob(f"*.{suffix}"))
         if len(paths) == 1 or (paths and suffix == "safetensors"):
-            return paths
+            return _unindexed(paths)
     raise CheckpointError(
         f"{files.name} has no weights for load_format={load_format!r}: add model.safetensors or pytorch_model.bin, "
         'or pass load_format="dummy" for random ones.'
     )
+
+
+def _unindexed(paths: list[Path]) -> Shards:
+    """Where two hold the same tensor, the last by name has it."""
+    return {path: [] for path in reversed(paths)}
+
+
+def _named_shards(files: ModelFiles, name: str) -> Shards:
+    (path,) = _fetch_named(files, [name], "", "transformers_weights in config.json")
+    return _indexed_shards(files, path, "") if path.suffix == ".json" else {path: []}
+
+
+def _indexed_shards(files: ModelFiles, index: Path, subfolder: str) -> Shards:
+    places = read_json(index).get("weight_map", {})
+    if not isinstance(places, dict) or not all(isinstance(shard, str) for shard in places.values()):
+        raise CheckpointError(f"weight_map in {index} must give each tensor's file: repair it, or download it again.")
+    by_shard: dict[str, list[str]] = {}
+    for tensor, shard in places.items():
+        by_shard.setdefault(shard, []).append(tensor)
+    return dict(zip(_fetch_named(files, list(by_shard), subfolder, index.name), by_shard.values(), strict=True))
+
+
+def _fetch_named(files: ModelFiles, names: list[str], subfolder: str, namer: str) -> list[Path]:
+    """Fetches the files that `namer` names. They are judged by name, since the Hub's cache links every file outward."""
+    paths = [PurePosixPath(subfolder, str(name)) for name in names]
+    if outside := [str(path) for path in paths if path.is_absolute() or ".." in path.parts]:
+        raise CheckpointError(
+            f"{namer} names {checks.quoted(outside[0])}, which is outside the folder of {files.name}: "
+            "move the file into it, and correct the name."
+        )
+    folder = files.fetch([glob.escape(str(path)) for path in paths])
+    if absent := [str(path) for path in paths if not os.path.isfile(folder / path)]:
+        raise CheckpointError(
+            f"{folder} lacks the shard {checks.quoted(absent[0])}, which {namer} names: download it again."
+        )
+    return [folder / path for path in paths]
 
 
 def open_tensors(path: Path) -> dict[str, LazyTensor]:

@@ -10,9 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from spanwise.core.errors import CheckpointError
+from spanwise.utils.logs import logger
 
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.*"]
-VOCABULARY_FILES = ["vocab.txt", "vocab.json", "merges.txt", "tokenizer.model", "added_tokens.json"]
+VOCABULARY_FILES = ["vocab.txt", "vocab.json", "merges.txt", "tokenizer.model", "sentencepiece.bpe.model"]
+SIDE_FILES = ["added_tokens.json", "processor_config.json", "additional_chat_templates/*.jinja"]
+"""They seldom change a tokenizer, so a cached model loads without them when the Hub cannot be reached."""
 
 
 class ModelFiles:
@@ -33,6 +36,20 @@ class ModelFiles:
             return cached
         return self._download(patterns)
 
+    def fetch_if_online(self, patterns: list[str]) -> None:
+        """Fetches these files too. If the Hub cannot be reached, it names those that the cache lacks, and goes on."""
+        try:
+            self.fetch(patterns)
+        except CheckpointError as error:
+            from huggingface_hub.errors import LocalEntryNotFoundError
+
+            if not isinstance(error.__cause__, LocalEntryNotFoundError):
+                raise
+            snapshot, _ = self._snapshot()
+            wanted = _matching(self.known_names(), patterns)
+            absent = [name for name in wanted if not (snapshot and (snapshot / name).exists())]
+            logger.warning("The Hub cannot be reached, so %s is loaded without %r.", self.name, absent)
+
     def _download(self, patterns: list[str]) -> Path:
         # Slow to import, and a cached model does not need it.
         from huggingface_hub import hf_hub_download, snapshot_download
@@ -47,6 +64,11 @@ class ModelFiles:
             folder = snapshot_download(self.name, revision=revision, allow_patterns=patterns, **options)
         except (OSError, ValueError) as error:
             raise self._unreachable(error) from error
+        except Exception as error:  # its retries have run out, and its HTTP and Xet clients share no error class
+            raise CheckpointError(
+                f"The download of {self.name!r} from the Hugging Face Hub was cut off, or kept failing: check the "
+                f"connection and any proxy, and try again. Finished files are kept. ({_first_line(error)})"
+            ) from error
         self._revision = Path(folder).name  # later files come from the same commit, with no look-up
         return Path(folder)
 
@@ -91,10 +113,9 @@ class ModelFiles:
             raise self._unreachable(error) from error
 
     def _unreachable(self, error: Exception) -> CheckpointError:
-        cause = str(error).strip().partition("\n")[0]
         return CheckpointError(
             f"The model {self.name!r} is not a folder, and cannot be fetched from the Hugging Face Hub. Check the "
-            f"name and the connection, and set HF_TOKEN if it is gated. ({cause})"
+            f"name and the connection, and set HF_TOKEN if it is gated. ({_first_line(error)})"
         )
 
     def _cached(self, patterns: list[str]) -> Path | None:
@@ -105,8 +126,7 @@ class ModelFiles:
         snapshot, listed = self._snapshot(by_branch=False)
         if snapshot is None or listed is None or not snapshot.is_dir():
             return None
-        wanted = (name for name in listed if any(fnmatch(name, pattern) for pattern in patterns))
-        return snapshot if all((snapshot / name).exists() for name in wanted) else None
+        return snapshot if all((snapshot / name).exists() for name in _matching(listed, patterns)) else None
 
     def _snapshot(self, by_branch: bool = True) -> tuple[Path | None, list[str] | None]:
         """Where the cache keeps the revision, and the Hub's file list, which older libraries do not save."""
@@ -123,6 +143,14 @@ class ModelFiles:
             listing = json.loads((repository / "trees" / f"{commit}.json").read_bytes())
         is_understood = isinstance(listing, dict) and listing.get("format_version") == 1
         return repository / "snapshots" / commit, list(listing["files"]) if listing and is_understood else None
+
+
+def _matching(names: list[str], patterns: list[str]) -> list[str]:
+    return [name for name in names if any(fnmatch(name, pattern) for pattern in patterns)]
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def _names_under(folder: Path) -> list[str]:

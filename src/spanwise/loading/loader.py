@@ -15,12 +15,14 @@ from spanwise.layers.lora import LoRAContext
 from spanwise.layers.shard import Shard
 from spanwise.layers.weight_registry import WeightRegistry
 from spanwise.layers.weights import Source, Weights
+from spanwise.loading.adapter_folder import check_not_adapter
 from spanwise.loading.checkpoint import Checkpoint, DummyCheckpoint
+from spanwise.loading.generation_config import GenerationConfig, read_generation_config
 from spanwise.loading.gguf.container import open_gguf
 from spanwise.loading.gguf.locating import find_gguf, holds_only_gguf, names_gguf
 from spanwise.loading.gguf.model import GgufModel
 from spanwise.loading.gptq_awq import QuantisedCheckpoint, Scheme
-from spanwise.loading.hub import TOKENIZER_FILES, VOCABULARY_FILES, ModelFiles
+from spanwise.loading.hub import SIDE_FILES, TOKENIZER_FILES, VOCABULARY_FILES, ModelFiles
 from spanwise.loading.packing import pack_all
 from spanwise.loading.peft import AdapterStore
 from spanwise.loading.pooler import Pooler, build_pooler
@@ -34,20 +36,10 @@ from spanwise.prompts.tokenizers.gguf import GgufTokenizer
 from spanwise.prompts.tokenizers.glm import GlmTokenizer
 from spanwise.prompts.tokenizers.tokenizer import Tokenizer
 from spanwise.utils.files import read_json
+from spanwise.utils.logs import logger
 
 OLDER_SCHEME_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 CONFIG_FILES = ("config.json", "generation_config.json", "preprocessor_config.json", *OLDER_SCHEME_FILES)
-SAMPLING_DEFAULTS = (
-    *("temperature", "top_p", "top_k", "min_p", "skip_special_tokens"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
-)
-
-
-@dataclass(frozen=True)
-class GenerationConfig:
-    eos_ids: tuple[int, ...]
-    defaults: dict[str, Any]
-    """Keywords of `SamplingParams`."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +71,8 @@ def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
     files = ModelFiles(args.model, args.revision, args.download_dir, args.hf_token)
     saved = _find(files, args.load_format)
     gguf = saved if isinstance(saved, GgufModel) else None
+    if isinstance(saved, Path):
+        check_not_adapter(files, saved)
     config = _read_config(saved, args)
     if gguf:
         gguf.check_options(args, config)
@@ -93,7 +87,7 @@ def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
         _check_quantization(args, scheme)
     context_length(args, shape)
     check_split(args, shape)
-    generation = _read_generation_config(saved, config, args)
+    generation = read_generation_config(saved, config, args)
     modules = saved.modules if isinstance(saved, GgufModel) else SentenceModules().read(files, saved)
     tokenizer = None
     if family.reads_text and not args.skip_tokenizer_init:
@@ -111,6 +105,9 @@ def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
     model = family(config, root)
     if gguf and shard is None and args.load_format != "dummy":
         gguf.check_all_read(args)
+    if generation.unapplied and model.lm_head is not None and shard is None:
+        message = "As in vLLM, these generation settings of %s are not applied: %s."
+        logger.warning(message, args.model, ", ".join(generation.unapplied))
     registry = root.registry
     own = [matrix for matrix in registry.matrices if matrix.is_shard == (shard is not None)]
     shares_memory = shard is None and not kernels.on_gpu and not args.ranks_are_actors
@@ -141,7 +138,7 @@ def _open(
         return DummyCheckpoint(config)
     if isinstance(saved, GgufModel):
         return saved.checkpoint
-    checkpoint = Checkpoint(files, load_format, subfolder)
+    checkpoint = Checkpoint(files, load_format, subfolder, None if subfolder else config.get("transformers_weights"))
     return QuantisedCheckpoint(checkpoint, scheme) if (scheme := _scheme(config)) else checkpoint
 
 
@@ -218,24 +215,5 @@ def _load_tokenizer(
     folder = files.fetch(TOKENIZER_FILES)
     if not (folder / "tokenizer.json").exists() or kind is GlmTokenizer:
         files.fetch(VOCABULARY_FILES)
+    files.fetch_if_online(SIDE_FILES)
     return kind(folder, template_source(args.chat_template), model_type, lower_case)
-
-
-def _read_generation_config(source: Path | GgufModel, config: dict[str, Any], args: EngineArgs) -> GenerationConfig:
-    if args.generation_config not in ("auto", "vllm"):
-        source = folder = Path(args.generation_config)
-        if not (folder / "generation_config.json").exists():
-            message = f'generation_config must be "auto", "vllm" or a folder with generation_config.json, not {folder}.'
-            raise InvalidInputError(message, "generation_config")
-    if isinstance(source, Path):
-        saved = read_json(source / "generation_config.json")
-    else:
-        saved = source.sampling_defaults() if args.generation_config == "auto" else {}
-    overrides = args.override_generation_config or {}
-    eos = ({"eos_token_id": config.get("eos_token_id")} | saved | overrides)["eos_token_id"]
-    settings = ({} if args.generation_config == "vllm" else saved) | overrides
-    defaults = {name: settings.get(name) for name in SAMPLING_DEFAULTS} | {"max_tokens": settings.get("max_new_tokens")}
-    return GenerationConfig(
-        eos_ids=(eos,) if isinstance(eos, int) else tuple(eos or ()),
-        defaults={name: value for name, value in defaults.items() if value is not None},
-    )

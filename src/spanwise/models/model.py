@@ -13,6 +13,7 @@ from spanwise.kernels.dtypes import Array
 from spanwise.layers.context import ForwardContext
 from spanwise.layers.linear import Embedding, Linear, LMHead
 from spanwise.layers.weights import Weights
+from spanwise.models import tying
 from spanwise.models.vision.tower import ImageFormat, Tower
 from spanwise.utils import checks
 
@@ -83,6 +84,25 @@ class Model(ABC):
     @abstractmethod
     def forward(self, context: ForwardContext) -> Buffer:
         """Gives the final hidden states. Each layer's input goes through `context.tap("residual", layer, x)`."""
+
+    def add_embedding_and_head(
+        self,
+        config: dict[str, Any],
+        weights: Weights,
+        body: Weights,
+        name: str,
+        shape: ModelShape,
+        tied: bool,
+        scale: float = 1,
+    ) -> None:
+        """Adds a decoder's embedding table, which is `name` under `body`, and its head, as the checkpoint has them."""
+        table, size = f"{body.prefix}{name}.weight", (shape.vocab_size, shape.hidden_size)
+        generates = head_of(config) == "language"
+        if tied:
+            body, tied = tying.with_table(body, table), not generates or tying.stays_tied(weights, table, size)
+        self.embedding = Embedding(body, name, *size, tied, scale)
+        if tied or not generates or not tying.lacks_head(weights, table):
+            self.add_decoder_head(config, weights, shape, tied)
 
     def add_decoder_head(self, config: dict[str, Any], weights: Weights, shape: ModelShape, tied: bool) -> None:
         """Adds the head that the architecture names: an LM head, a classifier or none."""

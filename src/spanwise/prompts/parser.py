@@ -72,8 +72,15 @@ class Pair:
 
 def split_prompts(prompts: Any) -> list[Any]:
     """Takes one prompt or a sequence of them, and returns a list of prompts."""
-    if isinstance(prompts, str | Mapping | np.ndarray) or is_tensor(prompts):
+    if isinstance(prompts, np.ndarray) and prompts.dtype.kind in "UOT":  # strings, or other objects
+        prompts = prompts.tolist()
+    if isinstance(prompts, np.ndarray) or is_tensor(prompts):
+        is_batch = prompts.ndim == (3 if embeddings.holds_floats(prompts) else 2)
+        return list(prompts) if is_batch else [prompts]
+    if isinstance(prompts, str | Mapping):
         return [prompts]
+    if hasattr(prompts, "columns"):  # iterating over a table gives its columns' names
+        raise checks.invalid("prompts", 'one column of a table, such as table["text"]', type(prompts))
     items = checks.items("prompts", prompts, "prompts, or one prompt")
     return [items] if items and isinstance(items[0], Number) else items
 

@@ -32,5 +32,5 @@ def read_json_list(path: Path) -> list[dict[str, Any]]:
 def _parsed(path: Path, default: Any) -> Any:
     try:
         return json.loads(read_text(path)) if path.exists() else default
-    except json.JSONDecodeError as error:
+    except (json.JSONDecodeError, RecursionError) as error:
         raise CheckpointError(f"{path} is not valid JSON ({error}): repair it, or download it again.") from error

@@ -38,7 +38,7 @@ class Fallback(Model):
             modules = Modules(architecture, weights)
             self._kernels, self._shape, self._model = weights.kernels, architecture.shape, modules.model
             self._body, self.embedding, self._device = self._model.get_decoder(), modules.embedding, modules.device
-            if architecture.generates:
+            if architecture.generates and not modules.lacks_head:
                 self.lm_head = self._logits
             elif head_of(config) in ("sequence", "token"):
                 self.add_decoder_head(config, weights, self._shape, tied=False)

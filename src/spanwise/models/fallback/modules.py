@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.layers.linear import Embedding, Linear, LMHead, Projection
 from spanwise.layers.weights import Weights
+from spanwise.models import tying
 from spanwise.models.fallback.architecture import Architecture, UnfitError
 from spanwise.models.renaming import transposed
 from spanwise.utils import machine
@@ -44,7 +45,9 @@ class Modules:
             outline = architecture.kind._from_config(architecture.config, attn_implementation="eager")
         self.device = weights.kernels.as_tensor(weights.kernels.upload(torch.zeros(1))).device
         self._weights, self._prefix = weights, f"{outline.base_model_prefix}."
-        self._tied: dict[str, str] = outline.all_tied_weights_keys
+        self._tied: dict[str, str] = dict(outline.all_tied_weights_keys)
+        self._follow_stored_ties(outline)
+        weights = self._weights
         own = {name: tensor for name, tensor in outline.state_dict(keep_vars=True).items() if name not in self._tied}
         # Transformers may save tensors under older names, or cut differently from how its modules hold them.
         layouts = revert_weight_conversion(outline, dict(own)), own
@@ -55,6 +58,10 @@ class Modules:
         if not isinstance(table, nn.Embedding) or table.weight not in self._saved_as:
             raise UnfitError("its tokens are not looked up in one table")
         matrices = self._replaceable(outline)
+        own_head = self._saved_as.get(head.weight) if isinstance(head, nn.Linear) else None
+        self.lacks_head = own_head is not None and tying.lacks_head(
+            weights, self._stored(self._saved_as[table.weight]), self._stored(own_head)
+        )
         packed, buffers = (
             {table.weight, *(module.weight for module in matrices.values())},
             dict(outline.named_buffers()),
@@ -81,8 +88,20 @@ class Modules:
         self.tunable: dict[str, KernelLinear] = {}
         """By the name of the checkpoint's matrix."""
         for name, module in matrices.items():
-            self.model.set_submodule(name, self._linear(name, module, module is head))
+            if module is not head or not self.lacks_head:
+                self.model.set_submodule(name, self._linear(name, module, module is head))
         self.model.requires_grad_(False).to(self.device)
+
+    def _follow_stored_ties(self, outline: Any) -> None:
+        """Finds a tied matrix under either of its names, and unties two that are stored with different values."""
+        for head, table in list(self._tied.items()):
+            shape, names = tuple(outline.get_parameter(table).shape), (self._stored(table), self._stored(head))
+            if tying.stays_tied(self._weights, names[0], shape, names[1]):
+                self._weights = tying.with_table(self._weights, *names)
+            else:
+                del self._tied[head]
+                outline.config.tie_word_embeddings = False
+                outline.get_submodule(head.rpartition(".")[0]).weight = nn.Parameter(torch.empty(shape, device="meta"))
 
     def _replaceable(self, outline: Any) -> dict[str, Any]:
         matrices = {}

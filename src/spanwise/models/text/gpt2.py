@@ -8,7 +8,7 @@ from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.interface import AttentionSpec, PagedKV
 from spanwise.layers.attention import Attention, cache_spec
 from spanwise.layers.context import ForwardContext
-from spanwise.layers.linear import Embedding, activation_of
+from spanwise.layers.linear import activation_of
 from spanwise.layers.mlp import Mlp
 from spanwise.layers.norm import LayerNorm
 from spanwise.layers.weights import Weights
@@ -61,10 +61,9 @@ class Gpt2Layer:
 
 class Gpt2(Model):
     def __init__(self, config: dict[str, Any], weights: Weights) -> None:
-        gpt, body = Gpt2Config(config), weights.holding("wte.weight", "transformer", "")
+        gpt, body = Gpt2Config(config), weights.holding("wpe.weight", "transformer", "")
         self._kernels = weights.kernels
-        self.embedding = Embedding(body, "wte", gpt.shape.vocab_size, gpt.width, gpt.tied)
-        self.add_decoder_head(config, weights, gpt.shape, gpt.tied)
+        self.add_embedding_and_head(config, weights, body, "wte", gpt.shape, gpt.tied)
         self.positions = body.buffer("wpe.weight", gpt.shape.max_positions, gpt.width)
         self.layers = [Gpt2Layer(gpt, body.under(f"h.{index}"), heads) for index, heads in enumerate(gpt.heads)]
         self.norm = LayerNorm(body.under("ln_f"), gpt.width, gpt.epsilon)

@@ -13,7 +13,7 @@ from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.interface import AttentionSpec, HeadNorms
 from spanwise.layers.attention import Attention, cache_spec
 from spanwise.layers.context import ForwardContext
-from spanwise.layers.linear import Embedding, activation_of
+from spanwise.layers.linear import activation_of
 from spanwise.layers.mlp import Experts, Mlp
 from spanwise.layers.norm import RmsNorm
 from spanwise.layers.rotary import Rotary, RotaryConfig
@@ -125,11 +125,8 @@ class Llama(Model):
     def __init__(self, config: dict[str, Any], weights: Weights) -> None:
         llama = self.settings(config)
         weights = self.as_llama(config, llama, weights)
-        body, shape = weights.holding("embed_tokens.weight", *self.bodies), llama.shape
-        self.embedding = Embedding(
-            body, "embed_tokens", shape.vocab_size, llama.width, llama.tied, llama.embedding_scale
-        )
-        self.add_decoder_head(config, weights, shape, llama.tied)
+        body, shape = weights.holding(f"{self.final_norm}.weight", *self.bodies), llama.shape
+        self.add_embedding_and_head(config, weights, body, "embed_tokens", shape, llama.tied, llama.embedding_scale)
         self.rotaries = {rotary: Rotary(weights.kernels, rotary) for rotary in set(llama.rotaries)}
         self.layers = [
             (self.make_layer(llama, body.under(f"layers.{index}"), index), rotary)

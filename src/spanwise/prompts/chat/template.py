@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from spanwise.core.errors import InvalidInputError
+from spanwise.core.errors import CheckpointError, InvalidInputError
 from spanwise.utils.files import read_json, read_text
 
 NO_TEMPLATE = "This model has no chat template: pass one as chat_template, or send a plain prompt."
@@ -14,11 +14,36 @@ Templates = str | dict[str, str] | None
 
 
 def saved_templates(folder: Path, tokenizer_config: dict[str, Any]) -> Templates:
+    """The templates in a folder, from the first place that has a default one, in Transformers' order.
+
+    The processor's files come first for a model that has a processor, and last for any other.
+    """
+    files = {path.stem: read_text(path) for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
     if (path := folder / "chat_template.jinja").exists():
-        return read_text(path)
-    saved: str | list[dict[str, str]] | None
-    saved = tokenizer_config.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template")
-    return {entry["name"]: entry["template"] for entry in saved} if isinstance(saved, list) else saved
+        files = {"default": read_text(path)} | files
+    own = [files, _by_name(folder / "tokenizer_config.json", tokenizer_config)]
+    paths = folder / "processor_config.json", folder / "chat_template.json"
+    processors = [_by_name(path, read_json(path)) for path in paths]
+    found: dict[str, str] = {}
+    for named in processors + own if read_json(folder / "config.json").get("vision_config") else own + processors:
+        found = named | found
+        if "default" in found:
+            break
+    return found["default"] if found.keys() == {"default"} else found or None
+
+
+def _by_name(path: Path, config: dict[str, Any]) -> dict[str, str]:
+    """The templates under `chat_template` in a JSON file."""
+    saved = config.get("chat_template") or {}
+    if isinstance(saved, list) and all(isinstance(entry, dict) for entry in saved):
+        saved = {str(entry.get("name")): entry.get("template") for entry in saved}
+    named = saved if isinstance(saved, dict) else {"default": saved}
+    if not all(isinstance(source, str) for source in named.values()):
+        raise CheckpointError(
+            f"chat_template in {path} must be a template's text, or a list of objects with a name and a template: "
+            "repair it, or download it again."
+        )
+    return named
 
 
 def template_source(file_or_source: str | None) -> str | None:

@@ -4,13 +4,28 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import decoders, normalizers, pre_tokenizers
 
 from spanwise.core.errors import CheckpointError
-from spanwise.prompts.tokenizers.sentencepiece_model import read_sentencepiece
+from spanwise.prompts.tokenizers import added_tokens, classes
+from spanwise.prompts.tokenizers.classes import TokenizerClass
+from spanwise.prompts.tokenizers.sentencepiece_model import space_decoder
+from spanwise.prompts.tokenizers.settings import named_tokens
+from spanwise.prompts.tokenizers.splitting import SPLITTINGS
+from spanwise.prompts.tokenizers.vocabularies import READERS
+from spanwise.utils import checks
 from spanwise.utils.files import read_json, read_text
 
-SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+WHOLE = "tokenizer.json"
+UNREAD_FILES = ("tekken.json", "tiktoken.model", "spiece.model")
+"""Vocabularies that only Transformers can convert."""
+BERT_SETTINGS = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
+TEKKEN_SIZE = 100_000
+"""Mistral's vocabularies above this size are byte-level, and were published with a wrong pattern."""
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as the characters from U+0100 on.
 _PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
@@ -18,27 +33,22 @@ _OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
 BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + at): byte for at, byte in enumerate(_OTHERS)}
 
 
-def load_backend(folder: Path, config: dict[str, Any], model_type: str, lower_case: bool) -> Any:
-    """Loads a `tokenizers.Tokenizer`, and adds to `config` the special tokens that it left at their defaults."""
-    readers = {"tokenizer.json": _saved, "vocab.txt": _word_pieces, "tokenizer.model": _sentence_pieces}
-    if model_type == "roberta":
-        readers["vocab.json"] = _roberta_bytes
-    elif (config.get("tokenizer_class") or model_type) in ("gpt2", "GPT2Tokenizer", "GPT2TokenizerFast"):
-        readers["vocab.json"] = _gpt2_bytes
-        config.update(dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>") | config)
-    if (name := next((name for name in readers if (folder / name).exists()), None)) is None:
-        raise CheckpointError(
-            f"{folder} has no {' or '.join(readers)}: name a tokenizer with tokenizer=..., "
-            "or pass skip_tokenizer_init=True and send token ids or embeddings."
-        )
-    try:
-        backend = readers[name](folder / name, config)
-    except ImportError as error:
-        raise CheckpointError(
-            f"{folder / name} cannot be read ({error}): pip install sentencepiece protobuf."
-        ) from error
-    except Exception as error:  # the library has no error class of its own
-        raise CheckpointError(f"{folder / name} is cut off or damaged ({error}): download it again.") from error
+def load_backend(folder: Path, settings: dict[str, Any], model_type: str, lower_case: bool) -> Any:
+    """Loads a `tokenizers.Tokenizer`, and adds to `settings` what they left to its class and its files."""
+    config = read_json(folder / "config.json")
+    config["model_type"] = model_type = str(config.get("model_type") or model_type)
+    path, kind = _source(folder, classes.class_name(settings, config), model_type)
+    backend = _read(path, settings, kind)
+    _take_defaults(backend, settings, kind)
+    _apply_text_settings(backend, settings, kind, path.name)
+    is_mistral = model_type in ("mistral", "ministral") and backend.get_vocab_size(False) > TEKKEN_SIZE
+    if settings.get("fix_mistral_regex") and is_mistral:
+        backend.pre_tokenizer = SPLITTINGS["tekken"].pre_tokenizer()
+    if path.name == WHOLE and kind is not classes.PLAIN:
+        backend = added_tokens.without_replaced(backend, settings)
+    added_tokens.add_tokens(backend, settings, kind is not classes.PLAIN, path.name == classes.SENTENCE_PIECES)
+    _frame(backend, settings, kind, path)
+    backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
     backend.no_truncation()
     backend.no_padding()
     if lower_case:
@@ -47,99 +57,89 @@ def load_backend(folder: Path, config: dict[str, Any], model_type: str, lower_ca
     return backend
 
 
-def named_tokens(config: dict[str, Any]) -> dict[str, str]:
-    """The text of each special token that a tokenizer's config names, such as "eos_token"."""
-    return {name: _content(token) for name in SPECIAL_TOKENS if (token := config.get(name))}
+def _source(folder: Path, name: str, model_type: str) -> tuple[Path, TokenizerClass]:
+    """The file to build the tokenizer from, and the class to read it as."""
+    kind = classes.CLASSES.get(name, classes.PLAIN)
+    if (folder / WHOLE).exists():
+        return folder / WHOLE, classes.PLAIN if model_type in classes.TRUSTS_TOKENIZER_JSON else kind
+    by_type = classes.CLASSES.get(classes.DEFAULT_CLASSES.get(model_type, ""), classes.PLAIN)
+    if name not in classes.WORD_SEGMENTERS:
+        for each in (kind, by_type, classes.BERT):
+            if each.vocabulary_file and (folder / each.vocabulary_file).exists():
+                return folder / each.vocabulary_file, each
+        if (folder / classes.SENTENCE_PIECES).exists():
+            return folder / classes.SENTENCE_PIECES, classes.PLAIN
+    problem = f"has no {' or '.join((WHOLE, *READERS))}: name a tokenizer with tokenizer=..."
+    if found := [file for file in (*READERS, *UNREAD_FILES) if (folder / file).exists()]:
+        problem = (
+            f"has no {WHOLE}, and its {found[0]} cannot be read with the tokenizer_class {checks.quoted(name)}: "
+            f"save a {WHOLE} there with Transformers, name another tokenizer with tokenizer=..."
+        )
+    raise CheckpointError(f"{folder} {problem}, or pass skip_tokenizer_init=True and send token ids or embeddings.")
 
 
-def _content(token: Any) -> str:
-    return str(token["content"] if isinstance(token, dict) else token)
+def _read(path: Path, settings: dict[str, Any], kind: TokenizerClass) -> Any:
+    try:
+        if path.name == WHOLE:
+            return tokenizers.Tokenizer.from_str(read_text(path))
+        return READERS[path.name](path, settings, kind)
+    except CheckpointError:
+        raise
+    except ImportError as error:
+        raise CheckpointError(f"{path} cannot be read ({error}): pip install sentencepiece protobuf.") from error
+    except Exception as error:  # the library has no error class of its own
+        raise CheckpointError(f"{path} is cut off or damaged ({error}): download it again.") from error
 
 
-def _saved(path: Path, config: dict[str, Any]) -> Any:
-    return _spaced_as_configured(tokenizers.Tokenizer.from_str(read_text(path)), config)
+def _take_defaults(backend: Any, settings: dict[str, Any], kind: TokenizerClass) -> None:
+    """Fills in the settings that the class or tokenizer.json implies. A default never enlarges the vocabulary."""
+    tokens = ({"pad_token": backend.padding["pad_token"]} if backend.padding else {}) | dict(kind.tokens)
+    for name, token in tokens.items():
+        if backend.token_to_id(token) is not None:
+            settings.setdefault(name, token)
+    if backend.truncation:
+        settings.setdefault("truncation_side", backend.truncation["direction"])
 
 
-def _sentence_pieces(path: Path, config: dict[str, Any]) -> Any:
-    added = _added_tokens(path.parent, config)
-    backend = read_sentencepiece(path, config, {id: token.content for id, token in added.items()})
-    if backend.pre_tokenizer is None:
-        backend = _spaced_as_configured(backend, config)
-    return _completed(backend, {"add_bos_token": True} | config, added)
+def _apply_text_settings(backend: Any, settings: dict[str, Any], kind: TokenizerClass, file: str) -> None:
+    """Applies the settings about case and spaces that the class takes. They overrule tokenizer.json."""
+    if kind.vocabulary_file == classes.WORD_PIECES and isinstance(backend.normalizer, normalizers.BertNormalizer):
+        for name, own in BERT_SETTINGS.items():
+            if settings.get(name) is not None:
+                setattr(backend.normalizer, own, bool(settings[name]))
+    has_prefix = settings.get("add_prefix_space")
+    if kind is classes.LLAMA:
+        if getattr(backend.model, "byte_fallback", False) and (file == WHOLE or backend.pre_tokenizer is None):
+            _space_as_llama(backend, has_prefix is not False, bool(settings.get("legacy")))
+    elif has_prefix is not None and kind.vocabulary_file in (classes.BYTES, classes.FAIRSEQ_PIECES):
+        _set_prefix_space(backend, bool(has_prefix))
 
 
-def _gpt2_bytes(path: Path, config: dict[str, Any]) -> Any:
-    return _completed(_byte_level(path, config), config, _added_tokens(path.parent, config))
+def _space_as_llama(backend: Any, has_prefix: bool, legacy: bool) -> None:
+    """Older files add a space after every special token. As in Transformers, the settings decide."""
+    scheme = "never" if not has_prefix else "always" if legacy else "first"
+    backend.normalizer, backend.decoder = None, space_decoder(has_prefix)
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
 
 
-def _added_tokens(folder: Path, config: dict[str, Any]) -> dict[int, Any]:
-    listed = {id: {"content": content} for content, id in read_json(folder / "added_tokens.json").items()}
-    listed |= {int(id): token for id, token in (config.get("added_tokens_decoder") or {}).items()}
-    flags = ("lstrip", "rstrip", "single_word", "special")
-    return {
-        id: tokenizers.AddedToken(token["content"], normalized=False, **{key: bool(token.get(key)) for key in flags})
-        for id, token in sorted(listed.items())
-    }
+def _set_prefix_space(backend: Any, has_prefix: bool) -> None:
+    whole: Any = backend.pre_tokenizer
+    for step in (*(whole if isinstance(whole, pre_tokenizers.Sequence) else [whole]), backend.decoder):
+        if isinstance(step, pre_tokenizers.ByteLevel):
+            step.add_prefix_space = has_prefix
+        elif isinstance(step, pre_tokenizers.Metaspace | decoders.Metaspace):
+            step.prepend_scheme = "always" if has_prefix else "never"
 
 
-def _completed(backend: Any, config: dict[str, Any], added: dict[int, Any]) -> Any:
-    """Adds what a bare vocabulary file lacks: added tokens, special tokens, and the BOS and EOS around a text."""
-    backend.add_tokens(list(added.values()))
-    if moved := [token.content for id, token in added.items() if backend.token_to_id(token.content) != id]:
-        raise ValueError(f"the added token {moved[0]!r} cannot have the id that is listed for it")
-    named, marked = named_tokens(config), {token.content for token in added.values() if token.special}
-    specials = [*named.values(), *map(_content, config.get("additional_special_tokens") or ())]
-    backend.add_special_tokens([token for token in specials if token not in marked])
-    frame_texts(backend, config)
-    return backend
-
-
-def frame_texts(backend: Any, config: dict[str, Any]) -> None:
-    """Puts the BOS and the EOS around each text, if `add_bos_token` and `add_eos_token` ask for them."""
-    named = named_tokens(config)
-    ends = {end: named[end] for end in ("bos_token", "eos_token") if end in named and config.get(f"add_{end}")}
-    first, second = (
-        [f"{part}:{segment}" for part in ("bos_token", text, "eos_token") if part == text or part in ends]
-        for segment, text in enumerate(("$A", "$B"))
-    )
-    tokens = [{"id": end, "ids": [backend.token_to_id(token)], "tokens": [token]} for end, token in ends.items()]
-    backend.post_processor = processors.TemplateProcessing(first, first + second, tokens)
-
-
-def _spaced_as_configured(backend: Any, config: dict[str, Any]) -> Any:
-    is_llama = config.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
-    if is_llama and getattr(backend.model, "byte_fallback", False):
-        # Older files add a space after every special token. As in Transformers, the settings decide.
-        scheme = "never" if config.get("add_prefix_space") is False else "always" if config.get("legacy") else "first"
-        backend.normalizer = None
-        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-    return backend
-
-
-def _word_pieces(path: Path, config: dict[str, Any]) -> Any:
-    vocabulary = {piece: index for index, piece in enumerate(read_text(path).removesuffix("\n").split("\n"))}
-    backend = tokenizers.Tokenizer(models.WordPiece(vocabulary, unk_token="[UNK]"))
-    backend.normalizer = normalizers.BertNormalizer(
-        handle_chinese_chars=config.get("tokenize_chinese_chars", True),
-        strip_accents=config.get("strip_accents"),
-        lowercase=config.get("do_lower_case", True),
-    )
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
-    backend.post_processor = processors.BertProcessing(("[SEP]", vocabulary["[SEP]"]), ("[CLS]", vocabulary["[CLS]"]))
-    backend.add_special_tokens([name for name in ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]") if name in vocabulary])
-    return backend
-
-
-def _byte_level(path: Path, config: dict[str, Any]) -> Any:
-    backend = tokenizers.Tokenizer(models.BPE.from_file(str(path), str(path.with_name("merges.txt"))))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(config.get("add_prefix_space")))
-    backend.decoder = decoders.ByteLevel()
-    return backend
-
-
-def _roberta_bytes(path: Path, config: dict[str, Any]) -> Any:
-    backend = _byte_level(path, config)
-    backend.add_special_tokens(["<s>", "<pad>", "</s>", "<unk>", tokenizers.AddedToken("<mask>", lstrip=True)])
-    vocabulary = backend.get_vocab()
-    backend.post_processor = processors.RobertaProcessing(("</s>", vocabulary["</s>"]), ("<s>", vocabulary["<s>"]))
-    return backend
+def _frame(backend: Any, settings: dict[str, Any], kind: TokenizerClass, path: Path) -> None:
+    """Sets the tokens around a text. As in Transformers, `add_bos_token` does not overrule tokenizer.json."""
+    named = named_tokens(settings)
+    if kind.frame and {"cls_token", "sep_token"} <= named.keys():
+        added_tokens.frame_for_encoder(backend, kind.frame, named["cls_token"], named["sep_token"])
+    elif kind.frame and path.name != WHOLE:
+        raise CheckpointError(
+            f"{path} lacks {kind.tokens['cls_token']} or {kind.tokens['sep_token']}: name the tokens that go around "
+            "a text as cls_token and sep_token in tokenizer_config.json, or download it again."
+        )
+    elif path.name != WHOLE:
+        added_tokens.frame_texts(backend, settings)

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import tokenizers
-from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from spanwise.core.errors import CheckpointError, InvalidInputError
 from spanwise.prompts.chat.template import Templates
-from spanwise.prompts.tokenizers.files import frame_texts
+from spanwise.prompts.tokenizers.added_tokens import frame_for_encoder, frame_texts
 from spanwise.prompts.tokenizers.gguf_vocabulary import ADDED, PREFIX, Vocabulary
 from spanwise.prompts.tokenizers.merges import merges_by_score
 from spanwise.prompts.tokenizers.sentencepiece_model import (
@@ -85,9 +85,7 @@ def _load(vocabulary: Vocabulary, architecture: Any) -> tuple[Any, dict[str, Any
     config = {f"{name}_token": backend.id_to_token(id) for name, id in ids.items() if id is not None}
     if architecture == "bert" or kind == "bert":
         first, last = (config.get(own) or config[other] for own, other in ENCODER_FRAME)
-        frame = (last, backend.token_to_id(last)), (first, backend.token_to_id(first))
-        framing = processors.BertProcessing if kind == "bert" else processors.RobertaProcessing
-        backend.post_processor = framing(*frame)
+        frame_for_encoder(backend, "bert" if kind == "bert" else "roberta", first, last)
     else:
         adds = {f"add_{end}_token": own for end, own in (("bos", adds_bos), ("eos", adds_eos))}
         frame_texts(backend, config | {name: vocabulary.get(name, own) for name, own in adds.items()})

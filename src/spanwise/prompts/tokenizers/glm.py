@@ -28,7 +28,7 @@ class GlmTokenizer(Tokenizer):
         path = folder / "tokenizer.model"
         try:
             model = _tiktoken_bpe(path)
-            specials = {int(id): token["content"] for id, token in config["added_tokens_decoder"].items()}
+            specials = {id: token["content"] for id, token in config["added_tokens_decoder"].items()}
             backend, self._ordinary = tokenizers.Tokenizer(model), tokenizers.Tokenizer(model)
             backend.add_special_tokens([specials[id] for id in sorted(specials)])
             if any(backend.token_to_id(name) != id for id, name in specials.items()):

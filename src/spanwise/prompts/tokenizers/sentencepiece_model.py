@@ -22,12 +22,8 @@ class Piece(NamedTuple):
 
 def read_sentencepiece(path: Path, config: dict[str, Any], added: dict[int, str]) -> Any:
     """Converts the model. A token in `added` replaces the piece with its id, as InternLM2's chat markers do."""
-    from sentencepiece import sentencepiece_model_pb2  # slow to import
-
-    saved = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())  # type: ignore[attr-defined]
+    saved = _parsed(path)
     trained, text = saved.trainer_spec, saved.normalizer_spec
-    if not saved.HasField("normalizer_spec"):
-        raise ValueError("it ends before its settings")
     if trained.model_type not in (UNIGRAM, BPE) or trained.treat_whitespace_as_suffix:
         raise ValueError("only BPE and unigram models that put spaces before words are read")
     pieces = [Piece(piece.piece, piece.score, piece.type) for piece in saved.pieces]
@@ -53,6 +49,28 @@ def read_sentencepiece(path: Path, config: dict[str, Any], added: dict[int, str]
     backend.decoder = space_decoder(has_prefix)
     backend.add_special_tokens([piece.text for piece in pieces if piece.kind in (UNKNOWN, CONTROL)])
     return backend
+
+
+def read_fairseq_pieces(path: Path) -> Any:
+    """Converts XLM-RoBERTa's model, whose ids are fairseq's: four special tokens, the pieces, and then the mask."""
+    saved = _parsed(path)
+    first = [(token, 0.0) for token in ("<s>", "<pad>", "</s>", "<unk>")]
+    scores = [*first, *((piece.piece, piece.score) for piece in saved.pieces[3:]), ("<mask>", 0.0)]
+    backend = tokenizers.Tokenizer(models.Unigram(scores, unk_id=3))
+    if charsmap := saved.normalizer_spec.precompiled_charsmap:
+        backend.normalizer = normalizers.Precompiled(charsmap)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
+    backend.decoder = decoders.Metaspace()
+    return backend
+
+
+def _parsed(path: Path) -> Any:
+    from sentencepiece import sentencepiece_model_pb2  # slow to import
+
+    saved = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())  # type: ignore[attr-defined]
+    if not saved.HasField("normalizer_spec"):
+        raise ValueError("it ends before its settings")
+    return saved
 
 
 def _sentencepiece_bpe(pieces: list[Piece], unknown: str, byte_fallback: bool, takes_whole: bool) -> Any:

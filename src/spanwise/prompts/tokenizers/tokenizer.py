@@ -2,19 +2,23 @@
 
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tokenizers import models
 
-from spanwise.core.errors import InvalidInputError, unsupported
+from spanwise.core.errors import InvalidInputError
 from spanwise.prompts.chat.template import NO_TEMPLATE, Templates, saved_templates
-from spanwise.prompts.tokenizers.files import load_backend, named_tokens
+from spanwise.prompts.tokenizers.files import load_backend
+from spanwise.prompts.tokenizers.settings import named_tokens, read_settings
 from spanwise.utils import checks
-from spanwise.utils.files import read_json
 from spanwise.utils.lazy_imports import torch
 
 LONG_TEXT = 2048
+CLEANED_UP = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+"""What loses its spaces under `clean_up_tokenization_spaces`."""
 
 
 class Encoding(dict[str, Any]):
@@ -39,7 +43,7 @@ class Tokenizer:
     def __init__(
         self, folder: Path, chat_template: str | None = None, model_type: str = "", lower_case: bool = False
     ) -> None:
-        config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+        config = read_settings(folder)
         backend = self._load(folder, config, model_type, lower_case)
         self._adopt(folder, backend, config, chat_template or saved_templates(folder, config))
 
@@ -47,7 +51,13 @@ class Tokenizer:
         self.name_or_path, self._backend, self.chat_template = str(path), backend, templates
         self.response_template: dict[str, Any] | None = config.get("response_template")
         """How the checkpoint says that its replies are parsed, in Transformers' format."""
-        self.model_max_length = int(config.get("model_max_length") or 1e30)
+        self.model_max_length = int(min(config.get("model_max_length") or config.get("max_len") or 1e30, 1e30))
+        self.truncation_side: str = config.get("truncation_side") or "right"
+        self._has_token_types = "token_type_ids" in (config.get("model_input_names") or ["token_type_ids"])
+        self._cleans_up = bool(config.get("clean_up_tokenization_spaces"))
+        self._may_clean_up = not isinstance(backend.model, models.BPE) or bool(
+            config.get("clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output")
+        )
         self.special_tokens_map = named_tokens(config)
         self.bos_token, self.bos_token_id = self._special("bos_token")
         self.eos_token, self.eos_token_id = self._special("eos_token")
@@ -80,7 +90,7 @@ class Tokenizer:
         previous = None
         for token, segment, text in zip(encoding.ids, encoding.type_ids, encoding.sequence_ids, strict=True):
             if text is None or text != previous:
-                layout.append((token if text is None else None, segment))
+                layout.append((token if text is None else None, segment if self._has_token_types else 0))
             previous = text
         return layout
 
@@ -100,9 +110,25 @@ class Tokenizer:
         else:  # only the batch form releases the GIL
             ids = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         if truncation and len(ids) > (most := max_length or self.model_max_length):
-            closing = self.frame[1] if add_special_tokens else []
-            ids = ids[: max(0, most - len(closing))] + closing
+            opening, closing = self.frame if add_special_tokens else ([], [])
+            if self.truncation_side == "left":
+                ids = opening + ids[len(ids) - max(0, most - len(opening)) :]
+            else:
+                ids = ids[: max(0, most - len(closing))] + closing
         return ids if return_tensors is None else _as_tensor([ids], return_tensors)
+
+    def split_text(self, text: str, ids: list[int]) -> list[str] | None:
+        """Cuts a text into the part that each of its token ids came from, or gives None if they are not its ids.
+
+        A token that was put around the text has an empty part. A character of several tokens goes to the last of them.
+        """
+        encoding = self._backend.encode_batch([text], add_special_tokens=False)[0]
+        opening, closing = ([], []) if len(encoding) == len(ids) else self.frame
+        if not len(encoding) or [*opening, *encoding.ids, *closing] != ids:
+            return None
+        cuts = (min(end, start) for (_, end), (start, _) in pairwise(encoding.offsets))
+        parts = [text[start:end] for start, end in pairwise([0, *accumulate(cuts, max), len(text)])]
+        return [""] * len(opening) + parts + [""] * len(closing)
 
     def __call__(
         self,
@@ -120,16 +146,19 @@ class Tokenizer:
         return Encoding({name: value[0] if isinstance(text, str) else value for name, value in fields.items()})
 
     def decode(
-        self, token_ids: Any, skip_special_tokens: bool = False, clean_up_tokenization_spaces: bool = False
+        self, token_ids: Any, skip_special_tokens: bool = False, clean_up_tokenization_spaces: bool | None = None
     ) -> str:
         """Decodes token ids. It skips ids that the tokenizer lacks, and the None that stands for an embedding."""
-        if clean_up_tokenization_spaces:
-            raise unsupported("clean_up_tokenization_spaces")
         ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
         known = [ids] if isinstance(ids, int) else [id for id in ids if id is not None]
         if len(known) >= LONG_TEXT:
-            return str(self._backend.decode_batch([known], skip_special_tokens=skip_special_tokens)[0])
-        return str(self._backend.decode(known, skip_special_tokens=skip_special_tokens))
+            text = str(self._backend.decode_batch([known], skip_special_tokens=skip_special_tokens)[0])
+        else:
+            text = str(self._backend.decode(known, skip_special_tokens=skip_special_tokens))
+        cleans_up = self._cleans_up if clean_up_tokenization_spaces is None else clean_up_tokenization_spaces
+        for spaced in CLEANED_UP if cleans_up and self._may_clean_up else ():
+            text = text.replace(spaced, spaced.strip())
+        return text
 
     def batch_decode(self, sequences: Iterable[Any], skip_special_tokens: bool = False, **options: Any) -> list[str]:
         return [self.decode(ids, skip_special_tokens, **options) for ids in sequences]

@@ -51,7 +51,8 @@ def max_tokens_of(service: Service, body: CompletionBody) -> int:
 def echo_text(service: Service, prompt: Prompt) -> str:
     if prompt.text is not None and not prompt.truncated:
         return prompt.text
-    return service.parser.tokenizer.decode(prompt.token_ids) if service.parser.tokenizer else ""
+    detokenizer = service.input_processor.detokenizer
+    return detokenizer.text(prompt.token_ids) if detokenizer else ""
 
 
 def complete(service: Service, response_id: str, body: CompletionBody) -> "CompletionResponse":
@@ -104,16 +105,30 @@ class CompletionResponse(ChoicesResponse):
         """Builds a prompt's echo once. Positions that came from embeddings have no token, and are left out."""
         if request not in self._echoes:
             params, prompt, runs, length = request.params, request.prompt, dict[str, Iterator[bytes]](), 0
+            text = echo_text(self.service, prompt)
             if params.logprobs is not None or params.logprob_token_ids:
                 pairs = zip(prompt.token_ids, request.prompt_logprobs or [None] * len(prompt), strict=True)
                 ids = [token for token in prompt.token_ids if token is not None]
                 entries = [entry for token, entry in pairs if token is not None]
-                stream = TextStream(self.detokenizer, continues=False) if self.detokenizer else None
-                texts = [stream.add(token) if stream else None for token in ids]
-                runs, length = self._logprobs(ids, texts, entries, 0, self.fields.logprobs or 0)
+                runs, length = self._logprobs(
+                    ids, self._echoed_tokens(text, ids), entries, 0, self.fields.logprobs or 0
+                )
             shared = {name: Shared(run, params.n) for name, run in runs.items()}
-            self._echoes[request] = _Echo(echo_text(self.service, prompt), shared, length)
+            self._echoes[request] = _Echo(text, shared, length)
         return self._echoes[request]
+
+    def _echoed_tokens(self, text: str, ids: list[int]) -> list[str | None]:
+        """The text of each of a prompt's tokens, such that they join to its echoed `text`."""
+        if self.detokenizer is None or not ids:
+            return [None] * len(ids)
+        stream, tokenizer = TextStream(self.detokenizer, continues=False), self.service.parser.tokenizer
+        decoded = [stream.add(token) for token in ids]
+        decoded[-1] += stream.flush()
+        if tokenizer is None or "".join(decoded) == text:
+            return list(decoded)
+        return list(
+            tokenizer.split_text(text, ids) or decoded
+        )  # tokenising added a BOS or a space, or changed the case
 
     def _logprobs(
         self, ids: list[int], texts: list[str | None], entries: list[Any], start: int, top: int = -1
@@ -121,7 +136,10 @@ class CompletionResponse(ChoicesResponse):
         """Encodes these positions' items for each list in `logprobs`. Also returns the offset where their text ends."""
         tokens = list(map(self.token_text, ids, texts))
         *offsets, end = accumulate(map(len, tokens), initial=start)
-        tops = (entry and self._by_text(top_entries(unpacked(entry, self.detokenizer), top)) for entry in entries)
+        tops = (
+            entry and self._by_text(top_entries(unpacked(entry, self.detokenizer), top), own)
+            for entry, own in zip(entries, tokens, strict=True)
+        )
         runs = {
             "tokens": scalar_items(tokens),
             "token_logprobs": scalar_items([entry and clamped_logprob(entry.logprob) for entry in entries]),
@@ -130,10 +148,11 @@ class CompletionResponse(ChoicesResponse):
         }
         return runs, end
 
-    def _by_text(self, entry: dict[int, Logprob]) -> dict[str, float]:
+    def _by_text(self, entry: dict[int, Logprob], own: str) -> dict[str, float]:
+        """The entry's first token is the position's own, and is spelt `own`, as in `tokens`."""
         found: dict[str, float] = {}
         for token, value in entry.items():
-            text = self.token_text(token, value.decoded_token)
+            text = self.token_text(token, value.decoded_token) if found else own
             found[f"token_id:{token}" if text in found else text] = clamped_logprob(
                 value.logprob
             )  # two ids may have the same text
