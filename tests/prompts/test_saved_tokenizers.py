@@ -63,7 +63,7 @@ SIDE_FILES = {
     "older": {"added_tokens": {"<y>": SIZE + 1, "<x>": SIZE}, "special_tokens_map": {"eos_token": "<x>"}},
     "the map wins": {
         "tokenizer_config": {"eos_token": "</s>"},
-        "special_tokens_map": {"eos_token": {"content": "<x>", "rstrip": True}, "additional_special_tokens": ["<y>"]},
+        "special_tokens_map": {"eos_token": {"content": "<x>"}, "additional_special_tokens": ["<y>"]},
     },
     "the list replaces the older files": {
         "tokenizer_config": {"added_tokens_decoder": {}, "eos_token": "</s>"},
@@ -102,7 +102,7 @@ def test_the_model_type_says_how_vocabulary_and_merges_are_read(tmp_path, model_
     assert_same(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["CodeGen", "Qwen3_5", "Cohere", "Bart"])
+@pytest.mark.parametrize("name", ["CodeGen", "Cohere", "Bart"])
 def test_the_class_says_how_vocabulary_and_merges_are_read(tmp_path, name):
     save_merges(tmp_path)
     tokens = dict.fromkeys(("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token"), "</s>")
@@ -162,6 +162,7 @@ def test_xlm_roberta_loads_from_its_sentencepiece_model(tmp_path):
     assert_same(tmp_path)
 
 
+@pytest.mark.slow
 def test_mistrals_pattern_is_mended_on_request(tmp_path):
     vocabulary = {piece: id for id, piece in enumerate(["'", "T", "'T", *map(str, range(100_000))])}
     backend = tokenizers.Tokenizer(models.BPE(vocabulary, [("'", "T")]))

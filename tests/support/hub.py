@@ -38,7 +38,7 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            self.wfile.write(b"" if path.endswith(self.server.cut_off) else body)
 
     do_HEAD = do_GET
 
@@ -46,12 +46,19 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+def files_of(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 @contextlib.contextmanager
 def serving_files(files, cache, monkeypatch):
-    """Gives the server. Its `files` may be changed, and its `requests` lists the paths that were asked for."""
+    """Gives the server. Its `files` may be changed, and its `requests` lists the paths that were asked for.
+
+    It hangs up after the headers of any path that ends with one of the tuple `cut_off`.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.requests, url = files, [], f"http://127.0.0.1:{server.server_port}"
-        server.indexed_commit = None
+        server.indexed_commit, server.cut_off = None, ()
         monkeypatch.setattr(constants, "ENDPOINT", url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))

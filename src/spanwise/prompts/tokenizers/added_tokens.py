@@ -35,9 +35,13 @@ def add_tokens(backend: Any, settings: dict[str, Any], overrule: bool, verbatim:
 
 
 def without_replaced(backend: Any, settings: dict[str, Any]) -> Any:
-    """The backend, less any added token whose id the settings give to another, as when a reserved one is renamed."""
+    """The backend, ready for the settings to rename an added token or to make a special one ordinary.
+
+    The library can do neither, so then all its added tokens move to the settings, to be added anew.
+    """
     own, listed = backend.get_added_tokens_decoder(), settings["added_tokens_decoder"]
-    if all(own[id].content == content(listed[id]) for id in own.keys() & listed.keys()):
+    pairs = ((own[id], _added(listed[id], verbatim=False)) for id in own.keys() & listed.keys())
+    if all((old.content, old.special) == (new.content, new.special) for old, new in pairs):
         return backend
     settings["added_tokens_decoder"] = {id: token.__getstate__() for id, token in own.items()} | listed
     return tokenizers.Tokenizer.from_str(json.dumps(json.loads(backend.to_str()) | {"added_tokens": []}))

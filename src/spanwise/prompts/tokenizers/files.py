@@ -123,8 +123,9 @@ def _space_as_llama(backend: Any, has_prefix: bool, legacy: bool) -> None:
 
 
 def _set_prefix_space(backend: Any, has_prefix: bool) -> None:
-    whole: Any = backend.pre_tokenizer
-    for step in (*(whole if isinstance(whole, pre_tokenizers.Sequence) else [whole]), backend.decoder):
+    whole = backend.pre_tokenizer
+    steps: Any = whole if isinstance(whole, pre_tokenizers.Sequence) else [whole]
+    for step in (*steps, backend.decoder):
         if isinstance(step, pre_tokenizers.ByteLevel):
             step.add_prefix_space = has_prefix
         elif isinstance(step, pre_tokenizers.Metaspace | decoders.Metaspace):

@@ -81,7 +81,7 @@ def _check_values(settings: dict[str, Any]) -> None:
 
 def _tokens(settings: dict[str, Any]) -> dict[str, Any]:
     """The settings that list tokens, in the one form that `read_settings` gives."""
-    named, unnamed = {}, []
+    named, unnamed = dict[str, Any](), list[Any]()
     for name in filter(settings.get, (*TOKEN_LISTS, "model_specific_special_tokens")):
         if isinstance(listed := settings[name], dict):
             named |= {key: _token(name, token) for key, token in listed.items() if token is not None}

@@ -110,9 +110,8 @@ class CompletionResponse(ChoicesResponse):
                 pairs = zip(prompt.token_ids, request.prompt_logprobs or [None] * len(prompt), strict=True)
                 ids = [token for token in prompt.token_ids if token is not None]
                 entries = [entry for token, entry in pairs if token is not None]
-                runs, length = self._logprobs(
-                    ids, self._echoed_tokens(text, ids), entries, 0, self.fields.logprobs or 0
-                )
+                texts = self._echoed_tokens(text, ids)
+                runs, length = self._logprobs(ids, texts, entries, 0, self.fields.logprobs or 0)
             shared = {name: Shared(run, params.n) for name, run in runs.items()}
             self._echoes[request] = _Echo(text, shared, length)
         return self._echoes[request]
@@ -126,9 +125,8 @@ class CompletionResponse(ChoicesResponse):
         decoded[-1] += stream.flush()
         if tokenizer is None or "".join(decoded) == text:
             return list(decoded)
-        return list(
-            tokenizer.split_text(text, ids) or decoded
-        )  # tokenising added a BOS or a space, or changed the case
+        # Tokenising added a BOS or a space, or normalised the text.
+        return list(tokenizer.split_text(text, ids) or decoded)
 
     def _logprobs(
         self, ids: list[int], texts: list[str | None], entries: list[Any], start: int, top: int = -1
