@@ -145,5 +145,7 @@ def test_generation_settings_that_are_not_applied_are_named_once(copy, caplog):
     assert start(copy).get_default_sampling_params().top_k == 4
     (warning,) = (record.message for record in caplog.records if record.levelname == "WARNING")
     assert warning.endswith(": do_sample (use temperature=0), suppress_tokens (use logit_bias), no_repeat_ngram_size.")
+    start(copy, override_generation_config={"temperature": "n/a"})
+    assert f"generation_config.json of {copy}, temperature must be" in caplog.text
     with pytest.raises(CheckpointError, match="eos_token_id"):
         start(copy, override_generation_config={"eos_token_id": "</s>"})

@@ -202,7 +202,7 @@ def test_a_vision_model_has_its_processors_template(tmp_path):
         ({"tokenizer_config": {"eos_token": 2}}, "eos_token"),
         ({"tokenizer_config": {"added_tokens_decoder": ["<x>"]}}, "added_tokens_decoder"),
         ({"tokenizer_config": {"chat_template": [{"name": "default"}]}}, "chat_template"),
-        ({"tokenizer_config": {"model_max_length": "many"}}, "model_max_length"),
+        ({"tokenizer_config": {"model_max_length": float("nan")}}, "model_max_length"),
         ({"special_tokens_map": {"additional_special_tokens": "<x>"}}, "special_tokens_map.json"),
         ({"added_tokens": {"<x>": "7"}}, "added_tokens.json"),
         ({"config": {"tokenizer_class": "CTRLTokenizer"}}, "vocab.json cannot be read .* 'CTRLTokenizer'"),
@@ -225,6 +225,16 @@ def test_what_is_not_applied_is_named(tmp_path, caplog):
     assert Tokenizer(tmp_path).encode("<x>") == [SIZE]
     assert "sanitize_control_tokens" in caplog.text
     assert "'<x>' is listed with the id 999" in caplog.text
+
+
+def test_merges_that_are_cut_off_are_named(tmp_path, caplog):
+    save_merges(tmp_path)
+    write(tmp_path, config={"model_type": "gpt2"})
+    Tokenizer(tmp_path)
+    assert not caplog.text
+    (tmp_path / "merges.txt").write_text("")
+    Tokenizer(tmp_path)
+    assert "merges.txt may be cut off" in caplog.text
 
 
 def test_a_text_is_split_among_its_tokens_however_it_was_normalised(tmp_path):

@@ -7,8 +7,10 @@ from typing import Any
 from spanwise.core.errors import CheckpointError, InvalidInputError
 from spanwise.loading.gguf.model import GgufModel
 from spanwise.options import EngineArgs
+from spanwise.sampling_params import SamplingParams
 from spanwise.utils import checks
 from spanwise.utils.files import read_json
+from spanwise.utils.logs import logger
 
 FILE = "generation_config.json"
 SAMPLING_DEFAULTS = {
@@ -64,6 +66,10 @@ def read_generation_config(source: Path | GgufModel, config: dict[str, Any], arg
     eos = ({"eos_token_id": config.get("eos_token_id")} | saved | overrides)["eos_token_id"]
     settings = ({} if args.generation_config == "vllm" else saved) | overrides
     defaults = {own: settings[name] for name, own in SAMPLING_DEFAULTS.items() if settings.get(name) is not None}
+    try:
+        SamplingParams(**defaults)
+    except InvalidInputError as error:  # a request that sets the field still works
+        logger.warning("In the %s of %s, %s Requests that leave it out will be refused.", FILE, args.model, error)
     return GenerationConfig(_eos_ids(args.model, eos), defaults, _unapplied(settings))
 
 
@@ -74,12 +80,12 @@ def _older_fields(config: dict[str, Any]) -> dict[str, Any]:
 
 def _eos_ids(model: str, eos: Any) -> tuple[int, ...]:
     ids = [id for id in (eos if isinstance(eos, list | tuple) else [eos]) if id is not None]
-    if not all(isinstance(id, int) for id in ids):
+    if not all(isinstance(id, int | float) and id % 1 == 0 for id in ids):
         raise CheckpointError(
             f"eos_token_id of {model} must be an integer or a list of them, not {checks.quoted(eos)}: "
             f"correct it in {FILE} or config.json."
         )
-    return tuple(ids)
+    return tuple(map(int, ids))
 
 
 def _unapplied(settings: dict[str, Any]) -> tuple[str, ...]:

@@ -15,6 +15,7 @@ SWITCHES = (
     *("add_bos_token", "add_eos_token", "add_prefix_space", "legacy", "split_special_tokens", "fix_mistral_regex"),
     *("do_lower_case", "strip_accents", "tokenize_chinese_chars", "clean_up_tokenization_spaces"),
 )
+NO_LIMIT = int(1e30)
 NOT_APPLIED = {
     "sanitize_control_tokens": "a special token's text in a message is read as that token",
     "fast_tokenizer_files": "tokenizer.json is read in their place",
@@ -61,7 +62,7 @@ def _checked(path: Path) -> dict[str, Any]:
     settings = read_json(path)
     try:
         _check_values(settings)
-        return settings | _tokens(settings)
+        return settings | _tokens(settings) | _max_length(settings)
     except ValueError as error:
         raise CheckpointError(f"In {path}, {error} Repair the file, or download it again.") from error
 
@@ -70,13 +71,19 @@ def _check_values(settings: dict[str, Any]) -> None:
     for name in SWITCHES:
         checks.choice(name, settings.get(name), (True, False, None))
     checks.choice("truncation_side", settings.get("truncation_side"), ("left", "right", None))
-    for name in ("model_max_length", "max_len"):
-        if not isinstance(settings.get(name), int | float | None):
-            raise checks.invalid(name, "a number", settings[name])
     if not isinstance(settings.get("response_template"), dict | None):
         raise checks.invalid("response_template", "an object", settings["response_template"])
     for name in filter(settings.get, SPECIAL_TOKENS):
         _token(name, settings[name])
+
+
+def _max_length(settings: dict[str, Any]) -> dict[str, int]:
+    if not (saved := settings.get("model_max_length") or settings.get("max_len")):
+        return {}
+    try:
+        return {"model_max_length": int(min(float(saved), NO_LIMIT))}
+    except (TypeError, ValueError, OverflowError):
+        raise checks.invalid("model_max_length", "a number", saved) from None
 
 
 def _tokens(settings: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from tokenizers import models
 from spanwise.core.errors import InvalidInputError
 from spanwise.prompts.chat.template import NO_TEMPLATE, Templates, saved_templates
 from spanwise.prompts.tokenizers.files import load_backend
-from spanwise.prompts.tokenizers.settings import named_tokens, read_settings
+from spanwise.prompts.tokenizers.settings import NO_LIMIT, named_tokens, read_settings
 from spanwise.utils import checks
 from spanwise.utils.lazy_imports import torch
 
@@ -51,7 +51,7 @@ class Tokenizer:
         self.name_or_path, self._backend, self.chat_template = str(path), backend, templates
         self.response_template: dict[str, Any] | None = config.get("response_template")
         """How the checkpoint says that its replies are parsed, in Transformers' format."""
-        self.model_max_length = int(min(config.get("model_max_length") or config.get("max_len") or 1e30, 1e30))
+        self.model_max_length: int = config.get("model_max_length") or NO_LIMIT
         self.truncation_side: str = config.get("truncation_side") or "right"
         self._has_token_types = "token_type_ids" in (config.get("model_input_names") or ["token_type_ids"])
         self._cleans_up = bool(config.get("clean_up_tokenization_spaces"))

@@ -13,6 +13,7 @@ from spanwise.prompts.tokenizers.sentencepiece_model import read_fairseq_pieces,
 from spanwise.prompts.tokenizers.settings import content
 from spanwise.utils import checks
 from spanwise.utils.files import read_json, read_text
+from spanwise.utils.logs import logger
 
 
 def _byte_level(path: Path, settings: dict[str, Any], kind: TokenizerClass) -> Any:
@@ -37,6 +38,9 @@ def _merges(path: Path, ids: dict[str, int]) -> list[Any]:
                 "repair it, or download both again."
             )
         merges.append(pair)
+    # Only single bytes and special tokens are made by no merge.
+    if (unmade := sum(len(token) > 1 for token in ids) - len(merges)) > len(ids) // 10:
+        logger.warning("%s may be cut off: at least %d tokens of vocab.json have no merge in it.", path, unmade)
     return merges
 
 
