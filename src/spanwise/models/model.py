@@ -98,10 +98,11 @@ class Model(ABC):
         """Adds a decoder's embedding table, which is `name` under `body`, and its head, as the checkpoint has them."""
         table, size = f"{body.prefix}{name}.weight", (shape.vocab_size, shape.hidden_size)
         generates = head_of(config) == "language"
+        is_headless = generates and not tied and tying.lacks_head(weights, table)
         if tied:
             body, tied = tying.with_table(body, table), not generates or tying.stays_tied(weights, table, size)
         self.embedding = Embedding(body, name, *size, tied, scale)
-        if tied or not generates or not tying.lacks_head(weights, table):
+        if not is_headless:
             self.add_decoder_head(config, weights, shape, tied)
 
     def add_decoder_head(self, config: dict[str, Any], weights: Weights, shape: ModelShape, tied: bool) -> None:
