@@ -30,7 +30,8 @@ from spanwise.outputs import (
     RequestOutput,
     ScoringRequestOutput,
 )
-from spanwise.pooling_params import PoolingParams
+from spanwise.pooling_params import SCORE_OPTIONS, PoolingParams
+from spanwise.prompts.batches import item_name, naming_item
 from spanwise.prompts.chat.conversation import Conversation
 from spanwise.prompts.chat.template import template_source
 from spanwise.prompts.parser import split_prompts
@@ -133,14 +134,22 @@ class LLM:
         priority: int | Sequence[int] | None = None,
         truncate_prompt_tokens: int | None = None,
         tokenization_kwargs: dict[str, Any] | None = None,
+        prompt_name: str | None = None,
+        input_type: str | None = None,
+        aggregation_strategy: str | None = None,
     ) -> list[PoolingRequestOutput[PoolingOutput]]:
-        """Runs a pooling task, by default the model's own. Each result has a tensor in `.outputs.data`."""
-        tokenization = tokenization_kwargs or {}
+        """Runs a pooling task, by default the model's own. Each result has a tensor in `.outputs.data`.
+
+        The last three keywords set those fields of `pooling_params`.
+        """
+        batch, tokenization = split_prompts(prompts), tokenization_kwargs or {}
         if truncate_prompt_tokens is not None:
             tokenization = {"truncate_prompt_tokens": truncate_prompt_tokens, **tokenization}
+        fields = {"prompt_name": prompt_name, "input_type": input_type, "aggregation_strategy": aggregation_strategy}
+        params = [PoolingParams.of(each, **fields) for each in _broadcast("pooling_params", pooling_params, len(batch))]
         build = functools.partial(self._engine.input_processor.pooling_request, task=pooling_task)
-        options = ("pooling_params", pooling_params), priority, tokenization, lora_request
-        return self._run(self._requests(build, split_prompts(prompts), *options), use_tqdm)
+        options = ("pooling_params", params), priority, tokenization, lora_request
+        return self._run(self._requests(build, batch, *options), use_tqdm)
 
     def embed(self, prompts: PromptType | Sequence[PromptType], **options: Any) -> list[EmbeddingRequestOutput]:
         """Embeds each prompt as one vector, in `.outputs.embedding`. The keywords are those of `encode`."""
@@ -161,12 +170,16 @@ class LLM:
     def score(
         self, data_1: PromptType | Sequence[PromptType], data_2: PromptType | Sequence[PromptType], **options: Any
     ) -> list[ScoringRequestOutput]:
-        """Scores how well pairs match, in `.outputs.score`. `data_1` is one query, or one for each document."""
+        """Scores how well pairs match, in `.outputs.score`. `data_1` is one query, or one for each document.
+
+        The keywords are those of `encode`, and the fields of `ScoreOptions`.
+        """
         scoring = Scoring(self._engine.input_processor.pooler, split_prompts(data_1), split_prompts(data_2))
-        for name in options.keys() & {"pooling_params", "priority"}:
-            options[name] = scoring.for_prompts(
-                _broadcast(name, options[name] or (0 if name == "priority" else None), scoring.pairs)
-            )
+        fields = {name: options.pop(name, None) for name in SCORE_OPTIONS}
+        fields["chat_template"] = template_source(fields["chat_template"])
+        params = _broadcast("pooling_params", options.get("pooling_params") or None, scoring.pairs)
+        options["pooling_params"] = scoring.for_prompts([PoolingParams.of(each, **fields) for each in params])
+        options["priority"] = scoring.for_prompts(_broadcast("priority", options.get("priority") or 0, scoring.pairs))
         return scoring.combine(self.encode(scoring.prompts, pooling_task=scoring.task, **options))
 
     def embed_tokens(
@@ -226,12 +239,10 @@ class LLM:
         rows = zip(batch, *(_broadcast(field, value, len(batch)) for field, value in given), strict=True)
         requests = []
         for index, (prompt, own_params, own_priority, own_adapter) in enumerate(rows):
-            try:
+            with naming_item(item_name(prompt, "Prompt", index), len(batch)):
                 requests.append(
                     build(str(next(self._ids)), prompt, own_params, own_priority, tokenization, own_adapter)
                 )
-            except InvalidInputError as error:
-                raise InvalidInputError(f"Prompt {index}: {error}", error.field) if len(batch) > 1 else error from None
         return requests
 
     def _run(self, requests: list[R], use_tqdm: bool | Callable[..., Any]) -> list[Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Generic, Self, TypeVar, cast
+from typing import Any, Generic, Self, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -81,6 +81,12 @@ class PoolingOutput:
     """The result of a pooling task: `[width]`, or `[tokens, width]` for a token-level task."""
 
     data: torch.Tensor
+    labels: list[str] | None = None
+    """From a token classifier: the likeliest label at each position."""
+    offsets: list[tuple[int, int] | None] | None = None
+    """If its prompt was text: the characters `[start, end)` of each position, or None for an added special token."""
+    entities: list[dict[str, Any]] | None = None
+    """If its prompt was text: the entities, as Transformers' token-classification pipeline gives them."""
 
     @property
     def array(self) -> NDArray[np.float32]:

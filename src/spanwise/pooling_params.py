@@ -1,7 +1,8 @@
 """`PoolingParams` and `PoolerConfig`: how to turn a prompt's hidden states into an embedding or a classification."""
 
-from dataclasses import dataclass, replace
-from typing import Self
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
 
 from spanwise.core.errors import InvalidInputError
 from spanwise.sampling_params import checked_truncation
@@ -9,6 +10,29 @@ from spanwise.utils import checks
 
 TASKS = ("embed", "classify", "token_embed", "token_classify", "plugin")
 POOLING_TYPES = {"CLS": "cls", "LAST": "lasttoken", "MEAN": "mean", "MAX": "max", "ALL": "all"}
+AGGREGATIONS = ("none", "simple", "first", "average", "max")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreOptions:
+    """How a query and a document are cut and joined. These are the keys of `PoolingParams.extra_kwargs`."""
+
+    max_tokens_per_query: int | None = None
+    max_tokens_per_doc: int | None = None
+    """Each keeps that many tokens from the start of its text. Zero means no limit."""
+    instruction: str | None = None
+    chat_template: str | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        checks.optional_integer("max_tokens_per_query", self.max_tokens_per_query, 0)
+        checks.optional_integer("max_tokens_per_doc", self.max_tokens_per_doc, 0)
+        _check_texts(self, "instruction", "chat_template")
+        if not isinstance(self.chat_template_kwargs, Mapping | None):
+            raise checks.invalid("chat_template_kwargs", "a dictionary", self.chat_template_kwargs)
+
+
+SCORE_OPTIONS = tuple(option.name for option in fields(ScoreOptions))
 
 
 @dataclass(kw_only=True)
@@ -20,12 +44,41 @@ class PoolingParams:
     """The length to which a Matryoshka model's embeddings are shortened."""
     truncate_prompt_tokens: int | None = None
     skip_reading_prefix_cache: bool | None = None
+    prompt_name: str | None = None
+    """The sentence-transformers prompt to put before the text, in place of the default one. "" means none."""
+    input_type: str | None = None
+    """What the text is, such as "query" or "document". It picks the checkpoint's prompt for that, if there is one."""
+    aggregation_strategy: str | None = None
+    """How classified tokens are merged into entities, as in Transformers' pipeline. The default is "simple"."""
+    extra_kwargs: Mapping[str, Any] | None = field(default=None, repr=False)
+    """The fields of `ScoreOptions`, for scoring."""
 
     def __post_init__(self) -> None:
         checks.choice("task", self.task, (None, *TASKS))
         checks.choice("use_activation", self.use_activation, (None, True, False))
         checks.optional_integer("dimensions", self.dimensions, 1)
         checked_truncation(self.truncate_prompt_tokens)
+        checks.choice("aggregation_strategy", self.aggregation_strategy, (None, *AGGREGATIONS))
+        _check_texts(self, "prompt_name", "input_type")
+        if self.prompt_name is not None and self.input_type is not None:
+            raise InvalidInputError("prompt_name and input_type both pick a prompt: send one.", "prompt_name")
+        if not isinstance(self.extra_kwargs, Mapping | None):
+            raise checks.invalid("extra_kwargs", "a dictionary", self.extra_kwargs)
+        for name in self.extra_kwargs or ():
+            checks.choice("extra_kwargs", name, SCORE_OPTIONS)
+
+    @classmethod
+    def of(cls, given: Any, **keywords: Any) -> "PoolingParams":
+        """A validated copy of a `pooling_params` argument, in which the `keywords` that are not None are set.
+
+        Those that are fields of `ScoreOptions` go into `extra_kwargs`.
+        """
+        if not isinstance(params := cls() if given is None else given, PoolingParams):
+            raise checks.invalid("pooling_params", "a PoolingParams", params)
+        changes = {name: value for name, value in keywords.items() if value is not None}
+        if extra := {name: changes.pop(name) for name in SCORE_OPTIONS if name in changes}:
+            changes["extra_kwargs"] = {**(params.extra_kwargs or {}), **extra}
+        return replace(params, **changes)
 
     def for_task(self, task: str | None) -> Self:
         """A validated copy that names `task`. Raises if these parameters name a different task."""
@@ -46,3 +99,9 @@ class PoolerConfig:
         checks.choice("pooler_config's task", self.task, (None, *TASKS))
         checks.choice("pooling_type", self.pooling_type, (None, *POOLING_TYPES))
         checks.choice("use_activation", self.use_activation, (None, True, False))
+
+
+def _check_texts(options: object, *names: str) -> None:
+    for name in names:
+        if (value := getattr(options, name)) is not None:
+            checks.text(name, value)

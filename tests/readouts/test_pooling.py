@@ -125,7 +125,7 @@ def test_a_sentence_transformers_checkpoint_keeps_its_own_settings(tmp_path, mod
     llm, texts = load(tmp_path / "saved"), ["The keeper", STORY * 3]
     expected = reference.encode(texts, convert_to_tensor=True)
     assert_close(vectors(llm.embed(texts, truncate_prompt_tokens=-1)), expected, **CLOSE)
-    with pytest.raises(ValueError, match="max_model_len is 20"):
+    with pytest.raises(ValueError, match="maximum context length is 20 tokens"):
         llm.embed(texts)
 
     listing = tmp_path / "saved" / "modules.json"

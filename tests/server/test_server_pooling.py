@@ -14,7 +14,8 @@ import rasterio
 import torch
 from torch.testing import assert_close
 
-from tests.support import serving
+from tests.readouts.test_pooling import save
+from tests.support import serving, tiny
 from tests.support.scenes import PRITHVI, expected_chances, reflectances, write_scene
 from tests.support.serving import COMPLETE, wire
 from tests.support.tiny import load
@@ -22,6 +23,11 @@ from tests.support.tiny import load
 MINILM, CROSS_ENCODER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 TEXTS = ["Cats sleep a lot.", "A flood closed the road.", "The road is long."]
 QUERY = "Why is the road closed?"
+UNSUPPORTED = {
+    **{"padding": "max_length", "late_chunking": True, "embedding_types": ["int8"], "step_tag_id": 1},
+    **{"prompt_name": "query", "task": "separation", "input_type": "image", "instruction": "Find."},
+    **{"chat_template": "{{ messages }}", "max_tokens_per_doc": 4, "aggregation_strategy": "first"},
+}
 
 
 def refusal(server, route, **body):
@@ -54,7 +60,17 @@ def test_an_embedder():
             server.post("/v1/embeddings", input="river " * 300, truncate_prompt_tokens=-1)["usage"]["total_tokens"]
             == 256
         )
-        assert "max_model_len is 256" in refusal(server, "/v1/embeddings", input="river " * 300)
+        assert "context length is 256 tokens" in refusal(server, "/v1/embeddings", input="river " * 300)
+        assert refusal(server, "/v1/embeddings", input=["a", "river " * 300]).startswith("Input 1: This model's")
+        assert refusal(server, "/pooling", input=[[5], [6], [10**6]]).startswith("Input 2: ")
+        assert refusal(server, "/rerank", query="a", documents=["river " * 300, "b"]).startswith("Document 0: ")
+        for options, kept in [({"truncate": "START"}, "river " * 254), ({"truncate": True}, "a " + "river " * 253)]:
+            cut = server.post("/v1/embeddings", input="a " + "river " * 300, **options)
+            assert cut["data"] == server.post("/v1/embeddings", input=kept)["data"]
+        empty = server.post("/v1/embeddings", input=["a", ""], input_type="search_query", padding="do_not_pad")
+        assert empty["data"][1]["embedding"] == pytest.approx(llm.embed([101, 102])[0].outputs.embedding, abs=1e-6)
+        for name, value in UNSUPPORTED.items():
+            assert name in refusal(server, "/v1/embeddings", input="a", **{name: value})
         assert "dimensions" in refusal(server, "/v1/embeddings", input="a", dimensions=8)
         assert "use_activation" in refusal(server, "/v1/embeddings", input="a", normalize=False)
         assert "multi_modal_data" in refusal(server, "/v1/embeddings", input="a", multi_modal_data={"image": "a"})
@@ -74,7 +90,7 @@ def test_a_cross_encoder():
         {"text": TEXTS[1]},
         TEXTS[2],
     ]
-    with serving.serve(CROSS_ENCODER) as server:
+    with serving.serve(CROSS_ENCODER, "--truncate-pooling-inputs") as server:
         assert [
             item["score"] for item in server.post("/score", text_1=QUERY, text_2=documents)["data"]
         ] == pytest.approx(expected)
@@ -84,11 +100,33 @@ def test_a_cross_encoder():
                 {"index": at, "document": {"text": TEXTS[at]}, "relevance_score": pytest.approx(expected[at])}
                 for at in (1, 2)
             ]
+        limits = {"max_tokens_per_query": 2, "max_tokens_per_doc": 3, "return_documents": False}
+        short = pytest.approx(llm.score("Why is", "A flood closed")[0].outputs.score)
+        cut = server.post("/v2/rerank", query=QUERY, documents=TEXTS[1:2], **limits)
+        assert cut["results"] == [{"index": 0, "relevance_score": short}]
+        long = {"query": QUERY, "documents": ["a", "river " * 600]}
+        by_default, asked = server.post("/rerank", **long), server.post("/rerank", truncate_prompt_tokens=512, **long)
+        assert by_default["results"] == asked["results"]
+        assert refusal(server, "/rerank", truncation=False, **long).startswith("Document 1: This model's maximum")
+        for name, value in {"rank_fields": ["title"], "instruction": "Judge.", "chat_template": "{{ 1 }}"}.items():
+            assert name in refusal(server, "/rerank", query="a", documents=["b"], **{name: value})
         (item,) = server.post("/classify", input=QUERY)["data"]
         assert item == {"index": 0, "label": "LABEL_0", "probs": llm.classify(QUERY)[0].outputs.probs, "num_classes": 1}
         assert "2 queries" in refusal(server, "/score", data_1=TEXTS[:2], data_2=TEXTS)
         server.assert_no_500("/rerank", "RerankBody", query="a", documents=["b"])
         server.assert_no_500("/classify", "ClassifyBody", input="a")
+
+
+def test_a_token_classifier(tmp_path):
+    save(tmp_path, "bert", "token", id2label={0: "O", 1: "B-PER", 2: "I-PER"})
+    tiny.save_tokenizer(tmp_path, tiny.byte_level_tokenizer())
+    expected = load(tmp_path).encode(tiny.STORY, aggregation_strategy="max")[0].outputs
+    with serving.serve(tmp_path) as server:
+        (item,) = server.post("/pooling", input=tiny.STORY, aggregation_strategy="max")["data"]
+    assert_close(torch.tensor(item["data"]), expected.data)
+    assert item["labels"] == expected.labels
+    assert item["offsets"] == [each and list(each) for each in expected.offsets]
+    assert item["entities"] == expected.entities != []
 
 
 @contextlib.contextmanager

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from spanwise.config import Capacity
-from spanwise.core.errors import InvalidInputError
+from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.core.readout import Readout
 from spanwise.core.sequence import Sequence
 from spanwise.core.span import Prompt
 from spanwise.engine.beam_request import BeamRequest
 from spanwise.engine.detokenizer import Detokenizer
+from spanwise.engine.entities import TAGGED_BYTES, Tagger
 from spanwise.engine.generation_request import GenerationRequest
 from spanwise.engine.request import PoolingRequest
 from spanwise.loading.loader import LoadedModel
@@ -22,9 +23,11 @@ from spanwise.options import EngineArgs
 from spanwise.pooling_params import PoolingParams
 from spanwise.prompts.assembly import build_parser
 from spanwise.prompts.parser import TokenizeOptions
+from spanwise.prompts.pooling_parser import PoolingParser
 from spanwise.readouts.adjustments import Adjustments, Bans
 from spanwise.readouts.beams import Beam
 from spanwise.readouts.hidden_states import HiddenStates
+from spanwise.readouts.pooling import Pooling
 from spanwise.readouts.prompt_scores import PromptScorer, ScoreCache
 from spanwise.readouts.sampling import Sampler, SamplingPlan
 from spanwise.sampling_params import SamplingParams, list_sizes
@@ -44,6 +47,7 @@ class InputProcessor:
         shape, tokenizer = model.shape, model.tokenizer
         self.parser = build_parser(args, model.model, shape, tokenizer, capacity.max_model_len)
         self.pooler, self.adapters, self._model = model.pooler, model.adapters, model.model
+        self._pooling_parser = PoolingParser(self.parser, self.pooler.format)
         self.detokenizer = None if tokenizer is None else Detokenizer(tokenizer)
         self.score_cache = ScoreCache(capacity.block_size) if capacity.prefix_caching else None
         self.max_logprobs = shape.vocab_size if args.max_logprobs == -1 else args.max_logprobs
@@ -108,17 +112,23 @@ class InputProcessor:
         adapter: Any = None,
         task: str | None = None,
     ) -> PoolingRequest:
-        params = PoolingParams() if params is None else params
-        if not isinstance(params, PoolingParams):
-            raise checks.invalid("pooling_params", "a PoolingParams", params)
-        params = params.for_task(task)
-        readout = self.pooler.readout(params)
-        options = TokenizeOptions.from_options(tokenization or {}, params.truncate_prompt_tokens, pooling=True)
-        options = replace(options, adapter=self.adapters.load(adapter))
-        parsed, reads_cache = self.parser.parse(prompt, options, max_tokens=0), not params.skip_reading_prefix_cache
+        params = PoolingParams.of(params).for_task(task)
+        readout, task = self.pooler.readout(params), params.task or self.pooler.default_task
+        options = self._pooling_parser.options(tokenization or {}, params, self.adapters.load(adapter))
+        parsed, start = self._pooling_parser.parse(prompt, task, params, options)
         preparation.hold(REQUEST_BYTES + len(parsed) * POSITION_BYTES, "prompt")
+        if isinstance(readout, Pooling) and task == "embed":
+            readout.start = start
+        tagger = None
+        if isinstance(readout, Pooling) and task == "token_classify" and "classify" not in self.pooler.tasks:
+            pieces = self._pooling_parser.pieces(prompt, parsed, options)
+            tagger = Tagger(readout, self.parser.tokenizer, pieces, params.aggregation_strategy)
+            preparation.hold(len(parsed) * TAGGED_BYTES, "prompt")
+        elif params.aggregation_strategy is not None:
+            raise unsupported("aggregation_strategy", "it is for a token classifier's token_classify task")
+        reads_cache = not params.skip_reading_prefix_cache
         sequence = self._sequence(request_id, parsed, [readout], priority, reads_cache, options.adapter)
-        return PoolingRequest(sequence, params, readout, adapter)
+        return PoolingRequest(sequence, params, readout, adapter, tagger)
 
     def _sequence(
         self,

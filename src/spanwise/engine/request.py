@@ -8,6 +8,7 @@ import numpy as np
 
 from spanwise.core.sequence import Sequence
 from spanwise.core.span import Prompt
+from spanwise.engine.entities import Tagger
 from spanwise.lora.request import LoRARequest
 from spanwise.outputs import Output, PoolingOutput, PoolingRequestOutput, RequestMetrics
 from spanwise.pooling_params import PoolingParams
@@ -75,10 +76,15 @@ class PoolingRequest(Request):
     """A request whose one output is a tensor that `readout` computes from the prompt's hidden states."""
 
     def __init__(
-        self, sequence: Sequence, params: PoolingParams, readout: TensorReadout, lora_request: LoRARequest | None
+        self,
+        sequence: Sequence,
+        params: PoolingParams,
+        readout: TensorReadout,
+        lora_request: LoRARequest | None,
+        tagger: Tagger | None = None,
     ) -> None:
         super().__init__(sequence, lora_request)
-        self.params, self.readout = params, readout
+        self.params, self.readout, self._tagger = params, readout, tagger
 
     def update(self, sequences: list[Sequence]) -> PoolingRequestOutput[PoolingOutput] | None:
         self._note(sequences, 0)
@@ -86,4 +92,5 @@ class PoolingRequest(Request):
             return None
         result = self.readout.result  # None if the request was aborted
         data = deferred_tensor(np.empty(0, np.float32) if result is None else result)
-        return PoolingRequestOutput(self.id, PoolingOutput(data), self.prompt.token_ids, self.num_cached_tokens)
+        output = PoolingOutput(data) if self._tagger is None or result is None else self._tagger.output(data)
+        return PoolingRequestOutput(self.id, output, self.prompt.token_ids, self.num_cached_tokens)

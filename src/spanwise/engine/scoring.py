@@ -1,14 +1,29 @@
-"""Scores query-document pairs: by a cross-encoder, by the cosine of two embeddings, or by late interaction."""
+"""Scores query-document pairs: by a cross-encoder, by the similarity of two embeddings, or by late interaction."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from spanwise.core.errors import InvalidInputError
+from spanwise.kernels.dtypes import Array
 from spanwise.loading.pooler import Pooler
 from spanwise.outputs import PoolingOutput, PoolingRequestOutput, ScoringOutput, ScoringRequestOutput
-from spanwise.prompts.parser import Pair
+from spanwise.prompts.batches import Pair, Side
 from spanwise.readouts.pooling import FINISHES
+from spanwise.utils.logs import warn_once
+
+# From a query's rows and a document's to the similarity of every two. Distances are of single rows.
+SIMILARITIES: dict[str, Callable[[Array, Array], Array]] = {
+    "cosine": lambda *pair: np.einsum("ik,jk->ij", *map(FINISHES["normalise"], pair)),
+    "dot": lambda *pair: np.einsum("ik,jk->ij", *pair),
+    "euclidean": lambda first, second: -np.sqrt(np.square(first - second).sum(1, keepdims=True)),
+    "manhattan": lambda first, second: -np.abs(first - second).sum(1, keepdims=True),
+}
+CHAT_MODEL_WARNING = (
+    "%r is a language model with no scoring head, so pairs are scored by the cosine of its hidden states, which ranks "
+    "poorly. Use a reranker or an embedding model. For Qwen3-Reranker, set classifier_from_token in hf_overrides."
+)
 
 
 class Scoring:
@@ -20,16 +35,22 @@ class Scoring:
                 f"{len(firsts)} queries cannot be paired with {len(seconds)} documents: send one, or one each.",
                 "documents",
             )
-        classifier = pooler.model.classifier
-        if classifier is not None and (len(classifier.labels) != 1 or not classifier.pooling):
-            message = f"{pooler.name} has {len(classifier.labels)} labels, but scoring needs one: use classify."
+        head = pooler.recipes.get("classify") or pooler.recipes.get("token_classify")
+        if head is not None and (head.width != 1 or "classify" not in pooler.recipes):
+            message = f"{pooler.name} has {head.width} labels, but scoring needs one: use classify."
             raise InvalidInputError(message, "model")
-        self.pairs = len(seconds)
-        if classifier is not None:
-            self.task = "classify"
-            self.prompts: list[Any] = [Pair(firsts[at % len(firsts)], second) for at, second in enumerate(seconds)]
-        else:
-            self.task, self.prompts = "token_embed" if pooler.late_interaction else "embed", [*firsts, *seconds]
+        self.pairs, self._similarity = len(seconds), "cosine" if pooler.late_interaction else pooler.similarity
+        if head is not None:
+            self.task, kind = "classify", "Pair" if len(firsts) > 1 else "Document"
+            self.prompts: list[Any] = [
+                Pair(firsts[at % len(firsts)], second, f"{kind} {at}") for at, second in enumerate(seconds)
+            ]
+            return
+        if pooler.is_chat_model:
+            warn_once(CHAT_MODEL_WARNING, pooler.name)
+        self.task = "token_embed" if pooler.late_interaction else "embed"
+        self.prompts = [Side(first, True, f"Query {at}") for at, first in enumerate(firsts)]
+        self.prompts += [Side(second, False, f"Document {at}") for at, second in enumerate(seconds)]
 
     def for_prompts(self, values: list[Any]) -> list[Any]:
         """Expands a list with one value for each pair into a list with one for each of `prompts`."""
@@ -40,15 +61,14 @@ class Scoring:
         if self.task == "classify":
             return [ScoringRequestOutput.of(r, ScoringOutput(r.outputs.array.item())) for r in results]
         firsts, seconds = results[: -self.pairs], results[-self.pairs :]
-        return [_max_sim(firsts[at % len(firsts)], second) for at, second in enumerate(seconds)]
+        return [self._compare(firsts[at % len(firsts)], second) for at, second in enumerate(seconds)]
 
+    def _compare(self, *pair: PoolingRequestOutput[PoolingOutput]) -> ScoringRequestOutput:
+        """MaxSim: the sum, over the query's rows, of the best similarity with any of the document's rows.
 
-def _max_sim(*pair: PoolingRequestOutput[PoolingOutput]) -> ScoringRequestOutput:
-    """MaxSim: the sum, over the query's rows, of the best cosine with any of the document's rows.
-
-    For two single embeddings, that is their cosine.
-    """
-    first, second = (FINISHES["normalise"](np.atleast_2d(r.outputs.array.astype(np.float64))) for r in pair)
-    score = np.einsum("ik,jk->ij", first, second).max(1).sum()
-    ids, cached = pair[0].prompt_token_ids + pair[1].prompt_token_ids, sum(r.num_cached_tokens for r in pair)
-    return ScoringRequestOutput(pair[1].request_id, ScoringOutput(float(score)), ids, cached)
+        For two single embeddings, that is their similarity.
+        """
+        rows = (np.atleast_2d(result.outputs.array.astype(np.float64)) for result in pair)
+        score = SIMILARITIES[self._similarity](*rows).max(1).sum()
+        ids, cached = pair[0].prompt_token_ids + pair[1].prompt_token_ids, sum(r.num_cached_tokens for r in pair)
+        return ScoringRequestOutput(pair[1].request_id, ScoringOutput(float(score)), ids, cached)

@@ -28,6 +28,7 @@ from spanwise.loading.peft import AdapterStore
 from spanwise.loading.pooler import Pooler, build_pooler
 from spanwise.loading.sentence_transformers import SentenceModules
 from spanwise.loading.sharding import check_split
+from spanwise.loading.token_head import with_lm_head
 from spanwise.models.model import Model
 from spanwise.models.registry import family_of
 from spanwise.options import EngineArgs
@@ -91,7 +92,7 @@ def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
     modules = saved.modules if isinstance(saved, GgufModel) else SentenceModules().read(files, saved)
     tokenizer = None
     if family.reads_text and not args.skip_tokenizer_init:
-        tokenizer = _load_tokenizer(files, gguf, args, config.get("model_type", ""), modules.lower_case)
+        tokenizer = _load_tokenizer(files, gguf, args, config.get("model_type", ""), modules.settings.lower_case)
     if limit := modules.sentence_limit(tokenizer):
         shape = replace(shape, default_positions=min(limit, shape.max_positions))
 
@@ -102,6 +103,7 @@ def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
     root = weights()
     if args.tensor_parallel_size > 1:  # the caller lists a rank's matrices, to know its adapters' shapes
         root = replace(root, shard=shard or Shard(0, args.tensor_parallel_size, lambda sums: None))
+    config = with_lm_head(config, root)
     model = family(config, root)
     if gguf and shard is None and args.load_format != "dummy":
         gguf.check_all_read(args)
@@ -118,7 +120,7 @@ def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
         registry.after_packing.pop(0)()
     dtype = kernels.attention_dtype(FLOAT_TYPES[shape.kv_dtype], registry.arithmetic)
     shape = replace(model.loaded_shape(shape), kv_dtype=name_of(dtype))
-    pooler = build_pooler(model, shape, config, args, modules, weights)
+    pooler = build_pooler(model, shape, config, args, modules, weights, tokenizer)
     adapters, taken = AdapterStore(args, shape, registry), max(0, kernels.gpu_bytes_held() - held_before)
     return LoadedModel(
         model, config, pooler, shape, kernels, tokenizer, generation, registry, root.lora, adapters, taken

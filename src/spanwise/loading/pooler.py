@@ -8,9 +8,12 @@ from spanwise.config import ModelShape
 from spanwise.core.errors import CheckpointError, InvalidInputError
 from spanwise.layers.weights import Weights
 from spanwise.loading.sentence_transformers import SentenceModules
-from spanwise.models.model import Classifier, Model, Segmenter
+from spanwise.loading.token_head import declared_tokens, token_recipe
+from spanwise.models.model import Model, Segmenter, labels_of
 from spanwise.options import EngineArgs
 from spanwise.pooling_params import POOLING_TYPES, PoolerConfig, PoolingParams
+from spanwise.prompts.sentence_format import SentenceFormat
+from spanwise.prompts.tokenizers.tokenizer import Tokenizer
 from spanwise.readouts.pooling import Pooling, Recipe, Segmentation, TensorReadout
 from spanwise.utils import checks
 
@@ -32,6 +35,11 @@ class Pooler:
     """The lengths that a Matryoshka model's embeddings may be cut to."""
     late_interaction: bool = False
     """Whether pairs are scored token by token."""
+    similarity: str = "cosine"
+    """How a pair's two embeddings are compared."""
+    is_chat_model: bool = False
+    """Whether it generates text, and nothing in the checkpoint says that it was trained to embed."""
+    format: SentenceFormat = field(default_factory=SentenceFormat)
 
     @property
     def tasks(self) -> list[str]:
@@ -65,6 +73,7 @@ def build_pooler(
     args: EngineArgs,
     modules: SentenceModules,
     weights: Callable[[str], Weights],
+    tokenizer: Tokenizer | None,
 ) -> Pooler:
     if model.segmenter is not None:
         return Pooler(args.model, model, SEGMENTATION_TASKS[0])
@@ -74,22 +83,47 @@ def build_pooler(
     dense, width = modules.dense_layers(len(poolings) * shape.hidden_size, weights)
     embed = Recipe(poolings, dense, width, "normalise", modules.normalises or not modules.poolings)
     per_token = embed if len(poolings) == 1 else replace(embed, layers=[], width=shape.hidden_size)
-    recipes = {"embed": embed, "token_embed": replace(per_token, poolings=("all",))}
-
-    default = "token_embed"
-    if (classifier := model.classifier) is not None:
-        recipe = Recipe(("all",), classifier.layers, len(classifier.labels), _finish(classifier, config, modules))
+    recipes = {
+        "embed": replace(embed, kept=modules.settings.truncate_dim),
+        "token_embed": replace(per_token, poolings=("all",)),
+    }
+    by_tokens = token_recipe(model, config, modules, tokenizer, shape.vocab_size)
+    if by_tokens is not None:
+        # A saved activation belongs to the LogitScore module, in whose place classifier_from_token stands.
+        saved = None if declared_tokens(config) else modules.settings.score_activation
+        recipes["classify"] = replace(by_tokens, finish=_finish(by_tokens.width, config, saved))
+    elif modules.gives_scores:
+        finish, labels = _finish(width, config, modules.settings.score_activation), labels_of({"num_labels": width})
+        recipes["classify"] = Recipe(poolings, dense, width, finish, labels=tuple(labels))
+    elif (classifier := model.classifier) is not None:
+        finish = _finish(len(classifier.labels), config, modules.settings.score_activation)
+        recipe = Recipe(("all",), classifier.layers, len(classifier.labels), finish, labels=tuple(classifier.labels))
         if classifier.pooling:
-            recipes[default := "classify"] = replace(recipe, poolings=(forced or classifier.pooling,))
+            recipes["classify"] = replace(recipe, poolings=(forced or classifier.pooling,))
         if classifier.per_token:
-            recipes[default := "token_classify"] = recipe
+            recipes["token_classify"] = recipe
+    default = list(recipes)[-1]
     if override.use_activation is not None:
         recipes = {
             task: replace(recipe, finishes_by_default=override.use_activation) for task, recipe in recipes.items()
         }
-    dimensions = config.get("matryoshka_dimensions") or range(1, width + 1 if config.get("is_matryoshka") else 1)
-    default = checks.choice("pooler_config's task", override.task or default, recipes)
-    return Pooler(args.model, model, default, recipes, dimensions, late_interaction=override.task == "token_embed")
+    is_nested = config.get("is_matryoshka") or modules.settings.truncate_dim
+    return Pooler(
+        args.model,
+        model,
+        checks.choice("pooler_config's task", override.task or default, recipes),
+        recipes,
+        dimensions=config.get("matryoshka_dimensions") or range(1, width + 1 if is_nested else 1),
+        late_interaction=override.task == "token_embed",
+        similarity=modules.settings.similarity,
+        is_chat_model=model.lm_head is not None and not modules.poolings,
+        format=replace(
+            modules.format,
+            template_is_given=args.chat_template is not None,
+            separates_pairs=config.get("use_sep_token", not (by_tokens and declared_tokens(config))),
+            expects_template=bool(config.get("is_original_qwen3_reranker")),
+        ),
+    )
 
 
 def _override(given: Any) -> PoolerConfig:
@@ -101,16 +135,15 @@ def _override(given: Any) -> PoolerConfig:
     return PoolerConfig(**{checks.choice("pooler_config's keys", key, known): value for key, value in given.items()})
 
 
-def _finish(classifier: Classifier, config: dict[str, Any], modules: SentenceModules) -> str:
+def _finish(labels: int, config: dict[str, Any], saved: str | None) -> str:
     named = (
-        modules.score_activation
+        saved
         or (config.get("sentence_transformers") or {}).get("activation_fn")
         or config.get("sbert_ce_default_activation_function")
     )
     if named is None:
-        is_single = len(classifier.labels) == 1
         finish = BY_PROBLEM.get(config.get("problem_type") or "", "softmax")
-        return "sigmoid" if is_single and finish == "softmax" else finish
+        return "sigmoid" if labels == 1 and finish == "softmax" else finish
     if (finish := str(named).rpartition(".")[2].lower()) not in ("identity", "sigmoid", "softmax"):
         raise CheckpointError(f"The activation function {named} is not supported: use Identity, Sigmoid or Softmax.")
     return finish

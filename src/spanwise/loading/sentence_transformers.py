@@ -1,6 +1,7 @@
-"""A sentence-transformers checkpoint's own settings. Its class names are compared, and never imported."""
+"""A sentence-transformers checkpoint's modules. Their class names are compared, and never imported."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
@@ -8,6 +9,8 @@ from spanwise.core.errors import CheckpointError
 from spanwise.layers.linear import Linear
 from spanwise.layers.weights import Weights
 from spanwise.loading.hub import ModelFiles
+from spanwise.loading.sentence_settings import SentenceSettings, unsupported_setting
+from spanwise.prompts.sentence_format import SentenceFormat
 from spanwise.prompts.tokenizers.tokenizer import Tokenizer
 from spanwise.utils import checks
 from spanwise.utils.files import read_json, read_json_list
@@ -24,44 +27,41 @@ DENSE_ACTIVATIONS = {"Identity": "identity", "Tanh": "tanh", "ReLU": "relu", "GE
 
 
 class SentenceModules:
-    FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
+    FILES = ("modules.json", *SentenceSettings.FILES)
 
     def __init__(self, poolings: tuple[str, ...] = (), normalises: bool = False) -> None:
-        self.poolings, self.normalises = poolings, normalises
-        self.lower_case = self._present = False
-        self.score_activation: str | None = None
-        self._settings: dict[str, Any] = {}
+        self.poolings, self.normalises, self.settings = poolings, normalises, SentenceSettings()
+        self.logit_score: dict[str, Any] | None = None
+        """The config of a LogitScore module, which scores a pair by the logits of one or two tokens."""
+        self.gives_scores = False
+        """Whether the last Dense layer gives a cross-encoder's scores."""
+        self._present, self._pools_prompt = False, True
         self._dense: list[tuple[str, dict[str, Any]]] = []
 
     def read(self, files: ModelFiles, folder: Path) -> Self:
-        self._settings = read_json(folder / "sentence_bert_config.json")
-        self.lower_case = bool(self._settings.get("do_lower_case"))
-        self.score_activation = read_json(folder / "config_sentence_transformers.json").get("activation_fn")
-        modules = read_json_list(folder / "modules.json")
+        self.settings, modules = SentenceSettings.read(folder), read_json_list(folder / "modules.json")
         self._present = bool(modules)
         for index, module in enumerate(modules):
             name, path = str(module.get("type")), PurePosixPath(module.get("path") or "")
             kind = name.rpartition(".")[2] if name.startswith("sentence_transformers.") else name
-            is_inside = not path.is_absolute() and ".." not in path.parts
-            if kind == "Transformer" and index == 0 and not path.parts:
+            if kind == "Dropout" or (kind == "Transformer" and index == 0 and not path.parts):
                 continue
-            if kind == "Pooling" and is_inside and not self.poolings:
-                self.poolings = _poolings(_read_config(files, path))
-            elif kind == "Dense" and is_inside and self.poolings and not self.normalises:
-                self._dense.append((str(path), _read_config(files, path)))
-            elif kind == "Normalize":
-                self.normalises = True
-            else:
+            if path.is_absolute() or ".." in path.parts or kind not in self._next_kinds():
                 raise CheckpointError(
                     f"modules.json has {name} at {str(path)!r}, which is not supported there: use a checkpoint "
-                    "made of a Transformer, a Pooling, any Dense layers and a Normalize, in that order."
+                    "made of a Transformer and then either a LogitScore, or a Pooling, any Dense layers and a "
+                    "Normalize, in that order."
                 )
+            self._add(kind, str(path), _read_config(files, path, required=kind != "Normalize"))
         return self
+
+    @property
+    def format(self) -> SentenceFormat:
+        return replace(self.settings.format, pools_prompt=self._pools_prompt, has_modules=self._present)
 
     def sentence_limit(self, tokenizer: Tokenizer | None) -> int | None:
         """Newer releases keep it in the tokenizer's settings."""
-        saved = self._settings.get("max_seq_length")
-        return saved or (tokenizer.model_max_length if tokenizer and self._present else None)
+        return self.settings.max_length or (tokenizer.model_max_length if tokenizer and self._present else None)
 
     def dense_layers(self, width: int, weights: Callable[[str], Weights]) -> tuple[list[Linear], int]:
         """The layers after pooling, and the width that they end with."""
@@ -80,9 +80,32 @@ class SentenceModules:
             layers[-1].pack()
         return layers, width
 
+    def _next_kinds(self) -> tuple[str, ...]:
+        if self.logit_score or self.gives_scores:
+            return ()
+        if not self.poolings:
+            return ("Pooling", "LogitScore")
+        return ("Normalize",) if self.normalises else ("Dense", "Normalize")
 
-def _read_config(files: ModelFiles, path: PurePosixPath) -> dict[str, Any]:
-    if not (config := read_json(files.fetch([str(path / "config.json")]) / path / "config.json")):
+    def _add(self, kind: str, path: str, config: dict[str, Any]) -> None:
+        source = "causal_logits" if kind == "LogitScore" else "sentence_embedding"
+        self.gives_scores = kind == "Dense" and config.get("module_output_name") == "scores"
+        for key in ("module_input_name", *(() if self.gives_scores else ("module_output_name",))):
+            if config.get(key) not in (None, source):
+                raise unsupported_setting(f"{path}/config.json", key, config[key])
+        if kind == "Pooling":
+            self.poolings, self._pools_prompt = _poolings(config), config.get("include_prompt", True)
+        elif kind == "Dense":
+            self._dense.append((path, config))
+        elif kind == "Normalize":
+            self.normalises = True
+        else:
+            self.logit_score = config
+
+
+def _read_config(files: ModelFiles, path: PurePosixPath, required: bool) -> dict[str, Any]:
+    config = read_json(files.fetch([str(path / "config.json")]) / path / "config.json")
+    if required and not config:
         raise CheckpointError(f"{files.name} lacks {path}/config.json, which modules.json names: download it again.")
     return config
 

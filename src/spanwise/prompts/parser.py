@@ -15,6 +15,7 @@ from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.core.span import Prompt, Span, Tokens
 from spanwise.lora.adapter import Adapter
 from spanwise.prompts import truncation
+from spanwise.prompts.batches import Pair
 from spanwise.prompts.chat.conversation import Conversation
 from spanwise.prompts.media import embeddings
 from spanwise.prompts.tokenizers import long_texts
@@ -26,7 +27,7 @@ from spanwise.utils.lazy_imports import is_image, is_tensor
 if TYPE_CHECKING:
     from spanwise.prompts.media.image_processor import ImageProcessor
 
-OPTIONS = ("add_special_tokens", "truncate_prompt_tokens", "truncation_side")
+OPTIONS = ("add_special_tokens", "truncate_prompt_tokens", "truncation_side", "padding")
 BYTES_PER_ID = 32
 
 
@@ -44,30 +45,25 @@ class TokenizeOptions:
     max_length: float = math.inf
     """Tokenising stops once a text exceeds this many tokens. The text is then truncated, or else refused."""
 
+    @property
+    def soft_prompt_length(self) -> int:
+        return len(self.adapter.soft_prompt or ()) if self.adapter else 0
+
     @classmethod
     def from_options(
-        cls, options: Mapping[str, Any], truncate_prompt_tokens: int | None = None, pooling: bool = False
+        cls, options: Mapping[str, Any], truncate_prompt_tokens: int | None = None, side: str = "left"
     ) -> "TokenizeOptions":
+        """Reads `tokenization_kwargs`. The other arguments are defaults, for what it leaves out."""
         if not isinstance(options, Mapping):
             raise checks.invalid("tokenization_kwargs", "a dictionary", options)
         for name in options:
             checks.choice("tokenization_kwargs", name, OPTIONS)
+        checks.choice("padding", options.get("padding"), (None, False, "do_not_pad"))
         return cls(
             checks.choice("add_special_tokens", options.get("add_special_tokens"), (None, True, False)),
             checked_truncation(options.get("truncate_prompt_tokens")) or truncate_prompt_tokens,
-            checks.choice(
-                "truncation_side", options.get("truncation_side") or ("right" if pooling else "left"), ("left", "right")
-            ),
-            keeps_frame=pooling,
+            checks.choice("truncation_side", options.get("truncation_side") or side, ("left", "right")),
         )
-
-
-@dataclass(frozen=True)
-class Pair:
-    """Two prompts that a cross-encoder reads as one."""
-
-    first: Any
-    second: Any
 
 
 def split_prompts(prompts: Any) -> list[Any]:
@@ -119,12 +115,16 @@ class PromptParser:
             raise self._too_long(len(parsed), most)
         return parsed
 
-    def read_truncated(self, prompt: Any, options: TokenizeOptions, max_tokens: int | None) -> Prompt:
-        """Parses a prompt or a `Pair`, and applies `truncate_prompt_tokens`."""
+    def kept_length(self, options: TokenizeOptions, max_tokens: int | None) -> int | None:
+        """The number of positions that `truncate_prompt_tokens` keeps, or None if it is not set."""
         keep = checks.optional_integer("truncate_prompt_tokens", options.truncate_prompt_tokens, -1, self.max_model_len)
         if keep == -1:
-            tuned = len(options.adapter.soft_prompt or ()) if options.adapter else 0
-            keep = max(1, self.max_model_len - tuned - (1 if max_tokens is None else max_tokens))
+            keep = max(1, self.max_model_len - options.soft_prompt_length - (1 if max_tokens is None else max_tokens))
+        return keep
+
+    def read_truncated(self, prompt: Any, options: TokenizeOptions, max_tokens: int | None) -> Prompt:
+        """Parses a prompt or a `Pair`, and applies `truncate_prompt_tokens`."""
+        keep = self.kept_length(options, max_tokens)
         options = options if keep is None else replace(options, max_length=keep)
         if isinstance(prompt, Pair):
             return self._pair(prompt, options, keep)
@@ -146,7 +146,7 @@ class PromptParser:
             sides = truncation.truncated_pair(sides, max(0, keep - len(layout) + 2), options.truncation_side)
         texts = iter(sides)
         spans = [
-            replace(span, token_type=segment)  # type: ignore[type-var]
+            replace(span, token_type=segment if pair.has_token_types else 0)  # type: ignore[type-var]
             for token, segment in layout
             for span in (next(texts).spans if token is None else [self._tokens("prompt", [token])])
         ]
@@ -154,6 +154,8 @@ class PromptParser:
 
     def read(self, prompt: Any, options: TokenizeOptions) -> Prompt:
         """Parses a prompt without truncating it or checking it against the context length."""
+        if isinstance(prompt, Prompt):
+            return prompt
         add_special_tokens = options.add_special_tokens
         if not isinstance(prompt, Mapping):
             key = "prompt" if isinstance(prompt, str | Conversation) else "prompt_token_ids"
@@ -223,8 +225,10 @@ class PromptParser:
 
     def _too_long(self, length: int | str, most: float) -> InvalidInputError:
         return InvalidInputError(
-            f"The prompt is too long: it has {length} tokens, and max_model_len is {self.max_model_len}, "
-            f"which leaves room for {most}. Shorten it, set truncate_prompt_tokens, or raise max_model_len.",
+            # Clients match the first sentence, which is OpenAI's.
+            f"This model's maximum context length is {self.max_model_len} tokens. The prompt is too long: it has "
+            f"{length} tokens, and max_model_len is {self.max_model_len}, which leaves room for {most}. Shorten it, "
+            "set truncate_prompt_tokens, or raise max_model_len.",
             "prompt",
         )
 

@@ -4,7 +4,7 @@ import copy
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self, cast
 
 import numpy as np
 
@@ -18,14 +18,15 @@ from spanwise.models.model import Segmenter
 FINISHED_ROWS = 256  # at a time, since that takes several copies in float64
 
 # NumPy, on one request's rows at a time, so that no sum depends on the batch or the thread count.
-POOLINGS: dict[str, Callable[[Array], Array]] = {
-    "cls": lambda rows: rows[:1],
-    "max": lambda rows: rows.max(0, keepdims=True),
-    "mean": lambda rows: rows.mean(0, np.float64, keepdims=True),
-    "mean_sqrt_len_tokens": lambda rows: rows.sum(0, np.float64, keepdims=True) / np.sqrt(len(rows)),
-    "weightedmean": lambda rows: np.average(rows, 0, np.arange(1.0, len(rows) + 1), keepdims=True),
-    "lasttoken": lambda rows: rows[-1:],
-    "all": lambda rows: rows,
+# Each takes the rows, and the position of the first.
+POOLINGS: dict[str, Callable[[Array, int], Array]] = {
+    "cls": lambda rows, _: rows[:1],
+    "max": lambda rows, _: rows.max(0, keepdims=True),
+    "mean": lambda rows, _: rows.mean(0, np.float64, keepdims=True),
+    "mean_sqrt_len_tokens": lambda rows, _: rows.sum(0, np.float64, keepdims=True) / np.sqrt(len(rows)),
+    "weightedmean": lambda rows, first: np.average(rows, 0, np.arange(1.0, len(rows) + 1) + first, keepdims=True),
+    "lasttoken": lambda rows, _: rows[-1:],
+    "all": lambda rows, _: rows,
 }
 FINISHES: dict[str, Callable[[Array], Array]] = {
     "identity": lambda x: x,
@@ -33,6 +34,20 @@ FINISHES: dict[str, Callable[[Array], Array]] = {
     "softmax": lambda x: np.exp(x - np.logaddexp.reduce(x, -1, keepdims=True)),
     "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
 }
+
+
+class TokenHead(NamedTuple):
+    """A classifier whose outputs are the LM head's logits for `ids`, less its logit for `baseline` if there is one."""
+
+    ids: tuple[int, ...]
+    baseline: int | None = None
+
+    def __call__(self, rows: Array, output: StepOutput) -> Array:
+        kernels, scores = output.kernels, []
+        for _, buffer in output.logits(kernels.upload(rows)):
+            logits = kernels.download(buffer)
+            scores.append(logits[:, self.ids] - (0 if self.baseline is None else logits[:, [self.baseline]]))
+        return np.concatenate(scores)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +59,12 @@ class Recipe:
     width: int
     finish: str
     finishes_by_default: bool = True
+    labels: tuple[str, ...] = ()
+    """The name of each output, if it classifies."""
+    token_head: TokenHead | None = None
+    """It follows the layers."""
+    kept: int | None = None
+    """How many values are kept once it has finished, unless a request has `dimensions`."""
 
 
 class TensorReadout(Readout):
@@ -60,8 +81,16 @@ class TensorReadout(Readout):
 
 
 class Pooling(TensorReadout):
+    start = 0
+    """The first position that a sequence's pooling takes in."""
+
     def __init__(self, recipe: Recipe, finishes: bool, dimensions: int | None) -> None:
         self.recipe, self._finish, self._dimensions = recipe, recipe.finish if finishes else "identity", dimensions
+
+    def probabilities(self) -> Array:
+        """A classifier's result after its activation, even if the request asked for logits."""
+        finish = self.recipe.finish if self._finish == "identity" else "identity"
+        return FINISHES[finish](cast(Array, self.result))
 
     def due(self, sequence: Sequence) -> range:
         return self._pooled(super().due(sequence))
@@ -71,28 +100,37 @@ class Pooling(TensorReadout):
         return len(self._pooled(range(sequence.num_computed))) / READS_A_ROW * is_last_step
 
     def _pooled(self, positions: range) -> range:
+        positions = positions[self.start :] or positions[:1]
         ends = {"cls": positions[:1], "lasttoken": positions[-1:]}
         return ends.get(self.recipe.poolings[0], positions) if len(self.recipe.poolings) == 1 else positions
+
+    def _pool(self, name: str, states: Array, length: int) -> Array:
+        if self.start >= length and name != "cls":  # sentence-transformers pools no positions to zeros
+            return np.zeros_like(states[:1])
+        return POOLINGS[name](states, self.start)
 
     @classmethod
     def run(cls, reads: list[tuple[Self, Sequence, range]], output: StepOutput) -> None:
         by_recipe, kernels = defaultdict(list), output.kernels
         for readout, sequence, positions in reads:
             states = kernels.download(output.hidden_states([(sequence, positions)]))
-            pooled = np.concatenate([POOLINGS[name](states) for name in readout.recipe.poolings], 1, dtype=np.float32)
-            by_recipe[readout.recipe].append((readout, pooled))
+            parts = [readout._pool(name, states, len(sequence)) for name in readout.recipe.poolings]
+            by_recipe[readout.recipe].append((readout, np.concatenate(parts, 1, dtype=np.float32)))
             sequence.finish("stop")
         for recipe, group in by_recipe.items():
             rows = np.concatenate([pooled for _, pooled in group])
             for layer in recipe.layers:
                 rows = kernels.download(layer(kernels.upload(rows)))
+            if recipe.token_head is not None:
+                rows = recipe.token_head(rows, output)
             ends = np.cumsum([len(pooled) for _, pooled in group])
             for (readout, _), own in zip(group, np.split(rows, ends[:-1]), strict=True):
                 values = own[:, : readout._dimensions].copy()
                 for at in range(0, len(values), FINISHED_ROWS):
                     part = values[at : at + FINISHED_ROWS]
                     part[:] = FINISHES[readout._finish](part.astype(np.float64))
-                readout.result = values if recipe.poolings == ("all",) else values[0]
+                kept = readout._dimensions or recipe.kept
+                readout.result = values if recipe.poolings == ("all",) else values[0, :kept]
 
 
 class Segmentation(TensorReadout):

@@ -73,6 +73,9 @@ class ServerArgs:
         serve_only=True,
         ray_remedy="a request would reach one replica only, so list the adapters in lora_modules",
     )
+    truncate_pooling_inputs: bool = option(
+        False, "truncate a text to embed, classify or score that is too long, unless its request says otherwise"
+    )
     response_role: str = option("assistant", "the role of a chat's reply")
     return_tokens_as_token_ids: bool = option(False, "name tokens by id in logprobs, unless a request says otherwise")
     enable_prompt_tokens_details: bool = option(False, "report cached tokens in usage")

@@ -4,29 +4,68 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, Field
 
+from spanwise.pooling_params import SCORE_OPTIONS
 from spanwise.server.http import limits
 from spanwise.server.openai.protocol import Body, Messages, Prompts, TemplateFields, Tensors, TokenizationFields
 
 
 class PoolingFields(Body, TokenizationFields):
-    use_activation: bool | None = None
+    # The first rows are fields that only some of the routes take.
+    refused = Body.refused | {
+        **dict.fromkeys(("dimensions", "output_dimension", "task", "input_type", "aggregation_strategy")),
+        **dict.fromkeys(("instruction", "messages")),
+        **dict.fromkeys(("max_tokens_per_query", "max_tokens_per_doc"), 0),
+        "encoding_format": "float",
+        # vLLM's.
+        **dict.fromkeys(("step_tag_id", "returned_token_ids", "softmax", "activation", "additional_data")),
+        **dict.fromkeys(("max_length", "pad_prompt_tokens", "do_lower_case")),
+        **{"media_io_kwargs": {}, "extra_kwargs": {}},
+        # Cohere's.
+        **dict.fromkeys(("texts", "images", "inputs", "max_tokens")),
+        **{"embedding_types": ["float"], "output_dtype": "float", "rank_fields": ["text"], "max_chunks_per_doc": 1},
+        # Jina's.
+        **dict.fromkeys(("late_chunking", "return_multivector", "return_tokenized_input", "return_embeddings"), False),
+        **{"embedding_type": "float", "max_doc_length": None},
+        # Those of Text Embeddings Inference and sentence-transformers.
+        **{"raw_scores": False, "truncation_direction": None, "prompt": None, "truncate_dim": None},
+    }
+
+    use_activation: bool | None = Field(None, validation_alias=AliasChoices("use_activation", "normalized"))
     normalize: Any = Field(None, description="Refused: send use_activation.")
+    padding: Literal[False, "do_not_pad"] | None = None
+    truncate: bool | Literal["NONE", "START", "END"] | None = Field(
+        None,
+        validation_alias=AliasChoices("truncate", "truncation"),
+        description="Whether to cut a text that is too long, or which end to cut off.",
+    )
+    prompt_name: str | None = None
+    skip_reading_prefix_cache: bool | None = None
     priority: int = 0
     cache_salt: str | None = Field(None, min_length=1, max_length=limits.MAX_SALT_CHARACTERS)
     request_id: str | None = Field(None, max_length=limits.MAX_ID_CHARACTERS)
 
 
+def _refused_but(base: type[Body], *taken: str) -> dict[str, Any]:
+    return {name: accepted for name, accepted in base.refused.items() if name not in taken}
+
+
 class ClassifyBody(PoolingFields, TemplateFields):
+    refused = _refused_but(PoolingFields, "messages")
+
     input: Prompts = None
     prompt_embeds: Tensors = None
     messages: Messages | None = None
 
 
 class EmbeddingBody(ClassifyBody):
-    dimensions: int | None = None
+    refused = _refused_but(ClassifyBody, "dimensions", "output_dimension", "task", "input_type", "encoding_format")
+
+    dimensions: int | None = Field(None, validation_alias=AliasChoices("dimensions", "output_dimension"))
     encoding_format: Literal["float", "base64", "bytes", "bytes_only"] = "float"
     embed_dtype: Literal["float32", "float16", "bfloat16", "fp8_e4m3", "fp8_e5m2"] = "float32"
     endianness: Literal["native", "little", "big"] = "native"
+    input_type: str | None = Field(None, description='What the texts are, such as "query" or "document".')
+    task: str | None = Field(None, description="On /pooling, the pooling task. Elsewhere, Jina's name for input_type.")
 
 
 class SceneData(BaseModel):
@@ -41,19 +80,32 @@ class SceneData(BaseModel):
 
 
 class PoolingBody(EmbeddingBody):
-    task: str | None = None
+    refused = _refused_but(EmbeddingBody, "aggregation_strategy")
+
+    aggregation_strategy: str | None = None
     data: SceneData | None = None
 
 
 Texts = Annotated[Any, Field(description='A string, token ids or {"prompt_embeds": ...}, or a list of those.')]
 
 
-class ScoreBody(PoolingFields):
+class ScoringFields(PoolingFields):
+    refused = _refused_but(PoolingFields, *SCORE_OPTIONS)
+
+    max_tokens_per_query: int | None = None
+    max_tokens_per_doc: int | None = None
+    instruction: str | None = None
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+class ScoreBody(ScoringFields):
     text_1: Texts = Field(validation_alias=AliasChoices("text_1", "queries", "data_1"))
     text_2: Texts = Field(validation_alias=AliasChoices("text_2", "documents", "items", "data_2"))
 
 
-class RerankBody(PoolingFields):
+class RerankBody(ScoringFields):
     query: Texts
     documents: Texts
-    top_n: int = Field(0, ge=0)
+    top_n: int = Field(0, ge=0, validation_alias=AliasChoices("top_n", "top_k"))
+    return_documents: bool = True

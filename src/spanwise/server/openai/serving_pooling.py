@@ -14,17 +14,16 @@ from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.engine.request import PoolingRequest
 from spanwise.outputs import PoolingOutput, PoolingRequestOutput
 from spanwise.pooling_params import PoolingParams
-from spanwise.server.http import limits
+from spanwise.prompts.batches import item_name, naming_item
 from spanwise.server.http.json_writer import NUMBERS_PER_PIECE, Json, array, base64_json, items, tensor_json
 from spanwise.server.http.responses import PiecesResponse
+from spanwise.server.openai.pooling_inputs import inputs_of, tokenization_of
 from spanwise.server.openai.pooling_protocol import ClassifyBody, EmbeddingBody, PoolingBody, PoolingFields
-from spanwise.server.openai.request_builder import conversation_of, tokenization_kwargs
 from spanwise.server.openai.response_size import claim_pooling_memory
-from spanwise.server.openai.serving_completion import prompts_of
 from spanwise.server.openai.serving_engine import EngineResponse
 from spanwise.server.openai.serving_scenes import SceneResponse
 from spanwise.server.service import Service
-from spanwise.utils.checks import OutOfVocabularyError
+from spanwise.utils import checks
 from spanwise.utils.narrow_floats import BFLOAT16, FP8_E4M3, FP8_E5M2, from_float32
 
 Results = list[PoolingRequestOutput[PoolingOutput]]
@@ -51,22 +50,23 @@ class PoolingResponse(EngineResponse[PoolingRequest]):
     ) -> None:
         if body.normalize is not None:
             raise unsupported("normalize", "send use_activation")
-        params.use_activation, requests = body.use_activation, []
-        adapter = service.adapters.find(body.model)
+        shared = {name: getattr(body, name) for name in ("use_activation", "prompt_name", "skip_reading_prefix_cache")}
+        params, requests = PoolingParams.of(params, **shared), []
+        options = body.priority, tokenization_of(service, body), service.adapters.find(body.model)
+        self._names = [item_name(prompt, "Input", index) for index, prompt in enumerate(prompts)]
         for index, prompt in enumerate(prompts):
-            name = service.request_id(response_id, index)
-            requests.append(
-                service.input_processor.pooling_request(
-                    name, prompt, params, body.priority, tokenization_kwargs(body), adapter
-                )
-            )
+            request_id = service.request_id(response_id, index)
+            with naming_item(self._names[index], len(prompts)):
+                requests.append(service.input_processor.pooling_request(request_id, prompt, params, *options))
         claim_pooling_memory(requests)
         super().__init__(service, requests)
         self._id, self._fields, self._model = response_id, fields, service.adapters.served_name(body.model)
 
     def full_body(self, results: Results) -> Json:
-        if not all(np.isfinite(result.outputs.array).all() for result in results):
-            raise InvalidInputError("The result is not finite: the input's values are too large.", "input")
+        for name, result in zip(self._names, results, strict=True):
+            with naming_item(name, len(results)):
+                if not np.isfinite(result.outputs.array).all():
+                    raise InvalidInputError("The result is not finite: the input's values are too large.", "input")
         tokens = sum(len(result.prompt_token_ids) for result in results)
         usage = {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens}
         envelope = {"id": self._id, "object": "list", "created": int(time.time()), "model": self._model}
@@ -77,14 +77,16 @@ class TensorsResponse(PoolingResponse):
     """Returns each prompt's tensor as JSON numbers, base64 or raw bytes, as `encoding_format` says."""
 
     def __init__(
-        self, service: Service, response_id: str, body: EmbeddingBody, task: str | None, kind: str, key: str
+        self, service: Service, response_id: str, body: EmbeddingBody, params: PoolingParams, kind: str, key: str
     ) -> None:
         def data(results: Results) -> Json:
-            rows = ({"index": at, "object": kind, key: self._encoded(r.outputs.array)} for at, r in enumerate(results))
+            rows = (
+                {"index": at, "object": kind, key: self._encoded(result.outputs.array), **_tags(result.outputs)}
+                for at, result in enumerate(results)
+            )
             return {"data": array(items(rows))}
 
-        params = PoolingParams(task=task, dimensions=body.dimensions)
-        super().__init__(service, response_id, body, _prompts(service, body), params, data)
+        super().__init__(service, response_id, body, inputs_of(service, body), params, data)
         self._format = body
 
     def respond(self, results: Results) -> Response:
@@ -113,7 +115,13 @@ class TensorsResponse(PoolingResponse):
 
 
 def embed(service: Service, response_id: str, body: EmbeddingBody) -> Response:
-    return TensorsResponse(service, response_id, body, "embed", "embedding", "embedding")
+    task = None if body.task == "embed" else body.task
+    if task is not None and body.input_type is not None:
+        raise InvalidInputError("task and input_type both pick a prompt: send one.", "task")
+    if task is not None:
+        checks.choice("task", task, service.input_processor.pooler.format.input_types)
+    params = PoolingParams(task="embed", dimensions=body.dimensions, input_type=task or body.input_type)
+    return TensorsResponse(service, response_id, body, params, "embedding", "embedding")
 
 
 def pool(service: Service, response_id: str, body: PoolingBody) -> Response:
@@ -121,12 +129,15 @@ def pool(service: Service, response_id: str, body: PoolingBody) -> Response:
         raise unsupported("dimensions", "use /v1/embeddings")
     if body.data is not None:
         return SceneResponse(service, response_id, body.data, body.priority, service.adapters.find(body.model))
-    return TensorsResponse(service, response_id, body, body.task, "pooling", "data")
+    if body.aggregation_strategy is not None and body.encoding_format.startswith("bytes"):
+        raise unsupported("aggregation_strategy", "entities come only with an encoding_format of float or base64")
+    params = PoolingParams(task=body.task, input_type=body.input_type, aggregation_strategy=body.aggregation_strategy)
+    return TensorsResponse(service, response_id, body, params, "pooling", "data")
 
 
 def classify(service: Service, response_id: str, body: ClassifyBody) -> Response:
-    classifier = service.input_processor.pooler.model.classifier
-    labels = classifier.labels if classifier else []
+    recipe = service.input_processor.pooler.recipes.get("classify")
+    labels = recipe.labels if recipe else ()
 
     def data(results: Results) -> Json:
         rows = (
@@ -135,18 +146,9 @@ def classify(service: Service, response_id: str, body: ClassifyBody) -> Response
         )
         return {"data": array(items(rows))}
 
-    return PoolingResponse(service, response_id, body, _prompts(service, body), PoolingParams(task="classify"), data)
+    return PoolingResponse(service, response_id, body, inputs_of(service, body), PoolingParams(task="classify"), data)
 
 
-def _prompts(service: Service, body: ClassifyBody) -> list[dict[str, Any]]:
-    if body.messages is None:
-        try:
-            prompts = prompts_of(service, "input", body.input, body.prompt_embeds, limits.MAX_POOLED_PROMPTS)
-        except OutOfVocabularyError as error:
-            remedy = "Ids must be this model's own: from LangChain, pass check_embedding_ctx_length=False to send text."
-            raise InvalidInputError(f"{error} {remedy}", "input") from None
-    elif body.input or body.prompt_embeds:
-        raise InvalidInputError("Send either input or messages.", "input")
-    else:
-        prompts = [{"prompt": conversation_of(service, body.messages, body, add_generation_prompt=False)}]
-    return [prompt | {"cache_salt": body.cache_salt} for prompt in prompts]
+def _tags(output: PoolingOutput) -> Json:
+    """What a token classifier gives beside its tensor."""
+    return {name: value for name in ("labels", "offsets", "entities") if (value := getattr(output, name)) is not None}
