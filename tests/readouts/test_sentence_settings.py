@@ -31,7 +31,8 @@ WORDS = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", "the", "keep", "##er", "c
 @pytest.fixture(scope="module")
 def encoder(tmp_path_factory):
     save(path := tmp_path_factory.mktemp("encoder"))
-    tiny.save_tokenizer(path, tiny.byte_level_tokenizer(), pad_token="<unk>", chat_template=None)
+    inputs = {"model_input_names": ["input_ids", "token_type_ids", "attention_mask"]}
+    tiny.save_tokenizer(path, tiny.byte_level_tokenizer(), pad_token="<unk>", chat_template=None, **inputs)
     return path
 
 

@@ -73,7 +73,7 @@ def build_pooler(
     args: EngineArgs,
     modules: SentenceModules,
     weights: Callable[[str], Weights],
-    tokenizer: Tokenizer | None,
+    tokenizer: Tokenizer | None = None,
 ) -> Pooler:
     if model.segmenter is not None:
         return Pooler(args.model, model, SEGMENTATION_TASKS[0])

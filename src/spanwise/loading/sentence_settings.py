@@ -62,7 +62,6 @@ class SentenceSettings:
             template_variables=variables,
             add_special_tokens=processing.get("add_special_tokens"),
             truncation_side=(tokenizer_config | tokenizer.values).get("truncation_side") or "right",
-            has_token_types=_has_token_types(tokenizer_config),
             lengths={role: transformer.size(f"{role}_length") for role in ("query", "document")},
         )
         length = checks.optional_integer("max_length", processing.get("max_length"), 1)
@@ -123,12 +122,6 @@ def _check_model(transformer: _Section) -> None:
         modality.require("method", ("forward",))
         modality.require("method_output_name", (output, [output]))
         modality.require("format", ("flat", "structured"))
-
-
-def _has_token_types(tokenizer_config: dict[str, Any]) -> bool:
-    if isinstance(names := tokenizer_config.get("model_input_names"), list):
-        return "token_type_ids" in names
-    return tokenizer_config.get("tokenizer_class") != "TokenizersBackend"  # Transformers' generic class gives none
 
 
 def _processing(transformer: _Section) -> tuple[dict[str, Any], dict[str, Any]]:

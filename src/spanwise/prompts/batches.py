@@ -15,7 +15,6 @@ class Pair:
     first: Any
     second: Any
     name: str = "Pair"
-    has_token_types: bool = True
 
 
 @dataclass(frozen=True)

@@ -146,7 +146,7 @@ class PromptParser:
             sides = truncation.truncated_pair(sides, max(0, keep - len(layout) + 2), options.truncation_side)
         texts = iter(sides)
         spans = [
-            replace(span, token_type=segment if pair.has_token_types else 0)  # type: ignore[type-var]
+            replace(span, token_type=segment)  # type: ignore[type-var]
             for token, segment in layout
             for span in (next(texts).spans if token is None else [self._tokens("prompt", [token])])
         ]

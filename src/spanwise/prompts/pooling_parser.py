@@ -116,7 +116,7 @@ class PoolingParser:
                 warn_once(NO_TEMPLATE_WARNING, self.parser.model)
             if self.format.separates_pairs:
                 query = query if (text := _text_of(query)) is None else _with_text(query, prefix + text)
-                return Pair(query, document, has_token_types=self.format.has_token_types)
+                return Pair(query, document)
         variables = dict(scoring.chat_template_kwargs or {})
         instruction = variables.pop("instruction", scoring.instruction)
         # vLLM adds special tokens around a template that it is given. One that a checkpoint has writes its own.

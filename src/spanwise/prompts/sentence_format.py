@@ -27,8 +27,6 @@ class SentenceFormat:
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     add_special_tokens: bool | None = None
     truncation_side: str = "right"
-    has_token_types: bool = True
-    """Whether the tokenizer tells the model which text of a pair each token is from."""
     lengths: Mapping[str, int | None] = field(default_factory=dict)
     """The lengths that a query and a document are truncated to."""
 

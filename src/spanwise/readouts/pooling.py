@@ -42,10 +42,10 @@ class TokenHead(NamedTuple):
     ids: tuple[int, ...]
     baseline: int | None = None
 
-    def __call__(self, rows: Array, output: StepOutput) -> Array:
-        kernels, scores = output.kernels, []
-        for _, buffer in output.logits(kernels.upload(rows)):
-            logits = kernels.download(buffer)
+    def __call__(self, reads: list[tuple[Sequence, range]], output: StepOutput) -> Array:
+        scores = []
+        for _, buffer in output.logits(output.hidden_states(reads)):
+            logits = output.kernels.download(buffer)
             scores.append(logits[:, self.ids] - (0 if self.baseline is None else logits[:, [self.baseline]]))
         return np.concatenate(scores)
 
@@ -62,7 +62,7 @@ class Recipe:
     labels: tuple[str, ...] = ()
     """The name of each output, if it classifies."""
     token_head: TokenHead | None = None
-    """It follows the layers."""
+    """It reads the last position, in place of the layers."""
     kept: int | None = None
     """How many values are kept once it has finished, unless a request has `dimensions`."""
 
@@ -104,33 +104,43 @@ class Pooling(TensorReadout):
         ends = {"cls": positions[:1], "lasttoken": positions[-1:]}
         return ends.get(self.recipe.poolings[0], positions) if len(self.recipe.poolings) == 1 else positions
 
-    def _pool(self, name: str, states: Array, length: int) -> Array:
-        if self.start >= length and name != "cls":  # sentence-transformers pools no positions to zeros
-            return np.zeros_like(states[:1])
-        return POOLINGS[name](states, self.start)
+    def _pool(self, sequence: Sequence, positions: range, output: StepOutput) -> Array:
+        states = output.kernels.download(output.hidden_states([(sequence, positions)]))
+        is_blank = self.start >= len(sequence)  # sentence-transformers pools no positions to zeros
+        parts = [
+            np.zeros_like(states[:1]) if is_blank and name != "cls" else POOLINGS[name](states, self.start)
+            for name in self.recipe.poolings
+        ]
+        return np.concatenate(parts, 1, dtype=np.float32)
+
+    def _keep(self, rows: Array) -> None:
+        values = rows[:, : self._dimensions].copy()
+        for at in range(0, len(values), FINISHED_ROWS):
+            part = values[at : at + FINISHED_ROWS]
+            part[:] = FINISHES[self._finish](part.astype(np.float64))
+        is_per_token = self.recipe.poolings == ("all",)
+        self.result = values if is_per_token else values[0, : self._dimensions or self.recipe.kept]
 
     @classmethod
     def run(cls, reads: list[tuple[Self, Sequence, range]], output: StepOutput) -> None:
-        by_recipe, kernels = defaultdict(list), output.kernels
-        for readout, sequence, positions in reads:
-            states = kernels.download(output.hidden_states([(sequence, positions)]))
-            parts = [readout._pool(name, states, len(sequence)) for name in readout.recipe.poolings]
-            by_recipe[readout.recipe].append((readout, np.concatenate(parts, 1, dtype=np.float32)))
-            sequence.finish("stop")
+        by_recipe = defaultdict(list)
+        for read in reads:
+            by_recipe[read[0].recipe].append(read)
         for recipe, group in by_recipe.items():
-            rows = np.concatenate([pooled for _, pooled in group])
-            for layer in recipe.layers:
-                rows = kernels.download(layer(kernels.upload(rows)))
-            if recipe.token_head is not None:
-                rows = recipe.token_head(rows, output)
-            ends = np.cumsum([len(pooled) for _, pooled in group])
-            for (readout, _), own in zip(group, np.split(rows, ends[:-1]), strict=True):
-                values = own[:, : readout._dimensions].copy()
-                for at in range(0, len(values), FINISHED_ROWS):
-                    part = values[at : at + FINISHED_ROWS]
-                    part[:] = FINISHES[readout._finish](part.astype(np.float64))
-                kept = readout._dimensions or recipe.kept
-                readout.result = values if recipe.poolings == ("all",) else values[0, :kept]
+            for (readout, sequence, _), rows in zip(group, cls._outputs(recipe, group, output), strict=True):
+                readout._keep(rows)
+                sequence.finish("stop")
+
+    @classmethod
+    def _outputs(cls, recipe: Recipe, reads: list[tuple[Self, Sequence, range]], output: StepOutput) -> list[Array]:
+        """Each read's rows, before the finish. Its layers run once for all of them."""
+        if recipe.token_head is not None:
+            return np.split(recipe.token_head([read[1:] for read in reads], output), len(reads))
+        pooled = [readout._pool(sequence, positions, output) for readout, sequence, positions in reads]
+        rows = np.concatenate(pooled)
+        for layer in recipe.layers:
+            rows = output.kernels.download(layer(output.kernels.upload(rows)))
+        return np.split(rows, np.cumsum([len(own) for own in pooled])[:-1])
 
 
 class Segmentation(TensorReadout):

@@ -17,11 +17,10 @@ class PoolingFields(Body, TokenizationFields):
         **dict.fromkeys(("max_tokens_per_query", "max_tokens_per_doc"), 0),
         "encoding_format": "float",
         # vLLM's.
-        **dict.fromkeys(("step_tag_id", "returned_token_ids", "softmax", "activation", "additional_data")),
-        **dict.fromkeys(("max_length", "pad_prompt_tokens", "do_lower_case")),
+        **dict.fromkeys(("step_tag_id", "returned_token_ids", "max_length", "pad_prompt_tokens", "do_lower_case")),
         **{"media_io_kwargs": {}, "extra_kwargs": {}},
         # Cohere's.
-        **dict.fromkeys(("texts", "images", "inputs", "max_tokens")),
+        **dict.fromkeys(("texts", "images", "inputs")),
         **{"embedding_types": ["float"], "output_dtype": "float", "rank_fields": ["text"], "max_chunks_per_doc": 1},
         # Jina's.
         **dict.fromkeys(("late_chunking", "return_multivector", "return_tokenized_input", "return_embeddings"), False),
@@ -29,8 +28,11 @@ class PoolingFields(Body, TokenizationFields):
         # Those of Text Embeddings Inference and sentence-transformers.
         **{"raw_scores": False, "truncation_direction": None, "prompt": None, "truncate_dim": None},
     }
+    harmless = Body.harmless | {"additional_data"}
 
-    use_activation: bool | None = Field(None, validation_alias=AliasChoices("use_activation", "normalized"))
+    use_activation: bool | None = Field(
+        None, validation_alias=AliasChoices("use_activation", "activation", "softmax", "normalized")
+    )
     normalize: Any = Field(None, description="Refused: send use_activation.")
     padding: Literal[False, "do_not_pad"] | None = None
     truncate: bool | Literal["NONE", "START", "END"] | None = Field(
@@ -50,7 +52,7 @@ def _refused_but(base: type[Body], *taken: str) -> dict[str, Any]:
 
 
 class ClassifyBody(PoolingFields, TemplateFields):
-    refused = _refused_but(PoolingFields, "messages")
+    refused = _refused_but(PoolingFields, "messages") | {"task": "classify"}
 
     input: Prompts = None
     prompt_embeds: Tensors = None
@@ -90,7 +92,7 @@ Texts = Annotated[Any, Field(description='A string, token ids or {"prompt_embeds
 
 
 class ScoringFields(PoolingFields):
-    refused = _refused_but(PoolingFields, *SCORE_OPTIONS)
+    refused = _refused_but(PoolingFields, *SCORE_OPTIONS) | {"task": "score"}
 
     max_tokens_per_query: int | None = None
     max_tokens_per_doc: int | None = None
