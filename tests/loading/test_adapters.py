@@ -83,7 +83,7 @@ def test_an_adapter_in_memory_does_not_wait_for_one_being_read(llm, adapters, mo
         assert begun.wait(60)
         assert store.load(known) is kept
         served.set()
-    assert first.result().updates
+    assert first.result().layers.updates
     assert first.result() is second.result()
 
 
@@ -142,11 +142,10 @@ def test_prompt_tuning_equals_peft(llm, reference, tmp_path):
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        ({"use_dora": True}, "use_dora"),
-        ({"lora_bias": True}, "lora_bias"),
-        ({"modules_to_save": ["norm"]}, "modules_to_save"),
-        ({"target_modules": ["embed_tokens"]}, "embed_tokens"),
-        ({"target_modules": ["lm_head"]}, "lm_head"),
+        ({"layer_replication": [(0, 2), (1, 2)]}, "layer_replication"),
+        ({"target_modules": [], "target_parameters": ["q_proj.weight"]}, "target_parameters"),
+        ({"alora_invocation_tokens": [5], "task_type": "CAUSAL_LM"}, "alora_invocation_tokens"),
+        ({"init_lora_weights": "olora"}, "olora"),
         ({"init_lora_weights": "pissa"}, "pissa"),
         ({"config": peft.IA3Config(target_modules=["k_proj"], feedforward_modules=[])}, "IA3"),
     ],

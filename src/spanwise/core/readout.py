@@ -66,6 +66,9 @@ class StepOutput(Protocol):
     def logits(self, hidden_states: Buffer) -> Iterator[tuple[slice, Buffer]]:
         """Logits for a slice of the rows at a time, so that their size is bounded. Each is valid until the next."""
 
+    def logits_at(self, reads: list[tuple[Sequence, range]]) -> Iterator[tuple[slice, Buffer]]:
+        """As `logits`, for computed positions, each through the LM head of its sequence's adapter."""
+
     def score(self, logits: Buffer, ids: list[list[int]], tops: list[int], normalise: bool = True) -> list[Scores]:
         """For each row, scores its `ids` and its `top` likeliest tokens."""
 

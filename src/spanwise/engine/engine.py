@@ -1,6 +1,5 @@
 """The step loop: schedule, execute, read out, report."""
 
-import contextlib
 import itertools
 import time
 from collections import defaultdict
@@ -23,7 +22,7 @@ from spanwise.engine.speculation.self_draft import SelfProposer
 from spanwise.engine.speculation.speculator import Speculator
 from spanwise.engine.stat_logger import StatLogger
 from spanwise.engine.watchdog import Watchdog
-from spanwise.kernels.openmp import loaded_torch
+from spanwise.kernels.writable import writable_tensors
 from spanwise.loading.int4_copy import check_copyable, load_int4_copy
 from spanwise.loading.loader import LoadedModel, load_model
 from spanwise.options import EngineArgs
@@ -40,8 +39,7 @@ class Engine:
     """One thread at a time may drive it. If a call is interrupted or raises, `reset` it."""
 
     def __init__(self, args: EngineArgs) -> None:
-        # Tensors that are made in PyTorch's inference mode could never be written outside it.
-        with torch.inference_mode(False) if loaded_torch() else contextlib.nullcontext():
+        with writable_tensors():
             self._load(args)
 
     def _load(self, args: EngineArgs) -> None:
@@ -144,7 +142,7 @@ class Engine:
         form = {"prompt" if isinstance(text_or_ids, str) else "prompt_token_ids": text_or_ids}
         if not len(prompt := self.input_processor.parser.read(form, TokenizeOptions(add_special_tokens))):
             raise InvalidInputError("There is nothing to embed: pass at least one token.", "text_or_ids")
-        return torch.from_numpy(self.runner.loaded.kernels.download(self.runner.embed(prompt.spans)))
+        return torch.from_numpy(self.runner.loaded.kernels.download(self.runner.embed([(prompt.spans, None)])))
 
     def forget_prefixes(self) -> None:
         self._epoch += 1  # or open requests would go on to publish what they built on the forgotten blocks

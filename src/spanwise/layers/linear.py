@@ -1,17 +1,20 @@
 """Matrix multiplications and embedding tables."""
 
+import copy
 import math
-from collections.abc import Sequence
-from typing import Any
+import weakref
+from typing import Any, Self, cast
 
 import numpy as np
 
 from spanwise.kernels.buffer import Buffer
+from spanwise.kernels.dtypes import Array
 from spanwise.kernels.formats.format import Format
-from spanwise.kernels.formats.lazy_tensor import Index
+from spanwise.kernels.formats.lazy_tensor import Index, LazyTensor, Origin
 from spanwise.kernels.formats.rounding import InputHints
 from spanwise.kernels.formats.selection import format_for
-from spanwise.kernels.interface import ACTIVATIONS, LoRASlots
+from spanwise.kernels.interface import ACTIVATIONS
+from spanwise.layers.weight_registry import WeightRegistry
 from spanwise.layers.weights import Weights
 from spanwise.utils import checks
 from spanwise.utils.narrow_floats import to_float32
@@ -33,6 +36,8 @@ class Linear:
     """
 
     takes_lora = False
+    adds_bias = True
+    """Whether this rank adds a bias, if there is one."""
 
     def __init__(
         self,
@@ -60,21 +65,33 @@ class Linear:
         self._hints: InputHints = InputHints(after._parts if after else (), value_rows)
         self.count = sum(map(math.prod, self.part_shapes))
         self.use = weights.use
-        self.format = self.format_at(weights.bits)
+        self.activates = gated or activation != "identity"
+        self.format, self._asked_bits = self.format_at(weights.bits), weights.bits
         self.matrix: Any = None
         """The back end's matrix, once it is packed."""
-        weights.registry.add(self, [part.origin for part in parts])
+        self.bias: Array | None = None
+        self.bare_matrix: Any = None
+        """The same weights with no bias, activation or gate, once `pack_bare` has made them."""
+        self.origins = [cast(Origin, part.origin) for part in parts]
+        self._registry = weakref.proxy(weights.registry)  # a cycle would keep a closed model's weights
+        weights.registry.add(self)
 
     def pack(self) -> None:
         """Reads its weights, and hands them to the back end."""
-        bias = np.concatenate([to_float32(part.read()) for part in self._biases]) if self._biases else None
+        self.bias = np.concatenate([to_float32(part.read()) for part in self._biases]) if self._biases else None
         weights = self.format.encode(self._parts, self.kernels)
-        self.matrix = self.kernels.pack(weights, bias, self._activation, self._gated)
+        self.matrix = self.kernels.pack(weights, self.bias, self._activation, self._gated)
         self._release_checkpoint()
+
+    def pack_bare(self) -> None:
+        """Reads its weights again for `bare_matrix`, which all DoRA adapters share."""
+        if self.bare_matrix is None:
+            parts = [self._registry.read_again(origin) for origin in self.origins]
+            self.bare_matrix = self._pack_other(parts, self._bits(self._asked_bits), None)
 
     def share(self, twin: "Linear") -> None:
         """In place of `pack`, takes the packed matrix of its twin in another build of the same model."""
-        self.matrix, self.format = twin.matrix, twin.format
+        self.matrix, self.format, self.bias = twin.matrix, twin.format, twin.bias
         self._release_checkpoint()
 
     @property
@@ -89,15 +106,16 @@ class Linear:
         """The format that it would take if the model were quantised to `bits`. Ask before it is packed."""
         return format_for(self._parts, self._bits(bits), self.kernels, self._hints)
 
-    def lora_slots(self, count: int, updates: Sequence[Any]) -> LoRASlots:
-        rows, in_features = sum(shape[0] for shape in self.part_shapes), self.part_shapes[0][1]
-        return self.kernels.lora_slots(count, in_features, rows, updates)
-
     def __call__(self, x: Buffer, residual: Buffer | None = None, out: Buffer | None = None) -> Buffer:
-        return self.kernels.linear(x, self.matrix, residual, out, self._lora.delta(self, x))
+        if self.matrix is None:  # an adapter's classifier is built on any thread, and only a step's may pack
+            self.pack()
+        return self._lora.linear(self, x, residual, out)
 
     def _bits(self, asked: int | None) -> int | None:
         return None
+
+    def _pack_other(self, parts: list[LazyTensor], bits: int | None, bias: Array | None) -> Any:
+        return self.kernels.pack(format_for(parts, bits, self.kernels, InputHints()).encode(parts, self.kernels), bias)
 
     def _release_checkpoint(self) -> None:
         self._parts, self._biases, self._hints = [], [], InputHints()
@@ -125,11 +143,11 @@ class RowParallelLinear(Projection):
         columns: slice | None,
         after: Linear | None = None,
     ) -> None:
-        self._shard, self._is_first = weights.shard, weights.shard is None or weights.shard.rank == 0
-        super().__init__(weights, in_features, {name: width}, bias and self._is_first, columns=columns, after=after)
+        self._shard, self.adds_bias = weights.shard, weights.shard is None or weights.shard.rank == 0
+        super().__init__(weights, in_features, {name: width}, bias and self.adds_bias, columns=columns, after=after)
 
     def __call__(self, x: Buffer, residual: Buffer | None = None, out: Buffer | None = None) -> Buffer:
-        x = super().__call__(x, residual if self._is_first else None, out)
+        x = super().__call__(x, residual if self.adds_bias else None, out)
         return x if self._shard is None else self.kernels.exchange(x, self._shard.all_reduce)
 
 
@@ -138,6 +156,20 @@ class LMHead(Linear):
 
     def __init__(self, weights: Weights, name: str, vocab_size: int, width: int, bias: bool = False) -> None:
         super().__init__(weights, width, {name: vocab_size}, bias)
+        self._register(weights.registry)
+
+    def with_weight(self, weight: Array) -> Self:
+        """A copy with another `[vocabulary, hidden size]` matrix, which is not quantised."""
+        other = copy.copy(self)
+        other.matrix = self._pack_other([LazyTensor.of(weight)], None, self.bias)
+        return other
+
+    def __call__(self, x: Buffer, residual: Buffer | None = None, out: Buffer | None = None) -> Buffer:
+        tuned = self._lora.head
+        return super().__call__(x, residual, out) if tuned is None else tuned(x, out)
+
+    def _register(self, registry: WeightRegistry) -> None:
+        registry.head = self
 
     def _bits(self, asked: int | None) -> int | None:
         return asked and max(asked, 6)
@@ -149,11 +181,16 @@ class Embedding(LMHead):
     def __init__(
         self, weights: Weights, name: str, vocab_size: int, width: int, tied: bool = False, scale: float = 1
     ) -> None:
-        self._tied, self._scale = tied, scale
+        self._tied, self.scale = tied, scale
         super().__init__(weights, name, vocab_size, width)
 
     def lookup(self, ids: list[int]) -> Buffer:
-        return self.kernels.lookup(self.matrix, ids, self._scale)
+        return self.kernels.lookup(self.matrix, ids, self.scale)
+
+    def _register(self, registry: WeightRegistry) -> None:
+        registry.embedding = self
+        if self._tied:
+            registry.head = self
 
     def _bits(self, asked: int | None) -> int | None:
         return super()._bits(asked) if self._tied else None

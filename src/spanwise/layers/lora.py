@@ -1,22 +1,25 @@
 """LoRA adapters in fixed slots, so that models know of none and a change of adapter records nothing anew."""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from spanwise.kernels.buffer import Buffer
-from spanwise.kernels.interface import LoRASlots, LowRank
+from spanwise.kernels.formats.lazy_tensor import Origin
+from spanwise.layers.lora_slots import MatmulSlots, PackedUpdate, SlotChoice, pack_update
 from spanwise.layers.weight_registry import WeightRegistry
-from spanwise.lora.adapter import Adapter
+from spanwise.lora.adapter import LayerChanges, Update
 
 if TYPE_CHECKING:
     from spanwise.layers.linear import Linear
 
 MIN_SLOTS = 8
+
+Head = Callable[[Buffer, Buffer | None], Buffer]
 
 
 class LoRAContext:
@@ -28,16 +31,18 @@ class LoRAContext:
 
         A recorded pass is valid for one version.
         """
+        self.head: Head | None = None
+        """What runs in the place of the LM head's matmul, within `using_head`."""
         self._count = MIN_SLOTS
         # Each matmul refers to this context, and a cycle would keep a closed model's weights until it was collected.
-        self._slots: WeakKeyDictionary[Linear, LoRASlots] = WeakKeyDictionary()
-        self._largest: WeakKeyDictionary[Linear, list[Any]] = WeakKeyDictionary()
+        self._slots: WeakKeyDictionary[Linear, MatmulSlots] = WeakKeyDictionary()
+        self._largest: WeakKeyDictionary[Linear, list[PackedUpdate]] = WeakKeyDictionary()
         """For each matmul, the updates that its slots were last sized by."""
-        self._slot_of: OrderedDict[Adapter, int] = OrderedDict()  # least recently used first
-        self._packed: WeakKeyDictionary[Adapter, Mapping[Linear, Any]] = WeakKeyDictionary()
-        self._slot_ids: Buffer | int | None = None
+        self._slot_of: OrderedDict[LayerChanges, int] = OrderedDict()  # least recently used first
+        self._packed: WeakKeyDictionary[LayerChanges, Mapping[Linear, PackedUpdate]] = WeakKeyDictionary()
+        self._choice: SlotChoice | None = None
 
-    def activate(self, adapters: Sequence[Adapter], registry: WeightRegistry) -> list[int]:
+    def activate(self, adapters: Sequence[LayerChanges], registry: WeightRegistry) -> list[int]:
         """Loads these adapters in the place of the least recently used, and gives their slots."""
         for adapter in adapters:
             if adapter in self._slot_of:
@@ -52,26 +57,35 @@ class LoRAContext:
         return [self._slot_of[adapter] for adapter in adapters]
 
     @contextmanager
-    def using(self, slot_ids: Buffer | int | None) -> Iterator[None]:
-        """Applies a slot for each row (-1 for none), one slot to every row, or no adapter at all."""
-        self._slot_ids = slot_ids
+    def using(self, choice: SlotChoice | None) -> Iterator[None]:
+        """Applies these slots, or no adapter at all."""
+        self._choice = choice
         try:
             yield
         finally:
-            self._slot_ids = None
+            self._choice = None
 
-    def delta(self, matmul: "Linear", x: Buffer) -> Buffer | None:
-        """What the adapters in use add to this matmul, or None if no adapter has ever changed it."""
-        if self._slot_ids is None or (slots := self._slots.get(matmul)) is None:
-            return None
-        return slots(x, self._slot_ids)
+    @contextmanager
+    def using_head(self, head: Head | None) -> Iterator[None]:
+        """The model's own code still runs around it, as a fallback's may cap the logits."""
+        self.head = head
+        try:
+            yield
+        finally:
+            self.head = None
 
-    def _make_room(self, adapters: Sequence[Adapter]) -> None:
-        larger: dict[Linear, list[Any]] = {}
+    def linear(self, matmul: "Linear", x: Buffer, residual: Buffer | None, out: Buffer | None) -> Buffer:
+        """Runs a matmul with the adapters in use, if any adapter has ever changed it."""
+        if self._choice is None or (slots := self._slots.get(matmul)) is None:
+            return matmul.kernels.linear(x, matmul.matrix, residual, out)
+        return slots.apply(matmul, x, self._choice, residual, out)
+
+    def _make_room(self, adapters: Sequence[LayerChanges]) -> None:
+        larger: dict[Linear, list[PackedUpdate]] = {}
         for adapter in adapters:
             for matmul, update in self._packed[adapter].items():
                 if matmul not in self._slots or not self._slots[matmul].fits(update):
-                    larger.setdefault(matmul, []).append(update)
+                    larger.setdefault(matmul, list(self._largest.get(matmul, ()))).append(update)
         if not larger and len(adapters) <= self._count:
             return
         self.version += 1
@@ -80,10 +94,10 @@ class LoRAContext:
         self._slots.clear()
         while self._count < len(adapters):
             self._count *= 2
-        made = {matmul: matmul.lora_slots(self._count, updates) for matmul, updates in self._largest.items()}
+        made = {matmul: MatmulSlots(matmul, self._count, updates) for matmul, updates in self._largest.items()}
         self._slots = WeakKeyDictionary(made)
 
-    def _load(self, adapter: Adapter) -> None:
+    def _load(self, adapter: LayerChanges) -> None:
         if len(self._slot_of) == self._count:
             self._slot_of.popitem(last=False)
         slot = min(set(range(self._count)).difference(self._slot_of.values()))
@@ -92,20 +106,24 @@ class LoRAContext:
         self._slot_of[adapter] = slot
 
 
-def _pack(adapter: Adapter, registry: WeightRegistry) -> dict["Linear", Any]:
+def _pack(adapter: LayerChanges, registry: WeightRegistry) -> dict["Linear", PackedUpdate]:
     """An adapter's update to each matmul that this process holds, cut as the weights themselves were."""
-    parts: dict[Linear, list[LowRank]] = {}
-    for name, (whole_down, whole_up) in adapter.updates.items():
+    parts: dict[Linear, list[Update]] = {}
+    for name, whole in adapter.updates.items():
         for matmul, part, origin in registry.entries.get(name, ()):
             if matmul.takes_lora and matmul.is_packed:
-                down, up = whole_down, whole_up
-                for index in origin.columns:
-                    down = down[:, index]
-                for index in origin.rows:
-                    up = up[index]
-                parts.setdefault(matmul, list(map(_no_update, matmul.part_shapes)))[part] = LowRank(down, up)
-    return {matmul: matmul.kernels.pack_lora(own) for matmul, own in parts.items()}
+                parts.setdefault(matmul, list(map(_no_update, matmul.part_shapes)))[part] = _cut(whole, origin)
+    return {matmul: pack_update(matmul, own) for matmul, own in parts.items()}
 
 
-def _no_update(shape: tuple[int, ...]) -> LowRank:
-    return LowRank(np.empty((0, shape[1]), np.float32), np.empty((shape[0], 0), np.float32))
+def _cut(update: Update, origin: Origin) -> Update:
+    down, up, scale, shift = update
+    for index in origin.columns:
+        down = down[:, index]
+    for index in origin.rows:
+        up, scale, shift = up[index], None if scale is None else scale[index], None if shift is None else shift[index]
+    return Update(down, up, scale, shift)
+
+
+def _no_update(shape: tuple[int, ...]) -> Update:
+    return Update(np.empty((0, shape[1]), np.float32), np.empty((shape[0], 0), np.float32))

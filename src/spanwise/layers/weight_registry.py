@@ -1,13 +1,15 @@
 """Where each of a checkpoint's matrices goes in a model."""
 
+import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from spanwise.kernels.formats.lazy_tensor import Origin
+from spanwise.kernels.formats.lazy_tensor import LazyTensor, Origin
 
 if TYPE_CHECKING:
-    from spanwise.layers.linear import Linear
+    from spanwise.layers.linear import Embedding, Linear, LMHead
+    from spanwise.layers.weights import Source
 
 
 class WeightEntry(NamedTuple):
@@ -21,19 +23,45 @@ class WeightEntry(NamedTuple):
 class WeightRegistry:
     """Layers register as a model is built. No matrix is read until it is packed, so the loader can first size them."""
 
+    reopen: Callable[[], "Source"]
+    """Gives the checkpoint again, for the adapters that need its values. Whoever runs the model sets it."""
+
     def __init__(self) -> None:
         self.matrices: list[Linear] = []
         self.entries: defaultdict[str, list[WeightEntry]] = defaultdict(list)
         """By the checkpoint's name."""
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        """Those of all the tensors that the model takes, matrices or not, as the checkpoint has them."""
+        self.transposed: set[str] = set()
+        """The matrices that it has as `[inputs, outputs]`."""
+        self.embedding: Embedding | None = None
+        self.head: LMHead | None = None
         self.unused: list[str] = []
         """The checkpoint's modules that are never run, so that an adapter's change to them can be ignored."""
         self.after_packing: list[Callable[[], None]] = []
 
-    def add(self, matrix: "Linear", origins: list[Origin | None]) -> None:
+    def add(self, matrix: "Linear") -> None:
         self.matrices.append(matrix)
-        for part, origin in enumerate(origins):
-            if origin is not None:
-                self.entries[origin.name].append(WeightEntry(matrix, part, origin))
+        for part, origin in enumerate(matrix.origins):
+            self.entries[origin.name].append(WeightEntry(matrix, part, origin))
+
+    def users(self, names: Iterable[str]) -> set["Linear"]:
+        """The matmuls that hold any part of these matrices."""
+        return {entry.destination for name in names for entry in self.entries.get(name, ())}
+
+    def read_again(self, origin: Origin) -> LazyTensor:
+        tensor = self.reopen().find(origin.name, self.shapes[origin.name])
+        tensor = tensor.transposed() if origin.name in self.transposed else tensor
+        for index in origin.rows:
+            tensor = tensor.rows(index)
+        for index in origin.columns:
+            tensor = tensor.columns(index)
+        return tensor
+
+    @property
+    def unpacked_bytes(self) -> int:
+        """The size of the tensors that are no matmul's, which each build of the model holds in float32."""
+        return 4 * sum(math.prod(shape) for name, shape in self.shapes.items() if name not in self.entries)
 
     @property
     def arithmetic(self) -> set[str]:
@@ -41,6 +69,6 @@ class WeightRegistry:
         return {matrix.format.arithmetic for matrix in self.matrices}
 
     def lora_targets(self) -> dict[str, tuple[int, ...]]:
-        """The names and shapes of the matrices that an adapter may change."""
+        """The names and shapes of the matrices that have slots for adapters."""
         uses = ((name, entry) for name, entries in self.entries.items() for entry in entries)
         return {name: entry.origin.shape for name, entry in uses if entry.destination.takes_lora}

@@ -48,7 +48,9 @@ class Weights:
 
     def get(self, name: str, *shape: int) -> LazyTensor:
         tensor = self.source.find(self.prefix + name, shape)
-        return tensor if tensor.origin else replace(tensor, origin=Origin(self.prefix + name, shape))
+        origin = tensor.origin or Origin(self.prefix + name, shape)
+        self.registry.shapes.setdefault(origin.name, origin.shape)
+        return tensor if tensor.origin else replace(tensor, origin=origin)
 
     def floats(self, name: str, *shape: int) -> Array:
         """A float32 copy of a small tensor, on the host."""

@@ -111,9 +111,13 @@ class Model(ABC):
         if kind == "language":
             self.lm_head = self.embedding if tied else LMHead(weights, "lm_head", shape.vocab_size, width)
         elif kind != "none":
-            labels, name = labels_of(config), "classifier" if weights.has("classifier.weight") else "score"
-            score = Linear(weights, width, {name: len(labels)}, bias=weights.has(f"{name}.bias"))
-            self.classifier = Classifier([score], labels, "lasttoken" if kind == "sequence" else None, True)
+            self.classifier = self.make_classifier(weights, kind, labels_of(config), width)
+
+    def make_classifier(self, weights: Weights, kind: str, labels: list[str], width: int) -> Classifier:
+        """The family's "sequence" or "token" classifier, from a checkpoint's weights or an adapter's."""
+        name = "classifier" if weights.has("classifier.weight") else "score"
+        score = Linear(weights, width, {name: len(labels)}, bias=weights.has(f"{name}.bias"))
+        return Classifier([score], labels, "lasttoken" if kind == "sequence" else None, True)
 
     def check_span(self, span: Span) -> None:  # noqa: B027  (most models take any)
         """Refuses, before it is queued, a span that this model has no embedding for."""

@@ -1,8 +1,8 @@
 """Presents a checkpoint's tensors under another family's names."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from spanwise.kernels.formats.lazy_tensor import Index, LazyTensor
+from spanwise.kernels.formats.lazy_tensor import Index, LazyTensor, Origin
 from spanwise.layers.weights import Weights
 
 
@@ -56,4 +56,7 @@ class _Transposed(_Renamed):
         if name.removesuffix("weight") + "qweight" in self:  # GPTQ has turned it already
             return super().find(name, shape)
         stored = super().find(name, shape[::-1])
-        return stored.transposed() if len(shape) == 2 else stored
+        if len(shape) != 2:
+            return stored
+        self._weights.registry.transposed.add(cast(Origin, stored.origin).name)
+        return stored.transposed()

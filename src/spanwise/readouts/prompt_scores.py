@@ -89,8 +89,8 @@ class PromptScorer(Readout):
 
     @staticmethod
     def _compute(missing: list[_Missing], output: StepOutput) -> None:
-        states = output.hidden_states([(item.sequence, range(item.position - 1, item.position)) for item in missing])
-        for rows, logits in output.logits(states):
+        reads = [(item.sequence, range(item.position - 1, item.position)) for item in missing]
+        for rows, logits in output.logits_at(reads):
             items = missing[rows]
             tops = [max(scorer.top for scorer in item.waiting) for item in items]
             for item, scores in zip(items, output.score(logits, [[item.token] for item in items], tops), strict=True):

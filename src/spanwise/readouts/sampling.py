@@ -88,10 +88,8 @@ class Sampler(Readout):
         if any(sequence.draft_ids or sampler._ahead for sampler, sequence in batch):
             cls._choose(batch, cls._newest_logits(batch, output), output)
         elif batch:
-            states = output.hidden_states(
-                [(sequence, range(len(sequence) - 1, len(sequence))) for _, sequence in batch]
-            )
-            for rows, logits in output.logits(states):
+            newest = [(sequence, range(len(sequence) - 1, len(sequence))) for _, sequence in batch]
+            for rows, logits in output.logits_at(newest):
                 cls._choose(batch[rows], logits, output)
 
     def draw(self, sequence: Sequence, ahead: int = 0) -> Draw:
@@ -109,7 +107,7 @@ class Sampler(Readout):
         """One matmul serves the newest position and the draft tokens', whose rows wait until they are confirmed."""
         if fresh := [(sampler, sequence) for sampler, sequence in batch if not sampler._ahead]:
             reads = [(own, range(len(own) - 1, len(own) + len(own.draft_ids))) for _, own in fresh]
-            copies = [output.kernels.concat([logits]) for _, logits in output.logits(output.hidden_states(reads))]
+            copies = [output.kernels.concat([logits]) for _, logits in output.logits_at(reads)]
             rows = (logits.rows(row, row + 1) for logits in copies for row in range(len(logits)))
             for sampler, sequence in fresh:
                 sampler._ahead = [(token, next(rows)) for token in (-1, *sequence.draft_ids)]

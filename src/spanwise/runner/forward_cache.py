@@ -7,6 +7,7 @@ from spanwise.core.step import Tap
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.interface import Batch, Forward
 from spanwise.layers.context import ForwardContext, LayerCache
+from spanwise.layers.lora_slots import SlotChoice
 from spanwise.loading.loader import LoadedModel
 from spanwise.runner.inputs import PADDING, BatchInputs
 
@@ -19,7 +20,7 @@ class ForwardCache:
     def __init__(self, loaded: LoadedModel, caches: list[LayerCache], max_rows: int | None) -> None:
         """If `max_rows` is None, nothing is recorded."""
         self._loaded, self._caches, self._max_rows = loaded, caches, max_rows if loaded.model.recordable else None
-        self._forwards: LRUCache[tuple[tuple[Tap, ...], int | None], Forward] = LRUCache(KEPT_RECORDINGS)
+        self._forwards: LRUCache[tuple[tuple[Tap, ...], int | None, bool], Forward] = LRUCache(KEPT_RECORDINGS)
 
     def __call__(self, embeddings: Buffer, inputs: BatchInputs, taps: tuple[Tap, ...]) -> list[Buffer]:
         """The activations at `taps`, then the final hidden states. They are valid until the next call."""
@@ -27,8 +28,10 @@ class ForwardCache:
         if inputs.adapters:
             slots = np.array([*loaded.lora.activate(inputs.adapters, loaded.registry), -1], np.int32)
             columns, lora_version = columns | {"adapters": slots[columns["adapters"]]}, loaded.lora.version
-        if (forward := self._forwards.get((taps, lora_version))) is None:
-            forward = self._forwards[taps, lora_version] = self._record(list(columns), taps, bool(inputs.adapters))
+        if uses_tables := any(adapter.scales_or_shifts for adapter in inputs.adapters):
+            columns = columns | {"adapter_rows": columns["adapters"] + 1}
+        if (forward := self._forwards.get(key := (taps, lora_version, uses_tables))) is None:
+            forward = self._forwards[key] = self._record(list(columns), taps, bool(inputs.adapters))
         return forward(loaded.kernels.batch(embeddings, columns, inputs.page_table))
 
     def _record(self, columns: list[str], taps: tuple[Tap, ...], uses_lora: bool) -> Forward:
@@ -38,7 +41,8 @@ class ForwardCache:
 
         def forward(batch: Batch) -> list[Buffer]:
             context = ForwardContext(batch, caches, taps)
-            with lora.using(batch.columns["adapters"] if uses_lora else None):
+            choice = SlotChoice(batch.columns["adapters"], batch.columns.get("adapter_rows")) if uses_lora else None
+            with lora.using(choice):
                 final = context.tap("residual", len(caches), model.forward(context))
             return [*(context.tapped[tap] for tap in taps), final]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -11,15 +11,15 @@ from spanwise.core.span import Span, Tile
 from spanwise.core.step import Run
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.dtypes import Array
-from spanwise.layers.linear import Embedding
-from spanwise.loading.loader import LoadedModel
-from spanwise.lora.adapter import Adapter
+from spanwise.kernels.interface import Kernels
+from spanwise.lora.adapter import Adapter, LayerChanges
 from spanwise.runner.cache_tensors import LayerMemory
+from spanwise.runner.tables import Tables
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-PADDING = dict.fromkeys(("positions", "token_type_ids", "context_lens"), 0)
+PADDING = dict.fromkeys(("positions", "token_type_ids", "context_lens", "adapter_rows"), 0)
 """A column's value in a row that only pads a CUDA graph, which attends to nothing. Any other column has -1 there."""
 
 
@@ -29,20 +29,20 @@ class BatchInputs(NamedTuple):
     columns: dict[str, Array]
     """int32 `[rows]`. "adapters" is each row's index in `adapters`, or -1."""
     page_table: Array
-    adapters: tuple[Adapter, ...]
+    adapters: tuple[LayerChanges, ...]
 
 
 def batch_inputs(runs: tuple[Run, ...], memory: LayerMemory, causal: bool) -> BatchInputs:
     positions, token_types, cache_positions, context_lens, choices = (list[int]() for _ in range(5))
-    adapters: dict[Adapter, int] = {}
+    adapters: dict[LayerChanges, int] = {}
     for run in runs:
-        stop, adapter = run.start + run.length, run.adapter
+        stop, adapter = run.start + run.length, run.adapter and run.adapter.layers
         positions += run.positions
         for span in run.spans:
             token_types += [span.token_type] * len(span)
         cache_positions += range(run.start, stop)
         context_lens += range(run.start + 1, stop + 1) if causal else [stop] * run.length
-        choices += [adapters.setdefault(adapter, len(adapters)) if adapter and adapter.updates else -1] * run.length
+        choices += [adapters.setdefault(adapter, len(adapters)) if adapter else -1] * run.length
     columns, page_table = memory.addresses(runs)
     columns |= {"positions": positions, "token_type_ids": token_types, "adapters": choices}
     columns |= {"cache_positions": cache_positions, "context_lens": context_lens}
@@ -51,16 +51,21 @@ def batch_inputs(runs: tuple[Run, ...], memory: LayerMemory, causal: bool) -> Ba
 
 
 class EmbeddingBuilder:
-    """Collects the rows that spans give. Adjacent token ids are looked up together."""
+    """Collects the rows that spans give. Adjacent token ids of one table are looked up together."""
 
-    def __init__(self, loaded: LoadedModel, encode: Callable[[Tile], Buffer]) -> None:
-        self._embedding, self._kernels, self._encode = loaded.model.embedding, loaded.kernels, encode
+    def __init__(self, kernels: Kernels[Any], tables: Tables, encode: Callable[[Tile], Buffer]) -> None:
+        self._kernels, self._tables, self._encode = kernels, tables, encode
+        self._embedding = tables.embedding(None)
         self._parts: list[Buffer] = []
         self._ids: list[int] = []
 
-    def build(self, spans: Iterable[Span]) -> Buffer:
-        for span in spans:
-            span.add_to(self)
+    def build(self, inputs: Iterable[tuple[Iterable[Span], Adapter | None]]) -> Buffer:
+        for spans, adapter in inputs:
+            if (embedding := self._tables.embedding(adapter)) is not self._embedding:
+                self._look_up()
+                self._embedding = embedding
+            for span in spans:
+                span.add_to(self)
         self._look_up()
         return self._parts[0] if len(self._parts) == 1 else self._kernels.concat(self._parts)
 
@@ -77,5 +82,5 @@ class EmbeddingBuilder:
 
     def _look_up(self) -> None:
         if self._ids:
-            self._parts.append(cast(Embedding, self._embedding).lookup(self._ids))
+            self._parts.append(self._embedding.lookup(self._ids))
             self._ids = []

@@ -15,6 +15,7 @@ from spanwise.kernels.dtypes import Array
 from spanwise.kernels.interface import Kernels
 from spanwise.models.model import ComputeLogits
 from spanwise.runner.cache_tensors import CacheTensors
+from spanwise.runner.tables import Tables, changes_head
 
 
 @dataclass
@@ -23,6 +24,7 @@ class RunnerOutput:
 
     kernels: Kernels[Any]
     lm_head: ComputeLogits | None
+    tables: Tables
     logits_buffer: Buffer
     cache: CacheTensors | None
     """Holds the final hidden states of every computed position. An encoder has none, and is read from `final`."""
@@ -43,13 +45,25 @@ class RunnerOutput:
         first = self.first_rows[sequence.id]
         return self.taps[tap].rows(first + positions.start, first + positions.stop)
 
+    def logits_at(self, reads: list[tuple[Sequence, range]]) -> Iterator[tuple[slice, Buffer]]:
+        states = self.hidden_states(reads)
+        adapters = [sequence.adapter for sequence, positions in reads for _ in positions]
+        if not changes_head(adapters):
+            yield from self.logits(states)
+            return
+        for rows, out in self._slices(len(states)):
+            yield rows, self.tables.logits(states.rows(rows.start, rows.stop), adapters[rows], out)
+
     def logits(self, hidden_states: Buffer) -> Iterator[tuple[slice, Buffer]]:
-        count = len(hidden_states)
+        for rows, out in self._slices(len(hidden_states)):
+            yield rows, cast(ComputeLogits, self.lm_head)(hidden_states.rows(rows.start, rows.stop), out=out)
+
+    def _slices(self, count: int) -> Iterator[tuple[slice, Buffer]]:
+        """Even slices of the rows, each with room for its logits."""
         slices = -(-count // len(self.logits_buffer))
         for index in range(slices):
             start, stop = count * index // slices, count * (index + 1) // slices
-            out = self.logits_buffer.rows(0, stop - start)
-            yield slice(start, stop), cast(ComputeLogits, self.lm_head)(hidden_states.rows(start, stop), out=out)
+            yield slice(start, stop), self.logits_buffer.rows(0, stop - start)
 
     def score(self, logits: Buffer, ids: list[list[int]], tops: list[int], normalise: bool = True) -> list[Scores]:
         alike = defaultdict(list)

@@ -4,16 +4,19 @@ from collections.abc import Iterable
 
 from spanwise.cache.capacity import GpuRoom, kv_dtype, plan_capacity
 from spanwise.core.span import Span
-from spanwise.core.step import Step
+from spanwise.core.step import Run, Step, Tap
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.dtypes import FLOAT32, KV_TYPES
 from spanwise.loading.loader import LoadedModel
+from spanwise.loading.variant import checkpoint_opener
+from spanwise.lora.adapter import Adapter
 from spanwise.options import EngineArgs
 from spanwise.runner.cache_tensors import CacheTensors, EncoderScratch, LayerMemory
-from spanwise.runner.forward_cache import ForwardCache
 from spanwise.runner.inputs import EmbeddingBuilder, batch_inputs
 from spanwise.runner.output import RunnerOutput
+from spanwise.runner.tables import Tables
 from spanwise.runner.tile_encoder import TileEncoder
+from spanwise.runner.variants import VariantForwards, Variants, by_variant
 
 LOGITS_BYTES = 20 << 20  # at a time, so that memory does not follow prompt length times vocabulary
 
@@ -38,8 +41,9 @@ class ModelRunner:
         self.memory: LayerMemory = self._cache or EncoderScratch(shape, capacity, kernels)
         self.cache_bytes = self.memory.bytes + (self._workers.cache_bytes if self._workers else 0)
         max_rows = None if args.enforce_eager else capacity.max_rows
-        self._forward = self._workers or ForwardCache(loaded, self.memory.layers, max_rows)
-        self._tiles = TileEncoder(loaded)
+        loaded.registry.reopen, variants = checkpoint_opener(args, loaded), Variants(loaded, args.bits)
+        self._forward = self._workers or VariantForwards(variants, self.memory.layers, max_rows)
+        self._tiles, self.tables = TileEncoder(variants), Tables(loaded)
         # On a GPU, each slice of a step's logits would be one more wait for the device.
         rows = max(
             capacity.max_num_seqs if kernels.on_gpu and shape.causal else 1, LOGITS_BYTES // (4 * shape.vocab_size)
@@ -48,26 +52,36 @@ class ModelRunner:
 
     def execute(self, step: Step) -> RunnerOutput:
         loaded, cache = self.loaded, self._cache
-        output = RunnerOutput(loaded.kernels, loaded.model.lm_head, self._logits, cache)
+        output = RunnerOutput(loaded.kernels, loaded.model.lm_head, self.tables, self._logits, cache)
         for holder in (cache, self._workers) if step.copies else ():
             if holder is not None:
                 holder.copy(step.copies)
         if step.to_encode is not None and (embeddings := self._tiles.advance(step.to_encode)) is not None:
             output.encoded = loaded.kernels.download(embeddings)
         if step.runs:
-            embeddings = self.embed(span for run in step.runs for span in run.spans)
-            inputs = batch_inputs(step.runs, self.memory, loaded.shape.causal)
-            *tapped, output.final = self._forward(embeddings, inputs, step.taps)
+            passes = by_variant(step.runs)
+            *tapped, output.final = self._run_passes(passes, step.taps)
             output.taps, rows = dict(zip(step.taps, tapped, strict=True)), 0
-            for run in step.runs:
+            runs = tuple(run for own in passes for run in own)
+            for run in runs:
                 output.first_rows[run.sequence_id], rows = rows - run.start, rows + run.length
             if cache is not None:
-                cache.store_hidden_states(step.runs, output.final)
+                cache.store_hidden_states(runs, output.final)
         return output
 
-    def embed(self, spans: Iterable[Span]) -> Buffer:
-        """`[positions, hidden size]`: the model's input for these spans."""
-        return EmbeddingBuilder(self.loaded, self._tiles.encode).build(spans)
+    def embed(self, inputs: Iterable[tuple[Iterable[Span], Adapter | None]]) -> Buffer:
+        """`[positions, hidden size]`: the model's input for some spans, each lot with its adapter."""
+        return EmbeddingBuilder(self.loaded.kernels, self.tables, self._tiles.encode).build(inputs)
+
+    def _run_passes(self, passes: list[tuple[Run, ...]], taps: tuple[Tap, ...]) -> list[Buffer]:
+        """The activations at `taps` and then the final hidden states, each with all the passes' rows."""
+        results = []
+        for runs in passes:
+            embeddings = self.embed((run.spans, run.adapter) for run in runs)
+            results.append(self._forward(embeddings, batch_inputs(runs, self.memory, self.loaded.shape.causal), taps))
+        if len(results) == 1:
+            return results[0]
+        return [self.loaded.kernels.concat(parts) for parts in zip(*results, strict=True)]
 
     def close(self) -> None:
         """Ends whatever it runs outside this process."""

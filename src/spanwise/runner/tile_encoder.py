@@ -4,13 +4,16 @@ from typing import cast
 
 from spanwise.core.span import Tile
 from spanwise.kernels.buffer import Buffer
+from spanwise.layers.lora_slots import SlotChoice
 from spanwise.loading.loader import LoadedModel
+from spanwise.lora.adapter import LayerChanges
 from spanwise.models.vision.tower import Stages, Tower
+from spanwise.runner.variants import Variants
 
 
 class TileEncoder:
-    def __init__(self, loaded: LoadedModel) -> None:
-        self._loaded = loaded
+    def __init__(self, variants: Variants) -> None:
+        self._variants = variants
         self._begun: tuple[Tile, Stages] | None = None
 
     def advance(self, tile: Tile) -> Buffer | None:
@@ -29,13 +32,18 @@ class TileEncoder:
         return embeddings
 
     def _start(self, tile: Tile) -> Stages:
-        return cast(Tower, self._loaded.model.tower).encode(tile.inputs())
+        loaded, _ = self._variant(tile)
+        return cast(Tower, loaded.model.tower).encode(tile.inputs())
+
+    def _variant(self, tile: Tile) -> tuple[LoadedModel, LayerChanges | None]:
+        changes = tile.adapter and tile.adapter.layers
+        return self._variants.of(changes) if changes else (self._variants.base, None)
 
     def _run_stage(self, tile: Tile, stages: Stages) -> Buffer | None:
-        lora, adapter = self._loaded.lora, tile.adapter
-        slot = lora.activate([adapter], self._loaded.registry)[0] if adapter and adapter.updates else None
+        loaded, changes = self._variant(tile)
+        choice = SlotChoice(loaded.lora.activate([changes], loaded.registry)[0]) if changes else None
         try:
-            with lora.using(slot):
+            with loaded.lora.using(choice):
                 next(stages)
         except StopIteration as end:
             embeddings: Buffer = end.value

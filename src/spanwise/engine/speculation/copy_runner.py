@@ -10,12 +10,16 @@ from spanwise.core.sequence import Sequence
 from spanwise.core.span import Tokens
 from spanwise.core.step import Run, Step
 from spanwise.engine.scheduler import Scheduler
+from spanwise.kernels.buffer import Buffer
+from spanwise.kernels.dtypes import FLOAT32
 from spanwise.loading.loader import LoadedModel
+from spanwise.lora.adapter import Adapter
 from spanwise.models.model import ComputeLogits
 from spanwise.readouts.sampling import Sampler
 from spanwise.runner.forward_cache import ForwardCache
 from spanwise.runner.inputs import batch_inputs
 from spanwise.runner.runner import ModelRunner
+from spanwise.runner.tables import changes_head
 
 # Fitted to how often the int4 copies of SmolLM2-135M and SmolLM2-1.7B agree with them.
 ODDS_A_LOGIT = 2.5  # greedy: the log odds of agreeing, for each unit of the best logit's lead
@@ -38,6 +42,7 @@ class CopyRunner:
 
     def __init__(self, copy: LoadedModel, target: ModelRunner, enforce_eager: bool) -> None:
         self.kernels, self._lm_head, self._target = copy.kernels, cast(ComputeLogits, copy.model.lm_head), target
+        copy.registry.reopen = target.loaded.registry.reopen
         self._forward = ForwardCache(copy, target.memory.layers, None if enforce_eager else target.capacity.max_rows)
 
     def predict(self, guesses: dict[Sequence, list[int]], scheduler: Scheduler) -> dict[Sequence, list[Prediction]]:
@@ -52,9 +57,9 @@ class CopyRunner:
             self._target.execute(Step((), tuple(copies)))
         if not runs:
             return {}
-        embeddings = self._target.embed(span for run in runs.values() for span in run.spans)
+        embeddings = self._target.embed((run.spans, run.adapter) for run in runs.values())
         (states,) = self._forward(embeddings, batch_inputs(tuple(runs.values()), self._target.memory, True), ())
-        logits = self._lm_head(states)
+        logits = self._logits(states, [run.adapter for run in runs.values() for _ in range(run.length)])
         # With the target's own uniform numbers, so that the two pick alike wherever they predict alike.
         draws = [
             Sampler.of(sequence).draw(sequence, len(sequence.draft_ids) + row)
@@ -68,6 +73,13 @@ class CopyRunner:
             for token, draw, own in zip(tokens, draws, logprobs.tolist(), strict=True)
         )
         return {sequence: [next(predictions) for _ in range(run.length)] for sequence, run in runs.items()}
+
+    def _logits(self, states: Buffer, adapters: list[Adapter | None]) -> Buffer:
+        """An adapter's head is packed for the target alone."""
+        if not changes_head(adapters):
+            return self._lm_head(states)
+        out = self.kernels.zeros((len(states), self._target.loaded.shape.vocab_size), FLOAT32)
+        return self._target.tables.logits(states, adapters, out)
 
 
 def _run(sequence: Sequence, guesses: list[int], scheduler: Scheduler, copies: Copies) -> Run | None:

@@ -60,15 +60,10 @@ class Bert(Model):
         layers = body.under(self.names.layers)
         self.layers = [BertLayer(config, shape, self.names, layers.under(str(at))) for at in range(shape.num_layers)]
 
-        labels = labels_of(config)
-        if head_of(config) == "sequence":
-            self.classifier = Classifier(self.sequence_head(weights, body, width, len(labels)), labels, "cls", False)
-        else:
+        if (kind := head_of(config)) in ("sequence", "token"):
+            self.classifier = self.make_classifier(weights, kind, labels_of(config), width)
+        if kind != "sequence":
             weights.registry.unused.append("pooler")
-        if head_of(config) == "token":
-            self.classifier = Classifier(
-                [Linear(weights, width, {"classifier": len(labels)}, True)], labels, None, True
-            )
 
     @classmethod
     def settings(cls, config: dict[str, Any]) -> dict[str, Any]:
@@ -93,6 +88,12 @@ class Bert(Model):
             raise checks.invalid("num_attention_heads", f"a divisor of hidden_size ({width})", heads)
         positions = checks.size(config, "max_position_embeddings") - config["skipped_positions"]
         return ModelShape(vocab_size, width, (Full(heads, width // heads),) * layers, positions, causal=False)
+
+    def make_classifier(self, weights: Weights, kind: str, labels: list[str], width: int) -> Classifier:
+        if kind == "token":
+            return Classifier([Linear(weights, width, {"classifier": len(labels)}, True)], labels, None, True)
+        body = weights.holding("embeddings.word_embeddings.weight", self.names.body, "")
+        return Classifier(self.sequence_head(weights, body, width, len(labels)), labels, "cls", False)
 
     def sequence_head(self, weights: Weights, body: Weights, width: int, labels: int) -> list[Linear]:
         return [

@@ -19,11 +19,12 @@ from spanwise.kernels.dtypes import KV_TYPES, Array
 from spanwise.kernels.selection import uses_gpu
 from spanwise.layers.shard import Shard
 from spanwise.loading.loader import load_model
-from spanwise.lora.adapter import Adapter
+from spanwise.loading.variant import checkpoint_opener
+from spanwise.lora.adapter import LayerChanges
 from spanwise.options import EngineArgs
 from spanwise.runner.cache_tensors import CacheTensors
-from spanwise.runner.forward_cache import ForwardCache
 from spanwise.runner.inputs import BatchInputs
+from spanwise.runner.variants import VariantForwards, Variants
 
 SENT_ADAPTERS = 32  # that a worker keeps. Its caller keeps the same list, and names those by their digests
 
@@ -34,7 +35,7 @@ class WorkerInput(NamedTuple):
     embeddings: Array
     columns: dict[str, Array]
     page_table: Array
-    adapters: list[Adapter | bytes]
+    adapters: list[LayerChanges | bytes]
     copies: list[tuple[int, int]]
     taps: tuple[Tap, ...]
 
@@ -42,7 +43,7 @@ class WorkerInput(NamedTuple):
 class Worker:
     def __init__(self, rank: int, size: int) -> None:
         self._rank, self._size = rank, size
-        self._adapters: LRUCache[bytes, Adapter] = LRUCache(SENT_ADAPTERS)
+        self._adapters: LRUCache[bytes, LayerChanges] = LRUCache(SENT_ADAPTERS)
 
     def listen(self, host: str) -> tuple[str, int]:
         """Keeps its traffic to the interface of its own address. Gives where the first rank can be met."""
@@ -71,7 +72,10 @@ class Worker:
         distributed.init_process_group(
             "nccl" if gpu else "gloo", store=store, rank=self._rank, world_size=self._size, device_id=gpu
         )
-        self._args, self._loaded = args, load_model(args, Shard(self._rank, self._size, self._all_reduce))
+        shard = Shard(self._rank, self._size, self._all_reduce)
+        self._args, self._loaded = args, load_model(args, shard)
+        self._loaded.registry.reopen = checkpoint_opener(args, self._loaded)
+        self._variants = Variants(self._loaded, args.bits, shard)
         kernels = self._loaded.kernels
         return GpuRoom.of(args, *kernels.gpu_bytes(), self._loaded.gpu_bytes) if kernels.on_gpu else None
 
@@ -79,8 +83,8 @@ class Worker:
         """Makes its KV cache, and gives the bytes that it takes."""
         loaded, dtype = self._loaded, KV_TYPES[kv_dtype(self._args, self._loaded.shape)]
         self._cache = CacheTensors(capacity.layout.for_rank(self._size), capacity.blocks, dtype, loaded.kernels)
-        self._forward = ForwardCache(
-            loaded, self._cache.layers, None if self._args.enforce_eager else capacity.max_rows
+        self._forward = VariantForwards(
+            self._variants, self._cache.layers, None if self._args.enforce_eager else capacity.max_rows
         )
         return self._cache.bytes
 

@@ -1,0 +1,64 @@
+"""Runs the adapters that replace whole tensors inside the layers, each on its own variant of the model."""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from spanwise.core.step import Run, Tap
+from spanwise.kernels.buffer import Buffer
+from spanwise.layers.context import LayerCache
+from spanwise.layers.shard import Shard
+from spanwise.loading.loader import LoadedModel
+from spanwise.loading.variant import load_variant
+from spanwise.lora.adapter import LayerChanges
+from spanwise.runner.forward_cache import ForwardCache
+from spanwise.runner.inputs import BatchInputs
+
+
+class Variant(NamedTuple):
+    loaded: LoadedModel
+    rest: LayerChanges
+    """The updates that are still to be applied to it."""
+
+
+class Variants:
+    """A variant is built when a step first needs it, and lasts as long as its adapter."""
+
+    def __init__(self, base: LoadedModel, bits: int | None, shard: Shard | None = None) -> None:
+        self.base, self._bits, self._shard = base, bits, shard
+        self._built: WeakKeyDictionary[LayerChanges, Variant] = WeakKeyDictionary()
+
+    def of(self, changes: LayerChanges) -> Variant:
+        if not changes.replaced:
+            return Variant(self.base, changes)
+        if changes not in self._built:
+            loaded = load_variant(self.base, changes.replaced, self._bits, self._shard)
+            self._built[changes] = Variant(loaded, replace(changes, replaced={}))
+        return self._built[changes]
+
+
+class VariantForwards:
+    """As `ForwardCache`, for a batch that `by_variant` made. All variants share the KV cache."""
+
+    def __init__(self, variants: Variants, caches: list[LayerCache], max_rows: int | None) -> None:
+        self._variants, self._caches, self._max_rows = variants, caches, max_rows
+        self._base = ForwardCache(variants.base, caches, max_rows)
+        self._forwards: WeakKeyDictionary[LayerChanges, ForwardCache] = WeakKeyDictionary()
+
+    def __call__(self, embeddings: Buffer, inputs: BatchInputs, taps: tuple[Tap, ...]) -> list[Buffer]:
+        if not inputs.adapters or not (changes := inputs.adapters[0]).replaced:
+            return self._base(embeddings, inputs, taps)
+        loaded, rest = self._variants.of(changes)
+        if changes not in self._forwards:
+            self._forwards[changes] = ForwardCache(loaded, self._caches, self._max_rows)
+        return self._forwards[changes](embeddings, inputs._replace(adapters=(rest,) * len(inputs.adapters)), taps)
+
+
+def by_variant(runs: tuple[Run, ...]) -> list[tuple[Run, ...]]:
+    """The runs of each forward pass. Those of equal adapters stay in order in one, as they may share a new prefix."""
+    passes = defaultdict(list)
+    for run in runs:
+        changes = run.adapter and run.adapter.layers
+        passes[changes.digest if changes and changes.replaced else None].append(run)
+    return [tuple(own) for own in passes.values()]
