@@ -18,6 +18,8 @@ from spanwise.engine.entities import TAGGED_BYTES, Tagger
 from spanwise.engine.generation_request import GenerationRequest
 from spanwise.engine.request import PoolingRequest
 from spanwise.loading.loader import LoadedModel
+from spanwise.loading.peft.classifiers import AdapterPoolers
+from spanwise.loading.pooler import Pooler
 from spanwise.lora.adapter import Adapter
 from spanwise.options import EngineArgs
 from spanwise.pooling_params import PoolingParams
@@ -48,6 +50,8 @@ class InputProcessor:
         self.parser = build_parser(args, model.model, shape, tokenizer, capacity.max_model_len)
         self.pooler, self.adapters, self._model = model.pooler, model.adapters, model.model
         self._pooling_parser = PoolingParser(self.parser, self.pooler.format)
+        self._poolers = AdapterPoolers(args, model)
+        self.adapters.check = self._poolers.of
         self.detokenizer = None if tokenizer is None else Detokenizer(tokenizer)
         self.score_cache = ScoreCache(capacity.block_size) if capacity.prefix_caching else None
         self.max_logprobs = shape.vocab_size if args.max_logprobs == -1 else args.max_logprobs
@@ -113,14 +117,15 @@ class InputProcessor:
         task: str | None = None,
     ) -> PoolingRequest:
         params = PoolingParams.of(params).for_task(task)
-        readout, task = self.pooler.readout(params), params.task or self.pooler.default_task
+        pooler = self.pooler_for(adapter)
+        readout, task = pooler.readout(params), params.task or pooler.default_task
         options = self._pooling_parser.options(tokenization or {}, params, self.adapters.load(adapter))
         parsed, start = self._pooling_parser.parse(prompt, task, params, options)
         preparation.hold(REQUEST_BYTES + len(parsed) * POSITION_BYTES, "prompt")
         if isinstance(readout, Pooling) and task == "embed":
             readout.start = start
         tagger = None
-        if isinstance(readout, Pooling) and task == "token_classify" and "classify" not in self.pooler.tasks:
+        if isinstance(readout, Pooling) and task == "token_classify" and "classify" not in pooler.tasks:
             pieces = self._pooling_parser.pieces(prompt, parsed, options)
             tagger = Tagger(readout, self.parser.tokenizer, pieces, params.aggregation_strategy)
             preparation.hold(len(parsed) * TAGGED_BYTES, "prompt")
@@ -129,6 +134,10 @@ class InputProcessor:
         reads_cache = not params.skip_reading_prefix_cache
         sequence = self._sequence(request_id, parsed, [readout], priority, reads_cache, options.adapter)
         return PoolingRequest(sequence, params, readout, adapter, tagger)
+
+    def pooler_for(self, adapter: Any) -> Pooler:
+        """The pooling tasks under a `LoRARequest` or None. An adapter may bring a classifier of its own."""
+        return self._poolers.of(self.adapters.load(adapter))
 
     def _sequence(
         self,

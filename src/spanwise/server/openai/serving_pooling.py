@@ -136,7 +136,7 @@ def pool(service: Service, response_id: str, body: PoolingBody) -> Response:
 
 
 def classify(service: Service, response_id: str, body: ClassifyBody) -> Response:
-    recipe = service.input_processor.pooler.recipes.get("classify")
+    recipe = service.input_processor.pooler_for(service.adapters.find(body.model)).recipes.get("classify")
     labels = recipe.labels if recipe else ()
 
     def data(results: Results) -> Json:
