@@ -50,7 +50,13 @@ def assert_equal_peft(llm, adapters):
 @pytest.mark.native
 @pytest.mark.parametrize(
     "name",
-    ["BertModel", "BertForSequenceClassification", "RobertaForMaskedLM", "DistilBertForMaskedLM", "LlamaForCausalLM"],
+    [
+        "BertModel",
+        "BertForSequenceClassification",
+        pytest.param("RobertaForMaskedLM", marks=pytest.mark.slow),
+        pytest.param("DistilBertForMaskedLM", marks=pytest.mark.slow),
+        "LlamaForCausalLM",
+    ],
 )
 def test_classifiers_with_their_own_labels_share_a_batch(tmp_path, name):
     save_base(tmp_path, name)

@@ -2,13 +2,15 @@
 
 import copy
 import gc
+import shutil
 import weakref
 
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
-from spanwise import BeamSearchParams
+from spanwise import BeamSearchParams, LoRARequest
 from spanwise.utils import machine
 from tests.support import tiny
 from tests.support.adapters import save_trained
@@ -81,7 +83,11 @@ def test_ranks_take_every_kind(base, adapters):
 @pytest.mark.native
 @pytest.mark.parametrize(
     "options",
-    [{"max_num_batched_tokens": 50}, {"dtype": "bfloat16"}, {"dtype": "auto", "quantization": "int4"}],
+    [
+        {"max_num_batched_tokens": 50},
+        pytest.param({"dtype": "bfloat16"}, marks=pytest.mark.slow),
+        {"dtype": "auto", "quantization": "int4"},
+    ],
     ids=str,
 )
 def test_each_result_is_what_it_is_alone(base, adapters, options):
@@ -114,6 +120,7 @@ def test_tied_tables_part_or_stay_as_in_peft(base, tmp_path):
     assert_equal_peft(start(folder), adapters)
 
 
+@pytest.mark.slow
 def test_an_untied_head_keeps_its_own_rows(llm, reference, tmp_path):
     kinds = [KINDS["tokens"], KINDS["dora"], TYINGS["embeddings alone"]]
     assert_equal_peft(llm, [save_trained(reference, tmp_path / str(at), **own) for at, own in enumerate(kinds)])
@@ -124,10 +131,11 @@ def test_an_untied_head_keeps_its_own_rows(llm, reference, tmp_path):
     [
         ("GPT2", {}, ["c_fc", "c_proj", "wpe"], ["c_attn", "ln_f"]),
         ("Gemma3Text", {"head_dim": 8}, ["gate_proj", "embed_tokens"], ["q_norm"]),
-        ("Phi3", {}, ["gate_up_proj", "o_proj"], ["qkv_proj"]),
+        pytest.param("Phi3", {}, ["gate_up_proj", "o_proj"], ["qkv_proj"], marks=pytest.mark.slow),
+        pytest.param("Mixtral", {"num_local_experts": 3}, ["q_proj"], ["gate"], marks=pytest.mark.slow),
         pytest.param("Gemma2", {"head_dim": 8}, ["up_proj", "lm_head"], ["norm"], marks=pytest.mark.slow),
     ],
-    ids=["transposed", "scaled embeddings", "fused", "fallback"],
+    ids=["transposed", "scaled embeddings", "fused", "router", "fallback"],
 )
 def test_other_layouts_equal_peft(tmp_path, family, config, targets, saved):
     torch.manual_seed(0)
@@ -146,6 +154,7 @@ def test_an_unchanged_copy_of_the_tables_is_not_kept(llm, reference, tmp_path):
     assert run(llm, IDS, greedy(1), lora_request=copied).num_cached_tokens == 16
 
 
+@pytest.mark.slow
 def test_a_variant_shares_the_matrices_that_it_leaves_and_goes_with_its_adapter(base, adapters):
     request, llm = adapters[3][0], start(base[0])
     run(llm, IDS, greedy(1), lora_request=request)
@@ -165,6 +174,14 @@ def test_a_resized_vocabulary_is_refused_by_name(llm, reference, tmp_path, size)
     model.resize_token_embeddings(size, mean_resizing=False)
     with pytest.raises(ValueError, match=f"resized vocabulary .{size} tokens"):
         run(llm, IDS, greedy(), lora_request=save_trained(model, tmp_path, **SAVES_TABLES)[0])
+
+
+@pytest.mark.parametrize("name", ["stray", "model.embed_tokens.stray", "model.norm.bias", "model.norm.lora_E"])
+def test_a_tensor_that_the_model_lacks_is_refused_by_name(base, adapters, tmp_path, name):
+    weights = shutil.copytree(adapters[6][0].lora_path, tmp_path / "peft") / "adapter_model.safetensors"
+    save_file(load_file(weights) | {f"base_model.model.{name}": torch.ones(tiny.WIDTH)}, weights)
+    with pytest.raises(ValueError, match=name):
+        run(start(base[0]), IDS, greedy(), lora_request=LoRARequest("stray", 1, weights.parent))
 
 
 def test_an_adapter_that_memory_cannot_hold_is_refused(base, adapters, monkeypatch):

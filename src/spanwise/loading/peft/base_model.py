@@ -9,19 +9,22 @@ from spanwise.loading.peft.modules import SavedModule, are_equal
 from spanwise.utils.narrow_floats import to_float32
 
 OLDER_NORM_NAMES = {"weight": "gamma", "bias": "beta"}
+OLDER_PATHS = {"model.language_model.": "language_model.model.", ".mlp.gate.": ".block_sparse_moe.gate."}
+"""Checkpoints keep the names that Transformers 4 gave these modules."""
 
 
 class BaseModel:
     def __init__(self, name: str, registry: WeightRegistry) -> None:
         self.name, self.registry, self.lora_targets = name, registry, registry.lora_targets()
-        self._by_body_name = {known.partition(".")[2]: known for known in reversed(registry.shapes)}
+        nested = [known for known in reversed(registry.shapes) if known.count(".") > 1]
+        self._by_body_name = {known.partition(".")[2]: known for known in nested}
 
     def find(self, module: str, role: str = "weight") -> str | None:
         """The checkpoint's name for a tensor that the model has loaded."""
         for name in f"{module}.{role}".lstrip("."), f"{module}.{OLDER_NORM_NAMES.get(role, role)}":
-            older = name.replace("model.language_model.", "language_model.model.", 1)  # as Transformers 4 nested it
+            older = [name.replace(newer, old, 1) for newer, old in OLDER_PATHS.items()]
             # A model's body is saved with or without the name that it has under a head.
-            for known in name, older, name.partition(".")[2], self._by_body_name.get(name):
+            for known in name, *older, name.partition(".")[2], self._by_body_name.get(name):
                 if known in self.registry.shapes:
                     return known
         return None

@@ -18,6 +18,8 @@ class SavedTables:
 
     def take(self, module: SavedModule) -> bool:
         """Keeps the module if it is one of the two, and tells whether it did."""
+        if module.parameters.keys() - {"weight", "bias"}:
+            return False
         name = self._base.find(module.name)
         if name is not None and name == self._embedding_name:
             self._embedding = module
