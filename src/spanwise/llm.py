@@ -90,18 +90,43 @@ class LLM:
         chat_template_kwargs: dict[str, Any] | None = None,
         chat_template_content_format: str = "auto",
         mm_processor_kwargs: dict[str, Any] | None = None,
+        parse: bool = False,
+        tool_choice: str | dict[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
         **options: Any,
     ) -> list[RequestOutput]:
-        """Generates the reply to one conversation, or to each of a list. Other keywords are those of `generate`."""
+        """Generates the reply to one conversation, or to each of a list. Other keywords are those of `generate`.
+
+        With `parse`, each output's `message` has its reasoning, content and tool calls, as the server would give them.
+        `tool_choice` and `parallel_tool_calls` are OpenAI's, and imply it.
+        """
         checks.choice("chat_template_content_format", chat_template_content_format, ("auto", "string", "openai"))
         items = checks.items("messages", messages, "messages, or of conversations")
         template, variables = template_source(chat_template), chat_template_kwargs or {}
-        conversations: list[Any] = [
+        prompts: list[Any] = [
             Conversation(conversation, template, add_generation_prompt, continue_final_message, tools, variables)
             for conversation in (items if items and isinstance(items[0], list | tuple) else [items])
         ]
-        conversations = [{"prompt": each, "mm_processor_kwargs": mm_processor_kwargs} for each in conversations]
-        return self.generate(conversations, sampling_params, **options)
+
+        def generate(prompts: list[Any], params: Any) -> list[RequestOutput]:
+            batch: list[Any] = [{"prompt": each, "mm_processor_kwargs": mm_processor_kwargs} for each in prompts]
+            return self.generate(batch, params, **options)
+
+        if not parse and tool_choice is None and parallel_tool_calls:
+            return generate(prompts, sampling_params)
+        from spanwise.replies.offline import parsed_chat  # the parsers are slow to import
+        from spanwise.replies.planner import ChatPlanner
+
+        planner = ChatPlanner(self._engine.input_processor.parser)
+        params = _broadcast("sampling_params", sampling_params or self.get_default_sampling_params(), len(prompts))
+        chats = [
+            parsed_chat(planner, prompt, own_params, tool_choice, parallel_tool_calls)
+            for prompt, own_params in zip(prompts, params, strict=True)
+        ]
+        results = generate([chat.prompt for chat in chats], [chat.params for chat in chats])
+        for chat, result in zip(chats, results, strict=True):
+            chat.add_messages(result)
+        return results
 
     def beam_search(
         self,

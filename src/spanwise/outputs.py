@@ -49,6 +49,8 @@ class CompletionOutput:
     """The stop string, the stop token id, or the cause of an error. None for the end-of-sequence token."""
     hidden_states: torch.Tensor | None = None
     """`[positions, hidden size]` for "all" and `[hidden size]` for "last". `hidden_layers` adds a first axis."""
+    message: dict[str, Any] | None = None
+    """The reply as OpenAI's chat API gives it, with `reasoning` and `tool_calls`. `LLM.chat(parse=True)` sets it."""
 
     @property
     def hidden_states_array(self) -> NDArray[np.float32] | None:

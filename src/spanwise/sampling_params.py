@@ -51,6 +51,10 @@ class _UnsupportedParams:
     skip_clone: bool = False
 
 
+def unsupported_defaults() -> dict[str, Any]:
+    return {field.name: field.default for field in fields(_UnsupportedParams)}
+
+
 @dataclass(kw_only=True, repr=False)
 class SamplingParams(_UnsupportedParams):
     """vLLM's sampling parameters, with per-request processors and hidden states. See docs/generation.md."""
@@ -89,6 +93,11 @@ class SamplingParams(_UnsupportedParams):
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool = False
+    reasoning_markers: dict[str, str] | None = None
+    """Maps a marker such as "<think>" to its closing. If the output opens with one, `stop` applies only after that.
+
+    The key "" means that the prompt has opened the reasoning.
+    """
 
     logprobs: int | None = None
     prompt_logprobs: int | None = None
@@ -98,6 +107,8 @@ class SamplingParams(_UnsupportedParams):
 
     detokenize: bool = True
     skip_special_tokens: bool = True
+    keep_special_token_ids: list[int] | None = None
+    """Special tokens that stay in the text in spite of `skip_special_tokens`."""
     spaces_between_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
@@ -106,9 +117,9 @@ class SamplingParams(_UnsupportedParams):
     skip_reading_prefix_cache: bool | None = None
 
     def __post_init__(self) -> None:
-        for refused in fields(_UnsupportedParams):
-            if getattr(self, refused.name) not in (None, refused.default):
-                raise unsupported(refused.name)
+        for name, default in unsupported_defaults().items():
+            if getattr(self, name) not in (None, default):
+                raise unsupported(name)
         self._check_sampling()
         self._check_beam_search()
         self._check_logit_edits()
@@ -216,6 +227,12 @@ class SamplingParams(_UnsupportedParams):
         self.stop = [] if self.stop is None else checks.strings("stop", self.stop)
         if self.stop and not self.detokenize:
             raise InvalidInputError("stop strings need detokenize=True: set it, or use stop_token_ids.", "stop")
+        if (markers := self.reasoning_markers) is not None:
+            if not isinstance(markers, Mapping):
+                raise checks.invalid("reasoning_markers", "a dictionary from opening to closing marker", markers)
+            closings = checks.strings("reasoning_markers", list(markers.values()))
+            openings = [checks.text("reasoning_markers", opening) for opening in markers]
+            self.reasoning_markers = dict(zip(openings, closings, strict=True))
         stop_ids = self.stop_token_ids
         self.stop_token_ids = [] if stop_ids is None else checks.token_ids("stop_token_ids", stop_ids)
 
@@ -233,6 +250,8 @@ class SamplingParams(_UnsupportedParams):
             if not self.hidden_layers or self.hidden_states is None:
                 message = 'hidden_layers needs at least one layer, and hidden_states="last" or "all".'
                 raise InvalidInputError(message, "hidden_layers")
+        if self.keep_special_token_ids is not None:
+            self.keep_special_token_ids = checks.token_ids("keep_special_token_ids", self.keep_special_token_ids)
         checks.choice("output_kind", self.output_kind, list(RequestOutputKind))
         self.truncate_prompt_tokens = checked_truncation(self.truncate_prompt_tokens)
 

@@ -23,6 +23,7 @@ from spanwise.layers.weights import Weights
 from spanwise.models.text.chatglm import ChatGlm
 from spanwise.models.vision.eva import Eva
 from spanwise.prompts.media.images import ImageOpener, as_shown
+from spanwise.prompts.media.sources import Sources
 from spanwise.prompts.tokenizers.splitting import GLM4
 from tests.server.test_server_pooling import mock_site
 from tests.support import serving, tiny
@@ -266,7 +267,7 @@ def test_images_as_people_save_them():
         (saved(palette, transparency=palette.getpixel((0, 0))), on_white, 0),
         *((saved(deep, kind), grey, 0) for kind in ("PNG", "TIFF")),
     ):
-        shown = as_shown(ImageOpener("", []).open(data))
+        shown = as_shown(ImageOpener(Sources()).open(data))
         np.testing.assert_allclose(np.array(shown, int), np.array(expected.convert("RGB"), int), atol=tolerance)
 
 

@@ -200,8 +200,10 @@ def test_templates_render_as_in_transformers(llm, tokenizer):
         "{% generation %}{{ m.content }}{% endgeneration %}{% endfor %}{{ tools | tojson(indent=1) }}{{ mood }}"
     )
     options = {"chat_template": template, "tools": [{"type": "function", "function": {"name": "<é>"}}]}
-    (result,) = llm.chat(HELLO, greedy(0), chat_template_kwargs={"mood": "calm"}, **options)
-    assert result.prompt == tokenizer.apply_chat_template(HELLO, tokenize=False, mood="calm", **options)
+    expected = tokenizer.apply_chat_template(HELLO, tokenize=False, mood="calm", **options)
+    assert llm.get_tokenizer().apply_chat_template(HELLO, tokenize=False, mood="calm", **options) == expected
+    (result,) = llm.chat(HELLO[:1], greedy(0), chat_template_kwargs={"mood": "calm"}, **options)
+    assert result.prompt == expected
 
 
 def test_embeddings_are_spliced_into_a_message(llm):

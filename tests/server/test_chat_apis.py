@@ -132,8 +132,9 @@ def answer(server, **body):
     body = {"messages": ASK, "seed": 3, "max_tokens": 400} | body
     (choice,) = server.post(CHAT, **body)["choices"]
     message = choice["message"]
-    calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message["tool_calls"]]
-    assert len({call["id"] for call in message["tool_calls"]}) == len(calls)
+    calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message["tool_calls"] or ()]
+    assert len({call["id"] for call in message["tool_calls"] or ()}) == len(calls)
+    assert message["tool_calls"] != []
 
     chunks = [chunk["choices"][0] for chunk in server.stream(CHAT, **body)]
     for key in ("reasoning", "content"):
@@ -176,7 +177,7 @@ def test_reasoning_content_and_calls_come_apart_and_broken_calls_stay_content(se
     assert answer(server, chat_template=ALWAYS_THINKS, **saying("a</think>b")) == ("a", "b", [], "stop")
     begun = [*ASK, {"role": "assistant", "content": "<think>So"}]
     assert answer(server, messages=begun, continue_final_message=True, **saying("a</think>b"))[:2] == ("a", "b")
-    broken = f"<tool_call>{OSLO[:-1]}</tool_call>"
+    broken = f"<tool_call>{OSLO.replace('weather', 'climate')}</tool_call>"
     assert answer(server, tools=TOOLS, **saying(broken)) == (None, broken, [], "stop")
     _, content, calls, reason = answer(server, tools=TOOLS, max_tokens=5, **saying(broken))
     assert (content[:13], calls, reason) == (broken[:13], [], "length")
@@ -204,7 +205,9 @@ def test_results_are_fed_back_as_each_template_wants_them(server, offline):
         return text
 
     assert rendered(HERMES) == f"(weather)(book)[user]A[assistant]R{oslo}{lima}{results}"
-    assert rendered(LLAMA).endswith(f"R<|python_tag|>call_0[assistant]R<|python_tag|>call_1{results}")
+    assert rendered(LLAMA).endswith(
+        "R<|python_tag|>call_0[toolcall_0]B[assistant]<|python_tag|>call_1[toolcall_1]C[assistant]"
+    )
     first, second = (part[:9] for part in rendered(MISTRAL).split("[TOOL_CALLS]")[1:])
     assert first != second
     assert rendered(MISTRAL).endswith(f"{first}Oslo[TOOL_CALLS]{second}Lima[tool{first}]B[tool{second}]C[assistant]")
@@ -419,7 +422,7 @@ def test_images_reach_the_chat_path_from_both_apis():
     url = f"data:image/png;base64,{data}"
     expected = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
     items = [{"role": "user", "content": [{"type": "input_image", "image_url": url, "detail": "auto"}]}]
-    assert responses_body.to_chat_body(responses_body.ResponsesBody(input=items), 100).messages == expected
+    assert responses_body.to_chat_body(responses_body.ResponsesBody(input=items))[0].messages == expected
     for source in ({"type": "base64", "media_type": "image/png", "data": data}, {"type": "url", "url": url}):
         body = messages_body.CountTokensBody(
             messages=[{"role": "user", "content": [{"type": "image", "source": source}]}]
@@ -440,10 +443,6 @@ def test_errors_take_each_apis_shape(client, claude):
     assert refusal == {"type": "error", "error": {"type": "not_found_error", "message": "No."}}
 
 
-def with_call(arguments):
-    return [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
-
-
 @pytest.mark.parametrize(
     ("route", "fields", "named"),
     [
@@ -452,15 +451,21 @@ def with_call(arguments):
         (CHAT, {"tools": [tool("f", {"type": "array"})]}, "tools"),
         (CHAT, {"tools": [tool("f", {"properties": {"id": {"const": 2**60 + 1}}}, strict=True)]}, "rounded"),
         (CHAT, {"tools": TOOLS * 2}, "twice"),
-        (CHAT, {"tools": [tool("f", {"$ref": "#/$defs/absent"})], "tool_choice": "required"}, "tools cannot be used"),
+        (
+            CHAT,
+            {"tools": [tool("f", {"$ref": "#/$defs/absent"})], "tool_choice": "required"},
+            "The tool 'f' cannot be used",
+        ),
         (CHAT, {"tools": TOOLS[:1], "tool_choice": NAMED}, "'book', which is not among"),
         (CHAT, {"tool_choice": "required"}, "send tools"),
         (CHAT, {"tools": TOOLS, "tool_choice": "any"}, "tool_choice"),
         (CHAT, {"tools": TOOLS, "tool_choice": NAMED, "structured_outputs": {"regex": "a"}}, "structured_outputs"),
         (CHAT, {"tools": TOOLS, "tool_choice": NAMED, "response_format": MALFORMED}, "response_format"),
         (CHAT, {"tools": TOOLS, "guided_regex": "a"}, "no way to call"),
-        (CHAT, {"messages": with_call("{")}, "arguments"),
-        (CHAT, {"messages": with_call("[1]")}, "arguments"),
+        (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{"function": {}}]}]}, "name"),
+        (CHAT, {"function_call": {"name": "f"}}, "function_call"),
+        (CHAT, {"trace_decode_token_ids": [1]}, "trace_decode_token_ids"),
+        (MESSAGES, {"repetition_detection": {"min_count": 2}}, "repetition_detection"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "json_schema.schema"),
         (CHAT, {"response_format": MALFORMED}, "response_format"),
         (CHAT, {"response_format": {"type": "json_object"}, "guided_regex": "a"}, "send one"),
@@ -474,8 +479,8 @@ def with_call(arguments):
         (RESPONSES, {"background": True}, "background"),
         (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
         (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image", "file_id": "a"}]}]}, "file_id"),
-        (RESPONSES, {"tools": [{"type": "web_search"}]}, "web_search"),
-        (RESPONSES, {"max_output_tokens": 10**6}, "max_output_tokens"),
+        (RESPONSES, {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "web_search"),
+        (RESPONSES, {"max_output_tokens": -1}, "max_output_tokens"),
         (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "text.format must be"),
         (RESPONSES, {"text": {"format": FLAT_MALFORMED}}, "text.format cannot be used"),
         (RESPONSES, {"text": {"format": FLAT_MALFORMED}, **FORCED_RESPONSE}, "text.format cannot be used"),
@@ -484,7 +489,7 @@ def with_call(arguments):
         (MESSAGES, {"max_tokens": None}, "max_tokens"),
         (MESSAGES, {"messages": [], "system": "a"}, "at least one"),
         (MESSAGES, {"container": "a"}, "container"),
-        (MESSAGES, {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash_20250124"),
+        (MESSAGES, {"messages": [{"role": "user", "content": [{"type": "container_upload"}]}]}, "file_id"),
         (MESSAGES, {"messages": [{"role": "user", "content": [{"type": "document"}]}]}, "document"),
     ],
     ids=lambda value: str(value)[:24],

@@ -243,7 +243,7 @@ BAD_REQUESTS = [
     (COMPLETE, {"prompt": ["a"] * 1025}, "prompt"),
     (COMPLETE, {"prompt": ["a"] * 1000, "n": 17}, "n"),
     (COMPLETE, {"n": 10**9}, "n"),
-    (COMPLETE, {"max_tokens": 701}, "max_tokens"),
+    (COMPLETE, {"max_tokens": -1}, "max_tokens"),
     (COMPLETE, {"temperature": math.nan}, "temperature"),
     (COMPLETE, {"top_k": 1.5}, "top_k"),
     (COMPLETE, {"seed": 2**64}, "seed"),
@@ -279,7 +279,7 @@ BAD_REQUESTS = [
     (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
     (CHAT, {"top_logprobs": 2}, "top_logprobs"),
     (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
-    (CHAT, {"max_completion_tokens": 701}, "max_completion_tokens"),
+    (CHAT, {"max_completion_tokens": -1}, "max_completion_tokens"),
     (CHAT, {"response_format": {"type": "yaml"}}, "response_format"),
     (CHAT, {"tools": [{"type": "function", "function": {"name": "f"}}], "tool_choice": "f"}, "tool_choice"),
     ("/tokenize", {"prompt": None}, "prompt"),
@@ -401,5 +401,5 @@ def test_the_load_generator(server, capsys, options):
         == {"p50", "p90", "p99", "max"}
     )
     with pytest.raises(SystemExit):
-        main(["bench", "serve", "--base-url", server.url, "--output-len", "9999"])
+        main(["bench", "serve", "--base-url", server.url, "--input-len", "9999"])
     assert "HTTP 400" in capsys.readouterr().out

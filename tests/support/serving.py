@@ -64,7 +64,7 @@ class Server:
         assert reply.status_code == 200, reply.text
         *events, done, end = reply.content.split(b"\n\n")
         assert (done, end) == (b"data: [DONE]", b"")
-        return [strict_json(event.removeprefix(b"data: ")) for event in events]
+        return [strict_json(event.removeprefix(b"data: ")) for event in events if not event.startswith(b":")]
 
     def metric(self, name):
         values = re.findall(rf"^vllm:{name}{{.*}} (\S+)$", requests.get(self.url + "/metrics").text, re.MULTILINE)

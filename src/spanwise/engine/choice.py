@@ -5,6 +5,7 @@ import copy
 from spanwise.core.sequence import Sequence
 from spanwise.engine.detokenizer import Detokenizer, TextStream
 from spanwise.engine.logprobs import LogprobWriter
+from spanwise.engine.stop_strings import StopStrings
 from spanwise.outputs import CompletionOutput
 from spanwise.readouts.hidden_states import HiddenStates
 from spanwise.readouts.sampling import Sampler
@@ -21,9 +22,8 @@ class Choice:
         self.sequence, self.index = sequence, sequence.index
         self._params, self._detokenizer = params, detokenizer
         self._stream = None if detokenizer is None else TextStream(detokenizer)
-        self._stops = list(params.stop or ())
-        # Streaming holds back the characters that may turn out to begin a stop string.
-        self._held_back = 0 if params.include_stop_str_in_output else max(map(len, self._stops), default=1) - 1
+        self._stops = StopStrings(params)
+        self._kept_ids = frozenset(params.keep_special_token_ids or ())
         self.text = ""
         reports = params.logprobs is not None or bool(params.logprob_token_ids)
         self._logprobs = LogprobWriter(detokenizer, packs_logprobs) if reports else None
@@ -36,7 +36,7 @@ class Choice:
     def fork(self, sequence: Sequence) -> "Choice":
         """A copy that continues with `sequence`, which is a fork of this choice's sequence."""
         other = copy.copy(self)
-        other.sequence, other._stream = sequence, copy.copy(self._stream)
+        other.sequence, other._stream, other._stops = sequence, copy.copy(self._stream), copy.copy(self._stops)
         other._logprobs = self._logprobs and self._logprobs.fork()
         return other
 
@@ -58,7 +58,7 @@ class Choice:
     def output(self) -> CompletionOutput:
         """The completion so far or, when streaming deltas, what is new since the last call."""
         sequence, finished = self.sequence, self.sequence.finish_reason is not None
-        end = len(self.text) if finished else max(0, len(self.text) - self._held_back)
+        end = len(self.text) if finished else self._stops.settled(self.text)
         first_token, first_character = self._sent_tokens, self._sent_text
         if self._params.output_kind is RequestOutputKind.DELTA:
             self._sent_tokens, self._sent_text = self.num_processed, end
@@ -80,26 +80,19 @@ class Choice:
         params, sequence = self._params, self.sequence
         if self._stream is None or self._detokenizer is None:
             return
-        is_stop_token = token in sampler.plan.ending_ids
         special = self._detokenizer.special_ids
-        if (is_stop_token and not params.include_stop_str_in_output) or (
-            params.skip_special_tokens and token in special
-        ):
+        is_skipped = params.skip_special_tokens and token in special and token not in self._kept_ids
+        if is_skipped or (token in sampler.plan.ending_ids and not params.include_stop_str_in_output):
             return
         new = self._stream.add(token)
         if not params.spaces_between_special_tokens and self.num_processed > 1:
             new = new.removeprefix(" ") if {token, sequence.output_ids[self.num_processed - 2]} <= special else new
-        known = len(self.text)
         self.text += new
-        if self._stops and self.num_processed > params.min_tokens:
-            self._check_stops(known, sampler)
+        if params.stop and (found := self._stops.find(self.text, applies=self.num_processed > params.min_tokens)):
+            self._stop_at(*found, sampler)
 
-    def _check_stops(self, known: int, sampler: Sampler) -> None:
-        """Looks for a stop string that ends after the first `known` characters, and cuts the text there."""
-        found = [(at, stop) for stop in self._stops if (at := self.text.find(stop, max(0, known - len(stop) + 1))) >= 0]
-        if found:
-            at, stop = min(found)
-            self.text = self.text[: at + len(stop) if self._params.include_stop_str_in_output else at]
-            self._stream = None
-            is_valid = sampler.guide is None or sampler.guide.accepts(self.text)
-            self.sequence.finish("stop" if is_valid else "length", stop)
+    def _stop_at(self, at: int, stop: str, sampler: Sampler) -> None:
+        self.text = self.text[: at + len(stop) if self._params.include_stop_str_in_output else at]
+        self._stream = None
+        is_valid = sampler.guide is None or sampler.guide.accepts(self.text)
+        self.sequence.finish("stop" if is_valid else "length", stop)

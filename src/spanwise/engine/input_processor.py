@@ -72,10 +72,8 @@ class InputProcessor:
         priority: int = 0,
         tokenization: dict[str, Any] | None = None,
         adapter: Any = None,
-        detokenizer: Detokenizer | None = None,
         packs_logprobs: bool = False,
     ) -> GenerationRequest:
-        """`detokenizer` takes the place of the model's own."""
         if self._model.lm_head is None:
             tasks = ", ".join(self.pooler.tasks)
             raise InvalidInputError(f"{self.parser.model} cannot generate text: use it for pooling ({tasks}).", "model")
@@ -103,7 +101,7 @@ class InputProcessor:
             readouts.append(HiddenStates(params.hidden_states == "all", tuple(layer % count for layer in layers)))
         sequence = self._sequence(request_id, parsed, readouts, priority, reads_cache, options.adapter)
         kind = BeamRequest if params.use_beam_search else GenerationRequest
-        detokenizer = (detokenizer or self.detokenizer) if params.detokenize else None
+        detokenizer = self.detokenizer if params.detokenize else None
         return kind(sequence, params, detokenizer, adapter, packs_logprobs)
 
     def pooling_request(

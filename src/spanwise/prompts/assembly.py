@@ -6,6 +6,7 @@ from spanwise.config import ModelShape
 from spanwise.models.model import Model
 from spanwise.models.vision.tower import TensorTower
 from spanwise.options import EngineArgs
+from spanwise.prompts.media.sources import Sources
 from spanwise.prompts.media.tensor_parser import TensorParser
 from spanwise.prompts.parser import PromptParser
 from spanwise.prompts.tokenizers.tokenizer import Tokenizer
@@ -19,9 +20,9 @@ def build_parser(
     """A parser for text and embeddings, for those and images, or for named tensors alone."""
     if tokenizer is not None:
         tokenizer.max_characters = max(tokenizer.max_characters, MAX_CHARACTERS_A_TOKEN * max_model_len)
-    plain = PromptParser(
-        args.model, tokenizer, shape.vocab_size, shape.hidden_size, max_model_len, args.enable_prompt_embeds
-    )
+    sizes = shape.vocab_size, shape.hidden_size, max_model_len
+    sources = Sources(args.allowed_local_media_path, args.allowed_media_domains)
+    plain = PromptParser(args.model, tokenizer, *sizes, args.enable_prompt_embeds, sources=sources)
     if isinstance(model.tower, TensorTower):
         return TensorParser(**vars(plain), measure=model.tower.measure, takes_media=args.enable_mm_embeds)
     if model.images is None:

@@ -16,8 +16,9 @@ from spanwise.core.span import Prompt, Span, Tokens
 from spanwise.lora.adapter import Adapter
 from spanwise.prompts import truncation
 from spanwise.prompts.batches import Pair
-from spanwise.prompts.chat.conversation import Conversation
+from spanwise.prompts.chat.conversation import Conversation, RenderedChat
 from spanwise.prompts.media import embeddings
+from spanwise.prompts.media.sources import Sources
 from spanwise.prompts.tokenizers import long_texts
 from spanwise.prompts.tokenizers.tokenizer import LiteralText, Tokenizer
 from spanwise.sampling_params import checked_truncation
@@ -92,6 +93,7 @@ class PromptParser:
     max_model_len: int
     takes_embeddings: bool = True
     image_processor: "ImageProcessor | None" = None
+    sources: Sources = Sources()  # noqa: RUF009  (it is frozen)
 
     def require_tokenizer(self, field: str, remedy: str = "send token ids or embeddings") -> Tokenizer:
         """Returns the tokenizer, or raises an error that says that `field` needs one and suggests `remedy`."""
@@ -119,7 +121,9 @@ class PromptParser:
         """The number of positions that `truncate_prompt_tokens` keeps, or None if it is not set."""
         keep = checks.optional_integer("truncate_prompt_tokens", options.truncate_prompt_tokens, -1, self.max_model_len)
         if keep == -1:
-            keep = max(1, self.max_model_len - options.soft_prompt_length - (1 if max_tokens is None else max_tokens))
+            room = self.max_model_len - options.soft_prompt_length
+            # A max_tokens that would leave nothing of the prompt is only an upper bound.
+            keep = max(1, room - (1 if max_tokens is None or max_tokens >= room else max_tokens))
         return keep
 
     def read_truncated(self, prompt: Any, options: TokenizeOptions, max_tokens: int | None) -> Prompt:
@@ -152,13 +156,18 @@ class PromptParser:
         ]
         return Prompt(tuple(spans), cache_salt=sides[0].cache_salt)
 
+    def render(self, conversation: Conversation) -> RenderedChat:
+        """Applies the chat template. The result is a prompt too."""
+        placeholder = self.image_processor.placeholder if self.image_processor else None
+        return conversation.render(self.require_tokenizer("messages"), placeholder, self.sources)
+
     def read(self, prompt: Any, options: TokenizeOptions) -> Prompt:
         """Parses a prompt without truncating it or checking it against the context length."""
         if isinstance(prompt, Prompt):
             return prompt
         add_special_tokens = options.add_special_tokens
         if not isinstance(prompt, Mapping):
-            key = "prompt" if isinstance(prompt, str | Conversation) else "prompt_token_ids"
+            key = "prompt" if isinstance(prompt, str | Conversation | RenderedChat) else "prompt_token_ids"
             prompt = {"prompt_embeds" if embeddings.holds_floats(prompt) else key: prompt}
         form = {key: value for key, value in prompt.items() if value is not None}
         if unknown := [key for key in form if key not in inputs.KEYS]:
@@ -168,8 +177,8 @@ class PromptParser:
         content = form.keys() & {"parts", "prompt_embeds", "prompt_token_ids", "prompt_is_token_ids"}
         if images and not content and isinstance(text, str) and str(placeholder) not in text:
             text = Conversation([{"role": "user", "content": [*map(_image_part, images), text]}])
-        if isinstance(text, Conversation):
-            parts, images = text.render(self.require_tokenizer("messages"), placeholder)
+        if isinstance(text := self.render(text) if isinstance(text, Conversation) else text, RenderedChat):
+            parts, images = text.parts, text.images
             spans = self._parts(parts, bool(add_special_tokens), _for_images(images, options))
             text = form["prompt"] if isinstance(form["prompt"], str) else self._written(parts)
         elif not content and text is not None:

@@ -4,24 +4,49 @@ Each method is a generator that yields when it needs more text, so a parser buil
 were cut. At most part of a marker is kept between chunks, so parsing takes time linear in the text.
 """
 
-import re
-from collections.abc import Callable, Generator
+import functools
+from collections.abc import Callable, Collection, Generator
 from typing import TypeVar
+
+import regex
 
 T = TypeVar("T")
 Parse = Generator[None, None, T]
 Sink = Callable[[str], object]
+Pattern = regex.Pattern[str]
+Match = regex.Match[str]
 
-ANYTHING, SPACE = re.compile(".*", re.DOTALL), re.compile(r"\s*")
-IN_STRING, BETWEEN_STRINGS = re.compile(r'[^"\\\n]*'), re.compile(r'[^"{}\[\]<]*')
+GAP = r"\s{0,64}"
+"""The whitespace within a marker. It is bounded, since an unfinished marker is read again with each chunk."""
+ANYTHING, SPACE = regex.compile(".*", regex.DOTALL), regex.compile(r"\s*")
+IN_STRING, BETWEEN_STRINGS = regex.compile(r'[^"\\\n]*'), regex.compile(r'[^"{}\[\]<]*')
+
+
+def literal(marker: str) -> Pattern:
+    return regex.compile(regex.escape(marker))
+
+
+@functools.lru_cache(maxsize=256)
+def _unfinished(pattern: Pattern) -> Pattern:
+    """Has only the partial matches of `pattern`. A search with that would pass over them for a later, whole one."""
+    return regex.compile(f"(?:{pattern.pattern})(?!)", pattern.flags)
 
 
 class Cursor:
     def __init__(self) -> None:
         self._text, self._at, self._ended = "", 0, False
+        self._record: list[str] | None = None
 
     def add(self, chunk: str, is_last: bool) -> None:
         self._text, self._at, self._ended = self._text[self._at :] + chunk, 0, is_last
+
+    def start_record(self, consumed: str = "") -> None:
+        """Keeps the text that is consumed from here on, after `consumed`."""
+        self._record = [consumed]
+
+    def end_record(self) -> str:
+        record, self._record = self._record, None
+        return "".join(record or ())
 
     def peek(self) -> Parse[str]:
         """Returns the next character without consuming it, or an empty string at the end of the text."""
@@ -29,33 +54,47 @@ class Cursor:
             yield
         return self._text[self._at : self._at + 1]
 
-    def take(self, marker: str) -> Parse[str]:
-        """Consumes and returns `marker` if it comes next, and otherwise returns an empty string."""
-        while (ahead := self._text[self._at : self._at + len(marker)]) != marker:
-            if self._ended or not marker.startswith(ahead):
-                return ""
+    def ahead(self, pattern: Pattern) -> Parse[Match | None]:
+        """Matches `pattern` against what comes next, once more text cannot change the result. It consumes nothing."""
+        while not self._ended and pattern.fullmatch(self._text, self._at, partial=True):
             yield
-        return self._advance(len(marker))
+        return pattern.match(self._text, self._at)
 
-    def pass_on(self, characters: re.Pattern[str], sink: Sink) -> Parse[None]:
+    def take(self, pattern: Pattern) -> Parse[Match | None]:
+        """Consumes and returns the match of `pattern`, if it comes next."""
+        if found := (yield from self.ahead(pattern)):
+            self._advance(len(found[0]))
+        return found
+
+    def skip(self, pattern: Pattern) -> Parse[None]:
+        """Consumes `pattern` if it comes next, or the start of it if the text ends there."""
+        if not (yield from self.take(pattern)) and pattern.fullmatch(self._text, self._at, partial=True):
+            self._advance(len(self._text) - self._at)
+
+    def pass_on(self, characters: Pattern, sink: Sink) -> Parse[None]:
         """Consumes the longest run that matches `characters`, and passes it to `sink` as it arrives."""
         while (yield from self.peek()) and (run := characters.match(self._text, self._at)) and run[0]:
             sink(self._advance(len(run[0])))
 
-    def run(self, characters: re.Pattern[str]) -> Parse[str]:
+    def run(self, characters: Pattern) -> Parse[str]:
         """Consumes and returns the longest run that matches `characters`."""
         parts: list[str] = []
         yield from self.pass_on(characters, parts.append)
         return "".join(parts)
 
-    def until(self, marker: str, sink: Sink) -> Parse[str]:
-        """Passes all text before `marker` to `sink`. Consumes and returns the marker, or "" if the text ends first."""
-        others = re.compile(f"[^{re.escape(marker[0])}]*")
-        while True:
-            yield from self.pass_on(others, sink)
-            if (found := (yield from self.take(marker))) or not (yield from self.peek()):
-                return found
-            sink(self._advance(1))
+    def until(self, patterns: Collection[Pattern], sink: Sink) -> Parse[Match | None]:
+        """Passes all text before the first of `patterns` to `sink`, then consumes and returns its match, if any."""
+        while (yield from self.peek()):
+            found = [pattern.search(self._text, self._at) for pattern in patterns]
+            if not self._ended:
+                found += [_unfinished(pattern).search(self._text, self._at, partial=True) for pattern in patterns]
+            start = min((match.start() for match in found if match), default=len(self._text))
+            plain = start - self._at
+            for pattern in () if plain else patterns:
+                if match := (yield from self.take(pattern)):
+                    return match
+            sink(self._advance(plain or 1))
+        return None
 
     def pass_json(self, sink: Sink) -> Parse[None]:
         """Passes the JSON object or array that comes next, if any, to `sink`. A broken one ends at the next tag."""
@@ -76,11 +115,15 @@ class Cursor:
 
     def _pass_string(self, sink: Sink) -> Parse[None]:
         yield from self.pass_on(IN_STRING, sink)
-        while (yield from self.take("\\")):
-            sink("\\" + self._advance(len((yield from self.peek()))))
+        while (yield from self.peek()) == "\\":
+            sink(self._advance(1) + self._advance(len((yield from self.peek()))))
             yield from self.pass_on(IN_STRING, sink)
-        sink((yield from self.take('"')))
+        if (yield from self.peek()) == '"':
+            sink(self._advance(1))
 
     def _advance(self, count: int) -> str:
         self._at += count
-        return self._text[self._at - count : self._at]
+        consumed = self._text[self._at - count : self._at]
+        if self._record is not None:
+            self._record.append(consumed)
+        return consumed

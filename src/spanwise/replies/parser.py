@@ -1,33 +1,43 @@
 """Splits a streamed reply into reasoning, content and tool calls. The result is the same however the text is cut."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from spanwise.replies.cursor import Cursor, Parse
+from spanwise.replies.cursor import ANYTHING, Cursor, Parse
 from spanwise.replies.deltas import Delta, DeltaCollector
-from spanwise.replies.reasoning_parser import ReasoningParser
-from spanwise.replies.tool_parsers import ParseFunction, parse_content
+from spanwise.replies.formats.json_calls import parse_bare_calls
+from spanwise.replies.reasoning_parser import parse_reasoning
+from spanwise.replies.tool_parsers import ParseFunction
+from spanwise.replies.tool_set import ToolSet
+
+
+def parse_content(text: Cursor, out: DeltaCollector) -> Parse[None]:
+    """Treats all the text as content."""
+    yield from text.pass_on(ANYTHING, out.content)
 
 
 @dataclass(frozen=True)
 class ReplyFormat:
     """How to parse the replies to one request."""
 
-    reasoning_parser: ReasoningParser = field(default_factory=ReasoningParser)
+    reasoning_markers: Mapping[str, str] = field(default_factory=dict)
+    """As in `SamplingParams`."""
     parse: ParseFunction = parse_content
     """Parses what follows the reasoning."""
-    tools: Collection[str] = ()
-    """The names of the tools that may be called. A call to any other is returned as content."""
-    parallel: bool = True
-    """If False, the reply ends with its first call."""
+    tools: ToolSet = field(default_factory=ToolSet)
+    """A call to any other tool is returned as content."""
+    reads_bare_calls: bool = False
+    """Whether a call may also open the reply as JSON with no marker."""
+    streams_calls: bool = False
+    include_reasoning: bool = True
 
 
 class ReplyParser:
     """The streaming parser of one reply."""
 
     def __init__(self, form: ReplyFormat) -> None:
-        self._text, self._out = Cursor(), DeltaCollector(form.tools, form.parallel)
+        self._text, self._out = Cursor(), DeltaCollector(form.tools, form.streams_calls, form.include_reasoning)
         self._parsing = _parse(form, self._text, self._out)
 
     @property
@@ -47,6 +57,8 @@ class ReplyParser:
 
 
 def _parse(form: ReplyFormat, text: Cursor, out: DeltaCollector) -> Parse[None]:
-    yield from form.reasoning_parser.parse(text, out)
+    yield from parse_reasoning(form.reasoning_markers, text, out)
+    if form.reads_bare_calls:
+        yield from parse_bare_calls(text, out)
     yield from form.parse(text, out)
     out.end()

@@ -1,31 +1,30 @@
-"""Separates a model's reasoning, between `<think>` and `</think>`, from the rest of its reply."""
+"""Separates a model's reasoning, between markers such as `<think>` and `</think>`, from the rest of its reply."""
 
-from typing import Literal, NamedTuple
+from collections.abc import Mapping
 
-from spanwise.replies.cursor import SPACE, Cursor, Parse
+from spanwise.replies.cursor import SPACE, Cursor, Parse, Pattern, literal
 from spanwise.replies.deltas import DeltaCollector
 
-THINK, END_THINK = "<think>", "</think>"
+THINK = "<think>", "</think>"
+REASONING_MARKERS = {
+    **dict.fromkeys(("qwen3", "deepseek_r1", "glm45"), THINK),
+    "mistral": ("[THINK]", "[/THINK]"),
+    "seed_oss": ("<seed:think>", "</seed:think>"),
+    "gemma4": ("<|channel>thought", "<channel|>"),
+}
+"""The opening and the closing marker of each of vLLM's reasoning parsers."""
 
-Thinking = Literal["never", "possible", "begun"]
-"""Whether a reply has no reasoning, may open with `<think>`, or continues reasoning that the prompt opened."""
+
+def parse_reasoning(markers: Mapping[str, str], text: Cursor, out: DeltaCollector) -> Parse[None]:
+    """Consumes the reasoning that opens a reply, if any. `markers` is as `SamplingParams.reasoning_markers`."""
+    space = (yield from text.run(SPACE)) if markers else ""
+    for opening, closing in markers.items():
+        if (yield from text.take(literal(opening))):
+            return (yield from read_reasoning(literal(closing), text, out))
+    out.content(space)
 
 
-class ReasoningParser(NamedTuple):
-    """Parses the format of Qwen3 and DeepSeek-R1, in which reasoning can only open the reply."""
-
-    thinking: Thinking = "possible"
-    include_reasoning: bool = True
-    """If False, the reasoning is parsed and then dropped."""
-
-    def parse(self, text: Cursor, out: DeltaCollector) -> Parse[None]:
-        """Consumes the reasoning, if there is any, and leaves `text` at what follows it."""
-        if self.thinking == "never":
-            return
-        space = yield from text.run(SPACE)
-        if (yield from text.take(THINK)) or self.thinking == "begun":
-            out.begin_section()
-            yield from text.until(END_THINK, out.reasoning if self.include_reasoning else lambda _: None)
-            out.begin_section()
-        else:
-            out.content(space)
+def read_reasoning(closing: Pattern, text: Cursor, out: DeltaCollector) -> Parse[None]:
+    out.begin_section()
+    yield from text.until([closing], out.reasoning)
+    out.begin_section()

@@ -1,105 +1,144 @@
-"""The tool parsers: one for each format in which models write tool calls.
-
-A call that the model wrote freely is held back until it is complete, as only then is it known to be valid. A call that
-a grammar forced is streamed as it is written.
-"""
+"""The tool parsers: one for each format in which models write tool calls."""
 
 import re
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
-from spanwise.replies.cursor import ANYTHING, SPACE, Cursor, Parse
+import regex
+
+from spanwise.replies.cursor import GAP, Cursor, Match, Parse, Pattern, Sink, literal
 from spanwise.replies.deltas import DeltaCollector
+from spanwise.replies.formats.json_calls import (
+    SEMICOLON,
+    checked_call,
+    parse_bare_calls,
+    read_json_arguments,
+    read_json_calls,
+)
+from spanwise.replies.formats.python_calls import python_calls
+from spanwise.replies.formats.tagged_calls import Tags
+from spanwise.replies.tool_set import NAME, ToolSet
 
 ParseFunction = Callable[[Cursor, DeltaCollector], Parse[None]]
-NAME, BEFORE_BRACE = re.compile(r"[\w.:/-]*"), re.compile("[^{]*")
+Reader = Callable[[Match, Cursor, DeltaCollector], Parse[object]]
+"""Reads a section of a reply, given the match of the pattern that opened it."""
+Decode = Callable[[str, dict[str, str], ToolSet], list[Any]]
+"""Decodes calls from their text and the named groups of the patterns around it, or raises `ValueError`."""
 
 
-def parse_content(text: Cursor, out: DeltaCollector) -> Parse[None]:
-    """Treats all the text as content."""
-    yield from text.pass_on(ANYTHING, out.content)
+def parse_sections(readers: Mapping[Pattern, Reader], text: Cursor, out: DeltaCollector, sink: Sink) -> Parse[None]:
+    """Hands each section to the reader of the pattern that opens it, and the text between sections to `sink`."""
+    while opening := (yield from text.until(readers, sink)):
+        yield from readers[opening.re](opening, text, out)
 
 
-def parse_hermes(text: Cursor, out: DeltaCollector) -> Parse[None]:
-    """Parses `<tool_call>{"name": ..., "arguments": ...}</tool_call>`, anywhere in the reply."""
-    while opening := (yield from text.until("<tool_call>", out.content)):
-        body = (yield from text.json()) + (yield from text.run(SPACE))
-        out.calls_or_content(opening + body + (yield from text.take("</tool_call>")), body)
+def read_whole_calls(
+    decode: Decode, closing: Pattern, opening: Match, text: Cursor, out: DeltaCollector
+) -> Parse[None]:
+    """Reads calls that cannot stream."""
+    pieces: list[str] = []
+    end = yield from text.until([closing], pieces.append)
+    groups = {key: value for found in (opening, end) if found for key, value in found.groupdict().items() if value}
+    try:
+        calls = [checked_call(call, out.tools) for call in decode("".join(pieces), groups, out.tools)]
+    except ValueError:
+        calls = []
+    out.whole_calls(calls, "".join([opening[0], *pieces, end[0] if end else ""]))
 
 
-def parse_llama3_json(text: Cursor, out: DeltaCollector) -> Parse[None]:
-    """Parses `{"name": ..., "parameters": ...}`, at the start or after `<|python_tag|>`. Semicolons separate calls."""
-    opening = ""
-    while True:
-        body = yield from text.json()
-        if out.calls_or_content(opening + body, body):
-            opening = yield from text.run(SPACE)
-            yield from text.take(";")
-        elif not (opening := (yield from text.until("<|python_tag|>", out.content))):
-            return
+class JsonLayout(NamedTuple):
+    """What a grammar needs to generate calls that are written as JSON."""
 
-
-def parse_mistral(text: Cursor, out: DeltaCollector) -> Parse[None]:
-    """Parses `[TOOL_CALLS]` before an array of calls, or in newer models before each `name[CALL_ID]id[ARGS]{...}`."""
-    while opening := (yield from text.until("[TOOL_CALLS]", out.content)):
-        opening += yield from text.run(SPACE)
-        name = yield from text.run(NAME)
-        opening += name + (yield from text.take("[CALL_ID]")) + (yield from text.run(NAME))
-        opening += yield from text.take("[ARGS]")
-        body = yield from text.json()
-        out.calls_or_content(opening + body, body, name)
-
-
-def parse_named_call(name: str, text: Cursor, out: DeltaCollector) -> Parse[None]:
-    """Parses the reply when `tool_choice` names a function: the arguments alone."""
-    space = yield from text.run(SPACE)
-    if (yield from text.peek()) != "{":
-        out.content(space)
-        return (yield from parse_content(text, out))
-    out.call(name)
-    yield from text.pass_json(out.arguments)
-
-
-def parse_required_calls(text: Cursor, out: DeltaCollector) -> Parse[None]:
-    """Parses the reply to `tool_choice="required"`: `[{"name": ..., "arguments": ...}, ...]`, in that key order."""
-    while True:
-        gap = yield from text.run(BEFORE_BRACE)
-        opening = (yield from text.take("{")) + (yield from text.run(BEFORE_BRACE))
-        if not (yield from text.peek()) or len(quoted := opening.split('"')) != 7:
-            out.content(opening if out.calls else gap + opening)  # cut off before its arguments
-            return (yield from parse_content(text, out))
-        out.call(quoted[3])
-        yield from text.pass_json(out.arguments)
-
-
-class ToolParser(NamedTuple):
-    """A tool call format: how to parse it, how to recognise it, and what a grammar needs to generate it."""
-
-    parse: ParseFunction
-    template_pattern: str
-    """A regular expression that matches the chat templates that use this format."""
-    markers: tuple[str, ...]
-    """The format's special strings, which must not be skipped as special tokens. The first one opens a call."""
+    opening: str
     closing: str = ""
     in_array: bool = False
     needs_opening: bool = True
     arguments_key: str = "arguments"
 
 
-TOOL_PARSERS = {
-    # Other families put XML between Hermes' tags.
-    "hermes": ToolParser(
-        parse_hermes, r"(?s)\A(?!.*<(function=|arg_key>)).*<tool_call>", ("<tool_call>", "</tool_call>"), "</tool_call>"
+class ToolParser(NamedTuple):
+    """A tool call format: how to parse it, how to recognise it, and how to generate it."""
+
+    readers: Mapping[Pattern, Reader]
+    template_pattern: str
+    """A regular expression that matches the chat templates that use this format."""
+    example: str
+    """A call of `f` with `a` set to "b". The special tokens in it must not be skipped."""
+    layout: JsonLayout | Tags | None
+    """None if no grammar can generate it."""
+
+    def parse(self, text: Cursor, out: DeltaCollector) -> Parse[None]:
+        if isinstance(self.layout, JsonLayout) and not self.layout.needs_opening:
+            yield from parse_bare_calls(text, out)
+        yield from parse_sections(self.readers, text, out, out.content)
+
+
+def _read_llama_calls(opening: Match, text: Cursor, out: DeltaCollector) -> Parse[None]:
+    if (yield from read_json_calls(opening, text, out)):
+        yield from text.take(SEMICOLON)
+        yield from parse_bare_calls(text, out)
+
+
+def _tagged(tags: Tags, template_pattern: str) -> ToolParser:
+    parameter = "".join(tags.parameter).format("a")
+    example = "".join([tags.opening, tags.function.format("f"), parameter, "b", tags.value_closing, *tags.closing])
+    return ToolParser({tags.head: tags.read, **HERMES_READERS}, template_pattern, example, tags)
+
+
+def _xml(wrapper: str) -> ToolParser:
+    closing = "</function>", f"</{wrapper}>"
+    tags = Tags(f"<{wrapper}>", "<function={}>", ("<parameter={}>",), "</parameter>", closing, pads_values=True)
+    return _tagged(tags, f"(?s)<{wrapper}>.*<function=")
+
+
+# A model whose template cannot render calls sees its earlier ones in Hermes' format, and may go on in that.
+HERMES_READERS: dict[Pattern, Reader] = {
+    literal("<tool_call>"): partial(read_json_calls, closing=regex.compile(f"{GAP}</tool_call>"))
+}
+MISTRAL_READERS: dict[Pattern, Reader] = {
+    regex.compile(rf"\[TOOL_CALLS\]{GAP}(?P<name>{NAME})(?:\[CALL_ID\]{NAME})?(?:\[ARGS\])?"): read_json_arguments,
+    literal("[TOOL_CALLS]"): read_json_calls,
+}
+LFM2_READERS: dict[Pattern, Reader] = {
+    literal("<|tool_call_start|>"): partial(
+        read_whole_calls, lambda body, *_: python_calls(body), literal("<|tool_call_end|>")
     ),
-    "mistral": ToolParser(parse_mistral, r"\[TOOL_CALLS\]", ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"), in_array=True),
+    **HERMES_READERS,
+}
+GLM_TAGS = Tags("<tool_call>", "{}", ("<arg_key>{}</arg_key>", "<arg_value>"), "</arg_value>", ("</tool_call>",))
+
+TOOL_PARSERS = {
+    "qwen3_coder": _xml("tool_call"),
+    "seed_oss": _xml("seed:tool_call"),
+    "glm45": _tagged(GLM_TAGS, "<arg_key>"),
+    "hermes": ToolParser(
+        HERMES_READERS,
+        r"(?s)\A(?!.*<(function=|invoke|tool_calls>)).*<tool_call>",  # other families put XML between Hermes' tags
+        '<tool_call>{"name": "f", "arguments": {"a": "b"}}</tool_call>',
+        JsonLayout("<tool_call>", "</tool_call>"),
+    ),
+    "mistral": ToolParser(
+        MISTRAL_READERS,
+        r"\[TOOL_CALLS\]",
+        '[TOOL_CALLS]f[CALL_ID]abcdefghi[ARGS]{"a": "b"}',
+        JsonLayout("[TOOL_CALLS]", in_array=True),
+    ),
     "llama3_json": ToolParser(
-        parse_llama3_json,
-        r"<\|python_tag\|>|ipython",
-        ("<|python_tag|>",),
-        needs_opening=False,
-        arguments_key="parameters",
+        {literal("<|python_tag|>"): _read_llama_calls},
+        r"(?s)\A(?!.*<(function=|tool_calls>)).*(<\|python_tag\|>|ipython)",
+        '<|python_tag|>{"name": "f", "parameters": {"a": "b"}}',
+        JsonLayout("<|python_tag|>", needs_opening=False, arguments_key="parameters"),
+    ),
+    "lfm2": ToolParser(
+        LFM2_READERS,
+        r"<\|tool_(call|list)_start\|>|List of tools: ",
+        '<|tool_call_start|>[f(a="b")]<|tool_call_end|>',
+        None,
     ),
 }
+"""By vLLM's names, in the order in which templates are tested for them."""
+TOOL_PARSERS |= {"qwen3_xml": TOOL_PARSERS["qwen3_coder"], "glm47": TOOL_PARSERS["glm45"]}
 
 
 def detect_tool_parser(template: str) -> ToolParser | None:

@@ -58,13 +58,13 @@ class ServerArgs:
     tool_call_parser: str | None = option(
         None,
         "the format of the model's tool calls; if unset, it is chosen from the chat template",
-        choices=("hermes", "llama3_json", "mistral"),
+        choices=("hermes", "llama3_json", "mistral", "qwen3_coder", "qwen3_xml", "seed_oss", "glm45", "glm47", "lfm2"),
     )
     enable_auto_tool_choice: bool = option(True, "let the model decide whether to call a tool")
     reasoning_parser: str | None = option(
         None,
-        "name one if the model always thinks, or none to leave <think> in the content",
-        choices=("qwen3", "deepseek_r1", "none"),
+        "name one if the model always thinks, or none to leave the reasoning in the content",
+        choices=("qwen3", "deepseek_r1", "glm45", "mistral", "seed_oss", "gemma4", "none"),
     )
     lora_modules: list[str] = option([], "LoRA adapters as name=path, for requests to pick as their model")
     allow_runtime_lora_updating: bool = option(
@@ -90,6 +90,9 @@ class ServerArgs:
     client_timeout: int = option(
         30, "seconds that a client may stall while it sends a request or reads a reply", low=1, serve_only=True
     )
+    sse_keep_alive_interval: int = option(
+        5, "seconds after which a silent stream gets a keep-alive; 0 for never", low=0
+    )
     shutdown_timeout: int = option(30, "seconds that open requests get after SIGTERM", low=0, serve_only=True)
 
     # Logging.
@@ -109,7 +112,7 @@ class ServerArgs:
 
     # Accepted so that vLLM's commands run. None of them can change a result here.
     disable_log_requests: bool = False
-    chat_template_content_format: str = option("auto", choices=("auto", "string"))
+    chat_template_content_format: str = option("auto", choices=("auto", "string", "openai"))
     disable_frontend_multiprocessing: bool = False
 
     def __post_init__(self) -> None:

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Iterator
 from spanwise.async_llm import AsyncLLM
 from spanwise.engine.preparer import Preparer
 from spanwise.engine.request_logger import RequestLogger
+from spanwise.replies.planner import ChatPlanner
 from spanwise.server.http import limits
 from spanwise.server.http.errors import ApiError
 from spanwise.server.metrics import PrometheusStatLogger
@@ -24,6 +25,7 @@ class Service:
     def __init__(self, llm: AsyncLLM, args: ServerArgs, processors: ProcessorRegistry) -> None:
         self.llm, self.args = llm, args
         self.input_processor, self.parser = llm.input_processor, llm.input_processor.parser
+        self.chat_planner = ChatPlanner(self.parser, args.tool_call_parser, args.reasoning_parser)
         self.names = args.served_model_name or [self.parser.model]
         self.adapters = ServedAdapters(self.input_processor.adapters, self.names, args.lora_modules)
         self.budget, self.preparer = Budget(llm.engine_args.request_memory_bytes), Preparer()

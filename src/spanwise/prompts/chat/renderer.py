@@ -35,7 +35,7 @@ class ChatTemplate:
     def choose(saved: Templates, requested: str | None, with_tools: bool) -> "ChatTemplate":
         if not (source := chosen_source(saved, requested, with_tools)):
             raise InvalidInputError(NO_TEMPLATE, "chat_template")
-        return _compiled(source)
+        return compiled(source)
 
     def render(
         self, messages: list[Any], add_generation_prompt: bool, continue_final_message: bool, variables: dict[str, Any]
@@ -60,7 +60,7 @@ class ChatTemplate:
         return before if after.startswith(" ") else before.rstrip()
 
 
-_compiled = functools.lru_cache(maxsize=16)(ChatTemplate)
+compiled = functools.lru_cache(maxsize=16)(ChatTemplate)
 
 
 def _extended(content: Any, text: str) -> Any:

@@ -18,6 +18,7 @@ from spanwise.models.vision.tower import Grid, ImageFormat
 from spanwise.options import EngineArgs
 from spanwise.prompts.media import embeddings
 from spanwise.prompts.media.images import ImageOpener, as_shown, content_digest, decoding_bytes
+from spanwise.prompts.media.sources import Sources
 from spanwise.utils import checks, preparation
 
 KEPT_BYTES = 256 << 20
@@ -35,7 +36,7 @@ class ImageProcessor:
     def __init__(self, images: ImageFormat, args: EngineArgs, width: int, encode: Callable[[str], list[int]]) -> None:
         self._format, self._width, self._encode = images.configured(args.mm_processor_kwargs or {}), width, encode
         self.placeholder = images.placeholder
-        self._opener = ImageOpener(args.allowed_local_media_path, args.allowed_media_domains or [])
+        self._opener = ImageOpener(Sources(args.allowed_local_media_path, args.allowed_media_domains))
         self._takes_rows = args.enable_mm_embeds
         limit = (args.limit_mm_per_prompt or {}).get("image", images.max_images)
         limit = checks.integer("limit_mm_per_prompt", limit.get("count") if isinstance(limit, Mapping) else limit, 0)

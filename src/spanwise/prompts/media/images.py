@@ -13,8 +13,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL.ImageFile import ImageFile
 
 from spanwise.core.errors import InvalidInputError
-from spanwise.prompts.media import sources
-from spanwise.prompts.media.base64_text import decode_base64
+from spanwise.prompts.media.sources import Sources
 from spanwise.utils import checks
 from spanwise.utils.lazy_imports import is_tensor
 
@@ -42,13 +41,12 @@ _CALLERS_FILES = threading.Lock()  # several requests may share one image, and s
 
 @dataclass(frozen=True)
 class ImageOpener:
-    local_path: str
-    domains: list[str]
+    sources: Sources
 
     def open(self, source: Any) -> Image.Image:
         """Opens a URL, bytes, array or Pillow image. It reads only the header, and checks the size before decoding."""
         if isinstance(source, str):
-            source = self._read(source)
+            source = self.sources.read(source, MAX_BYTES, "image_url")
         if isinstance(source, bytes | bytearray):
             try:
                 source = Image.open(io.BytesIO(source), formats=FORMATS)
@@ -69,24 +67,6 @@ class ImageOpener:
             message = f"The image has {source.width} × {source.height} pixels: send one with {expected}."
             raise InvalidInputError(message, "image")
         return source
-
-    def _read(self, url: str) -> bytes:
-        if url.startswith("data:"):
-            start = url.find(",") + 1
-            try:
-                if not url.endswith(";base64,", 0, start):
-                    raise ValueError("it is not marked ;base64")
-                return decode_base64("image_url", url, start)
-            except InvalidInputError:
-                raise
-            except ValueError as error:
-                raise InvalidInputError(f"image_url is not a valid data URL: {error}.", "image_url") from None
-        if url.startswith("file://"):
-            path = sources.confined(url, self.local_path, "--allowed-local-media-path", "image_url")
-            return sources.read_file(path, MAX_BYTES, "image_url")
-        if not url[:8].lower().startswith(("http://", "https://")):
-            raise checks.invalid("image_url", "a data:, http:, https: or file: URL", url)
-        return sources.read_url(url, self.domains, MAX_BYTES, "image_url")
 
 
 def decoding_bytes(image: Image.Image) -> int:

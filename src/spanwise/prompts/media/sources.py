@@ -3,11 +3,43 @@
 import asyncio
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
 from spanwise.core.errors import InvalidInputError
-from spanwise.utils import preparation
+from spanwise.prompts.media.base64_text import decode_base64
+from spanwise.utils import checks, preparation
+
+
+@dataclass(frozen=True)
+class Sources:
+    """The folder and the hosts that a prompt's media may come from."""
+
+    local_path: str = ""
+    domains: list[str] | None = None
+
+    def read(self, url: str, max_bytes: int, field: str) -> bytes:
+        """Reads a data:, file:, http: or https: URL."""
+        if url.startswith("data:"):
+            return _read_data_url(url, field)
+        if url.startswith("file://"):
+            return read_file(confined(url, self.local_path, "--allowed-local-media-path", field), max_bytes, field)
+        if not url[:8].lower().startswith(("http://", "https://")):
+            raise checks.invalid(field, "a data:, http:, https: or file: URL", url)
+        return read_url(url, self.domains or [], max_bytes, field)
+
+
+def _read_data_url(url: str, field: str) -> bytes:
+    start = url.find(",") + 1
+    try:
+        if not url.endswith(";base64,", 0, start):
+            raise ValueError("it is not marked ;base64")
+        return decode_base64(field, url, start)
+    except InvalidInputError:
+        raise
+    except ValueError as error:
+        raise InvalidInputError(f"{field} is not a valid data URL: {error}.", field) from None
 
 
 def confined(path: str, root: str, flag: str, field: str) -> Path:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from pydantic_core import from_json
 from starlette.responses import Response
 
 from spanwise.prompts.parser import TokenizeOptions
@@ -10,7 +9,7 @@ from spanwise.server.anthropic.protocol import CountTokensBody, MessagesBody, to
 from spanwise.server.http.errors import ApiError, json_response
 from spanwise.server.http.json_writer import Json
 from spanwise.server.openai.chat_request import plan_chat
-from spanwise.server.openai.output_items import OutputItem, OutputItemsResponse
+from spanwise.server.openai.output_items import OutputItem, OutputItemsResponse, partial_object
 from spanwise.server.openai.request_builder import check_stops
 from spanwise.server.service import Service
 
@@ -22,7 +21,7 @@ DELTAS = {
 
 
 def count_tokens(service: Service, response_id: str, body: CountTokensBody) -> Response:
-    prompt = service.parser.read(plan_chat(service, to_chat_body(body)).conversation, TokenizeOptions())
+    prompt = service.parser.read(plan_chat(service, to_chat_body(body)).prompt, TokenizeOptions())
     adapter = service.input_processor.adapters.load(service.adapters.find(body.model))
     return json_response({"input_tokens": len(prompt) + len((adapter and adapter.soft_prompt) or ())})
 
@@ -42,9 +41,9 @@ class MessagesResponse(OutputItemsResponse):
     def opened(self, item: OutputItem) -> Iterator[Json]:
         yield {"type": "content_block_start", "index": item.index, "content_block": _content(item)}
 
-    def grown(self, item: OutputItem, text: str) -> Json:
+    def grown(self, item: OutputItem, text: str) -> Iterator[Json]:
         kind, key = DELTAS[item.kind]
-        return {"type": "content_block_delta", "index": item.index, "delta": {"type": kind, key: text}}
+        yield {"type": "content_block_delta", "index": item.index, "delta": {"type": kind, key: text}}
 
     def closed(self, item: OutputItem) -> Iterator[Json]:
         yield {"type": "content_block_stop", "index": item.index}
@@ -55,6 +54,9 @@ class MessagesResponse(OutputItemsResponse):
 
     def error_events(self, error: ApiError) -> Iterator[Json]:
         yield error.anthropic_body()
+
+    def keep_alive(self) -> Iterator[bytes]:
+        return self.frame({"type": "ping"})
 
     def _stop(self) -> Json:
         if self.ending is None:
@@ -81,8 +83,4 @@ def _content(item: OutputItem) -> Json:
         return {"type": "thinking", "thinking": item.text, "signature": ""}
     if item.kind == "content":
         return {"type": "text", "text": item.text}
-    try:
-        arguments = from_json(item.text, allow_partial=True)  # max_tokens may have cut a forced call off
-    except ValueError:
-        arguments = {}
-    return {"type": "tool_use", "id": item.id, "name": item.tool, "input": arguments}
+    return {"type": "tool_use", "id": item.id, "name": item.tool, "input": partial_object(item.text)}

@@ -1,7 +1,9 @@
 """Sends large bodies a piece at a time, so that they are never in memory whole."""
 
 import asyncio
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
+from typing import Self
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -30,10 +32,43 @@ class PiecesResponse(Response):
         await send({"type": "http.response.body"})
 
 
-async def send_pieces(pieces: Iterator[bytes], send: Send, is_light: bool = False) -> None:
-    """Sends pieces as body chunks. They are encoded on a thread, except for the first if it `is_light`."""
+class StreamSender:
+    """Sends the pieces of a stream. Within `async with`, it also sends `keep_alive()` after each silent `interval`."""
+
+    def __init__(self, interval: float, keep_alive: Callable[[], Iterator[bytes]], send: Send) -> None:
+        self._interval, self._keep_alive, self._send = interval, keep_alive, send
+        self._turn, self._silent_since = asyncio.Lock(), time.monotonic()
+
+    async def __aenter__(self) -> Self:
+        self._timer = asyncio.create_task(self._break_silences())
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        self._timer.cancel()
+
+    async def send(self, pieces: Iterator[bytes], is_light: bool) -> None:
+        async with self._turn:
+            if await send_pieces(pieces, self._send, is_light):
+                self._silent_since = time.monotonic()
+
+    async def _break_silences(self) -> None:
+        while self._interval:
+            await asyncio.sleep(self._silent_since + self._interval - time.monotonic())
+            async with self._turn:
+                if time.monotonic() >= self._silent_since + self._interval:
+                    await send_pieces(self._keep_alive(), self._send, is_light=True)
+                    self._silent_since = time.monotonic()
+
+
+async def send_pieces(pieces: Iterator[bytes], send: Send, is_light: bool = False) -> bool:
+    """Sends pieces as body chunks, and tells whether there were any.
+
+    They are encoded on a thread, except for the first chunk if it `is_light`.
+    """
+    has_sent = False
     while chunk := join_pieces(pieces) if is_light else await asyncio.to_thread(join_pieces, pieces):
         await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        has_sent, is_light = True, False
         if len(chunk) < PIECE:
-            return
-        is_light = False
+            break
+    return has_sent

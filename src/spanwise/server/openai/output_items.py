@@ -1,11 +1,16 @@
 """What /v1/responses and /v1/messages share: both become a chat request, and return its reply as a list of items."""
 
+import re
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic_core import from_json
 
 from spanwise.engine.generation_request import GenerationRequest
 from spanwise.outputs import CompletionOutput, RequestOutput
+from spanwise.prompts.chat.messages import json_text
 from spanwise.replies.deltas import DeltaKind, new_call_id
 from spanwise.replies.parser import ReplyParser
 from spanwise.server.http.bodies import validated
@@ -15,6 +20,8 @@ from spanwise.server.openai.protocol import ChatBody, TranslatedBody, Translated
 from spanwise.server.openai.serving_engine import EngineResponse
 from spanwise.server.service import Service
 from spanwise.utils import checks
+
+OPAQUE = re.compile(r"encrypted_\w+|(\w+_)?id|cache_control|signature|fingerprint")
 
 
 @dataclass
@@ -54,6 +61,27 @@ def _response_format(format_field: str, shape: Json | None) -> Json | None:
     return {"type": "json_schema", "json_schema": shape}
 
 
+def as_record(item: Json) -> str:
+    """Writes a block or an item that has no counterpart in a chat as JSON, without what a model cannot read."""
+
+    def readable(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {
+                key: readable(each) for key, each in value.items() if each is not None and not OPAQUE.fullmatch(key)
+            }
+        return list(map(readable, value)) if isinstance(value, list) else value
+
+    return json_text(readable(item))
+
+
+def partial_object(text: str) -> Json:
+    """Decodes a call's arguments as far as they go, since max_tokens may have cut them off."""
+    try:
+        return dict(from_json(text, allow_partial=True))
+    except ValueError:
+        return {}
+
+
 class OutputItemsResponse(EngineResponse[GenerationRequest]):
     """A response whose items are opened, extended and closed one after another."""
 
@@ -81,12 +109,18 @@ class OutputItemsResponse(EngineResponse[GenerationRequest]):
         """The events that start an item."""
 
     @abstractmethod
-    def grown(self, item: OutputItem, text: str) -> Json:
-        """The event that adds `text` to an item."""
+    def grown(self, item: OutputItem, text: str) -> Iterable[Json]:
+        """The events that add `text` to an item."""
 
     @abstractmethod
     def closed(self, item: OutputItem) -> Iterable[Json]:
         """The events that end an item."""
+
+    def begin(self) -> Iterator[Json]:
+        """The events that start the stream, unless they were sent."""
+        if not self.has_begun:
+            self.has_begun = True
+            yield from self.begun()
 
     def frame(self, event: Json) -> Iterator[bytes]:
         yield f"event: {event['type']}\n".encode()
@@ -98,10 +132,8 @@ class OutputItemsResponse(EngineResponse[GenerationRequest]):
 
     def events(self, prompt_index: int, result: RequestOutput) -> Iterator[Json]:
         (output,), items = result.outputs, self.items
-        if not self.has_begun:
-            self.has_begun = True
-            self.cached_tokens = result.num_cached_tokens if self.service.args.enable_prompt_tokens_details else 0
-            yield from self.begun()
+        self.cached_tokens = result.num_cached_tokens if self.service.args.enable_prompt_tokens_details else 0
+        yield from self.begin()
         self.output_tokens += len(output.token_ids)
         for kind, text in self._parser.feed(output.text, output.finished()):
             if kind == "call" or (kind != "arguments" and (not items or items[-1].kind != kind)):
@@ -110,7 +142,7 @@ class OutputItemsResponse(EngineResponse[GenerationRequest]):
                 yield from self.opened(items[-1])
             if kind != "call":
                 items[-1].parts.append(text)
-                yield self.grown(items[-1], text)
+                yield from self.grown(items[-1], text)
         if output.finished():
             self.ending = output
             yield from self.closed(items[-1]) if items else ()

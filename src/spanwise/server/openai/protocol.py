@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import AliasChoices, BaseModel, Field, SkipValidation, StrictInt, model_validator
 
+from spanwise.sampling_params import unsupported_defaults
 from spanwise.server.http import limits
 from spanwise.server.http.errors import RefusedFieldError
 from spanwise.utils.logs import warn_once
@@ -32,16 +33,19 @@ Tensors = Annotated[
 Messages = SkipValidation[list[dict[str, Any]]]
 Ids = Annotated[list[StrictInt], Field(max_length=limits.MAX_LISTED_IDS, fail_fast=True)]
 
+OPENAI_HARMLESS = frozenset(
+    {"metadata", "store", "service_tier", "safety_identifier"}
+    | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
+)
 
-class Body(BaseModel):
-    """The base of every request body. Null means the default, and an unknown field is logged once and ignored."""
 
-    refused: ClassVar[dict[str, Any]] = {"mm_processor_kwargs": {}, "multi_modal_data": {}}
+class Fields(BaseModel):
+    """A body, or an object within one. Null means the default, and an unknown field is logged once and ignored."""
+
+    refused: ClassVar[dict[str, Any]] = {}
     """Fields that would change the result but are not supported. Each is accepted only as null or the value here."""
-    harmless: ClassVar[frozenset[str]] = frozenset({"user"})
+    harmless: ClassVar[frozenset[str]] = frozenset()
     """Fields of the original API that cannot change the result, and so are ignored without a word."""
-
-    model: str | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -59,10 +63,19 @@ class Body(BaseModel):
 
 
 @functools.cache
-def _known_fields(schema: type[Body]) -> frozenset[Any]:
+def _known_fields(schema: type[Fields]) -> frozenset[Any]:
     aliases = (field.validation_alias for field in schema.model_fields.values())
     others = (name for alias in aliases if isinstance(alias, AliasChoices) for name in alias.choices)
     return schema.harmless.union(schema.refused, schema.model_fields, others)
+
+
+class Body(Fields):
+    """The base of every request body."""
+
+    refused = {name: {} for name in ("mm_processor_kwargs", "multi_modal_data", "media_io_kwargs")}
+    harmless = frozenset({"user"})
+
+    model: str | None = None
 
 
 class ProcessorCall(BaseModel):
@@ -73,7 +86,9 @@ class ProcessorCall(BaseModel):
     kwargs: dict[str, Any] | None = None
 
 
-class StreamOptions(BaseModel):
+class StreamOptions(Fields):
+    harmless = frozenset({"include_obfuscation"})
+
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
@@ -92,6 +107,7 @@ class TemplateFields(BaseModel):
     documents: Items[dict[str, Any]] | None = None
     tools: Items[dict[str, Any]] | None = None
     reasoning_effort: str | None = None
+    verbosity: str | None = None
 
 
 class CommonSamplingFields(BaseModel):
@@ -106,6 +122,14 @@ class CommonSamplingFields(BaseModel):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     ignore_eos: bool | None = None
+    min_tokens: int | None = None
+    allowed_token_ids: Ids | None = None
+    bad_words: list[Annotated[str, Field(max_length=limits.MAX_BAD_WORD_CHARACTERS)]] | None = Field(
+        None, max_length=limits.MAX_BAD_WORDS
+    )
+    stop_token_ids: Ids | None = None
+    skip_special_tokens: bool | None = None
+    include_stop_str_in_output: bool | None = None
 
 
 class SamplingFields(CommonSamplingFields):
@@ -113,19 +137,11 @@ class SamplingFields(CommonSamplingFields):
 
     n: int | None = None
     best_of: int | None = None
-    allowed_token_ids: Ids | None = None
-    bad_words: list[Annotated[str, Field(max_length=limits.MAX_BAD_WORD_CHARACTERS)]] | None = Field(
-        None, max_length=limits.MAX_BAD_WORDS
-    )
-    min_tokens: int | None = None
     stop: str | Items[str] | None = None
-    stop_token_ids: Ids | None = None
     logprob_token_ids: Ids | None = None
     hidden_states: Literal["last", "all"] | None = None
     hidden_layers: list[int] | None = Field(None, max_length=limits.MAX_LAYERS)
-    skip_special_tokens: bool | None = None
     spaces_between_special_tokens: bool | None = None
-    include_stop_str_in_output: bool | None = None
     skip_reading_prefix_cache: bool | None = None
     use_beam_search: bool | None = None
     length_penalty: float | None = None
@@ -134,14 +150,14 @@ class SamplingFields(CommonSamplingFields):
 
 
 class GenerationBody(Body, TokenizationFields, SamplingFields):
-    refused = Body.refused | {
-        "suffix": "",
-        "functions": [],
-        "modalities": ["text"],
-        "flat_logprobs": False,
-        **dict.fromkeys(("stream_interval", "prompt_logprob_start", "watermarking")),
-        **dict.fromkeys(("thinking_token_budget", "repetition_detection", "prompt_logprob_token_ids")),
+    refused = {
+        **Body.refused,
+        **unsupported_defaults(),
+        **{"suffix": "", "functions": [], "modalities": ["text"], "detokenize": True},
+        **{"routed_experts_prompt_start": 0, "return_token_offsets": False, "return_prompt_text": False},
+        **dict.fromkeys(("audio", "moderation", "guided_decoding", "kv_transfer_params", "ec_transfer_params")),
     }
+    harmless = Body.harmless | OPENAI_HARMLESS | {"prediction", "session_id", "guided_decoding_backend"}
 
     max_tokens: int | None = None
     prompt_logprobs: int | None = None
@@ -178,6 +194,8 @@ class GenerateBody(CompletionBody):
 
 
 class ChatBody(GenerationBody, TemplateFields):
+    refused = GenerationBody.refused | {"function_call": "none"}
+
     messages: Messages
     max_completion_tokens: int | None = None
     logprobs: bool = False
@@ -186,12 +204,18 @@ class ChatBody(GenerationBody, TemplateFields):
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
+    web_search_options: Any = Field(None, description="Skipped: the server runs no tools.")
 
 
 class TranslatedBody(Body, CommonSamplingFields):
     """The fields that the Responses and Messages APIs pass to a chat body unchanged."""
 
+    refused = GenerationBody.refused | {"n": 1, "use_beam_search": False}
+    harmless = Body.harmless | {"session_id"}
+
     stream: bool = False
+    include_reasoning: bool = True
+    vllm_xargs: dict[str, Any] | None = None
     logit_bias: Biases | None = None
     logits_processors: Items[str | ProcessorCall] = []
     structured_outputs: dict[str, Any] | None = None

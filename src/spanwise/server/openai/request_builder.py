@@ -1,12 +1,9 @@
 """Turns the fields of an HTTP body into sampling parameters, conversations and engine requests."""
 
-import copy
 import math
-from collections.abc import Collection
 from typing import Any
 
 from spanwise.core.errors import InvalidInputError
-from spanwise.engine.detokenizer import Detokenizer
 from spanwise.engine.generation_request import GenerationRequest
 from spanwise.prompts.chat.conversation import Conversation
 from spanwise.replies.constraints import Constraint
@@ -35,7 +32,7 @@ def conversation_of(
     if body.chat_template is not None and not service.args.trust_request_chat_template:
         message = "chat_template in a request needs a server started with --trust-request-chat-template."
         raise InvalidInputError(message, "chat_template")
-    variables: dict[str, Any] = {"documents": body.documents} if body.documents else {}
+    variables: dict[str, Any] = {name: value for name in ("documents", "verbosity") if (value := getattr(body, name))}
     if effort := body.reasoning_effort:
         variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
     by_default = add_generation_prompt and not body.continue_final_message
@@ -55,17 +52,14 @@ def generation_requests(
     prompts: list[dict[str, Any]],
     body: GenerationBody,
     constraint: Constraint | None,
-    markers: Collection[str] = (),
     **fields: Any,
 ) -> list[GenerationRequest]:
     """Builds one engine request for each prompt, and claims the memory for their results.
 
-    `fields` are the sampling parameters that each route derives in its own way. `markers` are special tokens that stay
-    in the output text, for the reply parser.
+    `fields` are the sampling parameters that each route derives in its own way.
     """
     if body.stream_options and not body.stream:
         raise InvalidInputError("stream_options needs stream to be true.", "stream_options")
-    checks.optional_integer("max_tokens", fields.get("max_tokens"), 0, service.parser.max_model_len)
     check_stops(service, "stop", body.stop)
     given = {name: getattr(body, name) for name in SamplingFields.model_fields} | fields
     given["stop"] = body.stop or None  # clients send "" for none
@@ -85,27 +79,19 @@ def generation_requests(
         raise checks.invalid(field, f"at most {limits.MAX_CHOICES} over all the prompts", params.width)
     _check_list_sizes(params, len(prompts))
 
-    requests, adapter, detokenizer = [], service.adapters.find(body.model), _detokenizer_keeping(service, markers)
+    requests, adapter = [], service.adapters.find(body.model)
     for index, prompt in enumerate(prompts):
         params.logits_processors = preparation.once(
             lambda: [service.processors.build(call, service.parser.tokenizer) for call in body.logits_processors]
         )
         name, salted = service.request_id(response_id, index), prompt | {"cache_salt": body.cache_salt}
         with blaming(constraint):
-            options = body.priority, tokenization_kwargs(body), adapter, detokenizer
+            options = body.priority, tokenization_kwargs(body), adapter
             requests.append(service.input_processor.request(name, salted, params, *options, packs_logprobs=True))
     claim_generation_memory(
         requests, body, service.parser.hidden_size, service.llm.max_num_seqs, max_text=service.budget.size
     )
     return requests
-
-
-def _detokenizer_keeping(service: Service, markers: Collection[str]) -> Detokenizer | None:
-    """A detokenizer that writes the special tokens `markers` into the text, and still skips the others."""
-    tokenizer, detokenizer = service.parser.tokenizer, copy.copy(service.input_processor.detokenizer)
-    if tokenizer is not None and detokenizer is not None:
-        detokenizer.special_ids -= set(tokenizer.convert_tokens_to_ids(markers)) - {tokenizer.unk_token_id}
-    return detokenizer
 
 
 def _check_list_sizes(params: SamplingParams, prompts: int) -> None:

@@ -6,8 +6,7 @@ from typing import Any
 
 from spanwise.engine.generation_request import GenerationRequest
 from spanwise.outputs import CompletionOutput, RequestOutput
-from spanwise.replies.deltas import new_call_id
-from spanwise.replies.parser import ReplyParser
+from spanwise.replies.message import MessageWriter
 from spanwise.server.http.json_writer import Json, array, items
 from spanwise.server.openai.chat_request import build_chat_request
 from spanwise.server.openai.choices import ChoicesResponse, clamped_logprob, unpacked
@@ -22,7 +21,7 @@ class ChatCompletionResponse(ChoicesResponse):
     def __init__(self, service: Service, response_id: str, body: ChatBody) -> None:
         request, form = build_chat_request(service, response_id, body)
         super().__init__(service, response_id, body, [request])
-        self._parsers: dict[int, ReplyParser] = defaultdict(lambda: ReplyParser(form))
+        self._writers: dict[int, MessageWriter] = defaultdict(lambda: MessageWriter(form))
 
     def full_body(self, results: list[RequestOutput]) -> Json:
         return super().full_body(results) | self.prompt_fields(self.requests[0])
@@ -33,39 +32,20 @@ class ChatCompletionResponse(ChoicesResponse):
         yield chunk | self.prompt_fields(request) if index == 0 else chunk
 
     def content(self, request: GenerationRequest, output: CompletionOutput, index: int, is_first: bool) -> Json:
-        parser, last = self._parsers[index], self.fields.messages[-1]
-        message = self._delta(parser, output)
+        writer, last, role = self._writers[index], self.fields.messages[-1], self._role()
+        message = (
+            writer.delta(output.text, output.finished()) if self.fields.stream else writer.whole(output.text, role)
+        )
         if output.finished():
-            del self._parsers[index]
-        if is_first and self.fields.echo and last["role"] == self._role() and isinstance(last.get("content"), str):
-            message["content"] = last["content"] + message.get("content", "")
+            del self._writers[index]
+        if is_first and self.fields.echo and last["role"] == role and isinstance(last.get("content"), str):
+            message["content"] = last["content"] + (message.get("content") or "")
         logprobs = None if output.logprobs is None else {"content": array(items(map(self._position, output.logprobs)))}
-        choice: Json = {"logprobs": logprobs}
-        is_named = isinstance(self.fields.tool_choice, dict) and "function" in self.fields.tool_choice
-        if output.finish_reason == "stop" and parser.calls and not is_named:
+        choice: Json = {"delta": message or {"content": ""}} if self.fields.stream else {"message": message}
+        is_named = isinstance(self.fields.tool_choice, dict) and "allowed_tools" not in self.fields.tool_choice
+        if output.finish_reason == "stop" and writer.calls and not is_named:
             choice["finish_reason"] = "tool_calls"
-        if self.fields.stream:
-            return {"delta": message or {"content": ""}} | choice
-        for call in message.get("tool_calls", ()):
-            del call["index"]
-        content = None if parser.calls else ""
-        return {
-            "message": {"role": self._role(), "content": content, "reasoning": None, "tool_calls": [], **message}
-        } | choice
-
-    def _delta(self, parser: ReplyParser, output: CompletionOutput) -> Json:
-        message: Json = {}
-        calls: dict[int, Json] = {}
-        at = parser.calls - 1
-        for kind, text in parser.feed(output.text, output.finished()):
-            if kind == "call":
-                at, function = at + 1, {"name": text, "arguments": ""}
-                calls[at] = {"index": at, "id": new_call_id(), "type": "function", "function": function}
-            elif kind == "arguments":
-                calls.setdefault(at, {"index": at, "function": {}})["function"]["arguments"] = text
-            else:
-                message[kind] = message.get(kind, "") + text
-        return message | {"tool_calls": list(calls.values())} if calls else message
+        return choice | {"logprobs": logprobs}
 
     def _role(self) -> str:
         continues = self.fields.continue_final_message or self.fields.add_generation_prompt is False

@@ -14,7 +14,7 @@ from spanwise.engine.request import Request
 from spanwise.outputs import RequestOutput
 from spanwise.server.http.errors import ApiError
 from spanwise.server.http.json_writer import Json, json_pieces
-from spanwise.server.http.responses import PiecesResponse, send_pieces
+from spanwise.server.http.responses import PiecesResponse, StreamSender
 from spanwise.server.service import Service
 from spanwise.utils.logs import logger
 
@@ -62,6 +62,10 @@ class EngineResponse(Response, ABC, Generic[R]):
         yield from json_pieces(event)
         yield b"\n\n"
 
+    def keep_alive(self) -> Iterator[bytes]:
+        """What a silent stream sends, so that proxies and clients go on waiting. By default it is a comment."""
+        yield b": keep-alive\n\n"
+
     def is_light(self, prompt_index: int, result: RequestOutput) -> bool:
         """Whether an output's events are quick enough to encode on the event loop."""
         if any(output.hidden_states_array is not None for output in result.outputs):
@@ -79,20 +83,22 @@ class EngineResponse(Response, ABC, Generic[R]):
     async def _send_stream(self, outputs: OutputStream, send: Send) -> None:
         headers = [(b"content-type", self.stream_type), (b"cache-control", b"no-cache")]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        try:
-            async for result in outputs:
-                index = self._index_of[result.request_id]
-                await self._send_events(self.events(index, self._checked(result)), send, self.is_light(index, result))
-            await self._send_events(self.last_events(), send, is_light=False)
-        except Exception as error:
-            if ApiError.of(error).status == 500:
-                logger.exception("A stream failed.")
-            await self._send_events(self.error_events(ApiError.of(error)), send, is_light=True)
+        async with StreamSender(self.service.args.sse_keep_alive_interval, self.keep_alive, send) as stream:
+            try:
+                async for result in outputs:
+                    index = self._index_of[result.request_id]
+                    await stream.send(
+                        self._frames(self.events(index, self._checked(result))), self.is_light(index, result)
+                    )
+                await stream.send(self._frames(self.last_events()), is_light=False)
+            except Exception as error:
+                if ApiError.of(error).status == 500:
+                    logger.exception("A stream failed.")
+                await stream.send(self._frames(self.error_events(ApiError.of(error))), is_light=True)
         await send({"type": "http.response.body", "body": self.closing})
 
-    async def _send_events(self, events: Iterable[Json], send: Send, is_light: bool) -> None:
-        if events:
-            await send_pieces((piece for event in events for piece in self.frame(event)), send, is_light)
+    def _frames(self, events: Iterable[Json]) -> Iterator[bytes]:
+        return (piece for event in events for piece in self.frame(event))
 
     def _checked(self, result: Any) -> Any:
         """Logs a finished generation if the operator asked for that, and raises if it failed."""

@@ -49,6 +49,9 @@ class GenerateResponse(EngineResponse[GenerationRequest]):
         yield from json_pieces(event)
         yield b"\n"
 
+    def keep_alive(self) -> Iterator[bytes]:
+        return iter(())  # JSON lines have no comments
+
     def is_light(self, prompt_index: int, result: RequestOutput) -> bool:
         return False  # each line repeats the prompt
 

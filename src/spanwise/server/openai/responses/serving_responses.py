@@ -11,13 +11,15 @@ from spanwise.server.openai.responses.protocol import ResponsesBody, to_chat_bod
 from spanwise.server.service import Service
 
 ID_PREFIXES = {"reasoning": "rs_", "content": "msg_", "call": "fc_"}
-EVENTS = {"reasoning": "reasoning_text", "content": "output_text", "call": "function_call_arguments"}
+EVENTS = {"reasoning": "reasoning_text", "content": "output_text"}
+CALL_EVENTS = {"function_call": "function_call_arguments", "custom_tool_call": "custom_tool_call_input"}
 ECHOED = {"instructions", "max_output_tokens", "tools", "tool_choice", "parallel_tool_calls", "truncation", "metadata"}
 
 
 class ResponsesResponse(OutputItemsResponse):
     def __init__(self, service: Service, response_id: str, body: ResponsesBody) -> None:
-        super().__init__(service, response_id, to_chat_body(body, service.parser.max_model_len))
+        chat, self._tools = to_chat_body(body)
+        super().__init__(service, response_id, chat)
         params, self._numbers = self.requests[0].params, itertools.count()
         self._envelope = {
             **{"id": response_id, "object": "response", "created_at": int(time.time()), "model": self.model},
@@ -50,12 +52,17 @@ class ResponsesResponse(OutputItemsResponse):
         if item.kind != "call":
             yield self._event(item, "content_part.added", part=_part(item))
 
-    def grown(self, item: OutputItem, text: str) -> Json:
-        return self._event(item, f"{EVENTS[item.kind]}.delta", delta=text)
+    def grown(self, item: OutputItem, text: str) -> Iterator[Json]:
+        if name := self._event_name(item):
+            yield self._event(item, f"{name}.delta", delta=text)
 
     def closed(self, item: OutputItem) -> Iterator[Json]:
         if item.kind == "call":
-            yield self._event(item, "function_call_arguments.done", name=item.tool, arguments=item.text)
+            if name := self._event_name(item):
+                call = self._tools.call_item(item.tool, item.text)
+                yield self._event(
+                    item, f"{name}.done", **{key: call[key] for key in call.keys() - {"type", "namespace"}}
+                )
         else:
             yield self._event(item, f"{EVENTS[item.kind]}.done", text=item.text)
             yield self._event(item, "content_part.done", part=_part(item))
@@ -65,10 +72,25 @@ class ResponsesResponse(OutputItemsResponse):
         yield {"type": f"response.{self._status()}", "response": self.summary()}
 
     def error_events(self, error: ApiError) -> Iterator[Json]:
-        yield from () if self.has_begun else self.begun()
+        yield from self.begin()
         fields = error.body()["error"] | {"code": "invalid_prompt" if error.status == 400 else "server_error"}
         yield {"type": "response.failed", "response": self.summary() | {"status": "failed", "error": fields}}
         yield fields | {"type": "error", "error": fields}  # OpenAI's client raises only if there is an inner "error"
+
+    def keep_alive(self) -> Iterator[bytes]:
+        """Codex takes no comment for a sign of life, so this is an event. It holds no output, which may be long."""
+        progress = {
+            "type": "response.in_progress",
+            "response": self._envelope | {"status": "in_progress", "output": []},
+        }
+        for event in list(self.begin()) or [progress]:
+            yield from self.frame(event)
+
+    def _event_name(self, item: OutputItem) -> str | None:
+        """The name of the events that carry an item's text. The call of a built-in tool has none."""
+        return (
+            CALL_EVENTS.get(self._tools.call_item(item.tool, "")["type"]) if item.kind == "call" else EVENTS[item.kind]
+        )
 
     def _status(self) -> str:
         if self.ending is None:
@@ -79,7 +101,7 @@ class ResponsesResponse(OutputItemsResponse):
         status = self._status() if self.ending and item is self.items[-1] else "completed"
         common = {"id": _item_id(item), "status": status}
         if item.kind == "call":
-            return common | {"type": "function_call", "call_id": item.id, "name": item.tool, "arguments": item.text}
+            return common | {"call_id": item.id} | self._tools.call_item(item.tool, item.text)
         own: Json = {"type": "reasoning", "summary": []}
         return (
             common

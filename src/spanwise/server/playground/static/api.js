@@ -37,6 +37,7 @@ export async function* events(path, body, signal) {
     rest = frames.pop();
     for (const frame of frames) {
       if (frame === "data: [DONE]") return;
+      if (frame.startsWith(":")) continue; // a keep-alive
       const event = JSON.parse(frame.slice("data: ".length));
       if (event.error) throw new Error(event.error.message);
       yield event;

@@ -1,0 +1,126 @@
+"""Validates chat messages, and brings them to one form: content as a list of parts, and arguments as objects."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from spanwise.prompts.media.documents import document_text
+from spanwise.prompts.media.embeddings import as_tensor, holds_floats
+from spanwise.prompts.media.sources import Sources
+from spanwise.utils import checks
+
+Message = dict[str, Any]
+Part = dict[str, Any]
+"""`{"type": "text", "text": ...}`, `{"type": "image"}` or `{"type": "prompt_embeds", "index": ...}`."""
+
+TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+IMAGE_PARTS = ("image_url", "image_pil", "image", "image_embeds")
+REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")  # each is some template's name for it
+CUSTOM_INPUT = "input"
+"""The one parameter of a custom tool, which takes free text, when it is shown to the model as a function."""
+
+
+def text_part(text: str) -> Part:
+    return {"type": "text", "text": text}
+
+
+def json_text(value: Any) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except (TypeError, ValueError):
+        raise checks.invalid("tools", "described, called and answered in JSON's types", value) from None
+
+
+def is_media(part: Any) -> bool:
+    """Whether a content part holds data that does not count as the conversation's text."""
+    return isinstance(part, dict) and "role" not in part and part.get("type") in ("prompt_embeds", "file", *IMAGE_PARTS)
+
+
+@dataclass
+class MessageReader:
+    """Reads messages, and collects their images (not yet opened) and tensors in order."""
+
+    takes_images: bool
+    sources: Sources
+    images: list[Any] = field(default_factory=list)
+    tensors: list[Any] = field(default_factory=list)
+
+    def read(self, message: Any) -> Message:
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise checks.invalid("messages", 'dictionaries with a "role" and a "content"', message)
+        fields = dict(message)
+        if (content := fields.get("content")) is None or isinstance(content, str):
+            content = [text for text in (content, fields.pop("refusal", None)) if text]
+        elif fields["role"] == "tool" and isinstance(content, Mapping):
+            content = [json_text(content)]
+        parts = checks.items("messages", content, "content parts, or a string, as each content")
+        fields["content"] = [self._part(part) for part in parts]
+        if fields["role"] == "function":  # this role and function_call are OpenAI's older form of tools
+            fields["role"] = "tool"
+        older_call = fields.pop("function_call", None)
+        calls = fields.pop("tool_calls", None) or (older_call and [{"type": "function", "function": older_call}])
+        if calls:  # templates take even an empty list as a turn of calls
+            fields["tool_calls"] = [_call(call) for call in checks.items("messages", calls, "calls as tool_calls")]
+        if reasoning := next(filter(None, map(fields.get, REASONING_KEYS)), None):
+            fields |= {key: fields.get(key) or reasoning for key in REASONING_KEYS}
+        return fields
+
+    def value(self, part: Part) -> Any:
+        """A part's text or tensor, or None for an image."""
+        return self.tensors[part["index"]] if part["type"] == "prompt_embeds" else part.get("text")
+
+    def _part(self, part: Any) -> Part:
+        if isinstance(part, str):
+            return text_part(checks.text("messages", part))
+        kind = str(part.get("type")) if isinstance(part, Mapping) else None
+        if kind in TEXT_PARTS:  # a template may read a part's other fields, such as its language
+            return {**part, **text_part(checks.text("messages", part.get(TEXT_PARTS[kind])))}
+        if kind == "file":
+            return text_part(document_text(part.get("file"), self.sources))
+        if kind == "prompt_embeds":
+            self.tensors.append(_tensor(kind, part.get("data")))
+            return {"type": kind, "index": len(self.tensors) - 1}
+        if kind in IMAGE_PARTS and self.takes_images:
+            self.images.append(_image(kind, part.get(kind)))
+            return {"type": "image"}
+        kinds = ", and images" if self.takes_images else ", as this model takes no images"
+        raise checks.invalid("messages", f'made of "text", "file" and "prompt_embeds" parts{kinds}', kind or part)
+
+
+def _call(call: Any) -> Message:
+    match call:
+        case {"custom": {"name": str(name), "input": str(text)}}:
+            return {"id": call.get("id"), "type": "function", "function": _function(name, {CUSTOM_INPUT: text})}
+        case {"function": {"name": str(name)} as function}:
+            return {**call, "function": _function(name, function.get("arguments"))}
+        case {"name": str(name)}:
+            function = _function(name, call.get("arguments"))
+            return {"type": "function", **call, **function, "function": function}
+    raise checks.invalid("messages", 'given tool_calls that each have a "function" with a "name"', call)
+
+
+def _function(name: str, arguments: Any) -> Message:
+    """Decodes a call's arguments. Text that is not a JSON object, as in a call that was cut off, is kept in one."""
+    from pydantic_core import from_json  # slow to import
+
+    try:
+        decoded = from_json(checks.text("messages", arguments or "{}")) if isinstance(arguments, str) else arguments
+    except ValueError:
+        decoded = arguments
+    is_object = decoded is None or isinstance(decoded, Mapping)
+    return {"name": name, "arguments": decoded or {} if is_object else {"invalid_json": arguments}}
+
+
+def _image(kind: str, value: Any) -> Any:
+    if kind != "image_embeds":
+        return value.get("url") if isinstance(value, Mapping) else value
+    if not isinstance(value, Mapping):
+        return _tensor(kind, value)
+    return {name: item if name == "grid" else _tensor(str(name)[:100], item) for name, item in value.items()}
+
+
+def _tensor(name: str, value: Any) -> Any:
+    from spanwise.prompts.media.wire import decode_tensor  # its archive readers are slow to import
+
+    return as_tensor(name, value if holds_floats(value) else decode_tensor(name, value))
