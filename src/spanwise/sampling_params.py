@@ -41,7 +41,6 @@ class _UnsupportedParams:
 
     flat_logprobs: bool = False
     stream_interval: int | None = None
-    thinking_token_budget: int | None = None
     repetition_detection: Any = None
     prompt_logprob_token_ids: Any = None
     prompt_logprob_start: int | None = None
@@ -98,6 +97,8 @@ class SamplingParams(_UnsupportedParams):
 
     The key "" means that the prompt has opened the reasoning.
     """
+    thinking_token_budget: int | None = None
+    """The most tokens of reasoning, after which its closing marker is forced. -1 is no limit."""
 
     logprobs: int | None = None
     prompt_logprobs: int | None = None
@@ -233,6 +234,7 @@ class SamplingParams(_UnsupportedParams):
             closings = checks.strings("reasoning_markers", list(markers.values()))
             openings = [checks.text("reasoning_markers", opening) for opening in markers]
             self.reasoning_markers = dict(zip(openings, closings, strict=True))
+        self.thinking_token_budget = checks.optional_integer("thinking_token_budget", self.thinking_token_budget, -1)
         stop_ids = self.stop_token_ids
         self.stop_token_ids = [] if stop_ids is None else checks.token_ids("stop_token_ids", stop_ids)
 

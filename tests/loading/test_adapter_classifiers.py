@@ -98,3 +98,12 @@ def test_a_classifier_over_a_pooler_that_nobody_saved_is_refused(tmp_path):
     request, tuned, _ = save_classifier(tmp_path, tmp_path / "kept", "SEQ_CLS", 2, **options)
     (result,) = llm.classify([IDS], lora_request=request, use_tqdm=False)
     assert result.outputs.probs == pytest.approx(tuned(torch.tensor([IDS])).logits[0].softmax(0), abs=1e-4)
+
+
+def test_pairs_are_scored_by_an_adapters_classifier(llm, folder, tmp_path):
+    request, tuned, _ = save_classifier(folder, tmp_path, "SEQ_CLS", 1)
+    (result,) = llm.score("The keeper", " climbed", lora_request=request, use_tqdm=False)
+    expected = tuned(torch.tensor([result.prompt_token_ids])).logits.sigmoid().item()
+    assert result.outputs.score == pytest.approx(expected, abs=1e-4)
+    with pytest.raises(ValueError, match="make two calls"):
+        llm.score("a", ["b", "c"], lora_request=[request, None])

@@ -57,7 +57,7 @@ IDS = random_ids(21)
         {"best_of": 0},
         {"length_penalty": 2},
         {"structured_outputs": "a"},
-        {"thinking_token_budget": 5},
+        {"stream_interval": 5},
     ],
     ids=lambda options: str(options)[:40],
 )

@@ -43,8 +43,10 @@ HERMES = template(
     "<tool_call>{{ call.function | tojson }}</tool_call>",
     "{% if enable_thinking is defined and not enable_thinking %}<think></think>{% endif %}",
 )
-MISTRAL = template("[TOOL_CALLS]{{ call.id }}{{ call.function.arguments.city }}")
-LLAMA = template("{{ raise_exception('one') if not m.tool_calls | length == 1 }}<|python_tag|>{{ call.id }}")
+MISTRAL = template("[TOOL_CALLS]{{ call.id }}{{ call.function | tojson }}")
+LLAMA = template(
+    "{{ raise_exception('one') if not m.tool_calls | length == 1 }}<|python_tag|>{{ call.function | tojson }}"
+)
 ALWAYS_THINKS = template("<tool_call>", "<think>\n")
 UNKNOWN = template("<invoke>")
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
@@ -206,11 +208,13 @@ def test_results_are_fed_back_as_each_template_wants_them(server, offline):
 
     assert rendered(HERMES) == f"(weather)(book)[user]A[assistant]R{oslo}{lima}{results}"
     assert rendered(LLAMA).endswith(
-        "R<|python_tag|>call_0[toolcall_0]B[assistant]<|python_tag|>call_1[toolcall_1]C[assistant]"
+        f"R<|python_tag|>{OSLO}[toolcall_0]B[assistant]<|python_tag|>{LIMA}[toolcall_1]C[assistant]"
     )
     first, second = (part[:9] for part in rendered(MISTRAL).split("[TOOL_CALLS]")[1:])
     assert first != second
-    assert rendered(MISTRAL).endswith(f"{first}Oslo[TOOL_CALLS]{second}Lima[tool{first}]B[tool{second}]C[assistant]")
+    assert rendered(MISTRAL).endswith(
+        f"{first}{OSLO}[TOOL_CALLS]{second}{LIMA}[tool{first}]B[tool{second}]C[assistant]"
+    )
     for spelled in map(rendered, (tiny.TEMPLATE, UNKNOWN)):
         assert spelled.count("[user]") == 2
         for part in (json.dumps(TOOLS[1]["function"]), f"{oslo}\n{lima}", "<tool_response>\nC\n</tool_response>"):
@@ -453,7 +457,7 @@ def test_errors_take_each_apis_shape(client, claude):
         (CHAT, {"tools": TOOLS * 2}, "twice"),
         (
             CHAT,
-            {"tools": [tool("f", {"$ref": "#/$defs/absent"})], "tool_choice": "required"},
+            {"tools": [tool("f", {"$ref": "#/$defs/absent"}, strict=True)], "tool_choice": "required"},
             "The tool 'f' cannot be used",
         ),
         (CHAT, {"tools": TOOLS[:1], "tool_choice": NAMED}, "'book', which is not among"),

@@ -3,6 +3,7 @@
 import random
 import threading
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -32,6 +33,7 @@ from spanwise.readouts.hidden_states import HiddenStates
 from spanwise.readouts.pooling import Pooling
 from spanwise.readouts.prompt_scores import PromptScorer, ScoreCache
 from spanwise.readouts.sampling import Sampler, SamplingPlan
+from spanwise.readouts.thinking_budget import ThinkingBudget
 from spanwise.sampling_params import SamplingParams, list_sizes
 from spanwise.utils import checks, preparation
 
@@ -75,8 +77,10 @@ class InputProcessor:
         packs_logprobs: bool = False,
     ) -> GenerationRequest:
         if self._model.lm_head is None:
-            tasks = ", ".join(self.pooler.tasks)
-            raise InvalidInputError(f"{self.parser.model} cannot generate text: use it for pooling ({tasks}).", "model")
+            remedy = f"use it for pooling ({', '.join(self.pooler.tasks)})"
+            raise InvalidInputError(
+                f"{self.parser.model} cannot generate text, as it has no lm_head: {remedy}.", "model"
+            )
         params = SamplingParams(**self.defaults) if params is None else params
         if not isinstance(params, SamplingParams):
             raise checks.invalid("sampling_params", "a SamplingParams", params)
@@ -183,7 +187,18 @@ class InputProcessor:
             logprobs_mode=self._args.logprobs_mode,
         )
         guide = None if grammar is None else self._guide(grammar, plan.ending_ids, bans)
-        return (Beam if params.use_beam_search else Sampler)(plan, Adjustments(params, prompt, bans), guide)
+        adjustments = Adjustments(params, prompt, bans, self._thinking_budget(params))
+        return (Beam if params.use_beam_search else Sampler)(plan, adjustments, guide)
+
+    def _thinking_budget(self, params: SamplingParams) -> ThinkingBudget | None:
+        if params.thinking_token_budget in (None, -1):
+            return None
+        if params.reasoning_markers is None:
+            message = "thinking_token_budget needs reasoning_markers: set them, or use chat, with parse=True in Python."
+            raise InvalidInputError(message, "thinking_token_budget")
+        tokenizer = self.parser.require_tokenizer("thinking_token_budget", "leave it out")
+        encode = partial(tokenizer.encode, add_special_tokens=False)
+        return ThinkingBudget(params.thinking_token_budget or 0, params.reasoning_markers, encode, tokenizer.decode)
 
     def grammars(self) -> "Grammars":
         """The vocabulary is indexed when the first grammar comes."""

@@ -11,6 +11,7 @@ from spanwise.core.errors import InvalidInputError
 from spanwise.core.readout import LogitEdit
 from spanwise.core.span import Prompt
 from spanwise.kernels.dtypes import Array
+from spanwise.readouts.thinking_budget import ThinkingBudget
 from spanwise.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ class Bans:
         self._min_tokens, self._ending_ids, self._bad_words = params.min_tokens, list(ending_ids), bad_words
         self._biased_out = [token for token, bias in (params.logit_bias or {}).items() if bias == -math.inf]
         self.size = len(bad_words) + len(self._biased_out) + len(ending_ids) * bool(params.min_tokens)
-        allowed = params.allowed_token_ids
+        self.vocab_size, allowed = vocab_size, params.allowed_token_ids
         self.mask = None if allowed is None else token_mask(allowed, vocab_size)
 
         banned = set(self.banned_after([]))
@@ -78,7 +79,8 @@ class SeenTokens:
 class Adjustments:
     """One sequence's bias, bans, logits processors and penalties, which apply in that order."""
 
-    def __init__(self, params: SamplingParams, prompt: Prompt, bans: Bans) -> None:
+    def __init__(self, params: SamplingParams, prompt: Prompt, bans: Bans, budget: ThinkingBudget | None) -> None:
+        self._budget = budget
         self._bans, self._penalties = (
             bans,
             (params.repetition_penalty, params.frequency_penalty, params.presence_penalty),
@@ -93,7 +95,7 @@ class Adjustments:
         repeated = set(prompt.token_ids) if params.repetition_penalty != 1 else ()
         is_penalised = self._penalties != (1, 0, 0)
         self._seen = SeenTokens(token for token in repeated if token is not None) if is_penalised else None
-        edits = (bias, params.allowed_token_ids, params.bad_words, params.min_tokens, self.processors)
+        edits = (bias, params.allowed_token_ids, params.bad_words, params.min_tokens, self.processors, budget)
         self.active = is_penalised or any(edits)
         self.seconds = (len(bias) + bans.size) * SECONDS_AN_ID
         """About how long its lists take to apply, each step."""
@@ -113,15 +115,23 @@ class Adjustments:
 
     def first_edit(self, row: int, output_ids: list[int]) -> LogitEdit:
         """What comes before its processors. With none, that is everything."""
+        if (forced := self._forcing(row, output_ids)) is not None:
+            return forced
         seen = None if self._seen is None or self.processors else self._seen.arrays()
         return LogitEdit(row, self._bans.mask, self._bias + self._banned(output_ids), seen, self._penalties)
 
     def last_edit(self, row: int, output_ids: list[int], grammar_mask: Array | None) -> LogitEdit:
         """What comes after its processors: the penalties, and again every ban, since they may have lifted one."""
+        if (forced := self._forcing(row, output_ids)) is not None:
+            return forced
         masks = [mask for mask in (self._bans.mask, grammar_mask) if mask is not None]
         mask = np.bitwise_and.reduce(masks) if masks else None
         seen = None if self._seen is None else self._seen.arrays()
         return LogitEdit(row, mask, self._banned(output_ids), seen, self._penalties)
+
+    def _forcing(self, row: int, output_ids: list[int]) -> LogitEdit | None:
+        token = self._budget.forced_token(output_ids) if self._budget else None
+        return None if token is None else LogitEdit(row, token_mask([token], self._bans.vocab_size))
 
     def _banned(self, output_ids: list[int]) -> list[tuple[Array, Array]]:
         banned = self._bans.banned_after(output_ids)

@@ -44,7 +44,7 @@ class TokenHead(NamedTuple):
 
     def __call__(self, reads: list[tuple[Sequence, range]], output: StepOutput) -> Array:
         scores = []
-        for _, buffer in output.logits(output.hidden_states(reads)):
+        for _, buffer in output.logits_at(reads):
             logits = output.kernels.download(buffer)
             scores.append(logits[:, self.ids] - (0 if self.baseline is None else logits[:, [self.baseline]]))
         return np.concatenate(scores)

@@ -36,7 +36,7 @@ class ChatPlan(NamedTuple):
         markers = self.form.reasoning_markers
         ids = tokenizer.encode(" ".join([self.marker_text, *markers, *markers.values()]), add_special_tokens=False)
         kept = set(ids).intersection(tokenizer.all_special_ids) - {tokenizer.unk_token_id}
-        return {"reasoning_markers": dict(markers) or None, "keep_special_token_ids": sorted(kept) or None}
+        return {"reasoning_markers": dict(markers), "keep_special_token_ids": sorted(kept) or None}
 
 
 @dataclass(frozen=True)

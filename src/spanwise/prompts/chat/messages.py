@@ -50,14 +50,14 @@ class MessageReader:
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise checks.invalid("messages", 'dictionaries with a "role" and a "content"', message)
         fields = dict(message)
+        if fields["role"] == "function":  # this role and function_call are OpenAI's older form of tools
+            fields["role"] = "tool"
         if (content := fields.get("content")) is None or isinstance(content, str):
             content = [text for text in (content, fields.pop("refusal", None)) if text]
         elif fields["role"] == "tool" and isinstance(content, Mapping):
             content = [json_text(content)]
         parts = checks.items("messages", content, "content parts, or a string, as each content")
         fields["content"] = [self._part(part) for part in parts]
-        if fields["role"] == "function":  # this role and function_call are OpenAI's older form of tools
-            fields["role"] = "tool"
         older_call = fields.pop("function_call", None)
         calls = fields.pop("tool_calls", None) or (older_call and [{"type": "function", "function": older_call}])
         if calls:  # templates take even an empty list as a turn of calls

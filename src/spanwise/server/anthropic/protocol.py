@@ -30,6 +30,7 @@ class ToolChoice(Fields):
 
 class ThinkingOptions(Fields):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"] | None = None
+    budget_tokens: int | None = Field(None, ge=0)
     display: Literal["summarized", "omitted", "updates", "titles"] | None = None
 
 
@@ -78,6 +79,7 @@ def to_chat_body(body: CountTokensBody, **fields: object) -> ChatBody:
         parallel_tool_calls=not choice.disable_parallel_tool_use,
         reasoning_effort=body.output_config.effort,
         include_reasoning=body.include_reasoning and body.thinking.display != "omitted",
+        thinking_token_budget=body.thinking.budget_tokens or body.thinking_token_budget,
         **fields,
     )
 

@@ -18,7 +18,7 @@ class PoolingFields(Body, TokenizationFields):
         "encoding_format": "float",
         # vLLM's.
         **dict.fromkeys(("step_tag_id", "returned_token_ids", "max_length", "pad_prompt_tokens", "do_lower_case")),
-        **{"media_io_kwargs": {}, "extra_kwargs": {}},
+        "extra_kwargs": {},
         # Cohere's.
         **dict.fromkeys(("texts", "images", "inputs")),
         **{"embedding_types": ["float"], "output_dtype": "float", "rank_fields": ["text"], "max_chunks_per_doc": 1},

@@ -123,6 +123,7 @@ class CommonSamplingFields(BaseModel):
     repetition_penalty: float | None = None
     ignore_eos: bool | None = None
     min_tokens: int | None = None
+    thinking_token_budget: int | None = None
     allowed_token_ids: Ids | None = None
     bad_words: list[Annotated[str, Field(max_length=limits.MAX_BAD_WORD_CHARACTERS)]] | None = Field(
         None, max_length=limits.MAX_BAD_WORDS

@@ -25,13 +25,17 @@ def check_stops(service: Service, field: str, stops: str | list[str] | None) -> 
         raise InvalidInputError(f"{field} holds over {most} strings: send fewer, or raise --max-stop-strings.", field)
 
 
+def check_template_allowed(service: Service, chat_template: str | None) -> None:
+    if chat_template is not None and not service.args.trust_request_chat_template:
+        message = "chat_template in a request needs a server started with --trust-request-chat-template."
+        raise InvalidInputError(message, "chat_template")
+
+
 def conversation_of(
     service: Service, messages: Any, body: TemplateFields, add_generation_prompt: bool = True
 ) -> Conversation:
     """Builds a body's chat prompt. `add_generation_prompt` is the route's default for that field."""
-    if body.chat_template is not None and not service.args.trust_request_chat_template:
-        message = "chat_template in a request needs a server started with --trust-request-chat-template."
-        raise InvalidInputError(message, "chat_template")
+    check_template_allowed(service, body.chat_template)
     variables: dict[str, Any] = {name: value for name in ("documents", "verbosity") if (value := getattr(body, name))}
     if effort := body.reasoning_effort:
         variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}

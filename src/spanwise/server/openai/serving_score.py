@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 from starlette.responses import Response
 
-from spanwise.core.errors import InvalidInputError
 from spanwise.engine.scoring import Scoring
 from spanwise.pooling_params import SCORE_OPTIONS, PoolingParams
 from spanwise.server.http.json_writer import Json
 from spanwise.server.openai.pooling_inputs import items_of, prompts_of
 from spanwise.server.openai.pooling_protocol import RerankBody, ScoreBody, ScoringFields
+from spanwise.server.openai.request_builder import check_template_allowed
 from spanwise.server.openai.serving_pooling import PoolingResponse, Results
 from spanwise.server.service import Service
 from spanwise.utils import checks
@@ -49,10 +49,8 @@ def _response(
     documents: list[Json],
     fields: Callable[[list[float]], Json],
 ) -> Response:
-    if body.chat_template is not None and not service.args.trust_request_chat_template:
-        message = "chat_template in a request needs a server started with --trust-request-chat-template."
-        raise InvalidInputError(message, "chat_template")
-    scoring = Scoring(service.input_processor.pooler, queries, documents)
+    check_template_allowed(service, body.chat_template)
+    scoring = Scoring(service.input_processor.pooler_for(service.adapters.find(body.model)), queries, documents)
     params = PoolingParams(task=scoring.task, extra_kwargs={name: getattr(body, name) for name in SCORE_OPTIONS})
 
     def combined(results: Results) -> Json:

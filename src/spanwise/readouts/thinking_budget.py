@@ -1,0 +1,27 @@
+"""Ends a model's reasoning when it has taken `thinking_token_budget` tokens."""
+
+from collections.abc import Callable, Mapping
+
+
+class ThinkingBudget:
+    """Forces the closing marker of reasoning that is still open. It has no state, so forks share it."""
+
+    def __init__(
+        self,
+        budget: int,
+        markers: Mapping[str, str],
+        encode: Callable[[str], list[int]],
+        decode: Callable[[list[int]], str],
+    ) -> None:
+        """`markers` is `SamplingParams.reasoning_markers`."""
+        markers = {"": markers[""]} if "" in markers else markers
+        self._ends = [(start, end, budget + len(encode(start)), encode(end)) for start, end in markers.items()]
+        self._decode = decode
+
+    def forced_token(self, output_ids: list[int]) -> int | None:
+        for opening, closing, length, closing_ids in self._ends:
+            if 0 <= (written := len(output_ids) - length) < len(closing_ids):
+                text = self._decode(output_ids[:length]).lstrip()  # a marker can be tokenised in many ways
+                if text.startswith(opening) and closing not in text:
+                    return closing_ids[written]
+        return None
