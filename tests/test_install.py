@@ -170,5 +170,6 @@ def test_the_lowest_versions_work(wheel, folder, reference, tokenizer, tmp_path,
             assert all(requests.get(server.url + path).ok for path in ("/docs", "/openapi.json", "/metrics"))
 
     # Ray needs newer releases of some of those, which pip now brings in.
-    environment.install(*lowest("ray", "geo", "transformers"), "pytest", "pytest-xdist", "hypothesis", "openai")
+    for_the_tests = ["pytest", "pytest-xdist", "hypothesis", "openai", "psutil>=6"]
+    environment.install(*lowest("ray", "geo", "transformers"), *for_the_tests)
     call(environment.bin / "pytest", "-p", "no:cacheprovider", "tests/ray", cwd=ROOT)
