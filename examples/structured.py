@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 from spanwise import LLM, SamplingParams, StructuredOutputsParams
 
 
-class City(BaseModel, extra="forbid"):  # or the model may add properties of its own
+class City(BaseModel):
     name: str = Field(max_length=30)
     continent: Literal["Africa", "America", "Asia", "Europe", "Oceania"]
     is_capital: bool

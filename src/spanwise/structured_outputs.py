@@ -114,17 +114,3 @@ def _as_json(field: str) -> Iterator[None]:
         yield
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidInputError(f"{field} is not valid JSON: {error}.", field) from None
-
-
-def check_constants(field: str, schema: Any) -> None:
-    """Refuses a schema with an integer constant beyond 2**53, which llguidance would round to a double."""
-    pending = [(schema, False)]
-    while pending:
-        value, is_constant = pending.pop()
-        if isinstance(value, dict):
-            pending += [(item, is_constant or key in ("const", "enum")) for key, item in value.items()]
-        elif isinstance(value, list):
-            pending += [(item, is_constant) for item in value]
-        elif is_constant and isinstance(value, int) and abs(value) > 2**53:
-            message = f"{field} has an integer beyond 2**53 in a const or enum, which would be rounded: use a string."
-            raise InvalidInputError(message, field)
