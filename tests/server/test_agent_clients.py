@@ -1,6 +1,7 @@
 """Agent and retrieval libraries, with their default settings, against servers of real models. See clients.txt."""
 
 import asyncio
+from typing import Literal
 
 import pydantic
 import pytest
@@ -15,8 +16,8 @@ CALL = '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call
 
 
 class City(pydantic.BaseModel):
-    name: str
-    population: int
+    name: Literal["Oslo", "Lima"]
+    population: int = pydantic.Field(ge=0, le=10**7)  # or a small model may write digits without end
 
 
 def weather(city: str) -> str:
