@@ -202,10 +202,7 @@ class LLM:
         given = options.get("lora_request") or None
         adapters = given if isinstance(given, list | tuple) else [given]
         poolers = list(map(self._engine.input_processor.pooler_for, adapters))
-        if len({"classify" in pooler.recipes for pooler in poolers}) > 1:
-            message = "Some of these pairs would be scored by a classifier, and others by similarity: make two calls."
-            raise InvalidInputError(message, "lora_request")
-        scoring = Scoring(poolers[0], split_prompts(data_1), split_prompts(data_2))
+        scoring = Scoring(poolers, split_prompts(data_1), split_prompts(data_2))
         fields = {name: options.pop(name, None) for name in SCORE_OPTIONS}
         fields["chat_template"] = template_source(fields["chat_template"])
         params = _broadcast("pooling_params", options.get("pooling_params") or None, scoring.pairs)

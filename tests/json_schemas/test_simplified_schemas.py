@@ -237,7 +237,7 @@ def test_what_cannot_be_enforced_is_refused_or_relaxed_with_one_line(caplog, sch
         (A | {"properties": {"a": {"$ref": "#"}}}, "unsatisfiable"),
         (A | {"properties": {"a": INTEGER | {"minimum": 2, "maximum": 1}}}, "unsatisfiable"),
         (A | {"required": ["b"], "additionalProperties": False}, "unsatisfiable"),
-        (A | {"minProperties": 2}, "unsatisfiable"),
+        (A | {"minProperties": 2, "additionalProperties": False}, "unsatisfiable"),
         ({"type": "array", "minItems": 1, "items": matching("^a$", minLength=2)}, "unsatisfiable"),
         ({"$ref": "#"}, "defined by itself"),
         ({"allOf": [{"$ref": "#"}]}, "defined by itself"),
@@ -276,3 +276,20 @@ def test_a_result_is_the_callers_own_and_may_be_nested_under_an_id():
 def test_a_long_chain_of_references_compiles():
     links = {f"d{at}": an_object({"a": {"$ref": f"#/$defs/d{at + 1}"}}) for at in range(150)}
     assert_allows_only({"$defs": links | {"d150": INTEGER}, "$ref": "#/$defs/d0"}, [{"a": {"a": {}}}], [{"a": 1}])
+
+
+def test_min_properties_may_ask_for_keys_that_are_not_listed():
+    assert_allows_only(an_object({}, minProperties=1), [{"x": 1}], [{}])
+    assert_allows_only(A | {"minProperties": 2}, [{"a": 1, "x": 1}], [{"a": 1}])
+
+
+@pytest.mark.parametrize(
+    "use",
+    [lambda ref: {"anyOf": [ref, {"type": "null"}]}, lambda ref: {"allOf": [ref], "description": "As in pydantic 1."}],
+    ids=["optional", "described"],
+)
+def test_a_large_definition_is_written_once(use):
+    fields = {f"k{at}": use({"$ref": "#/$defs/country"}) for at in range(20)}
+    schema = an_object(fields) | {"$defs": {"country": {"enum": [f"c{at}" for at in range(200)]}}}
+    assert json.dumps(simplified_schema("json", schema, strict=True)).count('"c199"') == 1
+    assert_allows_only(schema, [{"k0": "c0", "k19": "c199"}], [{"k0": "c200"}])

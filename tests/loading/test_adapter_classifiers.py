@@ -107,3 +107,6 @@ def test_pairs_are_scored_by_an_adapters_classifier(llm, folder, tmp_path):
     assert result.outputs.score == pytest.approx(expected, abs=1e-4)
     with pytest.raises(ValueError, match="make two calls"):
         llm.score("a", ["b", "c"], lora_request=[request, None])
+    three_labels, *_ = save_classifier(folder, tmp_path / "three", "SEQ_CLS", 3)
+    with pytest.raises(ValueError, match="3 labels"):
+        llm.score("a", ["b", "c"], lora_request=[request, three_labels])

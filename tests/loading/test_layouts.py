@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from spanwise.core.errors import CheckpointError
 from tests.support import tiny
+from tests.support.adapters import save_trained
 from tests.support.families import IDS, edit_config, save, scores, start
 from tests.support.hub import REPOSITORY, files_of, serving_files
 from tests.support.tiny import greedy, load, reference_scores, run
@@ -37,6 +38,7 @@ def edit_tensors(folder, edit):
     save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_tied_weights_may_be_stored_only_as_the_head(tmp_path, family):
     model = save(tmp_path, family, tie_word_embeddings=True, **FAMILIES[family])
@@ -44,7 +46,12 @@ def test_tied_weights_may_be_stored_only_as_the_head(tmp_path, family):
     edit_tensors(
         tmp_path, lambda own: {"lm_head.weight" if name.endswith(is_table) else name: own[name] for name in own}
     )
-    assert scores(start(tmp_path)) == pytest.approx(reference_scores(model, IDS), abs=5e-4)
+    llm = start(tmp_path)
+    assert scores(llm) == pytest.approx(reference_scores(model, IDS), abs=5e-4)
+    if family in ("qwen3", "gpt2"):  # PEFT saves the whole table beside its LoRA, to be compared with the stored one
+        request, tuned = save_trained(model, tmp_path / "adapter", target_modules=["embed_tokens", "wte"])
+        result = run(llm, IDS, greedy(1, prompt_logprobs=0), lora_request=request)
+        assert tiny.prompt_scores(result) == pytest.approx(reference_scores(tuned, IDS), abs=5e-4)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "granite"])

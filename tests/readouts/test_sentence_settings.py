@@ -12,6 +12,7 @@ from sentence_transformers.sentence_transformer import modules
 from torch.testing import assert_close
 
 from spanwise import PoolingParams
+from tests.loading.test_adapter_classifiers import save_classifier
 from tests.readouts.test_pooling import CLOSE, save, vectors
 from tests.support import tiny
 from tests.support.tiny import STORY, load
@@ -75,6 +76,16 @@ def test_saved_prompts(encoder, tmp_path, include_prompt):
     for prompt, options in [("a", {"prompt_name": "x"}), ("a", {"input_type": "x"}), ([5], {"prompt_name": "query"})]:
         with pytest.raises(ValueError, match=next(iter(options))):
             llm.embed(prompt, **options)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_default_prompt_goes_before_what_is_embedded_and_not_before_an_adapters_pairs(encoder, tmp_path):
+    llm = saved(embedder(encoder, modules.Pooling(36), default_prompt_name="query"), tmp_path)
+    request, *_ = save_classifier(tmp_path, tmp_path / "adapter", "SEQ_CLS", 1)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert llm.score("a", "b", lora_request=request)[0].prompt_token_ids == tokenizer("a", "b").input_ids
+    (result,) = llm.embed({"prompt": "a", "multi_modal_data": {}}, lora_request=request)
+    assert result.prompt_token_ids == tokenizer(PROMPTS["query"] + "a").input_ids
 
 
 @pytest.mark.parametrize("similarity", ["cosine", "dot", "euclidean", "manhattan"])

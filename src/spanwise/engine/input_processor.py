@@ -51,7 +51,6 @@ class InputProcessor:
         shape, tokenizer = model.shape, model.tokenizer
         self.parser = build_parser(args, model.model, shape, tokenizer, capacity.max_model_len)
         self.pooler, self.adapters, self._model = model.pooler, model.adapters, model.model
-        self._pooling_parser = PoolingParser(self.parser, self.pooler.format)
         self._poolers = AdapterPoolers(args, model)
         self.adapters.check = self._poolers.of
         self.detokenizer = None if tokenizer is None else Detokenizer(tokenizer)
@@ -121,14 +120,16 @@ class InputProcessor:
         params = PoolingParams.of(params).for_task(task)
         pooler = self.pooler_for(adapter)
         readout, task = pooler.readout(params), params.task or pooler.default_task
-        options = self._pooling_parser.options(tokenization or {}, params, self.adapters.load(adapter))
-        parsed, start = self._pooling_parser.parse(prompt, task, params, options)
+        # An adapter's classifier was not trained on the prompts that an embedding model saves.
+        parser = PoolingParser(self.parser, (self.pooler if task.endswith("embed") else pooler).format)
+        options = parser.options(tokenization or {}, params, self.adapters.load(adapter))
+        parsed, start = parser.parse(prompt, task, params, options)
         preparation.hold(REQUEST_BYTES + len(parsed) * POSITION_BYTES, "prompt")
         if isinstance(readout, Pooling) and task == "embed":
             readout.start = start
         tagger = None
         if isinstance(readout, Pooling) and task == "token_classify" and "classify" not in pooler.tasks:
-            pieces = self._pooling_parser.pieces(prompt, parsed, options)
+            pieces = parser.pieces(prompt, parsed, options)
             tagger = Tagger(readout, self.parser.tokenizer, pieces, params.aggregation_strategy)
             preparation.hold(len(parsed) * TAGGED_BYTES, "prompt")
         elif params.aggregation_strategy is not None:

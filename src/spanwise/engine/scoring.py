@@ -29,18 +29,20 @@ CHAT_MODEL_WARNING = (
 class Scoring:
     """The plan for scoring some pairs: run `prompts` with the pooling `task`, then pass the results to `combine`."""
 
-    def __init__(self, pooler: Pooler, firsts: list[Any], seconds: list[Any]) -> None:
+    def __init__(self, poolers: list[Pooler], firsts: list[Any], seconds: list[Any]) -> None:
+        """`poolers` has the pooling tasks under each adapter that the pairs use."""
         if not firsts or not seconds or len(firsts) not in (1, len(seconds)):
             raise InvalidInputError(
                 f"{len(firsts)} queries cannot be paired with {len(seconds)} documents: send one, or one each.",
                 "documents",
             )
-        head = pooler.recipes.get("classify") or pooler.recipes.get("token_classify")
-        if head is not None and (head.width != 1 or "classify" not in pooler.recipes):
-            message = f"{pooler.name} has {head.width} labels, but scoring needs one: use classify."
-            raise InvalidInputError(message, "model")
+        pooler, *others = poolers
+        is_cross_encoder = _is_cross_encoder(pooler)
+        if any(_is_cross_encoder(other) != is_cross_encoder for other in others):
+            message = "Some of these pairs would be scored by a classifier, and others by similarity: make two calls."
+            raise InvalidInputError(message, "lora_request")
         self.pairs, self._similarity = len(seconds), "cosine" if pooler.late_interaction else pooler.similarity
-        if head is not None:
+        if is_cross_encoder:
             self.task, kind = "classify", "Pair" if len(firsts) > 1 else "Document"
             self.prompts: list[Any] = [
                 Pair(firsts[at % len(firsts)], second, f"{kind} {at}") for at, second in enumerate(seconds)
@@ -72,3 +74,11 @@ class Scoring:
         score = SIMILARITIES[self._similarity](*rows).max(1).sum()
         ids, cached = pair[0].prompt_token_ids + pair[1].prompt_token_ids, sum(r.num_cached_tokens for r in pair)
         return ScoringRequestOutput(pair[1].request_id, ScoringOutput(float(score)), ids, cached)
+
+
+def _is_cross_encoder(pooler: Pooler) -> bool:
+    """Whether it has a classifier. Raises if that gives anything but one score for a pair."""
+    head = pooler.recipes.get("classify") or pooler.recipes.get("token_classify")
+    if head is not None and (head.width != 1 or "classify" not in pooler.recipes):
+        raise InvalidInputError(f"{pooler.name} has {head.width} labels, but scoring needs one: use classify.", "model")
+    return head is not None

@@ -6,14 +6,21 @@ from itertools import chain
 from typing import Any
 
 from spanwise.json_schemas.document import Document
-from spanwise.json_schemas.keywords import APPLICATORS, DYNAMIC_REFERENCES, FROM_CONSTANT, TYPES, AllOf, Part, Schema
+from spanwise.json_schemas.keywords import (
+    APPLICATORS,
+    DYNAMIC_REFERENCES,
+    FROM_CONSTANT,
+    TYPES,
+    AllOf,
+    Part,
+    Scalars,
+    Schema,
+)
 
 MAX_COMBINATIONS = 1024
 
 Parts = tuple[Part, ...]
 """Schemas whose own keywords all apply to one value. Their applicators have been dealt with."""
-Scalars = dict[tuple[str, Any], None]
-"""An ordered set of values, each with its type, since Python holds `true` and 1 to be equal."""
 
 
 @dataclass(frozen=True)
@@ -51,12 +58,8 @@ def types_of(parts: Parts) -> list[str]:
 
 def scalars_of(parts: Parts) -> Scalars | None:
     """The values that are in every `enum`, or None if there is no `enum`."""
-    enums = [dict.fromkeys((_type_of(value), value) for value in enum) for enum in values_of(parts, "enum")]
-    return {scalar: None for scalar in enums[0] if all(scalar in enum for enum in enums)} if enums else None
-
-
-def _type_of(scalar: Any) -> str:
-    return {type(None): "null", bool: "boolean", str: "string"}.get(type(scalar), "number")
+    found, *longer = sorted(values_of(parts, "enum"), key=len) or [None]
+    return {scalar: None for scalar in found if all(scalar in enum for enum in longer)} if longer else found
 
 
 class Branches:
@@ -95,6 +98,8 @@ class Branches:
             return schema
         if not (part := self.document.read(schema)):
             return True
+        if part.keys() == {"allOf"} and len(part["allOf"]) == 1:  # how older drafts describe a reference
+            return self._followed(part["allOf"][0])
         return self._followed(self.document.target(schema)) if part.keys() == {"$ref"} else schema
 
     def _of_one(self, schema: Schema) -> list[Branch]:

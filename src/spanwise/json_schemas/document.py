@@ -1,5 +1,6 @@
 """One schema that is being simplified: its references, and what becomes of the parts that cannot be enforced."""
 
+import re
 import time
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
@@ -99,6 +100,8 @@ def _joined(base: str, reference: str) -> str:
 
 def _at_pointer(value: Any, pointer: str) -> Any:
     for step in unquote(pointer).split("/")[1:]:
-        members = {str(at): item for at, item in enumerate(value)} if isinstance(value, list) else value
-        value = members.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(members, dict) else None
+        if isinstance(value, list) and re.fullmatch("[0-9]{1,9}", step) and int(step) < len(value):
+            value = value[int(step)]
+        else:
+            value = value.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(value, dict) else None
     return value

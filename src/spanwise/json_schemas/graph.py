@@ -63,7 +63,7 @@ def _mapped(shape: Part, change: Callable[[Any], Any]) -> Part:
     for keyword, value in shape.items():
         if keyword in ("properties", "patternProperties"):
             mapped[keyword] = {name: change(each) for name, each in value.items()}
-        elif keyword == "prefixItems":
+        elif keyword in ("prefixItems", "anyOf"):
             mapped[keyword] = list(map(change, value))
         elif keyword in ("items", "additionalProperties"):
             mapped[keyword] = change(value)
@@ -88,6 +88,8 @@ def _mark_finite(nodes: list[Node]) -> None:
 
 
 def _can_finish(shape: Part) -> bool:
+    if "anyOf" in shape:
+        return any(option.is_finite for option in shape["anyOf"])
     if shape.get("type") == "array":
         items = [*shape.get("prefixItems", ()), shape["items"]]
         return all(item.is_finite for item in items[: shape.get("minItems", 0)])
@@ -101,6 +103,8 @@ def _can_finish(shape: Part) -> bool:
 
 def _pruned(shape: Part) -> Part:
     """Returns `shape` without the keywords that say nothing."""
+    if "anyOf" in shape:
+        return {"anyOf": [option for option in shape["anyOf"] if option.is_finite]}
     shape = dict(shape)
     if shape.get("type") == "array" and shape["items"].shapes is None:
         del shape["items"]

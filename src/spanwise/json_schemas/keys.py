@@ -22,7 +22,7 @@ class Keys:
     def admit(self, name: str) -> bool:
         if self.options == [Branch()]:
             return True
-        named = Branch(({"enum": [name]},))
+        named = Branch(({"enum": {("string", name): None}},))
         return any(constants(self.document, named & option, "string") for option in self.options)
 
     def pattern(self, *also: str) -> str | None:

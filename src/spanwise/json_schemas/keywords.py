@@ -10,9 +10,12 @@ Part = dict[str, Any]
 Schema = Part | bool
 AllOf = tuple[Schema, ...]
 """The schemas that one value must satisfy together."""
+Scalars = dict[tuple[str, Any], None]
+"""An ordered set of values, each with its type, since Python holds `true` and 1 to be equal."""
 
 TYPES = ("null", "boolean", "number", "string", "array", "object")
 """An integer is a number with a constraint."""
+SCALAR_TYPES = {type(None): "null", bool: "boolean", int: "number", float: "number", str: "string"}
 DATA = {"const", "enum", "default", "examples"}
 NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions", "dependentSchemas", "dependencies"}
 APPLICATORS = {"$ref", "allOf", "anyOf", "oneOf", "not", "if", "then", "else"}
@@ -89,7 +92,7 @@ _EXPECTED = {keyword: (expected, test) for expected, test, keywords in _FORMS fo
 def modernised(field: str, schema: Part) -> Part:
     """Returns the constraints of `schema`, without annotations. Its subschemas are shared, and not yet read.
 
-    Its `type` is a list, and an `enum` holds only scalars. Some serialisers write null for a keyword that is not set.
+    Its `type` is a list, and its `enum` is `Scalars`. Some serialisers write null for a keyword that is not set.
     """
     part = {key: value for key, value in schema.items() if key in _EXPECTED and (value is not None or key == "const")}
     for keyword, value in part.items():
@@ -103,6 +106,8 @@ def modernised(field: str, schema: Part) -> Part:
     _read_required(part)
     if more := _take_constants(part) + _take_dependencies(part):
         part["allOf"] = [*part.get("allOf", ()), *more]
+    if "enum" in part:
+        part["enum"] = dict.fromkeys((SCALAR_TYPES[type(value)], value) for value in part["enum"])
     return part
 
 

@@ -20,6 +20,8 @@ def is_closed(branch: Branch) -> bool:
     if False in values_of(branch.constraints, "additionalProperties"):
         return True
     lists_keys = any("properties" in part or "patternProperties" in part for part in branch.parts)
+    if not names_in(branch.parts, "patternProperties"):  # minProperties may ask for more keys than are listed
+        lists_keys &= count_range(branch.parts, "Properties")[0] <= len(listed_keys(branch.parts))
     speaks = any("additionalProperties" in part or "unevaluatedProperties" in part for part in branch.parts)
     return lists_keys and not speaks
 

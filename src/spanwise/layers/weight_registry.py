@@ -34,6 +34,8 @@ class WeightRegistry:
         """Those of all the tensors that the model takes, matrices or not, as the checkpoint has them."""
         self.transposed: set[str] = set()
         """The matrices that it has as `[inputs, outputs]`."""
+        self.aliases: dict[str, str] = {}
+        """The names under which it stores the tied matrices that it lacks under their own."""
         self.embedding: Embedding | None = None
         self.head: LMHead | None = None
         self.unused: list[str] = []
@@ -49,8 +51,12 @@ class WeightRegistry:
         """The matmuls that hold any part of these matrices."""
         return {entry.destination for name in names for entry in self.entries.get(name, ())}
 
+    def stored(self, name: str) -> LazyTensor:
+        """A tensor that the model took, laid out as in the checkpoint."""
+        return self.reopen().find(self.aliases.get(name, name), self.shapes[name])
+
     def read_again(self, origin: Origin) -> LazyTensor:
-        tensor = self.reopen().find(origin.name, self.shapes[origin.name])
+        tensor = self.stored(origin.name)
         tensor = tensor.transposed() if origin.name in self.transposed else tensor
         for index in origin.rows:
             tensor = tensor.rows(index)

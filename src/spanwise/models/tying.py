@@ -14,6 +14,7 @@ def with_table(weights: Weights, table: str, head: str = HEAD) -> Weights:
     """Shows a tied matrix under the name `table`, if it is stored only as `head`. Both are whole names."""
     if table in weights.source or head not in weights.source:
         return weights
+    weights.registry.aliases[table] = head
     return replace(weights, source=_Aliased(weights.source, table, head))
 
 

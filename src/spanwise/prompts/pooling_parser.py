@@ -166,7 +166,7 @@ class PoolingParser:
 def _text_of(prompt: Any) -> str | None:
     """The text of a prompt that is text alone."""
     if isinstance(prompt, Mapping):
-        given = {key for key, value in prompt.items() if value is not None}
+        given = {key for key, value in prompt.items() if (value if isinstance(value, Mapping) else value is not None)}
         prompt = prompt.get("prompt") if given <= {"prompt", "cache_salt"} else None
     return prompt if isinstance(prompt, str) else None
 

@@ -41,8 +41,7 @@ class BaseModel:
         return any(f".{name}." in f".{module}." for name in unused)
 
     def read(self, name: str) -> Array:
-        """A tensor's values, laid out as in the checkpoint."""
-        return self.registry.reopen().find(name, self.registry.shapes[name]).read()
+        return self.registry.stored(name).read()
 
     def changed(self, module: SavedModule, role: str, name: str) -> Array | None:
         """The module's own tensor in place of `name`, unless it has none or a mere copy."""

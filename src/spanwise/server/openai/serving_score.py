@@ -50,7 +50,7 @@ def _response(
     fields: Callable[[list[float]], Json],
 ) -> Response:
     check_template_allowed(service, body.chat_template)
-    scoring = Scoring(service.input_processor.pooler_for(service.adapters.find(body.model)), queries, documents)
+    scoring = Scoring([service.input_processor.pooler_for(service.adapters.find(body.model))], queries, documents)
     params = PoolingParams(task=scoring.task, extra_kwargs={name: getattr(body, name) for name in SCORE_OPTIONS})
 
     def combined(results: Results) -> Json:
