@@ -25,7 +25,7 @@ TEXTS = ["Cats sleep a lot.", "A flood closed the road.", "The road is long."]
 QUERY = "Why is the road closed?"
 UNSUPPORTED = {
     **{"padding": "max_length", "late_chunking": True, "embedding_types": ["int8"], "step_tag_id": 1},
-    **{"prompt_name": "query", "task": "separation", "input_type": "image", "instruction": "Find."},
+    **{"prompt_name": "absent", "task": "separation", "input_type": "image", "instruction": "Find."},
     **{"chat_template": "{{ messages }}", "max_tokens_per_doc": 4, "aggregation_strategy": "first"},
 }
 
@@ -68,6 +68,7 @@ def test_an_embedder():
             cut = server.post("/v1/embeddings", input="a " + "river " * 300, **options)
             assert cut["data"] == server.post("/v1/embeddings", input=kept)["data"]
         empty = server.post("/v1/embeddings", input=["a", ""], input_type="search_query", padding="do_not_pad")
+        assert server.post("/v1/embeddings", input=["a", ""], prompt_name="query")["data"] == empty["data"]
         assert empty["data"][1]["embedding"] == pytest.approx(llm.embed([101, 102])[0].outputs.embedding, abs=1e-6)
         for name, value in UNSUPPORTED.items():
             assert name in refusal(server, "/v1/embeddings", input="a", **{name: value})

@@ -120,7 +120,7 @@ class InputProcessor:
         params = PoolingParams.of(params).for_task(task)
         pooler = self.pooler_for(adapter)
         readout, task = pooler.readout(params), params.task or pooler.default_task
-        # An adapter's classifier was not trained on the prompts that an embedding model saves.
+        # An adapter's classifier changes how texts are written for it, and not for embedding.
         parser = PoolingParser(self.parser, (self.pooler if task.endswith("embed") else pooler).format)
         options = parser.options(tokenization or {}, params, self.adapters.load(adapter))
         parsed, start = parser.parse(prompt, task, params, options)

@@ -15,6 +15,7 @@ TRANSFORMER_FILES = tuple(
     f"sentence_{family}_config.json"
     for family in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 )
+BLANK_PROMPTS = {"query": "", "document": ""}  # sentence-transformers knows these names, saved or not
 SIMILARITIES = ("cosine", "dot", "euclidean", "manhattan")
 OUTPUTS = {"feature-extraction": "last_hidden_state", "sequence-classification": "logits", "text-generation": "logits"}
 """The output of Transformers' model that is read, by `transformer_task`."""
@@ -51,7 +52,7 @@ class SentenceSettings:
         tokenizer = transformer.section("tokenizer_args", "processor_kwargs")
         tokenizer.allow_only((*HARMLESS_ARGUMENTS, "model_max_length", "truncation_side"))
         processing, variables = _processing(transformer)
-        prompts = _Section(MODEL_FILE, model).section("prompts").values
+        prompts = BLANK_PROMPTS | _Section(MODEL_FILE, model).section("prompts").values
         message = transformer.section("modality_config").section("message").values
         sentences = SentenceFormat(
             prompts={name: checks.text("prompts", text or "") for name, text in prompts.items()},

@@ -59,13 +59,12 @@ class AdapterPoolers:
             model, self._shape, config, self._args, SentenceModules(), lambda _: Weights(self._kernels, source)
         )
         recipes = {task: recipe for task, recipe in own.recipes.items() if task.endswith("classify")}
-        if config is self._config:  # it may also name an activation and a prompt, in files of its own
+        if config is self._config:  # it may also name an activation, in files of its own
             recipes = {task: replace(base.recipes[task], layers=model.classifier.layers) for task in recipes}
-            own = replace(own, format=base.format)
         embeddings = {task: recipe for task, recipe in base.recipes.items() if not task.endswith("classify")}
-        return replace(
-            base, model=model, default_task=own.default_task, recipes=embeddings | recipes, format=own.format
-        )
+        if "classify" not in base.recipes:  # the classifier was not trained on texts as an embedding model writes them
+            base = replace(base, format=replace(base.format, default_prompt_name=None, message_format=None))
+        return replace(base, model=model, default_task=own.default_task, recipes=embeddings | recipes)
 
     def _label_config(self, saved: SavedClassifier, kind: str) -> dict[str, Any]:
         """The first config that has as many labels as the classifier: the adapter's, the model's or a plain one."""
