@@ -106,6 +106,23 @@ def test_a_conversation_gets_only_the_rewrites_that_it_needs(own_tokenizer, name
     assert rendered(own_tokenizer, conversation(kinds), TEMPLATES[name]).startswith(expected)
 
 
+def test_a_final_message_is_continued_in_a_template_that_reads_one_part(own_tokenizer):
+    ending = {"add_generation_prompt": False, "continue_final_message": True}
+    text = rendered(own_tokenizer, conversation(["user", "assistant"]), TEMPLATES["first part"], **ending)
+    assert text == "[user]w1w[assistant]w2w"
+
+
+def test_a_vision_template_gets_a_string_where_it_would_print_a_list(own_tokenizer):
+    parts = "{% for part in m.content %}{{ '<i>' if part.type == 'image' else part.text }}{% endfor %}"
+    source = template("[{{ m.role }}]{% if m.role == 'user' %}" + parts + "{% else %}{{ m.content }}{% endif %}")
+    messages = conversation(["system", "user", "tool"])
+    for message in messages[1:]:
+        message["content"] = [message["content"], {"type": "image_url", "image_url": message["role"]}]
+    prompt = Conversation(messages, source).render(own_tokenizer, "<i>", Sources())
+    assert prompt.parts == ["[system]w1w[user]w2w<i>[user]<tool_response>\nw3w<i></tool_response>"]
+    assert prompt.images == ["user", "tool"]
+
+
 def test_a_template_that_keeps_no_text_is_refused(own_tokenizer):
     with pytest.raises(ValueError, match="drops the text"):
         rendered(own_tokenizer, conversation(["user"]), "{{ messages | length }}")

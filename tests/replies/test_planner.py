@@ -8,7 +8,9 @@ from transformers.utils.chat_parsing import parse_response
 
 from spanwise import SamplingParams
 from spanwise.prompts.chat.conversation import Conversation
+from spanwise.replies.parser import ReplyFormat
 from spanwise.replies.planner import ChatPlanner
+from spanwise.replies.tool_parsers import TOOL_PARSERS
 from spanwise.replies.tool_set import read_tools
 from tests.support import serving, tiny
 from tests.support.replies import parsed_reply
@@ -144,6 +146,27 @@ def test_a_strict_tool_is_enforced_in_a_format_of_tags(llm, hint, text):
     assert called(limited, '<tool_call>{"name"').keys() == {"code"}  # only JSON can enforce it, so Hermes' is asked for
 
 
+@pytest.mark.parametrize("options", [{}, {"tag_pattern": "("}, {"tag_pattern": "(?P<key>a)", "value_parser": "int"}])
+def test_malformed_content_args_leave_a_call_as_text(llm, monkeypatch, caplog, options):
+    calls = {"open": "<do>", "close": "</do>", "content": "xml-inline", "content_args": options}
+    monkeypatch.setattr(llm.get_tokenizer(), "response_template", {"fields": {"tool_calls": calls}})
+    assert reply(llm, "<do>a</do>", tools=TOOLS).message["content"] == "<do>a</do>"
+    assert "content_args cannot be used" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Write <function=trip> to call it.", ("", "Write <function=trip> to call it.", [])),
+        ('<tool_call>{"name": "trip", "arguments": null}</tool_call>', ("", "", [["trip", "{}"]])),
+    ],
+)
+def test_a_stream_tells_calls_from_prose(text, expected):
+    tools = read_tools(TOOLS, None, True)[1]
+    form = ReplyFormat(parse=TOOL_PARSERS["qwen3_coder"].parse, tools=tools, streams_calls=True)
+    assert parsed_reply(form, text, range(len(text))) == expected
+
+
 def test_a_parsed_message_can_be_sent_back(llm):
     output = reply(llm, "[THINK]Hm.[/THINK]" + json.dumps({"name": "trip", "arguments": ARGUMENTS}), tools=TOOLS)
     assert (output.message["reasoning"], output.message["content"], calls_of(output)) == ("Hm.", None, [ARGUMENTS])
@@ -167,6 +190,13 @@ def test_a_parsed_message_can_be_sent_back(llm):
 def test_stop_strings_apply_after_the_reasoning(llm, text, stop, reasoning, content):
     output = reply(llm, text, params={"stop": stop})
     assert (output.message["reasoning"], output.message["content"], output.stop_reason) == (reasoning, content, stop)
+
+
+def test_parsing_keeps_the_markers_and_special_tokens_that_the_caller_set(llm):
+    kept = llm.get_tokenizer().convert_tokens_to_ids(["<arg_value>"])
+    params = {"reasoning_markers": {"(": ")"}, "keep_special_token_ids": kept}
+    message = reply(llm, "(Hm.)a<arg_value>", params=params).message
+    assert (message["reasoning"], message["content"]) == ("Hm.", "a<arg_value>")
 
 
 def test_a_thinking_budget_closes_reasoning_that_is_still_open(llm):

@@ -7,6 +7,9 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
+from spanwise.server.anthropic.blocks import turn_messages
+from spanwise.server.openai.responses.input_items import InputItems
+from spanwise.server.openai.responses.tools import ResponseTools
 from tests.support import serving, tiny
 from tests.support.serving import CHAT, COMPLETE, saying
 
@@ -128,6 +131,28 @@ def test_the_blocks_and_tools_of_the_messages_api_reach_the_model(server):
         "content"
     ]
     assert (call["name"], call["input"]) == ("bash", {"command": "ls"})
+
+
+def test_translation_keeps_all_of_a_turn():
+    items = InputItems(ResponseTools([]))
+    for word in ("one", "two", ""):
+        items.add({"type": "reasoning", "content": [{"type": "reasoning_text", "text": word}]})
+        items.add({"role": "assistant", "content": "So."})
+    assert [message["reasoning"] for message in items.messages] == ["one\ntwo"]
+    blocks = [{"type": "compaction", "content": None}, {"type": "tool_use", "id": "t", "name": "f", "input": {}}]
+    (message,) = turn_messages("user", blocks)
+    assert (message["content"], message["tool_calls"][0]["id"]) == ([], "t")
+
+
+def test_odd_tools_of_the_responses_api_are_refused(server):
+    search = {"type": "tool_search", "execution": "client", "description": 5}
+    allowed = {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "namespace", "name": "crm"}] * 1025}
+    for field, fields in {
+        "tools": {"tools": [search]},
+        "tool_choice": {"tools": [CRM], "tool_choice": allowed},
+    }.items():
+        reply = server.send(RESPONSES, input="Go", max_output_tokens=1, **fields)
+        assert (reply.status_code, reply.json()["error"]["param"]) == (400, field)
 
 
 def test_a_billing_line_is_left_out_of_the_prompt(server):

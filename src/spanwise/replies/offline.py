@@ -36,6 +36,9 @@ def parsed_chat(
     if structure := params.clone().structured_outputs:
         answer = Constraint("structured_outputs", {k: v for k, v in asdict(structure).items() if v is not None})
     plan = planner.plan(replace(conversation, tools=shown or None), tools, answer)
+    if params.reasoning_markers is not None:
+        plan = plan._replace(form=replace(plan.form, reasoning_markers=params.reasoning_markers))
     fields = plan.sampling_fields(planner.parser.require_tokenizer("messages"))
+    fields["keep_special_token_ids"] += params.keep_special_token_ids or []
     fields |= {"structured_outputs": plan.constraint and plan.constraint.options, "guided_decoding": None}
     return ParsedChat(plan.prompt, replace(params, **fields), plan.form)

@@ -4,8 +4,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-import regex
-
 from spanwise.core.errors import InvalidInputError
 from spanwise.prompts.chat.conversation import Conversation, RenderedChat
 from spanwise.prompts.chat.dialect import dialect_of
@@ -14,7 +12,7 @@ from spanwise.prompts.tokenizers.tokenizer import Tokenizer
 from spanwise.replies import grammars
 from spanwise.replies.constraints import Constraint
 from spanwise.replies.formats.json_calls import parse_custom_call, parse_named_call, parse_required_calls
-from spanwise.replies.formats.response_template import ResponseTemplate
+from spanwise.replies.formats.response_template import MALFORMED, ResponseTemplate
 from spanwise.replies.parser import ReplyFormat, ReplyParser
 from spanwise.replies.reasoning_parser import REASONING_MARKERS, THINK
 from spanwise.replies.tool_parsers import TOOL_PARSERS, ParseFunction, ToolParser, detect_tool_parser
@@ -36,7 +34,7 @@ class ChatPlan(NamedTuple):
         markers = self.form.reasoning_markers
         ids = tokenizer.encode(" ".join([self.marker_text, *markers, *markers.values()]), add_special_tokens=False)
         kept = set(ids).intersection(tokenizer.all_special_ids) - {tokenizer.unk_token_id}
-        return {"reasoning_markers": dict(markers), "keep_special_token_ids": sorted(kept) or None}
+        return {"reasoning_markers": dict(markers), "keep_special_token_ids": sorted(kept)}
 
 
 @dataclass(frozen=True)
@@ -71,7 +69,7 @@ class ChatPlanner:
     def _declared(self) -> ResponseTemplate | None:
         try:
             return ResponseTemplate(declared) if (declared := self._tokenizer.response_template) else None
-        except (ValueError, TypeError, KeyError, AttributeError, regex.error) as error:
+        except (ValueError, *MALFORMED) as error:
             warn_once("The response_template cannot be used (%s), so formats come from the chat template.", repr(error))
             return None
 

@@ -39,8 +39,10 @@ class ToolSet:
 
     def find(self, written: Any) -> str | None:
         """The tool that a model means by this name. Models often add or leave out a namespace."""
-        if not isinstance(written, str) or written in self.schemas:
-            return written if isinstance(written, str) else None
+        if not isinstance(written, str):
+            return None
+        if written in self.schemas:
+            return written
         ending = NAMESPACE_SEPARATOR + written.removeprefix("functions.").replace(".", NAMESPACE_SEPARATOR)
         names = [name for name in self.schemas if (NAMESPACE_SEPARATOR + name).endswith(ending)]
         return names[0] if len(names) == 1 else None
@@ -48,8 +50,7 @@ class ToolSet:
 
 def read_tools(tools: list[Any], tool_choice: Any, parallel: bool) -> tuple[list[Any], ToolSet]:
     """Returns the tools to show the model, all as functions, and those that it may call."""
-    if len(tools) > MAX_TOOLS:
-        raise InvalidInputError(f"There are too many tools: send at most {MAX_TOOLS}.", "tools")
+    check_tool_count(len(tools))
     shown, custom = dict[str, Any](), dict[str, dict[str, str]]()
     for tool in tools:
         match tool:
@@ -72,6 +73,11 @@ def read_tools(tools: list[Any], tool_choice: Any, parallel: bool) -> tuple[list
     if choice == "required" and len(schemas) == len(custom) == 1:
         choice = "named"  # so that its grammar applies
     return list(shown.values()), ToolSet(choice, schemas, strict, custom, parallel)
+
+
+def check_tool_count(count: int, field: str = "tools") -> None:
+    if count > MAX_TOOLS:
+        raise InvalidInputError(f"There are too many tools: send at most {MAX_TOOLS}.", field)
 
 
 def skip_hosted(kind: Any) -> None:

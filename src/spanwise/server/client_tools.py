@@ -7,6 +7,7 @@ import json
 from typing import Any
 
 from spanwise.server.http.json_writer import Json
+from spanwise.utils import checks
 
 TEXT, INTEGER = {"type": "string"}, {"type": "integer"}
 TEXTS, INTEGERS = {"type": "array", "items": TEXT}, {"type": "array", "items": INTEGER}
@@ -16,7 +17,8 @@ SETTINGS = ("display_width", "display_height", "display_width_px", "display_heig
 def as_function(name: str, definition: Json, tool: Json) -> Json:
     """The chat API's tool for one of the definitions below. The request's `tool` may give settings, such as a size."""
     settings = {key: tool[key] for key in SETTINGS if tool.get(key)}
-    description = definition.get("description", "") + f" Settings: {json.dumps(settings)}" * bool(settings)
+    description = checks.text("tools", definition.get("description", ""))
+    description += f" Settings: {json.dumps(settings)}" if settings else ""
     return {"type": "function", "function": {"name": name, **definition, "description": description}}
 
 

@@ -19,6 +19,8 @@ class Dialect(NamedTuple):
     """The value of `tools` in a request that has none. A template that is made for tools may need a list."""
     part_roles: frozenset[str]
     """The roles whose content the template reads only as a list of parts."""
+    string_roles: frozenset[str]
+    """The roles whose content it reads only as a string. It would print a list, brackets and all."""
     takes_arguments_as_text: bool
     """Whether a call's arguments must be JSON text rather than an object."""
     reasoning_markers: tuple[str, str] | None
@@ -30,10 +32,15 @@ def dialect_of(source: str) -> Dialect:
     probe = _Probe(source)
     if not probe.shows("user", ANSWER) and not probe.shows("user", [text_part(ANSWER)]):
         probe.no_tools = []
-    for role in ("user", "assistant", "system", "tool"):
-        if not probe.shows(role, ANSWER) and probe.shows(role, [text_part(ANSWER)]):
-            probe.part_roles |= {role}
-    return Dialect(probe.no_tools, probe.part_roles, probe.takes_arguments_as_text(), probe.reasoning_markers())
+    string_roles = frozenset[str]()
+    for role in ("user", "assistant", "system", "developer", "tool"):
+        match probe.shows(role, ANSWER), probe.shows(role, [text_part(ANSWER)]):
+            case False, True:
+                probe.part_roles |= {role}
+            case True, False:
+                string_roles |= {role}
+    as_text, markers = probe.takes_arguments_as_text(), probe.reasoning_markers()
+    return Dialect(probe.no_tools, probe.part_roles, string_roles, as_text, markers)
 
 
 def names_role(source: str, role: str) -> bool:
@@ -53,6 +60,7 @@ class _Probe:
             "user": [message],
             "assistant": [question, message],
             "system": [message, question],
+            "developer": [message, question],
             "tool": [question, call, message | {"tool_call_id": CALL["id"]}],
         }
         return ANSWER in (text := self._render(conversation[role])) and repr(text_part(ANSWER)) not in text

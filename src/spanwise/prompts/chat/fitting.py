@@ -114,7 +114,7 @@ class Fitter:
     def _written(self, message: Message) -> Message:
         """A message in the template's dialect."""
         parts = message["content"]
-        if self._lays_out_images or message["role"] in self._dialect.part_roles:
+        if self._takes_parts(message):
             is_kept = ("text", "image") if self._lays_out_images else ("text",)
             content: Any = [p if p["type"] in is_kept else text_part(self._text(p)) for p in parts or [text_part("")]]
         else:
@@ -124,6 +124,12 @@ class Fitter:
             calls = (_edited(c, arguments=json_text(c["function"]["arguments"])) for c in message["tool_calls"])
             message = message | {"tool_calls": list(calls)}
         return message | {"content": content}
+
+    def _takes_parts(self, message: Message) -> bool:
+        """An image stays a part even in a role of strings: the trial then fails, and a rewrite finds it a place."""
+        role, has_image = message["role"], {"type": "image"} in message["content"]
+        lays_out = self._lays_out_images and (has_image or role not in self._dialect.string_roles)
+        return lays_out or role in self._dialect.part_roles
 
     def _text(self, part: Part) -> str:
         if part["type"] == "prompt_embeds":

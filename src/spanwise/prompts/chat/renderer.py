@@ -64,7 +64,12 @@ compiled = functools.lru_cache(maxsize=16)(ChatTemplate)
 
 
 def _extended(content: Any, text: str) -> Any:
-    return [*content, {"type": "text", "text": text}] if isinstance(content, list) else f"{content or ''}{text}"
+    match content:
+        case [*earlier, {"text": str(last)} as part]:  # some templates read only one part
+            return [*earlier, {**part, "text": last + text}]
+        case list():
+            return [*content, {"type": "text", "text": text}]
+    return f"{content or ''}{text}"
 
 
 def _refuse(message: str) -> NoReturn:

@@ -89,11 +89,11 @@ def checked_call(call: Any, tools: ToolSet) -> tuple[str, dict[str, Any]]:
     if not isinstance(call, dict) or not (name := tools.find(call.get("name"))):
         raise ValueError("not a call of an offered tool")
     others = {key: value for key, value in call.items() if key not in ("name", "id", "type")}
-    arguments = others.pop("arguments" if "arguments" in others else "parameters", {})
+    arguments = others.pop("arguments" if "arguments" in others else "parameters", None)
     arguments = decoded_json(arguments) if isinstance(arguments, str) else arguments
-    if others or not isinstance(arguments, dict):
+    if others or not isinstance(arguments, dict | None):
         raise ValueError("no single object of arguments")
-    return name, arguments
+    return name, arguments or {}
 
 
 def _read_object(text: Cursor, out: DeltaCollector) -> Parse[bool]:

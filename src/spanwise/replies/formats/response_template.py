@@ -17,9 +17,12 @@ from spanwise.replies.formats.values import parameter_types, typed_value
 from spanwise.replies.reasoning_parser import read_reasoning
 from spanwise.replies.tool_parsers import Reader, parse_sections, read_whole_calls
 from spanwise.replies.tool_set import ToolSet
+from spanwise.utils.logs import warn_once
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 NOTHING = "(?!)"
+MALFORMED = (TypeError, KeyError, AttributeError, regex.error)
+"""What a declaration with a missing or ill-formed value raises."""
 LITERAL_PATTERN = regex.compile(r"(?:\\[sn][*?])*(?P<text>(?:\\[^\w]|[^\\.^$*+?()\[\]{}|])+)(?:\\[sn][*?])*")
 
 
@@ -30,7 +33,7 @@ class Field:
         # An opening that matched no text would be found again at once.
         self.opening = regex.compile(rf"(?:{self.sources[0]})(?!\G)", regex.DOTALL)
         self.closing = regex.compile(self.sources[1], regex.DOTALL)
-        self._kind, self._options = declared.get("content", "text"), declared.get("content_args") or {}
+        self._kind, self._options = declared.get("content", "text"), dict(declared.get("content_args") or {})
         self._transform, self._transforms_each = declared.get("transform"), declared.get("transform_each")
         if self._kind not in CONTENT_PARSERS:
             raise ValueError(f"the content parser {self._kind!r} is unknown")
@@ -53,7 +56,11 @@ class Field:
         return partial(read_whole_calls, self._calls, self.closing)
 
     def _calls(self, body: str, groups: dict[str, str], tools: ToolSet) -> list[Any]:
-        value = CONTENT_PARSERS[self._kind](body, self._options)
+        try:
+            value = CONTENT_PARSERS[self._kind](body, self._options)
+        except MALFORMED as error:  # content_args are first read here
+            warn_once("The response_template's content_args cannot be used (%s), so calls stay text.", repr(error))
+            raise ValueError("malformed content_args") from error
         if self._transforms_each and isinstance(value, list):
             value = [transformed(self._transform, groups | item) for item in value if isinstance(item, dict)]
         elif self._transform is not None:
@@ -64,7 +71,7 @@ class Field:
 
 
 class ResponseTemplate:
-    """Raises `ValueError`, or another error of a malformed dictionary, for a template that it cannot follow."""
+    """Raises `ValueError`, or one of `MALFORMED`, for a template that it cannot follow."""
 
     def __init__(self, declared: Mapping[str, Any]) -> None:
         if declared.get("version", 1) != 1:

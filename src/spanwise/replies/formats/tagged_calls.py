@@ -49,7 +49,8 @@ class Tags:
         return regex.compile("|".join(["".join(tags), *tags]))
 
     def read(self, head: Match, text: Cursor, out: DeltaCollector) -> Parse[None]:
-        if not (name := out.tools.find(head["name"])):
+        is_call = (yield from text.ahead(self._before_value)) or (yield from text.ahead(self._tail))
+        if not is_call or not (name := out.tools.find(head["name"])):  # prose may mention a tag
             return out.content(head[0])
         text.start_record(head[0])
         out.open_call(name)

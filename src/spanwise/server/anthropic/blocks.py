@@ -39,7 +39,7 @@ def turn_messages(role: str, blocks: list[Any]) -> Iterator[Json]:
                 message["reasoning"] = message.get("reasoning", "") + text
             case _:
                 message["content"] += _block_parts("messages", block)
-    if message["content"] or role == "assistant" or not blocks:
+    if message["content"] or "tool_calls" in message or role == "assistant" or not blocks:
         yield message
 
 
@@ -53,8 +53,10 @@ def _parts(field: str, content: Any) -> list[Any]:
 
 def _block_parts(field: str, block: Any) -> list[Any]:
     match block:
-        case str(text) | {"type": "text", "text": str(text)} | {"type": "compaction", "content": str(text)}:
+        case str(text) | {"type": "text", "text": str(text)}:
             return [text]
+        case {"type": "compaction"}:  # one that failed has no content
+            return _parts(field, block.get("content") or [])
         case {"source": {"type": "file"}} | {"type": "container_upload"}:
             raise unsupported("file_id", "this server stores nothing, so send the content itself")
         case {"type": "image", "source": source} if url := _url(source):

@@ -30,7 +30,7 @@ class ToolChoice(Fields):
 
 class ThinkingOptions(Fields):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"] | None = None
-    budget_tokens: int | None = Field(None, ge=0)
+    budget_tokens: int | None = Field(default=None, ge=0)
     display: Literal["summarized", "omitted", "updates", "titles"] | None = None
 
 

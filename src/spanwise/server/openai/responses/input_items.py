@@ -35,9 +35,7 @@ class InputItems:
             case {"role": "assistant" | "system" | "developer" as role, "content": content}:
                 self._turn("assistant" if role == "assistant" else "system")["content"] += _parts(content)
             case {"type": "reasoning"}:
-                texts = checks.items("input", item.get("content") or item.get("summary") or [], "parts in reasoning")
-                said = (checks.text("input", part.get("text") if isinstance(part, dict) else part) for part in texts)
-                self._turn("assistant")["reasoning"] = "\n".join(said)
+                self._reasoning(item.get("content") or item.get("summary") or [])
             case {"type": "function_call", "name": str(name), "arguments": str(arguments)}:
                 self._call(item, "function", name=flat_name(item.get("namespace"), name), arguments=arguments)
             case {"type": "custom_tool_call", "name": str(name), "input": str(text)}:
@@ -79,6 +77,12 @@ class InputItems:
             case dict(changes):
                 self._tools.remove(changes.get("remove") or [])
                 self._tools.add(changes.get("add") or [])
+
+    def _reasoning(self, parts: Any) -> None:
+        """Adds to the turn's reasoning, since a model may reason again between its text and its calls."""
+        turn, parts = self._turn("assistant"), checks.items("input", parts, "parts in reasoning")
+        said = [checks.text("input", part.get("text") if isinstance(part, dict) else part) for part in parts]
+        turn["reasoning"] = "\n".join(filter(None, [turn.get("reasoning"), *said]))
 
     def _call(self, item: Json, kind: str, **fields: Any) -> None:
         call = {"id": _call_id(item), "type": kind, kind: fields}

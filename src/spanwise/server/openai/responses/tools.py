@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from spanwise.core.errors import InvalidInputError
-from spanwise.replies.tool_set import NAMESPACE_SEPARATOR, skip_hosted
+from spanwise.replies.tool_set import NAMESPACE_SEPARATOR, check_tool_count, skip_hosted
 from spanwise.server import client_tools
 from spanwise.server.http.json_writer import Json
 from spanwise.server.openai.output_items import partial_object
@@ -60,6 +60,7 @@ class ResponseTools:
                     self._add_built_in(_built_in_name(kind), tool)
                 case _:
                     raise checks.invalid("tools", 'given a "type", and a "name" if they are the client\'s own', tool)
+        check_tool_count(len(self._tools))
 
     def clear(self) -> None:
         self._tools.clear()
@@ -75,7 +76,8 @@ class ResponseTools:
             case str():
                 return choice
             case {"type": "allowed_tools", "mode": mode, "tools": list(tools)}:
-                names = [name for tool in tools for name in self._names(tool)]
+                check_tool_count(len(tools), "tool_choice")  # each may be a namespace of many
+                names = list(dict.fromkeys(name for tool in tools for name in self._names(tool)))
             case _:
                 mode, names = "required", self._names(choice)
         if not names and mode == "required":
