@@ -73,6 +73,7 @@ def test_saved_prompts(encoder, tmp_path, include_prompt):
     check_embeddings(llm, reference.encode(TEXTS, prompt=""), prompt_name="")
     check_embeddings(llm, reference.encode_document(TEXTS), pooling_params=PoolingParams(prompt_name="document"))
     check_embeddings(llm, reference.encode_query(TEXTS), input_type="search_query")
+    check_embeddings(llm, reference.encode(TEXTS, prompt=""), input_type="clustering")
     for prompt, options in [("a", {"prompt_name": "x"}), ("a", {"input_type": "x"}), ([5], {"prompt_name": "query"})]:
         with pytest.raises(ValueError, match=next(iter(options))):
             llm.embed(prompt, **options)

@@ -24,6 +24,7 @@ THINKING = {"never": {}, "possible": {"<think>": "</think>"}, "begun": {"<think>
 F = '{"name": "f", "arguments": {"a": 1}}'
 CALLED = [["f", '{"a": 1}']]
 XML = "<function=f>\n<parameter=a>\n1\n</parameter>\n</function>"
+UNCLOSED = "<function=f>\n<parameter=s>\nb\n<parameter=a>\n1\n</function>\n</tool_call>"
 
 
 def form_of(reader, thinking="possible", parallel=True, streams=False, tools=TOOLS):
@@ -56,6 +57,7 @@ def parsed(reader, text, cuts=(), **options):
         ("qwen3_coder", f"Sure.\n<tool_call>\n{XML}\n</tool_call>\n{XML}<tool_call>{F}", "Sure.", CALLED * 3),
         ("qwen3_coder", XML.replace("=f", "=g"), XML.replace("=f", "=g"), []),
         ("glm45", "<tool_call>f\n<arg_key>a</arg_key>\n<arg_value>1</arg_value>\n</tool_call>", "", CALLED),
+        ("qwen3_coder", UNCLOSED, "", [["f", '{"s": "b", "a": 1}']]),
         ("glm45", "<tool_call>get.time</tool_call>", "", [["get.time", "{}"]]),
         ("lfm2", "<|tool_call_start|>[f(a=1), f(a=1)]<|tool_call_end|>So.", "So.", CALLED * 2),
         ("lfm2", "<|tool_call_start|>[crm__find-all(v=[true, None])]", "", [["crm__find-all", '{"v": [true, null]}']]),

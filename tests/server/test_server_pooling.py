@@ -25,7 +25,7 @@ TEXTS = ["Cats sleep a lot.", "A flood closed the road.", "The road is long."]
 QUERY = "Why is the road closed?"
 UNSUPPORTED = {
     **{"padding": "max_length", "late_chunking": True, "embedding_types": ["int8"], "step_tag_id": 1},
-    **{"prompt_name": "absent", "task": "separation", "input_type": "image", "instruction": "Find."},
+    **{"prompt_name": "absent", "task": "code.query", "input_type": "image", "instruction": "Find."},
     **{"chat_template": "{{ messages }}", "max_tokens_per_doc": 4, "aggregation_strategy": "first"},
 }
 

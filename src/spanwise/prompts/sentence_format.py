@@ -12,6 +12,8 @@ ROLES = {
     "document": ("document", "passage", "corpus", "search_document", "retrieval.passage"),
 }
 """The names that sentence-transformers, Cohere and Jina give to each side of a search."""
+SYMMETRIC_TYPES = ("classification", "clustering", "text-matching", "separation")
+"""Cohere's and Jina's names for texts that are compared with their like."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class SentenceFormat:
 
     @property
     def input_types(self) -> list[str]:
-        return list(dict.fromkeys([*self.prompts, *ROLES["query"], *ROLES["document"]]))
+        return list(dict.fromkeys([*self.prompts, *ROLES["query"], *ROLES["document"], *SYMMETRIC_TYPES]))
 
     def prompt_for(self, params: PoolingParams) -> str:
         """The text of the saved prompt that a request picks. It is empty if there is none."""

@@ -38,9 +38,15 @@ class Tags:
 
     @cached_property
     def _after_value(self) -> Pattern:
-        """A value may hold its own closing tag, as XML code does, unless what follows that looks like the call."""
+        """A value may hold its own closing tag, as XML code does, unless what follows that looks like the call.
+
+        Models sometimes forget the tag. If values have lines of their own, the next line of tags ends one too.
+        """
         following = "|".join(map(regex.escape, (self.parameter[0].partition("{}")[0], *self.closing)))
-        return regex.compile("\n?" * self.pads_values + f"{regex.escape(self.value_closing)}(?={GAP}(?:{following}))")
+        closed = f"{regex.escape(self.value_closing)}(?={GAP}(?:{following}))"
+        if not self.pads_values:
+            return regex.compile(closed)
+        return regex.compile(f"\n?{closed}|\n(?={_pattern(self.parameter, KEY)}\n|{_pattern(self.closing, '')})")
 
     @cached_property
     def _tail(self) -> Pattern:
