@@ -11,7 +11,7 @@ settings.load_profile("seeded")
 LONGEST_FIRST = [
     *("ray", "kernels", "device", "triton", "real_model", "pooling", "distributed", "hybrid_models", "chat_apis"),
     *("server", "heavy_use", "server_pooling", "families", "vision", "playground", "operation", "matrix", "soak"),
-    "fuzzing",
+    *("formats", "batch", "agents", "fuzzing"),
 ]
 
 

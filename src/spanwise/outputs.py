@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, Self, TypeVar, cast
 
 import numpy as np
@@ -83,11 +83,11 @@ class PoolingOutput:
     """The result of a pooling task: `[width]`, or `[tokens, width]` for a token-level task."""
 
     data: torch.Tensor
-    labels: list[str] | None = None
+    labels: list[str] | None = field(default=None, repr=False)
     """From a token classifier: the likeliest label at each position."""
-    offsets: list[tuple[int, int] | None] | None = None
+    offsets: list[tuple[int, int] | None] | None = field(default=None, repr=False)
     """If its prompt was text: the characters `[start, end)` of each position, or None for an added special token."""
-    entities: list[dict[str, Any]] | None = None
+    entities: list[dict[str, Any]] | None = field(default=None, repr=False)
     """If its prompt was text: the entities, as Transformers' token-classification pipeline gives them."""
 
     @property

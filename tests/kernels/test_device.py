@@ -197,7 +197,7 @@ def test_embeddings_stay_on_the_device_and_share_the_cache_with_those_from_the_h
         ModelRunner.embed,
     )
     monkeypatch.setattr(
-        ModelRunner, "embed", lambda self, spans: embed(self, [seen.append(span) or span for span in spans])
+        ModelRunner, "embed", lambda self, inputs: embed(self, [seen.extend(each[0]) or each for each in inputs])
     )
     there = rows.to(GPU)
     first = run(llm, {"prompt_embeds": there}, greedy(3))

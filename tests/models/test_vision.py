@@ -22,8 +22,10 @@ from spanwise.kernels.reference.backend import ReferenceKernels
 from spanwise.layers.weights import Weights
 from spanwise.models.text.chatglm import ChatGlm
 from spanwise.models.vision.eva import Eva
+from spanwise.prompts.chat.conversation import Conversation
 from spanwise.prompts.media.images import ImageOpener, as_shown
 from spanwise.prompts.media.sources import Sources
+from spanwise.prompts.parser import TokenizeOptions
 from spanwise.prompts.tokenizers.splitting import GLM4
 from tests.server.test_server_pooling import mock_site
 from tests.support import serving, tiny
@@ -341,9 +343,10 @@ def test_images_over_http_and_in_the_terminal(glm, tmp_path, capsys):
     assert capsys.readouterr().out == expected + "\n"
 
 
-def test_smolvlm_equals_transformers_with_several_images():
-    """At a quarter of its usual resolution, to be quick."""
-    size = {"longest_edge": 700}
+@pytest.mark.parametrize("edge", [512, pytest.param(700, marks=pytest.mark.slow)], ids=["one tile", "three tiles"])
+def test_smolvlm_equals_transformers_with_several_images(edge):
+    """At a fraction of its usual resolution, to be quick. Its tiles and tokens are checked at the usual one too."""
+    size = {"longest_edge": edge}
     llm = load(SMOL, mm_processor_kwargs={"size": size}, kv_cache_memory_bytes=1 << 27)
     processor = transformers.AutoProcessor.from_pretrained(SMOL, size=size)
     reference = transformers.AutoModelForImageTextToText.from_pretrained(SMOL, dtype=torch.float32).requires_grad_(
@@ -364,10 +367,11 @@ def test_smolvlm_equals_transformers_with_several_images():
     assert tokens(result) == [int(expected.argmax())]
     assert all(abs(entry.logprob - expected[token]) < 1e-3 for token, entry in result.outputs[0].logprobs[0].items())
 
-    tiling, processor = (
-        load(SMOL, load_format="dummy")._engine.input_processor.pooler.model.images,
-        transformers.AutoProcessor.from_pretrained(SMOL),
-    )
+    usual = load(SMOL, load_format="dummy")._engine.input_processor
+    tiling, processor = usual.pooler.model.images, transformers.AutoProcessor.from_pretrained(SMOL)
+    ids = usual.parser.read(Conversation(messages), TokenizeOptions()).token_ids
+    theirs = processor(text=processor.apply_chat_template(messages, add_generation_prompt=True), images=images)
+    assert [49190 if token is None else token for token in ids] == theirs.input_ids[0]
     for sides in ((640, 480), (333, 1000), (1000, 7), (1001, 750)):
         theirs = processor.image_processor([image := noise(*sides)], return_tensors="pt").pixel_values[0]
         assert_close(torch.tensor(np.stack(tiling.tiles(image))).permute(0, 3, 1, 2) / 127.5 - 1, theirs)

@@ -389,6 +389,7 @@ class TestOnACluster:
             with pytest.raises(InvalidInputError, match=message):
                 call()
 
+    @pytest.mark.slow
     def test_a_replica_runs_several_batches_at_once(self, folder, reference, tmp_path):
         places = generate_everywhere(folder, reference, tmp_path, num_cpus=2)  # none is left to read the file
         assert {place["threads"] for place in places} == {"2"}

@@ -17,6 +17,7 @@ from spanwise.prompts.chat.dialect import dialect_of, names_role
 from spanwise.prompts.chat.messages import Message, Part, json_text, text_part
 from spanwise.prompts.chat.rewrites import Rewrite
 from spanwise.utils import preparation
+from spanwise.utils.logs import warn_once
 
 Tools = list[Any] | None
 
@@ -65,6 +66,9 @@ class Fitter:
     def __post_init__(self) -> None:
         self._dialect = dialect_of(self.source)
         self._lays_out_images = bool(self.placeholder) and names_role(self.source, "image")
+        self._reads_messages = "messages" in self.source
+        if not self._reads_messages:  # a fixed prompt, which no rewrite can change
+            warn_once("The chat template never reads messages, so the model does not see them.")
 
     def shown_tools(self, tools: list[Any]) -> Tools:
         """The tools in a form that the template renders, or None if it renders them in none."""
@@ -99,7 +103,7 @@ class Fitter:
         preparation.hold(0, "messages")  # lets other threads run, and stops if the client has gone
         tags = _Tags()
         try:
-            tagged = [self._written(tags.message(message)) for message in messages]
+            tagged = [self._written(tags.message(each) if self._reads_messages else each) for each in messages]
             if not tags.all_in(self.render(tagged, tools and [*tools[:-1], tags.tool(tools[-1])])):
                 raise InvalidInputError("The chat template drops the text of messages: use another.", "messages")
             text = self.render(list(map(self._written, messages)), tools)

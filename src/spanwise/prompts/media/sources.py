@@ -1,6 +1,5 @@
 """Reads the files and URLs that requests name. Both are refused unless the operator has allowed them."""
 
-import asyncio
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -64,7 +63,9 @@ def read_file(path: Path, max_bytes: int, field: str) -> bytes:
 
 def read_url(url: str, domains: list[str], max_bytes: int, field: str) -> bytes:
     """Fetches a URL. On a server no thread waits for the fetch, and it is cancelled if the client disconnects."""
-    from spanwise.prompts.media.fetching import fetch  # its HTTP client is slow to import
+    import asyncio  # these two are slow to import
+
+    from spanwise.prompts.media.fetching import fetch
 
     def blocking() -> bytes:
         with ThreadPoolExecutor(1) as thread:  # the caller's thread may be running an event loop, as in a notebook
