@@ -367,7 +367,7 @@ def test_smolvlm_equals_transformers_with_several_images(edge):
     assert tokens(result) == [int(expected.argmax())]
     assert all(abs(entry.logprob - expected[token]) < 1e-3 for token, entry in result.outputs[0].logprobs[0].items())
 
-    usual = load(SMOL, load_format="dummy")._engine.input_processor
+    usual = load(SMOL, load_format="dummy", kv_cache_memory_bytes=1 << 27)._engine.input_processor
     tiling, processor = usual.pooler.model.images, transformers.AutoProcessor.from_pretrained(SMOL)
     ids = usual.parser.read(Conversation(messages), TokenizeOptions()).token_ids
     theirs = processor(text=processor.apply_chat_template(messages, add_generation_prompt=True), images=images)
