@@ -114,19 +114,11 @@ class LLM:
 
         if not parse and tool_choice is None and parallel_tool_calls:
             return generate(prompts, sampling_params)
-        from spanwise.replies.offline import parsed_chat  # the parsers are slow to import
-        from spanwise.replies.planner import ChatPlanner
+        from spanwise.replies.offline import parsed_chats  # the parsers are slow to import
 
-        planner = ChatPlanner(self._engine.input_processor.parser)
         params = _broadcast("sampling_params", sampling_params or self.get_default_sampling_params(), len(prompts))
-        chats = [
-            parsed_chat(planner, prompt, own_params, tool_choice, parallel_tool_calls)
-            for prompt, own_params in zip(prompts, params, strict=True)
-        ]
-        results = generate([chat.prompt for chat in chats], [chat.params for chat in chats])
-        for chat, result in zip(chats, results, strict=True):
-            chat.add_messages(result)
-        return results
+        parser = self._engine.input_processor.parser
+        return parsed_chats(parser, prompts, params, tool_choice, parallel_tool_calls, generate)
 
     def beam_search(
         self,

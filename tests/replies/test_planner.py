@@ -213,3 +213,15 @@ def test_a_thinking_budget_closes_reasoning_that_is_still_open(llm):
     assert closing not in reply(llm, "Hi", "", params).token_ids
     with pytest.raises(ValueError, match="needs reasoning_markers"):
         llm.generate("a", tiny.greedy(thinking_token_budget=5))
+
+
+@pytest.mark.parametrize(
+    ("switch", "asked", "opens"),
+    [("enable_thinking is false", None, True), ("enable_thinking", None, False), ("enable_thinking", True, True)],
+    ids=["on by default", "off by default", "asked for"],
+)
+def test_a_grammar_opens_the_reasoning_only_if_the_model_would(llm, switch, asked, opens):
+    source = "{{ 'Mode.' if " + switch + " }}" + template("[THINK][/THINK]")
+    options = {"chat_template": source, "chat_template_kwargs": {"enable_thinking": asked} if asked else {}}
+    (result,) = llm.chat(ASK, tiny.greedy(1, structured_outputs={"regex": "a"}), parse=True, use_tqdm=False, **options)
+    assert result.prompt.endswith("[THINK]\n") == opens

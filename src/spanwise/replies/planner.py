@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from spanwise.core.errors import InvalidInputError
 from spanwise.prompts.chat.conversation import Conversation, RenderedChat
@@ -86,27 +86,35 @@ class ChatPlanner:
 
     def _optional_calls(self, conversation: Conversation, tools: ToolSet, answer: Constraint | None) -> ChatPlan:
         """Uses the model's own format if that can be read and, where needed, enforced. Otherwise asks for Hermes'."""
-        needs_grammar, declared = bool(answer or tools.strict), self._declared
-        own = TOOL_PARSERS.get(self.tool_call_parser or "") or detect_tool_parser(
-            conversation.template(self._tokenizer)
-        )
-        if declared and declared.has_calls and not self.tool_call_parser and not (own and _agree(own, declared)):
-            if not needs_grammar and not (prompt := self.parser.render(conversation)).has_tools_as_text:
-                form = ReplyFormat(tools=tools, reads_bare_calls=True)
-                return self._as_declared(ChatPlan(prompt, form, None), conversation)
-            own = None
+        own = self._own_parser(conversation)
+        if own is None and self._declared and self._declared.has_calls and not (answer or tools.strict):
+            form = ReplyFormat(tools=tools, reads_bare_calls=True)
+            return self._as_declared(
+                ChatPlan(self.parser.render(conversation), form, None, HERMES.example), conversation
+            )
+        plan = self._calls_read_by(own, conversation, tools, answer) if own else None
+        if plan and (self.tool_call_parser or not plan.prompt.has_tools_as_text):
+            return plan
+        return cast(ChatPlan, self._calls_read_by(HERMES, replace(conversation, tools_as_text=True), tools, answer))
 
-        def grammar(tool_parser: ToolParser) -> Constraint | None:
-            layout = tool_parser.layout
-            return grammars.optional_calls(tools, layout, answer, self._tokenizer) if layout and needs_grammar else None
+    def _own_parser(self, conversation: Conversation) -> ToolParser | None:
+        """The built-in parser of the model's format, if there is one that a `response_template` does not contradict."""
+        if self.tool_call_parser:
+            return TOOL_PARSERS[self.tool_call_parser]
+        detected, declared = detect_tool_parser(conversation.template(self._tokenizer)), self._declared
+        return None if detected and declared and declared.has_calls and not _agree(detected, declared) else detected
 
-        constraint = own and grammar(own)
-        is_usable = own is not None and (constraint is not None or not needs_grammar)
-        prompt = self.parser.render(replace(conversation, tools_as_text=None if is_usable else True))
-        if own is None or not is_usable or (prompt.has_tools_as_text and not self.tool_call_parser):
-            own, constraint = HERMES, grammar(HERMES)
-        form = ReplyFormat(parse=own.parse, tools=tools, reads_bare_calls=answer is None)
-        return ChatPlan(prompt, form, constraint, f"{own.example} {HERMES.example}")
+    def _calls_read_by(
+        self, tool_parser: ToolParser, conversation: Conversation, tools: ToolSet, answer: Constraint | None
+    ) -> ChatPlan | None:
+        """Returns None if the request needs a grammar that this format lacks."""
+        constraint, layout = None, tool_parser.layout
+        if answer or tools.strict:
+            constraint = grammars.optional_calls(tools, layout, answer, self._tokenizer) if layout else None
+            if constraint is None:
+                return None
+        form = ReplyFormat(parse=tool_parser.parse, tools=tools, reads_bare_calls=answer is None)
+        return ChatPlan(self.parser.render(conversation), form, constraint, f"{tool_parser.example} {HERMES.example}")
 
     def _as_declared(self, plan: ChatPlan, conversation: Conversation) -> ChatPlan:
         """Has the reply parsed by the checkpoint's `response_template`, if it has one."""
@@ -114,7 +122,9 @@ class ChatPlanner:
             return plan
         in_content = conversation.continue_final_message or declared.opens_content(plan.prompt.ending)
         parse = partial(declared.parse, in_content, self.reasoning_parser != "none")
-        return plan._replace(form=replace(plan.form, parse=parse), marker_text=declared.marker_text)
+        return plan._replace(
+            form=replace(plan.form, parse=parse), marker_text=f"{declared.marker_text} {plan.marker_text}"
+        )
 
     def _with_reasoning(self, plan: ChatPlan, conversation: Conversation) -> ChatPlan:
         template, prompt, constraint = conversation.template(self._tokenizer), plan.prompt, plan.constraint
@@ -155,7 +165,9 @@ class ChatPlanner:
         is_closed = prompt.ending.rstrip().endswith(tuple(markers.values()))
         if is_closed or conversation.continue_final_message or conversation.variables.get("enable_thinking") is False:
             return False
-        return bool(self.reasoning_parser) or ("enable_thinking" in template and next(iter(markers)) in template)
+        is_on = conversation.variables.get("enable_thinking") or not dialect_of(template).thinks_only_if_asked
+        has_switch = "enable_thinking" in template and next(iter(markers)) in template
+        return bool(self.reasoning_parser or (has_switch and is_on))
 
 
 def _open_marker(markers: dict[str, str], conversation: Conversation, prompt: RenderedChat) -> str | None:

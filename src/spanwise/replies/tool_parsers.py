@@ -92,7 +92,7 @@ def _xml(wrapper: str) -> ToolParser:
     return _tagged(tags, f"(?s)<{wrapper}>.*<function=")
 
 
-# A model whose template cannot render calls sees its earlier ones in Hermes' format, and may go on in that.
+# Where a template cannot render tools or calls, the model sees Hermes' format, and may go on in that.
 HERMES_READERS: dict[Pattern, Reader] = {
     literal("<tool_call>"): partial(read_json_calls, closing=regex.compile(f"{GAP}</tool_call>"))
 }

@@ -25,6 +25,8 @@ class Dialect(NamedTuple):
     """Whether a call's arguments must be JSON text rather than an object."""
     reasoning_markers: tuple[str, str] | None
     """The text that opens the assistant's reasoning, and the text that closes it."""
+    thinks_only_if_asked: bool
+    """Whether `enable_thinking` is off unless a request sets it."""
 
 
 @functools.lru_cache(maxsize=16)
@@ -40,7 +42,7 @@ def dialect_of(source: str) -> Dialect:
             case True, False:
                 string_roles |= {role}
     as_text, markers = probe.takes_arguments_as_text(), probe.reasoning_markers()
-    return Dialect(probe.no_tools, probe.part_roles, string_roles, as_text, markers)
+    return Dialect(probe.no_tools, probe.part_roles, string_roles, as_text, markers, probe.thinks_only_if_asked())
 
 
 def names_role(source: str, role: str) -> bool:
@@ -81,15 +83,20 @@ class _Probe:
                 return found[1], found[2]
         return None
 
+    def thinks_only_if_asked(self) -> bool:
+        question = [self._message("user", QUESTION)]
+        on, off = (self._render(question, prompts=True, enable_thinking=value) for value in (True, False))
+        return on != off == self._render(question, prompts=True)
+
     def _render_reply(self, **fields: Any) -> str:
         return self._render([self._message("user", QUESTION), self._message("assistant", "", **fields)])
 
     def _message(self, role: str, text: str, **fields: Any) -> Message:
         return {"role": role, "content": [text_part(text)] if role in self.part_roles else text, **fields}
 
-    def _render(self, messages: list[Message]) -> str:
-        variables = {"bos_token": "", "eos_token": "", "tools": self.no_tools}
+    def _render(self, messages: list[Message], prompts: bool = False, **variables: Any) -> str:
+        variables |= {"bos_token": "", "eos_token": "", "tools": self.no_tools}
         try:
-            return self._template.render(messages, False, False, variables)
+            return self._template.render(messages, prompts, False, variables)
         except InvalidInputError:
             return ""

@@ -15,7 +15,7 @@ from spanwise.replies.formats.declared_content import CONTENT_PARSERS, transform
 from spanwise.replies.formats.json_calls import checked_call, read_json_arguments, read_json_calls
 from spanwise.replies.formats.values import parameter_types, typed_value
 from spanwise.replies.reasoning_parser import read_reasoning
-from spanwise.replies.tool_parsers import Reader, parse_sections, read_whole_calls
+from spanwise.replies.tool_parsers import HERMES_READERS, Reader, parse_sections, read_whole_calls
 from spanwise.replies.tool_set import ToolSet
 from spanwise.utils.logs import warn_once
 
@@ -96,7 +96,7 @@ class ResponseTemplate:
         if reads_reasoning and (reasoning := self._reasoning) and not reasoning.opening.fullmatch("\0", partial=True):
             readers[reasoning.opening] = lambda _, text, out: read_reasoning(reasoning.closing, text, out)
         if self._calls and out.tools.schemas:
-            readers[self._calls.opening] = self._calls.call_reader()
+            readers |= {self._calls.opening: self._calls.call_reader(), **HERMES_READERS}
         readers[self._content.opening] = lambda _, text, out: text.until([self._content.closing], out.content)
         readers[regex.compile(rf"(?:{self._content.sources[1]})(?!\G)", regex.DOTALL)] = lambda _, text, out: (
             text.peek()
