@@ -5,7 +5,8 @@ from spanwise.kernels import memory
 from spanwise.kernels.cpu import backend
 from spanwise.kernels.cpu.backend import CpuKernels
 from spanwise.kernels.cpu.library import FASTEST_FIRST, runnable_libraries
-from tests.support.emulation import VARIANTS, RemoteLibrary, emulated_library
+from tests.support.emulation import RemoteLibrary, emulated_library
+from tests.support.emulation.building import VARIANTS
 from tests.support.kernels import OnTensors
 
 

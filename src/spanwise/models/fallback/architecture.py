@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -57,7 +57,7 @@ class Architecture:
             raise UnfitError(
                 f"Transformers {transformers.__version__} does not have it, and a checkpoint's own code is never run"
             )
-        self.kind: Any = kind
+        self.kind = cast(Any, kind)
         if getattr(self.kind, "_is_stateful", False):
             raise UnfitError("it keeps a state other than keys and values, as state-space and linear attention do")
         self.generates = self.name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
