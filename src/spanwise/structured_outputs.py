@@ -103,7 +103,8 @@ def json_copy(field: str, value: Any) -> Any:
         return json.loads(value if isinstance(value, str) else json.dumps(value, allow_nan=False))
 
 
-def json_text(field: str, value: Any) -> str:
+def checked_json(field: str, value: Any) -> str:
+    """Writes a value as JSON text, or refuses one that is not JSON."""
     with _as_json(field):
         return json.dumps(value, allow_nan=False)
 

@@ -118,11 +118,11 @@ class InputProcessor:
         task: str | None = None,
     ) -> PoolingRequest:
         params = PoolingParams.of(params).for_task(task)
-        pooler = self.pooler_for(adapter)
+        pooler = self._poolers.of(loaded := self.adapters.load(adapter))
         readout, task = pooler.readout(params), params.task or pooler.default_task
         # An adapter's classifier changes how texts are written for it, and not for embedding.
         parser = PoolingParser(self.parser, (self.pooler if task.endswith("embed") else pooler).format)
-        options = parser.options(tokenization or {}, params, self.adapters.load(adapter))
+        options = parser.options(tokenization or {}, params, loaded)
         parsed, start = parser.parse(prompt, task, params, options)
         preparation.hold(REQUEST_BYTES + len(parsed) * POSITION_BYTES, "prompt")
         if isinstance(readout, Pooling) and task == "embed":

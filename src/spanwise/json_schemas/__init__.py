@@ -14,7 +14,7 @@ from cachetools import LRUCache, cached
 from spanwise.core.errors import InvalidInputError
 from spanwise.json_schemas.document import Document
 from spanwise.json_schemas.graph import plain_schema
-from spanwise.structured_outputs import json_text
+from spanwise.structured_outputs import checked_json
 from spanwise.utils import checks
 from spanwise.utils.logs import warn_once
 
@@ -31,7 +31,7 @@ def simplified_schema(field: str, schema: dict[str, Any], *, strict: bool) -> di
     satisfies, always raises.
     """
     checks.characters(field, schema, MAX_CHARACTERS)
-    text, relaxed, _ = _simplified(field, json_text(field, schema), strict)
+    text, relaxed, _ = _simplified(field, checked_json(field, schema), strict)
     if relaxed:
         named = "; ".join(relaxed[:MAX_LOGGED]) + "; and more" * (len(relaxed) > MAX_LOGGED)
         warn_once("A schema in %s is not strict, so what cannot be enforced is left out: %s.", field, named)

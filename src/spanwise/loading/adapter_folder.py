@@ -4,11 +4,10 @@ from pathlib import Path, PurePosixPath
 
 from spanwise.core.errors import CheckpointError
 from spanwise.loading.hub import ModelFiles
+from spanwise.loading.peft.config import CONFIG
 from spanwise.utils import checks
 from spanwise.utils.files import read_json
 from spanwise.utils.logs import logger
-
-CONFIG = "adapter_config.json"
 
 
 def check_not_adapter(files: ModelFiles, folder: Path) -> None:

@@ -32,4 +32,4 @@ def build_parser(
     def encode(text: str) -> list[int]:
         return list(plain.require_tokenizer("image").encode(text, add_special_tokens=False))
 
-    return replace(plain, image_processor=ImageProcessor(model.images, args, shape.hidden_size, encode))
+    return replace(plain, image_processor=ImageProcessor(model.images, args, shape.hidden_size, encode, sources))

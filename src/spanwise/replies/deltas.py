@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic_core import from_json
 
-from spanwise.prompts.chat.messages import CUSTOM_INPUT
+from spanwise.prompts.chat.messages import CUSTOM_INPUT, json_text
 from spanwise.prompts.chat.rewrites import ID_LENGTH
 from spanwise.replies.tool_set import ToolSet
 
@@ -94,7 +94,7 @@ class DeltaCollector:
         """Emits calls that were read whole, or else `written` as content if there are none."""
         for name, arguments in calls:
             self.open_call(name)
-            self.arguments(json.dumps(arguments, ensure_ascii=False))
+            self.arguments(json_text(arguments))
             self.close_call(True, written)
         if not calls:
             self.content(written)

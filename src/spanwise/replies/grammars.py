@@ -63,6 +63,12 @@ def optional_calls(
     return Constraint(answer.field if answer else "tools", {"grammar": "\n".join([f"start: {start}", *rules])})
 
 
+def token_of(marker: str, tokenizer: Tokenizer) -> int | None:
+    """The id of a marker that the vocabulary has as a single token."""
+    token: int | None = tokenizer.convert_tokens_to_ids(marker)
+    return None if token == tokenizer.unk_token_id else token
+
+
 class _Markers:
     """Writes markers as Lark. A model may spell one out, or write it as a single token if the vocabulary has one."""
 
@@ -88,8 +94,7 @@ class _Markers:
         ]
 
     def _token(self, marker: str) -> str:
-        token = self._tokenizer.convert_tokens_to_ids(marker)
-        return "" if token in (None, self._tokenizer.unk_token_id) else f"<[{token}]>"
+        return "" if (token := token_of(marker, self._tokenizer)) is None else f"<[{token}]>"
 
 
 def _tagged_rules(tools: ToolSet, tags: Tags, marker: _Markers) -> list[str] | None:

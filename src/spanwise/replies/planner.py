@@ -47,7 +47,7 @@ class ChatPlanner:
 
     def plan(self, conversation: Conversation, tools: ToolSet, answer: Constraint | None) -> ChatPlan:
         """`answer` is the structured output for the reply's content."""
-        conversation.checked_length(self._tokenizer, conversation.messages)  # before a grammar is made from its tools
+        conversation.options_length(self._tokenizer)  # refuses long tools before a grammar is made from them
         if tools.choice == "none":
             prompt = self.parser.render(replace(conversation, tools_as_text=False))
             plan = ChatPlan(prompt, ReplyFormat(), answer)
@@ -148,10 +148,8 @@ class ChatPlanner:
             return dict([REASONING_MARKERS[self.reasoning_parser]])
         own = [source.reasoning_markers for source in (self._declared, dialect_of(template)) if source]
         known = [pair for pair in REASONING_MARKERS.values() if pair[1] in template]
-        tokenizer = self._tokenizer
-        unknown = (None, tokenizer.unk_token_id)
         known += [
-            pair for pair in REASONING_MARKERS.values() if tokenizer.convert_tokens_to_ids(pair[1]) not in unknown
+            pair for pair in REASONING_MARKERS.values() if grammars.token_of(pair[1], self._tokenizer) is not None
         ]
         markers: dict[str, str] = {}
         for opening, closing in filter(None, [*own, *known, THINK]):

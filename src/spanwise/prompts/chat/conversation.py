@@ -66,24 +66,22 @@ class Conversation:
             raise InvalidInputError(message, "chat_template_kwargs")
         check_ending(self.add_generation_prompt, self.continue_final_message)
         reader = MessageReader(placeholder is not None, sources)
-        with preparation.scratch(self.checked_length(tokenizer, self.messages) * BYTES_PER_CHARACTER, "messages"):
+        length = _messages_length(tokenizer, self.messages) + (options_length := self.options_length(tokenizer))
+        with preparation.scratch(length * BYTES_PER_CHARACTER, "messages"):
             messages = [reader.read(message) for message in checks.items("messages", self.messages, "messages")]
         if not messages:
             raise InvalidInputError("messages is empty: send at least one.", "messages")
-        # The length is taken again, since documents have become text.
-        with preparation.scratch(self.checked_length(tokenizer, messages) * BYTES_PER_CHARACTER, "messages"):
+        length = _messages_length(tokenizer, messages) + options_length  # again, since documents have become text
+        with preparation.scratch(length * BYTES_PER_CHARACTER, "messages"):
             if (documents := self.variables.get("documents")) and "documents" not in self.template(tokenizer):
                 messages = rewrites.with_preamble(messages, f"Documents:\n{json_text(documents)}\n")
             render = self._templated if self.template(tokenizer) else self._built_in
             return render(tokenizer, messages, reader, placeholder)
 
-    def checked_length(self, tokenizer: Tokenizer, messages: Any) -> int:
-        """Estimates the length in characters, without media, and raises if it is over the limit."""
-        length = checks.characters("messages", messages, tokenizer.max_characters, is_media)
-        others = [self.tools, dict(self.variables), self.chat_template]
-        return length + checks.characters(
-            "tools" if self.tools else "chat_template_kwargs", others, tokenizer.max_characters
-        )
+    def options_length(self, tokenizer: Tokenizer) -> int:
+        """Estimates the characters of the tools, the variables and the template, and raises if over the limit."""
+        options = [self.tools, dict(self.variables), self.chat_template]
+        return checks.characters("tools" if self.tools else "chat_template_kwargs", options, tokenizer.max_characters)
 
     def _templated(
         self, tokenizer: Tokenizer, messages: list[Message], reader: MessageReader, placeholder: str | None
@@ -102,7 +100,7 @@ class Conversation:
         fitter, tools = Fitter(source, render, placeholder, mark), self._tools()
         shown = fitter.shown_tools(tools) if tools and not self.tools_as_text else None
         if as_text := bool(tools) and shown is None and self.tools_as_text is not False:
-            messages = rewrites.with_tools_as_text(_without_tool_messages(messages), tools)
+            messages = rewrites.with_tools_as_text(rewrites.calls_and_results_as_text(messages), tools)
         pieces = re.split(rf"<{mark}:(\d+)>", fitter.fit(messages, shown))
         parts = [reader.tensors[int(piece)] if index % 2 else piece for index, piece in enumerate(pieces)]
         return RenderedChat(parts, reader.images, as_text)
@@ -110,7 +108,7 @@ class Conversation:
     def _built_in(
         self, tokenizer: Tokenizer, messages: list[Message], reader: MessageReader, placeholder: str | None
     ) -> RenderedChat:
-        messages = _without_tool_messages(rewrites.developer_as_system(messages))
+        messages = rewrites.calls_and_results_as_text(rewrites.developer_as_system(messages))
         if as_text := bool(self.tools) and self.tools_as_text is not False:
             messages = rewrites.with_tools_as_text(messages, self._tools())
         turns = [(message["role"], list(map(reader.value, message["content"]))) for message in messages]
@@ -131,5 +129,6 @@ def image_tensors(messages: Any) -> dict[str, Any]:
     return reader.images[0]
 
 
-def _without_tool_messages(messages: list[Message]) -> list[Message]:
-    return rewrites.results_as_text(rewrites.calls_as_text(messages))
+def _messages_length(tokenizer: Tokenizer, messages: Any) -> int:
+    """Estimates their characters, without media, and raises if over the limit."""
+    return checks.characters("messages", messages, tokenizer.max_characters, is_media)

@@ -81,7 +81,7 @@ class Fitter:
         if not names_role(self.source, "developer"):
             messages = rewrites.developer_as_system(messages)
         if not names_role(self.source, "tool") and "tool_calls" not in self.source:
-            messages = rewrites.results_as_text(rewrites.calls_as_text(messages))
+            messages = rewrites.calls_and_results_as_text(messages)
         if "[TOOL_CALLS]" in self.source:
             messages = rewrites.short_ids(messages)
         tools = tools or self._dialect.no_tools

@@ -74,6 +74,10 @@ def results_as_text(messages: list[Message]) -> list[Message]:
     return rewritten
 
 
+def calls_and_results_as_text(messages: list[Message]) -> list[Message]:
+    return results_as_text(calls_as_text(messages))
+
+
 def other_roles_as_user(messages: list[Message]) -> list[Message]:
     known = (*SYSTEM_ROLES, "user", "assistant", "tool")
     return [message if message["role"] in known else _quoted([message]) for message in messages]

@@ -1,6 +1,5 @@
 """Reads the text of a file that is attached to a message: a PDF, or a text file."""
 
-import email.message
 import io
 from collections.abc import Mapping
 from typing import Any
@@ -32,7 +31,9 @@ def headings(*titles: Any) -> list[str]:
 
 
 def _plain_text(data: bytes, url: str) -> str:
-    header = email.message.Message()
+    from email.message import Message  # slow to import
+
+    header = Message()
     header["Content-Type"] = url[len("data:") : url.find(",")] if url.startswith("data:") else ""
     try:
         return data.decode(header.get_content_charset("utf-8-sig"))

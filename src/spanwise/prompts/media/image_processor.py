@@ -33,10 +33,12 @@ class ImageProcessor:
     whole batch before it runs any, so it keeps only the latest pixels, and decodes the rest again when they are due.
     """
 
-    def __init__(self, images: ImageFormat, args: EngineArgs, width: int, encode: Callable[[str], list[int]]) -> None:
+    def __init__(
+        self, images: ImageFormat, args: EngineArgs, width: int, encode: Callable[[str], list[int]], sources: Sources
+    ) -> None:
         self._format, self._width, self._encode = images.configured(args.mm_processor_kwargs or {}), width, encode
         self.placeholder = images.placeholder
-        self._opener = ImageOpener(Sources(args.allowed_local_media_path, args.allowed_media_domains))
+        self._opener = ImageOpener(sources)
         self._takes_rows = args.enable_mm_embeds
         limit = (args.limit_mm_per_prompt or {}).get("image", images.max_images)
         limit = checks.integer("limit_mm_per_prompt", limit.get("count") if isinstance(limit, Mapping) else limit, 0)

@@ -1,7 +1,6 @@
 """Reads the files and URLs that requests name. Both are refused unless the operator has allowed them."""
 
 import contextlib
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
@@ -63,7 +62,8 @@ def read_file(path: Path, max_bytes: int, field: str) -> bytes:
 
 def read_url(url: str, domains: list[str], max_bytes: int, field: str) -> bytes:
     """Fetches a URL. On a server no thread waits for the fetch, and it is cancelled if the client disconnects."""
-    import asyncio  # these two are slow to import
+    import asyncio  # these three are slow to import
+    from concurrent.futures import ThreadPoolExecutor
 
     from spanwise.prompts.media.fetching import fetch
 

@@ -1,10 +1,10 @@
 """Reads tool calls that are written as JSON."""
 
-import json
 from typing import Any
 
 import regex
 
+from spanwise.prompts.chat.messages import json_text
 from spanwise.replies.cursor import ANYTHING, GAP, SPACE, Cursor, Match, Parse, Pattern
 from spanwise.replies.deltas import DeltaCollector, decoded_json
 from spanwise.replies.tool_set import NAME, ToolSet
@@ -109,5 +109,5 @@ def _read_object(text: Cursor, out: DeltaCollector) -> Parse[bool]:
     except ValueError:
         return False
     out.open_call(name)
-    out.arguments(json.dumps(arguments, ensure_ascii=False))
+    out.arguments(json_text(arguments))
     return True

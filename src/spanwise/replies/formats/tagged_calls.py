@@ -1,11 +1,11 @@
 """Reads tool calls whose arguments are bare text between tags, as in Qwen3-Coder's XML and GLM's format."""
 
-import json
 from dataclasses import dataclass
 from functools import cached_property
 
 import regex
 
+from spanwise.prompts.chat.messages import json_text
 from spanwise.replies.cursor import GAP, Cursor, Match, Parse, Pattern
 from spanwise.replies.deltas import DeltaCollector
 from spanwise.replies.formats.values import parameter_types, typed_value
@@ -64,7 +64,7 @@ class Tags:
         separator, is_complete = "", True
         while is_complete and (found := (yield from text.take(self._before_value))):
             key = found["key"].strip()
-            out.arguments(f"{separator}{_json(key)}: ")
+            out.arguments(f"{separator}{json_text(key)}: ")
             is_complete = yield from self._read_value(parameter_types(out.tools.schemas[name], key), text, out)
             separator = ", "
         if is_complete := is_complete and bool((yield from text.take(self._tail))):
@@ -75,18 +75,14 @@ class Tags:
         """Passes a value on as JSON, and tells whether it is complete. A string streams, and any other type cannot."""
         if types == {"string"}:
             out.arguments('"')
-            end = yield from text.until([self._after_value], lambda piece: out.arguments(_json(piece)[1:-1]))
+            end = yield from text.until([self._after_value], lambda piece: out.arguments(json_text(piece)[1:-1]))
             out.arguments('"' if end else "")
         else:
             pieces: list[str] = []
             end = yield from text.until([self._after_value], pieces.append)
-            out.arguments(_json(typed_value("".join(pieces), types)))
+            out.arguments(json_text(typed_value("".join(pieces), types)))
         return bool(end)
 
 
 def _pattern(tags: tuple[str, ...] | list[str], name: str) -> str:
     return GAP.join(name.join(map(regex.escape, tag.split("{}"))) for tag in tags)
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)

@@ -116,7 +116,7 @@ class OutputItemsResponse(EngineResponse[GenerationRequest]):
     def closed(self, item: OutputItem) -> Iterable[Json]:
         """The events that end an item."""
 
-    def begin(self) -> Iterator[Json]:
+    def begin_once(self) -> Iterator[Json]:
         """The events that start the stream, unless they were sent."""
         if not self.has_begun:
             self.has_begun = True
@@ -133,7 +133,7 @@ class OutputItemsResponse(EngineResponse[GenerationRequest]):
     def events(self, prompt_index: int, result: RequestOutput) -> Iterator[Json]:
         (output,), items = result.outputs, self.items
         self.cached_tokens = result.num_cached_tokens if self.service.args.enable_prompt_tokens_details else 0
-        yield from self.begin()
+        yield from self.begin_once()
         self.output_tokens += len(output.token_ids)
         for kind, text in self._parser.feed(output.text, output.finished()):
             if kind == "call" or (kind != "arguments" and (not items or items[-1].kind != kind)):

@@ -87,18 +87,18 @@ class EngineResponse(Response, ABC, Generic[R]):
             try:
                 async for result in outputs:
                     index = self._index_of[result.request_id]
-                    await stream.send(
-                        self._frames(self.events(index, self._checked(result))), self.is_light(index, result)
-                    )
-                await stream.send(self._frames(self.last_events()), is_light=False)
+                    events = self.events(index, self._checked(result))
+                    await self._send_events(events, stream, self.is_light(index, result))
+                await self._send_events(self.last_events(), stream, is_light=False)
             except Exception as error:
                 if ApiError.of(error).status == 500:
                     logger.exception("A stream failed.")
-                await stream.send(self._frames(self.error_events(ApiError.of(error))), is_light=True)
+                await self._send_events(self.error_events(ApiError.of(error)), stream, is_light=True)
         await send({"type": "http.response.body", "body": self.closing})
 
-    def _frames(self, events: Iterable[Json]) -> Iterator[bytes]:
-        return (piece for event in events for piece in self.frame(event))
+    async def _send_events(self, events: Iterable[Json], stream: StreamSender, is_light: bool) -> None:
+        if events:  # an empty list needs no trip to a thread
+            await stream.send((piece for event in events for piece in self.frame(event)), is_light)
 
     def _checked(self, result: Any) -> Any:
         """Logs a finished generation if the operator asked for that, and raises if it failed."""

@@ -72,7 +72,7 @@ class ResponsesResponse(OutputItemsResponse):
         yield {"type": f"response.{self._status()}", "response": self.summary()}
 
     def error_events(self, error: ApiError) -> Iterator[Json]:
-        yield from self.begin()
+        yield from self.begin_once()
         fields = error.body()["error"] | {"code": "invalid_prompt" if error.status == 400 else "server_error"}
         yield {"type": "response.failed", "response": self.summary() | {"status": "failed", "error": fields}}
         yield fields | {"type": "error", "error": fields}  # OpenAI's client raises only if there is an inner "error"
@@ -83,7 +83,7 @@ class ResponsesResponse(OutputItemsResponse):
             "type": "response.in_progress",
             "response": self._envelope | {"status": "in_progress", "output": []},
         }
-        for event in list(self.begin()) or [progress]:
+        for event in list(self.begin_once()) or [progress]:
             yield from self.frame(event)
 
     def _event_name(self, item: OutputItem) -> str | None:
