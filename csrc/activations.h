@@ -21,6 +21,11 @@ INLINE Vec gelu(Vec x) {
   return x * (x < 0.0f ? tail : 1.0f - tail);
 }
 
+// gpt-oss's SwiGLU is clamped_gate(gate) * clamped_up(up). Both keep a NaN.
+INLINE Vec at_most(Vec x, float limit) { return x > limit ? broadcast(limit) : x; }
+INLINE Vec clamped_gate(Vec x) { return gated_by(at_most(x, 7), 1.702f * at_most(x, 7)); }
+INLINE Vec clamped_up(Vec x) { return 1.0f - at_most(-at_most(x, 7), 7); }
+
 // Calls body with the function, so that a loop over a tile chooses it once.
 template <class Body>
 INLINE void with_activation(Activation activation, Body body) {
@@ -31,5 +36,8 @@ INLINE void with_activation(Activation activation, Body body) {
     case GELU_TANH: return body([](Vec x) { return gated_by(x, x * (1.59576912f + 0.07135481627f * x * x)); });
     case RELU: return body([](Vec x) { return x < 0.0f ? Vec{} : x; });
     case TANH: return body([](Vec x) { return tanh(x); });
+    case SIGMOID: return body([](Vec x) { return gated_by(broadcast(1), x); });
+    case CLAMPED_GATE: return body([](Vec x) { return clamped_gate(x); });
+    case CLAMPED_UP: return body([](Vec x) { return clamped_up(x); });
   }
 }

@@ -72,7 +72,11 @@ class PagedAttention : PagedHeads<typename Method::Stored> {
     emit(query, output);
   }
 
-  void emit(const Query& query, int64_t output) const {
+  void emit(Query& query, int64_t output) const {
+    if (call_.sinks) {
+      query.merge<Method>(call_.sinks[output % in_.num_heads] * Method::SCORE_UNIT, 1);
+      for (int64_t d = 0; d < padded_; d += LANES) query.mix(d, Vec{});
+    }
     for (int64_t d = 0; d < dim_; d += LANES)
       store_some(call_.output + output * dim_ + d, load(query.mixed + d) / query.total, dim_ - d);
   }
@@ -99,7 +103,9 @@ class PagedAttention : PagedHeads<typename Method::Stored> {
       for (int64_t d = 0; STEP > 1 && d < ceil_div(key_dims(), STEP) * STEP; d += LANES)
         store(operands(query.rotated) + d, load_some(query.rotated + d, key_dims() - d));
       query.begin(padded_);
-      query.first = plan_.first_slot(row), query.context_len = call_.context_lens[row];
+      query.first = plan_.first_slot(row), query.context_len = plan_.end_slot(row);
+      const int64_t same_position = head * (2 * call_.max_distance + 1) + call_.max_distance;
+      query.bias = call_.position_bias ? call_.position_bias + (same_position - in_.cache_positions[row]) : nullptr;
     });
     for (Piece piece = plan_.first_piece(task), next; piece.count; piece = next) {
       const Stored* pages[SEGMENT_PAGES];

@@ -36,7 +36,11 @@ class AttentionPlan {
 
   // Of one query's result for one segment: its mixed values, then its peak and total.
   int64_t partial_floats() const { return ceil_div(in_.head_dim, PAGE) * PAGE + PAGE; }
-  int64_t first_slot(int64_t row) const { return call_.window ? std::max<int64_t>(0, call_.context_lens[row] - call_.window) : 0; }
+
+  // A row attends to the slots from its first up to its end.
+  int64_t first_slot(int64_t row) const { return call_.window ? std::max<int64_t>(0, in_.cache_positions[row] + 1 - call_.window) : 0; }
+  int64_t end_slot(int64_t row) const { return std::min<int64_t>(call_.context_lens[row], in_.cache_positions[row] + 1 + call_.lookahead); }
+
   int64_t count_tasks() const { return blocks_.size() * parts; }
 
   AttentionTask task(int64_t index) const {
@@ -52,9 +56,9 @@ class AttentionPlan {
     const int64_t end = task.first + task.count;
     for (int64_t start = last.start, first = last.first + last.count; start < task.end; start += SEGMENT, first = task.first)
       for (int64_t row = first / group; first < end; first = ++row * group) {
-        if (call_.context_lens[row] <= start) continue;
+        if (end_slot(row) <= start) continue;
         while ((row + 1) * group < end && (is_same_sequence(row + 1) || shares_segment(row + 1, start))) row++;
-        const int64_t slots = std::min<int64_t>(SEGMENT, call_.context_lens[row] - start);
+        const int64_t slots = std::min<int64_t>(SEGMENT, end_slot(row) - start);
         return {first, std::min(end, (row + 1) * group) - first, task.kv_head, start, slots};
       }
     return {};
@@ -69,7 +73,7 @@ class AttentionPlan {
   bool is_same_sequence(int64_t row) const { return in_.page_offsets[row] == in_.page_offsets[row - 1]; }
 
   bool shares_segment(int64_t row, int64_t start) const {
-    if (call_.window || std::min(call_.context_lens[row], call_.context_lens[row - 1]) < start + SEGMENT) return false;
+    if (call_.window || std::min(end_slot(row), end_slot(row - 1)) < start + SEGMENT) return false;
     const int32_t* pages = in_.page_table + start / PAGE;
     return std::equal(pages + in_.page_offsets[row], pages + in_.page_offsets[row] + SEGMENT / PAGE, pages + in_.page_offsets[row - 1]);
   }
@@ -82,7 +86,7 @@ class AttentionPlan {
     const int64_t max_joined = std::min(size, ceil_div(call_.rows, ceil_div(2 * threads, in_.num_kv_heads)));
     std::vector<Block> own;  // of the sequence in hand
     for (int64_t first = 0, row = 1, longest = 0; row <= call_.rows; row++) {
-      longest = std::max<int64_t>(longest, call_.context_lens[row - 1]);
+      longest = std::max(longest, end_slot(row - 1));
       if (row < call_.rows && (is_same_sequence(row) ? in_.cache_positions[row] % size : row - first < max_joined && shares_segment(row, 0))) continue;
       for (int64_t query = first * group; query < row * group; query += MAX_QUERIES)
         own.push_back({query, std::min<int64_t>(MAX_QUERIES, row * group - query), 0, longest});

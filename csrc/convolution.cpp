@@ -1,13 +1,12 @@
 // A causal depthwise convolution, whose last inputs are a sequence's recurrent state.
-#include "kernels.h"
+#include "recurrent_state.h"
 
 namespace {
 
 // The input `back` positions before a row: an earlier row of the step, or part of the state that its sequence read.
 const float* input_before(const CausalConv& call, int64_t row, int64_t back) {
   for (; back > 0; row--, back--)
-    if (const int64_t block = call.read_blocks[row]; block >= 0)
-      return call.states + block * call.state_stride + (call.kernel_size - 1 - back) * call.width;
+    if (const float* state = state_before(call.state, row, 0)) return state + (call.kernel_size - 1 - back) * call.width;
   return call.input + row * call.width;
 }
 
@@ -17,7 +16,7 @@ const float* input_before(const CausalConv& call, int64_t row, int64_t back) {
 void run(const CausalConv& call, Team& team) {
   const int64_t width = call.width, size = call.kernel_size;
   team.sized_for(call.rows * call.width * call.kernel_size * sizeof(float)).for_each(call.rows, [&](int64_t row) {
-    float* output = call.output + row * width;
+    float *output = call.output + row * width, *state = state_after(call.state, row, 0);
     for (int64_t tap = 0; tap < size; tap++) {
       const float *input = input_before(call, row, size - 1 - tap), *weight = call.weight + tap * width;
       const float* start = tap ? output : call.bias;
@@ -25,8 +24,7 @@ void run(const CausalConv& call, Team& team) {
         const Vec sum = start ? load_some(start + at, width - at) : Vec{};
         store_some(output + at, multiply_add(load_some(input + at, width - at), load_some(weight + at, width - at), sum), width - at);
       }
-      if (const int64_t block = call.write_blocks[row]; block >= 0 && tap)
-        std::copy_n(input, width, call.states + block * call.state_stride + (tap - 1) * width);
+      if (state && tap) std::copy_n(input, width, state + (tap - 1) * width);
     }
   });
 }

@@ -5,7 +5,7 @@
 // recorded pass patches for each step. Activations are contiguous float32 rows.
 
 ENUM(Dtype, FLOAT32, FLOAT16, BFLOAT16, BFLOAT12, INT8, INT6, INT5, INT4, TABLE4, TABLE4_BY16)
-ENUM(Activation, IDENTITY, SILU, GELU, GELU_TANH, RELU, TANH)
+ENUM(Activation, IDENTITY, SILU, GELU, GELU_TANH, RELU, TANH, SIGMOID, CLAMPED_GATE, CLAMPED_UP)
 ENUM(Offset, SYMMETRIC, ZERO_POINT, MINIMUM)
 ENUM(BlockType, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, IQ4_NL,
      IQ4_XS, MXFP4)
@@ -142,6 +142,7 @@ KERNEL(Lora,
 KERNEL(Route,
   const float* logits;
   int64_t count, top_k, normalise;
+  const float* scales;  // a factor on each column's weight, or null
   int32_t* choices;
   float* routing_weights;
 )
@@ -165,13 +166,20 @@ KERNEL(Norm,
   float* output;
 )
 
-// activation(input) * times + plus
+// activation(input * scale) * factor * times + plus
 KERNEL(Elementwise,
   const float* input;
   int64_t width;
+  double scale, factor;
   Activation activation;
   const float* times;  // or null
   const float* plus;   // or null
+  float* output;
+)
+
+KERNEL(TakeColumns,
+  const float* input;
+  int64_t input_stride, first, width;
   float* output;
 )
 
@@ -185,10 +193,22 @@ KERNEL(AddRows,
 
 KERNEL(RotaryAngles,
   const int32_t* positions;
+  const int32_t* heights;  // a row's positions on two further axes, if there are `axes`
+  const int32_t* widths;
+  const int32_t* axes;     // for each frequency, which of the three it takes; or null
   const float* frequencies;
   int64_t count;
   double scale;
   float* output;  // a row is `count` cosines, then `count` sines
+)
+
+// See RecurrentState in kernels/interface.py.
+STRUCT(RecurrentState,
+  float* memory;
+  int64_t block_stride, heads_a_block, head_size, first_head;
+  const int32_t* read_offsets;
+  const int32_t* write_offsets;
+  const int32_t* page_table;
 )
 
 // Depthwise. A state is the last kernel_size - 1 inputs, oldest first.
@@ -197,19 +217,32 @@ KERNEL(CausalConv,
   int64_t width, kernel_size;
   const float* weight;  // [kernel_size][width], the oldest input's first
   const float* bias;    // or null
-  float* states;
-  int64_t state_stride;
-  const int32_t* read_blocks;   // the state before each row, or -1 where it follows the row above
-  const int32_t* write_blocks;  // where to store the state after each row, or -1
+  RecurrentState state;
+  float* output;
+)
+
+// See Kernels.gated_delta_net in kernels/interface.py.
+KERNEL(GatedDeltaNet,
+  const float* input;
+  const float* gates;
+  int64_t num_key_heads, num_value_heads, key_dim, value_dim, conv_size;
+  const float* conv_weight;
+  const float* decay_rates;
+  const float* dt_bias;
+  const float* norm;
+  double epsilon;
+  RecurrentState state;
   float* output;
 )
 
 // What writing to the KV cache and attending over it have in common.
 STRUCT(AttentionInputs,
   const float* qkv;  // a row is the query heads, then the key heads, then the value heads
+  int64_t row_width;  // Attend reads only the queries, so there a row may end with them
   const float* angles;
   int64_t rotary_dim;
   const float* norms;  // weights for the RMS norms of query heads, then of key heads; or null
+  int64_t norms_values;  // they get an RMS norm too, with no weights
   double epsilon;
   int64_t num_heads, num_kv_heads, head_dim;
   void* cache;  // see kv_cache.h
@@ -229,7 +262,11 @@ KERNEL(Attend,
   const int32_t* context_lens;  // how many of its sequence's positions each row attends to
   double scale;
   int64_t window;               // or 0
+  int64_t lookahead;            // the most later positions that a row attends to
   double softcap;               // or 0
+  const float* sinks;           // a score for each head, which joins the softmax and has no value; or null
+  const float* position_bias;   // [heads][2 * max_distance + 1], by key position less query position; or null
+  int64_t max_distance;
   int64_t allow_low_precision;  // queries and weights may be rounded to bfloat16
   float* partials;              // room for results by segment, when threads share a context
   int64_t partial_floats;

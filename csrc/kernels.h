@@ -8,7 +8,8 @@ constexpr int CHUNK = 16;         // inputs that a matmul's inner loop takes at 
 constexpr int GROUP = 32;         // integer weights that share a scale
 constexpr int SUPER_GROUP = 8;    // groups whose byte scales share a float16 one
 constexpr int PAGE = 16;          // cache slots that are stored together
-constexpr int MAX_HEAD_DIM = 256;
+constexpr int MAX_HEAD_DIM = 512;
+constexpr int MAX_CONV_SIZE = 16;
 constexpr int64_t LINE = 64;             // bytes of a cache line
 constexpr int INTO_L1 = 3, INTO_L2 = 2;  // the localities of __builtin_prefetch
 

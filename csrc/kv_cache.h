@@ -21,8 +21,13 @@ class PagedHeads {
   explicit PagedHeads(const AttentionInputs& inputs)
       : in_(inputs), dim_(in_.head_dim), padded_(ceil_div(dim_, PAGE) * PAGE), half_(PAGE * (padded_ + SCALED * sizeof(float))) {}
 
-  const float* head_of(int64_t row, int64_t head) const {
-    return in_.qkv + (row * (in_.num_heads + 2 * in_.num_kv_heads) + head) * dim_;
+  const float* head_of(int64_t row, int64_t head) const { return in_.qkv + row * in_.row_width + head * dim_; }
+
+  // One over a head's root mean square.
+  float shrinking(const float* head) const {
+    Vec squares{};
+    for (int64_t d = 0; d < dim_; d += LANES) squares += load_some(head + d, dim_ - d) * load_some(head + d, dim_ - d);
+    return 1 / std::sqrt(sum_of(squares) / dim_ + float(in_.epsilon));
   }
 
   Stored* page_of(int64_t row, int64_t index, int64_t kv_head) const {
@@ -35,9 +40,7 @@ class PagedHeads {
     const float* from = head_of(row, head);
     if (in_.norms) {
       const float* weights = in_.norms + (head >= in_.num_heads) * dim_;
-      Vec squares{};
-      for (int64_t d = 0; d < dim_; d += LANES) squares += load_some(from + d, dim_ - d) * load_some(from + d, dim_ - d);
-      const float shrink = 1 / std::sqrt(sum_of(squares) / dim_ + float(in_.epsilon));
+      const float shrink = shrinking(from);
       for (int64_t d = 0; d < dim_; d += LANES)
         store_some(to + d, load_some(from + d, dim_ - d) * shrink * load_some(weights + d, dim_ - d), dim_ - d);
       from = to;
@@ -89,8 +92,10 @@ class PagedHeads {
     // Earlier queries give this value a weight of zero, which hides no NaN. So the key, whose score they
     // drop, carries the fault instead.
     Ints faults{};
+    const float* given = head_of(row, in_.num_heads + in_.num_kv_heads + kv_head);
+    const float shrink = in_.norms_values ? shrinking(given) : 1;
     for (int64_t d = 0; d < padded_; d += LANES) {
-      const Vec values = load_some(head_of(row, in_.num_heads + in_.num_kv_heads + kv_head) + d, dim_ - d);
+      const Vec values = load_some(given + d, dim_ - d) * shrink;
       const Ints is_finite = max(values, -values) <= MAX_BFLOAT;
       store(value + d, is_finite ? values : Vec{});
       faults |= ~is_finite;

@@ -35,6 +35,7 @@ class Rows {
       sums[r][0] += load_some(added, width - column);
       sums[r][1] += gated ? load_some(added + width, width - column) : load_some(added + LANES, width - column - LANES);
     }
+    for (int r = 0; gated && call.matrix.activation == CLAMPED_GATE && r < rows; r++) sums[r][1] = clamped_up(sums[r][1]);
     const bool times_output = call.matrix.times_output;
     const float* const residual = call.residual;
     float* const output = call.output;

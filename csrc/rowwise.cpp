@@ -39,12 +39,18 @@ void run(const Elementwise& call, Team& team) {
   for_each_row(team, call.rows, width, [&](int64_t row) {
     with_activation(call.activation, [&](auto activate) {
       for (int64_t at = row * width, end = at + width; at < end; at += LANES) {
-        Vec value = activate(load_some(call.input + at, end - at));
+        Vec value = activate(load_some(call.input + at, end - at) * float(call.scale)) * float(call.factor);
         if (call.times) value *= load_some(call.times + at, end - at);
         if (call.plus) value += load_some(call.plus + at, end - at);
         store_some(call.output + at, value, end - at);
       }
     });
+  });
+}
+
+void run(const TakeColumns& call, Team& team) {
+  for_each_row(team, call.rows, call.width, [&](int64_t row) {
+    std::copy_n(call.input + row * call.input_stride + call.first, call.width, call.output + row * call.width);
   });
 }
 
@@ -62,8 +68,9 @@ void run(const AddRows& call, Team& team) {
 void run(const RotaryAngles& call, Team& team) {
   for_each_row(team, call.rows, SCALAR_COST * call.count, [&](int64_t row) {
     float* output = call.output + row * 2 * call.count;
+    const int32_t* positions[] = {call.positions, call.heights, call.widths};
     for (int64_t at = 0; at < call.count; at++) {
-      const float angle = call.positions[row] * call.frequencies[at];
+      const float angle = positions[call.axes ? call.axes[at] : 0][row] * call.frequencies[at];
       output[at] = std::cos(angle) * float(call.scale);
       output[call.count + at] = std::sin(angle) * float(call.scale);
     }
@@ -85,7 +92,8 @@ void run(const Route& call, Team& team) {
     float total = 0;
     for (int64_t at = 0; at < (call.normalise ? call.top_k : call.count); at++)
       total += weight(call.normalise ? choices[at] : at);
-    for (int64_t pick = 0; pick < call.top_k; pick++) call.routing_weights[row * call.top_k + pick] = weight(choices[pick]) / total;
+    for (int64_t pick = 0; pick < call.top_k; pick++)
+      call.routing_weights[row * call.top_k + pick] = weight(choices[pick]) / total * (call.scales ? call.scales[choices[pick]] : 1);
   });
 }
 

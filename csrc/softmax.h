@@ -13,6 +13,7 @@ struct alignas(LINE) Query {
   float peak, total;
   float kept, added;           // the factors for the values so far, and for those of the segment last merged
   int64_t first, context_len;  // it attends to the slots between these
+  const float* bias;           // for each slot's score, or null
 
   INLINE void begin(int64_t width) {
     for (int64_t d = 0; d < width; d += LANES) store(mixed + d, Vec{});
@@ -68,8 +69,10 @@ class Softmax {
   INLINE void adjust(const Query& query, float* scores, int64_t slots) const {
     for (int64_t at = 0; SCALED && at < slots; at += LANES) store(scores + at, load(scores + at) * load(key_scales_ + at));
     for (int64_t at = 0; cap_ && at < slots; at += LANES) store(scores + at, tanh(load(scores + at) / cap_) * cap_);
-    std::fill_n(scores, std::clamp<int64_t>(query.first - start_, 0, slots), -INFINITY);
     const int64_t seen = slots_of(query);
+    for (int64_t at = 0; query.bias && at < seen; at += LANES)
+      store(scores + at, load(scores + at) + load_some(query.bias + start_ + at, seen - at) * float(Method::SCORE_UNIT));
+    std::fill_n(scores, std::clamp<int64_t>(query.first - start_, 0, slots), -INFINITY);
     for (int64_t at = seen & -LANES; at < ((slots + 2 * LANES - 1) & -2 * LANES); at += LANES)
       store(scores + at, (Ints)lane_numbers() < int32_t(seen - at) ? load(scores + at) : broadcast(-INFINITY));
   }

@@ -1,6 +1,7 @@
 """Fixtures, and how the suite runs. PyTorch is imported late, since xdist's controller has no use for it."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -91,3 +92,21 @@ def llm(folder):
         yield engine
         assert tiny.held_blocks(engine) == 0
         assert len(tiny.tokens(tiny.run(engine, "ok", tiny.greedy(2)))) == 2
+
+
+@pytest.fixture
+def on_threads(monkeypatch):
+    """Engines with a `tensor_parallel_size` run their ranks on threads."""
+    import torch
+
+    from spanwise.runner.distributed import group, worker
+    from tests.support.ranks import Threads
+
+    monkeypatch.setenv("SPANWISE_NUM_THREADS", "1")
+    monkeypatch.setattr(group, "Processes", Threads)
+    monkeypatch.setattr(group, "Actors", Threads)
+    monkeypatch.setattr(worker, "TCPStore", lambda size: None)
+    monkeypatch.setattr(worker, "distributed", SimpleNamespace(init_process_group=lambda *_, **__: None))
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)

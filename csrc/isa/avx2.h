@@ -19,6 +19,9 @@ inline void store_half(void* to, Vec value) {
   _mm_storeu_si128(static_cast<__m128i*>(to), _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 }
 
+inline void stream(float* to, Vec value) { _mm256_stream_ps(to, value); }
+inline void finish_streaming() { _mm_sfence(); }
+
 inline void spin_hint() { _mm_pause(); }
 
 using Ints = int32_t __attribute__((vector_size(32)));

@@ -19,6 +19,10 @@ inline void store_half(void* to, Vec value) {
   _mm256_storeu_si256(static_cast<__m256i*>(to), _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 }
 
+// Stores an aligned vector past the caches. Other threads see it only after `finish_streaming`.
+inline void stream(float* to, Vec value) { _mm512_stream_ps(to, value); }
+inline void finish_streaming() { _mm_sfence(); }
+
 inline void spin_hint() { _mm_pause(); }
 
 #ifdef SPANWISE_BF16_DOT

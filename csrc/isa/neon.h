@@ -17,6 +17,9 @@ inline void store_half(void* to, Vec value) {
   vst1_u16(static_cast<uint16_t*>(to), vreinterpret_u16_f16(vcvt_f16_f32(value)));
 }
 
+inline void stream(float* to, Vec value) { vst1q_f32(to, value); }
+inline void finish_streaming() {}
+
 inline void spin_hint() { asm volatile("yield"); }
 
 using Ints = int32_t __attribute__((vector_size(16)));

@@ -1,11 +1,12 @@
 """What is settled once a model is loaded, and how its config.json is read."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from spanwise.cache.layout import CacheLayout
-from spanwise.cache.specs import LayerSpec
+from spanwise.cache.specs import KeysAndValues, LayerSpec, Shared
 from spanwise.core.errors import unsupported
 from spanwise.pooling_params import PoolerConfig as PoolerConfig  # vLLM's import path
 from spanwise.utils import checks
@@ -30,6 +31,12 @@ class ModelShape:
     @property
     def num_layers(self) -> int:
         return len(self.layer_specs)
+
+    @property
+    def attention_specs(self) -> list[KeysAndValues]:
+        """The keys and values that each attention layer reads."""
+        specs = (self.layer_specs[spec.layer] if isinstance(spec, Shared) else spec for spec in self.layer_specs)
+        return [spec for spec in specs if isinstance(spec, KeysAndValues)]
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,21 @@ def section(config: dict[str, Any], name: str) -> dict[str, Any]:
     if not isinstance(content := config.get(name) or {}, dict):
         raise checks.invalid(name, "an object", content)
     return content
+
+
+def text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal model's text config, with the outer fields that it obeys. A text model's own config."""
+    outer = {name: config[name] for name in ("tie_word_embeddings", "max_model_len") if name in config}
+    return (section(config, "text_config") or config) | outer
+
+
+def layer_types(config: dict[str, Any], count: int, kind: str, otherwise: Callable[[int], bool]) -> list[bool]:
+    """Whether each layer is of this `kind`, and not full attention: by `layer_types`, if the config has them."""
+    if not (types := config.get("layer_types")):
+        return [otherwise(index) for index in range(count)]
+    if not isinstance(types, list) or len(types) < count:
+        raise checks.invalid("layer_types", f"a list of {count} names", types)
+    return [checks.choice("layer_types", own, ("full_attention", kind)) == kind for own in types[:count]]
 
 
 def require(config: dict[str, Any], settled: dict[str, Any], remedy: str) -> None:

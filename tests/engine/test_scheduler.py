@@ -21,12 +21,13 @@ from spanwise.core.step import NULL_BLOCK
 from spanwise.engine.scheduler import STEPS_A_TURN, Scheduler
 from spanwise.engine.step_plan import SECONDS_A_ROW
 
-CONTEXT = 24
+CONTEXT, STATE_BLOCKS = 24, 2
 FULL, RECURRENT = Full(1, 1), Recurrent((1,))
 
 
 def layout_of(block_size, *others):
-    return CacheLayout(tuple(CacheGroup(spec, ()) for spec in (FULL, *others)), block_size)
+    states = {group: STATE_BLOCKS for group, spec in enumerate(others, 1) if spec is RECURRENT}
+    return CacheLayout(tuple(CacheGroup(spec, ()) for spec in (FULL, *others)), block_size, state_blocks=states)
 
 
 def make_sequence(ids, arrival=0, priority=0, salt=None):
@@ -77,8 +78,8 @@ class Simulation:
                     for position in range(first, len(history)):
                         assert self.memory[self.slot(table, position)] == (group, history[: position + 1])
                 elif run.start:
-                    place = dict(table)[run.start], 0
-                    assert before[place] == self.memory[place] == (group, history[: run.start])
+                    for part, block in enumerate(dict(table)[run.start]):
+                        assert before[block, 0] == self.memory[block, 0] == (group, part, history[: run.start])
             self.computed += run.length
         for sequence in sequences:
             self.read_out(sequence)
@@ -93,8 +94,9 @@ class Simulation:
                 if spec is not RECURRENT:
                     assert table[(end - 1) // self.size] != NULL_BLOCK
                     self.memory[self.slot(table, end - 1)] = group, history[:end]
-                elif end in dict(table):
-                    self.memory[dict(table)[end], 0] = group, history[:end]
+                else:
+                    for part, block in enumerate(dict(table).get(end, ())):
+                        self.memory[block, 0] = group, part, history[:end]
         return history
 
     def read_out(self, sequence):

@@ -219,7 +219,19 @@ def test_causal_conv(kernels, size, has_bias):
         cases.check_causal_conv(own, size, has_bias)
 
 
-@pytest.mark.parametrize("check", [cases.check_elementwise, cases.check_adjust_logits])
+@pytest.mark.parametrize("sizes", [(2, 4, 16, 16, 4), (3, 3, 21, 37, 2), (1, 3, 128, 128, 4)])
+def test_gated_delta_net(kernels, sizes):
+    cases.check_gated_delta_net(kernels, *sizes)
+
+
+@pytest.mark.parametrize(("dim", "length"), [(24, 300), (512, 40)])
+def test_attention_with_sinks_a_bias_and_limits_on_both_sides(kernels, dim, length):
+    cases.check_attention_terms(kernels, dim, 1e-4, length)
+
+
+@pytest.mark.parametrize(
+    "check", [cases.check_elementwise, cases.check_scaled_routing_and_rotary_axes, cases.check_adjust_logits]
+)
 def test_elementwise_kernels_and_logit_edits(kernels, check):
     check(kernels)
     check(ORACLE)

@@ -155,7 +155,17 @@ def test_causal_conv(size, has_bias):
     cases.check_causal_conv(FromHost(), size, has_bias)
 
 
-@pytest.mark.parametrize("check", [cases.check_elementwise, cases.check_adjust_logits])
+def test_gated_delta_net():
+    cases.check_gated_delta_net(FromHost(), 2, 4, 12, 20, 3)
+
+
+def test_attention_with_sinks_a_bias_and_limits_on_both_sides():
+    cases.check_attention_terms(FromHost(), 24, 1e-4, 30)
+
+
+@pytest.mark.parametrize(
+    "check", [cases.check_elementwise, cases.check_scaled_routing_and_rotary_axes, cases.check_adjust_logits]
+)
 def test_elementwise_kernels_and_logit_edits(check):
     check(FromHost())
 

@@ -16,8 +16,19 @@ from triton.backends.compiler import GPUTarget
 from spanwise.cache.specs import page_shape
 from spanwise.core.readout import Draw
 from spanwise.kernels.buffer import Buffer
-from spanwise.kernels.interface import ACTIVATIONS, AttentionSpec, HeadNorms, PagedKV
-from spanwise.kernels.triton import attention, grouped, linear, rows, sampling
+from spanwise.kernels.interface import (
+    ACTIVATIONS,
+    NO_TERMS,
+    AttentionSpec,
+    DeltaNetSpec,
+    DeltaNetWeights,
+    HeadNorms,
+    PagedKV,
+    RecurrentState,
+    RotaryAxes,
+    ScoreTerms,
+)
+from spanwise.kernels.triton import attention, grouped, linear, recurrent, rows, sampling
 from spanwise.kernels.triton.packing import DeviceMatrix
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -56,19 +67,23 @@ def attend(heads, dtype, exact=False, extras=False):
     kv = PagedKV(*map(Buffer, (cache, *empty(4, 2, dtype=torch.int32))))
     angles = None if exact else Buffer(empty(2, heads.head_dim // 2 if extras else heads.head_dim))
     qkv = empty(2, (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim)
-    operands = qkv, angles, heads, kv, HeadNorms(Buffer(empty(2)), 1e-6) if extras else None
+    operands = qkv, angles, heads, kv, HeadNorms(Buffer(empty(2)), 1e-6, True) if extras else None
     attention.write_kv(*operands)
-    attention.attend(*operands, exact)
+    terms = ScoreTerms(Buffer(empty(2)), Buffer(empty(2, 9))) if extras else NO_TERMS
+    attention.attend(*operands, terms, exact)
 
 
 def row_kernels(extras):
     x, extra = empty(2, 4096), empty(2, 4096) if extras else None
     rows.norm(x, x, extra, 1e-6, extra)
-    rows.elementwise(x, "gelu", extra, extra)
-    rows.causal_conv(x, empty(3, 4096), extra, empty(2, 2, 4096), *empty(2, 2, dtype=torch.int32))
-    rows.route(empty(2, 128), 8, extras)
+    rows.elementwise(x, "gelu", extra, extra, 1, 1, x)
+    columns = [*map(Buffer, empty(3, 2, dtype=torch.int32))]
+    state, weights = RecurrentState(Buffer(empty(2, 2, 4096)), 0, *columns), DeltaNetWeights(*[Buffer(x)] * 4)
+    recurrent.causal_conv(x, empty(3, 4096), extra, state)
+    recurrent.gated_delta_net(x, x, DeltaNetSpec(16, 32, *[32 if extras else 128] * 2, 4, 1e-6), weights, state)
+    rows.route(empty(2, 128), 8, extras, extra)
     rows.moe_combine(x, empty(2, 2), extra)
-    rows.rotary_angles(empty(2, dtype=torch.int32), empty(64), 1)
+    rows.rotary_angles(empty(2, dtype=torch.int32), empty(64), 1, RotaryAxes(*columns) if extras else None)
 
 
 def sample(vocabulary):
@@ -127,7 +142,7 @@ def main(selection, architectures):
             facts |= {"sums": sorted(sums), "order": sorted(set(re.findall(r"kWidth = \d+", compiled.asm["ttgir"])))}
             print(json.dumps(facts | {"prefetches": "cp.async" in ptx, "binary": len(compiled.asm["cubin"])}))
 
-    for module in (attention, grouped, linear, rows, sampling):
+    for module in (attention, grouped, linear, recurrent, rows, sampling):
         module.launch = compile_instead
     for case, run in {"representative": representative, "all": every_variant}[selection]():  # noqa: B007
         run()

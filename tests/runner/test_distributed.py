@@ -5,10 +5,7 @@ import os
 import signal
 import subprocess
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -20,7 +17,7 @@ from spanwise.core.errors import EngineStoppedError
 from spanwise.kernels.dtypes import BFLOAT16
 from spanwise.loading.checkpoint import Checkpoint
 from spanwise.loading.hub import ModelFiles
-from spanwise.runner.distributed import group, worker
+from spanwise.runner.distributed import worker
 from spanwise.utils import machine
 from tests.loading.test_quantisation import save_quantised
 from tests.models.test_families import FAMILIES
@@ -65,55 +62,6 @@ def is_alive(process):
 def assert_gone(processes):
     assert len(processes) == 2
     serving.wait_for(lambda: not any(map(is_alive, processes)), 10)
-
-
-class Threads:
-    """Ranks that cost no process, and so may outnumber the cores. Only the newest group can run."""
-
-    def __init__(self, args, loaded):
-        size = args.tensor_parallel_size
-        self.ranks, self._pool = [worker.Worker(at, size) for at in range(size)], ThreadPoolExecutor(size)
-        self._barrier, self._sums, self._own = threading.Barrier(size, timeout=120), [None] * size, threading.local()
-        worker.distributed.all_gather = self._all_gather
-
-    def listen(self):
-        self.ranks[0]._store = None
-        return ()
-
-    def call(self, method, *arguments):
-        def call_one(at):
-            self._own.rank = at
-            return getattr(self.ranks[at], method)(*arguments)
-
-        return list(self._pool.map(call_one, range(len(self.ranks))))
-
-    def check(self):
-        """None can die."""
-
-    def interrupt(self, stalled_only=False):
-        """Nor stall."""
-
-    def close(self):
-        self._pool.shutdown()
-
-    def _all_gather(self, parts, sums):
-        self._sums[self._own.rank] = sums
-        self._barrier.wait()
-        for part, own in zip(parts, self._sums, strict=True):
-            part.copy_(own)
-        self._barrier.wait()
-
-
-@pytest.fixture
-def on_threads(monkeypatch):
-    monkeypatch.setenv("SPANWISE_NUM_THREADS", "1")
-    monkeypatch.setattr(group, "Processes", Threads)
-    monkeypatch.setattr(group, "Actors", Threads)
-    monkeypatch.setattr(worker, "TCPStore", lambda size: None)
-    monkeypatch.setattr(worker, "distributed", SimpleNamespace(init_process_group=lambda *_, **__: None))
-    threads = torch.get_num_threads()
-    yield
-    torch.set_num_threads(threads)
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")

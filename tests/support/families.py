@@ -1,14 +1,20 @@
 """Tiny random checkpoints of any architecture in Transformers, and the one comparison that each must pass."""
 
 import json
+import math
 
+import numpy as np
 import peft
 import pytest
 import torch
 import transformers
 from torch.testing import assert_close
 
+from spanwise.kernels.formats.lazy_tensor import LazyTensor
+from spanwise.kernels.selection import select_kernels
+from spanwise.layers.weights import Weights
 from spanwise.lora.request import LoRARequest
+from spanwise.models.registry import family_of
 from tests.support import tiny
 from tests.support.tiny import greedy, load, prompt_scores, random_ids, run, tokens
 
@@ -79,3 +85,36 @@ def assert_int8_stays_close(folder, model, **options):
     """The median, because rounding may send a row to another expert."""
     found, expected = scores(start(folder, quantization="int8", **options)), tiny.reference_scores(model, IDS)
     assert 1e-4 < (torch.tensor(found[1:]) - torch.tensor(expected[1:])).abs().median() < 0.05
+
+
+def assert_is_split(folder, model, size=2):
+    """Under the `on_threads` fixture."""
+    with start(folder, tensor_parallel_size=size) as llm:
+        assert_equals_reference(llm, model)
+
+
+def parameter_counts(model_type, auto=transformers.AutoModelForCausalLM, **config):
+    """Of a model of any size, built without weights: the tensors that its family asks for, and Transformers' own."""
+    config = transformers.AutoConfig.for_model(model_type, **config)
+    with torch.device("meta"):
+        model = auto.from_config(config)
+    saved = config.to_dict() | {"architectures": [type(model).__name__], "preprocessor_config": {}}
+    weights = Weights(select_kernels(True, "cpu"), Shapes(model))
+    family_of(saved, "spanwise")(saved, weights)
+    return sum(map(math.prod, weights.registry.shapes.values())), model.num_parameters()
+
+
+class Shapes:
+    """A checkpoint with a model's names and shapes, and zeros that take no memory."""
+
+    def __init__(self, model):
+        self._shapes = {
+            name: tuple(tensor.shape) for name, tensor in (*model.named_parameters(), *model.named_buffers())
+        }
+
+    def __contains__(self, name):
+        return name in self._shapes
+
+    def find(self, name, shape):
+        assert self._shapes[name] == shape, name
+        return LazyTensor.of(np.broadcast_to(np.float32(0), shape))

@@ -1,6 +1,7 @@
 """Lets tests call any back end with tensors on the host."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,9 +12,21 @@ from spanwise.core.readout import LogitEdit
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.cpu.library import FASTEST_FIRST
 from spanwise.kernels.formats.lazy_tensor import LazyTensor, QuantisedWeight
-from spanwise.kernels.interface import HeadNorms, LowRank, PagedKV, RecurrentState
+from spanwise.kernels.interface import (
+    NO_TERMS,
+    AttentionSpec,
+    DeltaNetSpec,
+    DeltaNetWeights,
+    HeadNorms,
+    LowRank,
+    PagedKV,
+    RecurrentState,
+    RotaryAxes,
+    ScoreTerms,
+)
 from spanwise.kernels.reference.backend import ReferenceKernels
 from spanwise.kernels.torch_arrays import to_array, to_tensor
+from spanwise.layers.delta_net import state_spec
 
 
 def lazy(*tensors):
@@ -69,13 +82,17 @@ ORACLE = OnTensors(ReferenceKernels(1))
 every_set = pytest.mark.parametrize("kernels", FASTEST_FIRST, indirect=True)
 
 
-def attend(on, spec, dtype, sequences, steps, rotary_dim=0, norms=None, causal=True):
-    """Feeds each step's (sequence, start, stop) runs to a cache full of NaN. Gives each sequence's rows."""
+def attend(on, spec, dtype, sequences, steps, rotary_dim=0, norms=None, causal=True, terms=NO_TERMS):
+    """Feeds each step's (sequence, start, stop) runs to a cache full of NaN. Gives each sequence's rows.
+
+    With sinks, values get a norm too, and `attend` is given only the queries.
+    """
     counts = [math.ceil(len(qkv) / PAGE) for qkv in sequences]
     pages = torch.randperm(sum(counts)).tolist()
     shape = len(pages), *page_shape(spec.num_kv_heads, spec.head_dim, dtype.itemsize)
     cache = on.strided(torch.full(shape, math.nan if dtype.is_floating_point else -1, dtype=dtype))  # NaN scales
-    norms = None if norms is None else HeadNorms(on.buffer(norms), 0.1)
+    norms = None if norms is None else HeadNorms(on.buffer(norms), 0.1, values=terms.sinks is not None)
+    terms = ScoreTerms(*map(on.buffer, terms))
     outputs = [torch.zeros(len(qkv), spec.num_heads * spec.head_dim) for qkv in sequences]
     for runs in steps:
         rows = [
@@ -87,32 +104,92 @@ def attend(on, spec, dtype, sequences, steps, rotary_dim=0, norms=None, causal=T
         qkv = torch.cat([sequences[which][start:stop] for which, start, stop in runs])
         angles = on.rotary_angles(kv.cache_positions, torch.linspace(0.01, 1, rotary_dim // 2)) if rotary_dim else None
         on.write_kv(qkv, angles, spec, kv, norms)
-        mixed = on.attend(qkv, angles, spec, kv, norms)
+        queries = qkv if terms.sinks is None else qkv[:, : spec.num_heads * spec.head_dim].contiguous()
+        mixed = on.attend(queries, angles, spec, kv, norms, terms)
         for (which, start, stop), own in zip(runs, mixed.split([run[2] - run[1] for run in runs]), strict=True):
             outputs[which][start:stop] = own
     return outputs
 
 
+def check_attention_terms(on, dim, tolerance, length=300):
+    """Sinks, a position bias and limits on both sides: against the oracle, and then decoding against prefill."""
+    heads, terms = AttentionSpec(4, 2, dim, dim**-0.5), ScoreTerms(torch.randn(4) * 3, torch.randn(4, 2 * length - 1))
+    qkv, norms, whole = [torch.randn(length, 8 * dim)], torch.rand(2, dim) + 0.5, [[(0, 0, length)]]
+
+    def run(on, spec, steps, causal):
+        return attend(on, spec, torch.float32, qkv, steps, dim // 2, norms, causal, terms)[0]
+
+    for spec in (replace(heads, window=20, lookahead=19), replace(heads, lookahead=0)):
+        found = run(on, spec, whole, causal=False)
+        torch.testing.assert_close(found, run(ORACLE, spec, whole, causal=False), atol=tolerance, rtol=0)
+    assert torch.equal(run(on, heads, [[(0, 0, length - 1)], [(0, length - 1, length)]], causal=True), found)
+
+
+def recurrent_steps(on, heads, size, kernel):
+    """Runs two sequences of 9 rows whole, and checks that they resume to the bit from states stored mid-run.
+
+    `kernel(rows, state)` computes some of the 18 rows. A state's heads lie in scattered blocks, after another layer's.
+    """
+    count = heads // 2 + 1
+    memory = on.strided(torch.cat([torch.zeros(1, 2, size), torch.full((3 * count, 2, size), math.nan)]))
+    table = [0] * count + (torch.randperm(3 * count) + 1).tolist()
+
+    def step(rows, *states):
+        offsets = ([at * count if at >= 0 else -1 for at in own] for own in states)
+        return kernel(rows, RecurrentState(memory, 1, *on.columns(*offsets, table)))
+
+    whole = step(list(range(18)), ([0] + [-1] * 8) * 2, [1, *[-1] * 12, 2, *[-1] * 4])
+    for rows, *states in ([14, 1, 2], [2, 1, -1], [3, -1, -1]), ([15, 16, 17], [3, -1, -1], [-1] * 3):
+        assert torch.equal(step(rows, *states), whole[rows])
+    return whole
+
+
 def check_causal_conv(on, size, has_bias):
-    """Two sequences against PyTorch's convolution: whole, and then resumed from a state that was stored mid-run."""
     x, weight, bias = torch.randn(2, 9, 21), torch.randn(size, 21), torch.randn(21) if has_bias else None
-    expected = torch.conv1d(x.mT, weight.T[:, None], bias, padding=size - 1, groups=21)[:, :, :9].mT
-    states = on.strided(torch.cat([torch.zeros(1, size - 1, 21), torch.full((3, size - 1, 21), math.nan)]))
+    expected = torch.conv1d(x.mT, weight.T[:, None], bias, padding=size - 1, groups=21)[:, :, :9].mT.flatten(0, 1)
+    found = recurrent_steps(
+        on, 1, 16 * 21, lambda rows, state: on.causal_conv(x.flatten(0, 1)[rows], weight, bias, state)
+    )
+    torch.testing.assert_close(found, expected)
 
-    def step(rows, reads, writes):
-        return on.causal_conv(torch.cat(rows), weight, bias, RecurrentState(states, *on.columns(reads, writes)))
 
-    whole = step([*x], ([0] + [-1] * 8) * 2, [1, *[-1] * 12, 2, *[-1] * 4]).view(2, 9, 21)
-    torch.testing.assert_close(whole, expected)
-    assert torch.equal(step([x[1, 5:6], x[0, 1:3]], [2, 1, -1], [3, -1, -1]), torch.cat([whole[1, 5:6], whole[0, 1:3]]))
-    assert torch.equal(step([x[1, 6:]], [3, -1, -1], [-1] * 3), whole[1, 6:])
+def check_gated_delta_net(on, *sizes):
+    spec = DeltaNetSpec(*sizes, 1e-6)
+    channels, heads = spec.num_key_heads * spec.head_channels, spec.num_value_heads
+    qkvz, gates = torch.randn(18, channels + heads * spec.value_dim), torch.randn(18, 2 * heads) * 3
+    weights = torch.randn(spec.conv_size, channels), torch.rand(heads), torch.randn(heads), torch.randn(spec.value_dim)
+
+    def run(on):
+        own = DeltaNetWeights(*map(on.buffer, weights))
+        size = state_spec(spec).head_bytes // 4
+        return recurrent_steps(
+            on,
+            spec.num_key_heads,
+            size,
+            lambda rows, state: on.gated_delta_net(qkvz[rows], gates[rows], spec, own, state),
+        )
+
+    torch.testing.assert_close(run(on), run(ORACLE), atol=1e-4, rtol=1e-4)
 
 
 def check_elementwise(on):
     x, times, plus = torch.randn(3, 4, 37)
     torch.testing.assert_close(on.elementwise(x, "gelu", times, plus), torch.nn.functional.gelu(x) * times + plus)
+    torch.testing.assert_close(on.elementwise(x, "tanh", scale=0.5, factor=3), (x / 2).tanh() * 3)
     assert torch.equal(on.elementwise(x, times=times), x * times)
     assert torch.equal(on.elementwise(x, plus=plus), x + plus)
+    assert torch.equal(on.take_columns(x, 3, 20), x[:, 3:20])
+
+
+def check_scaled_routing_and_rotary_axes(on):
+    logits, scales = torch.randn(3, 11), torch.rand(11)
+    (choices, weights), (_, plain) = on.route(logits, 4, True, scales), on.route(logits, 4, True)
+    torch.testing.assert_close(weights, plain * scales[choices])
+    positions, choices, frequencies = [[1, 2], [30, 40], [500, 600]], [0, 1, 2, 0, 2], torch.rand(5)
+    usual, *axes = on.columns(*positions, choices)
+    angles = torch.tensor(positions)[choices].T * frequencies
+    expected = torch.cat([angles.cos(), angles.sin()], 1)
+    torch.testing.assert_close(on.rotary_angles(usual, frequencies, 1, RotaryAxes(*axes)), expected)
 
 
 def check_adjust_logits(on):

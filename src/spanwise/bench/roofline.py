@@ -6,7 +6,7 @@ from typing import NamedTuple
 from spanwise.bench.ceilings import Ceilings
 from spanwise.bench.workloads import Workload
 from spanwise.cache.capacity import kv_dtype
-from spanwise.cache.specs import PAGE, Recurrent
+from spanwise.cache.specs import PAGE
 from spanwise.kernels.dtypes import KV_TYPES
 from spanwise.layers.linear import Linear, LMHead
 from spanwise.loading.loader import LoadedModel
@@ -46,7 +46,7 @@ class Roofline:
         matrices = loaded.registry.matrices
         tables: list[Linear] = [own for own in matrices if isinstance(own, LMHead)]
         head = [own for own in tables if own is not loaded.model.embedding] or tables
-        attending = [spec for spec in shape.layer_specs if not isinstance(spec, Recurrent)]
+        attending = shape.attention_specs
         reading = sum(spec.block_bytes(PAGE, KV_TYPES[dtype].itemsize) for spec in attending) / PAGE / bandwidth
         width = sum((shape.num_heads * spec.head_dim or shape.hidden_size) for spec in attending)
         attended = Cost(reading, 4 * width / rates.get("bfloat16" if dtype == "int8" else dtype, float32))

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 from spanwise.cache.block_pool import BlockPool
 from spanwise.core.sequence import Sequence
 
-Table = TypeVar("Table", list[int], dict[int, int])
+Table = TypeVar("Table", list[int], dict[int, tuple[int, ...]])
 Copies = list[tuple[int, int]]
 
 

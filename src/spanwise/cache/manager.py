@@ -5,8 +5,9 @@ from typing import Any
 from spanwise.cache.attention import FullAttentionManager, SlidingWindowManager
 from spanwise.cache.block_pool import BlockPool
 from spanwise.cache.group_manager import Copies, GroupManager
+from spanwise.cache.layout import CacheLayout
 from spanwise.cache.recurrent import RecurrentManager
-from spanwise.cache.specs import LayerSpec, Recurrent, Window
+from spanwise.cache.specs import Recurrent, Window
 from spanwise.config import Capacity
 from spanwise.core.sequence import Sequence
 
@@ -17,7 +18,7 @@ class KVCacheManager:
     def __init__(self, capacity: Capacity) -> None:
         self.pool = BlockPool(capacity.blocks)
         self._block_size, self._caching = capacity.block_size, capacity.prefix_caching
-        self._groups = [self._manager(spec, index) for index, (spec, _) in enumerate(capacity.layout.groups)]
+        self._groups = [self._manager(capacity.layout, index) for index in range(len(capacity.layout.groups))]
         self.frees_early = any(type(group) is not FullAttentionManager for group in self._groups)
         """Whether `trim` has anything to do."""
 
@@ -98,8 +99,10 @@ class KVCacheManager:
         """Every block that the sequence holds."""
         return [block for group in self._groups if sequence.block_tables for block in group.blocks(sequence)]
 
-    def _manager(self, spec: LayerSpec, index: int) -> GroupManager[Any]:
-        shared = self.pool, index, self._block_size, self._caching
+    def _manager(self, layout: CacheLayout, index: int) -> GroupManager[Any]:
+        spec, shared = layout.groups[index].spec, (self.pool, index, self._block_size, self._caching)
         if isinstance(spec, Window):
             return SlidingWindowManager(*shared, spec.size)
-        return RecurrentManager(*shared) if isinstance(spec, Recurrent) else FullAttentionManager(*shared)
+        if isinstance(spec, Recurrent):
+            return RecurrentManager(*shared, layout.state_blocks[index])
+        return FullAttentionManager(*shared)

@@ -1,51 +1,60 @@
 """The manager of recurrent state, which cannot be rewound and so is kept as snapshots."""
 
+from collections.abc import Iterator
+
+from spanwise.cache.block_pool import BlockPool
 from spanwise.cache.group_manager import Copies, GroupManager
 from spanwise.core.sequence import Sequence
 
 SNAPSHOT_INTERVAL = 64  # blocks
+State = tuple[int, ...]
+"""The blocks that hold one state."""
 
 
-class RecurrentManager(GroupManager[dict[int, int]]):
-    """A table maps a number of positions to the block that holds the state after them.
+class RecurrentManager(GroupManager[dict[int, State]]):
+    """A table maps a number of positions to the state after them.
 
-    A step reads one block and writes others, and a block never changes once it is written. So forks share a state
-    with no copy, each draft token has a state to fall back to, and a snapshot is only a block that is kept.
+    A step reads one state and writes others, and a state never changes once it is written. So forks share a state
+    with no copy, each draft token has a state to fall back to, and a snapshot is only a state that is kept.
 
     The prefix cache gets a snapshot wherever prompts are likely to part: at a prompt's end, at a generation's end,
     at the end of a prefix that was found to be shared, and at a coarse interval. All lie on block boundaries.
     """
 
-    def new_table(self) -> dict[int, int]:
+    def __init__(self, pool: BlockPool, group: int, block_size: int, caching: bool, state_blocks: int) -> None:
+        super().__init__(pool, group, block_size, caching)
+        self._parts = [part.to_bytes(4) for part in range(state_blocks)]
+
+    def new_table(self) -> dict[int, State]:
         return {}
 
     def blocks(self, sequence: Sequence) -> list[int]:
-        return list(self._table(sequence).values())
+        return [block for state in self._table(sequence).values() for block in state]
 
-    def frozen(self, sequence: Sequence) -> tuple[tuple[int, int], ...]:
+    def frozen(self, sequence: Sequence) -> tuple[tuple[int, State], ...]:
         return tuple(self._table(sequence).items())
 
     def match(self, sequence: Sequence, limit: int) -> int:
         counts = range(limit, sequence.num_computed // self._block_size, -1)
-        return next((count for count in counts if self._pool.find(self._key(sequence, count - 1)) is not None), 0)
+        return next((count for count in counts if self._is_cached(sequence, count)), 0)
 
     def take_cached(self, sequence: Sequence, count: int) -> None:
-        (found,) = self._pool.take([self._key(sequence, count - 1)])
+        found = tuple(self._pool.take(list(self._keys(sequence, count))))
         super().release(sequence)
         sequence.block_tables[self._group] = {count * self._block_size: found}
 
     def missing(self, sequence: Sequence, stop: int) -> int:
-        return stop not in self._table(sequence)
+        return 0 if stop in self._table(sequence) else len(self._parts)
 
     def reserve(self, sequence: Sequence, stop: int, copies: Copies) -> None:
         if stop not in (table := self._table(sequence)):
-            table[stop] = self._pool.allocate()
+            table[stop] = tuple([self._pool.allocate() for _ in self._parts])
 
     def reserve_spare(self, sequence: Sequence, start: int) -> None:
         size = self._block_size
         ends = range((start // size + 1) * size, sequence.num_computed + 1, size) if self._caching else range(0)
         for end in reversed(ends):
-            if self._pool.free and (end == ends[-1] or self._is_worth_keeping(sequence, end)):
+            if self._pool.free >= len(self._parts) and (end == ends[-1] or self._is_worth_keeping(sequence, end)):
                 self.reserve(sequence, end, [])
 
     def trim(self, sequence: Sequence) -> None:
@@ -55,11 +64,11 @@ class RecurrentManager(GroupManager[dict[int, int]]):
         self._publish(sequence, [end for end in boundaries if self._is_worth_keeping(sequence, end)])
         # Nobody knows where a generation will end, so it holds its latest boundary.
         passed = [end for end in table if end < sequence.num_settled and end not in boundaries[-1:]]
-        self._pool.release([table.pop(end) for end in passed])
+        self._pool.release([block for end in passed for block in table.pop(end)])
 
     def rewind(self, sequence: Sequence, length: int) -> bool:
         table = self._table(sequence)
-        self._pool.release([table.pop(end) for end in list(table) if end > sequence.num_computed])
+        self._pool.release([block for end in list(table) if end > sequence.num_computed for block in table.pop(end)])
         return sequence.num_computed == 0 or sequence.num_computed in table
 
     def release(self, sequence: Sequence) -> None:
@@ -80,4 +89,15 @@ class RecurrentManager(GroupManager[dict[int, int]]):
 
     def _publish(self, sequence: Sequence, ends: list[int]) -> None:
         for end in ends:
-            self._pool.publish(self._table(sequence)[end], self._key(sequence, end // self._block_size - 1))
+            for block, key in zip(
+                self._table(sequence)[end], self._keys(sequence, end // self._block_size), strict=True
+            ):
+                self._pool.publish(block, key)
+
+    def _is_cached(self, sequence: Sequence, count: int) -> bool:
+        return all(self._pool.find(key) is not None for key in self._keys(sequence, count))
+
+    def _keys(self, sequence: Sequence, count: int) -> Iterator[bytes]:
+        """The prefix cache's key for each block of the state after `count` blocks of positions."""
+        key = self._key(sequence, count - 1)
+        return (key + part for part in self._parts)

@@ -44,15 +44,31 @@ class Window(KeysAndValues):
 
 @dataclass(frozen=True)
 class Recurrent:
-    """A float32 state of a fixed shape, which each position replaces. Its last axis is split among ranks."""
+    """A float32 state of a fixed shape, which each position replaces, or such a state for each of `num_heads`."""
 
     shape: tuple[int, ...]
+    num_heads: int | None = None
 
-    def block_bytes(self, block_size: int, itemsize: int) -> int:
+    @property
+    def head_bytes(self) -> int:
         return math.ceil(math.prod(self.shape) / 16) * 64  # whole cache lines
 
+    def heads_in(self, layers: int) -> int:
+        return layers * (self.num_heads or 1)
+
     def shard(self, ranks: int) -> Self:
+        """Ranks split the heads or, if there are none, the last axis."""
+        if self.num_heads:
+            return replace(self, num_heads=self.num_heads // ranks)
         return replace(self, shape=(*self.shape[:-1], self.shape[-1] // ranks))
 
 
-LayerSpec = Full | Window | Recurrent
+@dataclass(frozen=True)
+class Shared:
+    """Attention that writes nothing, and reads the keys and values of an earlier layer."""
+
+    layer: int
+
+
+LayerSpec = Full | Window | Recurrent | Shared
+GroupSpec = Full | Window | Recurrent

@@ -27,7 +27,7 @@ class Run(NamedTuple):
     length: int
     block_tables: tuple[tuple[Any, ...], ...]
     """One for each cache group: a block for every `block_size` positions or, for recurrent state, pairs of a number
-    of positions and the block of the state after them."""
+    of positions and the blocks of the state after them."""
     positions: tuple[int, ...]
     """Rotary positions, which an image's rows may share."""
     adapter: Adapter | None = None

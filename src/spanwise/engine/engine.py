@@ -142,7 +142,8 @@ class Engine:
         form = {"prompt" if isinstance(text_or_ids, str) else "prompt_token_ids": text_or_ids}
         if not len(prompt := self.input_processor.parser.read(form, TokenizeOptions(add_special_tokens))):
             raise InvalidInputError("There is nothing to embed: pass at least one token.", "text_or_ids")
-        return torch.from_numpy(self.runner.loaded.kernels.download(self.runner.embed([(prompt.spans, None)])))
+        rows = self.runner.embed([(prompt.spans, None)], with_extra=False)
+        return torch.from_numpy(self.runner.loaded.kernels.download(rows))
 
     def forget_prefixes(self) -> None:
         self._epoch += 1  # or open requests would go on to publish what they built on the forgotten blocks

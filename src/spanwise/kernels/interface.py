@@ -17,7 +17,11 @@ from spanwise.utils.narrow_floats import to_float32
 if TYPE_CHECKING:
     from torch import Tensor
 
-ACTIVATIONS = ("identity", "silu", "gelu", "gelu_tanh", "relu", "tanh")
+ACTIVATIONS = ("identity", "silu", "gelu", "gelu_tanh", "relu", "tanh", "sigmoid", "clamped_gate", "clamped_up")
+UP_ACTIVATIONS = {"clamped_gate": "clamped_up"}
+"""What a gated matmul applies to its up projection, by its gate's activation. This pair is gpt-oss's SwiGLU."""
+NO_LIMIT = 1 << 30
+MAX_CONV_SIZE = 16  # of a delta-net, as in csrc/kernels.h
 
 Matrix = TypeVar("Matrix")
 
@@ -43,9 +47,23 @@ class AttentionSpec:
     head_dim: int
     scale: float
     window: int = 0
-    """If set, a row attends only to this many positions, its own included."""
+    """If set, a row attends only to this many positions up to its own, and including it."""
     softcap: float = 0
     """If set, a score becomes `softcap * tanh(score / softcap)`."""
+    lookahead: int = NO_LIMIT
+    """The most later positions that a row attends to, of those that its `context_lens` allow."""
+
+
+class ScoreTerms(NamedTuple):
+    """What a layer adds to attention's scores."""
+
+    sinks: Buffer | None = None
+    """`[num_heads]`: a score that joins each softmax, and has no value."""
+    position_bias: Buffer | None = None
+    """`[num_heads, 2 * n + 1]`, by the key's position less the query's, plus n. No two lie further apart than n."""
+
+
+NO_TERMS = ScoreTerms()
 
 
 class HeadNorms(NamedTuple):
@@ -54,6 +72,17 @@ class HeadNorms(NamedTuple):
     weights: Buffer
     """`[2, head_dim]`."""
     epsilon: float
+    values: bool = False
+    """Whether value heads get one too, with no weights."""
+
+
+class RotaryAxes(NamedTuple):
+    """For M-RoPE: each row's positions on two further axes, and for each frequency the axis that it takes."""
+
+    heights: Buffer
+    widths: Buffer
+    choices: Buffer
+    """int32: 0 for the row's usual position, 1 for its height and 2 for its width."""
 
 
 class PagedKV(NamedTuple):
@@ -73,12 +102,51 @@ class PagedKV(NamedTuple):
 class RecurrentState(NamedTuple):
     """One recurrent layer's states, and which of them a step reads and writes. It never writes one that it reads."""
 
-    states: Buffer
-    """float32 `[blocks, *shape]`."""
-    read_blocks: Buffer
-    """The state before each row, or -1 for a row that follows the one above it."""
-    write_blocks: Buffer
-    """Where to store the state after each row, or -1."""
+    memory: Buffer
+    """float32 `[blocks, heads in a block, a head's size]`. A state is several layers' heads, in several blocks."""
+    first_head: int
+    """Where this layer's heads start among a state's."""
+    read_offsets: Buffer
+    """Where `page_table` lists the blocks of the state before each row, or -1 for a row that follows the one above."""
+    write_offsets: Buffer
+    """The same for the state after each row, or -1 if that is not kept."""
+    page_table: Buffer
+
+
+@dataclass(frozen=True)
+class DeltaNetSpec:
+    num_key_heads: int
+    num_value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_size: int
+    epsilon: float
+
+    @property
+    def group(self) -> int:
+        """The adjacent value heads that share a key head."""
+        return self.num_value_heads // self.num_key_heads
+
+    @property
+    def head_channels(self) -> int:
+        """The width of one key head's queries, keys and values."""
+        return 2 * self.key_dim + self.group * self.value_dim
+
+    @property
+    def state_sizes(self) -> tuple[int, int]:
+        """The floats in a key head's state: of its convolution's last inputs, and of each value head's matrix."""
+        window = (self.conv_size - 1) * self.head_channels
+        return window + -window % 32, self.key_dim * (self.value_dim + -self.value_dim % 32)
+
+
+class DeltaNetWeights(NamedTuple):
+    conv_weight: Buffer
+    """`[conv_size, the width of all queries, keys and values]`, the oldest input's first."""
+    decay_rates: Buffer
+    dt_bias: Buffer
+    """Both are `[num_value_heads]`."""
+    norm: Buffer
+    """`[value_dim]`."""
 
 
 class LowRank(NamedTuple):
@@ -136,8 +204,8 @@ class Kernels(ABC, Generic[Matrix]):
     def copy(self, source: Buffer, destination: Buffer) -> None: ...
 
     @abstractmethod
-    def concat(self, parts: Sequence[Buffer]) -> Buffer:
-        """A copy of the parts' rows, end to end."""
+    def concat(self, parts: Sequence[Buffer], axis: int = 0) -> Buffer:
+        """A copy of the parts' rows, end to end, or along axis 1 side by side."""
 
     @abstractmethod
     def take_rows(self, table: Buffer, rows: Sequence[int] | Array) -> Buffer:
@@ -212,8 +280,11 @@ class Kernels(ABC, Generic[Matrix]):
         """
 
     @abstractmethod
-    def route(self, logits: Buffer, top_k: int, normalise: bool) -> tuple[Buffer, Buffer]:
-        """Each row's best columns (int32, the lower first in a tie) and their softmax, over those if `normalise`."""
+    def route(self, logits: Buffer, top_k: int, normalise: bool, scales: Buffer | None = None) -> tuple[Buffer, Buffer]:
+        """Each row's best columns (int32, the lower first in a tie) and their softmax, over those if `normalise`.
+
+        That is then multiplied by the columns' `scales`.
+        """
 
     @abstractmethod
     def moe_combine(self, x: Buffer, routing_weights: Buffer, residual: Buffer | None = None) -> Buffer:
@@ -227,16 +298,29 @@ class Kernels(ABC, Generic[Matrix]):
 
     @abstractmethod
     def elementwise(
-        self, x: Buffer, activation: str = "identity", times: Buffer | None = None, plus: Buffer | None = None
+        self,
+        x: Buffer,
+        activation: str = "identity",
+        times: Buffer | None = None,
+        plus: Buffer | None = None,
+        scale: float = 1,
+        factor: float = 1,
+        out: Buffer | None = None,
     ) -> Buffer:
-        """`activation(x) * times + plus`, for operands of one shape."""
+        """`activation(x * scale) * factor * times + plus`, for buffers of one shape. `out` may be `x`."""
+
+    @abstractmethod
+    def take_columns(self, x: Buffer, start: int, stop: int) -> Buffer:
+        """A copy of some of each row."""
 
     @abstractmethod
     def add_rows(self, x: Buffer, table: Buffer, indices: Buffer) -> Buffer:
         """`x + table[indices]`."""
 
     @abstractmethod
-    def rotary_angles(self, positions: Buffer, frequencies: Buffer, scale: float = 1) -> Buffer:
+    def rotary_angles(
+        self, positions: Buffer, frequencies: Buffer, scale: float = 1, axes: RotaryAxes | None = None
+    ) -> Buffer:
         """For each row, the cosines and then the sines of position times frequency, times `scale`."""
 
     @abstractmethod
@@ -250,15 +334,39 @@ class Kernels(ABC, Generic[Matrix]):
 
     @abstractmethod
     def attend(
-        self, qkv: Buffer, angles: Buffer | None, spec: AttentionSpec, kv: PagedKV, norms: HeadNorms | None = None
+        self,
+        qkv: Buffer,
+        angles: Buffer | None,
+        spec: AttentionSpec,
+        kv: PagedKV,
+        norms: HeadNorms | None = None,
+        terms: ScoreTerms = NO_TERMS,
     ) -> Buffer:
-        """`[rows, num_heads * head_dim]`: each row's queries, normalised and rotated, attend over the cache."""
+        """`[rows, num_heads * head_dim]`: each row's queries, normalised and rotated, attend over the cache.
+
+        A row of `qkv` may end with its queries.
+        """
 
     @abstractmethod
     def causal_conv(self, x: Buffer, weight: Buffer, bias: Buffer | None, state: RecurrentState) -> Buffer:
         """A depthwise convolution along each sequence.
 
         `weight` is `[kernel size, width]`, and a state holds the last `kernel size - 1` inputs. Both are oldest first.
+        """
+
+    @abstractmethod
+    def gated_delta_net(
+        self, qkvz: Buffer, gates: Buffer, spec: DeltaNetSpec, weights: DeltaNetWeights, state: RecurrentState
+    ) -> Buffer:
+        """`[rows, num_value_heads * value_dim]`: linear attention along each sequence, by the gated delta rule.
+
+        A row of `qkvz` is all the queries, keys, values and output gates z, and one of `gates` is b and then a for each
+        value head. The first three pass a causal convolution and SiLU. Keys get length 1, and queries get
+        `key_dim ** -0.5`. With a value head's `[key_dim, value_dim]` state S, each row then computes:
+
+            S *= exp(-decay_rate * softplus(a + dt_bias))
+            S += outer(key, sigmoid(b) * (value - key @ S))
+            output = rms_norm(query @ S) * silu(z)
         """
 
     def exchange(self, x: Buffer, edit: Callable[[Buffer], None]) -> Buffer:

@@ -73,8 +73,8 @@ class TorchKernels(Kernels[Matrix]):
     def copy(self, source: Buffer, destination: Buffer) -> None:
         destination.array.copy_(source.array)
 
-    def concat(self, parts: Sequence[Buffer]) -> Buffer:
-        return Buffer(torch.cat([part.array for part in parts]))
+    def concat(self, parts: Sequence[Buffer], axis: int = 0) -> Buffer:
+        return Buffer(torch.cat([part.array for part in parts], axis))
 
     def take_rows(self, table: Buffer, rows: Sequence[int] | Array) -> Buffer:
         return Buffer(table.array[self._row_index(table, rows)])
@@ -96,6 +96,9 @@ class TorchKernels(Kernels[Matrix]):
     def lora_slots(self, count: int, in_features: int, out_features: int, updates: Sequence[Any]) -> LoRASlots:
         rank = max(map(_rank, updates))
         return _MatrixSlots(self, count, in_features, out_features, rank + -rank % RANK_UNIT)
+
+    def take_columns(self, x: Buffer, start: int, stop: int) -> Buffer:
+        return Buffer(x.array[:, start:stop].clone(memory_format=torch.contiguous_format))
 
     def add_rows(self, x: Buffer, table: Buffer, indices: Buffer) -> Buffer:
         return Buffer(x.array + table.array.index_select(0, indices.array))

@@ -7,9 +7,9 @@ import numpy as np
 
 from spanwise.cache.specs import PAGE, Full, KeysAndValues, Window, page_shape
 from spanwise.kernels.buffer import Buffer
-from spanwise.kernels.dtypes import DType
+from spanwise.kernels.dtypes import Array, DType
 from spanwise.kernels.formats.lazy_tensor import Index
-from spanwise.kernels.interface import AttentionSpec, HeadNorms, Kernels, PagedKV
+from spanwise.kernels.interface import AttentionSpec, HeadNorms, Kernels, PagedKV, ScoreTerms
 from spanwise.layers.linear import Projection, RowParallelLinear
 from spanwise.layers.weights import Weights
 
@@ -31,6 +31,8 @@ class Attention:
     """`names` are the checkpoint's query, key and value projections, or their fusion, and then the output's.
 
     The output has a bias if the others do, unless `output_bias` says otherwise. A rank holds its share of the heads.
+    With `shares_kv` it has only queries, and reads what another layer has written. `gate` names a further projection,
+    whose sigmoid multiplies the heads' results. `sinks` and `position_bias` are as in `ScoreTerms`.
     """
 
     def __init__(
@@ -42,27 +44,43 @@ class Attention:
         bias: bool,
         output_bias: bool | None = None,
         norms: HeadNorms | None = None,
+        *,
+        shares_kv: bool = False,
+        gate: str | None = None,
+        sinks: Array | None = None,
+        position_bias: Buffer | None = None,
     ) -> None:
         *inputs, output = names
-        counts = spec.num_heads, spec.num_kv_heads, spec.num_kv_heads
-        sizes = [count * spec.head_dim for count in counts]
+        counts = [spec.num_heads, *[spec.num_kv_heads] * (0 if shares_kv else 2)]
+        sizes, is_fused = [count * spec.head_dim for count in counts], len(inputs) < len(counts)
         rows: list[Index] | None = None
         own_queries = None
         if shard := weights.shard:
             shares = [shard.share(count, spec.head_dim) for count in counts]
-            parts = np.split(np.arange(sum(sizes)), np.cumsum(sizes[:2]))
+            parts = np.split(np.arange(sum(sizes)), np.cumsum(sizes[:-1]))
             fused = np.concatenate([part[share] for part, share in zip(parts, shares, strict=True)])
-            rows, own_queries = [*shares] if len(inputs) == 3 else [fused], shares[0]
-            spec = replace(spec, num_heads=counts[0] // shard.size, num_kv_heads=max(1, counts[1] // shard.size))
-        outputs = dict(zip(inputs, sizes if len(inputs) == 3 else [sum(sizes)], strict=True))
-        self._kernels, self._spec, self._norms = weights.kernels, spec, norms
-        self._qkv = Projection(weights, width, outputs, bias, rows=rows, value_rows=spec.num_kv_heads * spec.head_dim)
+            rows, own_queries = [fused] if is_fused else [*shares], shares[0]
+            sinks = None if sinks is None else sinks[shard.share(spec.num_heads)]
+            spec = replace(
+                spec, num_heads=counts[0] // shard.size, num_kv_heads=max(1, spec.num_kv_heads // shard.size)
+            )
+        outputs = dict(zip(inputs, [sum(sizes)] if is_fused else sizes, strict=True))
+        self._kernels, self._spec, self._norms, self._writes = weights.kernels, spec, norms, not shares_kv
+        self._terms = ScoreTerms(None if sinks is None else weights.kernels.upload(sinks), position_bias)
+        value_rows = 0 if shares_kv else spec.num_kv_heads * spec.head_dim
+        self._qkv = Projection(weights, width, outputs, bias, rows=rows, value_rows=value_rows)
+        self._gate = None
+        if gate:
+            self._gate = Projection(weights, width, {gate: sizes[0]}, bias, "sigmoid", rows=rows and rows[:1])
         output_bias = bias if output_bias is None else output_bias
         self._out = RowParallelLinear(weights, output, sizes[0], width, output_bias, own_queries)
 
     def __call__(self, x: Buffer, angles: Buffer | None, kv: PagedKV, residual: Buffer | None = None) -> Buffer:
         qkv = self._qkv(x)
-        self._kernels.write_kv(qkv, angles, self._spec, kv, self._norms)
-        mixed = self._kernels.attend(qkv, angles, self._spec, kv, self._norms)
+        if self._writes:
+            self._kernels.write_kv(qkv, angles, self._spec, kv, self._norms)
+        mixed = self._kernels.attend(qkv, angles, self._spec, kv, self._norms, self._terms)
         del qkv  # so that a recording can reuse its memory
+        if self._gate is not None:
+            mixed = self._kernels.elementwise(mixed, times=self._gate(x))
         return self._out(mixed, residual)

@@ -13,6 +13,8 @@ class LayerCache(NamedTuple):
 
     memory: Buffer
     group: int
+    first_head: int = 0
+    """Where a recurrent layer's heads start among its group's."""
 
 
 class ForwardContext:
@@ -20,22 +22,23 @@ class ForwardContext:
 
     def __init__(self, batch: Batch, caches: Sequence[LayerCache], taps: Collection[Tap] = ()) -> None:
         self.embeddings = batch.embeddings
-        """`[rows, hidden size]`."""
+        """`[rows, hidden size]`, and then the model's `extra_inputs`, if it has any."""
         self.inputs = batch.columns
         """int32 `[rows]` by name, such as "positions" and "token_type_ids"."""
         self.tapped: dict[Tap, Buffer] = {}
         self._page_table, self._caches, self._taps = batch.page_table, caches, taps
 
     def kv(self, layer: int) -> PagedKV:
-        """The keys and values of a layer that declared `Full` or `Window`."""
-        (pages, group), inputs = self._caches[layer], self.inputs
+        """The keys and values of a layer that declared `Full`, `Window` or `Shared`."""
+        (pages, group, _), inputs = self._caches[layer], self.inputs
         places = inputs["cache_positions"], inputs["context_lens"], inputs[f"page_offsets.{group}"]
         return PagedKV(pages, *places, self._page_table)
 
     def recurrent_state(self, layer: int) -> RecurrentState:
         """The state of a layer that declared `Recurrent`."""
-        states, group = self._caches[layer]
-        return RecurrentState(states, self.inputs[f"read_blocks.{group}"], self.inputs[f"write_blocks.{group}"])
+        memory, group, first_head = self._caches[layer]
+        offsets = self.inputs[f"read_offsets.{group}"], self.inputs[f"write_offsets.{group}"]
+        return RecurrentState(memory, first_head, *offsets, self._page_table)
 
     def tap(self, name: str, layer: int, x: Buffer) -> Buffer:
         """Marks a place where requests may read `x`. The model goes on with the result."""

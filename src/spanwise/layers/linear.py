@@ -13,14 +13,13 @@ from spanwise.kernels.formats.format import Format
 from spanwise.kernels.formats.lazy_tensor import Index, LazyTensor, Origin
 from spanwise.kernels.formats.rounding import InputHints
 from spanwise.kernels.formats.selection import format_for
-from spanwise.kernels.interface import ACTIVATIONS
 from spanwise.layers.weight_registry import WeightRegistry
 from spanwise.layers.weights import Weights
 from spanwise.utils import checks
 from spanwise.utils.narrow_floats import to_float32
 
-ACTIVATION_NAMES = {name: name for name in ACTIVATIONS} | {"swish": "silu"}
-ACTIVATION_NAMES |= dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh")
+ACTIVATION_NAMES = {name: name for name in ("identity", "silu", "gelu", "relu", "tanh", "sigmoid")} | {"swish": "silu"}
+ACTIVATION_NAMES |= dict.fromkeys(("gelu_tanh", "gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh")
 
 
 def activation_of(config: dict[str, Any], key: str, default: str) -> str:

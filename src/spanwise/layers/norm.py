@@ -1,25 +1,30 @@
 """Normalisation."""
 
+import numpy as np
+
 from spanwise.kernels.buffer import Buffer
 from spanwise.layers.weights import Weights
 
 
 class RmsNorm:
-    """An RMS norm that scales by `offset` plus its weights."""
+    """An RMS norm that scales by `offset` plus its weights or, if it has none, by `offset` alone."""
 
-    def __init__(self, weights: Weights, width: int, epsilon: float, offset: float = 0) -> None:
+    def __init__(
+        self, weights: Weights, width: int, epsilon: float, offset: float = 0, has_weights: bool = True
+    ) -> None:
         self._kernels, self._epsilon = weights.kernels, epsilon
-        self._weight = weights.kernels.upload(weights.floats("weight", width) + offset)
+        saved = weights.floats("weight", width) if has_weights else np.zeros(width, np.float32)
+        self._weight = weights.kernels.upload(saved + offset)
 
     def __call__(self, x: Buffer, residual: Buffer | None = None) -> Buffer:
         return self._kernels.norm(x, self._weight, None, self._epsilon, residual)
 
 
 class LayerNorm:
-    def __init__(self, weights: Weights, width: int, epsilon: float) -> None:
+    def __init__(self, weights: Weights, width: int, epsilon: float, bias: bool = True) -> None:
         names = ("gamma", "beta") if weights.has("gamma") else ("weight", "bias")  # the first BERTs' names
-        self._kernels, self._epsilon = weights.kernels, epsilon
-        self._weight, self._bias = (weights.buffer(name, width) for name in names)
+        self._kernels, self._epsilon, self._weight = weights.kernels, epsilon, weights.buffer(names[0], width)
+        self._bias = weights.buffer(names[1], width) if bias else weights.kernels.upload(np.zeros(width, np.float32))
 
     def __call__(self, x: Buffer, residual: Buffer | None = None) -> Buffer:
         return self._kernels.norm(x, self._weight, self._bias, self._epsilon, residual)

@@ -37,6 +37,10 @@ class RotaryConfig:
         """Takes both `rope_parameters` and the older `rope_theta` with `rope_scaling`."""
         settings = _Settings(config)
         part = checks.number("partial_rotary_factor", settings.get("partial_rotary_factor", 1), 0, 1)
+        if settings.kind == "proportional":  # every pair has a frequency, which is 0 for those that stay
+            frequencies = _frequencies(settings.positive("rope_theta", 10000), dim) / settings.positive("factor", 1)
+            frequencies[int(part * dim // 2) :] = 0
+            return cls(frequencies, settings.positions)
         if (part != 1 and not may_be_partial) or not (dim := int(dim * part)) or dim % 2:
             raise unsupported(f"partial_rotary_factor={part}", "this family cannot rotate that part of a head")
         plain = cls(_frequencies(settings.positive("rope_theta", 10000), dim), settings.positions)

@@ -57,6 +57,7 @@ class WeightRegistry:
 
     def read_again(self, origin: Origin) -> LazyTensor:
         tensor = self.stored(origin.name)
+        tensor = tensor if origin.expert is None else tensor.expert(origin.expert)
         tensor = tensor.transposed() if origin.name in self.transposed else tensor
         for index in origin.rows:
             tensor = tensor.rows(index)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from spanwise.cache.capacity import context_length
@@ -21,11 +20,12 @@ from spanwise.loading.generation_config import GenerationConfig, read_generation
 from spanwise.loading.gguf.container import open_gguf
 from spanwise.loading.gguf.locating import find_gguf, holds_only_gguf, names_gguf
 from spanwise.loading.gguf.model import GgufModel
-from spanwise.loading.gptq_awq import QuantisedCheckpoint, Scheme
 from spanwise.loading.hub import SIDE_FILES, TOKENIZER_FILES, VOCABULARY_FILES, ModelFiles
+from spanwise.loading.model_config import CONFIG_FILES, read_config
 from spanwise.loading.packing import pack_all
 from spanwise.loading.peft import AdapterStore
 from spanwise.loading.pooler import Pooler, build_pooler
+from spanwise.loading.schemes import as_quantised, check_quantization, scheme_of
 from spanwise.loading.sentence_transformers import SentenceModules
 from spanwise.loading.sharding import check_split
 from spanwise.loading.token_head import with_lm_head
@@ -36,11 +36,7 @@ from spanwise.prompts.chat.template import template_source
 from spanwise.prompts.tokenizers.gguf import GgufTokenizer
 from spanwise.prompts.tokenizers.glm import GlmTokenizer
 from spanwise.prompts.tokenizers.tokenizer import Tokenizer
-from spanwise.utils.files import read_json
 from spanwise.utils.logs import logger
-
-OLDER_SCHEME_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
-CONFIG_FILES = ("config.json", "generation_config.json", "preprocessor_config.json", *OLDER_SCHEME_FILES)
 
 
 @dataclass(frozen=True)
@@ -74,18 +70,18 @@ def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
     gguf = saved if isinstance(saved, GgufModel) else None
     if isinstance(saved, Path):
         check_not_adapter(files, saved)
-    config = _read_config(saved, args)
+    config = read_config(saved, args)
     if gguf:
         gguf.check_options(args, config)
     family = family_of(config, args.model_impl)
     try:
         shape = family.shape(config)
-        scheme = _scheme(config)
+        scheme = scheme_of(config)
     except InvalidInputError as error:
         place = "the config that its metadata gives" if gguf else "its config.json"
         raise CheckpointError(f"{args.model} cannot be run. In {place}, {error}") from error
     if not gguf:
-        _check_quantization(args, scheme)
+        check_quantization(args, scheme)
     context_length(args, shape)
     check_split(args, shape)
     generation = read_generation_config(saved, config, args)
@@ -141,11 +137,7 @@ def _open(
     if isinstance(saved, GgufModel):
         return saved.checkpoint
     checkpoint = Checkpoint(files, load_format, subfolder, None if subfolder else config.get("transformers_weights"))
-    return QuantisedCheckpoint(checkpoint, scheme) if (scheme := _scheme(config)) else checkpoint
-
-
-def _scheme(config: dict[str, Any]) -> Scheme | None:
-    return Scheme(config["quantization_config"]) if config.get("quantization_config") else None
+    return as_quantised(checkpoint, config)
 
 
 def _find(files: ModelFiles, load_format: str) -> Path | GgufModel:
@@ -158,49 +150,6 @@ def _find(files: ModelFiles, load_format: str) -> Path | GgufModel:
         message = f"load_format is {load_format!r}, and {files.name} names a GGUF file: leave it out."
         raise InvalidInputError(message, "load_format")
     return GgufModel(find_gguf(files))
-
-
-def _check_quantization(args: EngineArgs, scheme: Scheme | None) -> None:
-    if scheme is not None:
-        scheme.check_asked(args.quantization)
-    elif args.quantization and not args.bits:
-        message = (
-            f'quantization is {args.quantization!r}, and {args.model} is not such a checkpoint: use "int8" or "int4".'
-        )
-        raise InvalidInputError(message, "quantization")
-
-
-class _EditableConfig(SimpleNamespace):
-    """What a function in `hf_overrides` gets, in place of Transformers' config."""
-
-    def update(self, fields: dict[str, Any]) -> None:
-        vars(self).update(fields)
-
-
-def _read_config(saved: Path | GgufModel, args: EngineArgs) -> dict[str, Any]:
-    if not (config := read_json(saved / "config.json") if isinstance(saved, Path) else dict(saved.config)):
-        message = f"{args.model} has no config.json: name a checkpoint in Transformers' format, or a GGUF file."
-        raise CheckpointError(message)
-    if callable(args.hf_overrides):
-        editable = _EditableConfig(**config)
-        config = vars(args.hf_overrides(editable) or editable)
-    else:
-        config |= args.hf_overrides or {}
-    if isinstance(saved, Path):
-        _complete_config(config, saved)
-    # Some rotary scalings depend on it.
-    return config | {"max_model_len": None if args.max_model_len == -1 else args.max_model_len}
-
-
-def _complete_config(config: dict[str, Any], folder: Path) -> None:
-    """Adds what other files hold."""
-    config.setdefault("preprocessor_config", read_json(folder / "preprocessor_config.json"))
-    if "compression_config" in config:
-        config.setdefault("quantization_config", config["compression_config"])
-    for name, method in OLDER_SCHEME_FILES.items():
-        if older := read_json(folder / name):
-            named = config.get("quantization_config") or older
-            config["quantization_config"] = {"quant_method": method} | named if isinstance(named, dict) else named
 
 
 def _load_tokenizer(

@@ -26,12 +26,13 @@ def check_devices(args: EngineArgs, shape: ModelShape, count: int, kind: str) ->
 
 
 def _kv_heads(shape: ModelShape) -> set[int]:
-    return {spec.num_kv_heads for spec in shape.layer_specs if not isinstance(spec, Recurrent)}
+    return {spec.num_kv_heads for spec in shape.attention_specs}
 
 
 def _sizes(shape: ModelShape) -> list[int]:
-    """Query heads and recurrent channels must divide evenly. KV heads may also be repeated."""
-    split = {shape.num_heads, *(spec.shape[-1] for spec in shape.layer_specs if isinstance(spec, Recurrent))}
+    """Query heads, and recurrent heads or channels, must divide evenly. KV heads may also be repeated."""
+    recurrent = (spec for spec in shape.layer_specs if isinstance(spec, Recurrent))
+    split = {shape.num_heads, *(spec.num_heads or spec.shape[-1] for spec in recurrent)}
     return [
         size
         for size in range(1, shape.num_heads + 1)

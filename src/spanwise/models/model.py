@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
+import numpy as np
+
 from spanwise.config import ModelShape
 from spanwise.core.span import Span, Tile
 from spanwise.core.step import Tap
@@ -50,11 +52,30 @@ class Segmenter:
     """From a tile and its activations at `taps` to class logits, `[1, classes, height, width]`."""
 
 
+class ExtraInputs:
+    """Further inputs for each position, which follow its embedding in a row of `context.embeddings`.
+
+    A tower may give rows that have them already. For all other rows they are zeros, unless a subclass says otherwise.
+    """
+
+    def __init__(self, width: int) -> None:
+        self.width = width
+
+    def of_tokens(self, ids: list[int]) -> Array:
+        """float32 `[len(ids), width]`."""
+        return np.zeros((len(ids), self.width), np.float32)
+
+    def of_embeddings(self, rows: Array) -> Array:
+        """The same, for positions that have no token id."""
+        return np.zeros((len(rows), self.width), np.float32)
+
+
 class Model(ABC):
     """A family declares its layers' state in `shape`, computes in `forward`, and sets the parts that it has."""
 
     # What it reads.
     embedding: Embedding | None = None
+    extra_inputs: ExtraInputs | None = None
     tower: Tower | None = None
     images: ImageFormat | None = None
     """How images stand in a text prompt. A model with a tower and no text takes named tensors instead."""

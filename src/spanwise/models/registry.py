@@ -19,10 +19,18 @@ DECODERS = {
     "Qwen2": "text.qwen:Qwen2",
     "Qwen3": "text.qwen:Qwen3",
     "Qwen3Moe": "text.qwen:Qwen3Moe",
+    "Qwen3Next": "text.qwen3_5:Qwen3Next",
+    "Qwen3_5": "text.qwen3_5:Qwen35",
+    "Qwen3_5Text": "text.qwen3_5:Qwen35",
+    "Qwen3_5Moe": "text.qwen3_5:Qwen35Moe",
+    "Qwen3_5MoeText": "text.qwen3_5:Qwen35Moe",
     "Mistral": "text.mistral:Mistral",
     "Mixtral": "text.mistral:Mixtral",
     "Gemma3": "text.gemma3:Gemma3",
     "Gemma3Text": "text.gemma3:Gemma3",
+    "Gemma4": "text.gemma4:Gemma4",
+    "Gemma4Text": "text.gemma4:Gemma4",
+    "GptOss": "text.gpt_oss:GptOss",
     "Phi3": "text.phi3:Phi3",
     "GPT2": "text.gpt2:Gpt2",
     "Lfm2": "text.lfm2:Lfm2",
@@ -32,6 +40,9 @@ ENCODERS = {
     "Roberta": "encoders.bert:Roberta",
     "XLMRoberta": "encoders.bert:Roberta",
     "DistilBert": "encoders.bert:DistilBert",
+    "MPNet": "encoders.mpnet:MpNet",
+    "ModernBert": "encoders.modernbert:ModernBert",
+    "NomicBert": "encoders.nomic:NomicBert",
 }
 ARCHITECTURES = {
     **{stem + ending: family for stem, family in DECODERS.items() for ending in DECODER_ENDINGS},
@@ -39,9 +50,12 @@ ARCHITECTURES = {
     **dict.fromkeys(("ChatGLMModel", "ChatGLMForConditionalGeneration", "GLM4VForCausalLM"), "text.chatglm:ChatGlm"),
     **dict.fromkeys(("Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration"), "vision.smolvlm:SmolVlm"),
     "Gemma3ForConditionalGeneration": "text.gemma3:Gemma3",
+    "Gemma4ForConditionalGeneration": "text.gemma4:Gemma4",
+    "Qwen3_5ForConditionalGeneration": "text.qwen3_5:Qwen35",
+    "Qwen3_5MoeForConditionalGeneration": "text.qwen3_5:Qwen35Moe",
     **dict.fromkeys(("PrithviGeoSpatialMAE", "Terratorch"), "vision.prithvi:Prithvi"),
 }
-MODEL_TYPES = {stem.lower(): family for stem, family in (DECODERS | ENCODERS).items()}
+MODEL_TYPES = {stem.lower().replace("_", ""): family for stem, family in (DECODERS | ENCODERS).items()}
 """For a config that was saved without a model, and so names no architecture. The keys are letters and digits."""
 
 

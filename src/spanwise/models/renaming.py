@@ -1,5 +1,7 @@
 """Presents a checkpoint's tensors under another family's names."""
 
+import functools
+from dataclasses import replace
 from typing import NamedTuple, cast
 
 from spanwise.kernels.formats.lazy_tensor import Index, LazyTensor, Origin
@@ -26,6 +28,11 @@ def renamed(weights: Weights, names: dict[str, str | Cut]) -> Weights:
 def transposed(weights: Weights) -> Weights:
     """For a checkpoint whose matrices are `[inputs, outputs]`."""
     return weights.seen_through(_Transposed(weights, {}))
+
+
+def unstacked(weights: Weights, count: int, names: dict[str, str | Cut], is_transposed: bool = False) -> Weights:
+    """For `count` experts whose tensors are stacked. `names` maps those of one expert, which is under its number."""
+    return weights.seen_through(_Unstacked(weights, count, names, is_transposed))
 
 
 class _Renamed:
@@ -60,3 +67,28 @@ class _Transposed(_Renamed):
             return stored
         self._weights.registry.transposed.add(cast(Origin, stored.origin).name)
         return stored.transposed()
+
+
+class _Unstacked:
+    def __init__(self, weights: Weights, count: int, names: dict[str, str | Cut], is_transposed: bool) -> None:
+        self._weights, self._count, self._names, self._is_transposed = weights, count, names, is_transposed
+        self._stacks: dict[str, LazyTensor] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name.partition(".")[2] in self._names
+
+    def find(self, name: str, shape: tuple[int, ...]) -> LazyTensor:
+        expert, _, asked = name.partition(".")
+        if isinstance(stored := self._names[asked], str):
+            return self._expert(stored, shape, int(expert))
+        return self._expert(stored.name, (stored.total, *shape[1:]), int(expert)).rows(stored.rows)
+
+    def _expert(self, name: str, shape: tuple[int, ...], index: int) -> LazyTensor:
+        turns = self._is_transposed and len(shape) == 2
+        if name not in self._stacks:  # it is read once, and kept until all its experts are packed
+            stack = self._weights.get(name, self._count, *(shape[::-1] if turns else shape))
+            self._stacks[name] = replace(stack, read=functools.cache(stack.read))
+        tensor = self._stacks[name].expert(index)
+        if turns:
+            self._weights.registry.transposed.add(cast(Origin, tensor.origin).name)
+        return tensor.transposed() if turns else tensor

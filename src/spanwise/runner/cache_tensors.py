@@ -43,13 +43,15 @@ class CacheTensors:
         caches = {}
         for group, (spec, layers) in enumerate(layout.groups):
             for place, layer in enumerate(layers):
-                offset = place * spec.block_bytes(PAGE, dtype.itemsize)
                 if isinstance(spec, Recurrent):
-                    view = kernels.view(memory, block_bytes, offset, spec.shape, FLOAT32)
+                    heads = layout.used_bytes(group) // spec.head_bytes, spec.head_bytes // FLOAT32.itemsize
+                    view = kernels.view(memory, block_bytes, 0, heads, FLOAT32)
+                    caches[layer] = LayerCache(view, group, spec.heads_in(place))
                 else:
+                    offset = place * spec.block_bytes(PAGE, dtype.itemsize)
                     shape = page_shape(spec.num_kv_heads, spec.head_dim, dtype.itemsize)
-                    view = kernels.view(memory, page_bytes, offset, shape, dtype)
-                caches[layer] = LayerCache(view, group)
+                    caches[layer] = LayerCache(kernels.view(memory, page_bytes, offset, shape, dtype), group)
+        caches |= {layer: caches[source] for layer, source in layout.shared.items()}
         self.layers = [caches[layer] for layer in sorted(caches)]
         if layout.hidden_size:
             offset = layout.used_bytes(0) // self._pages_a_block - 4 * PAGE * layout.hidden_size
@@ -57,17 +59,20 @@ class CacheTensors:
 
     def addresses(self, runs: tuple[Run, ...]) -> tuple[Columns, Array]:
         columns: Columns = {}
-        blocks, pages = list[int](), self._pages_a_block
-        for group, (spec, _) in enumerate(self._layout.groups):
-            if isinstance(spec, Recurrent):
-                columns[f"read_blocks.{group}"], columns[f"write_blocks.{group}"] = _state_blocks(runs, group)
-                continue
-            offsets = columns[f"page_offsets.{group}"] = []
-            for run in runs:
-                offsets += [len(blocks) * pages] * run.length
-                blocks += run.block_tables[group]
+        blocks, pages, recurrent = list[int](), self._pages_a_block, self._layout.state_blocks
+        for group in recurrent:
+            columns[f"read_offsets.{group}"], columns[f"write_offsets.{group}"] = _state_offsets(runs, group, blocks)
+        states = len(blocks)  # these are listed whole, and those that follow by their pages
+        for group in range(len(self._layout.groups)):
+            if group not in recurrent:
+                offsets = columns[f"page_offsets.{group}"] = []
+                for run in runs:
+                    offsets += [states + (len(blocks) - states) * pages] * run.length
+                    blocks += run.block_tables[group]
         table = np.array(blocks, np.int32) - NULL_BLOCK
-        return columns, table if pages == 1 else (table[:, None] * pages + np.arange(pages, dtype=np.int32)).ravel()
+        if pages == 1:
+            return columns, table
+        return columns, np.append(table[:states], table[states:, None] * pages + np.arange(pages, dtype=np.int32))
 
     def copy(self, copies: tuple[tuple[int, int], ...]) -> None:
         """Copies blocks, each as (source, destination)."""
@@ -106,14 +111,18 @@ class EncoderScratch:
         return {"page_offsets.0": offsets}, np.arange(taken, dtype=np.int32)
 
 
-def _state_blocks(runs: tuple[Run, ...], group: int) -> tuple[list[int], list[int]]:
-    """For each row, the block of the state that it starts from and of the one that it leaves, or -1."""
+def _state_offsets(runs: tuple[Run, ...], group: int, table: list[int]) -> tuple[list[int], list[int]]:
+    """Adds states' blocks to `table`. Gives where those before each row start in it, and those after, or -1."""
     reads, writes = list[int](), list[int]()
     for run in runs:
-        states = dict(run.block_tables[group])
-        reads += [(states[run.start] if run.start else NULL_BLOCK) - NULL_BLOCK, *[-1] * (run.length - 1)]
-        writes += [
-            states[end] - NULL_BLOCK if end in states else -1
-            for end in range(run.start + 1, run.start + run.length + 1)
-        ]
+        offsets = [-1] * (run.length + 1)
+        for end, blocks in run.block_tables[group]:
+            if 0 <= end - run.start <= run.length:
+                offsets[end - run.start] = len(table)
+                table += blocks
+        if not run.start:
+            offsets[0] = len(table)
+            table += [NULL_BLOCK] * len(run.block_tables[group][0][1])
+        reads += [offsets[0], *[-1] * (run.length - 1)]
+        writes += offsets[1:]
     return reads, writes

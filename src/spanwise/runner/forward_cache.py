@@ -49,4 +49,5 @@ class ForwardCache:
         if self._max_rows is None:
             return forward
         padding = {name: PADDING.get(name, -1) for name in columns}
-        return self._loaded.kernels.compile(forward, self._loaded.shape.hidden_size, padding, self._max_rows)
+        width = self._loaded.shape.hidden_size + (model.extra_inputs.width if model.extra_inputs else 0)
+        return self._loaded.kernels.compile(forward, width, padding, self._max_rows)

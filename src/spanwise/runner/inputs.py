@@ -13,6 +13,7 @@ from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.dtypes import Array
 from spanwise.kernels.interface import Kernels
 from spanwise.lora.adapter import Adapter, LayerChanges
+from spanwise.models.model import ExtraInputs
 from spanwise.runner.cache_tensors import LayerMemory
 from spanwise.runner.tables import Tables
 
@@ -53,8 +54,16 @@ def batch_inputs(runs: tuple[Run, ...], memory: LayerMemory, causal: bool) -> Ba
 class EmbeddingBuilder:
     """Collects the rows that spans give. Adjacent token ids of one table are looked up together."""
 
-    def __init__(self, kernels: Kernels[Any], tables: Tables, encode: Callable[[Tile], Buffer]) -> None:
-        self._kernels, self._tables, self._encode = kernels, tables, encode
+    def __init__(
+        self,
+        kernels: Kernels[Any],
+        tables: Tables,
+        encode: Callable[[Tile], Buffer],
+        extra: ExtraInputs | None,
+        width: int,
+    ) -> None:
+        """Rows of `width` get the `extra` inputs."""
+        self._kernels, self._tables, self._encode, self._extra, self._width = kernels, tables, encode, extra, width
         self._embedding = tables.embedding(None)
         self._parts: list[Buffer] = []
         self._ids: list[int] = []
@@ -73,14 +82,22 @@ class EmbeddingBuilder:
         self._ids += ids
 
     def add_embeddings(self, rows: Array | Tensor) -> None:
-        self._look_up()
-        self._parts.append(self._kernels.upload(rows))
+        self._add_rows(self._kernels.upload(rows))
 
     def add_tile(self, tile: Tile) -> None:
+        self._add_rows(self._encode(tile))
+
+    def _add_rows(self, rows: Buffer) -> None:
         self._look_up()
-        self._parts.append(self._encode(tile))
+        if self._extra and rows.width == self._width:
+            rows = self._beside(rows, self._extra.of_embeddings(self._kernels.download(rows)))
+        self._parts.append(rows)
 
     def _look_up(self) -> None:
         if self._ids:
-            self._parts.append(self._embedding.lookup(self._ids))
+            rows = self._embedding.lookup(self._ids)
+            self._parts.append(self._beside(rows, self._extra.of_tokens(self._ids)) if self._extra else rows)
             self._ids = []
+
+    def _beside(self, rows: Buffer, extra: Array) -> Buffer:
+        return self._kernels.concat([rows, self._kernels.upload(extra)], axis=1)

@@ -69,9 +69,13 @@ class ModelRunner:
                 cache.store_hidden_states(runs, output.final)
         return output
 
-    def embed(self, inputs: Iterable[tuple[Iterable[Span], Adapter | None]]) -> Buffer:
-        """`[positions, hidden size]`: the model's input for some spans, each lot with its adapter."""
-        return EmbeddingBuilder(self.loaded.kernels, self.tables, self._tiles.encode).build(inputs)
+    def embed(self, inputs: Iterable[tuple[Iterable[Span], Adapter | None]], with_extra: bool = True) -> Buffer:
+        """The model's input for some spans, each lot with its adapter: their embeddings, and any extra inputs."""
+        loaded = self.loaded
+        extra = loaded.model.extra_inputs if with_extra else None
+        return EmbeddingBuilder(loaded.kernels, self.tables, self._tiles.encode, extra, loaded.shape.hidden_size).build(
+            inputs
+        )
 
     def _run_passes(self, passes: list[tuple[Run, ...]], taps: tuple[Tap, ...]) -> list[Buffer]:
         """The activations at `taps` and then the final hidden states, each with all the passes' rows."""

@@ -41,6 +41,8 @@ inline __m256i _mm256_loadu_si256(const void* from) {
 
 inline void _mm256_storeu_si256(void* to, __m256i value) { std::memcpy(to, &value, sizeof value); }
 inline void _mm_pause() {}
+inline void _mm_sfence() {}
+inline void _mm512_stream_ps(float* to, __m512 value) { __builtin_memcpy(to, &value, sizeof value); }
 
 using __m512i = int32_t __attribute__((vector_size(64)));
 constexpr int _MM_PERM_DBCA = 0xD8;

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,8 +25,11 @@ from spanwise.kernels.cpu.recording import Recording
 from spanwise.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType, name_of
 from spanwise.kernels.formats.lazy_tensor import LazyTensor, QuantisedWeight
 from spanwise.kernels.interface import (
+    NO_TERMS,
     AttentionSpec,
     Batch,
+    DeltaNetSpec,
+    DeltaNetWeights,
     Forward,
     HeadNorms,
     Kernels,
@@ -33,6 +37,8 @@ from spanwise.kernels.interface import (
     LowRank,
     PagedKV,
     RecurrentState,
+    RotaryAxes,
+    ScoreTerms,
 )
 from spanwise.kernels.logit_edits import LogitEdits
 from spanwise.kernels.memory import Slabs, aligned_empty, lazy_zeros
@@ -40,7 +46,7 @@ from spanwise.kernels.memory import Slabs, aligned_empty, lazy_zeros
 if TYPE_CHECKING:
     from torch import Tensor
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
 PARTIAL_FLOATS = 1 << 20  # room for the attention of a few rows to a long context, by segment
 INT32 = np.dtype(np.int32)
 
@@ -82,8 +88,8 @@ class CpuKernels(Kernels[PackedMatrix]):
     def copy(self, source: Buffer, destination: Buffer) -> None:
         np.copyto(values_of(destination), values_of(source))
 
-    def concat(self, parts: Sequence[Buffer]) -> Buffer:
-        return Buffer(np.concatenate([values_of(part) for part in parts]))
+    def concat(self, parts: Sequence[Buffer], axis: int = 0) -> Buffer:
+        return Buffer(np.concatenate([values_of(part) for part in parts], axis))
 
     def take_rows(self, table: Buffer, rows: Sequence[int] | Array) -> Buffer:
         return Buffer(values_of(table)[_row_index(table, rows)])
@@ -186,10 +192,10 @@ class CpuKernels(Kernels[PackedMatrix]):
         )
         return out
 
-    def route(self, logits: Buffer, top_k: int, normalise: bool) -> tuple[Buffer, Buffer]:
+    def route(self, logits: Buffer, top_k: int, normalise: bool, scales: Buffer | None = None) -> tuple[Buffer, Buffer]:
         choices, weights = self._buffer(len(logits), top_k, INT32), self._buffer(len(logits), top_k)
-        sizes = {"rows": len(logits), "count": logits.width, "top_k": top_k}
-        self.call("Route", logits=logits, normalise=normalise, choices=choices, routing_weights=weights, **sizes)
+        sizes = {"rows": len(logits), "count": logits.width, "top_k": top_k, "normalise": normalise}
+        self.call("Route", logits=logits, scales=scales, choices=choices, routing_weights=weights, **sizes)
         return choices, weights
 
     def moe_combine(self, x: Buffer, routing_weights: Buffer, residual: Buffer | None = None) -> Buffer:
@@ -203,17 +209,32 @@ class CpuKernels(Kernels[PackedMatrix]):
         return self._map_rows("Norm", x, x.width, weight=weight, bias=bias, epsilon=epsilon, residual=residual)
 
     def elementwise(
-        self, x: Buffer, activation: str = "identity", times: Buffer | None = None, plus: Buffer | None = None
+        self,
+        x: Buffer,
+        activation: str = "identity",
+        times: Buffer | None = None,
+        plus: Buffer | None = None,
+        scale: float = 1,
+        factor: float = 1,
+        out: Buffer | None = None,
     ) -> Buffer:
-        return self._map_rows("Elementwise", x, x.width, activation=activation, times=times, plus=plus)
+        operands = {"activation": activation, "times": times, "plus": plus, "scale": scale, "factor": factor}
+        return self._map_rows("Elementwise", x, x.width, out, **operands)
+
+    def take_columns(self, x: Buffer, start: int, stop: int) -> Buffer:
+        return self._map_rows("TakeColumns", x, stop - start, input_stride=x.width, first=start)
 
     def add_rows(self, x: Buffer, table: Buffer, indices: Buffer) -> Buffer:
         return self._map_rows("AddRows", x, x.width, table=table, indices=indices)
 
-    def rotary_angles(self, positions: Buffer, frequencies: Buffer, scale: float = 1) -> Buffer:
+    def rotary_angles(
+        self, positions: Buffer, frequencies: Buffer, scale: float = 1, axes: RotaryAxes | None = None
+    ) -> Buffer:
         out = self._buffer(len(positions), 2 * len(frequencies))
-        sizes = {"rows": len(positions), "count": len(frequencies)}
-        self.call("RotaryAngles", positions=positions, frequencies=frequencies, scale=scale, output=out, **sizes)
+        fields: dict[str, Any] = {"rows": len(positions), "count": len(frequencies), "scale": scale}
+        if axes is not None:
+            fields |= {"heights": axes.heights, "widths": axes.widths, "axes": axes.choices}
+        self.call("RotaryAngles", positions=positions, frequencies=frequencies, output=out, **fields)
         return out
 
     def write_kv(
@@ -222,7 +243,13 @@ class CpuKernels(Kernels[PackedMatrix]):
         self.call("WriteKv", rows=len(qkv), inputs=self._attention_inputs(qkv, angles, spec, kv, norms))
 
     def attend(
-        self, qkv: Buffer, angles: Buffer | None, spec: AttentionSpec, kv: PagedKV, norms: HeadNorms | None = None
+        self,
+        qkv: Buffer,
+        angles: Buffer | None,
+        spec: AttentionSpec,
+        kv: PagedKV,
+        norms: HeadNorms | None = None,
+        terms: ScoreTerms = NO_TERMS,
     ) -> Buffer:
         out = self._buffer(len(qkv), spec.num_heads * spec.head_dim)
         self.call(
@@ -232,7 +259,11 @@ class CpuKernels(Kernels[PackedMatrix]):
             context_lens=kv.context_lens,
             scale=spec.scale,
             window=spec.window,
+            lookahead=spec.lookahead,
             softcap=spec.softcap,
+            sinks=terms.sinks,
+            position_bias=terms.position_bias,
+            max_distance=None if terms.position_bias is None else terms.position_bias.width // 2,
             allow_low_precision=self._allow_low_precision,
             partials=self._partials,
             partial_floats=len(self._partials),
@@ -241,8 +272,16 @@ class CpuKernels(Kernels[PackedMatrix]):
         return out
 
     def causal_conv(self, x: Buffer, weight: Buffer, bias: Buffer | None, state: RecurrentState) -> Buffer:
-        operands = {"kernel_size": len(weight), "weight": weight, "bias": bias, "state_stride": _stride(state.states)}
-        return self._map_rows("CausalConv", x, x.width, **operands, **state._asdict())
+        operands = {"kernel_size": len(weight), "weight": weight, "bias": bias, "state": self._recurrent_state(state)}
+        return self._map_rows("CausalConv", x, x.width, **operands)
+
+    def gated_delta_net(
+        self, qkvz: Buffer, gates: Buffer, spec: DeltaNetSpec, weights: DeltaNetWeights, state: RecurrentState
+    ) -> Buffer:
+        out = self._buffer(len(qkvz), spec.num_value_heads * spec.value_dim)
+        operands = {"input": qkvz, "gates": gates, "state": self._recurrent_state(state), "output": out}
+        self.call("GatedDeltaNet", rows=len(qkvz), **operands, **asdict(spec), **weights._asdict())
+        return out
 
     def exchange(self, x: Buffer, edit: Callable[[Buffer], None]) -> Buffer:
         if self._recording is None:
@@ -304,8 +343,8 @@ class CpuKernels(Kernels[PackedMatrix]):
         if self._recording is None:
             self._run(program)
 
-    def _map_rows(self, kernel: str, x: Buffer, width: int, **fields: Any) -> Buffer:
-        out = self._buffer(len(x), width)
+    def _map_rows(self, kernel: str, x: Buffer, width: int, out: Buffer | None = None, /, **fields: Any) -> Buffer:
+        out = self._buffer(len(x), width) if out is None else out
         self.call(kernel, rows=len(x), input=x, width=width, output=out, **fields)
         return out
 
@@ -320,9 +359,11 @@ class CpuKernels(Kernels[PackedMatrix]):
         return self._library.schema.struct(
             "AttentionInputs",
             qkv=qkv,
+            row_width=qkv.width,
             angles=angles,
             rotary_dim=0 if angles is None else angles.width,
             norms=None if norms is None else norms.weights,
+            norms_values=norms is not None and norms.values,
             epsilon=None if norms is None else norms.epsilon,
             num_heads=spec.num_heads,
             num_kv_heads=spec.num_kv_heads,
@@ -334,6 +375,11 @@ class CpuKernels(Kernels[PackedMatrix]):
             page_offsets=kv.page_offsets,
             page_table=kv.page_table,
         )
+
+    def _recurrent_state(self, state: RecurrentState) -> Words:
+        _, heads, size = state.memory.array.shape
+        layout = {"block_stride": _stride(state.memory), "heads_a_block": heads, "head_size": size}
+        return self._library.schema.struct("RecurrentState", **state._asdict(), **layout)
 
     def _program(self) -> Program:
         return Program(self._library.schema) if self._recording is None else self._recording.program

@@ -9,6 +9,7 @@ from spanwise.kernels.cpu.panels import Panels
 from spanwise.kernels.cpu.program import Words
 from spanwise.kernels.dtypes import Array
 from spanwise.kernels.formats.lazy_tensor import LazyTensor, QuantisedWeight
+from spanwise.kernels.interface import UP_ACTIVATIONS
 from spanwise.kernels.memory import Slabs
 
 MIN_STAGED_FEATURES = 512  # an AMX tile reads up to 15 lines past the last row
@@ -49,7 +50,8 @@ def pack(
             fields["bias"] = panels.copy([bias[first_row : first_row + _rows(run), None]])
         is_up = first_row >= width
         fields |= {"first_row": first_row, "first_output": first_row % width, "times_output": is_up}
-        segments.append(library.schema.struct("Matrix", **fields, activation="identity" if is_up else activation))
+        fields["activation"] = UP_ACTIVATIONS.get(activation, "identity") if is_up else activation
+        segments.append(library.schema.struct("Matrix", **fields))
         first_row, first_final = first_row + _rows(run), first_final + (is_split and not is_up)
         staged, size = max(staged, panels.staged_features), size + panels.bytes
     return PackedMatrix(segments, fields["in_features"], width, rows, staged, size, first_final)

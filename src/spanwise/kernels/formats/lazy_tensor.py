@@ -69,6 +69,8 @@ class Origin(NamedTuple):
     """As `[outputs, inputs]`, even if the checkpoint stores it transposed."""
     rows: tuple[Index, ...] = ()
     columns: tuple[Index, ...] = ()
+    expert: int | None = None
+    """Its place along the first axis, if the checkpoint stacks it with others."""
 
 
 @dataclass(frozen=True)
@@ -126,7 +128,12 @@ class LazyTensor:
     def transposed(self) -> "LazyTensor":
         """For a checkpoint that stores `[inputs, outputs]`. It comes before any cut."""
         shape = self.shape[::-1]
-        return LazyTensor(shape, self.dtype, lambda: self.read().T, self.origin and Origin(self.origin.name, shape))
+        return LazyTensor(shape, self.dtype, lambda: self.read().T, self.origin and self.origin._replace(shape=shape))
+
+    def expert(self, index: int) -> "LazyTensor":
+        """One of a stack of tensors. It comes before any cut."""
+        origin = self.origin and Origin(self.origin.name, self.shape[1:], expert=index)
+        return LazyTensor(self.shape[1:], self.dtype, lambda: self.read()[index], origin)
 
     def widened(self) -> "LazyTensor":
         return LazyTensor(self.shape, FLOAT32, lambda: to_float32(self.read()), self.origin)

@@ -14,7 +14,19 @@ from spanwise.core.readout import Draw
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.dtypes import Array
 from spanwise.kernels.formats.lazy_tensor import LazyTensor, QuantisedWeight
-from spanwise.kernels.interface import AttentionSpec, HeadNorms, PagedKV, RecurrentState
+from spanwise.kernels.interface import (
+    NO_TERMS,
+    UP_ACTIVATIONS,
+    AttentionSpec,
+    DeltaNetSpec,
+    DeltaNetWeights,
+    HeadNorms,
+    PagedKV,
+    RecurrentState,
+    RotaryAxes,
+    ScoreTerms,
+)
+from spanwise.kernels.reference import recurrent
 from spanwise.kernels.reference.pages import Pages
 from spanwise.kernels.torch_arrays import to_array, to_tensor
 from spanwise.kernels.torch_backend import TorchKernels, tensor_of
@@ -27,6 +39,9 @@ ACTIVATE: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "relu": functional.relu,
     "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+    "clamped_gate": lambda x: x.clamp(max=7) * (1.702 * x.clamp(max=7)).sigmoid(),
+    "clamped_up": lambda x: x.clamp(-7, 7) + 1,
 }
 
 
@@ -90,7 +105,7 @@ class ReferenceKernels(TorchKernels[DenseMatrix]):
                 result += term
         if matrix.gated:
             gate, up = result.chunk(2, dim=1)
-            result = ACTIVATE[matrix.activation](gate) * up
+            result = ACTIVATE[matrix.activation](gate) * ACTIVATE[UP_ACTIVATIONS.get(matrix.activation, "identity")](up)
         else:
             result = ACTIVATE[matrix.activation](result)
         if residual is not None:
@@ -108,11 +123,11 @@ class ReferenceKernels(TorchKernels[DenseMatrix]):
                 out[chosen == choice] = self.linear(Buffer(inputs[chosen == choice]), matrices[choice]).array
         return Buffer(out.flatten(1))
 
-    def route(self, logits: Buffer, top_k: int, normalise: bool) -> tuple[Buffer, Buffer]:
+    def route(self, logits: Buffer, top_k: int, normalise: bool, scales: Buffer | None = None) -> tuple[Buffer, Buffer]:
         scores = logits.array
         choices = scores.argsort(dim=1, descending=True, stable=True)[:, :top_k]
         weights = scores.gather(1, choices).softmax(1) if normalise else scores.softmax(1).gather(1, choices)
-        return Buffer(choices.int()), Buffer(weights)
+        return Buffer(choices.int()), Buffer(weights if scales is None else weights * scales.array[choices])
 
     def moe_combine(self, x: Buffer, routing_weights: Buffer, residual: Buffer | None = None) -> Buffer:
         weights = routing_weights.array
@@ -126,50 +141,76 @@ class ReferenceKernels(TorchKernels[DenseMatrix]):
         return _plus(functional.layer_norm(x.array, [x.width], weight.array, bias.array, epsilon), residual)
 
     def elementwise(
-        self, x: Buffer, activation: str = "identity", times: Buffer | None = None, plus: Buffer | None = None
+        self,
+        x: Buffer,
+        activation: str = "identity",
+        times: Buffer | None = None,
+        plus: Buffer | None = None,
+        scale: float = 1,
+        factor: float = 1,
+        out: Buffer | None = None,
     ) -> Buffer:
-        return _plus(ACTIVATE[activation](x.array) * (1 if times is None else times.array), plus)
+        result = _plus(ACTIVATE[activation](x.array * scale) * factor * (1 if times is None else times.array), plus)
+        return result if out is None else Buffer(out.array.copy_(result.array))
 
-    def rotary_angles(self, positions: Buffer, frequencies: Buffer, scale: float = 1) -> Buffer:
-        angles = positions.array[:, None].float() * frequencies.array
+    def rotary_angles(
+        self, positions: Buffer, frequencies: Buffer, scale: float = 1, axes: RotaryAxes | None = None
+    ) -> Buffer:
+        taken = positions.array[:, None]
+        if axes is not None:
+            taken = torch.stack([positions.array, axes.heights.array, axes.widths.array], 1)[:, axes.choices.array]
+        angles = taken.float() * frequencies.array
         return Buffer(torch.cat([angles.cos(), angles.sin()], dim=1) * scale)
 
     def write_kv(
         self, qkv: Buffer, angles: Buffer | None, spec: AttentionSpec, kv: PagedKV, norms: HeadNorms | None = None
     ) -> None:
-        _, keys, values = _heads(qkv, spec)
+        _, keys, values = qkv.array.unflatten(1, (-1, spec.head_dim)).split(
+            [spec.num_heads, *[spec.num_kv_heads] * 2], 1
+        )
+        if norms is not None and norms.values:
+            values = functional.rms_norm(values, [spec.head_dim], eps=norms.epsilon)
         positions, cache = kv.cache_positions.array, Pages(kv.pages.array, spec.num_kv_heads, spec.head_dim)
         slots = kv.page_table.array[kv.page_offsets.array + positions // PAGE], positions % PAGE
         cache.write(slots, _prepared(keys, 1, angles, norms), values)
 
     def attend(
-        self, qkv: Buffer, angles: Buffer | None, spec: AttentionSpec, kv: PagedKV, norms: HeadNorms | None = None
+        self,
+        qkv: Buffer,
+        angles: Buffer | None,
+        spec: AttentionSpec,
+        kv: PagedKV,
+        norms: HeadNorms | None = None,
+        terms: ScoreTerms = NO_TERMS,
     ) -> Buffer:
-        queries = _prepared(_heads(qkv, spec)[0], 0, angles, norms)
+        queries = _prepared(qkv.array.unflatten(1, (-1, spec.head_dim))[:, : spec.num_heads], 0, angles, norms)
         cache = Pages(kv.pages.array, spec.num_kv_heads, spec.head_dim)
         offsets, counts = (each.tolist() for each in kv.page_offsets.array.unique_consecutive(return_counts=True))
-        sequences, outputs = zip(offsets, queries.split(counts), kv.context_lens.array.split(counts), strict=True), []
-        for offset, query, context_lens in sequences:
+        columns, outputs = (queries, kv.cache_positions.array, kv.context_lens.array), []
+        for offset, query, positions, context_lens in zip(
+            offsets, *(own.split(counts) for own in columns), strict=True
+        ):
             length = int(context_lens[-1])
             pages = kv.page_table.array[offset : offset + math.ceil(length / PAGE)]
             keys, values = cache.read(pages, length)
-            behind = context_lens[:, None] - torch.arange(length, device=context_lens.device)
-            visible = (behind > 0) & (behind <= (spec.window or length))
+            slots = torch.arange(length, device=context_lens.device)
+            ahead = slots - positions[:, None]
+            visible = (slots < context_lens[:, None]) & (ahead <= spec.lookahead) & (-ahead < (spec.window or length))
             # A mask hides no NaN, so it is taken out, and given to the rows that see its position.
             faulty = ~(keys + values * 0).isfinite().all(2).all(0)
-            mixed = _attend(query.transpose(0, 1), keys.nan_to_num(0), values.nan_to_num(0), visible, spec)
+            mixed = _attend(
+                query.transpose(0, 1), keys.nan_to_num(0), values.nan_to_num(0), visible, ahead, spec, terms
+            )
             outputs.append(mixed.transpose(0, 1).flatten(1).masked_fill((visible & faulty).any(1, True), math.nan))
         return Buffer(torch.cat(outputs))
 
     def causal_conv(self, x: Buffer, weight: Buffer, bias: Buffer | None, state: RecurrentState) -> Buffer:
-        states, outputs, window = state.states.array, [], x.array[:0]
-        blocks = state.read_blocks.array.tolist(), state.write_blocks.array.tolist()
-        for row, read, write in zip(x.array, *blocks, strict=True):
-            window = torch.cat([states[read] if read >= 0 else window[1:], row[None]])
-            outputs.append((window * weight.array).sum(0))
-            if write >= 0:
-                states[write] = window[1:]
-        return _plus(torch.stack(outputs), bias)
+        return _plus(recurrent.causal_conv(x.array, weight.array, state), bias)
+
+    def gated_delta_net(
+        self, qkvz: Buffer, gates: Buffer, spec: DeltaNetSpec, weights: DeltaNetWeights, state: RecurrentState
+    ) -> Buffer:
+        return Buffer(recurrent.gated_delta_net(qkvz.array, gates.array, spec, weights, state))
 
     def sample(self, logits: Buffer, draws: list[Draw]) -> list[int]:
         return [_draw_token(row, draw) for row, draw in zip(logits.array, draws, strict=True)]
@@ -191,11 +232,6 @@ def _plus(x: Tensor, added: Buffer | None) -> Buffer:
     return Buffer(x if added is None else x + added.array)
 
 
-def _heads(qkv: Buffer, spec: AttentionSpec) -> list[Tensor]:
-    """Queries, keys and values, each as `[rows, heads, head_dim]`."""
-    return list(qkv.array.unflatten(1, (-1, spec.head_dim)).split([spec.num_heads, *[spec.num_kv_heads] * 2], 1))
-
-
 def _prepared(heads: Tensor, which: int, angles: Buffer | None, norms: HeadNorms | None) -> Tensor:
     """Query heads (0) or key heads (1), normalised and rotated."""
     if norms is not None:
@@ -203,14 +239,30 @@ def _prepared(heads: Tensor, which: int, angles: Buffer | None, norms: HeadNorms
     return heads if angles is None else _rotate(heads, angles.array)
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, spec: AttentionSpec) -> Tensor:
-    if not spec.softcap:
+def _attend(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    visible: Tensor,
+    ahead: Tensor,
+    spec: AttentionSpec,
+    terms: ScoreTerms,
+) -> Tensor:
+    """`ahead` is each key's position less each query's."""
+    if not spec.softcap and terms == NO_TERMS:
         return functional.scaled_dot_product_attention(
             queries[None], keys[None], values[None], visible, scale=spec.scale, enable_gqa=True
         )[0]
     keys, values = (part.repeat_interleave(spec.num_heads // spec.num_kv_heads, 0) for part in (keys, values))
-    scores = (queries @ keys.mT * spec.scale / spec.softcap).tanh() * spec.softcap
-    return scores.masked_fill(~visible, -math.inf).softmax(2) @ values
+    scores = queries @ keys.mT * spec.scale
+    if spec.softcap:
+        scores = (scores / spec.softcap).tanh() * spec.softcap
+    if terms.position_bias is not None:
+        scores += terms.position_bias.array[:, ahead + terms.position_bias.width // 2]
+    scores = scores.masked_fill(~visible, -math.inf)
+    if terms.sinks is not None:
+        scores = torch.cat([scores, terms.sinks.array[:, None, None].expand(-1, len(visible), 1)], 2)
+    return scores.softmax(2)[:, :, : keys.shape[1]] @ values
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:

@@ -59,6 +59,13 @@ def activate(x: Value, NAME: tl.constexpr) -> Value:
         x = tl.where(x < 0, 0.0, x)
     elif NAME == "tanh":
         x = tanh(x)
+    elif NAME == "sigmoid":
+        x = 1 / (1 + tl.exp(-x))
+    elif NAME == "clamped_gate":
+        x = tl.where(x > 7, 7.0, x)
+        x = x / (1 + tl.exp(-1.702 * x))
+    elif NAME == "clamped_up":
+        x = tl.clamp(x, -7.0, 7.0, propagate_nan=tl.PropagateNan.ALL) + 1
     else:
         tl.static_assert(NAME == "identity")
     return x

@@ -17,7 +17,7 @@ from triton.language import tensor as Value
 
 from spanwise.cache import specs
 from spanwise.kernels.buffer import Buffer
-from spanwise.kernels.interface import AttentionSpec, HeadNorms, PagedKV
+from spanwise.kernels.interface import NO_LIMIT, AttentionSpec, HeadNorms, PagedKV, ScoreTerms
 from spanwise.kernels.torch_backend import tensor_of
 from spanwise.kernels.triton.arithmetic import dot, narrow, tanh
 from spanwise.kernels.triton.launching import launch, power_of_two, tiles
@@ -29,7 +29,6 @@ MAX_BFLOAT = tl.constexpr(torch.finfo(torch.bfloat16).max)
 TAIL = tl.constexpr(4)  # after a lane's sums come its peak and its mass, and room to stay aligned
 PROGRAMS = 512
 TILE_BYTES = 16 << 10
-NO_WINDOW = 1 << 30
 
 
 def write_kv(qkv: Tensor, angles: Buffer | None, spec: AttentionSpec, kv: PagedKV, norms: HeadNorms | None) -> None:
@@ -37,13 +36,22 @@ def write_kv(qkv: Tensor, angles: Buffer | None, spec: AttentionSpec, kv: PagedK
 
 
 def attend(
-    qkv: Tensor, angles: Buffer | None, spec: AttentionSpec, kv: PagedKV, norms: HeadNorms | None, exact: bool
+    qkv: Tensor,
+    angles: Buffer | None,
+    spec: AttentionSpec,
+    kv: PagedKV,
+    norms: HeadNorms | None,
+    terms: ScoreTerms,
+    exact: bool,
 ) -> Tensor:
     rows, cache, sizes, wide = len(qkv), kv.pages.array, _sizes(spec), _sizes(spec)["WIDE"]
     queries = qkv.new_empty(rows, spec.num_heads, wide, dtype=torch.float32 if exact else cache.dtype)
     _prepare_heads(qkv, queries, angles, spec, kv, norms)
 
     out, context_lens = qkv.new_empty(rows, spec.num_heads * spec.head_dim), kv.context_lens.array
+    positions, (sinks, bias) = kv.cache_positions.array, map(tensor_of, terms)
+    if spec.lookahead != NO_LIMIT:
+        context_lens = torch.minimum(context_lens, positions + (1 + spec.lookahead))
     spread = min(max(1, PROGRAMS // (rows * spec.num_kv_heads)), LANES.value)
     partials = out if spread == 1 else qkv.new_empty(rows, spec.num_heads, LANES.value, wide + TAIL.value)
     line_bytes = wide * queries.element_size()
@@ -52,15 +60,17 @@ def attend(
     launch(
         _attend,
         (rows, spec.num_kv_heads, spread),
-        *(queries, cache, cache.stride(0), context_lens, kv.page_offsets.array, kv.page_table.array, partials, out),
-        *(rows, float(spec.scale), float(spec.softcap) or None, spec.window or NO_WINDOW),
+        *(queries, cache, cache.stride(0), positions, context_lens, kv.page_offsets.array, kv.page_table.array),
+        *(partials, out, rows, float(spec.scale), float(spec.softcap) or None, spec.window or NO_LIMIT, sinks, bias),
+        None if bias is None else bias.shape[1] // 2,
         **sizes | _paging(spec, cache) | {"LINES": lines, "SLOTS": fitting, "EXACT": exact},
         num_warps=4,
         num_stages=5 if lines * line_bytes <= TILE_BYTES else 1,  # half go to reading the table of pages
     )
     if spread > 1:
         at_once = max(1, 1024 // wide)
-        launch(_merge, (rows, tiles(spec.num_heads, at_once)), partials, context_lens, out, **sizes, HEADS=at_once)
+        grid = rows, tiles(spec.num_heads, at_once)
+        launch(_merge, grid, partials, context_lens, sinks, out, **sizes, HEADS=at_once)
     return out
 
 
@@ -88,6 +98,8 @@ def _prepare_heads(
         *(qkv, queries, cache, cache.stride(0), kv.cache_positions.array, kv.page_offsets.array, kv.page_table.array),
         *(tensor_of(angles), *((None, 0.0) if norms is None else (norms.weights.array, float(norms.epsilon)))),
         **sizes | _paging(spec, cache) | {"HALF": 0 if angles is None else angles.width // 2, "HEADS": at_once},
+        ROW=qkv.shape[1],
+        NORMS_VALUES=norms is not None and norms.values,
     )
 
 
@@ -96,14 +108,15 @@ def _write(
     qkv: Value, queries: Value, cache: Value, page_stride: Value, cache_positions: Value, page_offsets: Value,
     pages: Value, angles: Value, norms: Value, epsilon: Value, QUERIES: tl.constexpr, KEYS: tl.constexpr,
     DIM: tl.constexpr, WIDE: tl.constexpr, STORED: tl.constexpr, HALF: tl.constexpr, HEADS: tl.constexpr,
+    ROW: tl.constexpr, NORMS_VALUES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Norms and rotates some of a row's heads: the queries if `queries` is given, and else keys and values."""
     row = tl.program_id(0).to(tl.int64)
     heads, dims = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None], tl.arange(0, WIDE)[None, :]
     if queries is None:
         heads += QUERIES
-    is_query, is_value, is_head = heads < QUERIES, heads >= QUERIES + KEYS, heads < QUERIES + 2 * KEYS
-    starts, turning = qkv + (row * (QUERIES + 2 * KEYS) + heads) * DIM, dims < 2 * HALF
+    is_query, is_value, is_head = heads < QUERIES, heads >= QUERIES + KEYS, heads < ROW // DIM
+    starts, turning = qkv + row * ROW + heads * DIM, dims < 2 * HALF
     partners = tl.where(dims < HALF, dims + HALF, dims - HALF)
     plain = tl.load(starts + dims, is_head & (dims < DIM), 0.0)
     x, other = plain, tl.load(starts + partners, is_head & turning, 0.0)
@@ -112,6 +125,8 @@ def _write(
         size = tl.sqrt_rn(tl.sum(x * x, 1, keep_dims=True) / DIM + epsilon)
         x = x / size * tl.load(weights + dims, dims < DIM, 0.0)
         other = other / size * tl.load(weights + partners, turning, 0.0)
+        if NORMS_VALUES:
+            plain /= size
     if angles is not None:
         cosines = angles + row * 2 * HALF + tl.minimum(dims, partners)
         sines = tl.load(cosines + HALF, turning, 0.0)
@@ -146,18 +161,23 @@ def _merged(
 
 
 @triton.jit
-def _store_means(out: Value, places: Value, live: Value, mass: Value, sums: Value, DIM: tl.constexpr) -> None:
+def _store_means(
+    out: Value, places: Value, live: Value, peak: Value, mass: Value, sums: Value, sinks: Value, QUERIES: tl.constexpr,
+    DIM: tl.constexpr,
+) -> None:  # fmt: skip
     dims = tl.arange(0, sums.shape[1])[None, :]
+    if sinks is not None:
+        mass += tl.exp2(tl.load(sinks + places % QUERIES) * LOG2_E - peak)
     means = sums / tl.where(mass == 0, 1.0, mass)[:, None]
     tl.store(out + places[:, None] * DIM + dims, means, live[:, None] & (dims < DIM))
 
 
-@triton.jit(do_not_specialize=["context_lens", "page_offsets", "pages", "row_count"])
+@triton.jit(do_not_specialize=["positions", "context_lens", "page_offsets", "pages", "row_count"])
 def _attend(
-    queries: Value, cache: Value, page_stride: Value, context_lens: Value, page_offsets: Value, pages: Value,
-    partials: Value, out: Value, row_count: Value, scale: Value, softcap: Value, window: Value, QUERIES: tl.constexpr,
-    KEYS: tl.constexpr, DIM: tl.constexpr, WIDE: tl.constexpr, STORED: tl.constexpr, LINES: tl.constexpr,
-    SLOTS: tl.constexpr, EXACT: tl.constexpr,
+    queries: Value, cache: Value, page_stride: Value, positions: Value, context_lens: Value, page_offsets: Value,
+    pages: Value, partials: Value, out: Value, row_count: Value, scale: Value, softcap: Value, window: Value,
+    sinks: Value, bias: Value, max_distance: Value, QUERIES: tl.constexpr, KEYS: tl.constexpr, DIM: tl.constexpr,
+    WIDE: tl.constexpr, STORED: tl.constexpr, LINES: tl.constexpr, SLOTS: tl.constexpr, EXACT: tl.constexpr,
 ) -> None:  # fmt: skip
     """A tile's lines are the queries of one key head, for adjacent rows of one sequence. Its first row runs it."""
     GROUP: tl.constexpr = QUERIES // KEYS
@@ -171,8 +191,8 @@ def _attend(
     rows = first + lines // GROUP
     live = rows < tl.minimum(row_count, (first // ROWS + 1) * ROWS)
     live &= tl.load(page_offsets + rows, live, 0) == table
-    stops = tl.load(context_lens + rows, live, 0)
-    start, stop = tl.maximum(tl.load(context_lens + first) - window, 0), tl.max(stops)
+    own, stops = tl.load(positions + rows, live, 0), tl.load(context_lens + rows, live, 0)
+    start, stop = tl.maximum(tl.load(positions + first) + 1 - window, 0), tl.max(stops)
     places = rows.to(tl.int64) * QUERIES + head * GROUP + lines % GROUP
     query = tl.load(queries + places[:, None] * WIDE + dims, live[:, None], 0.0)
 
@@ -195,8 +215,12 @@ def _attend(
                 scores *= scale * LOG2_E
             else:
                 scores = tanh(scores * (scale / softcap)) * (softcap * LOG2_E)
-            behind = stops[:, None] - slots[None, :]
-            scores = tl.where((behind > 0) & (behind <= window), scores, -float("inf"))
+            ahead = slots[None, :] - own[:, None]
+            visible = (slots[None, :] < stops[:, None]) & (-ahead < window)
+            if bias is not None:
+                same_position = bias + places % QUERIES * (2 * max_distance + 1) + max_distance
+                scores += tl.load(same_position[:, None] + ahead, visible, 0.0) * LOG2_E
+            scores = tl.where(visible, scores, -float("inf"))
             higher = tl.maximum(peak, tl.max(scores, 1))
             share, weights = tl.exp2(peak - higher), tl.exp2(scores - higher[:, None])
             peak, mass = higher, mass * share + tl.sum(weights, 1)
@@ -210,13 +234,13 @@ def _attend(
             tl.store(kept + WIDE, peak, live)
             tl.store(kept + WIDE + 1, mass, live)
     if spread == 1:
-        _store_means(out, places, live, all_mass, all_sums, DIM)
+        _store_means(out, places, live, all_peak, all_mass, all_sums, sinks, QUERIES, DIM)
 
 
 @triton.jit(do_not_specialize=["context_lens"])
 def _merge(
-    partials: Value, context_lens: Value, out: Value, QUERIES: tl.constexpr, DIM: tl.constexpr, WIDE: tl.constexpr,
-    HEADS: tl.constexpr,
+    partials: Value, context_lens: Value, sinks: Value, out: Value, QUERIES: tl.constexpr, DIM: tl.constexpr,
+    WIDE: tl.constexpr, HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
     row, heads = tl.program_id(0), tl.program_id(1) * HEADS + tl.arange(0, HEADS)
     places, live = row * QUERIES + heads, heads < QUERIES
@@ -227,4 +251,4 @@ def _merge(
         own_sums = tl.load(kept[:, None] + tl.arange(0, WIDE)[None, :], live[:, None], 0.0)
         own_peak, own_mass = tl.load(kept + WIDE, live, 0.0), tl.load(kept + WIDE + 1, live, 0.0)
         peak, mass, sums = _merged(peak, mass, sums, own_peak, own_mass, own_sums)
-    _store_means(out, places, live, mass, sums, DIM)
+    _store_means(out, places, live, peak, mass, sums, sinks, QUERIES, DIM)

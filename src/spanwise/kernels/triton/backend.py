@@ -10,9 +10,21 @@ from spanwise.core.readout import Draw
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.dtypes import Array
 from spanwise.kernels.formats.lazy_tensor import LazyTensor, QuantisedWeight
-from spanwise.kernels.interface import AttentionSpec, Batch, Forward, HeadNorms, PagedKV, RecurrentState
+from spanwise.kernels.interface import (
+    NO_TERMS,
+    AttentionSpec,
+    Batch,
+    DeltaNetSpec,
+    DeltaNetWeights,
+    Forward,
+    HeadNorms,
+    PagedKV,
+    RecurrentState,
+    RotaryAxes,
+    ScoreTerms,
+)
 from spanwise.kernels.torch_backend import TorchKernels, tensor_of, to_device
-from spanwise.kernels.triton import attention, graphs, grouped, linear, packing, rows, sampling
+from spanwise.kernels.triton import attention, graphs, grouped, linear, packing, recurrent, rows, sampling
 from spanwise.kernels.triton.packing import DeviceMatrix
 
 KEPT_TABLES = 8192  # several passes' worth: a capture must find those that the pass before it made
@@ -69,8 +81,8 @@ class TritonKernels(TorchKernels[DeviceMatrix]):
             self._captured_tables.append(tables)
         return Buffer(grouped.grouped_matmul(x.array, matrices, tables, choices.array, width, split, self._exact))
 
-    def route(self, logits: Buffer, top_k: int, normalise: bool) -> tuple[Buffer, Buffer]:
-        choices, routing_weights = rows.route(logits.array, top_k, normalise)
+    def route(self, logits: Buffer, top_k: int, normalise: bool, scales: Buffer | None = None) -> tuple[Buffer, Buffer]:
+        choices, routing_weights = rows.route(logits.array, top_k, normalise, tensor_of(scales))
         return Buffer(choices), Buffer(routing_weights)
 
     def moe_combine(self, x: Buffer, routing_weights: Buffer, residual: Buffer | None = None) -> Buffer:
@@ -82,12 +94,23 @@ class TritonKernels(TorchKernels[DeviceMatrix]):
         return Buffer(rows.norm(x.array, weight.array, tensor_of(bias), epsilon, tensor_of(residual)))
 
     def elementwise(
-        self, x: Buffer, activation: str = "identity", times: Buffer | None = None, plus: Buffer | None = None
+        self,
+        x: Buffer,
+        activation: str = "identity",
+        times: Buffer | None = None,
+        plus: Buffer | None = None,
+        scale: float = 1,
+        factor: float = 1,
+        out: Buffer | None = None,
     ) -> Buffer:
-        return Buffer(rows.elementwise(x.array, activation, tensor_of(times), tensor_of(plus)))
+        out = Buffer(torch.empty_like(x.array)) if out is None else out
+        rows.elementwise(x.array, activation, tensor_of(times), tensor_of(plus), scale, factor, out.array)
+        return out
 
-    def rotary_angles(self, positions: Buffer, frequencies: Buffer, scale: float = 1) -> Buffer:
-        return Buffer(rows.rotary_angles(positions.array, frequencies.array, scale))
+    def rotary_angles(
+        self, positions: Buffer, frequencies: Buffer, scale: float = 1, axes: RotaryAxes | None = None
+    ) -> Buffer:
+        return Buffer(rows.rotary_angles(positions.array, frequencies.array, scale, axes))
 
     def write_kv(
         self, qkv: Buffer, angles: Buffer | None, spec: AttentionSpec, kv: PagedKV, norms: HeadNorms | None = None
@@ -95,12 +118,23 @@ class TritonKernels(TorchKernels[DeviceMatrix]):
         attention.write_kv(qkv.array, angles, spec, kv, norms)
 
     def attend(
-        self, qkv: Buffer, angles: Buffer | None, spec: AttentionSpec, kv: PagedKV, norms: HeadNorms | None = None
+        self,
+        qkv: Buffer,
+        angles: Buffer | None,
+        spec: AttentionSpec,
+        kv: PagedKV,
+        norms: HeadNorms | None = None,
+        terms: ScoreTerms = NO_TERMS,
     ) -> Buffer:
-        return Buffer(attention.attend(qkv.array, angles, spec, kv, norms, self._exact))
+        return Buffer(attention.attend(qkv.array, angles, spec, kv, norms, terms, self._exact))
 
     def causal_conv(self, x: Buffer, weight: Buffer, bias: Buffer | None, state: RecurrentState) -> Buffer:
-        return Buffer(rows.causal_conv(x.array, weight.array, tensor_of(bias), *(part.array for part in state)))
+        return Buffer(recurrent.causal_conv(x.array, weight.array, tensor_of(bias), state))
+
+    def gated_delta_net(
+        self, qkvz: Buffer, gates: Buffer, spec: DeltaNetSpec, weights: DeltaNetWeights, state: RecurrentState
+    ) -> Buffer:
+        return Buffer(recurrent.gated_delta_net(qkvz.array, gates.array, spec, weights, state))
 
     def sample(self, logits: Buffer, draws: list[Draw]) -> list[int]:
         return sampling.sample(logits.array, draws)

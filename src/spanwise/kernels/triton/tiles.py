@@ -82,6 +82,8 @@ def finish(
         sums += tl.load(added + rows[:, None] * count + columns[None, :], real, 0.0)
     if GATED:
         gate, up = tl.split(tl.reshape(sums, (sums.shape[0], OUTPUTS // 2, 2)))
+        if ACTIVATION == "clamped_gate":
+            up = activate(up, "clamped_up")
         results = activate(gate, ACTIVATION) * up
         outputs = tile * (OUTPUTS // 2) + tl.arange(0, OUTPUTS // 2)
         real = live[:, None] & (outputs < count // 2)[None, :]

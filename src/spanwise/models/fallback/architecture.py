@@ -12,7 +12,6 @@ from spanwise.cache.specs import Full
 from spanwise.config import ModelShape
 from spanwise.core.errors import CheckpointError, InvalidInputError
 from spanwise.layers.rotary import TRAINED
-from spanwise.models.text.llama import LAYER_TYPES
 
 WITHHELD = {
     *("preprocessor_config", "max_model_len", "quantization_config"),  # Spanwise's business
@@ -20,6 +19,7 @@ WITHHELD = {
     *("return_dict", "output_attentions", "output_hidden_states", "output_router_logits", "torchscript"),
 }
 UNSTATED_POSITIONS = 2048
+LAYER_TYPES = {"full_attention", "sliding_attention", "attention"}
 
 
 class UnfitError(Exception):
@@ -72,7 +72,7 @@ class Architecture:
             raise UnfitError("it has an encoder or a tower beside its decoder")
         if not self.generates and not self.name.endswith(("Model", "SequenceClassification", "TokenClassification")):
             raise UnfitError("its head is not a language model's or a classifier's")
-        if others := sorted(set(getattr(config, "layer_types", None) or ()) - {*LAYER_TYPES, "attention"}):
+        if others := sorted(set(getattr(config, "layer_types", None) or ()) - LAYER_TYPES):
             raise UnfitError(f"it has {others[0]} layers")
         if getattr(config, "attn_temperature_tuning", False):  # it starts too far out for the trial to see
             raise UnfitError("attn_temperature_tuning scales its queries by the length of Transformers' own cache")

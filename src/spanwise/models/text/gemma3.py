@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from spanwise.config import require, section
+from spanwise.config import require, section, text_config
 from spanwise.kernels.buffer import Buffer
 from spanwise.layers.context import ForwardContext
 from spanwise.layers.linear import activation_of
@@ -38,8 +38,7 @@ class Gemma3(Llama):
 
     @classmethod
     def settings(cls, config: dict[str, Any]) -> LlamaConfig:
-        outer = {name: config[name] for name in ("tie_word_embeddings", "max_model_len") if name in config}
-        text = GEMMA3 | (section(config, "text_config") or config) | outer
+        text = GEMMA3 | text_config(config)
         require(text, {"final_logit_softcapping": 0, "attn_logit_softcapping": 0}, 'pass model_impl="transformers"')
         by_type = section(text, "rope_parameters")
         llama = LlamaConfig(text | {"rope_parameters": by_type.get("full_attention"), "hidden_act": "silu"})

@@ -3,16 +3,15 @@
 from typing import Any
 
 from spanwise.cache.specs import Recurrent
+from spanwise.config import layer_types
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.formats.lazy_tensor import Index
 from spanwise.layers.context import ForwardContext
 from spanwise.layers.convolution import CausalConv1d
 from spanwise.layers.linear import Projection, RowParallelLinear
-from spanwise.layers.mlp import Mlp
 from spanwise.layers.weights import Weights
 from spanwise.models.renaming import Cut, renamed
 from spanwise.models.text.llama import DecoderLayer, Llama, LlamaConfig
-from spanwise.models.text.moe import GATED
 from spanwise.utils import checks
 
 LFM2 = {
@@ -50,7 +49,7 @@ class ShortConvLayer:
         self.conv = CausalConv1d(own.under("conv"), width, size, bias)
         self.out_proj = RowParallelLinear(own, "out_proj", width, width, bias, share)
         self.mlp_norm = config.norm(weights, "post_attention_layernorm")
-        self.mlp = Mlp(weights.under("mlp"), GATED, width, config.inner_width, config.activation)
+        self.mlp = config.mlp(weights, index)
 
     def __call__(self, x: Buffer, angles: Buffer, context: ForwardContext) -> Buffer:
         normed = self.input_norm(x)
@@ -75,7 +74,10 @@ class Lfm2(Llama):
         )
         llama.head_norms = True
         state = Recurrent((checks.integer("conv_L_cache", config.get("conv_L_cache", 3), 2, 64) - 1, llama.width))
-        llama.recurrent = {index: state for index, kind in enumerate(_layer_types(config)) if kind == "conv"}
+        count, named = len(llama.windows), config.get("full_attn_idxs")
+        attending = range(count) if named is None else checks.items("full_attn_idxs", named, "layer numbers")
+        is_conv = layer_types(config, count, "conv", lambda index: index not in attending)
+        llama.recurrent = {index: state for index, own in enumerate(is_conv) if own}
         return llama
 
     def as_llama(self, config: dict[str, Any], llama: LlamaConfig, weights: Weights) -> Weights:
@@ -88,17 +90,6 @@ class Lfm2(Llama):
         if (state := llama.recurrent.get(index)) is None:
             return super().make_layer(llama, weights, index)
         return ShortConvLayer(llama, weights, index, state.shape[0] + 1, self._conv_bias)
-
-
-def _layer_types(config: dict[str, Any]) -> list[str]:
-    count = checks.size(config, "num_hidden_layers")
-    if (types := config.get("layer_types")) is None:
-        named = config.get("full_attn_idxs")
-        attending = range(count) if named is None else checks.items("full_attn_idxs", named, "layer numbers")
-        return ["full_attention" if index in attending else "conv" for index in range(count)]
-    if not isinstance(types, list) or len(types) < count:
-        raise checks.invalid("layer_types", f"a list of {count} names", types)
-    return [checks.choice("layer_types", kind, ("full_attention", "conv")) for kind in types[:count]]
 
 
 def _mlp_width(config: dict[str, Any]) -> int:

@@ -8,13 +8,13 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 
 from spanwise.cache.specs import Recurrent
-from spanwise.config import ModelShape, require
+from spanwise.config import ModelShape, layer_types, require
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.interface import AttentionSpec, HeadNorms
 from spanwise.layers.attention import Attention, cache_spec
 from spanwise.layers.context import ForwardContext
 from spanwise.layers.linear import activation_of
-from spanwise.layers.mlp import Experts, Mlp
+from spanwise.layers.mlp import FeedForward, Mlp
 from spanwise.layers.norm import RmsNorm
 from spanwise.layers.rotary import Rotary, RotaryConfig
 from spanwise.layers.weights import Weights
@@ -23,7 +23,6 @@ from spanwise.models.text.moe import GATED, MoeConfig
 from spanwise.utils import checks
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
-LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
 class LlamaConfig:
@@ -32,6 +31,7 @@ class LlamaConfig:
     output_bias: bool | None = None
     """Whether attention's output has a bias, if that differs from `attention_bias`."""
     head_norms = False
+    gated_attention = False
     norm_offset = 0.0
     embedding_scale = 1.0
     moe: MoeConfig | None = None
@@ -75,19 +75,16 @@ class LlamaConfig:
 
     def slide(self, config: dict[str, Any], slides: Callable[[int], bool] = lambda _: True) -> None:
         """Gives `sliding_window` to the layers that `layer_types` names, or else to those that `slides` picks."""
-        window, count = (
-            checks.optional_integer("sliding_window", config.get("sliding_window"), 0),
-            self.shape.num_layers,
-        )
-        types = config.get("layer_types") or [LAYER_TYPES[slides(index)] for index in range(count)]
-        if not isinstance(types, list) or len(types) < count:
-            raise checks.invalid("layer_types", f"a list of {count} names", types)
-        self.windows = [
-            (window or 0) * LAYER_TYPES.index(checks.choice("layer_types", kind, LAYER_TYPES)) for kind in types[:count]
-        ]
+        window = checks.optional_integer("sliding_window", config.get("sliding_window"), 0) or 0
+        self.windows = [window * own for own in layer_types(config, len(self.windows), "sliding_attention", slides)]
 
     def norm(self, weights: Weights, name: str) -> RmsNorm:
         return RmsNorm(weights.under(name), self.width, self.epsilon, self.norm_offset)
+
+    def mlp(self, layer: Weights, index: int) -> FeedForward:
+        if self.moe and index in self.moe.layers:
+            return self.moe.experts(layer, self.width, self.activation)
+        return Mlp(layer.under("mlp"), GATED, self.width, self.inner_width, self.activation, self.mlp_bias)
 
 
 class DecoderLayer(Protocol):
@@ -100,16 +97,12 @@ class LlamaLayer:
         if config.head_norms:
             scales = np.stack([own.floats(f"{name}_norm.weight", heads.head_dim) for name in "qk"])
             norms = HeadNorms(weights.kernels.upload(scales + config.norm_offset), config.epsilon)
-        width, bias = config.width, config.attention_bias
+        width, bias, gate = config.width, config.attention_bias, "gate_proj" if config.gated_attention else None
         self.index = index
         self.input_norm = config.norm(weights, "input_layernorm")
-        self.attention = Attention(own, PROJECTIONS, width, heads, bias, config.output_bias, norms)
+        self.attention = Attention(own, PROJECTIONS, width, heads, bias, config.output_bias, norms, gate=gate)
         self.after_attention = config.norm(weights, "post_attention_layernorm")
-        self.mlp: Mlp | Experts
-        if config.moe and index in config.moe.layers:
-            self.mlp = config.moe.experts(weights, width, config.activation)
-        else:
-            self.mlp = Mlp(weights.under("mlp"), GATED, width, config.inner_width, config.activation, config.mlp_bias)
+        self.mlp = config.mlp(weights, index)
 
     def __call__(self, x: Buffer, angles: Buffer, context: ForwardContext) -> Buffer:
         x = self.attention(self.input_norm(x), angles, context.kv(self.index), residual=x)

@@ -1,52 +1,50 @@
 """A mixture of experts, as a config describes it and as checkpoints store it."""
 
-import functools
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from spanwise.kernels.formats.lazy_tensor import LazyTensor
-from spanwise.layers.linear import Linear
-from spanwise.layers.mlp import Experts
+from spanwise.layers.mlp import Experts, FeedForward, Mlp, WithSharedExpert, router
 from spanwise.layers.weights import Weights
+from spanwise.models.renaming import Cut, gate_and_up, unstacked
 from spanwise.utils import checks
 
 GATED = ("gate_proj", "up_proj", "down_proj")
 
 
+def stacked_names(inner: int) -> dict[str, str | Cut]:
+    """Where an expert's matrices lie in the two stacks that Transformers saves."""
+    names = gate_and_up("gate_up_proj", inner) | {"down_proj": "down_proj"}
+    return {f"{name}.weight": stored for name, stored in names.items()}
+
+
+def sparse_layers(config: dict[str, Any], count: int) -> list[int]:
+    """The layers of a Qwen that have experts."""
+    step = checks.size(config, "decoder_sparse_step", 1)
+    dense = checks.items("mlp_only_layers", config.get("mlp_only_layers") or [], "layers")
+    return [index for index in range(step - 1, count, step) if index not in dense]
+
+
 class MoeConfig:
-    def __init__(self, config: dict[str, Any], layers: Collection[int], inner: int, normalise: bool) -> None:
-        self.layers, self._inner, self._normalise = layers, inner, normalise
+    def __init__(
+        self, config: dict[str, Any], layers: Collection[int], inner: int, normalise: bool, shared_inner: int = 0
+    ) -> None:
+        """`inner` is each expert's inner width, and `shared_inner` the shared expert's, if there is one."""
+        self.layers, self._inner, self._normalise, self._shared_inner = layers, inner, normalise, shared_inner
         self._count = checks.size(config, "num_experts" if "num_experts" in config else "num_local_experts")
         self._top_k = checks.integer("num_experts_per_tok", config.get("num_experts_per_tok"), 1, self._count)
 
-    def experts(self, layer: Weights, width: int, activation: str) -> Experts:
+    def experts(self, layer: Weights, width: int, activation: str) -> FeedForward:
         is_mixtral = layer.has("block_sparse_moe.gate.weight")
         block, names = layer.under("block_sparse_moe" if is_mixtral else "mlp"), GATED
         experts = replace(block.under("experts"), use=self._top_k / self._count)
         if experts.has("gate_up_proj"):
-            experts = experts.seen_through(_Stacked(experts, self._count, width, self._inner))
+            experts = unstacked(experts, self._count, stacked_names(self._inner))
         elif is_mixtral:
             names = ("w1", "w3", "w2")
-        router = Linear(
-            block, width, {"gate": self._count}, rows=[slice(None)] if layer.shard else None
-        )  # on every rank
-        each = [experts.under(str(n)) for n in range(self._count)]
-        return Experts(router, each, names, width, self._inner, activation, self._top_k, self._normalise)
-
-
-class _Stacked:
-    """A layer's experts in two tensors, seen one by one. Each is read once, and kept until all are packed."""
-
-    def __init__(self, weights: Weights, count: int, width: int, inner: int) -> None:
-        stacks = weights.get("gate_up_proj", count, 2 * inner, width), weights.get("down_proj", count, width, inner)
-        ups, downs = (replace(stack, read=functools.cache(stack.read)) for stack in stacks)
-        self._parts = dict(zip(GATED, [(ups, 0), (ups, inner), (downs, 0)], strict=True))
-
-    def __contains__(self, name: str) -> bool:
-        return name.endswith(".weight")
-
-    def find(self, name: str, shape: tuple[int, ...]) -> LazyTensor:
-        expert, part, _ = name.split(".")
-        stack, first = self._parts[part]
-        return LazyTensor(shape, stack.dtype, lambda: stack.read()[int(expert), first : first + shape[0]])
+        gate, each = router(block, "gate", width, self._count), [experts.under(str(n)) for n in range(self._count)]
+        routed = Experts(gate, each, names, width, self._inner, activation, self._top_k, self._normalise)
+        if not self._shared_inner:
+            return routed
+        shared = Mlp(block.under("shared_expert"), GATED, width, self._shared_inner, activation)
+        return WithSharedExpert(routed, shared, router(block, "shared_expert_gate", width, 1, activation="sigmoid"))

@@ -4,7 +4,7 @@ from typing import Any
 
 from spanwise.config import require
 from spanwise.models.text.llama import Llama, LlamaConfig
-from spanwise.models.text.moe import MoeConfig
+from spanwise.models.text.moe import MoeConfig, sparse_layers
 from spanwise.utils import checks
 
 QWEN = {"num_key_value_heads": 32, "max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
@@ -31,9 +31,7 @@ class Qwen3Moe(Qwen3):
     @classmethod
     def settings(cls, config: dict[str, Any]) -> LlamaConfig:
         llama = super().settings(config := QWEN3_MOE | config | {"max_window_layers": 0})  # all slide, or none
-        step, inner = checks.size(config, "decoder_sparse_step", 1), checks.size(config, "moe_intermediate_size", 768)
-        dense = checks.items("mlp_only_layers", config.get("mlp_only_layers") or [], "layers")
-        sparse = [index for index in range(step - 1, llama.shape.num_layers, step) if index not in dense]
+        sparse, inner = sparse_layers(config, len(llama.windows)), checks.size(config, "moe_intermediate_size", 768)
         llama.moe = MoeConfig(config, sparse, inner, bool(config.get("norm_topk_prob")))
         return llama
 

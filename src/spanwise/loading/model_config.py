@@ -1,0 +1,46 @@
+"""A model's config, with the overrides that were asked for and what other files add to it."""
+
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from spanwise.core.errors import CheckpointError
+from spanwise.loading.gguf.model import GgufModel
+from spanwise.options import EngineArgs
+from spanwise.utils.files import read_json
+
+OLDER_SCHEME_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+CONFIG_FILES = ("config.json", "generation_config.json", "preprocessor_config.json", *OLDER_SCHEME_FILES)
+
+
+class _EditableConfig(SimpleNamespace):
+    """What a function in `hf_overrides` gets, in place of Transformers' config."""
+
+    def update(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields)
+
+
+def read_config(saved: Path | GgufModel, args: EngineArgs) -> dict[str, Any]:
+    if not (config := read_json(saved / "config.json") if isinstance(saved, Path) else dict(saved.config)):
+        message = f"{args.model} has no config.json: name a checkpoint in Transformers' format, or a GGUF file."
+        raise CheckpointError(message)
+    if callable(args.hf_overrides):
+        editable = _EditableConfig(**config)
+        config = vars(args.hf_overrides(editable) or editable)
+    else:
+        config |= args.hf_overrides or {}
+    if isinstance(saved, Path):
+        _complete_config(config, saved)
+    # Some rotary scalings depend on it.
+    return config | {"max_model_len": None if args.max_model_len == -1 else args.max_model_len}
+
+
+def _complete_config(config: dict[str, Any], folder: Path) -> None:
+    """Adds what other files hold."""
+    config.setdefault("preprocessor_config", read_json(folder / "preprocessor_config.json"))
+    if "compression_config" in config:
+        config.setdefault("quantization_config", config["compression_config"])
+    for name, method in OLDER_SCHEME_FILES.items():
+        if older := read_json(folder / name):
+            named = config.get("quantization_config") or older
+            config["quantization_config"] = {"quant_method": method} | named if isinstance(named, dict) else named
