@@ -22,6 +22,7 @@ def sections(args: argparse.Namespace) -> dict[str, list[object]]:
         "pooling": ["pooling.py", *encoders],
         "vision": ["vision.py", *encoders],
         "experts": ["experts.py", "--llama-cpp", args.llama_cpp, "--folder", files / "experts"],
+        "hybrid": ["hybrid.py", "--llama-cpp", args.llama_cpp, "--folder", files / "hybrid"],
         "tasks": ["tasks.py", SMALL, LARGE, files / "experts/Q4_0.gguf"],
         "serving": ["serving.py"],
         "gguf": ["compare.py", "--model", LARGE, *same_file, "--only", "start,single,prefill"],
