@@ -7,6 +7,7 @@ from typing import Any
 from spanwise.core.errors import CheckpointError, InvalidInputError
 from spanwise.loading.gguf.model import GgufModel
 from spanwise.options import EngineArgs
+from spanwise.prompts.tokenizers.tokenizer import Tokenizer
 from spanwise.sampling_params import SamplingParams
 from spanwise.utils import checks
 from spanwise.utils.files import read_json
@@ -41,6 +42,11 @@ UNAPPLIED: dict[str, tuple[Any, str | None]] = {
 }
 """Fields that change Transformers' results and that vLLM ignores, with the value that asks for nothing, and what
 `SamplingParams` has in their place."""
+REPLY_ENDINGS = {("<|call|>", "<|return|>"): ("<|end|>",), ("<|tool_response>", "<turn|>"): ()}
+"""The tokens that end a reply in Harmony and in Gemma 4's format, with those that only end a message within it.
+
+A vocabulary that has the former is of that format. Its checkpoint, and a GGUF file above all, may list just one.
+"""
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,18 @@ class GenerationConfig:
     """Keywords of `SamplingParams`."""
     unapplied: tuple[str, ...] = ()
     """The fields that ask for something which is not done, each with the way to get it if there is one."""
+    overrides_eos: bool = False
+    """Whether the user chose `eos_ids`."""
+
+    def ending_ids(self, tokenizer: Tokenizer | None) -> set[int]:
+        """The tokens that end a sequence, unless its request ignores them."""
+        if tokenizer is None:
+            return set(self.eos_ids)
+        ids = {*self.eos_ids, tokenizer.eos_token_id}
+        for endings, others in () if self.overrides_eos else REPLY_ENDINGS.items():
+            if tokenizer.unk_token_id not in (own := tokenizer.convert_tokens_to_ids(endings)):
+                ids = ids.union(own).difference(tokenizer.convert_tokens_to_ids(others))
+        return {id for id in ids if id is not None}
 
 
 def read_generation_config(source: Path | GgufModel, config: dict[str, Any], args: EngineArgs) -> GenerationConfig:
@@ -70,7 +88,7 @@ def read_generation_config(source: Path | GgufModel, config: dict[str, Any], arg
         SamplingParams(**defaults)
     except InvalidInputError as error:  # a request that sets the field still works
         logger.warning("In the %s of %s, %s Requests that leave it out will be refused.", FILE, args.model, error)
-    return GenerationConfig(_eos_ids(args.model, eos), defaults, _unapplied(settings))
+    return GenerationConfig(_eos_ids(args.model, eos), defaults, _unapplied(settings), "eos_token_id" in overrides)
 
 
 def _older_fields(config: dict[str, Any]) -> dict[str, Any]:
