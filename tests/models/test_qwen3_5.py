@@ -129,3 +129,11 @@ def test_a_classifier(tmp_path):
     (result,) = start(tmp_path).classify({"prompt_token_ids": families.IDS}, use_tqdm=False)
     expected = model(torch.tensor([families.IDS])).logits[0].softmax(0)
     assert result.outputs.probs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_more_requests_than_there_is_room_for_states_wait_and_are_not_preempted(matrix):
+    llm = start(matrix.checkpoint, kv_cache_memory_bytes=2 << 20, max_model_len=64, max_num_batched_tokens=64)
+    llm.generate([random_ids(20 + at)[at:] for at in range(40)], greedy(11), use_tqdm=False)
+    capacity = llm._engine.capacity
+    assert 6 < capacity.blocks // capacity.layout.state_blocks[1] < 40
+    assert llm._engine.scheduler.preemptions == 0

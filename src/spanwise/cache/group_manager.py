@@ -39,7 +39,7 @@ class GroupManager(ABC, Generic[Table]):
 
     @abstractmethod
     def missing(self, sequence: Sequence, stop: int) -> int:
-        """How many blocks `reserve` would allocate."""
+        """How many blocks must be free for `reserve`."""
 
     @abstractmethod
     def reserve(self, sequence: Sequence, stop: int, copies: Copies) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from spanwise.cache.block_pool import BlockPool
 from spanwise.cache.group_manager import Copies, GroupManager
+from spanwise.cache.layout import RECURRENT_STATES
 from spanwise.core.sequence import Sequence
 
 SNAPSHOT_INTERVAL = 64  # blocks
@@ -24,6 +25,7 @@ class RecurrentManager(GroupManager[dict[int, State]]):
     def __init__(self, pool: BlockPool, group: int, block_size: int, caching: bool, state_blocks: int) -> None:
         super().__init__(pool, group, block_size, caching)
         self._parts = [part.to_bytes(4) for part in range(state_blocks)]
+        self._started: set[Sequence] = set()
 
     def new_table(self) -> dict[int, State]:
         return {}
@@ -44,9 +46,16 @@ class RecurrentManager(GroupManager[dict[int, State]]):
         sequence.block_tables[self._group] = {count * self._block_size: found}
 
     def missing(self, sequence: Sequence, stop: int) -> int:
-        return 0 if stop in self._table(sequence) else len(self._parts)
+        """One starts only if it and all before it could hold their further states, or it would soon be preempted."""
+        if stop in self._table(sequence):
+            return 0
+        if sequence in self._started:
+            return len(self._parts)
+        most = RECURRENT_STATES if self._caching else RECURRENT_STATES - 1
+        return len(self._parts) * sum(max(0, most - len(self._table(own))) for own in (sequence, *self._started))
 
     def reserve(self, sequence: Sequence, stop: int, copies: Copies) -> None:
+        self._started.add(sequence)
         if stop not in (table := self._table(sequence)):
             table[stop] = tuple([self._pool.allocate() for _ in self._parts])
 
@@ -59,6 +68,7 @@ class RecurrentManager(GroupManager[dict[int, State]]):
 
     def trim(self, sequence: Sequence) -> None:
         """Snapshots are published only now, so that no step reads a state that the same step writes."""
+        self._started.add(sequence)  # a fork starts here
         table = self._table(sequence)
         boundaries = self._boundaries(sequence, sequence.num_settled)
         self._publish(sequence, [end for end in boundaries if self._is_worth_keeping(sequence, end)])
@@ -75,6 +85,7 @@ class RecurrentManager(GroupManager[dict[int, State]]):
         boundaries = self._boundaries(sequence, sequence.num_computed)
         self._publish(sequence, [end for end in boundaries[:-1] if self._is_worth_keeping(sequence, end)])
         self._publish(sequence, boundaries[-1:])
+        self._started.discard(sequence)
         super().release(sequence)
 
     def _boundaries(self, sequence: Sequence, limit: int) -> list[int]:
