@@ -49,9 +49,9 @@ def test_each_types_bytes_are_those_that_the_package_reads(tmp_path, alignment):
     assert list(found) == [tensor.name for tensor in expected]
     for tensor in expected:
         assert found[tensor.name].shape == (3, 512)
-        blocks = found[tensor.name].lazy((2, 512), first_row=1).blocks
+        blocks = found[tensor.name].lazy((1, 512), part=2).blocks
         assert blocks.type.name == tensor.tensor_type.name
-        assert np.array_equal(blocks.read(), tensor.data[1:])
+        assert np.array_equal(blocks.read(), tensor.data[2:])
 
 
 def test_no_page_of_the_file_stays_mapped(file):

@@ -57,9 +57,9 @@ class StoredTensor:
     def end(self) -> int:
         return self.start + math.prod(self.shape[:-1]) * self.row_bytes
 
-    def lazy(self, shape: tuple[int, ...], first_row: int = 0) -> LazyTensor:
-        """As many weights as `shape` holds, from a row on. Blocks can only be read as a matrix of whole rows."""
-        start = self.start + first_row * self.row_bytes
+    def lazy(self, shape: tuple[int, ...], part: int = 0) -> LazyTensor:
+        """The whole, or one part of a stack of this `shape`. Blocks can only be read as a matrix of whole rows."""
+        start = self.start + part * math.prod(shape) * self.row_bytes // self.shape[-1]
         if not isinstance(self.type, BlockType):
             return LazyTensor(shape, self.type, functools.partial(self.file.map, start, shape, self.type))
         read = functools.partial(self.file.map, start, (shape[0], self.row_bytes), np.dtype(np.uint8))

@@ -5,7 +5,7 @@ from typing import Any
 
 from spanwise.core.errors import CheckpointError, InvalidInputError
 from spanwise.kernels.formats.blocks import BlockType
-from spanwise.loading.gguf.architectures import ARCHITECTURES, Heads
+from spanwise.loading.gguf.architectures import ARCHITECTURES, read_architecture
 from spanwise.loading.gguf.checkpoint import GgufCheckpoint
 from spanwise.loading.gguf.container import open_gguf
 from spanwise.loading.gguf.settings import Settings
@@ -47,17 +47,16 @@ class GgufModel:
                 f"{path} has the architecture {quoted(architecture)}, which is not supported in GGUF: use one of "
                 f"{', '.join(ARCHITECTURES)}, or the checkpoint that it was converted from."
             )
-        self._settings = settings = Settings(file, architecture)
+        settings = Settings(file, architecture)
         try:
-            heads = Heads.read(settings)
-            self.config, layout = ARCHITECTURES[architecture](settings, heads)
+            self.config, layout = read_architecture(architecture, settings)
+            self.checkpoint = GgufCheckpoint(file, layout, settings)
             poolings = POOLINGS[settings.choice("pooling_type", 0, POOLINGS)]
             self.config["eos_token_id"] = Vocabulary(file.metadata).end_ids()
         except InvalidInputError as error:
             raise self._invalid(error) from error
         self.config[UNREAD] = settings.unread()
         self.modules = SentenceModules(poolings, normalises=True)
-        self.checkpoint = GgufCheckpoint(file, layout, heads, self.config.get("num_local_experts", 0))
 
     @property
     def is_quantised(self) -> bool:
@@ -84,8 +83,7 @@ class GgufModel:
 
     def check_all_read(self, args: EngineArgs) -> None:
         """Once the model is built. `hf_overrides` may leave parts of it out on purpose."""
-        read = self.checkpoint.found | self._settings.read_tensors
-        if unread := [name for name in self.file.tensors if name not in read]:
+        if unread := self.checkpoint.unread():
             problem = f"{self.file.path} has the tensor {_listed(unread)}, which its family does not use"
             if not args.hf_overrides:
                 raise CheckpointError(f"{problem}: use the checkpoint that it was converted from.")

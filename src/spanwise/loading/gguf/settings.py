@@ -1,6 +1,7 @@
 """A GGUF file's settings for its architecture, and which of them were never read."""
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 from spanwise.core.errors import InvalidInputError
 from spanwise.loading.gguf.container import GgufFile
@@ -21,6 +22,17 @@ NEUTRAL = dict.fromkeys(
 """The value at which a setting changes nothing, if that is not zero."""
 
 
+class Heads(NamedTuple):
+    queries: int
+    keys: int
+    dim: int
+
+    @property
+    def rows(self) -> list[int]:
+        """Of the matrices for queries, keys and values."""
+        return [count * self.dim for count in (self.queries, self.keys, self.keys)]
+
+
 class Settings:
     """Names leave out the architecture, which starts each key."""
 
@@ -28,6 +40,7 @@ class Settings:
         self._file, self._prefix = file, f"{architecture}."
         self._read: set[str] = set()
         self.read_tensors: set[str] = set()
+        """The tensors that have been read, whether as settings or as weights."""
         self._widest = max((size for tensor in file.tensors.values() for size in tensor.shape), default=1)
 
     def get(self, name: str, default: Any = None) -> Any:
@@ -55,6 +68,23 @@ class Settings:
     @property
     def layers(self) -> int:
         return self.size("block_count", most=len(self._file.tensors))
+
+    @property
+    def experts(self) -> int:
+        """How many each stack holds, if the architecture has read that, and otherwise 0."""
+        return self.size("expert_count") if "expert_count" in self._read and self.get("expert_count") else 0
+
+    @functools.cached_property
+    def heads(self) -> Heads:
+        """Those of every layer that has attention."""
+        queries = self.size("attention.head_count")
+        counts = set(self.per_layer("attention.head_count_kv", queries)) - {0}
+        keys = checks.integer("head_count_kv", counts.pop() if len(counts) == 1 else list(counts), 1, queries)
+        if queries % keys:
+            raise checks.invalid("head_count_kv", f"a divisor of head_count ({queries})", keys)
+        dim = self.size("attention.key_length", self.size("embedding_length") // queries)
+        self.choice("attention.value_length", dim, [dim])
+        return Heads(queries, keys, dim)
 
     def has(self, *tensors: str) -> bool:
         """Whether the file has any of these tensors."""

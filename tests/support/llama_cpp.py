@@ -1,0 +1,84 @@
+"""llama.cpp as a second oracle: its converter, its quantiser, and its results on the files that they write.
+
+It is no dependency. `LLAMA_CPP_SOURCE` names its source folder, and `LLAMA_CPP_PYTHON` a Python that has the
+`llama_cpp` package of the same version. Without them, a test that calls this module skips.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support import tiny
+
+RUNNER = Path(__file__).with_name("llama_cpp_runner.py")
+CONVERTER = """
+import sys
+import convert_hf_to_gguf
+from conversion.base import TextModel
+
+pre = sys.argv.pop(1)
+TextModel.get_vocab_base_pre = lambda self, tokenizer: pre  # it knows only published tokenizers, by a hash
+convert_hf_to_gguf.main()
+"""
+
+
+def source():
+    return Path(_variable("LLAMA_CPP_SOURCE"))
+
+
+def convert(folder, path, *flags, kind="f32", pre="qwen2"):
+    """Converts a checkpoint, with flags such as `--mmproj`. If it has no tokenizer, it is given a tiny one."""
+    paths = os.pathsep.join(map(str, (source() / "gguf-py", source())))
+    if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.txt")):
+        tiny.save_tokenizer(folder, tiny.byte_level_tokenizer())
+    path.parent.mkdir(exist_ok=True)
+    arguments = [pre, folder, "--outfile", path, "--outtype", kind, *flags]
+    _run([sys.executable, "-c", CONVERTER, *arguments], env=os.environ | {"PYTHONPATH": paths})
+    return path
+
+
+def quantise(path, recipe="Q4_K_M"):
+    """A copy beside the file. K-quants need rows of a multiple of 256. "F32" widens a quantised file."""
+    copy = path.with_stem(f"{path.stem}-{recipe}")
+    _ask("quantise", path, copy=str(copy), recipe=recipe)
+    return copy
+
+
+def logits(path, ids):
+    """`[positions, vocabulary]`, with keys and values in float32."""
+    return _ask("logits", path, ids=ids)
+
+
+def embeddings(path, ids, pooled=False):
+    """Each position's final hidden state, or the vector that the file's pooling gives. Neither is normalised."""
+    return _ask("embeddings", path, ids=ids, pooled=pooled)
+
+
+def logits_after_image(path, mmproj, before, image, after, max_tokens=-1):
+    """The logits of the ids `after` a PIL image. libmtmd resizes it, and puts the family's markers around it."""
+    pixels = np.asarray(image.convert("RGB")).tolist()
+    return _ask("image", path, mmproj=str(mmproj), before=before, pixels=pixels, after=after, max_tokens=max_tokens)
+
+
+def _ask(task, path, **arguments):
+    with tempfile.TemporaryDirectory() as folder:
+        result = Path(folder) / "result.npy"
+        command = [_variable("LLAMA_CPP_PYTHON"), "-I", RUNNER, task, path, result]  # -I hides this module from it
+        _run(command, input=json.dumps(arguments))
+        return torch.from_numpy(np.load(result))
+
+
+def _run(command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=600, **options)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+def _variable(name):
+    return os.environ.get(name) or pytest.skip(f"needs llama.cpp: set {name}, as docs/contributing.md says")
