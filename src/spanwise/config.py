@@ -27,6 +27,10 @@ class ModelShape:
     """Its query heads, or 0 if it cannot be split across tensor-parallel ranks."""
     kv_dtype: str = "float16"
     """The default for its KV cache: bfloat16 if keys may outgrow float16, or if the kernels are faster on it."""
+    position_axes: int = 1
+    """3 for M-RoPE, whose forward pass gets "heights" and "widths" beside "positions"."""
+    max_bidirectional_rows: int = 0
+    """The length of the longest bidirectional span that it may be given."""
 
     @property
     def num_layers(self) -> int:
@@ -51,6 +55,7 @@ class Capacity:
     prefix_caching: bool = True
     attention_break_even: float = math.inf
     """The context length at which a row's attention costs as much as its matrix multiplications."""
+    max_bidirectional_rows: int = 0
 
     @property
     def block_size(self) -> int:
@@ -59,12 +64,14 @@ class Capacity:
     @property
     def max_tokens(self) -> int:
         """The length of the longest sequence that the blocks could hold."""
-        return self.layout.tokens_in(self.blocks, self.max_num_batched_tokens)
+        return self.layout.tokens_in(self.blocks, max(self.max_num_batched_tokens, self.max_bidirectional_rows))
 
     @property
     def max_rows(self) -> int:
-        """The most rows in one step. An encoder's prompt is never cut, even to fit the token budget."""
-        return self.max_num_batched_tokens if self.blocks else max(self.max_num_batched_tokens, self.max_model_len)
+        """The most rows in one step. Neither an encoder's prompt nor a bidirectional span is cut to fit the budget."""
+        if not self.blocks:
+            return max(self.max_num_batched_tokens, self.max_model_len)
+        return self.max_num_batched_tokens + max(0, self.max_bidirectional_rows - 1)  # it may begin in the last row
 
 
 def section(config: dict[str, Any], name: str) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import math
 import pickle
 import random
+from dataclasses import dataclass
 from itertools import count
 
 import numpy as np
@@ -16,12 +17,12 @@ from spanwise.cache.recurrent import SNAPSHOT_INTERVAL
 from spanwise.cache.specs import Full, Recurrent, Window
 from spanwise.config import Capacity
 from spanwise.core.sequence import Sequence
-from spanwise.core.span import Prompt, Tokens, Vectors
+from spanwise.core.span import Encoded, Prompt, Tile, Tokens, Vectors
 from spanwise.core.step import NULL_BLOCK
 from spanwise.engine.scheduler import STEPS_A_TURN, Scheduler
 from spanwise.engine.step_plan import SECONDS_A_ROW
 
-CONTEXT, STATE_BLOCKS = 24, 2
+CONTEXT, STATE_BLOCKS, UNCUT = 24, 2, 7
 FULL, RECURRENT = Full(1, 1), Recurrent((1,))
 
 
@@ -30,8 +31,20 @@ def layout_of(block_size, *others):
     return CacheLayout(tuple(CacheGroup(spec, ()) for spec in (FULL, *others)), block_size, state_blocks=states)
 
 
+@dataclass(frozen=True)
+class Together(Tokens):
+    """A bidirectional span. An id tells how many positions are left of it."""
+
+    is_bidirectional = True
+
+    def cut(self, start, stop):
+        return Together(self.ids[start:stop])
+
+
 def make_sequence(ids, arrival=0, priority=0, salt=None):
-    return Sequence(Prompt((Tokens(tuple(ids)),), cache_salt=salt), [], priority=priority, arrival=arrival)
+    """An id of -n stands for a bidirectional span of n positions."""
+    spans = (Together(tuple(range(token, 0))) if token < 0 else Tokens((token,)) for token in ids)
+    return Sequence(Prompt(tuple(spans), cache_salt=salt), [], priority=priority, arrival=arrival)
 
 
 def next_token(history, index):
@@ -65,7 +78,12 @@ class Simulation:
         step, sequences = self.scheduler.schedule()
         assert any(sequence.priority == best.priority for sequence in sequences), "the best priority starved"
         assert best.num_computed or best not in holders, "the first in the queue lost its blocks"
-        assert sum(run.length for run in step.runs) <= capacity.max_num_batched_tokens
+        assert sum(run.length for run in step.runs) <= capacity.max_rows
+        for run in step.runs:
+            assert run.spans[-1].ids[-1] >= -1, "a step ends within a bidirectional span"
+            assert run.length <= capacity.max_num_batched_tokens or len(run.spans) == 1
+        if not any(span.is_bidirectional for run in step.runs for span in run.spans):
+            assert sum(run.length for run in step.runs) <= capacity.max_num_batched_tokens
         assert len(sequences) <= capacity.max_num_seqs
         for source, destination in step.copies:
             self.memory.update({(destination, at): self.memory.get((source, at)) for at in range(self.size)})
@@ -133,7 +151,10 @@ class Simulation:
 
 
 requests = st.tuples(
-    st.lists(st.integers(0, 1), min_size=1, max_size=16),  # two tokens, so that prefixes are often shared
+    st.lists(st.integers(0, 1), min_size=1, max_size=16)  # two tokens, so that prefixes are often shared
+    | st.lists(st.sampled_from([0, 1, -3, -UNCUT]), min_size=1, max_size=5).filter(
+        lambda ids: len(make_sequence(ids)) <= 16
+    ),
     st.integers(1, 8),
     st.integers(1, 3),
     st.integers(-1, 1),
@@ -155,8 +176,9 @@ requests = st.tuples(
 def test_no_leak_no_starvation_and_the_same_tokens_under_any_budget(
     events, block_size, spare, budget, seats, caching, draft_ids, others
 ):
-    blocks = layout_of(block_size, *others).blocks_for(CONTEXT, budget) + spare
-    simulation = Simulation(blocks, block_size, budget, seats, caching, draft_ids, others)
+    uncut = max([0, *(-token for event in events if isinstance(event, tuple) for token in event[0])])
+    blocks = layout_of(block_size, *others).blocks_for(CONTEXT, max(budget, uncut)) + spare
+    simulation = Simulation(blocks, block_size, budget, seats, caching, draft_ids, others, max_bidirectional_rows=uncut)
     scheduler, expected = simulation.scheduler, 0
     for event in events:
         if isinstance(event, tuple):
@@ -293,6 +315,21 @@ def test_a_long_prompt_does_not_stall_a_running_stream():
         assert len(stream.output_ids) == made
 
 
+def test_a_bidirectional_span_may_overdraw_the_budget_and_resumes_from_a_hit_within_it():
+    simulation = Simulation(blocks=99, block_size=4, budget=4, others=[Window(1, 1, 3)], max_bidirectional_rows=11)
+    stream = simulation.add([1], tokens=8)
+    simulation.step()
+    sequence, computed = simulation.add([0, 0, -11, 0], tokens=1), []
+    for _ in range(2):
+        assert stream in simulation.step()
+        computed.append(sequence.num_computed)
+    assert computed == [2, 13]
+    simulation.drain()
+    other = simulation.add([0, 0, -11, 1], tokens=1)
+    simulation.drain()
+    assert other.num_cached == 12
+
+
 def test_an_urgent_request_preempts_and_finishes_first():
     simulation = Simulation(blocks=6, block_size=4)
     patient = simulation.add([0] * 16, tokens=8)
@@ -402,5 +439,8 @@ def test_digests_follow_content_and_not_how_it_was_cut():
         digest(Vectors(rows)),
         digest(Tokens((0, 0)), Vectors(rows[:2] * 0)),
         digest(Vectors(rows[:2] * 0), Tokens((0, 0))),
+        *(digest(Encoded(Tile.of_pixels(np.zeros(shape, np.uint8)), range(4))) for shape in ((2, 8, 3), (8, 2, 3))),
+        *(digest(Encoded(Tile(b""), range(4), np.int32(rows) * step)) for step in (1, 2)),
+        *(digest(Encoded(Tile(b""), range(4), is_bidirectional=own)) for own in (True, False)),
     ]
     assert len(set(different)) == len(different)

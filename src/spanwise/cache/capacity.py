@@ -72,10 +72,12 @@ def plan_capacity(
     if block_size != asked_size:
         logger.warning("block_size=%d is rounded up to %d, which changes no result.", asked_size, block_size)
     budget = args.max_num_batched_tokens or (GPU_TOKEN_BUDGET if gpu else DEFAULT_TOKEN_BUDGET)
+    uncut = min(shape.max_bidirectional_rows, length)
+    chunk = max(budget, uncut)  # the most positions of one sequence in a step
     available = machine.available_memory() if gpu is None else gpu.free
 
     def plan_with(layout: CacheLayout) -> _Plan:
-        block_bytes, context = _block_bytes(layout, args, gpu), layout.blocks_for(length, budget)
+        block_bytes, context = _block_bytes(layout, args, gpu), layout.blocks_for(length, chunk)
         if args.num_gpu_blocks_override:  # which counts positions, whatever the number of groups
             tokens = args.num_gpu_blocks_override * asked_size
             limit, blocks = "num_gpu_blocks_override", layout.blocks_for(tokens, tokens)
@@ -85,15 +87,16 @@ def plan_capacity(
             wanted = max(min(DEFAULT_CACHE_BYTES, available // 4) // block_bytes, context)
             limit, blocks = "the memory available", min(wanted, available * 3 // 4 // block_bytes)
         else:
-            floats = budget * GPU_WORKING_STATES * shape.hidden_size + sequences * GPU_WORKING_LOGITS * shape.vocab_size
+            floats = (budget + uncut) * GPU_WORKING_STATES * shape.hidden_size
+            floats += sequences * GPU_WORKING_LOGITS * shape.vocab_size
             limit, blocks = _gpu_blocks(args, layout, gpu, gpu.allowed - GPU_WORKING_BYTES - 4 * floats, draft)
             blocks = min(blocks, max(MAX_GPU_TOKENS // block_size, context))
-        return _Plan(layout, blocks, block_bytes, limit, layout.tokens_in(blocks, budget))
+        return _Plan(layout, blocks, block_bytes, limit, layout.tokens_in(blocks, chunk))
 
     # A window that is not much shorter than the context frees too little to make up for its groups' padding.
     plans = [plan_with(_layout(args, shape, block_size, frees)) for frees in (False, True)]
     plan = min(
-        plans, key=lambda own: (-min(own.tokens, length), own.layout.blocks_for(length, budget) * own.block_bytes)
+        plans, key=lambda own: (-min(own.tokens, length), own.layout.blocks_for(length, chunk) * own.block_bytes)
     )
     if (size := plan.blocks * plan.block_bytes) > available:
         message = f"{plan.limit} asks for {size >> 20} MiB, and {available >> 20} MiB is available: lower it."
@@ -111,6 +114,7 @@ def plan_capacity(
         max_num_seqs=sequences,
         prefix_caching=args.enable_prefix_caching is not False,
         attention_break_even=6 * shape.hidden_size,  # a layer has about 12 H² weights, and attends with 2 H a position
+        max_bidirectional_rows=min(uncut, plan.tokens),
     )
 
 

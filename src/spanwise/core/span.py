@@ -5,7 +5,7 @@ import struct
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, Protocol
@@ -38,6 +38,13 @@ class Span(ABC):
 
     token_type: int = 0
     """Which text of a pair it belongs to. Only encoders read it, and they cache nothing."""
+    offsets: NDArray[np.int32] | None = None
+    """`[length, axes]`: its rotary positions, counted from the one that a token would have in its place.
+
+    What follows resumes at the largest + 1. The axes are one, or M-RoPE's time, height and width. None is 0, 1, 2...
+    """
+    is_bidirectional: bool = False
+    """Whether its positions attend to its later ones too. No step then ends within it."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -60,11 +67,6 @@ class Span(ABC):
     @property
     def token_ids(self) -> Sequence[int | None]:
         return [None] * len(self)
-
-    @property
-    def advances(self) -> list[bool]:
-        """For each position, whether the next one's rotary position is later. Cache positions always are."""
-        return [True] * len(self)
 
     @property
     def awaited_tile(self) -> "Tile | None":
@@ -131,32 +133,26 @@ class DeviceVectors(Vectors):
 
 @dataclass(eq=False)
 class Tile:
-    """One input of a vision tower, such as a square of an image. Once encoded, it holds the embeddings instead."""
+    """One input of a vision tower, an image or a part of one. Once encoded, it holds the embeddings instead."""
 
     digest: bytes
     load: Callable[[], Mapping[str, NDArray[Any]]] | None = None
     """Gives the tower's named inputs. It may decode an image again, so that a long batch need not keep every one."""
     embeddings: NDArray[np.float32] | None = None
-    input_bytes: int = 0
     adapter: "Adapter | None" = None
     """The adapter that the tower runs with."""
 
     @classmethod
     def of_pixels(cls, pixels: NDArray[np.uint8], adapter: "Adapter | None" = None) -> "Tile":
-        digest = hashlib.sha256(b"pixels" + pixels.tobytes()).digest()
-        return cls(digest, lambda: {"pixels": pixels}, None, pixels.nbytes, adapter)
+        return cls(_digest({"pixels": pixels}), lambda: {"pixels": pixels}, adapter=adapter)
 
     @classmethod
     def of_tensors(cls, tensors: Mapping[str, NDArray[np.float32]]) -> "Tile":
-        digest = hashlib.sha256(b"tensors")
-        for name, tensor in sorted(tensors.items()):
-            digest.update(repr((name, tensor.shape)).encode())
-            digest.update(tensor.data)
-        return cls(digest.digest(), lambda: tensors)
+        return cls(_digest(tensors), lambda: tensors)
 
     @classmethod
     def of_embeddings(cls, rows: NDArray[np.float32]) -> "Tile":
-        return cls(hashlib.sha256(b"rows" + rows.tobytes()).digest(), embeddings=rows)
+        return cls(_digest({"embeddings": rows}), embeddings=rows)
 
     def inputs(self) -> Mapping[str, NDArray[Any]]:
         """The tower's inputs, of which there are none once it is encoded."""
@@ -166,14 +162,22 @@ class Tile:
         self.embeddings, self.load, self.adapter = rows, None, None
 
 
+def _digest(arrays: Mapping[str, NDArray[Any]]) -> bytes:
+    digest = hashlib.sha256()
+    for name, array in sorted(arrays.items()):
+        digest.update(repr((name, array.shape, array.dtype.name)).encode())
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.digest()
+
+
 @dataclass(frozen=True, eq=False)
 class Encoded(Span):
     """Some of the rows that a tower makes of a tile."""
 
     tile: Tile
     rows: range
-    shared_position_rows: range = range(0)
-    """The rows whose rotary position the next row shares."""
+    offsets: NDArray[np.int32] | None = None
+    is_bidirectional: bool = False
     is_whole: bool = False
     """If set, it is never cut, and is encoded in the step that computes it. Otherwise its tile is encoded ahead."""
 
@@ -183,7 +187,8 @@ class Encoded(Span):
     def cut(self, start: int, stop: int) -> "Encoded":
         if self.is_whole and (start > 0 or stop < len(self)):
             raise InvalidInputError("An image cannot be truncated: send a smaller one.", "truncate_prompt_tokens")
-        return Encoded(self.tile, self.rows[start:stop], self.shared_position_rows, self.is_whole)
+        offsets = None if self.offsets is None else self.offsets[start:stop]
+        return replace(self, rows=self.rows[start:stop], offsets=offsets)
 
     def add_to(self, inputs: ModelInputs) -> None:
         if self.tile.embeddings is None:
@@ -192,12 +197,12 @@ class Encoded(Span):
             inputs.add_embeddings(self.tile.embeddings[self.rows.start : self.rows.stop])
 
     def identity(self) -> bytes:
-        shared, digest = self.shared_position_rows, self.tile.digest
-        return b"".join(struct.pack("qq?", -2, row, row in shared) + digest for row in self.rows)
-
-    @property
-    def advances(self) -> list[bool]:
-        return [row not in self.shared_position_rows for row in self.rows]
+        """The digest covers the whole tile, so it also determines the later rows that a bidirectional one sees."""
+        offsets = np.empty((len(self), 0), np.int32) if self.offsets is None else self.offsets
+        return b"".join(
+            struct.pack("qq?B", -2, row, self.is_bidirectional, len(own)) + own.tobytes() + self.tile.digest
+            for row, own in zip(self.rows, offsets, strict=True)
+        )
 
     @property
     def awaited_tile(self) -> Tile | None:
@@ -221,10 +226,24 @@ class Prompt:
 
     @cached_property
     def positions(self) -> Sequence[int]:
-        """Each position's rotary position, and then that of the first token after the prompt."""
-        if all(all(span.advances) for span in self.spans):
+        """Each position's rotary position on the first axis, and then that of the first token after the prompt."""
+        if all(span.offsets is None for span in self.spans):
             return range(len(self) + 1)
-        return list(accumulate((step for span in self.spans for step in span.advances), initial=0))
+        positions, start = list[int](), 0
+        for span in self.spans:
+            offsets = np.arange(len(span))[:, None] if span.offsets is None else span.offsets
+            positions += (start + offsets[:, 0]).tolist()
+            start += int(offsets.max(initial=-1)) + 1
+        return [*positions, start]
+
+    def chunk_end(self, start: int, stop: int) -> int:
+        """Where a step that would compute positions [start, stop) may end.
+
+        Within a bidirectional span it may not. It then ends before the span or, if that leaves nothing, after it.
+        """
+        if stop >= len(self) or not self.spans[index := bisect_right(self._starts, stop) - 1].is_bidirectional:
+            return stop
+        return self._starts[index] if self._starts[index] > start else self._starts[index + 1]
 
     @cached_property
     def _starts(self) -> list[int]:

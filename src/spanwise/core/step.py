@@ -29,7 +29,7 @@ class Run(NamedTuple):
     """One for each cache group: a block for every `block_size` positions or, for recurrent state, pairs of a number
     of positions and the blocks of the state after them."""
     positions: tuple[int, ...]
-    """Rotary positions, which an image's rows may share."""
+    """Rotary positions on the first axis. A span's `offsets` give those on any others."""
     adapter: Adapter | None = None
 
 

@@ -35,9 +35,12 @@ class StepPlan:
         self.left -= max(1, min(cost, self.share)) if self.is_shared else 1
 
     def prefill_length(self, sequence: Sequence) -> int:
-        """How many of its positions fit in what is left of the budget."""
-        gap = len(sequence) - sequence.num_computed
-        return min(gap, max(1, int(self.left / self._row_cost(sequence)))) if sequence.causal else gap
+        """How many of its positions fit in what is left of the budget. What cannot be cut may overdraw it."""
+        start = sequence.num_computed
+        if not sequence.causal:
+            return len(sequence) - start
+        stop = min(len(sequence), start + max(1, int(self.left / self._row_cost(sequence))))
+        return sequence.prompt.chunk_end(start, stop) - start
 
     def charge_prefill(self, sequence: Sequence, length: int, blocks_found: int) -> float:
         """Charges for computing `length` positions, and gives the cost."""

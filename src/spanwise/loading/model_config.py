@@ -6,11 +6,13 @@ from typing import Any
 
 from spanwise.core.errors import CheckpointError
 from spanwise.loading.gguf.model import GgufModel
+from spanwise.models.vision.tower import image_limit
 from spanwise.options import EngineArgs
 from spanwise.utils.files import read_json
 
 OLDER_SCHEME_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
-CONFIG_FILES = ("config.json", "generation_config.json", "preprocessor_config.json", *OLDER_SCHEME_FILES)
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+CONFIG_FILES = ("config.json", "generation_config.json", *PROCESSOR_FILES, *OLDER_SCHEME_FILES)
 
 
 class _EditableConfig(SimpleNamespace):
@@ -31,13 +33,16 @@ def read_config(saved: Path | GgufModel, args: EngineArgs) -> dict[str, Any]:
         config |= args.hf_overrides or {}
     if isinstance(saved, Path):
         _complete_config(config, saved)
+    if image_limit(args.limit_mm_per_prompt) == 0:
+        config["skip_tower"] = True
     # Some rotary scalings depend on it.
     return config | {"max_model_len": None if args.max_model_len == -1 else args.max_model_len}
 
 
 def _complete_config(config: dict[str, Any], folder: Path) -> None:
     """Adds what other files hold."""
-    config.setdefault("preprocessor_config", read_json(folder / "preprocessor_config.json"))
+    processor, older_file = (read_json(folder / name) for name in PROCESSOR_FILES)
+    config.setdefault("preprocessor_config", processor.get("image_processor") or older_file)
     if "compression_config" in config:
         config.setdefault("quantization_config", config["compression_config"])
     for name, method in OLDER_SCHEME_FILES.items():

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -100,7 +100,8 @@ class Model(ABC):
 
     def loaded_shape(self, shape: ModelShape) -> ModelShape:
         """Its shape once it is loaded, for a model that learns more of it then."""
-        return shape
+        rows = self.images.max_bidirectional_rows if self.images and self.tower else 0
+        return replace(shape, max_bidirectional_rows=rows)
 
     @abstractmethod
     def forward(self, context: ForwardContext) -> Buffer:
@@ -125,6 +126,15 @@ class Model(ABC):
         self.embedding = Embedding(body, name, *size, tied, scale)
         if not is_headless:
             self.add_decoder_head(config, weights, shape, tied)
+
+    def add_tower(
+        self, config: dict[str, Any], weights: Weights, make: Callable[[Weights], Tower], *modules: str
+    ) -> None:
+        """Adds a vision tower, unless the engine takes no images. `modules` are the checkpoint's names for it."""
+        if config.get("skip_tower"):
+            weights.registry.unused += modules
+        else:
+            self.tower = make(weights.for_tower())
 
     def add_decoder_head(self, config: dict[str, Any], weights: Weights, shape: ModelShape, tied: bool) -> None:
         """Adds the head that the architecture names: an LM head, a classifier or none."""

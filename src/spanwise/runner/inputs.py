@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from spanwise.config import ModelShape
 from spanwise.core.span import Span, Tile
 from spanwise.core.step import Run
 from spanwise.kernels.buffer import Buffer
@@ -20,7 +21,8 @@ from spanwise.runner.tables import Tables
 if TYPE_CHECKING:
     from torch import Tensor
 
-PADDING = dict.fromkeys(("positions", "token_type_ids", "context_lens", "adapter_rows"), 0)
+AXES = ("positions", "heights", "widths")
+PADDING = dict.fromkeys((*AXES, "token_type_ids", "context_lens", "adapter_rows"), 0)
 """A column's value in a row that only pads a CUDA graph, which attends to nothing. Any other column has -1 there."""
 
 
@@ -33,22 +35,38 @@ class BatchInputs(NamedTuple):
     adapters: tuple[LayerChanges, ...]
 
 
-def batch_inputs(runs: tuple[Run, ...], memory: LayerMemory, causal: bool) -> BatchInputs:
+def batch_inputs(runs: tuple[Run, ...], memory: LayerMemory, shape: ModelShape) -> BatchInputs:
     positions, token_types, cache_positions, context_lens, choices = (list[int]() for _ in range(5))
     adapters: dict[LayerChanges, int] = {}
+    unusual: dict[int, Span] = {}  # by their first rows
     for run in runs:
         stop, adapter = run.start + run.length, run.adapter and run.adapter.layers
         positions += run.positions
         for span in run.spans:
+            if span.offsets is not None or span.is_bidirectional:
+                unusual[len(token_types)] = span
             token_types += [span.token_type] * len(span)
         cache_positions += range(run.start, stop)
-        context_lens += range(run.start + 1, stop + 1) if causal else [stop] * run.length
+        context_lens += range(run.start + 1, stop + 1) if shape.causal else [stop] * run.length
         choices += [adapters.setdefault(adapter, len(adapters)) if adapter else -1] * run.length
     columns, page_table = memory.addresses(runs)
     columns |= {"positions": positions, "token_type_ids": token_types, "adapters": choices}
     columns |= {"cache_positions": cache_positions, "context_lens": context_lens}
-    arrays = np.array(list(columns.values()), np.int32)
-    return BatchInputs(dict(zip(columns, arrays, strict=True)), page_table, tuple(adapters))
+    arrays = dict(zip(columns, np.array(list(columns.values()), np.int32), strict=True))
+    for axis in AXES[1 : shape.position_axes]:
+        arrays[axis] = arrays["positions"].copy()
+    for first, span in unusual.items():
+        _place(span, slice(first, first + len(span)), arrays)
+    return BatchInputs(arrays, page_table, tuple(adapters))
+
+
+def _place(span: Span, rows: slice, columns: dict[str, Array]) -> None:
+    """Gives a span's rows their further axes, and lets them attend up to its end."""
+    if span.offsets is not None:
+        for axis, offsets in zip(AXES[1:], span.offsets.T[1:], strict=False):
+            columns[axis][rows] += offsets - span.offsets[:, 0]
+    if span.is_bidirectional:
+        columns["context_lens"][rows] = columns["context_lens"][rows.stop - 1]
 
 
 class EmbeddingBuilder:

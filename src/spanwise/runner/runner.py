@@ -82,7 +82,7 @@ class ModelRunner:
         results = []
         for runs in passes:
             embeddings = self.embed((run.spans, run.adapter) for run in runs)
-            results.append(self._forward(embeddings, batch_inputs(runs, self.memory, self.loaded.shape.causal), taps))
+            results.append(self._forward(embeddings, batch_inputs(runs, self.memory, self.loaded.shape), taps))
         if len(results) == 1:
             return results[0]
         return [self.loaded.kernels.concat(parts) for parts in zip(*results, strict=True)]

@@ -58,7 +58,8 @@ class CopyRunner:
         if not runs:
             return {}
         embeddings = self._target.embed((run.spans, run.adapter) for run in runs.values())
-        (states,) = self._forward(embeddings, batch_inputs(tuple(runs.values()), self._target.memory, True), ())
+        inputs = batch_inputs(tuple(runs.values()), self._target.memory, self._target.loaded.shape)
+        (states,) = self._forward(embeddings, inputs, ())
         logits = self._logits(states, [run.adapter for run in runs.values() for _ in range(run.length)])
         # With the target's own uniform numbers, so that the two pick alike wherever they predict alike.
         draws = [

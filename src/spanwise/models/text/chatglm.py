@@ -32,10 +32,8 @@ class ChatGlm(Llama):
     def __init__(self, config: dict[str, Any], weights: Weights) -> None:
         super().__init__(config, weights)
         if config.get("vision_config"):
-            self.images, self.tower = (
-                StretchedImage(config),
-                Eva(config, weights.for_tower().under("transformer.vision")),
-            )
+            self.images = StretchedImage(config)
+            self.add_tower(config, weights.under("transformer.vision"), functools.partial(Eva, config), "vision")
 
     @classmethod
     def settings(cls, config: dict[str, Any]) -> LlamaConfig:

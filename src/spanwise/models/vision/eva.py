@@ -15,7 +15,7 @@ from spanwise.layers.linear import Projection, activation_of
 from spanwise.layers.mlp import Mlp
 from spanwise.layers.norm import LayerNorm
 from spanwise.layers.weights import Weights
-from spanwise.models.vision.tower import Grid, ImageFormat, Stages, Tower, patches_of, scratch_kv
+from spanwise.models.vision.tower import Grid, SquareTiles, Stages, Tower, patches_of, scratch_kv
 from spanwise.utils import checks
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class EvaConfig:
         self.grid, self.divisor = self.side // self.patch, vision.get("scaling_factor", 1)
 
 
-class StretchedImage(ImageFormat):
+class StretchedImage(SquareTiles):
     """One tile, whose rows replace all three tokens of the placeholder."""
 
     placeholder, max_images = "<|begin_of_image|><|endoftext|><|end_of_image|>", 1
@@ -44,14 +44,13 @@ class StretchedImage(ImageFormat):
     def __init__(self, config: dict[str, Any]) -> None:
         eva = EvaConfig(config)
         self.side, self.rows_per_tile = eva.side, (eva.grid // 2) ** 2 + 2
-        self.shared_position_rows = range(1, self.rows_per_tile - 2)  # the publishers give all patches one position
+        self._shares_position = True  # the publishers give all patches one position
 
     def configured(self, options: Mapping[str, Any]) -> "StretchedImage":
         other = copy.copy(self)
         for name, value in options.items():
             checks.choice("mm_processor_kwargs", name, ["image_positions"])
-            is_shared = checks.choice(name, value, ("shared", "consecutive")) == "shared"
-            other.shared_position_rows = range(1, self.rows_per_tile - 2) if is_shared else range(0)
+            other._shares_position = checks.choice(name, value, ("shared", "consecutive")) == "shared"
         return other
 
     def grid(self, width: int, height: int) -> Grid:
@@ -63,6 +62,9 @@ class StretchedImage(ImageFormat):
     def layout(self, grid: Grid) -> list[str]:
         checks.choice("grid", grid, [(0, 0)])
         return ["", ""]
+
+    def offsets(self, grid: Grid) -> Array | None:
+        return np.array([0, *[1] * (self.rows_per_tile - 2), 2], np.int32)[:, None] if self._shares_position else None
 
 
 class EvaLayer:

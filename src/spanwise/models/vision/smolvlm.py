@@ -16,14 +16,13 @@ from spanwise.layers.mlp import Mlp
 from spanwise.layers.norm import LayerNorm
 from spanwise.layers.weights import Weights
 from spanwise.models.text.llama import Llama, LlamaConfig
-from spanwise.models.vision.tower import Grid, ImageFormat, Stages, Tower, patches_of, scratch_kv
+from spanwise.models.vision.tower import MAX_TILES_A_SIDE, Grid, SquareTiles, Stages, Tower, patches_of, scratch_kv
 from spanwise.utils import checks
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 BORDER, WHOLE = "<fake_token_around_image>", "<global-img>"
-MAX_TILES_A_SIDE = 6  # the vocabulary names no more rows or columns
 
 
 class SiglipConfig:
@@ -44,8 +43,8 @@ class SiglipConfig:
         self.grid, self.shuffle = self.side // self.patch, checks.size(config, "scale_factor", 2)
 
 
-class TiledImages(ImageFormat):
-    placeholder, max_images = "<image>", 16
+class TiledImages(SquareTiles):
+    placeholder = "<image>"
 
     def __init__(self, config: dict[str, Any]) -> None:
         siglip, saved = SiglipConfig(config), config["preprocessor_config"]
@@ -146,10 +145,9 @@ class SmolVlm(Llama):
 
     def __init__(self, config: dict[str, Any], weights: Weights) -> None:
         super().__init__(config, weights)
-        self.images, self.tower = (
-            TiledImages(config),
-            Siglip(config, weights.for_tower().under("model"), self.shape(config).hidden_size),
-        )
+        self.images = TiledImages(config)
+        tower = functools.partial(Siglip, config, text_width=self.shape(config).hidden_size)
+        self.add_tower(config, weights.under("model"), tower, "vision_model", "connector")
 
     @classmethod
     def settings(cls, config: dict[str, Any]) -> LlamaConfig:

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -13,47 +13,90 @@ from spanwise.kernels.dtypes import FLOAT32, Array
 from spanwise.kernels.interface import AttentionSpec, Kernels, PagedKV
 from spanwise.layers.attention import scratch_pages
 from spanwise.layers.weight_registry import WeightRegistry
+from spanwise.utils import checks
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+MAX_TILES_A_SIDE = 6  # SmolVLM's vocabulary names no more rows or columns
+
 Grid = tuple[int, int]
-"""The rows and columns of tiles that an image is cut into, beside one tile of the whole. (0, 0) for that one alone."""
+"""The rows and columns, of tiles or of positions, that a format makes of an image. All its sizes follow from that."""
 
 Stages = Generator[None, None, Buffer]
 """A tower's work on one tile, which returns its embeddings. It yields often, so that other requests keep flowing."""
 
 
+class Tiling(NamedTuple):
+    """The tiles of one image, which are all alike."""
+
+    tiles: int
+    rows: int
+    """The positions that each takes."""
+    height: int
+    width: int
+    """In pixels."""
+
+
 class ImageFormat(ABC):
-    """How an image becomes square tiles, and where they stand in a prompt."""
+    """How an image becomes tiles, and where they stand in a prompt."""
 
     placeholder: str
-    side: int
-    """A tile's side, in pixels."""
-    rows_per_tile: int
-    max_images: int
-    shared_position_rows: range = range(0)
-    """The rows of a tile whose rotary position the next row shares."""
+    max_images: int = 16
+    extra_width: int = 0
+    """The width of the `ExtraInputs` that follow each of the tower's embeddings, if it gives them."""
+    max_bidirectional_rows: int = 0
+    """If set, a tile's rows all attend to each other, and under any options it has at most this many."""
 
     @abstractmethod
     def configured(self, options: Mapping[str, Any]) -> "ImageFormat":
         """A copy with these `mm_processor_kwargs`."""
 
     @abstractmethod
-    def grid(self, width: int, height: int) -> Grid: ...
+    def grid(self, width: int, height: int) -> Grid:
+        """For an image of this size, which is not decoded yet. It may refuse the size."""
+
+    @abstractmethod
+    def given_grids(self, fields: Mapping[str, Any], rows: int) -> list[Grid]:
+        """For each image in `image_embeds` of this many rows, from the `fields` that came with them."""
+
+    @abstractmethod
+    def tiling(self, grid: Grid) -> Tiling: ...
 
     @abstractmethod
     def tiles(self, image: "Image") -> list["Image"]: ...
 
     @abstractmethod
     def layout(self, grid: Grid) -> list[str]:
-        """The text before each tile, and after the last."""
+        """The text before each tile, and after the last. Together they replace the placeholder."""
+
+    def offsets(self, grid: Grid) -> Array | None:
+        """Each tile's `Span.offsets`."""
+        return None
+
+
+class SquareTiles(ImageFormat):
+    """A grid of tiles of one size, and then one of the whole image. With the grid (0, 0), that one alone."""
+
+    side: int
+    """In pixels."""
+    rows_per_tile: int
+
+    def given_grids(self, fields: Mapping[str, Any], rows: int) -> list[Grid]:
+        sides = [*checks.items("grid", fields.get("grid", ()), "two sizes"), 0, 0][:2]
+        down, across = (checks.integer("grid", side, 0, MAX_TILES_A_SIDE) for side in sides)
+        if bool(down) != bool(across):
+            raise checks.invalid("grid", "[rows, columns], for an image that has tiles", sides)
+        return [(down, across)]
+
+    def tiling(self, grid: Grid) -> Tiling:
+        return Tiling(grid[0] * grid[1] + 1, self.rows_per_tile, self.side, self.side)
 
 
 class Tower(ABC):
     @abstractmethod
     def encode(self, inputs: Mapping[str, Array]) -> Stages:
-        """From a tile's inputs to `[rows, hidden size]`. An image's tile has uint8 "pixels", `[side, side, 3]`."""
+        """From a tile's inputs to `[rows, hidden size]`. An image's tile has uint8 "pixels", `[height, width, 3]`."""
 
 
 class TensorTower(Tower):
@@ -64,11 +107,19 @@ class TensorTower(Tower):
         """Checks the tensors by their shapes, and gives the number of positions that they take."""
 
 
+def image_limit(limits: Mapping[str, Any] | None) -> int | None:
+    """The most images in a prompt, if `limit_mm_per_prompt` says."""
+    limit = (limits or {}).get("image")
+    if isinstance(limit, Mapping):
+        return checks.integer("limit_mm_per_prompt", limit.get("count"), 0)
+    return checks.optional_integer("limit_mm_per_prompt", limit, 0)
+
+
 def patches_of(pixels: Array, size: int, means: Any, deviations: Any) -> Array:
     """Normalised patches, one a row, each laid out as a convolution's weights are."""
     values: Array = ((pixels / 255).astype(np.float32) - np.float32(means)) / np.float32(deviations)
-    count = len(pixels) // size
-    return values.reshape(count, size, count, size, 3).transpose(0, 2, 4, 1, 3).reshape(count**2, -1)
+    down, across = pixels.shape[0] // size, pixels.shape[1] // size
+    return values.reshape(down, size, across, size, 3).transpose(0, 2, 4, 1, 3).reshape(down * across, -1)
 
 
 def scratch_kv(length: int, spec: AttentionSpec, kernels: Kernels[Any], registry: WeightRegistry) -> PagedKV:

@@ -1,10 +1,11 @@
 """Puts images where a prompt's placeholders stand, as spans for a model's tower to fill."""
 
+import math
 import threading
 from collections.abc import Callable, Mapping
 from functools import partial
-from itertools import groupby
-from typing import Any
+from itertools import accumulate, groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 from cachetools import LRUCache
@@ -14,7 +15,7 @@ from PIL.Image import Image
 from spanwise.core.errors import InvalidInputError
 from spanwise.core.span import Encoded, Span, Tile, Tokens
 from spanwise.lora.adapter import Adapter
-from spanwise.models.vision.tower import Grid, ImageFormat
+from spanwise.models.vision.tower import Grid, ImageFormat, Tiling, image_limit
 from spanwise.options import EngineArgs
 from spanwise.prompts.media import embeddings
 from spanwise.prompts.media.images import ImageOpener, as_shown, content_digest, decoding_bytes
@@ -24,6 +25,19 @@ from spanwise.utils import checks, preparation
 KEPT_BYTES = 256 << 20
 
 Pixels = list[NDArray[np.uint8]]
+
+
+class GivenRows(NamedTuple):
+    """One image of `image_embeds`, not yet copied."""
+
+    grid: Grid
+    rows: embeddings.Floats
+
+
+class KeptTiles(NamedTuple):
+    tiles: list[Tile]
+    size: int
+    """In bytes, as pixels or once they are encoded."""
 
 
 class ImageProcessor:
@@ -36,21 +50,17 @@ class ImageProcessor:
     def __init__(
         self, images: ImageFormat, args: EngineArgs, width: int, encode: Callable[[str], list[int]], sources: Sources
     ) -> None:
-        self._format, self._width, self._encode = images.configured(args.mm_processor_kwargs or {}), width, encode
-        self.placeholder = images.placeholder
+        self._format, self._encode = images.configured(args.mm_processor_kwargs or {}), encode
+        self.placeholder, self._width = images.placeholder, width + images.extra_width
         self._opener = ImageOpener(sources)
         self._takes_rows = args.enable_mm_embeds
-        limit = (args.limit_mm_per_prompt or {}).get("image", images.max_images)
-        limit = checks.integer("limit_mm_per_prompt", limit.get("count") if isinstance(limit, Mapping) else limit, 0)
+        limit = images.max_images if (asked := image_limit(args.limit_mm_per_prompt)) is None else asked
         self._most = min(limit, 1) if images.max_images == 1 else limit
         self._lock = threading.Lock()
         self.forget()
 
     def forget(self) -> None:
-        rows_bytes = 4 * self._format.rows_per_tile * self._width
-        self._known: LRUCache[Any, list[Tile]] = LRUCache(
-            KEPT_BYTES, lambda tiles: min(KEPT_BYTES, sum(max(rows_bytes, tile.input_bytes) for tile in tiles))
-        )
+        self._known: LRUCache[Any, KeptTiles] = LRUCache(KEPT_BYTES, lambda kept: min(KEPT_BYTES, kept.size))
         self._pixels: LRUCache[Any, Pixels] = LRUCache(
             KEPT_BYTES, lambda pixels: min(KEPT_BYTES, sum(array.nbytes for array in pixels))
         )
@@ -60,6 +70,7 @@ class ImageProcessor:
     ) -> list[Span]:
         """`room` is how many positions the images may take. All that can be is checked before any is decoded."""
         pieces = self._split(spans)
+        images = [each for source in images for each in (self._given_rows(source) if is_rows(source) else [source])]
         if len(images) > self._most:
             message = f"The prompt has {len(images)} images, and limit_mm_per_prompt allows {self._most}."
             raise InvalidInputError(message, "image")
@@ -71,22 +82,30 @@ class ImageProcessor:
         if not isinstance(options, Mapping):
             raise checks.invalid("mm_processor_kwargs", "a dictionary", options)
         form, placed = self._format.configured(options) if options else self._format, []
-        opened: list[Image | tuple[Grid, list[Tile]]] = []
+        opened: list[Image | GivenRows] = []
         for source in images:
-            opened.append(self._given_rows(source) if is_rows(source) else self._opener.open(source))
-            rows, columns = opened[-1][0] if isinstance(opened[-1], tuple) else form.grid(*opened[-1].size)
-            if (room := room - (rows * columns + 1) * form.rows_per_tile) < 0:
+            opened.append(source if isinstance(source, GivenRows) else self._opener.open(source))
+            tiling = form.tiling(opened[-1].grid if isinstance(opened[-1], GivenRows) else form.grid(*opened[-1].size))
+            if (room := room - tiling.tiles * tiling.rows) < 0:
                 raise InvalidInputError(
-                    "The prompt's images do not fit max_model_len: send fewer, or raise it.", "image"
+                    f"The prompt's images do not fit max_model_len, and one takes {tiling.tiles * tiling.rows} tokens: "
+                    "send fewer, lower their resolution with mm_processor_kwargs, or raise it.",
+                    "image",
                 )
         context = repr(options), repr(salt), adapter and adapter.digest
         for source in images:  # each is dropped once its tiles are made, so only one is ever held decoded
-            image = opened.pop(0)
-            grid, tiles = image if isinstance(image, tuple) else self._tiles(image, source, form, context, adapter)
-            texts = [Tokens(tuple(self._encode(text))) for text in form.layout(grid)]
-            shown = [Encoded(tile, range(form.rows_per_tile), form.shared_position_rows) for tile in tiles]
-            placed.append([*(span for pair in zip(texts, shown, strict=False) for span in pair), texts[-1]])
+            if isinstance(image := opened.pop(0), GivenRows):
+                placed.append(self._spans(form, image.grid, self._copied(image)))
+            else:
+                placed.append(self._spans(form, *self._tiles(image, source, form, context, adapter)))
         return [span for piece in pieces for span in (placed.pop(0) if piece is None else [piece])]
+
+    def _spans(self, form: ImageFormat, grid: Grid, tiles: list[Tile]) -> list[Span]:
+        """What replaces an image's placeholder."""
+        texts = [Tokens(tuple(self._encode(text))) for text in form.layout(grid)]
+        rows, offsets = range(form.tiling(grid).rows), form.offsets(grid)
+        shown = [Encoded(tile, rows, offsets, form.max_bidirectional_rows > 0) for tile in tiles]
+        return [*(span for pair in zip(texts, shown, strict=False) for span in pair), texts[-1]]
 
     def _split(self, spans: list[Span]) -> list[Span | None]:
         """With None for each placeholder."""
@@ -106,23 +125,24 @@ class ImageProcessor:
     def _tiles(
         self, image: Image, source: Any, form: ImageFormat, context: tuple[Any, ...], adapter: Adapter | None
     ) -> tuple[Grid, list[Tile]]:
-        rows, columns = form.grid(*image.size)
-        size = (rows * columns + 1) * max(3 * form.side**2, 4 * form.rows_per_tile * self._width)
+        tiling = form.tiling(form.grid(*image.size))
+        size = tiling.tiles * max(3 * tiling.height * tiling.width, 4 * tiling.rows * self._width)
         preparation.hold(size, "image")
-        with preparation.scratch(decoding_bytes(image) + 4 * form.side * max(image.size) + 4 * size, "image"):
+        with preparation.scratch(decoding_bytes(image) + _resizing_bytes(image, tiling), "image"):
             image = as_shown(image)
             key = *context, content_digest(image)
             with self._lock:
-                tiles = self._known.get(key)
-            if tiles is None:
+                kept = self._known.get(key)
+            if kept is None:
                 pixels = [np.asarray(tile) for tile in form.tiles(image)]
+                kept = KeptTiles([Tile.of_pixels(array, adapter) for array in pixels], size)
                 with self._lock:
-                    tiles = self._known.setdefault(key, [Tile.of_pixels(array, adapter) for array in pixels])
+                    kept = self._known.setdefault(key, kept)
                     if not preparation.is_budgeted():
                         self._pixels[key] = pixels
-        for at, tile in enumerate(() if preparation.is_budgeted() else tiles):
+        for at, tile in enumerate(() if preparation.is_budgeted() else kept.tiles):
             tile.load = tile.load and partial(self._load, key, source, form, at)
-        return form.grid(*image.size), tiles
+        return form.grid(*image.size), kept.tiles
 
     def _load(self, key: tuple[Any, ...], source: Any, form: ImageFormat, at: int) -> dict[str, NDArray[np.uint8]]:
         with self._lock:
@@ -137,23 +157,36 @@ class ImageProcessor:
                 self._pixels[key] = pixels
         return {"pixels": pixels[at]}
 
-    def _given_rows(self, source: Any) -> tuple[Grid, list[Tile]]:
+    def _given_rows(self, source: Any) -> list[GivenRows]:
         if not self._takes_rows:
             raise InvalidInputError("image_embeds are turned off on this engine: set enable_mm_embeds.", "image_embeds")
-        given = source if isinstance(source, Mapping) else {"image_embeds": source}
-        tensor, length = embeddings.as_tensor("image_embeds", given.get("image_embeds")), self._format.rows_per_tile
-        rows, columns = (
-            checks.integer("grid", side, 0, 6)
-            for side in [*checks.items("grid", given.get("grid", ()), "two sizes"), 0, 0][:2]
-        )
-        count = rows * columns + 1
-        if tensor.shape not in ((count, length, self._width), (count * length, self._width)) or bool(rows) != bool(
-            columns
-        ):
-            expected = f"of shape [{count}, {length}, {self._width}], with a grid of [rows, columns] if it has tiles"
-            raise checks.invalid("image_embeds", expected, list(tensor.shape))
-        values = embeddings.finite_copy("image_embeds", tensor).reshape(count, length, -1)
-        return (rows, columns), [Tile.of_embeddings(part) for part in values]
+        form, fields = self._format, source if isinstance(source, Mapping) else {"image_embeds": source}
+        tensor = embeddings.as_tensor("image_embeds", fields.get("image_embeds"))
+        grids = form.given_grids(fields, math.prod(tensor.shape[:-1]))
+        tilings = [form.tiling(grid) for grid in grids]
+        lengths = [tiling.tiles * tiling.rows for tiling in tilings]
+        flat = sum(lengths), self._width
+        tiled = sum(tiling.tiles for tiling in tilings), tilings[0].rows, self._width
+        if tensor.shape == flat:
+            ends = accumulate(lengths)
+            parts = [tensor[end - length : end] for end, length in zip(ends, lengths, strict=True)]
+        elif tensor.shape == tiled and len(set(tilings)) == 1:
+            parts = [tensor[at : at + tilings[0].tiles] for at in range(0, len(tensor), tilings[0].tiles)]
+        else:
+            raise checks.invalid("image_embeds", f"of shape {list(flat)}, for its grid", list(tensor.shape))
+        if 0 < form.max_bidirectional_rows < max(tiling.rows for tiling in tilings):
+            raise checks.invalid("image_embeds", f"of at most {form.max_bidirectional_rows} rows", list(tensor.shape))
+        return [GivenRows(grid, part) for grid, part in zip(grids, parts, strict=True)]
+
+    def _copied(self, image: GivenRows) -> list[Tile]:
+        values = embeddings.finite_copy("image_embeds", image.rows)
+        return list(map(Tile.of_embeddings, values.reshape(self._format.tiling(image.grid).tiles, -1, self._width)))
+
+
+def _resizing_bytes(image: Image, tiling: Tiling) -> int:
+    """The peak while it is cut into tiles. Pillow resizes one side at a time, and EXIF may yet turn the image."""
+    halfway = max(tiling.width * image.height, tiling.height * image.width)
+    return 4 * halfway + 12 * tiling.tiles * tiling.height * tiling.width
 
 
 def is_rows(source: Any) -> bool:
