@@ -200,7 +200,7 @@ def test_classifiers_and_bare_models(tmp_path, family):
         ("Qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
         ("Mistral", {"layer_types": ["chunked_attention"] * 2}, "layer_types"),
         ("Mixtral", {"num_experts_per_tok": 9}, "num_experts_per_tok"),
-        ("Gemma3", {"final_logit_softcapping": 30}, "final_logit_softcapping"),
+        ("Gemma3", {"final_logit_softcapping": -30}, "final_logit_softcapping"),
         ("Gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("Phi3", {"rope_scaling": {"type": "longrope", "short_factor": [1]}}, "short_factor"),
         ("GPT2", {"add_cross_attention": True}, "add_cross_attention"),

@@ -34,6 +34,8 @@ class WeightRegistry:
         """Those of all the tensors that the model takes, matrices or not, as the checkpoint has them."""
         self.transposed: set[str] = set()
         """The matrices that it has as `[inputs, outputs]`."""
+        self.gathered: set[str] = set()
+        """The tables that stay in the checkpoint, from which rows are read as they are needed."""
         self.aliases: dict[str, str] = {}
         """The names under which it stores the tied matrices that it lacks under their own."""
         self.embedding: Embedding | None = None
@@ -68,7 +70,9 @@ class WeightRegistry:
     @property
     def unpacked_bytes(self) -> int:
         """The size of the tensors that are no matmul's, which each build of the model holds in float32."""
-        return 4 * sum(math.prod(shape) for name, shape in self.shapes.items() if name not in self.entries)
+        return 4 * sum(
+            math.prod(self.shapes[name]) for name in self.shapes.keys() - self.entries.keys() - self.gathered
+        )
 
     @property
     def arithmetic(self) -> set[str]:

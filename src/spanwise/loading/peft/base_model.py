@@ -9,8 +9,14 @@ from spanwise.loading.peft.modules import SavedModule, are_equal
 from spanwise.utils.narrow_floats import to_float32
 
 OLDER_NORM_NAMES = {"weight": "gamma", "bias": "beta"}
-OLDER_PATHS = {"model.language_model.": "language_model.model.", ".mlp.gate.": ".block_sparse_moe.gate."}
-"""Checkpoints keep the names that Transformers 4 gave these modules."""
+OTHER_PATHS = [
+    # Checkpoints keep the names that Transformers 4 gave these modules.
+    ("model.language_model.", "language_model.model."),
+    (".mlp.gate.", ".block_sparse_moe.gate."),
+    # An adapter may be made for a multimodal model, and run on its text model, or the reverse.
+    ("model.language_model.", "model."),
+    ("model.", "model.language_model."),
+]
 
 
 class BaseModel:
@@ -22,9 +28,9 @@ class BaseModel:
     def find(self, module: str, role: str = "weight") -> str | None:
         """The checkpoint's name for a tensor that the model has loaded."""
         for name in f"{module}.{role}".lstrip("."), f"{module}.{OLDER_NORM_NAMES.get(role, role)}":
-            older = [name.replace(newer, old, 1) for newer, old in OLDER_PATHS.items()]
+            others = [name.replace(own, other, 1) for own, other in OTHER_PATHS]
             # A model's body is saved with or without the name that it has under a head.
-            for known in name, *older, name.partition(".")[2], self._by_body_name.get(name):
+            for known in name, *others, name.partition(".")[2], self._by_body_name.get(name):
                 if known in self.registry.shapes:
                     return known
         return None

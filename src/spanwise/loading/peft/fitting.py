@@ -56,6 +56,8 @@ def _layer_changes(base: BaseModel, modules: list[SavedModule]) -> LayerChanges 
         if "token_rows" in module.tuning:
             raise unsupported(f"trainable_token_indices on {module.name}", "list it in modules_to_save instead")
         name, roles = base.find(module.name), set(module.parameters)
+        if name in base.registry.gathered:
+            raise unsupported(f"A change to {module.name}", MERGE)
         if name is not None and name in base.lora_targets:
             roles.discard("bias")  # it is an update's shift
             if update := _update(base, module, name):

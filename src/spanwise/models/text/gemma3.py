@@ -1,16 +1,21 @@
-"""Gemma 3's text model: norms on both sides of each branch, and local layers that have their own rotation."""
+"""Gemma 3: norms on both sides of each branch, and local layers that have their own rotation."""
 
 from dataclasses import replace
 from typing import Any
 
-from spanwise.config import require, section, text_config
+import numpy as np
+
+from spanwise.config import section, text_config
 from spanwise.kernels.buffer import Buffer
+from spanwise.kernels.interface import HeadNorms
+from spanwise.layers.attention import Attention
 from spanwise.layers.context import ForwardContext
 from spanwise.layers.linear import activation_of
 from spanwise.layers.rotary import RotaryConfig
 from spanwise.layers.weights import Weights
+from spanwise.models.model import ComputeLogits
 from spanwise.models.renaming import renamed
-from spanwise.models.text.llama import Llama, LlamaConfig, LlamaLayer
+from spanwise.models.text.llama import PROJECTIONS, DecoderLayer, Llama, LlamaConfig
 from spanwise.utils import checks
 from spanwise.utils.logs import logger
 
@@ -21,42 +26,97 @@ GEMMA3 = {
 }
 
 
-class Gemma3Layer(LlamaLayer):
-    def __init__(self, config: LlamaConfig, weights: Weights, index: int) -> None:
-        super().__init__(config, weights, index)
+class GemmaConfig(LlamaConfig):
+    """What Gemma 3 and 4 have in common. Each sets its windows, rotations and the scale of its scores."""
+
+    kv_dtype = "bfloat16"
+    value_norms = False
+
+    def __init__(self, text: dict[str, Any]) -> None:
+        full = section(text, "rope_parameters").get("full_attention")
+        super().__init__(text | {"rope_parameters": full, "hidden_act": "silu"})
+        self.activation = activation_of(text, "hidden_activation", "gelu_pytorch_tanh")
+        self.heads = replace(self.heads, softcap=_softcap(text, "attn_logit_softcapping"))
+        self.logit_softcap, self.embedding_scale = _softcap(text, "final_logit_softcapping"), self.width**0.5
+        self.max_positions = checks.size(text, "max_position_embeddings")  # it already counts any scaling
+
+    def self_attention(self, weights: Weights, layer: int, shares_kv: bool = False) -> Attention:
+        heads, names = self.attention(layer), ("q_proj", "o_proj") if shares_kv else PROJECTIONS
+        scales = [weights.floats(f"{name}_norm.weight", heads.head_dim) for name in ("qq" if shares_kv else "qk")]
+        norms = HeadNorms(weights.kernels.upload(np.stack(scales) + self.norm_offset), self.epsilon, self.value_norms)
+        return Attention(weights, names, self.width, heads, self.attention_bias, norms=norms, shares_kv=shares_kv)
+
+
+class GemmaLayer:
+    def __init__(self, config: GemmaConfig, weights: Weights, index: int) -> None:
+        self._index = index
+        self.before_attention = config.norm(weights, "input_layernorm")
+        self.attention = config.self_attention(weights.under("self_attn"), index)
+        self.after_attention = config.norm(weights, "post_attention_layernorm")
         self.before_mlp = config.norm(weights, "pre_feedforward_layernorm")
+        self.mlp = config.mlp(weights, index)
         self.after_mlp = config.norm(weights, "post_feedforward_layernorm")
 
     def __call__(self, x: Buffer, angles: Buffer, context: ForwardContext) -> Buffer:
-        x = self.after_attention(self.attention(self.input_norm(x), angles, context.kv(self.index)), residual=x)
-        return self.after_mlp(self.mlp(self.before_mlp(x)), residual=x)
+        x = self.after_attention(self.attention(self.before_attention(x), angles, context.kv(self._index)), residual=x)
+        return self.after_mlp(self.feed_forward(x), residual=x)
+
+    def feed_forward(self, x: Buffer) -> Buffer:
+        return self.mlp(self.before_mlp(x))
 
 
-class Gemma3(Llama):
+class Gemma(Llama):
     bodies = ("model", "", "language_model.model", "model.language_model", "language_model")
-    layer = Gemma3Layer
+
+    def __init__(self, config: dict[str, Any], weights: Weights) -> None:
+        super().__init__(config, weights)
+        if self.lm_head is not None and (cap := self.settings(config).logit_softcap):
+            self.lm_head = _capped(self.lm_head, cap, weights)
 
     @classmethod
-    def settings(cls, config: dict[str, Any]) -> LlamaConfig:
-        text = GEMMA3 | text_config(config)
-        require(text, {"final_logit_softcapping": 0, "attn_logit_softcapping": 0}, 'pass model_impl="transformers"')
-        by_type = section(text, "rope_parameters")
-        llama = LlamaConfig(text | {"rope_parameters": by_type.get("full_attention"), "hidden_act": "silu"})
-        period = checks.size(text, "sliding_window_pattern", 6)
-        llama.slide(text, lambda index: (index + 1) % period != 0)
-        local = {"rope_theta": text["rope_local_base_freq"], "rope_parameters": by_type.get("sliding_attention")}
-        near = RotaryConfig.read(text | local | {"rope_scaling": None}, llama.heads.head_dim)
-        llama.rotaries = [near if window else far for window, far in zip(llama.windows, llama.rotaries, strict=True)]
-        llama.activation = activation_of(text, "hidden_activation", "gelu_pytorch_tanh")
-        llama.heads = replace(llama.heads, scale=checks.size(text, "query_pre_attn_scalar", 256) ** -0.5)
-        llama.head_norms, llama.norm_offset, llama.embedding_scale = True, 1, llama.width**0.5
-        # Its max_position_embeddings already counts the scaling.
-        llama.max_positions, llama.kv_dtype = checks.size(text, "max_position_embeddings"), "bfloat16"
-        return llama
+    def settings(cls, config: dict[str, Any]) -> GemmaConfig:
+        return GemmaConfig(text_config(config))
 
     def as_llama(self, config: dict[str, Any], llama: LlamaConfig, weights: Weights) -> Weights:
+        is_nested = weights.has("language_model.lm_head.weight")
+        return renamed(weights, {"lm_head": "language_model.lm_head"}) if is_nested else weights
+
+    def make_layer(self, llama: LlamaConfig, weights: Weights, index: int) -> DecoderLayer:
+        assert isinstance(llama, GemmaConfig)
+        return GemmaLayer(llama, weights, index)
+
+
+class Gemma3(Gemma):
+    def __init__(self, config: dict[str, Any], weights: Weights) -> None:
+        super().__init__(config, weights)
         if config.get("vision_config"):
             logger.info("Only Gemma 3's text model is loaded: images are not taken.")
             weights.registry.unused += ["vision_tower", "multi_modal_projector"]
-        is_nested = weights.has("language_model.lm_head.weight")
-        return renamed(weights, {"lm_head": "language_model.lm_head"}) if is_nested else weights
+
+    @classmethod
+    def settings(cls, config: dict[str, Any]) -> GemmaConfig:
+        gemma = GemmaConfig(text := GEMMA3 | text_config(config))
+        period = checks.size(text, "sliding_window_pattern", 6)
+        gemma.slide(text, lambda index: (index + 1) % period != 0)
+        sliding = section(text, "rope_parameters").get("sliding_attention")
+        local = {"rope_theta": text["rope_local_base_freq"], "rope_parameters": sliding, "rope_scaling": None}
+        near = RotaryConfig.read(text | local, gemma.heads.head_dim)
+        gemma.rotaries = [near if window else far for window, far in zip(gemma.windows, gemma.rotaries, strict=True)]
+        gemma.heads = replace(gemma.heads, scale=checks.size(text, "query_pre_attn_scalar", 256) ** -0.5)
+        gemma.norm_offset = 1
+        return gemma
+
+
+def _softcap(config: dict[str, Any], name: str) -> float:
+    """0 stands for none."""
+    return checks.number(name, config.get(name) or 0, 0, 1e30)
+
+
+def _capped(head: ComputeLogits, cap: float, weights: Weights) -> ComputeLogits:
+    kernels = weights.kernels
+
+    def capped(x: Buffer, *, out: Buffer | None = None) -> Buffer:
+        logits = head(x, out=out)
+        return kernels.elementwise(logits, "tanh", scale=1 / cap, factor=cap, out=logits)
+
+    return capped
