@@ -64,7 +64,7 @@ def plan_capacity(
     length = asked_length or shape.default_positions or shape.max_positions
     sequences = args.max_num_seqs or DEFAULT_SEQUENCES
     if not shape.causal:
-        budget = args.max_num_batched_tokens or max(GPU_ENCODER_TOKEN_BUDGET if gpu else ENCODER_TOKEN_BUDGET, length)
+        budget = args.max_num_batched_tokens or (GPU_ENCODER_TOKEN_BUDGET if gpu else ENCODER_TOKEN_BUDGET)
         return Capacity(length, 0, CacheLayout((), PAGE), budget, sequences, prefix_caching=False)
 
     asked_size = args.block_size or PAGE

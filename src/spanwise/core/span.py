@@ -29,8 +29,8 @@ class ModelInputs(Protocol):
     def add_embeddings(self, rows: "NDArray[np.float32] | Tensor") -> None:
         """`rows` is `[length, hidden size]`."""
 
-    def add_tile(self, tile: "Tile") -> None:
-        """Runs the model's tower on it, within this step."""
+    def add_tile(self, tile: "Tile", rows: range) -> None:
+        """Some of its rows. If it is not encoded yet, all of them: the model's tower then runs within this step."""
 
 
 class Span(ABC):
@@ -191,10 +191,7 @@ class Encoded(Span):
         return replace(self, rows=self.rows[start:stop], offsets=offsets)
 
     def add_to(self, inputs: ModelInputs) -> None:
-        if self.tile.embeddings is None:
-            inputs.add_tile(self.tile)
-        else:
-            inputs.add_embeddings(self.tile.embeddings[self.rows.start : self.rows.stop])
+        inputs.add_tile(self.tile, self.rows)
 
     def identity(self) -> bytes:
         """The digest covers the whole tile, so it also determines the later rows that a bidirectional one sees."""

@@ -59,8 +59,7 @@ class InputProcessor:
         self.defaults = model.generation.defaults
         self._args, self._shape = args, shape
         self._eos_id = None if tokenizer is None else tokenizer.eos_token_id
-        ending = (self._eos_id, *model.generation.eos_ids)
-        self._eos_ids = {token for token in ending if token is not None and 0 <= token < shape.vocab_size}
+        self._eos_ids = {token for token in model.generation.ending_ids(tokenizer) if 0 <= token < shape.vocab_size}
         self._seeds = random.Random(args.seed)
         self._grammars: Grammars | None = None
         self._grammars_lock = threading.Lock()

@@ -40,7 +40,7 @@ class StopStrings:
                 if not any(start.startswith(begun) for start in self._markers):
                     self._closing, self._start = "", 0
                 return self._start is not None
-            self._closing = self._markers[opening]
+            self._closing, self._searched = self._markers[opening], len(text) - len(begun) + len(opening)
         if self._closing:
             at = text.find(self._closing, max(0, self._searched - len(self._closing) + 1))
             if at < 0:

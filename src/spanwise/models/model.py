@@ -66,8 +66,12 @@ class ExtraInputs:
         return np.zeros((len(ids), self.width), np.float32)
 
     def of_embeddings(self, rows: Array) -> Array:
-        """The same, for positions that have no token id."""
+        """The same, for embeddings that a caller gave."""
         return np.zeros((len(rows), self.width), np.float32)
+
+    def of_images(self, count: int) -> Array:
+        """The same, for this many of a tower's rows."""
+        return np.zeros((count, self.width), np.float32)
 
 
 class Model(ABC):

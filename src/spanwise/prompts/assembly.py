@@ -1,6 +1,7 @@
 """Builds the kind of prompt parser that a model needs."""
 
 from dataclasses import replace
+from functools import partial
 
 from spanwise.config import ModelShape
 from spanwise.models.model import Model
@@ -29,7 +30,7 @@ def build_parser(
         return plain
     from spanwise.prompts.media.image_processor import ImageProcessor  # which needs Pillow
 
-    def encode(text: str) -> list[int]:
-        return list(plain.require_tokenizer("image").encode(text, add_special_tokens=False))
-
-    return replace(plain, image_processor=ImageProcessor(model.images, args, shape.hidden_size, encode, sources))
+    needed_tokenizer = partial(plain.require_tokenizer, "image")
+    return replace(
+        plain, image_processor=ImageProcessor(model.images, args, shape.hidden_size, needed_tokenizer, sources)
+    )

@@ -223,7 +223,8 @@ class PromptParser:
         }
         for kind in (kind for kind, values in given.items() if values):
             if kind != "image" or self.image_processor is None:
-                raise unsupported("multi_modal_data", f"{self.model} takes no {kind}, so send text or embeddings")
+                remedy = "its frames as images" if kind == "video" and self.image_processor else "text or embeddings"
+                raise unsupported("multi_modal_data", f"{self.model} takes no {kind}, so send {remedy}")
         return list(given.get("image", ()))
 
     def _written(self, parts: list[Any]) -> str:

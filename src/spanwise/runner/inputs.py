@@ -100,16 +100,19 @@ class EmbeddingBuilder:
         self._ids += ids
 
     def add_embeddings(self, rows: Array | Tensor) -> None:
-        self._add_rows(self._kernels.upload(rows))
-
-    def add_tile(self, tile: Tile) -> None:
-        self._add_rows(self._encode(tile))
-
-    def _add_rows(self, rows: Buffer) -> None:
         self._look_up()
-        if self._extra and rows.width == self._width:
-            rows = self._beside(rows, self._extra.of_embeddings(self._kernels.download(rows)))
-        self._parts.append(rows)
+        own = self._kernels.upload(rows)
+        if self._extra:
+            own = self._beside(own, self._extra.of_embeddings(self._kernels.download(own)))
+        self._parts.append(own)
+
+    def add_tile(self, tile: Tile, rows: range) -> None:
+        self._look_up()
+        encoded = tile.embeddings
+        own = self._encode(tile) if encoded is None else self._kernels.upload(encoded[rows.start : rows.stop])
+        if self._extra and own.width == self._width:
+            own = self._beside(own, self._extra.of_images(len(own)))
+        self._parts.append(own)
 
     def _look_up(self) -> None:
         if self._ids:

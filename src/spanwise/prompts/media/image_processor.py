@@ -20,6 +20,7 @@ from spanwise.options import EngineArgs
 from spanwise.prompts.media import embeddings
 from spanwise.prompts.media.images import ImageOpener, as_shown, content_digest, decoding_bytes
 from spanwise.prompts.media.sources import Sources
+from spanwise.prompts.tokenizers.tokenizer import Tokenizer
 from spanwise.utils import checks, preparation
 
 KEPT_BYTES = 256 << 20
@@ -48,9 +49,9 @@ class ImageProcessor:
     """
 
     def __init__(
-        self, images: ImageFormat, args: EngineArgs, width: int, encode: Callable[[str], list[int]], sources: Sources
+        self, images: ImageFormat, args: EngineArgs, width: int, tokenizer: Callable[[], Tokenizer], sources: Sources
     ) -> None:
-        self._format, self._encode = images.configured(args.mm_processor_kwargs or {}), encode
+        self._format, self._tokenizer = images.configured(args.mm_processor_kwargs or {}), tokenizer
         self.placeholder, self._width = images.placeholder, width + images.extra_width
         self._opener = ImageOpener(sources)
         self._takes_rows = args.enable_mm_embeds
@@ -98,24 +99,40 @@ class ImageProcessor:
                 placed.append(self._spans(form, image.grid, self._copied(image)))
             else:
                 placed.append(self._spans(form, *self._tiles(image, source, form, context, adapter)))
-        return [span for piece in pieces for span in (placed.pop(0) if piece is None else [piece])]
+        spans = [span for piece in pieces for span in (placed.pop(0) if piece is None else [piece]) if len(span)]
+        return self._with_whole_newlines(spans) if images else spans
+
+    def _encode(self, text: str) -> tuple[int, ...]:
+        return tuple(self._tokenizer().encode(text, add_special_tokens=False))
+
+    def _with_whole_newlines(self, spans: list[Span]) -> list[Span]:
+        """Tokenises a run of newlines as one text where a layout's meet the prompt's own."""
+        decode, joined = self._tokenizer().decode, spans[:1]
+        for span in spans[1:]:
+            if isinstance(last := joined[-1], Tokens) and isinstance(span, Tokens):
+                seam = [decode([token]) for token in (last.ids[-1], span.ids[0])]
+                if all(set(text) == {"\n"} for text in seam):
+                    joined[-1] = Tokens(last.ids[:-1] + self._encode("".join(seam)) + span.ids[1:])
+                    continue
+            joined.append(span)
+        return joined
 
     def _spans(self, form: ImageFormat, grid: Grid, tiles: list[Tile]) -> list[Span]:
         """What replaces an image's placeholder."""
-        texts = [Tokens(tuple(self._encode(text))) for text in form.layout(grid)]
+        texts = [Tokens(self._encode(text)) for text in form.layout(grid)]
         rows, offsets = range(form.tiling(grid).rows), form.offsets(grid)
         shown = [Encoded(tile, rows, offsets, form.max_bidirectional_rows > 0) for tile in tiles]
         return [*(span for pair in zip(texts, shown, strict=False) for span in pair), texts[-1]]
 
     def _split(self, spans: list[Span]) -> list[Span | None]:
         """With None for each placeholder."""
-        mark, pieces = tuple(self._encode(self.placeholder)), list[Span | None]()
+        mark, pieces = self._encode(self.placeholder), list[Span | None]()
         for is_text, group in groupby(spans, lambda span: isinstance(span, Tokens)):
             if not is_text:
                 pieces += group
                 continue
             ids, start = tuple(token for span in group if isinstance(span, Tokens) for token in span.ids), 0
-            for at, token in enumerate(ids):
+            for at, token in enumerate(ids if mark[0] in ids else ()):
                 if token == mark[0] and ids[at : at + len(mark)] == mark:
                     pieces += [Tokens(ids[start:at]), None]
                     start = at + len(mark)
@@ -160,8 +177,9 @@ class ImageProcessor:
     def _given_rows(self, source: Any) -> list[GivenRows]:
         if not self._takes_rows:
             raise InvalidInputError("image_embeds are turned off on this engine: set enable_mm_embeds.", "image_embeds")
-        form, fields = self._format, source if isinstance(source, Mapping) else {"image_embeds": source}
-        tensor = embeddings.as_tensor("image_embeds", fields.get("image_embeds"))
+        form, fields = self._format, dict(source) if isinstance(source, Mapping) else {"image_embeds": source}
+        tensor = embeddings.as_tensor("image_embeds", fields.pop("image_embeds", None))
+        fields = {name: _integers(name, value) if isinstance(value, str) else value for name, value in fields.items()}
         grids = form.given_grids(fields, math.prod(tensor.shape[:-1]))
         tilings = [form.tiling(grid) for grid in grids]
         lengths = [tiling.tiles * tiling.rows for tiling in tilings]
@@ -170,7 +188,7 @@ class ImageProcessor:
         if tensor.shape == flat:
             ends = accumulate(lengths)
             parts = [tensor[end - length : end] for end, length in zip(ends, lengths, strict=True)]
-        elif tensor.shape == tiled and len(set(tilings)) == 1:
+        elif tensor.shape == tiled and len(set(lengths)) == 1:
             parts = [tensor[at : at + tilings[0].tiles] for at in range(0, len(tensor), tilings[0].tiles)]
         else:
             raise checks.invalid("image_embeds", f"of shape {list(flat)}, for its grid", list(tensor.shape))
@@ -187,6 +205,12 @@ def _resizing_bytes(image: Image, tiling: Tiling) -> int:
     """The peak while it is cut into tiles. Pillow resizes one side at a time, and EXIF may yet turn the image."""
     halfway = max(tiling.width * image.height, tiling.height * image.width)
     return 4 * halfway + 12 * tiling.tiles * tiling.height * tiling.width
+
+
+def _integers(name: str, encoded: str) -> NDArray[Any]:
+    from spanwise.prompts.media.wire import decode_tensor  # its archive readers are slow to import
+
+    return decode_tensor(checks.quoted(name), encoded, may_be_integers=True)
 
 
 def is_rows(source: Any) -> bool:

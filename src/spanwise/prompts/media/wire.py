@@ -33,10 +33,12 @@ DTYPES: dict[str, Any] = {
     "BF16": narrow_floats.BFLOAT16,
     "F8_E4M3": narrow_floats.FP8_E4M3,
     "F8_E5M2": narrow_floats.FP8_E5M2,
+    "I64": np.int64,
+    "I32": np.int32,
 }
 """By their names in a safetensors header."""
 TORCH_DTYPES = {"DoubleStorage": "F64", "FloatStorage": "F32", "HalfStorage": "F16", "BFloat16Storage": "BF16"}
-TORCH_DTYPES |= {"float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"}
+TORCH_DTYPES |= {"float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2", "LongStorage": "I64", "IntStorage": "I32"}
 OPCODES = frozenset(
     {"PROTO", "FRAME", "STOP", "MARK", "GLOBAL", "STACK_GLOBAL", "REDUCE", "BINPERSID", "BINPUT", "BINGET", "MEMOIZE"}
     | {"BININT", "BININT1", "BININT2", "LONG1", "BINUNICODE", "SHORT_BINUNICODE", "NEWTRUE", "NEWFALSE", "NONE"}
@@ -44,7 +46,7 @@ OPCODES = frozenset(
 )
 
 
-def decode_tensor(field: str, value: Any) -> NDArray[Any]:
+def decode_tensor(field: str, value: Any, may_be_integers: bool = False) -> NDArray[Any]:
     """Decodes one of `FORMATS` into an array of the dtype that was sent. The array may be read-only."""
     try:
         if isinstance(value, list):
@@ -54,8 +56,12 @@ def decode_tensor(field: str, value: Any) -> NDArray[Any]:
         data = decode_base64(field, value, strict=True)  # the memory claimed for it also covers the array
         with preparation.scratch(len(data), field):
             if data.startswith(b"PK"):
-                return _from_torch_archive(data)
-            return _from_npy(data) if data.startswith(b"\x93NUMPY") else _from_safetensors(data)
+                array = _from_torch_archive(data)
+            else:
+                array = _from_npy(data) if data.startswith(b"\x93NUMPY") else _from_safetensors(data)
+        if array.dtype.kind == "i" and not may_be_integers:
+            raise ValueError("its values are not floats")
+        return array
     except InvalidInputError:
         raise
     except Exception as error:  # four parsers of untrusted bytes, each with errors of its own
@@ -99,7 +105,7 @@ def _from_npy(data: bytes) -> NDArray[Any]:
     is_first_version = np.lib.format.read_magic(file) == (1, 0)
     read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
     shape, column_major, dtype = read_header(file)
-    if dtype.kind != "f" or dtype.itemsize > 8 or math.prod(shape) * dtype.itemsize != len(data) - file.tell():
+    if dtype.kind not in "fi" or dtype.itemsize > 8 or math.prod(shape) * dtype.itemsize != len(data) - file.tell():
         raise ValueError("its values are not floats, or do not fill its shape")
     return np.frombuffer(data, dtype, offset=file.tell()).reshape(shape, order="F" if column_major else "C")
 
