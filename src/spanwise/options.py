@@ -13,7 +13,10 @@ from spanwise.utils.declarations import check_options, dictionary, option
 LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits")
 
 QUANTISED_BITS = {"int8": 8, "int4": 4}
-CHECKPOINT_SCHEMES = ("gptq", "gptq_marlin", "awq", "awq_marlin", "compressed-tensors", "gguf")
+CHECKPOINT_SCHEMES = (
+    *("gptq", "gptq_marlin", "awq", "awq_marlin", "compressed-tensors"),
+    *("fp8", "fbgemm_fp8", "mxfp4", "gguf"),
+)
 
 
 def _dictionary_or_function(name: str, value: Any) -> None:

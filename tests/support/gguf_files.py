@@ -7,12 +7,19 @@ import gguf
 import numpy as np
 import torch
 
+from spanwise.layers.linear import Linear
 from tests.support import tiny
 
 TYPE = gguf.GGMLQuantizationType
 ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
 ADJACENT_PAIRS = ("llama", "internlm2")
-FUSIONS = {"attn_qkv": (("attn_q", "attn_k", "attn_v"), 0), "ffn_gate_up_exps": (("ffn_gate_exps", "ffn_up_exps"), 1)}
+OFFSET_NORMS = ("gemma3", "qwen35", "qwen35moe", "qwen3next")
+FUSIONS = {
+    "attn_qkv": (("attn_q", "attn_k", "attn_v"), 0),
+    "ffn_gate_up_exps": (("ffn_gate_exps", "ffn_up_exps"), 1),
+    "attn_qkv_gate": (("attn_qkv", "attn_gate"), 0),
+    "ssm_beta_alpha": (("ssm_beta", "ssm_alpha"), 0),
+}
 
 
 def write(path, metadata, tensors=None, **options):
@@ -64,14 +71,16 @@ def tensors_of(model, architecture, kind_of=lambda name: TYPE.F32, fuse=()):
         )
         if architecture == "gpt2" and re.search(r"\.c_\w+\.weight", name):
             values = values.T
-        is_matrix = values.ndim > 1 and not re.search("gate_inp|position|types|conv.conv", own)
+        is_matrix = values.ndim > 1 and not re.search("gate_inp|position|types|conv.conv|conv1d", own)
         data = gguf.quantize(values.contiguous().numpy(), kind := kind_of(own) if is_matrix else TYPE.F32)
         values.copy_(torch.from_numpy(gguf.dequantize(data, kind).astype(np.float32)))
         if architecture in ADJACENT_PAIRS and (match := re.search(r"attn_([qk])\.", own)):
             heads = config.num_attention_heads if match[1] == "q" else config.num_key_value_heads
             data = data.reshape(heads, 2, -1, *data.shape[1:]).swapaxes(1, 2).reshape(data.shape)
-        if architecture == "gemma3" and own.endswith("norm.weight"):
+        if architecture in OFFSET_NORMS and own.endswith("norm.weight") and "ssm" not in own:
             data = data + 1
+        if own.endswith("ssm_a"):
+            data = -np.exp(data)
         tensors[own] = data.squeeze().copy() if data.size > 1 else data.copy(), kind
     for fused in fuse:
         parts, axis = FUSIONS[fused]
@@ -87,10 +96,24 @@ def _parts(model):
         if name.endswith("experts.gate_up_proj"):
             for part, half in zip(("gate_proj", "up_proj"), values.chunk(2, dim=1), strict=True):
                 yield name.replace("gate_up_proj", f"{part}.weight"), half
+        elif name.endswith("dt_bias"):
+            yield name.replace("dt_bias", "dt_proj.bias"), values
         elif re.fullmatch(r"classifier\.\w+", name):
             yield name.replace(".", ".out_proj."), values
         elif not re.search(r"pooler\.", name):
             yield (f"{name}.weight" if name.endswith("experts.down_proj") else name), values
+
+
+def note_blocks(monkeypatch):
+    """A list that comes to say, of each matrix that is packed, whether it kept its blocks. It leaves out routers."""
+    kept, pack = [], Linear.pack
+
+    def note_and_pack(matrix):
+        kept.extend(part.blocks is not None for part in matrix._parts if min(part.shape) > 5)
+        pack(matrix)
+
+    monkeypatch.setattr(Linear, "pack", note_and_pack)
+    return kept
 
 
 def vocabulary_of(tokenizer, pre="gpt-2", size=tiny.VOCABULARY):

@@ -16,6 +16,7 @@ import pytest
 import torch
 
 from tests.support import tiny
+from tests.support.families import IDS, start
 
 RUNNER = Path(__file__).with_name("llama_cpp_runner.py")
 CONVERTER = """
@@ -65,6 +66,42 @@ def logits_after_image(path, mmproj, before, image, after, max_tokens=-1):
     """The logits of the ids `after` a PIL image. libmtmd resizes it, and puts the family's markers around it."""
     pixels = np.asarray(image.convert("RGB")).tolist()
     return _ask("image", path, mmproj=str(mmproj), before=before, pixels=pixels, after=after, max_tokens=max_tokens)
+
+
+def assert_all_agree(folder, path, model, tolerance=1e-4):
+    """Spanwise on a checkpoint and on its F32 conversion, and llama.cpp on that, all give Transformers' logits."""
+    expected = tiny.reference_logits(model, IDS)
+    found = {"safetensors": own_logprobs(folder), "GGUF": own_logprobs(path), "llama.cpp": logits(path, IDS)}
+    assert_within(found, expected, tolerance)
+
+
+def assert_agrees_when_quantised(path, recipe="Q4_K_M", tolerance=1e-4):
+    """Exactly, with llama.cpp on the same values widened. With rounded activations, about as closely as its own are."""
+    small = quantise(path, recipe)
+    exact = logits(quantise(small, "F32"), IDS).log_softmax(1)
+    assert_within({recipe: own_logprobs(small)}, exact, tolerance)
+    rounded = own_logprobs(small, dtype="auto"), logits(small, IDS).log_softmax(1)
+    own, peer = (float((found - exact).abs().median()) for found in rounded)
+    print(f"The median with rounded activations: {own:.3f}, and {peer:.3f} in llama.cpp")
+    assert own < 1.5 * peer
+    return small
+
+
+def assert_within(found, expected, tolerance):
+    """Compares logits or logprobs, as logprobs. It prints the largest differences, which `pytest -rP` shows."""
+    differences = {
+        name: float((own.log_softmax(1) - expected.log_softmax(1)).abs().max()) for name, own in found.items()
+    }
+    print(", ".join(f"{name}: {difference:.1e}" for name, difference in differences.items()))
+    assert all(difference < tolerance for difference in differences.values()), differences
+
+
+def own_logprobs(model, prompt=IDS, **options):
+    """Spanwise's, at each position of a prompt."""
+    with start(model, max_logprobs=-1, **options) as llm:
+        result = tiny.run(llm, prompt, tiny.greedy(1, prompt_logprobs=-1, logprobs=-1))
+    rows = [row for row in (*result.prompt_logprobs, *result.outputs[0].logprobs) if row]
+    return torch.tensor([[row[id].logprob for id in sorted(row)] for row in rows])
 
 
 def _ask(task, path, **arguments):

@@ -93,7 +93,7 @@ def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
         shape = replace(shape, default_positions=min(limit, shape.max_positions))
 
     def weights(subfolder: str = "") -> Weights:
-        bits = scheme.bits[0] if scheme and args.load_format == "dummy" else args.bits
+        bits = args.bits or (scheme.bits[0] if scheme and args.load_format == "dummy" else None)
         return Weights(kernels, _open(files, saved, args.load_format, config, subfolder), bits=bits)
 
     root = weights()

@@ -10,9 +10,8 @@ from safetensors.torch import save_file
 from torch.testing import assert_close
 
 from spanwise import LoRARequest
-from spanwise.layers.linear import Linear
 from tests.support.families import IDS, WINDOW, assert_equals_reference, assert_takes_an_adapter, save, scores, start
-from tests.support.gguf_files import TYPE, settings_of, tensors_of, write
+from tests.support.gguf_files import TYPE, note_blocks, settings_of, tensors_of, write
 from tests.support.tiny import reference_scores
 
 SIZES = {"intermediate_size": 128}
@@ -68,13 +67,7 @@ def convert(folder, case, kind_of=mixed, fuse=(), config=None, settings=None, te
 @pytest.mark.parametrize("case", CASES)
 def test_each_architecture_equals_the_reference(tmp_path, case, monkeypatch):
     path, model = convert(tmp_path, case)
-    kept, pack = [], Linear.pack
-
-    def note_and_pack(matrix):
-        kept.extend(part.blocks is not None for part in matrix._parts if min(part.shape) > 5)  # not routers
-        pack(matrix)
-
-    monkeypatch.setattr(Linear, "pack", note_and_pack)
+    kept = note_blocks(monkeypatch)
     assert_equals_reference(llm := start(path), model)
     assert set(kept) == {True}
     if case not in ("internlm2", "chatglm"):  # whose references have other names

@@ -12,7 +12,7 @@ from spanwise.utils.checks import quoted
 
 SUFFIX = ".gguf"
 OTHER_WEIGHTS = (".safetensors", ".bin", ".pt")
-COMPANION = re.compile(r"(^|[-._/])mmproj|(^|/)imatrix[^/]*$|\.imatrix\.gguf$", re.IGNORECASE)
+COMPANION = re.compile(r"(^|[-._/])mmproj|(^|/)(imatrix|mtp-)[^/]*$|\.imatrix\.gguf$", re.IGNORECASE)
 """Files that lie beside models, and are none."""
 MAX_CHOICES = 40
 

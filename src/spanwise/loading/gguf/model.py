@@ -27,6 +27,8 @@ SAMPLING = {
         **{"top_k": "top_k", "top_p": "top_p", "min_p": "min_p"},
     }.items()
 }
+BUNDLED_TOWERS = ("v.", "mm.", "a.")
+"""Ollama's files hold their towers, under names of their own. Those are not read."""
 OTHER_KINDS = {
     "mmproj": "a multimodal projector",
     "clip": "a multimodal projector",
@@ -83,7 +85,7 @@ class GgufModel:
 
     def check_all_read(self, args: EngineArgs) -> None:
         """Once the model is built. `hf_overrides` may leave parts of it out on purpose."""
-        if unread := self.checkpoint.unread():
+        if unread := [name for name in self.checkpoint.unread() if not name.startswith(BUNDLED_TOWERS)]:
             problem = f"{self.file.path} has the tensor {_listed(unread)}, which its family does not use"
             if not args.hf_overrides:
                 raise CheckpointError(f"{problem}: use the checkpoint that it was converted from.")

@@ -10,7 +10,7 @@ from spanwise.utils.narrow_floats import to_float32
 
 INFORMATIVE = {
     *("vocab_size", "tensor_data_layout", "rope.scaling.finetuned", "rope.scaling.original_context_length"),
-    "expert_shared_feed_forward_length",  # shared experts would show as tensors
+    *("expert_feed_forward_length", "expert_shared_feed_forward_length"),  # experts would show as tensors
 }
 NEUTRAL = dict.fromkeys(
     (
@@ -39,6 +39,8 @@ class Settings:
     def __init__(self, file: GgufFile, architecture: str) -> None:
         self._file, self._prefix = file, f"{architecture}."
         self._read: set[str] = set()
+        self._ignored: tuple[str, ...] = ("vision.", "audio.")  # Ollama's files hold their towers, which are not read
+        self._mtp_layers = 0
         self.read_tensors: set[str] = set()
         """The tensors that have been read, whether as settings or as weights."""
         self._widest = max((size for tensor in file.tensors.values() for size in tensor.shape), default=1)
@@ -60,14 +62,24 @@ class Settings:
         return checks.choice(self._prefix + name, self.get(name, default), options)
 
     def per_layer(self, name: str, default: Any = None) -> list[Any]:
-        layers = self.layers
-        if len(values := value if isinstance(value := self.get(name, default), list) else [value] * layers) != layers:
-            raise checks.invalid(self._prefix + name, f"one value, or a list of {layers}", value)
-        return values
+        blocks = self.layers + self._mtp_layers
+        if len(values := value if isinstance(value := self.get(name, default), list) else [value] * blocks) != blocks:
+            raise checks.invalid(self._prefix + name, f"one value, or a list of {blocks}", value)
+        return values[: self.layers]
+
+    def ignore(self, *starts: str) -> None:
+        """For settings whose names start so, which change nothing."""
+        self._ignored += starts
+
+    def leave_out_mtp(self) -> list[str]:
+        """Stops counting the last blocks, which only draft tokens, and gives the prefixes of their tensors."""
+        name, blocks = "nextn_predict_layers", self.layers
+        self._mtp_layers = checks.integer(self._prefix + name, self.get(name, 0), 0, blocks - 1)
+        return [f"blk.{index}." for index in range(self.layers, blocks)]
 
     @property
     def layers(self) -> int:
-        return self.size("block_count", most=len(self._file.tensors))
+        return self.size("block_count", most=len(self._file.tensors)) - self._mtp_layers
 
     @property
     def experts(self) -> int:
@@ -112,6 +124,7 @@ class Settings:
             for key, value in self._file.metadata.items()
             if key.startswith((self._prefix, "prism."))
             and (name := key.removeprefix(self._prefix)) not in self._read | INFORMATIVE
+            and not name.startswith(self._ignored)
             and value
             and value != NEUTRAL.get(name)
         ]

@@ -49,6 +49,7 @@ class Vocabulary:
 
     def end_ids(self) -> list[int]:
         declared = {id for role in ("eos", "eot", "eom") if (id := self.id_of(role)) is not None}
+        declared |= set(self.items("eos_token_ids", int, []))  # Ollama's
         known = {id for id in self.added if self.tokens[id] in END_TOKENS}
         # In Gemma's vocabulary, this one is an HTML tag.
         known |= {id for id in self.added if self.tokens[id] == "</s>" and self.kinds[id] == CONTROL}

@@ -37,14 +37,16 @@ def common(settings: Settings) -> Config:
 def decoder(settings: Settings, stem: str, model_type: str, theta: float = 10000, causal: bool = True) -> Config:
     settings.choice("attention.causal", causal, [causal])
     heads, labels = settings.heads, classifier_labels(settings)
+    has_only_experts = not settings.get("feed_forward_length") and settings.get("expert_count")
+    biases = (f"blk.{at}.attn_{name}.bias" for at in range(settings.layers) for name in ("q", "qkv"))
     return common(settings) | {
         "architectures": [stem + ("ForSequenceClassification" if labels else "ForCausalLM")],
         "model_type": model_type,
-        "intermediate_size": settings.size("feed_forward_length", most=MAX_POSITIONS),  # unused if all are experts
+        "intermediate_size": 1 if has_only_experts else settings.size("feed_forward_length", most=MAX_POSITIONS),
         "num_key_value_heads": heads.keys,
         "head_dim": heads.dim,
         "rms_norm_eps": settings.number("attention.layer_norm_rms_epsilon"),
-        "attention_bias": settings.has("blk.0.attn_q.bias", "blk.0.attn_qkv.bias"),
+        "attention_bias": settings.has(*biases),
         "tie_word_embeddings": not settings.has("output.weight"),
         "rope_theta": settings.number("rope.freq_base", theta),
         "rope_scaling": rope_scaling(settings),
