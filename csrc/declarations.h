@@ -4,7 +4,7 @@
 // Every field is 8 bytes wide, and one that Python leaves out is zero or null. A kernel also has `rows`, which a
 // recorded pass patches for each step. Activations are contiguous float32 rows.
 
-ENUM(Dtype, FLOAT32, FLOAT16, BFLOAT16, BFLOAT12, INT8, INT6, INT5, INT4, TABLE4, TABLE4_BY16)
+ENUM(Dtype, FLOAT32, FLOAT16, BFLOAT16, BFLOAT12, FP8, INT8, INT6, INT5, INT4, TABLE4, TABLE4_BY16)
 ENUM(Activation, IDENTITY, SILU, GELU, GELU_TANH, RELU, TANH, SIGMOID, CLAMPED_GATE, CLAMPED_UP)
 ENUM(Offset, SYMMETRIC, ZERO_POINT, MINIMUM)
 ENUM(BlockType, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, IQ4_NL,
@@ -19,8 +19,9 @@ STRUCT(Matrix,
   int64_t gated;          // a panel holds gate then up columns, and gives activation(gate) * up
   // A fused matrix whose parts differ in format is several of these.
   int64_t first_row, first_output;
-  int64_t times_output;  // this is the up projection, and the output holds the gate
-  uint32_t* exceptions;  // see bfloat12.h
+  int64_t times_output;    // this is the up projection, and the output holds the gate
+  uint32_t* exceptions;    // see bfloat12.h
+  int64_t group_features;  // the inputs that share a scale: see fp8.h, which also has `groups` and `scales`
   // For integer weights: see codes.h.
   int64_t groups;
   void* scales;

@@ -1,5 +1,6 @@
 // Matmuls with floating-point weights.
 #include "bfloat12.h"
+#include "fp8.h"
 #include "matmul.h"
 #ifdef SPANWISE_AMX
 #include "amx/linear.h"
@@ -132,9 +133,51 @@ struct Bfloat12Tile : FloatTile<Format> {
   }
 };
 
+// Two streams are widened as they are read. One panel is widened a group at a time, by the first tile that meets it.
+template <class Format>
+struct Fp8Tile : FloatTile<Format> {
+  using Input = typename Format::Input;
+
+  const Matrix matrix;
+
+  explicit Fp8Tile(const Matrix& matrix) : FloatTile<Format>(matrix), matrix(matrix) {
+    this->expanded_bytes = this->panel_bytes;
+    this->panel_bytes = this->padded * PANEL;
+  }
+
+  template <int ROWS, int COLUMNS>
+  INLINE void multiply(Vec (&sums)[ROWS][COLUMNS], const char* staged, Pass pass) const {
+    constexpr int PANELS = COLUMNS / 2;
+    alignas(LINE) BFloat own[(PANELS == 2 ? 4 : fp8::MAX_GROUP_FEATURES) * PANEL];
+    const int64_t apart = pass.apart * this->panel_bytes, scales_apart = pass.apart * matrix.groups * PANEL;
+    const uint8_t* bytes = fp8::weights_of(matrix, pass.panel);
+    const float* scales = fp8::scales_of(matrix, pass.panel);
+    const Input* input = reinterpret_cast<const Input*>(staged);
+    for (int64_t first = 0; first < this->padded; first += matrix.group_features, scales += PANEL) {
+      const int64_t count = std::min(matrix.group_features, this->padded - first);
+      BFloat* pair = PANELS == 1 && pass.expanded ? reinterpret_cast<BFloat*>(pass.expanded) + first * PANEL : own;
+      if (PANELS == 1 && pass.is_first) fp8::widen(bytes + first * PANEL, pair, count);
+      Vec partial[ROWS][COLUMNS];
+      UNROLLED for (int r = 0; r < ROWS; r++)
+        UNROLLED for (int c = 0; c < COLUMNS; c++) partial[r][c] = Vec{};
+      for (uint64_t k = first; k < uint64_t(first + count); k += 2, pair += PANELS == 1 ? 2 * PANEL : 0) {
+        prefetch_weights<PANELS>(pass.ahead + k * PANEL * pass.pace / LINE, apart);
+        if (PANELS == 2) UNROLLED for (int p = 0; p < 2; p++) fp8::widen_pair(bytes + p * apart + k * PANEL, pair + p * 2 * PANEL);
+        Format::accumulate(partial, input + k / CHUNK * ROWS * CHUNK + k % CHUNK, pair, 2 * PANEL);
+      }
+      UNROLLED for (int c = 0; c < COLUMNS; c++) {
+        if (c % 2 == 0) fp8::prefetch_scales(scales + c / 2 * scales_apart);
+        const Vec scale = load(scales + c / 2 * scales_apart + c % 2 * LANES);
+        UNROLLED for (int r = 0; r < ROWS; r++) sums[r][c] = multiply_add(partial[r][c], scale, sums[r][c]);
+      }
+    }
+  }
+};
+
 template <class Format>
 void multiply_bfloats(const Rows& rows, Team& team) {
   if (rows.call.matrix.dtype == BFLOAT12) Matmul<Bfloat12Tile<Format>>(rows).run(team);
+  else if (rows.call.matrix.dtype == FP8) Matmul<Fp8Tile<Format>>(rows).run(team);
   else Matmul<FloatTile<Format>>(rows).run(team);
 }
 
@@ -147,6 +190,16 @@ void copy_column(const Weight* chunk, int column, float* to, int64_t count) {
   for (int k = 0; k < CHUNK; k += LANES) store_some(to + k, load(gathered + k), count - k);
 }
 
+void look_up_fp8(const Matrix& matrix, int64_t panel, int column, float* output) {
+  alignas(LINE) BFloat chunk[CHUNK * PANEL];
+  for (int64_t at = 0; at < matrix.in_features; at += CHUNK) {
+    fp8::widen(fp8::weights_of(matrix, panel) + at * PANEL, chunk, CHUNK);
+    copy_column(chunk, column, output + at, matrix.in_features - at);
+    const float scale = fp8::scales_of(matrix, panel)[at / matrix.group_features * PANEL + column];
+    for (int64_t k = at; k < std::min(at + CHUNK, matrix.in_features); k++) output[k] *= scale;
+  }
+}
+
 }  // namespace
 
 void multiply(const Rows& rows, Team& team) {
@@ -156,6 +209,7 @@ void multiply(const Rows& rows, Team& team) {
   if (dtype == FLOAT32) return Matmul<FloatTile<Widened<float>>>(rows).run(team);
   if (dtype == FLOAT16) return Matmul<FloatTile<Widened<Half>>>(rows).run(team);
 #if defined(SPANWISE_AMX)
+  if (rows.call.allow_low_precision && dtype == FP8) return Matmul<amx::Fp8Tile>(rows).run(team);
   if (rows.call.allow_low_precision && dtype == BFLOAT12) return amx::BfloatMatmul<true>(rows).run(team);
   if (rows.call.allow_low_precision) return amx::BfloatMatmul<false>(rows).run(team);
 #elif defined(SPANWISE_BF16_DOT)
@@ -173,6 +227,7 @@ void run(const Lookup& call, Team& team) {
   team.for_each(call.rows, [&](int64_t row) {
     const int64_t panel = call.ids[row] / PANEL, column = call.ids[row] % PANEL;
     float* output = call.output + row * in_features;
+    if (matrix.dtype == FP8) return look_up_fp8(matrix, panel, column, output);
     if (matrix.dtype == BFLOAT12) {
       bfloat12::Reader reader(matrix, panel);
       alignas(LINE) BFloat chunk[CHUNK * PANEL];

@@ -1,10 +1,11 @@
-// Matmuls with bfloat16 weights, in 16 bits or 12, on AMX. A panel's layout is already that of two tiles.
+// Matmuls with bfloat16 weights, in 16 bits or 12, or widened from FP8, on AMX. A panel's layout is already that of two tiles.
 //
 // The tile unit is so fast that everything else must run beside it. So each step of a pass also fetches some weights,
 // expands some, and finishes some rows of the pass before.
 #pragma once
 
 #include "../bfloat12.h"
+#include "../fp8.h"
 #include "../matmul.h"
 #include "tiles.h"
 
@@ -157,6 +158,67 @@ class BfloatMatmul : TiledRows<BfloatTile<COMPRESSED>> {
     sums.finish(rows_, 2 * ROWS);
     for_each<2 * HEIGHT>([&](auto tile) { store_tile<tile>(&sums.values[tile / 2 * ROWS][tile % 2], 2 * LINE); });
     sums.row = pass.row, sums.panel = pass.panel, sums.rows = pass.rows, sums.done = 0;
+  }
+};
+
+// The tile unit sums each group of inputs, and the vector unit scales those sums.
+struct Fp8Tile : BfloatTile<false> {
+  static constexpr int FEW_ROWS = 0;
+
+  const Matrix matrix;
+  const int64_t panel_bytes, expanded_bytes;
+
+  explicit Fp8Tile(const Matrix& matrix)
+      : BfloatTile(matrix), matrix(matrix), panel_bytes(steps * DEPTH * PANEL), expanded_bytes(panel_bytes * sizeof(BFloat)) {}
+
+  static void prepare_thread() { configure(); }
+
+  template <int PANELS>
+  void multiply(Vec (*sums)[TILE_ROWS][2], int rows, const char* staged, const Pass& pass) const {
+    for (int half = 0; half < 2; half++) {
+      const Vec bias = matrix.bias ? load(matrix.bias + pass.panel * PANEL + half * LANES) : Vec{};
+      for (int r = 0; r < rows; r++) sums[0][r][half] = bias;
+    }
+    const int64_t padded = steps * DEPTH, each = matrix.group_features;
+    BFloat* const weights = reinterpret_cast<BFloat*>(pass.expanded);
+    // A tile cannot be loaded from stores that are still in flight, so the widening keeps one group ahead.
+    auto widen = [&](int64_t first) {
+      if (pass.is_first && first < padded)
+        fp8::widen(fp8::weights_of(matrix, pass.panel) + first * PANEL, weights + first * PANEL, std::min(each, padded - first));
+    };
+    Prefetcher<1> prefetcher(pass, panel_bytes);
+    const float* scales = fp8::scales_of(matrix, pass.panel);
+    widen(0);
+    for (int64_t first = 0; first < padded; first += each, scales += PANEL) {
+      widen(first + each);
+      fp8::prefetch_scales(scales);
+      for_each<4>([](auto tile) { zero_tile<tile>(); });
+      for (int64_t at = first; at < std::min(first + each, padded); at += DEPTH, staged += rows * LINE) {
+        prefetcher.advance(DEPTH * PANEL / LINE);
+        add_step(staged, weights + at * PANEL, rows > ROWS);
+      }
+      add_scaled(sums[0], rows, scales);
+    }
+  }
+
+ private:
+  static INLINE void add_step(const char* inputs, const BFloat* weights, bool is_tall) {
+    stream_tile<4>(inputs, LINE), stream_tile<6>(weights, 2 * LINE), stream_tile<7>(weights + PANEL, 2 * LINE);
+    multiply_bfloat_tiles<0, 4, 6>(), multiply_bfloat_tiles<1, 4, 7>();
+    if (!is_tall) return;
+    stream_tile<5>(inputs + ROWS * LINE, LINE);
+    multiply_bfloat_tiles<2, 5, 6>(), multiply_bfloat_tiles<3, 5, 7>();
+  }
+
+  static INLINE void add_scaled(Vec (*sums)[2], int rows, const float* scales) {
+    Vec partial[TILE_ROWS][2];
+    for_each<4>([&](auto tile) {
+      if (tile < 2 || rows > ROWS) store_tile<tile>(&partial[tile / 2 * ROWS][tile % 2], 2 * LINE);
+    });
+    UNROLLED for (int half = 0; half < 2; half++) {
+      const Vec scale = load(scales + half * LANES);
+      for (int r = 0; r < rows; r++) sums[r][half] = multiply_add(partial[r][half], scale, sums[r][half]);
+    }
   }
 };
 

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from spanwise.core.errors import CheckpointError
 from spanwise.kernels.cpu import panels
 from spanwise.kernels.formats.blocks import BLOCK_TYPES
+from spanwise.kernels.formats.fp8 import Fp8Tensor
 from spanwise.kernels.formats.integer_layout import GROUP
 from spanwise.kernels.formats.lazy_tensor import LazyTensor, Origin
 from spanwise.kernels.formats.rounding import InputHints
@@ -170,6 +171,42 @@ def test_every_bfloat16_value_survives_in_12_bits(kernels):
     matrix, rows = kernels.pack(lazy(weights)), list(range(64))
     assert matrix.bytes < 0.78 * weights.nbytes
     assert torch.equal(kernels.lookup(matrix, rows).view(torch.int32), weights.view(torch.int16).int() << 16)
+
+
+def random_fp8(outputs, inputs, block):
+    """Every byte but NaN, and the weights that PyTorch makes of them."""
+    codes = torch.randint(127, (outputs, inputs), dtype=torch.uint8) | torch.randint(2, (outputs, inputs)).byte() << 7
+    scales = torch.rand(math.ceil(outputs / block[0]), math.ceil(inputs / block[1])) / 200
+    each = scales.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)[:outputs, :inputs]
+    stored = Fp8Tensor(codes.numpy, scales.numpy, block, range(outputs), range(inputs))
+    return LazyTensor.of_fp8(stored), codes.view(torch.float8_e4m3fn).float() * each
+
+
+@every_set
+@pytest.mark.parametrize("columns", [slice(300), slice(96, 290)], ids=str)
+def test_fp8_keeps_its_values(kernels, columns):
+    (whole, weights), bias, rows = random_fp8(90, 300, (20, 128)), torch.randn(70), torch.randperm(90)[:70].numpy()
+    parts, weights = [whole.rows(own).columns(columns) for own in np.split(rows, [33])], weights[rows, columns]
+    matrix, x = kernels.pack(parts, bias), torch.randn(51, weights.shape[1])
+    assert torch.equal(all_rows(kernels, matrix), weights)
+    narrowed = x.bfloat16() if kernels.kernels.has_bfloat16_dot else x
+    for kernels.kernels._allow_low_precision, seen in ((False, x), (True, narrowed)):
+        expected = (seen.double() @ weights.double().T + bias).float()
+        assert_close(assert_independent_of_the_batch(kernels, x, matrix), expected, atol=1e-4, rtol=1e-5)
+
+
+def test_every_fp8_byte_is_widened_as_pytorch_does_it(kernels):
+    codes = torch.arange(256).byte().view(2, 128)
+    stored = Fp8Tensor(codes.numpy, torch.ones(1, 1).numpy, (2, 128), range(2), range(128))
+    found = all_rows(kernels, kernels.pack([LazyTensor.of_fp8(stored)]))
+    assert_close(found, codes.view(torch.float8_e4m3fn).float(), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("block", "bits"), [((128, 128), 8.25), ((1, 256), 8.25), ((1, 32), 9), ((8, 8), 32)])
+def test_fp8_takes_the_memory_that_is_stated(kernels, block, bits):
+    part = random_fp8(64, 256, block)[0]
+    own = format_for([part], None, kernels.kernels, InputHints())
+    assert kernels.pack(own.encode([part], kernels.kernels)).bytes == own.size == 64 * 256 * bits / 8
 
 
 def rounded(kernels, parts, bits, **hints):

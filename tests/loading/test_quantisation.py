@@ -146,7 +146,7 @@ def test_gptq_packs_the_matrices_of_gpt2_as_it_does_any_other(tmp_path):
         ({"quant_method": "gptq", "bits": 3}, "4, 8, not 3"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "marlin"),
         ({"quant_method": "awq", "bits": 4, "version": "gemv"}, "gemv"),
-        (compressed("float-quantized", 8, None), "float-quantized"),
+        (compressed("nvfp4-pack-quantized", 4, 16), "nvfp4-pack-quantized"),
         (compressed("pack-quantized", 4, 32) | {"transform_config": {"rotated": True}}, "transform_config"),
     ],
 )

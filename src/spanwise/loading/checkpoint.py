@@ -45,6 +45,9 @@ class Checkpoint:
             raise CheckpointError(f"{self._name} lacks the tensor {name}: check that config.json fits the weights.")
         return self._tensors[name].shape
 
+    def dtype_of(self, name: str) -> DType:
+        return self._tensors[name].dtype
+
     def find(self, name: str, shape: tuple[int, ...], dtypes: Collection[DType] = FLOAT_TYPES.values()) -> LazyTensor:
         if (found := self.shape_of(name)) != shape:
             raise CheckpointError(

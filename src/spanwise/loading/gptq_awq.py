@@ -1,11 +1,11 @@
 """Reads checkpoints that are already quantised to integers: GPTQ, AWQ and compressed-tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from spanwise.core.errors import CheckpointError, InvalidInputError, unsupported
+from spanwise.core.errors import CheckpointError
 from spanwise.kernels.dtypes import FLOAT32, Array
 from spanwise.kernels.formats.lazy_tensor import IntegerTensor, LazyTensor
 from spanwise.loading.checkpoint import Checkpoint
@@ -16,14 +16,11 @@ INT8, INT32, INT64 = map(np.dtype, (np.int8, np.int32, np.int64))
 AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight outputs lies in a word
 
 
-class Scheme:
-    """A `quantization_config`, checked before any weight is fetched."""
+class IntegerScheme:
+    """The integers that a `quantization_config` describes. `groups` are compressed-tensors' settings for weights."""
 
-    def __init__(self, config: Any) -> None:
-        if not isinstance(config, dict):
-            raise checks.invalid("quantization_config", "a JSON object", config)
-        method = str(config.get("quant_method")).lower()
-        self.method = checks.choice("quantization_config's quant_method", method, ("gptq", "awq", "compressed-tensors"))
+    def __init__(self, method: str, config: dict[str, Any], groups: Sequence[dict[str, Any]] = ()) -> None:
+        self.method = method
         self.group_sizes = [config.get("group_size"), config.get("q_group_size")]
         self.zero_shift, self.bits = 0, [4, 8]
         if method == "gptq":
@@ -39,36 +36,19 @@ class Scheme:
                 "AWQ's version", str(config.get("version") or config.get("format") or "gemm").lower(), ["gemm"]
             )
         else:
-            self._read_groups(config)
+            self._read_groups(groups)
 
-    def check_asked(self, asked: str | None) -> None:
-        if asked is not None and asked.removesuffix("_marlin") != self.method:
-            message = (
-                f"quantization is {asked!r}, and the checkpoint is already quantised by {self.method}: leave it out."
-            )
-            raise InvalidInputError(message, "quantization")
-
-    def _read_groups(self, config: dict[str, Any]) -> None:
-        layouts = ("pack-quantized", "int-quantized", "naive-quantized", "mixed-precision")
-        checks.choice("compressed-tensors' format", config.get("format"), layouts)
-        checks.choice(
-            "sparsity_config's format", (config.get("sparsity_config") or {}).get("format", "dense"), ["dense"]
-        )
-        for name in ("kv_cache_scheme", "transform_config"):
-            if config.get(name):
-                raise unsupported(name, "use a checkpoint in which only the weights and activations are quantised")
-        schemes = [group.get("weights") or {} for group in (config.get("config_groups") or {}).values()]
-        for weights in schemes:
-            checks.choice("The weights' type", weights.get("type", "int"), ["int"])
+    def _read_groups(self, groups: Sequence[dict[str, Any]]) -> None:
+        for weights in groups:
             checks.choice("The weights' strategy", weights.get("strategy") or "group", ("group", "channel", "tensor"))
-        self.bits = [checks.choice("num_bits", weights.get("num_bits", 8), (4, 8)) for weights in schemes] or self.bits
-        self.group_sizes = [weights.get("group_size") for weights in schemes]
+        self.bits = [checks.choice("num_bits", weights.get("num_bits", 8), (4, 8)) for weights in groups] or self.bits
+        self.group_sizes = [weights.get("group_size") for weights in groups]
 
 
 class QuantisedCheckpoint:
     """Shows each quantised matrix under the name of its weight. Others pass through."""
 
-    def __init__(self, checkpoint: Checkpoint, scheme: Scheme) -> None:
+    def __init__(self, checkpoint: Checkpoint, scheme: IntegerScheme) -> None:
         self._checkpoint, self._scheme = checkpoint, scheme
 
     def __contains__(self, name: str) -> bool:

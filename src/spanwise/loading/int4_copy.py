@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from spanwise.core.errors import InvalidInputError
 from spanwise.kernels.formats.lazy_tensor import LazyTensor
+from spanwise.layers.linear import Linear
 from spanwise.layers.weights import Source, Weights
 from spanwise.loading.loader import LoadedModel, reopen_checkpoint
 from spanwise.loading.packing import pack_all
@@ -47,9 +48,7 @@ def load_int4_copy(args: EngineArgs, target: LoadedModel) -> LoadedModel:
             raise
         raise _refusal(f"the Transformers fallback cannot quantise all of {args.model}") from error
     pairs = list(zip(weights.registry.matrices, target.registry.matrices, strict=True))
-    layers = [(own, twin) for own, twin in pairs if own.use and own.rounds_to(BITS)]
-    shrunk = sum(own.count for own, twin in layers if own.format.size <= LARGEST_SHARE * twin.format.size)
-    if 2 * shrunk <= sum(own.count for own, _ in layers):  # a 4-bit checkpoint may keep some matrices wider
+    if not _shrinks(pairs, weights.registry.head):
         raise _refusal(f"{args.model} is already about as small", "load it in 8 or 16 bits")
 
     for own, twin in pairs:
@@ -63,6 +62,22 @@ def load_int4_copy(args: EngineArgs, target: LoadedModel) -> LoadedModel:
     logger.info("%s takes %.2f GiB.", name, sum(own.format.size for own in rounded) / 2**30)
     taken = max(0, kernels.gpu_bytes_held() - held_before)
     return replace(target, model=model, registry=weights.registry, lora=weights.lora, gpu_bytes=taken)
+
+
+def _shrinks(pairs: list[tuple[Linear, Linear]], head: Linear | None) -> bool:
+    """Whether the copy is worth having. Each pair is one of its matrices and the target's twin.
+
+    Most of the layers' weights must shrink, since a 4-bit checkpoint may keep some matrices wider. But a token reads
+    few of its experts, so where there are any, it is enough that the bytes which it reads shrink.
+    """
+    layers = [(own, twin) for own, twin in pairs if own.use and own.rounds_to(BITS)]
+    shrunk = sum(own.count for own, twin in layers if own.format.size <= LARGEST_SHARE * twin.format.size)
+    if 2 * shrunk > sum(own.count for own, _ in layers):
+        return True
+    read = layers + [pair for pair in pairs if pair[0] is head]
+    before = sum(own.use * twin.format.size for own, twin in read)
+    after = sum(own.use * min(own.format.size, twin.format.size) for own, twin in read)
+    return any(own.use < 1 for own, _ in layers) and after <= LARGEST_SHARE * before
 
 
 def _refusal(cause: str, remedy: str = "name a draft model") -> InvalidInputError:

@@ -65,7 +65,8 @@ def _runs(parts: list[LazyTensor], gated: bool) -> list[list[LazyTensor] | Quant
     """The runs of parts that share a format. If there are several, none has both gate and up."""
 
     def kind(part: LazyTensor) -> object:
-        return part.rounding or (part.blocks and part.blocks.type) or part.dtype.descr
+        stored = (part.blocks and part.blocks.type) or (part.fp8 and part.fp8.group_size)
+        return part.rounding or stored, part.dtype.descr
 
     if all(kind(part) == kind(parts[0]) for part in parts):
         return [parts]

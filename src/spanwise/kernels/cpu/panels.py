@@ -2,8 +2,8 @@
 
 A panel is two vectors of adjacent outputs, stored input by input, so a matmul reads it as one stream. In a gated
 matrix the first vector is the gate and the second is up. A lane's 32 bits hold one float, two bfloat16 of adjacent
-inputs, or four bytes of adjacent inputs, as the dot product instructions take them. csrc/bfloat12.h and csrc/codes.h
-describe the formats that are packed more tightly.
+inputs, or four bytes of adjacent inputs, as the dot product instructions take them. csrc/bfloat12.h, csrc/fp8.h and
+csrc/codes.h describe the formats that are packed more tightly.
 """
 
 import math
@@ -16,6 +16,7 @@ from spanwise.kernels.cpu.library import Library
 from spanwise.kernels.cpu.program import Words
 from spanwise.kernels.dtypes import BFLOAT16, FLOAT16, Array, DType, name_of
 from spanwise.kernels.formats.blocks import BlockTensor
+from spanwise.kernels.formats.fp8 import Fp8Tensor
 from spanwise.kernels.formats.integer_layout import GROUP, SCALE_BITS, SUPER_GROUP, IntegerLayout
 from spanwise.kernels.formats.lazy_tensor import LazyTensor, QuantisedWeight, Rounding
 from spanwise.kernels.formats.rounding import unroundable
@@ -55,6 +56,8 @@ class Panels:
             fields = self._rounded(weights, rounding)
         elif weights[0].blocks:
             fields = self._blocks([part.blocks for part in weights if part.blocks])
+        elif (fp8 := weights[0].fp8) and fp8.group_size:
+            fields = self._fp8([part.fp8 for part in weights if part.fp8], fp8.group_size)
         else:
             fields = self._floats([part.read() for part in weights])
         return self._shape | fields | {"in_features": weights[0].shape[1]}
@@ -87,6 +90,14 @@ class Panels:
         exceptions = room[: count[0]].copy()
         self.bytes += weights.nbytes + exceptions.nbytes
         return fields | {"exceptions": exceptions}
+
+    def _fp8(self, parts: list[Fp8Tensor], group_size: int) -> Fields:
+        in_features = len(parts[0].inputs)
+        self.staged_features = padded = in_features + -in_features % GROUP
+        weights = self.copy([part.values() for part in parts], padded // 2, np.dtype(np.uint16))
+        scales = self.copy([part.scales().take(part.groups()[::group_size], axis=1) for part in parts])
+        sizes = {"groups": scales.shape[1], "group_features": group_size}
+        return {"weights": weights, "dtype": "fp8", "scales": scales, **sizes}
 
     def _blocks(self, parts: list[BlockTensor]) -> Fields:
         kind, (blocks, orders) = parts[0].type, zip(*(part.in_use() for part in parts), strict=True)

@@ -8,6 +8,7 @@ import numpy as np
 
 from spanwise.kernels.dtypes import Array
 from spanwise.kernels.formats.integer_layout import IntegerLayout
+from spanwise.kernels.formats.places import Index, Places, as_array, as_index, cut
 
 
 class BlockType(NamedTuple):
@@ -63,6 +64,7 @@ BLOCK_TYPES = {
     39: BlockType("MXFP4", 32, 17, IntegerLayout("table4", "bfloat16", table=_signed(0, 1, 2, 3, 4, 6, 8, 12))),
 }
 """By their ids in a file."""
+MXFP4 = BLOCK_TYPES[39]
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ class BlockTensor:
     type: BlockType
     read: Callable[[], Array]
     """uint8 `[outputs, bytes]`."""
-    inputs: range | Array
+    inputs: Places
     """The stored columns that are in use. A cut among columns may fall inside a block."""
 
     def in_use(self) -> tuple[Array, Array | None]:
@@ -80,7 +82,7 @@ class BlockTensor:
 
         The second is None if they lie in order from its start.
         """
-        inputs, (_, weights, size, _) = np.asarray(self.inputs), self.type
+        inputs, (_, weights, size, _) = as_array(self.inputs), self.type
         first, end = int(inputs.min()) // weights, int(inputs.max()) // weights + 1
         places, order = inputs - first * weights, None
         if not np.array_equal(places, np.arange(len(inputs))):
@@ -92,11 +94,10 @@ class BlockTensor:
         import gguf
 
         values: Array = gguf.dequantize(self.read(), gguf.GGMLQuantizationType[self.type.name])
-        inputs = self.inputs
-        return values[:, slice(inputs.start, inputs.stop, inputs.step) if isinstance(inputs, range) else inputs]
+        return values[:, as_index(self.inputs)]
 
-    def rows(self, index: slice | Array) -> "BlockTensor":
+    def rows(self, index: Index) -> "BlockTensor":
         return replace(self, read=lambda: self.read()[index])
 
-    def columns(self, index: slice | Array) -> "BlockTensor":
-        return replace(self, inputs=self.inputs[index] if isinstance(index, slice) else np.asarray(self.inputs)[index])
+    def columns(self, index: Index) -> "BlockTensor":
+        return replace(self, inputs=cut(self.inputs, index))

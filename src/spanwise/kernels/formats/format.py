@@ -7,13 +7,12 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from spanwise.kernels.dtypes import BFLOAT16, FLOAT32, name_of
-from spanwise.kernels.formats.blocks import BlockType
 from spanwise.kernels.formats.lazy_tensor import LazyTensor, QuantisedWeight
 from spanwise.kernels.interface import Kernels
 
 
 class Widening(NamedTuple):
-    """A part whose blocks are kept with wider codes than they were saved in."""
+    """A quantised part that is kept in wider numbers than it was saved in."""
 
     type_name: str
     saved_size: int
@@ -40,41 +39,60 @@ def size_of(parts: list[LazyTensor], *bits: float) -> int:
     return int(sum(math.prod(part.shape) * own for part, own in zip(parts, each, strict=True)) / 8)
 
 
-def _widening(part: LazyTensor, kind: BlockType, bits: float) -> Widening:
-    return Widening(kind.name, size_of([part], kind.bits_per_weight), size_of([part], bits))
+def widenings_of(parts: list[LazyTensor], bits: float) -> list[Widening]:
+    """For keeping in `bits` a weight those of the parts that were saved as blocks or as FP8."""
+
+    def widening(part: LazyTensor) -> Widening:
+        name, saved = (part.blocks.type.name, part.blocks.type.bits_per_weight) if part.blocks else ("FP8", 8)
+        return Widening(name, size_of([part], saved), size_of([part], bits))
+
+    return [widening(part) for part in parts if part.is_packable]
 
 
 class FloatFormat(Format):
-    """Floating-point weights, at the precision that they were saved in. Blocks are widened to float32."""
+    """Floating-point weights, at the precision that they were saved in. Blocks and FP8 are widened to float32."""
 
     def __init__(self, parts: list[LazyTensor]) -> None:
         dtypes = {part.dtype for part in parts}
         self._dtype = dtypes.pop() if len(dtypes) == 1 else FLOAT32  # which alone holds any two exactly
         self.arithmetic, self.size = name_of(self._dtype), size_of(parts, 8 * self._dtype.itemsize)
-        self.widenings = [_widening(part, part.blocks.type, 32) for part in parts if part.blocks]
+        self.widenings = widenings_of(parts, 32)
 
     def encode(self, parts: list[LazyTensor], kernels: Kernels[Any]) -> list[LazyTensor]:
-        return [replace(part, blocks=None) if part.dtype == self._dtype else part.widened() for part in parts]
+        return [replace(part, blocks=None, fp8=None) if part.dtype == self._dtype else part.widened() for part in parts]
 
 
 class NativeFormat(Format):
-    """Each part with its saved values, as the native kernels keep it: blocks packed, and bfloat16 in 12 bits."""
+    """Each part with its saved values, as the native kernels keep it: blocks and FP8 packed, bfloat16 in 12 bits."""
 
     def __init__(self, parts: list[LazyTensor]) -> None:
         largest = max(parts, key=lambda part: part.shape[0])
-        self.arithmetic = largest.blocks.type.layout.arithmetic if largest.blocks else name_of(largest.dtype)
-        self.size = size_of(parts, *map(self._bits, parts))
+        if largest.blocks:
+            self.arithmetic = largest.blocks.type.layout.arithmetic
+        else:
+            self.arithmetic = name_of(BFLOAT16 if largest.fp8 else largest.dtype)
+        bits = [self._bits(part) for part in parts]
+        self.size = size_of(parts, *bits)
         self.widenings = [
-            _widening(part, kind, self._bits(part))
-            for part in parts
-            if part.blocks and (kind := part.blocks.type).bits_per_weight < kind.layout.bits
+            widening
+            for part, own in zip(parts, bits, strict=True)
+            if self._is_widened(part)
+            for widening in widenings_of([part], own)
         ]
 
     def encode(self, parts: list[LazyTensor], kernels: Kernels[Any]) -> list[LazyTensor]:
-        return parts
+        return [part.widened() if part.fp8 and self._is_widened(part) else part for part in parts]
+
+    @staticmethod
+    def _is_widened(part: LazyTensor) -> bool:
+        if part.blocks:
+            return part.blocks.type.bits_per_weight < part.blocks.type.layout.bits
+        return part.fp8 is not None and part.fp8.group_size is None
 
     @staticmethod
     def _bits(part: LazyTensor) -> float:
         if part.blocks:
             return part.blocks.type.layout.bits_per_weight
+        if part.fp8 and part.fp8.group_size:
+            return 8 + 32 / part.fp8.group_size
         return 12 if part.dtype == BFLOAT16 else 8 * part.dtype.itemsize

@@ -4,12 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from spanwise.kernels.dtypes import BFLOAT16, FLOAT32, Array, DType
 from spanwise.kernels.formats.blocks import BlockTensor, BlockType
+from spanwise.kernels.formats.fp8 import Fp8Tensor
 from spanwise.kernels.formats.integer_layout import IntegerLayout
+from spanwise.kernels.formats.places import Index as Index
 from spanwise.utils.narrow_floats import to_bfloat16, to_float32
-
-Index = slice | Array
 
 
 @dataclass(frozen=True)
@@ -88,8 +90,14 @@ class LazyTensor:
     """The width of those integers."""
     blocks: BlockTensor | None = None
     """The same for a matrix that is stored as ggml's blocks."""
+    fp8: Fp8Tensor | None = None
+    """And for one that is stored as FP8."""
     rounding: Rounding | None = None
     """Set by a `Format`, after the last cut."""
+    experts: "Callable[[int], LazyTensor] | None" = None
+    """For a stack of quantised matrices: gives one of them, as it is stored."""
+    transpose: "LazyTensor | None" = None
+    """For a quantised matrix that is shown turned: the matrix as it is stored."""
 
     @classmethod
     def of(cls, array: Array) -> "LazyTensor":
@@ -101,6 +109,27 @@ class LazyTensor:
         blocks = BlockTensor(kind, read, range(shape[1]))
         return cls(shape, FLOAT32, blocks.floats, blocks=blocks)
 
+    @classmethod
+    def of_fp8(cls, fp8: Fp8Tensor) -> "LazyTensor":
+        return cls((len(fp8.outputs), len(fp8.inputs)), FLOAT32, fp8.floats, fp8=fp8)
+
+    @classmethod
+    def of_stack(cls, shape: tuple[int, ...], expert: "Callable[[int], LazyTensor]") -> "LazyTensor":
+        def read() -> Array:
+            return np.stack([to_float32(expert(index).read()) for index in range(shape[0])])
+
+        return cls(shape, FLOAT32, read, experts=expert)
+
+    @classmethod
+    def of_transpose(cls, stored: "LazyTensor") -> "LazyTensor":
+        """For a matrix that its family will turn back, to the way in which it keeps its format."""
+        return cls(stored.shape[::-1], stored.dtype, lambda: stored.read().T, transpose=stored)
+
+    @property
+    def is_packable(self) -> bool:
+        """Whether it is quantised in a way that the native kernels pack for themselves."""
+        return bool(self.blocks or self.fp8)
+
     def rows(self, index: Index) -> "LazyTensor":
         integers = self.integers
         return LazyTensor(
@@ -111,6 +140,7 @@ class LazyTensor:
             integers and (lambda: integers().rows(index)),
             self.bits,
             self.blocks and self.blocks.rows(index),
+            self.fp8 and self.fp8.rows(index),
         )
 
     def columns(self, index: Index) -> "LazyTensor":
@@ -123,22 +153,30 @@ class LazyTensor:
             integers and (lambda: integers().columns(index)),
             self.bits,
             self.blocks and self.blocks.columns(index),
+            self.fp8 and self.fp8.columns(index),
         )
 
     def transposed(self) -> "LazyTensor":
         """For a checkpoint that stores `[inputs, outputs]`. It comes before any cut."""
-        shape = self.shape[::-1]
-        return LazyTensor(shape, self.dtype, lambda: self.read().T, self.origin and self.origin._replace(shape=shape))
+        shape, fp8 = self.shape[::-1], self.fp8 and self.fp8.transposed()
+        turned = self.transpose or LazyTensor(shape, self.dtype, lambda: self.read().T, fp8=fp8)
+        return replace(turned, origin=self.origin and self.origin._replace(shape=shape))
 
     def expert(self, index: int) -> "LazyTensor":
         """One of a stack of tensors. It comes before any cut."""
         origin = self.origin and Origin(self.origin.name, self.shape[1:], expert=index)
+        if self.experts:
+            return replace(self.experts(index), origin=origin)
         return LazyTensor(self.shape[1:], self.dtype, lambda: self.read()[index], origin)
 
     def widened(self) -> "LazyTensor":
+        """As plain float32 values."""
         return LazyTensor(self.shape, FLOAT32, lambda: to_float32(self.read()), self.origin)
 
     def narrowed(self) -> "LazyTensor":
+        """Rounded to bfloat16, unless it is already narrower."""
+        if self.is_packable:
+            return self
         return LazyTensor(self.shape, BFLOAT16, lambda: to_bfloat16(self.read()), self.origin)
 
 

@@ -16,5 +16,5 @@ def format_for(parts: list[LazyTensor], bits: int | None, kernels: Kernels[Any],
     if not kernels.has_native_formats:
         return PortableRoundedFormat(parts, 4 if bits < 6 else 8) if bits else FloatFormat(parts)
     if not bits or any(part.blocks for part in parts):
-        return NativeFormat([part.narrowed() if kernels.all_bfloat16 and not part.blocks else part for part in parts])
+        return NativeFormat([part.narrowed() if kernels.all_bfloat16 else part for part in parts])
     return RotatedFormat(parts, bits, hints) if bits < 6 else RoundedFormat(parts, bits)
