@@ -10,6 +10,7 @@ from spanwise.layers.weights import Weights
 from spanwise.loading.sentence_transformers import SentenceModules
 from spanwise.loading.token_head import declared_tokens, token_recipe
 from spanwise.models.model import Model, Segmenter, labels_of
+from spanwise.models.registry import is_embedding_gemma
 from spanwise.options import EngineArgs
 from spanwise.pooling_params import POOLING_TYPES, PoolerConfig, PoolingParams
 from spanwise.prompts.sentence_format import SentenceFormat
@@ -107,7 +108,7 @@ def build_pooler(
         recipes = {
             task: replace(recipe, finishes_by_default=override.use_activation) for task, recipe in recipes.items()
         }
-    is_nested = config.get("is_matryoshka") or modules.settings.truncate_dim
+    is_nested = config.get("is_matryoshka", is_embedding_gemma(config)) or modules.settings.truncate_dim
     return Pooler(
         args.model,
         model,

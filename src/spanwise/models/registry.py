@@ -5,7 +5,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from spanwise.core.errors import CheckpointError
-from spanwise.models.model import HEADS, Model
+from spanwise.models.model import HEADS, Model, head_of
 
 DECODER_ENDINGS = ("ForCausalLM", "LMHeadModel", "Model", "ForSequenceClassification", "ForTokenClassification")
 ENCODER_ENDINGS = [ending for ending, kind in HEADS.items() if kind != "language"]
@@ -30,6 +30,8 @@ DECODERS = {
     "Gemma3Text": "text.gemma3:Gemma3",
     "Gemma4": "text.gemma4:Gemma4",
     "Gemma4Text": "text.gemma4:Gemma4",
+    "Gemma4Unified": "text.gemma4:Gemma4Unified",
+    "Gemma4UnifiedText": "text.gemma4:Gemma4Unified",
     "GptOss": "text.gpt_oss:GptOss",
     "Phi3": "text.phi3:Phi3",
     "GPT2": "text.gpt2:Gpt2",
@@ -51,6 +53,7 @@ ARCHITECTURES = {
     **dict.fromkeys(("Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration"), "vision.smolvlm:SmolVlm"),
     "Gemma3ForConditionalGeneration": "text.gemma3:Gemma3",
     "Gemma4ForConditionalGeneration": "text.gemma4:Gemma4",
+    "Gemma4UnifiedForConditionalGeneration": "text.gemma4:Gemma4Unified",
     "Qwen3_5ForConditionalGeneration": "text.qwen3_5:Qwen35",
     "Qwen3_5MoeForConditionalGeneration": "text.qwen3_5:Qwen35Moe",
     **dict.fromkeys(("PrithviGeoSpatialMAE", "Terratorch"), "vision.prithvi:Prithvi"),
@@ -68,6 +71,8 @@ def family_of(config: dict[str, Any], implementation: str = "auto") -> type[Mode
     else:
         name = str(config.get("model_type"))
         family = MODEL_TYPES.get("".join(filter(str.isalnum, name)))
+    if is_embedding_gemma(config):
+        family = "encoders.embedding_gemma:EmbeddingGemma"
     if family is not None and implementation != "transformers":
         return _imported(family)
     if implementation not in ("auto", "transformers"):
@@ -81,6 +86,12 @@ def family_of(config: dict[str, Any], implementation: str = "auto") -> type[Mode
             "run pip install '.[transformers]' in a clone of Spanwise."
         )
     return _imported("fallback.model:Fallback")
+
+
+def is_embedding_gemma(config: dict[str, Any]) -> bool:
+    """It has no architecture of its own: it is a Gemma 3 that attends both ways, and has no LM head."""
+    is_gemma = config.get("model_type") == "gemma3_text"
+    return is_gemma and bool(config.get("use_bidirectional_attention")) and head_of(config) != "language"
 
 
 def _imported(family: str) -> type[Model]:

@@ -12,8 +12,13 @@ ROLES = {
     "document": ("document", "passage", "corpus", "search_document", "retrieval.passage"),
 }
 """The names that sentence-transformers, Cohere and Jina give to each side of a search."""
-SYMMETRIC_TYPES = ("classification", "clustering", "text-matching", "separation")
-"""Cohere's and Jina's names for texts that are compared with their like."""
+SYMMETRIC_TYPES = {
+    "classification": "Classification",
+    "clustering": "Clustering",
+    "text-matching": "STS",
+    "separation": "Clustering",
+}
+"""Cohere's and Jina's names for texts that are compared with their like, and MTEB's, which prompts are saved under."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,7 @@ class SentenceFormat:
         """The text of the saved prompt that a request picks. It is empty if there is none."""
         if params.input_type is not None:
             kind = checks.choice("input_type", params.input_type, self.input_types)
-            names = (kind, *ROLES.get(role_of(kind) or "", ()))
+            names = (kind, SYMMETRIC_TYPES.get(kind, kind), *ROLES.get(role_of(kind) or "", ()))
             return next(filter(None, map(self.prompts.get, names)), "")
         name = self.default_prompt_name if params.prompt_name is None else params.prompt_name
         return self.prompts[checks.choice("prompt_name", name, [*self.prompts, ""])] if name else ""

@@ -2,63 +2,83 @@
 
 from typing import Any, ClassVar, NamedTuple
 
-from spanwise.cache.specs import Full
 from spanwise.config import ModelShape
 from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.core.span import Span
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.interface import AttentionSpec, PagedKV
-from spanwise.layers.attention import Attention
+from spanwise.layers.attention import Attention, cache_spec
 from spanwise.layers.context import ForwardContext
 from spanwise.layers.linear import Embedding, Linear, activation_of
-from spanwise.layers.mlp import Mlp
+from spanwise.layers.mlp import FeedForward, Mlp
 from spanwise.layers.norm import LayerNorm
+from spanwise.layers.rotary import Rotary
 from spanwise.layers.weights import Weights
 from spanwise.models.model import Classifier, Model, head_of, labels_of
 from spanwise.utils import checks
 
+TABLE = "embeddings.word_embeddings.weight"
+
 
 class Names(NamedTuple):
-    body: str
+    """A checkpoint's names for the modules in its body. Those from `attention` on are under a layer."""
+
+    embedding_norm: str = "embeddings.LayerNorm"
     layers: str = "encoder.layer"
-    attention: tuple[str, ...] = ("self.query", "self.key", "self.value", "output.dense")
+    attention: str = "attention"
+    projections: tuple[str, ...] = ("self.query", "self.key", "self.value", "output.dense")
     attention_norm: str = "attention.output.LayerNorm"
-    up: str = "intermediate.dense"
-    down: str = "output.dense"
+    mlp: tuple[str, ...] = ("intermediate.dense", "output.dense")
     mlp_norm: str = "output.LayerNorm"
 
 
-class BertLayer:
-    def __init__(self, config: dict[str, Any], shape: ModelShape, names: Names, weights: Weights) -> None:
-        width, inner, epsilon = shape.hidden_size, config["intermediate_size"], config["layer_norm_eps"]
-        count = config["num_attention_heads"]
-        heads = AttentionSpec(count, count, width // count, (width // count) ** -0.5)
-        self.attention = Attention(weights.under("attention"), names.attention, width, heads, bias=True)
-        self.attention_norm = LayerNorm(weights.under(names.attention_norm), width, epsilon)
-        self.mlp = Mlp(weights, (names.up, names.down), width, inner, activation_of(config, "hidden_act", "gelu"), True)
-        self.mlp_norm = LayerNorm(weights.under(names.mlp_norm), width, epsilon)
+class BertLayer(NamedTuple):
+    attention: Attention
+    attention_norm: LayerNorm
+    mlp: FeedForward
+    mlp_norm: LayerNorm
 
-    def __call__(self, x: Buffer, kv: PagedKV) -> Buffer:
-        x = self.attention_norm(self.attention(x, None, kv, residual=x))
+    def __call__(self, x: Buffer, angles: Buffer | None, kv: PagedKV) -> Buffer:
+        x = self.attention_norm(self.attention(x, angles, kv, residual=x))
         return self.mlp_norm(self.mlp(x, residual=x))
 
 
+def heads_of(config: dict[str, Any]) -> AttentionSpec:
+    """An encoder's attention, in which each head has keys and values of its own."""
+    width, count = checks.size(config, "hidden_size"), checks.size(config, "num_attention_heads")
+    if width % count:
+        raise checks.invalid("num_attention_heads", f"a divisor of hidden_size ({width})", count)
+    dim = checks.size(config, "head_dim", width // count)
+    return AttentionSpec(count, count, dim, dim**-0.5)
+
+
+def encoder_shape(config: dict[str, Any], max_positions: int, default_positions: int | None = None) -> ModelShape:
+    keys = ("vocab_size", "hidden_size", "num_hidden_layers", "intermediate_size")
+    vocab_size, width, layers, _ = (checks.size(config, key) for key in keys)
+    specs = (cache_spec(heads_of(config)),) * layers
+    return ModelShape(vocab_size, width, specs, max_positions, causal=False, default_positions=default_positions)
+
+
 class Bert(Model):
-    names: ClassVar[Names] = Names("bert")
+    bodies: ClassVar[tuple[str, ...]] = ("bert", "")
+    """The prefixes under which its tensors may be saved."""
+    names = Names()
+
+    # How it tells positions apart.
+    positions: Buffer | None = None
+    position_bias: Buffer | None = None
+    rotary: Rotary | None = None
 
     def __init__(self, config: dict[str, Any], weights: Weights) -> None:
         shape, config = self.shape(config), self.settings(config)
-        body = weights.holding("embeddings.word_embeddings.weight", self.names.body, "")
-        tables, width = body.under("embeddings"), shape.hidden_size
-        self._kernels = weights.kernels
-        self.embedding = Embedding(tables, "word_embeddings", shape.vocab_size, width)
-        positions = tables.floats("position_embeddings.weight", config["max_position_embeddings"], width)
-        self.positions = self._kernels.upload(positions[-shape.max_positions :])
-        kinds = config["type_vocab_size"]
-        self.token_types = tables.buffer("token_type_embeddings.weight", kinds, width) if kinds else None
-        self.norm = LayerNorm(tables.under("LayerNorm"), width, config["layer_norm_eps"])
+        body, width, kinds = weights.holding(TABLE, *self.bodies), shape.hidden_size, config["type_vocab_size"]
+        self._kernels, self.names = weights.kernels, self.names_in(body)
+        self.embedding = Embedding(body.under("embeddings"), "word_embeddings", shape.vocab_size, width)
+        self.add_positions(config, body, shape)
+        self.token_types = body.buffer("embeddings.token_type_embeddings.weight", kinds, width) if kinds else None
+        self.norm = LayerNorm(body.under(self.names.embedding_norm), width, config["layer_norm_eps"])
         layers = body.under(self.names.layers)
-        self.layers = [BertLayer(config, shape, self.names, layers.under(str(at))) for at in range(shape.num_layers)]
+        self.layers = [self._make_layer(config, layers.under(str(at)), at) for at in range(shape.num_layers)]
 
         if (kind := head_of(config)) in ("sequence", "token"):
             self.classifier = self.make_classifier(weights, kind, labels_of(config), width)
@@ -68,12 +88,8 @@ class Bert(Model):
     @classmethod
     def settings(cls, config: dict[str, Any]) -> dict[str, Any]:
         """The config, under BERT's names and with its defaults."""
-        return {
-            "layer_norm_eps": 1e-12,
-            "type_vocab_size": 2,
-            "max_position_embeddings": 512,
-            "skipped_positions": 0,
-        } | config
+        defaults = {"layer_norm_eps": 1e-12, "type_vocab_size": 2, "max_position_embeddings": 512}
+        return defaults | config | {"skipped_positions": 0, "attention_bias": True, "head_dim": None}
 
     @classmethod
     def shape(cls, config: dict[str, Any]) -> ModelShape:
@@ -82,17 +98,34 @@ class Bert(Model):
         if config.get("is_decoder"):
             raise unsupported("is_decoder", "use the checkpoint of an encoder")
         activation_of(config, "hidden_act", "gelu")
-        keys = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
-        vocab_size, width, layers, heads, _ = (checks.size(config, key) for key in keys)
-        if width % heads:
-            raise checks.invalid("num_attention_heads", f"a divisor of hidden_size ({width})", heads)
-        positions = checks.size(config, "max_position_embeddings") - config["skipped_positions"]
-        return ModelShape(vocab_size, width, (Full(heads, width // heads),) * layers, positions, causal=False)
+        return encoder_shape(config, checks.size(config, "max_position_embeddings") - config["skipped_positions"])
+
+    def names_in(self, body: Weights) -> Names:
+        return self.names
+
+    def add_positions(self, config: dict[str, Any], body: Weights, shape: ModelShape) -> None:
+        size = config["max_position_embeddings"], shape.hidden_size
+        table = body.floats("embeddings.position_embeddings.weight", *size)
+        self.positions = self._kernels.upload(table[-shape.max_positions :])
+
+    def make_mlp(self, config: dict[str, Any], layer: Weights, index: int) -> FeedForward:
+        sizes = config["hidden_size"], config["intermediate_size"]
+        return Mlp(layer, self.names.mlp, *sizes, activation_of(config, "hidden_act", "gelu"), bias=True)
+
+    def _make_layer(self, config: dict[str, Any], layer: Weights, index: int) -> BertLayer:
+        names, width, epsilon = self.names, config["hidden_size"], config["layer_norm_eps"]
+        own, heads, bias = layer.under(names.attention), heads_of(config), config["attention_bias"]
+        return BertLayer(
+            Attention(own, names.projections, width, heads, bias, position_bias=self.position_bias),
+            LayerNorm(layer.under(names.attention_norm), width, epsilon),
+            self.make_mlp(config, layer, index),
+            LayerNorm(layer.under(names.mlp_norm), width, epsilon),
+        )
 
     def make_classifier(self, weights: Weights, kind: str, labels: list[str], width: int) -> Classifier:
         if kind == "token":
             return Classifier([Linear(weights, width, {"classifier": len(labels)}, True)], labels, None, True)
-        body = weights.holding("embeddings.word_embeddings.weight", self.names.body, "")
+        body = weights.holding(TABLE, *self.bodies)
         return Classifier(self.sequence_head(weights, body, width, len(labels)), labels, "cls", False)
 
     def sequence_head(self, weights: Weights, body: Weights, width: int, labels: int) -> list[Linear]:
@@ -106,19 +139,21 @@ class Bert(Model):
             raise InvalidInputError("The tokenizer marks a pair's texts with more types than the model has.", "model")
 
     def forward(self, context: ForwardContext) -> Buffer:
-        x = context.embeddings
+        x, positions = context.embeddings, context.inputs["positions"]
         if self.token_types is not None:
             x = self._kernels.add_rows(x, self.token_types, context.inputs["token_type_ids"])
-        x = self.norm(self._kernels.add_rows(x, self.positions, context.inputs["positions"]))
+        if self.positions is not None:
+            x = self._kernels.add_rows(x, self.positions, positions)
+        x, angles = self.norm(x), self.rotary(positions) if self.rotary else None
         for index, layer in enumerate(self.layers):
-            x = layer(context.tap("residual", index, x), context.kv(index))
+            x = layer(context.tap("residual", index, x), angles, context.kv(index))
         return x
 
 
 class Roberta(Bert):
     """RoBERTa and XLM-RoBERTa, whose positions start after the padding id."""
 
-    names = Names("roberta")
+    bodies = ("roberta", "")
 
     @classmethod
     def settings(cls, config: dict[str, Any]) -> dict[str, Any]:
@@ -132,10 +167,14 @@ class Roberta(Bert):
 
 
 class DistilBert(Bert):
+    bodies = ("distilbert", "")
     names = Names(
-        "distilbert", "transformer.layer", ("q_lin", "k_lin", "v_lin", "out_lin"),
-        "sa_layer_norm", "ffn.lin1", "ffn.lin2", "output_layer_norm",
-    )  # fmt: skip
+        layers="transformer.layer",
+        projections=("q_lin", "k_lin", "v_lin", "out_lin"),
+        attention_norm="sa_layer_norm",
+        mlp=("ffn.lin1", "ffn.lin2"),
+        mlp_norm="output_layer_norm",
+    )
     renamed: ClassVar[dict[str, str]] = {
         "dim": "hidden_size", "hidden_dim": "intermediate_size", "activation": "hidden_act",
         "n_layers": "num_hidden_layers", "n_heads": "num_attention_heads",

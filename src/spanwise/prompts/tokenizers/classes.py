@@ -67,7 +67,7 @@ _MODEL_TYPES = {
     "Qwen2": "qwen2 qwen2_moe qwen3 qwen3_moe",
     "Cohere": "cohere cohere2",
     "Roberta": "roberta",
-    "Bert": "bert distilbert",
+    "Bert": "bert distilbert nomic_bert",
     "MPNet": "mpnet",
     "XLMRoberta": "xlm-roberta",
     "Gemma": "gemma gemma2 gemma3 gemma3_text",
@@ -78,8 +78,8 @@ DEFAULT_CLASSES = {kind: f"{stem}Tokenizer" for stem, kinds in _MODEL_TYPES.item
 TRUSTS_TOKENIZER_JSON = {
     *("ernie4_5", "ernie4_5_moe", "flex_olmo", "glm", "glm4", "glm4_moe", "glm4_moe_lite", "gpt_bigcode", "granite"),
     *("granitemoe", "granitemoeshared", "hyperclovax", "internlm3", "minicpm3", "minimax_m2", "ministral"),
-    *("ministral3", "mistral", "mixtral", "nemotron", "olmo2", "olmo3", "persimmon", "phi3", "phimoe", "smolvlm"),
-    "stablelm",
+    *("ministral3", "mistral", "mixtral", "modernbert", "nemotron", "olmo2", "olmo3", "persimmon", "phi3", "phimoe"),
+    *("smolvlm", "stablelm"),
 }
 """The model types whose checkpoints are known to name a wrong class, which Transformers then disregards."""
 
