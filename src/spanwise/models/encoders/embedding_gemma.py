@@ -6,13 +6,13 @@ from typing import Any
 
 from spanwise.config import ModelShape
 from spanwise.layers.weights import Weights
-from spanwise.models.text.gemma3 import Gemma3
+from spanwise.models.text.gemma3 import Gemma3, GemmaConfig
 from spanwise.models.text.llama import DecoderLayer, LlamaConfig
 
 
 class EmbeddingGemma(Gemma3):
     @classmethod
-    def settings(cls, config: dict[str, Any]) -> LlamaConfig:
+    def settings(cls, config: dict[str, Any]) -> GemmaConfig:
         """Its `sliding_window` is centred on a position, which sees half of that many on each side."""
         llama = super().settings(config | {"use_bidirectional_attention": False, "is_causal": True})
         llama.windows = [window and window // 2 + 1 for window in llama.windows]
