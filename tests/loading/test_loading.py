@@ -116,7 +116,7 @@ def test_a_cut_off_file_is_named(copy, name, kept):
     ("changes", "named"),
     [
         ({"architectures": ["MambaForCausalLM"], "auto_map": {"AutoModel": "code.Model"}}, "MambaForCausalLM"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config"),
         ({"rope_scaling": {"rope_type": "axial", "factor": 2}}, "axial"),
         ({"hidden_act": "mish"}, "hidden_act"),
         ({"hidden_size": None}, "hidden_size"),
