@@ -55,7 +55,7 @@ def test_each_scheme_keeps_its_values(tmp_path, scheme):
     """The matmul of queries, keys and values has one part that was not converted."""
     families.save(tmp_path, "llama", **SIZES)
     model = convert_to_fp8(tmp_path, *SCHEMES[scheme], kept=["1.self_attn.k_proj"])
-    assert_equals_reference(start(tmp_path), model)
+    assert_equals_reference(start(tmp_path, quantization="fp8"), model)
     (down,) = packed_matrices(tmp_path, "0.mlp.down_proj")
     assert torch.equal(weights_of(down), model.model.layers[0].mlp.down_proj.weight)
     assert 8 * down.format.size <= 9 * down.count

@@ -60,7 +60,7 @@ def test_mxfp4_runs_on_the_portable_kernels(packed, monkeypatch):
 
 def test_experts_that_were_not_converted_are_read_as_floats(tmp_path):
     model = save_mxfp4(tmp_path, kept="layers.1.")
-    families.assert_equals_reference(start(tmp_path), model)
+    families.assert_equals_reference(start(tmp_path, quantization="mxfp4"), model)
 
 
 @pytest.mark.parametrize("kernels", ["", "portable"])

@@ -37,8 +37,9 @@ class GptOssConfig(LlamaConfig):
 
     def mlp(self, layer: Weights, index: int) -> FeedForward:
         block, count, width, inner = layer.under("mlp"), self.num_experts, self.width, self.inner_width
-        stacks = replace(block.under("experts"), use=self.top_k / count)
-        experts = unstacked(stacks, count, _stacked_names(inner), is_transposed=True)
+        experts = replace(block.under("experts"), use=self.top_k / count)
+        if experts.has("down_proj_bias"):  # a GGUF file gives them one by one
+            experts = unstacked(experts, count, _stacked_names(inner), is_transposed=True)
         gate, each = router(block, "router", width, count, bias=True), [experts.under(str(n)) for n in range(count)]
         return Experts(gate, each, GATED, width, inner, "clamped_gate", self.top_k, normalise=True, bias=True)
 
