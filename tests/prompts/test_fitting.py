@@ -2,10 +2,6 @@
 
 import io
 import re
-import subprocess
-import sys
-import tarfile
-import zipfile
 from base64 import b64encode
 from itertools import count
 
@@ -17,7 +13,7 @@ from spanwise.prompts.chat.conversation import Conversation
 from spanwise.prompts.chat.dialect import dialect_of
 from spanwise.prompts.media.sources import Sources
 from spanwise.prompts.tokenizers.tokenizer import Tokenizer
-from tests.support import tiny
+from tests.support import templates, tiny
 
 CALLS = "{% for c in m.tool_calls or [] %}<{{ c.function.name }} {{ c.function.arguments | tojson }}>{% endfor %}"
 TURN = "[{{ m.role }}]{{ m.content }}" + CALLS
@@ -128,6 +124,19 @@ def test_a_template_that_keeps_no_text_is_refused(own_tokenizer):
         rendered(own_tokenizer, conversation(["user"]), "{{ messages | length }}")
 
 
+@pytest.mark.parametrize(("kind", "remedy"), [("video_url", "frames as images"), ("input_audio", "transcript")])
+def test_video_and_audio_are_refused_by_name(own_tokenizer, kind, remedy):
+    with pytest.raises(ValueError, match=f"{kind}.*{remedy}"):
+        rendered(own_tokenizer, [{"role": "user", "content": [{"type": kind}]}], tiny.TEMPLATE)
+
+
+@pytest.mark.parametrize(("sent", "shown"), [('{"a":1.50}', '{"a":1.50}'), ('{"a":"\\u00e9"}', '{"a": "é"}')])
+def test_arguments_keep_their_spacing_but_not_a_clients_escapes(own_tokenizer, sent, shown):
+    messages = [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": sent}}]}]
+    for name in ("any role", "arguments as text"):
+        assert rendered(own_tokenizer, messages, TEMPLATES[name]) == f"[assistant]<f {shown}>"
+
+
 def test_older_and_rarer_fields_reach_the_model(own_tokenizer):
     messages = [
         {"role": "assistant", "content": None, "refusal": "No."},
@@ -190,13 +199,9 @@ def test_an_attached_file_is_read_as_text(own_tokenizer):
 def real_templates(tmp_path_factory):
     """The chat templates that TRL and llama.cpp collect, less those that take no ordinary conversation."""
     folder = tmp_path_factory.mktemp("templates")
-    command = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", folder]
-    subprocess.run([*command, "--no-binary", "llama-cpp-python", "trl==1.20.0", "llama-cpp-python==0.3.38"], check=True)
-    with zipfile.ZipFile(next(folder.glob("trl*.whl"))) as wheel, tarfile.open(next(folder.glob("llama*.gz"))) as sdist:
-        found = {name: wheel.read(name) for name in wheel.namelist() if name.endswith(".jinja")}
-        found |= {m.name: sdist.extractfile(m).read() for m in sdist if re.search(r"models/templates/.*jinja", m.name)}
+    found = templates.of_trl(folder) | templates.of_llama_cpp(folder)
     needs_own_inputs = re.compile("-tts|translategemma|firefunction")
-    return {name: source.decode() for name, source in found.items() if not needs_own_inputs.search(name)}
+    return {name: source for name, source in found.items() if not needs_own_inputs.search(name)}
 
 
 @pytest.mark.slow

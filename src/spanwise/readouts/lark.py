@@ -23,7 +23,7 @@ def write_lark(params: StructuredOutputsParams, special_ids: Mapping[str, int]) 
     elif params.regex is not None:
         source = f"start: /{regex_to_lark(params.regex, use_ascii='d')}/" if params.regex else 'start: ""'
     elif params.choice is not None:
-        source = "start: CHOICE\nCHOICE: " + " | ".join(map(_quoted, params.choice))
+        source = "start: CHOICE\nCHOICE: " + " | ".join(map(quoted, params.choice))
     elif params.structural_tag is not None:
         source = _tagged(params, special_ids)
     else:
@@ -37,7 +37,8 @@ def _bounded(field: str, source: str) -> str:
     return source
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
+    """A literal in Lark."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
@@ -68,14 +69,14 @@ def _tagged(params: StructuredOutputsParams, special_ids: Mapping[str, int]) -> 
 
     def literal(text: str) -> str:
         parts = enumerate(names.split(text))
-        return " ".join(f"<[{special_ids[part]}]>" if at % 2 else _quoted(part) for at, part in parts if part)
+        return " ".join(f"<[{special_ids[part]}]>" if at % 2 else quoted(part) for at, part in parts if part)
 
     rules, pieces, free = ["TEXT: /(?s:.*)/", "text: TEXT"], [], set(special_ids.values())
     for index, structure in enumerate(structures):
         begin, end = (checks.text(f"structural_tag's {key}", structure.get(key)) for key in ("begin", "end"))
         if (trigger := next(filter(begin.startswith, triggers), None)) is None:
             raise checks.invalid("structural_tag's begin", "text that starts with one of the triggers", begin)
-        rules.append(f"trigger_{index}[lazy]: TEXT {_quoted(trigger)}")
+        rules.append(f"trigger_{index}[lazy]: TEXT {quoted(trigger)}")
         openings = [f"trigger_{index} {literal(begin[len(trigger) :])}"]
         if special := names.match(begin):
             openings.append(f"text {literal(begin)}")

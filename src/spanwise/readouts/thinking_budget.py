@@ -23,5 +23,12 @@ class ThinkingBudget:
             if 0 <= (written := len(output_ids) - length) < len(closing_ids):
                 text = self._decode(output_ids[:length]).lstrip()  # a marker can be tokenised in many ways
                 if text.startswith(opening) and closing not in text:
-                    return closing_ids[written]
+                    rest = _unwritten(closing_ids, output_ids[:length])
+                    return rest[written] if written < len(rest) else None
         return None
+
+
+def _unwritten(closing_ids: list[int], output_ids: list[int]) -> list[int]:
+    """What remains of a closing marker that the model may have begun itself."""
+    counts = range(len(closing_ids) - 1, 0, -1)
+    return closing_ids[next((count for count in counts if output_ids[-count:] == closing_ids[:count]), 0) :]

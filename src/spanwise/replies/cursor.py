@@ -33,8 +33,9 @@ def _unfinished(pattern: Pattern) -> Pattern:
 
 
 class Cursor:
-    def __init__(self) -> None:
-        self._text, self._at, self._ended = "", 0, False
+    def __init__(self, echo: Sink | None = None) -> None:
+        """`echo` gets all the text that is consumed."""
+        self._text, self._at, self._ended, self._echo = "", 0, False, echo
         self._record: list[str] | None = None
 
     def add(self, chunk: str, is_last: bool) -> None:
@@ -102,7 +103,7 @@ class Cursor:
         while (character := (yield from self.peek())) in (("{", "[", "]", "}", '"') if depth else ("{", "[")):
             sink(self._advance(1))
             if character == '"':
-                yield from self._pass_string(sink)
+                yield from self.pass_string(sink)
             elif not (depth := depth + (1 if character in "{[" else -1)):
                 return
             yield from self.pass_on(BETWEEN_STRINGS, sink)
@@ -113,7 +114,8 @@ class Cursor:
         yield from self.pass_json(parts.append)
         return "".join(parts)
 
-    def _pass_string(self, sink: Sink) -> Parse[None]:
+    def pass_string(self, sink: Sink) -> Parse[None]:
+        """Passes the rest of a JSON string, with its closing quotation mark, to `sink`."""
         yield from self.pass_on(IN_STRING, sink)
         while (yield from self.peek()) == "\\":
             sink(self._advance(1) + self._advance(len((yield from self.peek()))))
@@ -126,4 +128,6 @@ class Cursor:
         consumed = self._text[self._at - count : self._at]
         if self._record is not None:
             self._record.append(consumed)
+        if self._echo is not None:
+            self._echo(consumed)
         return consumed

@@ -60,6 +60,12 @@ class DeltaCollector:
         if not self._is_full:
             self._add_text("content", text, holds_spaces=bool(self.tools.schemas))
 
+    def verbatim(self, kind: Literal["reasoning", "content"], text: str) -> None:
+        """Adds text with all its whitespace, for a format whose template puts none around it and trims none."""
+        if text and (self._include_reasoning if kind == "reasoning" else not self._is_full):
+            self.deltas.append(Delta(kind, text))
+            self.has_answer |= kind == "content"
+
     def open_call(self, name: str) -> None:
         is_wrapped = name in self.tools.custom and self.tools.choice != "named"
         is_held = not self._streams_calls or is_wrapped or self._is_full

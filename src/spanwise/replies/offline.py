@@ -44,10 +44,10 @@ def _plan(planner: ChatPlanner, conversation: Conversation, params: Any, tool_ch
     answer = None
     if structure := params.clone().structured_outputs:
         answer = Constraint("structured_outputs", {k: v for k, v in asdict(structure).items() if v is not None})
-    plan = planner.plan(replace(conversation, tools=shown or None), tools, answer)
+    plan = planner.plan(replace(conversation, tools=shown or None), tools, answer, params.thinking_token_budget)
     if params.reasoning_markers is None:
         return plan
-    return plan._replace(form=replace(plan.form, reasoning_markers=params.reasoning_markers))
+    return plan._replace(form=replace(plan.form, reasoning_markers=params.reasoning_markers), engine_markers=None)
 
 
 def _params_for(plan: ChatPlan, params: SamplingParams, parser: PromptParser) -> SamplingParams:

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from spanwise.replies.cursor import ANYTHING, Cursor, Parse
+from spanwise.replies.cursor import ANYTHING, Cursor, Parse, Pattern
 from spanwise.replies.deltas import Delta, DeltaCollector
 from spanwise.replies.formats.json_calls import parse_bare_calls
 from spanwise.replies.reasoning_parser import parse_reasoning
-from spanwise.replies.tool_parsers import ParseFunction
+from spanwise.replies.tool_parsers import ParseFunction, Reader
 from spanwise.replies.tool_set import ToolSet
 
 
@@ -31,6 +31,8 @@ class ReplyFormat:
     """Whether a call may also open the reply as JSON with no marker."""
     streams_calls: bool = False
     include_reasoning: bool = True
+    call_readers: Mapping[Pattern, Reader] = field(default_factory=dict)
+    """Read the calls that a model writes before it has closed its reasoning."""
 
 
 class ReplyParser:
@@ -57,7 +59,7 @@ class ReplyParser:
 
 
 def _parse(form: ReplyFormat, text: Cursor, out: DeltaCollector) -> Parse[None]:
-    yield from parse_reasoning(form.reasoning_markers, text, out)
+    yield from parse_reasoning(form.reasoning_markers, form.call_readers, text, out)
     if form.reads_bare_calls:
         yield from parse_bare_calls(text, out)
     yield from form.parse(text, out)

@@ -5,17 +5,21 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple, cast
 
 from spanwise.core.errors import InvalidInputError
+from spanwise.prompts.chat.call_turns import HARMONY, call_layout
 from spanwise.prompts.chat.conversation import Conversation, RenderedChat
 from spanwise.prompts.chat.dialect import dialect_of
 from spanwise.prompts.parser import PromptParser
 from spanwise.prompts.tokenizers.tokenizer import Tokenizer
-from spanwise.replies import grammars
 from spanwise.replies.constraints import Constraint
+from spanwise.replies.formats import harmony
 from spanwise.replies.formats.json_calls import parse_custom_call, parse_named_call, parse_required_calls
 from spanwise.replies.formats.response_template import MALFORMED, ResponseTemplate
+from spanwise.replies.grammars import calls as grammars
+from spanwise.replies.grammars.harmony import harmony_grammar
+from spanwise.replies.grammars.parts import token_of
 from spanwise.replies.parser import ReplyFormat, ReplyParser
 from spanwise.replies.reasoning_parser import REASONING_MARKERS, THINK
-from spanwise.replies.tool_parsers import TOOL_PARSERS, ParseFunction, ToolParser, detect_tool_parser
+from spanwise.replies.tool_parsers import TOOL_PARSERS, JsonLayout, ParseFunction, ToolParser, detect_tool_parser
 from spanwise.replies.tool_set import ToolSet
 from spanwise.utils.logs import warn_once
 
@@ -28,10 +32,12 @@ class ChatPlan(NamedTuple):
     constraint: Constraint | None
     marker_text: str = ""
     """Text that holds the special tokens that the reply parser must see, beside those of reasoning."""
+    engine_markers: dict[str, str] | None = None
+    """The `reasoning_markers` for stop strings and the thinking budget, where they are not the reply parser's."""
 
     def sampling_fields(self, tokenizer: Tokenizer) -> dict[str, Any]:
         """The `SamplingParams` keywords that the reply parser depends on."""
-        markers = self.form.reasoning_markers
+        markers = self.engine_markers or self.form.reasoning_markers
         ids = tokenizer.encode(" ".join([self.marker_text, *markers, *markers.values()]), add_special_tokens=False)
         kept = set(ids).intersection(tokenizer.all_special_ids) - {tokenizer.unk_token_id}
         return {"reasoning_markers": dict(markers), "keep_special_token_ids": sorted(kept)}
@@ -45,20 +51,24 @@ class ChatPlanner:
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
 
-    def plan(self, conversation: Conversation, tools: ToolSet, answer: Constraint | None) -> ChatPlan:
-        """`answer` is the structured output for the reply's content."""
+    def plan(
+        self, conversation: Conversation, tools: ToolSet, answer: Constraint | None, budget: int | None = None
+    ) -> ChatPlan:
+        """`answer` is the structured output for the reply's content, and `budget` is `thinking_token_budget`."""
         conversation.options_length(self._tokenizer)  # refuses long tools before a grammar is made from them
+        if tools.is_forced and answer is not None:
+            message = f"{answer.field} cannot constrain a forced tool call: use the tool's parameters."
+            raise InvalidInputError(message, answer.field)
+        if self._speaks_harmony(conversation):
+            return self._in_harmony(conversation, tools, answer, has_budget=budget not in (None, -1))
         if tools.choice == "none":
             prompt = self.parser.render(replace(conversation, tools_as_text=False))
             plan = ChatPlan(prompt, ReplyFormat(), answer)
             plan = plan if answer else self._as_declared(plan, conversation)
-        elif not tools.is_forced:
-            plan = self._optional_calls(conversation, tools, answer)
-        elif answer is None:
-            plan = self._forced_calls(conversation, tools)
+        elif tools.is_forced:
+            plan = self._forced_in_own_format(conversation, tools) or self._forced_as_json(conversation, tools)
         else:
-            message = f"{answer.field} cannot constrain a forced tool call: use the tool's parameters."
-            raise InvalidInputError(message, answer.field)
+            plan = self._optional_calls(conversation, tools, answer)
         return plan if self.reasoning_parser == "none" else self._with_reasoning(plan, conversation)
 
     @property
@@ -73,7 +83,42 @@ class ChatPlanner:
             warn_once("The response_template cannot be used (%s), so formats come from the chat template.", repr(error))
             return None
 
-    def _forced_calls(self, conversation: Conversation, tools: ToolSet) -> ChatPlan:
+    def _speaks_harmony(self, conversation: Conversation) -> bool:
+        if named := {self.tool_call_parser, self.reasoning_parser} - {None, "none"}:
+            return bool(named & harmony.PARSER_NAMES)
+        return call_layout(conversation.template(self._tokenizer)) is HARMONY
+
+    def _in_harmony(
+        self, conversation: Conversation, tools: ToolSet, answer: Constraint | None, has_budget: bool
+    ) -> ChatPlan:
+        """Reasoning, content and calls are all messages there, so one parser and one grammar cover the whole reply."""
+        variables, continues = conversation.variables, conversation.continue_final_message
+        thinks = variables.get("enable_thinking") is not False
+        if variables.get("reasoning_effort") == "none":  # the model knows no such effort
+            conversation = replace(conversation, variables={**variables, "reasoning_effort": "low"})
+        if continues and tools.is_forced:
+            return self._forced_as_json(conversation, tools)
+        constraint = answer
+        is_constrained = answer or tools.is_forced or tools.strict or has_budget or not thinks
+        if is_constrained and not continues and not (answer and answer.options.get("after")):
+            constraint = harmony_grammar(tools, answer, thinks, self._tokenizer)
+        parse = partial(harmony.parse_reply, self.reasoning_parser != "none")
+        form = ReplyFormat(parse=parse, tools=tools, streams_calls=tools.is_forced)
+        prompt = self.parser.render(conversation if tools.schemas else replace(conversation, tools_as_text=False))
+        markers = {} if continues else harmony.engine_markers(has_budget)
+        return ChatPlan(prompt, form, constraint, f"{harmony.MARKER_TEXT} {HERMES.example}", markers)
+
+    def _forced_in_own_format(self, conversation: Conversation, tools: ToolSet) -> ChatPlan | None:
+        """For a model that does not write calls as JSON. Returns None if its format cannot express these."""
+        own, is_free_text = self._own_parser(conversation), tools.choice == "named" and tools.custom
+        if own is None or own.layout is None or isinstance(own.layout, JsonLayout) or is_free_text:
+            return None
+        constraint = grammars.forced_calls(tools, own.layout, self._tokenizer)
+        if constraint is None or (prompt := self.parser.render(conversation)).has_tools_as_text:
+            return None
+        return ChatPlan(prompt, ReplyFormat(parse=own.parse, tools=tools, streams_calls=True), constraint, own.example)
+
+    def _forced_as_json(self, conversation: Conversation, tools: ToolSet) -> ChatPlan:
         parse: ParseFunction
         if tools.choice == "named":
             (name,) = tools.schemas
@@ -113,7 +158,9 @@ class ChatPlanner:
             constraint = grammars.optional_calls(tools, layout, answer, self._tokenizer) if layout else None
             if constraint is None:
                 return None
-        form = ReplyFormat(parse=tool_parser.parse, tools=tools, reads_bare_calls=answer is None)
+        form = ReplyFormat(
+            parse=tool_parser.parse, tools=tools, call_readers=tool_parser.readers, reads_bare_calls=answer is None
+        )
         return ChatPlan(self.parser.render(conversation), form, constraint, f"{tool_parser.example} {HERMES.example}")
 
     def _as_declared(self, plan: ChatPlan, conversation: Conversation) -> ChatPlan:
@@ -148,9 +195,7 @@ class ChatPlanner:
             return dict([REASONING_MARKERS[self.reasoning_parser]])
         own = [source.reasoning_markers for source in (self._declared, dialect_of(template)) if source]
         known = [pair for pair in REASONING_MARKERS.values() if pair[1] in template]
-        known += [
-            pair for pair in REASONING_MARKERS.values() if grammars.token_of(pair[1], self._tokenizer) is not None
-        ]
+        known += [pair for pair in REASONING_MARKERS.values() if token_of(pair[1], self._tokenizer) is not None]
         markers: dict[str, str] = {}
         for opening, closing in filter(None, [*own, *known, THINK]):
             markers.setdefault(opening, closing)

@@ -1,26 +1,34 @@
 """Separates a model's reasoning, between markers such as `<think>` and `</think>`, from the rest of its reply."""
 
 from collections.abc import Mapping
+from functools import partial
+
+import regex
 
 from spanwise.replies.cursor import SPACE, Cursor, Parse, Pattern, literal
 from spanwise.replies.deltas import DeltaCollector
+from spanwise.replies.early_calls import EarlyCalls
+from spanwise.replies.tool_parsers import Reader
 
-THINK = "<think>", "</think>"
+THINK, THOUGHT_CHANNEL = ("<think>", "</think>"), ("<|channel>thought", "<channel|>")
 REASONING_MARKERS = {
     **dict.fromkeys(("qwen3", "deepseek_r1", "glm45"), THINK),
     "mistral": ("[THINK]", "[/THINK]"),
     "seed_oss": ("<seed:think>", "</seed:think>"),
-    "gemma4": ("<|channel>thought", "<channel|>"),
+    "gemma4": THOUGHT_CHANNEL,
 }
 """The opening and the closing marker of each of vLLM's reasoning parsers."""
+LINE_BREAK, THOUGHT_CLOSING = literal("\n"), regex.compile(f"\n?{regex.escape(THOUGHT_CHANNEL[1])}")
 
 
-def parse_reasoning(markers: Mapping[str, str], text: Cursor, out: DeltaCollector) -> Parse[None]:
+def parse_reasoning(
+    markers: Mapping[str, str], call_readers: Mapping[Pattern, Reader], text: Cursor, out: DeltaCollector
+) -> Parse[None]:
     """Consumes the reasoning that opens a reply, if any. `markers` is as `SamplingParams.reasoning_markers`."""
     space = (yield from text.run(SPACE)) if markers else ""
     for opening, closing in markers.items():
         if (yield from text.take(literal(opening))):
-            return (yield from read_reasoning(literal(closing), text, out))
+            return (yield from _read_opening_reasoning(closing, call_readers, text, out))
     out.content(space)
 
 
@@ -28,3 +36,22 @@ def read_reasoning(closing: Pattern, text: Cursor, out: DeltaCollector) -> Parse
     out.begin_section()
     yield from text.until([closing], out.reasoning)
     out.begin_section()
+
+
+def _read_opening_reasoning(
+    closing: str, call_readers: Mapping[Pattern, Reader], text: Cursor, out: DeltaCollector
+) -> Parse[None]:
+    out.begin_section()
+    if closing == THOUGHT_CHANNEL[1]:  # Gemma's template adds a line break at each end, and trims nothing
+        yield from text.take(LINE_BREAK)
+        end, early = THOUGHT_CLOSING, EarlyCalls(call_readers, out.tools, partial(out.verbatim, "reasoning"))
+    else:
+        end, early = literal(closing), EarlyCalls(call_readers, out.tools, out.reasoning)
+    yield from text.until([end], early.add)
+    early.end()
+    if early.has_calls:
+        yield from text.run(SPACE)
+        if (yield from text.peek()):
+            early.release()
+    out.begin_section()
+    early.make(out)

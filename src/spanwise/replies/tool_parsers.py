@@ -9,6 +9,8 @@ import regex
 
 from spanwise.replies.cursor import GAP, Cursor, Match, Parse, Pattern, Sink, literal
 from spanwise.replies.deltas import DeltaCollector
+from spanwise.replies.formats import gemma_calls
+from spanwise.replies.formats.gemma_calls import GemmaLayout
 from spanwise.replies.formats.json_calls import (
     SEMICOLON,
     checked_call,
@@ -57,6 +59,9 @@ class JsonLayout(NamedTuple):
     arguments_key: str = "arguments"
 
 
+Layout = JsonLayout | Tags | GemmaLayout
+
+
 class ToolParser(NamedTuple):
     """A tool call format: how to parse it, how to recognise it, and how to generate it."""
 
@@ -65,7 +70,7 @@ class ToolParser(NamedTuple):
     """A regular expression that matches the chat templates that use this format."""
     example: str
     """A call of `f` with `a` set to "b". The special tokens in it must not be skipped."""
-    layout: JsonLayout | Tags | None
+    layout: Layout | None
     """None if no grammar can generate it."""
 
     def parse(self, text: Cursor, out: DeltaCollector) -> Parse[None]:
@@ -109,6 +114,12 @@ LFM2_READERS: dict[Pattern, Reader] = {
 GLM_TAGS = Tags("<tool_call>", "{}", ("<arg_key>{}</arg_key>", "<arg_value>"), "</arg_value>", ("</tool_call>",))
 
 TOOL_PARSERS = {
+    "gemma4": ToolParser(
+        {gemma_calls.HEAD: gemma_calls.read_call, **HERMES_READERS},
+        r"<\|tool_call>call:",
+        '<|tool_call>call:f{a:<|"|>b<|"|>}<tool_call|>',
+        GemmaLayout(),
+    ),
     "qwen3_coder": _xml("tool_call"),
     "seed_oss": _xml("seed:tool_call"),
     "glm45": _tagged(GLM_TAGS, "<arg_key>"),

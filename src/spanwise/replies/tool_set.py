@@ -37,6 +37,10 @@ class ToolSet:
     def is_forced(self) -> bool:
         return self.choice in ("required", "named")
 
+    def is_enforced(self, name: str) -> bool:
+        """Whether a tool's arguments must follow its schema."""
+        return self.is_forced or name in self.strict
+
     def find(self, written: Any) -> str | None:
         """The tool that a model means by this name. Models often add or leave out a namespace."""
         if not isinstance(written, str):

@@ -58,13 +58,16 @@ class ServerArgs:
     tool_call_parser: str | None = option(
         None,
         "the format of the model's tool calls; if unset, it is chosen from the chat template",
-        choices=("hermes", "llama3_json", "mistral", "qwen3_coder", "qwen3_xml", "seed_oss", "glm45", "glm47", "lfm2"),
+        choices=(
+            *("hermes", "llama3_json", "mistral", "qwen3_coder", "qwen3_xml", "seed_oss"),
+            *("glm45", "glm47", "lfm2", "gemma4", "openai"),
+        ),
     )
     enable_auto_tool_choice: bool = option(True, "let the model decide whether to call a tool")
     reasoning_parser: str | None = option(
         None,
         "name one if the model always thinks, or none to leave the reasoning in the content",
-        choices=("qwen3", "deepseek_r1", "glm45", "mistral", "seed_oss", "gemma4", "none"),
+        choices=("qwen3", "deepseek_r1", "glm45", "mistral", "seed_oss", "gemma4", "openai_gptoss", "none"),
     )
     lora_modules: list[str] = option([], "LoRA adapters as name=path, for requests to pick as their model")
     allow_runtime_lora_updating: bool = option(

@@ -12,7 +12,7 @@ from itertools import count, pairwise
 from typing import Any
 
 from spanwise.core.errors import InvalidInputError
-from spanwise.prompts.chat import rewrites
+from spanwise.prompts.chat import call_turns, rewrites
 from spanwise.prompts.chat.dialect import dialect_of, names_role
 from spanwise.prompts.chat.messages import Message, Part, json_text, text_part
 from spanwise.prompts.chat.rewrites import Rewrite
@@ -65,6 +65,7 @@ class Fitter:
 
     def __post_init__(self) -> None:
         self._dialect = dialect_of(self.source)
+        self._layout = call_turns.call_layout(self.source)
         self._lays_out_images = bool(self.placeholder) and names_role(self.source, "image")
         self._reads_messages = "messages" in self.source
         if not self._reads_messages:  # a fixed prompt, which no rewrite can change
@@ -73,7 +74,8 @@ class Fitter:
     def shown_tools(self, tools: list[Any]) -> Tools:
         """The tools in a form that the template renders, or None if it renders them in none."""
         question = [{"role": "user", "content": [text_part(rewrites.FILLER)]}]
-        forms = (tools, [_completed(tool) for tool in tools])
+        completed = [_completed(tool) for tool in tools]
+        forms = (tools, completed, [_with_defaults_as_text(tool) for tool in completed])
         return next((form for form in forms if isinstance(self._trial(question, form), str)), None)
 
     def fit(self, messages: list[Message], tools: Tools) -> str:
@@ -84,6 +86,8 @@ class Fitter:
             messages = rewrites.calls_and_results_as_text(messages)
         if "[TOOL_CALLS]" in self.source:
             messages = rewrites.short_ids(messages)
+        if self._layout and self._layout.is_one_a_message:  # it names a result after the latest call
+            messages = rewrites.one_call_a_turn(messages)
         tools = tools or self._dialect.no_tools
         text = self._trial(messages, tools)
         return text if isinstance(text, str) else self._least_rewritten(messages, tools)
@@ -103,10 +107,10 @@ class Fitter:
         preparation.hold(0, "messages")  # lets other threads run, and stops if the client has gone
         tags = _Tags()
         try:
-            tagged = [self._written(tags.message(each) if self._reads_messages else each) for each in messages]
-            if not tags.all_in(self.render(tagged, tools and [*tools[:-1], tags.tool(tools[-1])])):
+            tagged = [tags.message(each) if self._reads_messages else each for each in messages]
+            if not tags.all_in(self._rendered(tagged, tools and [*tools[:-1], tags.tool(tools[-1])])):
                 raise InvalidInputError("The chat template drops the text of messages: use another.", "messages")
-            text = self.render(list(map(self._written, messages)), tools)
+            text = self._rendered(messages, tools)
         except InvalidInputError as error:
             return error
         media = [part["type"] for message in messages for part in message["content"] if part["type"] != "text"]
@@ -115,6 +119,16 @@ class Fitter:
             return InvalidInputError("The chat template drops an image or prompt_embeds: use another.", "messages")
         return text
 
+    def _rendered(self, messages: list[Message], tools: Tools) -> str:
+        def render(messages: list[Message]) -> str:
+            return self.render(list(map(self._written, messages)), tools)
+
+        if self._layout is None:
+            return render(messages)
+        if "tool_responses" in self.source and "tool_call_id" not in self.source:
+            messages = call_turns.with_results_inside(messages, self._joined)
+        return call_turns.render_with_preambles(self._layout, messages, self._joined, render)
+
     def _written(self, message: Message) -> Message:
         """A message in the template's dialect."""
         parts = message["content"]
@@ -122,8 +136,7 @@ class Fitter:
             is_kept = ("text", "image") if self._lays_out_images else ("text",)
             content: Any = [p if p["type"] in is_kept else text_part(self._text(p)) for p in parts or [text_part("")]]
         else:
-            breaks = ["", *("\n" * (a["type"] == b["type"] == "text") for a, b in pairwise(parts))]
-            content = "".join(gap + self._text(part) for gap, part in zip(breaks, parts, strict=False))
+            content = self._joined(parts)
         if self._dialect.takes_arguments_as_text and "tool_calls" in message:
             calls = (_edited(c, arguments=json_text(c["function"]["arguments"])) for c in message["tool_calls"])
             message = message | {"tool_calls": list(calls)}
@@ -133,7 +146,12 @@ class Fitter:
         """An image stays a part even in a role of strings: the trial then fails, and a rewrite finds it a place."""
         role, has_image = message["role"], {"type": "image"} in message["content"]
         lays_out = self._lays_out_images and (has_image or role not in self._dialect.string_roles)
-        return lays_out or role in self._dialect.part_roles
+        is_silent = "tool_calls" in message and not message["content"]  # a list of one empty part would count as text
+        return (lays_out and not is_silent) or role in self._dialect.part_roles
+
+    def _joined(self, parts: list[Part]) -> str:
+        breaks = ["", *("\n" * (a["type"] == b["type"] == "text") for a, b in pairwise(parts))]
+        return "".join(gap + self._text(part) for gap, part in zip(breaks, parts, strict=False))
 
     def _text(self, part: Part) -> str:
         if part["type"] == "prompt_embeds":
@@ -186,4 +204,18 @@ def _completed(tool: Any) -> Any:
         case {"function": dict(function)} if isinstance(schema := function.get("parameters") or {}, dict):
             parameters = {"type": "object", "properties": {}, "required": []} | schema
             return _edited(tool, description=function.get("description") or "", parameters=parameters)
+    return tool
+
+
+def _with_defaults_as_text(tool: Any) -> Any:
+    """A tool whose parameters that list choices have their defaults as text. Harmony's template takes no others."""
+
+    def edited(schema: Any) -> Any:
+        has_choices = isinstance(schema, dict) and schema.keys() & {"enum", "oneOf"}
+        is_text = not has_choices or isinstance(schema.get("default", ""), str)
+        return schema if is_text else schema | {"default": json_text(schema["default"])}
+
+    match tool:
+        case {"function": {"parameters": {"properties": dict(listed)} as parameters}}:
+            return _edited(tool, parameters=parameters | {"properties": {k: edited(v) for k, v in listed.items()}})
     return tool

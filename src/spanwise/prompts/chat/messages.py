@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from spanwise.core.errors import InvalidInputError
 from spanwise.prompts.media.documents import document_text
 from spanwise.prompts.media.embeddings import as_tensor, holds_floats
 from spanwise.prompts.media.sources import Sources
@@ -16,9 +17,26 @@ Part = dict[str, Any]
 
 TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 IMAGE_PARTS = ("image_url", "image_pil", "image", "image_embeds")
+GRID_KEYS = ("grid", "image_grid_thw")  # of image_embeds, which may be plain lists
+REFUSED_PARTS = {
+    **dict.fromkeys(("video", "video_url", "video_embeds"), "send the video's frames as images"),
+    **dict.fromkeys(("audio", "audio_url", "input_audio", "audio_embeds"), "send a transcript as text"),
+}
 REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")  # each is some template's name for it
 CUSTOM_INPUT = "input"
 """The one parameter of a custom tool, which takes free text, when it is shown to the model as a function."""
+
+
+class WrittenArguments(dict[str, Any]):
+    """A call's arguments, with the JSON text that they came as.
+
+    A template that writes them as JSON gets that text. So a call that is sent back has the spacing that the model gave
+    it, and is found in the prefix cache.
+    """
+
+    def __init__(self, decoded: Mapping[str, Any], text: str) -> None:
+        super().__init__(decoded)
+        self.as_written = text
 
 
 def text_part(text: str) -> Part:
@@ -26,6 +44,8 @@ def text_part(text: str) -> Part:
 
 
 def json_text(value: Any) -> str:
+    if isinstance(value, WrittenArguments):
+        return value.as_written
     try:
         return json.dumps(value, ensure_ascii=False)
     except (TypeError, ValueError):
@@ -49,7 +69,7 @@ class MessageReader:
     def read(self, message: Any) -> Message:
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise checks.invalid("messages", 'dictionaries with a "role" and a "content"', message)
-        fields = dict(message)
+        fields = {key: value for key, value in message.items() if value is not None or key not in REASONING_KEYS}
         if fields["role"] == "function":  # this role and function_call are OpenAI's older form of tools
             fields["role"] = "tool"
         if (content := fields.get("content")) is None or isinstance(content, str):
@@ -84,6 +104,8 @@ class MessageReader:
         if kind in IMAGE_PARTS and self.takes_images:
             self.images.append(_image(kind, part.get(kind)))
             return {"type": "image"}
+        if kind in REFUSED_PARTS:
+            raise InvalidInputError(f"A part of type {kind!r} is not supported: {REFUSED_PARTS[kind]}.", "messages")
         kinds = ", and images" if self.takes_images else ", as this model takes no images"
         raise checks.invalid("messages", f'made of "text", "file" and "prompt_embeds" parts{kinds}', kind or part)
 
@@ -108,6 +130,9 @@ def _function(name: str, arguments: Any) -> Message:
         decoded = from_json(checks.text("messages", arguments or "{}")) if isinstance(arguments, str) else arguments
     except ValueError:
         decoded = arguments
+    # Escapes are mostly the work of a client's encoder, and a model reads the characters better.
+    if decoded and isinstance(decoded, dict) and isinstance(arguments, str) and "\\u" not in arguments:
+        decoded = WrittenArguments(decoded, arguments.strip())
     is_object = decoded is None or isinstance(decoded, Mapping)
     return {"name": name, "arguments": decoded or {} if is_object else {"invalid_json": arguments}}
 
@@ -117,7 +142,7 @@ def _image(kind: str, value: Any) -> Any:
         return value.get("url") if isinstance(value, Mapping) else value
     if not isinstance(value, Mapping):
         return _tensor(kind, value)
-    return {name: item if name == "grid" else _tensor(str(name)[:100], item) for name, item in value.items()}
+    return {name: item if name in GRID_KEYS else _tensor(str(name)[:100], item) for name, item in value.items()}
 
 
 def _tensor(name: str, value: Any) -> Any:

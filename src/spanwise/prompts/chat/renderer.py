@@ -13,6 +13,7 @@ import jinja2.parser
 import jinja2.sandbox
 
 from spanwise.core.errors import InvalidInputError
+from spanwise.prompts.chat.messages import WrittenArguments
 from spanwise.prompts.chat.template import NO_TEMPLATE, Templates, check_ending, chosen_source
 
 
@@ -23,8 +24,7 @@ class ChatTemplate:
         environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
         )
-        # Jinja's own filter escapes HTML.
-        environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+        environment.filters["tojson"] = _to_json  # Jinja's own filter escapes HTML
         environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
         try:
             self._template = environment.from_string(source)
@@ -70,6 +70,12 @@ def _extended(content: Any, text: str) -> Any:
         case list():
             return [*content, {"type": "text", "text": text}]
     return f"{content or ''}{text}"
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    if isinstance(value, WrittenArguments) and not ensure_ascii and not options:
+        return value.as_written
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
 def _refuse(message: str) -> NoReturn:

@@ -6,7 +6,7 @@ a prefix of its later ones.
 
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from itertools import chain, groupby, takewhile, zip_longest
 from typing import Any
 
@@ -57,7 +57,7 @@ def short_ids(messages: list[Message]) -> list[Message]:
 def calls_as_text(messages: list[Message]) -> list[Message]:
     def rewritten(message: Message) -> Message:
         calls = [f"<tool_call>{json_text(call['function'])}</tool_call>" for call in message["tool_calls"]]
-        return _without(message, ["tool_calls"]) | {"content": _joined([*message["content"], *calls])}
+        return without(message, ["tool_calls"]) | {"content": _joined([*message["content"], *calls])}
 
     return [rewritten(message) if "tool_calls" in message else message for message in messages]
 
@@ -109,7 +109,7 @@ def text_apart_from_calls(messages: list[Message]) -> list[Message]:
     def split(message: Message) -> list[Message]:
         if "tool_calls" not in message or not message["content"]:
             return [message]
-        return [_without(message, ["tool_calls", *REASONING_KEYS]), message | {"content": []}]
+        return [without(message, ["tool_calls", *REASONING_KEYS]), message | {"content": []}]
 
     return [each for message in messages for each in split(message)]
 
@@ -120,6 +120,8 @@ def one_call_a_turn(messages: list[Message]) -> list[Message]:
     for message in messages:
         if turns and message["role"] == "tool":
             turns[-1][1].append(message)
+        elif turns and not turns[-1][1] and "tool_calls" in turns[-1][0] and _has_only_calls(message):
+            turns[-1] = _merged([turns[-1][0], message]), []  # some clients send each call in a message
         else:
             turns.append((message, []))
 
@@ -161,6 +163,10 @@ def one_message(messages: list[Message]) -> list[Message]:
     return messages if [message["role"] for message in messages] == ["user"] else [_quoted(messages)]
 
 
+def _has_only_calls(message: Message) -> bool:
+    return "tool_calls" in message and not any(map(message.get, ("content", *REASONING_KEYS)))
+
+
 def _quoted(messages: list[Message]) -> Message:
     parts = (part for message in calls_as_text(messages) for part in (f"{message['role']}:", *message["content"]))
     return {"role": "user", "content": _joined(parts)}
@@ -185,5 +191,5 @@ def _joined(content: Iterable[Part | str]) -> list[Part]:
     return joined
 
 
-def _without(message: Message, keys: list[str]) -> Message:
+def without(message: Message, keys: Collection[str]) -> Message:
     return {key: value for key, value in message.items() if key not in keys}

@@ -51,7 +51,7 @@ def plan_chat(service: Service, body: ChatBody) -> ChatPlan:
         _check_unused(service, answer)
         answer = None
     conversation = replace(conversation_of(service, body.messages, body), tools=shown or None)
-    return service.chat_planner.plan(conversation, tools, answer)
+    return service.chat_planner.plan(conversation, tools, answer, body.thinking_token_budget)
 
 
 def _check_unused(service: Service, answer: Constraint) -> None:

@@ -1,0 +1,1 @@
+"""The grammars that make a model call tools, or keep its replies well-formed."""
