@@ -1,7 +1,5 @@
 """The native decoders against Transformers."""
 
-import json
-import logging
 import re
 
 import pytest
@@ -12,10 +10,8 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from spanwise import LLM
-from spanwise.models.registry import family_of
 from tests.support.families import (
     IDS,
-    SIZES,
     WINDOW,
     assert_equals_reference,
     assert_int8_stays_close,
@@ -101,18 +97,6 @@ def test_stacked_experts(tmp_path, family):
     model = save(tmp_path, family, original_format=False, **FAMILIES[family])
     assert "model.layers.0.mlp.experts.gate_up_proj" in load_file(tmp_path / "model.safetensors")
     assert_equals_reference(start(tmp_path), model)
-
-
-@pytest.mark.parametrize("original_format", [True, False])
-def test_the_text_part_of_gemma_3(tmp_path, caplog, original_format):
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    parts = {"text_config": SIZES | GEMMA, "vision_config": vision | {"image_size": 32}, "mm_tokens_per_image": 4}
-    model = save(tmp_path, "gemma3", original_format=original_format, **parts)
-    with caplog.at_level(logging.INFO):
-        assert_equals_reference(llm := start(tmp_path), model)
-    assert "images are not taken" in caplog.text
-    assert_takes_an_adapter(llm, model, tmp_path, ["q_proj", "v_proj"])  # the tower has these too
-    assert family_of(config := json.loads((tmp_path / "config.json").read_text())).shape(config).kv_dtype == "bfloat16"
 
 
 @pytest.mark.parametrize(

@@ -9,14 +9,14 @@ from spanwise.loading.peft.modules import SavedModule, are_equal
 from spanwise.utils.narrow_floats import to_float32
 
 OLDER_NORM_NAMES = {"weight": "gamma", "bias": "beta"}
-OTHER_PATHS = [
-    # Checkpoints keep the names that Transformers 4 gave these modules.
-    ("model.language_model.", "language_model.model."),
-    (".mlp.gate.", ".block_sparse_moe.gate."),
-    # An adapter may be made for a multimodal model, and run on its text model, or the reverse.
-    ("model.language_model.", "model."),
-    ("model.", "model.language_model."),
-]
+OLDER_PATHS = {
+    ".mlp.gate.": ".block_sparse_moe.gate.",
+    ".embed_vision.patch_dense.": ".vision_embedder.patch_dense.",
+    ".embed_vision.multimodal_embedder.": ".embed_vision.",
+}
+"""Checkpoints keep the names that earlier versions of Transformers gave these modules."""
+WRAPPERS = re.compile(r"^(model\.|language_model\.)+|(?<=vision_tower\.)vision_model\.")
+"""The parts of a name that depend on the version, and on whether a multimodal model or its text model was saved."""
 
 
 class BaseModel:
@@ -24,13 +24,15 @@ class BaseModel:
         self.name, self.registry, self.lora_targets = name, registry, registry.lora_targets()
         nested = [known for known in reversed(registry.shapes) if known.count(".") > 1]
         self._by_body_name = {known.partition(".")[2]: known for known in nested}
+        self._by_bare_name = {WRAPPERS.sub("", known): known for known in registry.shapes}
 
     def find(self, module: str, role: str = "weight") -> str | None:
         """The checkpoint's name for a tensor that the model has loaded."""
         for name in f"{module}.{role}".lstrip("."), f"{module}.{OLDER_NORM_NAMES.get(role, role)}":
-            others = [name.replace(own, other, 1) for own, other in OTHER_PATHS]
+            older = [name.replace(newer, old, 1) for newer, old in OLDER_PATHS.items()]
             # A model's body is saved with or without the name that it has under a head.
-            for known in name, *others, name.partition(".")[2], self._by_body_name.get(name):
+            bare = [self._by_bare_name.get(WRAPPERS.sub("", own)) for own in (name, *older)]
+            for known in name, *older, name.partition(".")[2], self._by_body_name.get(name), *bare:
                 if known in self.registry.shapes:
                     return known
         return None

@@ -1,11 +1,12 @@
 """Gemma 3: norms on both sides of each branch, and local layers that have their own rotation."""
 
+import functools
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from spanwise.config import section, text_config
+from spanwise.config import ModelShape, section, text_config
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.interface import HeadNorms
 from spanwise.layers.attention import Attention
@@ -16,6 +17,7 @@ from spanwise.layers.weights import Weights
 from spanwise.models.model import ComputeLogits
 from spanwise.models.renaming import renamed
 from spanwise.models.text.llama import PROJECTIONS, DecoderLayer, Llama, LlamaConfig
+from spanwise.models.vision.gemma3 import GEMMA3_VISION, GemmaVision
 from spanwise.utils import checks
 from spanwise.utils.logs import logger
 
@@ -67,11 +69,24 @@ class GemmaLayer:
 
 class Gemma(Llama):
     bodies = ("model", "", "language_model.model", "model.language_model", "language_model")
+    vision: ClassVar[GemmaVision]
 
     def __init__(self, config: dict[str, Any], weights: Weights) -> None:
         super().__init__(config, weights)
         if self.lm_head is not None and (cap := self.settings(config).logit_softcap):
             self.lm_head = _capped(self.lm_head, cap, weights)
+        if self._has_tower(config, weights):
+            self.images = self.vision.images(config)
+            tower = functools.partial(self.vision.tower, config, self.shape(config).hidden_size)
+            self.add_tower(config, weights, tower, *self.vision.modules)
+        else:
+            weights.registry.unused += self.vision.modules
+
+    @classmethod
+    def shape(cls, config: dict[str, Any]) -> ModelShape:
+        if config.get("vision_config"):
+            cls.vision.images(config)
+        return super().shape(config)
 
     @classmethod
     def settings(cls, config: dict[str, Any]) -> GemmaConfig:
@@ -85,13 +100,19 @@ class Gemma(Llama):
         assert isinstance(llama, GemmaConfig)
         return GemmaLayer(llama, weights, index)
 
+    def _has_tower(self, config: dict[str, Any], weights: Weights) -> bool:
+        """Some fine-tunes keep the tower's config, and leave out its tensors. Dummy weights lack nothing."""
+        if not config.get("vision_config"):
+            return False
+        is_stored = any(weights.has(f"{body}.norm.weight") for body in self.bodies)
+        if is_stored and not any(weights.has(root + name) for root in ("", "model.") for name in self.vision.marks):
+            logger.info("The checkpoint has no vision tower: images are not taken.")
+            return False
+        return True
+
 
 class Gemma3(Gemma):
-    def __init__(self, config: dict[str, Any], weights: Weights) -> None:
-        super().__init__(config, weights)
-        if config.get("vision_config"):
-            logger.info("Only Gemma 3's text model is loaded: images are not taken.")
-            weights.registry.unused += ["vision_tower", "multi_modal_projector"]
+    vision = GEMMA3_VISION
 
     @classmethod
     def settings(cls, config: dict[str, Any]) -> GemmaConfig:

@@ -11,7 +11,7 @@ from spanwise.core.errors import unsupported
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.dtypes import Array
 from spanwise.kernels.formats.lazy_tensor import Index
-from spanwise.kernels.interface import AttentionSpec
+from spanwise.kernels.interface import NO_LIMIT, AttentionSpec
 from spanwise.layers.attention import Attention
 from spanwise.layers.context import ForwardContext
 from spanwise.layers.gathered_table import GatheredTable
@@ -27,6 +27,7 @@ from spanwise.models.renaming import renamed, unstacked
 from spanwise.models.text.gemma3 import Gemma, GemmaConfig, GemmaLayer
 from spanwise.models.text.llama import DecoderLayer, LlamaConfig
 from spanwise.models.text.moe import GATED, stacked_names
+from spanwise.models.vision.gemma4 import GEMMA4_VISION, UNIFIED_VISION
 from spanwise.utils import checks
 
 ROTATIONS = {
@@ -40,7 +41,6 @@ GEMMA4 = {
 }
 UNIFIED = GEMMA4 | {
     **{"max_position_embeddings": 262144, "sliding_window": 1024, "hidden_size_per_layer_input": 0},
-    "use_bidirectional_attention": "vision",
 }
 PER_LAYER_FIELDS = ("head_dim", "num_key_value_heads", "intermediate_size")
 
@@ -79,7 +79,9 @@ class Gemma4Config(GemmaConfig):
         return replace(shape, layer_specs=tuple(specs))
 
     def attention(self, layer: int) -> AttentionSpec:
-        return replace(self._heads[layer], window=self.windows[layer])
+        """Global layers stay causal within an image."""
+        window = self.windows[layer]
+        return replace(self._heads[layer], window=window, lookahead=NO_LIMIT if window else 0)
 
     def self_attention(self, weights: Weights, layer: int, shares_kv: bool = False) -> Attention:
         if self._keys_are_values and not self.windows[layer]:
@@ -251,6 +253,7 @@ def _unsplit(weights: Weights, name: str, in_features: int, width: int, activati
 
 class Gemma4(Gemma):
     defaults: ClassVar[dict[str, Any]] = GEMMA4
+    vision = GEMMA4_VISION
     extra_inputs: PerLayerEmbeddings | None
 
     def __init__(self, config: dict[str, Any], weights: Weights) -> None:
@@ -280,4 +283,4 @@ class Gemma4(Gemma):
 
 
 class Gemma4Unified(Gemma4):
-    defaults = UNIFIED
+    defaults, vision = UNIFIED, UNIFIED_VISION

@@ -6,49 +6,33 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from spanwise.kernels.buffer import Buffer
+from spanwise.config import section
 from spanwise.kernels.dtypes import Array
-from spanwise.kernels.interface import AttentionSpec, PagedKV
-from spanwise.layers.attention import Attention
-from spanwise.layers.convolution import PatchConv
-from spanwise.layers.linear import Projection, activation_of
-from spanwise.layers.mlp import Mlp
-from spanwise.layers.norm import LayerNorm
+from spanwise.layers.linear import Projection
 from spanwise.layers.weights import Weights
 from spanwise.models.text.llama import Llama, LlamaConfig
-from spanwise.models.vision.tower import MAX_TILES_A_SIDE, Grid, SquareTiles, Stages, Tower, patches_of, scratch_kv
+from spanwise.models.vision.siglip import Siglip, SiglipConfig
+from spanwise.models.vision.tower import MAX_TILES_A_SIDE, Grid, SquareTiles, Stages, Tower
 from spanwise.utils import checks
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 BORDER, WHOLE = "<fake_token_around_image>", "<global-img>"
+IDEFICS3 = {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}
 
 
-class SiglipConfig:
-    def __init__(self, config: dict[str, Any]) -> None:
-        vision = config.get("vision_config") or {}
-        size = functools.partial(checks.size, vision)
-        self.width, self.inner, self.layers = (
-            size("hidden_size", 1152),
-            size("intermediate_size", 3072),
-            size("num_hidden_layers", 12),
-        )
-        self.side, self.patch, heads = size("image_size", 224), size("patch_size", 32), size("num_attention_heads", 16)
-        self.heads = AttentionSpec(heads, heads, self.width // heads, (self.width // heads) ** -0.5)
-        self.epsilon, self.activation = (
-            vision.get("layer_norm_eps", 1e-6),
-            activation_of(vision, "hidden_act", "gelu_pytorch_tanh"),
-        )
-        self.grid, self.shuffle = self.side // self.patch, checks.size(config, "scale_factor", 2)
+def siglip_of(config: dict[str, Any]) -> tuple[SiglipConfig, int]:
+    """The encoder's config, and the side of the squares of patches that become one position."""
+    return SiglipConfig(IDEFICS3 | section(config, "vision_config")), checks.size(config, "scale_factor", 2)
 
 
 class TiledImages(SquareTiles):
     placeholder = "<image>"
 
     def __init__(self, config: dict[str, Any]) -> None:
-        siglip, saved = SiglipConfig(config), config["preprocessor_config"]
-        self.side, self.rows_per_tile = siglip.side, (siglip.grid // siglip.shuffle) ** 2
+        (siglip, shuffle), saved = siglip_of(config), config["preprocessor_config"]
+        self.side, self.rows_per_tile = siglip.side, (siglip.grid // shuffle) ** 2
         self._longest = (saved.get("size") or {}).get("longest_edge", 4 * self.side)
         self._splits, self._resample = saved.get("do_image_splitting", True), saved.get("resample", 1)  # 1 is Lanczos
 
@@ -100,43 +84,18 @@ class TiledImages(SquareTiles):
         return (along, across) if width >= height else (across, along)
 
 
-class SiglipLayer:
-    def __init__(self, config: SiglipConfig, weights: Weights) -> None:
-        width, names = config.width, ("q_proj", "k_proj", "v_proj", "out_proj")
-        self.attention_norm = LayerNorm(weights.under("layer_norm1"), width, config.epsilon)
-        self.attention = Attention(weights.under("self_attn"), names, width, config.heads, bias=True)
-        self.mlp_norm = LayerNorm(weights.under("layer_norm2"), width, config.epsilon)
-        self.mlp = Mlp(weights.under("mlp"), ("fc1", "fc2"), width, config.inner, config.activation, bias=True)
-
-    def __call__(self, x: Buffer, kv: PagedKV) -> Buffer:
-        x = self.attention(self.attention_norm(x), None, kv, residual=x)
-        return self.mlp(self.mlp_norm(x), residual=x)
-
-
-class Siglip(Tower):
+class ShuffledSiglip(Tower):
     def __init__(self, config: dict[str, Any], weights: Weights, text_width: int) -> None:
-        self._config = siglip = SiglipConfig(config)
-        self._kernels, self._registry = weights.kernels, weights.registry
-        vision, width, saved = weights.under("vision_model"), siglip.width, config["preprocessor_config"]
-        self._statistics = saved.get("image_mean", 0.5), saved.get("image_std", 0.5)
-        self.patches = PatchConv(vision.under("embeddings.patch_embedding"), width, 3, siglip.patch, siglip.patch)
-        self.positions = vision.buffer("embeddings.position_embedding.weight", siglip.grid**2, width)
-        self.layers = [SiglipLayer(siglip, vision.under(f"encoder.layers.{at}")) for at in range(siglip.layers)]
-        self.norm = LayerNorm(vision.under("post_layernorm"), width, siglip.epsilon)
-        self.projection = Projection(
-            weights, width * siglip.shuffle**2, {"connector.modality_projection.proj": text_width}
-        )
+        siglip, self._shuffle = siglip_of(config)
+        self._kernels, self._cells = weights.kernels, siglip.grid // self._shuffle
+        self.encoder = Siglip(siglip, weights.under("vision_model"), config["preprocessor_config"])
+        outputs = {"connector.modality_projection.proj": text_width}
+        self.projection = Projection(weights, siglip.width * self._shuffle**2, outputs)
 
     def encode(self, inputs: Mapping[str, Array]) -> Stages:
-        config, kernels = self._config, self._kernels
-        patches = kernels.upload(patches_of(inputs["pixels"], config.patch, *self._statistics))
-        x = self.patches(patches, residual=self.positions)
-        kv = scratch_kv(len(x), config.heads, kernels, self._registry)
-        for layer in self.layers:
-            x = layer(x, kv)
-            yield
-        cells, shuffle = config.grid // config.shuffle, config.shuffle
-        grouped = kernels.download(self.norm(x)).reshape(cells, shuffle, cells, shuffle, -1).swapaxes(1, 2)
+        cells, shuffle, kernels = self._cells, self._shuffle, self._kernels
+        x = yield from self.encoder.encode(inputs["pixels"])
+        grouped = kernels.download(x).reshape(cells, shuffle, cells, shuffle, -1).swapaxes(1, 2)
         return self.projection(kernels.upload(grouped.reshape(cells**2, -1)))
 
 
@@ -146,12 +105,12 @@ class SmolVlm(Llama):
     def __init__(self, config: dict[str, Any], weights: Weights) -> None:
         super().__init__(config, weights)
         self.images = TiledImages(config)
-        tower = functools.partial(Siglip, config, text_width=self.shape(config).hidden_size)
+        tower = functools.partial(ShuffledSiglip, config, text_width=self.shape(config).hidden_size)
         self.add_tower(config, weights.under("model"), tower, "vision_model", "connector")
 
     @classmethod
     def settings(cls, config: dict[str, Any]) -> LlamaConfig:
-        SiglipConfig(config)
+        siglip_of(config)
         text = config.get("text_config") or {}
         checks.choice("text_config's model_type", text.get("model_type", "llama"), ["llama"])
         return LlamaConfig(text | {"tie_word_embeddings": config.get("tie_word_embeddings")})

@@ -1,0 +1,287 @@
+"""Gemma 4's images, which keep their shape: a tower with 2-D rotation, or the unified model's embedder of patches."""
+
+import copy
+import functools
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from spanwise.config import require, section, text_config
+from spanwise.core.errors import InvalidInputError
+from spanwise.kernels.buffer import Buffer
+from spanwise.kernels.dtypes import Array
+from spanwise.kernels.interface import AttentionSpec, HeadNorms, Kernels, PagedKV, RotaryAxes
+from spanwise.layers.linear import Linear, Projection, activation_of
+from spanwise.layers.norm import LayerNorm, RmsNorm
+from spanwise.layers.rotary import RotaryConfig
+from spanwise.layers.weights import Weights
+from spanwise.models.renaming import Cut, renamed
+from spanwise.models.vision.gemma3 import GemmaVision, pooled
+from spanwise.models.vision.tower import Grid, ImageFormat, Stages, Tiling, Tower, patches_of, scratch_kv
+from spanwise.utils import checks
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+BUDGETS = (70, 140, 280, 560, 1120)
+LAYER_NORM_EPSILON = 1e-5  # PyTorch's, which the unified model's config does not name
+PROJECTION = "embedding_projection"
+
+
+class PatchConfig:
+    """What both kinds of config say of an image."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        self.vision = vision = section(config, "vision_config")
+        self.patch, self.pooling = checks.size(vision, "patch_size", 16), checks.size(vision, "pooling_kernel_size", 3)
+        self.cell = self.patch * self.pooling
+        """The side of the square of pixels that becomes one position."""
+        self.epsilon = checks.number("rms_norm_eps", vision.get("rms_norm_eps", 1e-6), 0, 1)
+
+
+class TowerConfig(PatchConfig):
+    def __init__(self, config: dict[str, Any]) -> None:
+        super().__init__(config)
+        vision, size = self.vision, functools.partial(checks.size, self.vision)
+        self.width, self.inner = size("hidden_size", 768), size("intermediate_size", 3072)
+        self.layers, self.positions = size("num_hidden_layers", 16), size("position_embedding_size", 10240)
+        self.heads = AttentionSpec(
+            size("num_attention_heads", 12), size("num_key_value_heads", 12), size("head_dim", 64), 1
+        )
+        if self.heads.head_dim % 4:
+            raise checks.invalid("vision_config's head_dim", "a multiple of 4", self.heads.head_dim)
+        self.activation = activation_of(vision, "hidden_activation", "gelu_pytorch_tanh")
+        self.clamps, self.standardises = bool(vision.get("use_clipped_linears")), bool(vision.get("standardize"))
+        rotation = section(vision, "rope_parameters")
+        checks.choice("vision_config's rope_type", rotation.get("rope_type", "default"), ("default", "axial"))
+        theta = {"rope_theta": rotation.get("rope_theta", vision.get("rope_theta", 100))}
+        self.frequencies = RotaryConfig.read(theta, self.heads.head_dim // 2).frequencies
+
+
+class BudgetedImages(ImageFormat):
+    """One tile of the image's own shape, as large as a budget of positions allows. A grid counts those positions."""
+
+    placeholder = "<|image|>"
+
+    def __init__(self, config: dict[str, Any], patches: PatchConfig, most_cells: int, attention: str | None) -> None:
+        """The model has embeddings for `most_cells` a side. `attention` is its usual `use_bidirectional_attention`."""
+        saved = section(config, "preprocessor_config")
+        settled = {"do_resize": True, "do_rescale": True, "do_normalize": False}
+        settled_sizes = {"patch_size": patches.patch, "pooling_kernel_size": patches.pooling}
+        require(saved, settled | settled_sizes, "use the model's published processor_config.json")
+        self._cell, self._most_cells = patches.cell, most_cells
+        self._budget = checks.choice("max_soft_tokens", saved.get("max_soft_tokens", 280), BUDGETS)
+        self._resample = checks.integer("resample", saved.get("resample", 3), 0, 5)  # 3 is bicubic
+        if text_config(config).get("use_bidirectional_attention", attention) == "vision":
+            self.max_bidirectional_rows = max(BUDGETS)
+
+    def configured(self, options: Mapping[str, Any]) -> "BudgetedImages":
+        for name in options:
+            checks.choice("mm_processor_kwargs", name, ["max_soft_tokens"])
+        other = copy.copy(self)
+        other._budget = int(checks.choice("max_soft_tokens", options.get("max_soft_tokens", self._budget), BUDGETS))
+        return other
+
+    def grid(self, width: int, height: int) -> Grid:
+        factor = math.sqrt(self._budget * self._cell**2 / (width * height))
+        rows, columns = (math.floor(factor * side / self._cell) for side in (height, width))
+        if not rows or not columns:
+            along = min(max(width, height) // min(width, height), self._budget)
+            rows, columns = (along, 1) if rows else (1, along)
+        if max(rows, columns) > self._most_cells:
+            message = f"An image of {width} by {height} is too long for this model's positions: lower max_soft_tokens."
+            raise InvalidInputError(message, "image")
+        return rows, columns
+
+    def given_grids(self, fields: Mapping[str, Any], rows: int) -> list[Grid]:
+        """The text model does not know an image's shape."""
+        return [(1, max(1, rows))]
+
+    def tiling(self, grid: Grid) -> Tiling:
+        rows, columns = grid
+        return Tiling(1, rows * columns, rows * self._cell, columns * self._cell)
+
+    def tiles(self, image: "Image") -> list["Image"]:
+        tiling = self.tiling(self.grid(*image.size))
+        return [image.resize((tiling.width, tiling.height), self._resample)]
+
+    def layout(self, grid: Grid) -> list[str]:
+        return ["<|image>", "<image|>"]
+
+
+class ClampedLinear:
+    """A matmul whose inputs and outputs may be clamped to stored bounds. `order` reorders its outputs."""
+
+    def __init__(
+        self, config: TowerConfig, weights: Weights, in_features: int, width: int, order: Array | None = None
+    ) -> None:
+        stored = weights if order is None else renamed(weights, {"linear": Cut("linear", width, order)})
+        self._kernels, self._linear = weights.kernels, Projection(stored, in_features, {"linear": width})
+        self._inputs = _bounds(weights, "input") if config.clamps else None
+        self._outputs = _bounds(weights, "output") if config.clamps else None
+
+    def __call__(self, x: Buffer) -> Buffer:
+        return _clamp(self._kernels, self._linear(_clamp(self._kernels, x, self._inputs)), self._outputs)
+
+
+def _bounds(weights: Weights, side: str) -> tuple[float, float]:
+    return weights.floats(f"{side}_min").item(), weights.floats(f"{side}_max").item()
+
+
+def _clamp(kernels: Kernels[Any], x: Buffer, bounds: tuple[float, float] | None) -> Buffer:
+    return x if bounds is None else kernels.upload(kernels.download(x).clip(*bounds))
+
+
+class TowerAttention:
+    """A stored head rotates within each of its halves. It is reordered, so that each pair is half a head apart."""
+
+    def __init__(self, config: TowerConfig, weights: Weights) -> None:
+        self._kernels, self._heads = weights.kernels, config.heads
+        dim, queries, keys = config.heads.head_dim, config.heads.num_heads, config.heads.num_kv_heads
+        order = np.arange(dim).reshape(2, 2, -1).swapaxes(0, 1).ravel()
+
+        def projection(name: str, count: int) -> ClampedLinear:
+            rows = None if name == "v" else np.arange(count * dim).reshape(count, dim)[:, order].ravel()
+            return ClampedLinear(config, weights.under(f"{name}_proj"), config.width, count * dim, rows)
+
+        self.inputs = [projection("q", queries), projection("k", keys), projection("v", keys)]
+        scales = np.stack([weights.floats(f"{name}_norm.weight", dim)[order] for name in "qk"])
+        self._norms = HeadNorms(weights.kernels.upload(scales), config.epsilon, values=True)
+        self.output = ClampedLinear(config, weights.under("o_proj"), queries * dim, config.width)
+
+    def __call__(self, x: Buffer, angles: Buffer, kv: PagedKV) -> Buffer:
+        qkv = self._kernels.concat([own(x) for own in self.inputs], axis=1)
+        self._kernels.write_kv(qkv, angles, self._heads, kv, self._norms)
+        return self.output(self._kernels.attend(qkv, angles, self._heads, kv, self._norms))
+
+
+class TowerLayer:
+    def __init__(self, config: TowerConfig, weights: Weights) -> None:
+        self._kernels, self._activation = weights.kernels, config.activation
+        width, inner, mlp = config.width, config.inner, weights.under("mlp")
+        self.attention = TowerAttention(config, weights.under("self_attn"))
+        self.gate, self.up = (ClampedLinear(config, mlp.under(own), width, inner) for own in ("gate_proj", "up_proj"))
+        self.down = ClampedLinear(config, mlp.under("down_proj"), inner, width)
+        self.before_attention, self.after_attention, self.before_mlp, self.after_mlp = (
+            RmsNorm(weights.under(f"{name}_layernorm"), width, config.epsilon)
+            for name in ("input", "post_attention", "pre_feedforward", "post_feedforward")
+        )
+
+    def __call__(self, x: Buffer, angles: Buffer, kv: PagedKV) -> Stages:
+        x = self.after_attention(self.attention(self.before_attention(x), angles, kv), residual=x)
+        yield
+        normed = self.before_mlp(x)
+        gated = self._kernels.elementwise(self.gate(normed), self._activation, times=self.up(normed))
+        x = self.after_mlp(self.down(gated), residual=x)
+        yield
+        return x
+
+
+class Gemma4Tower(Tower):
+    def __init__(self, config: dict[str, Any], text_width: int, weights: Weights) -> None:
+        self._config = tower = TowerConfig(config)
+        self._kernels, self._registry, width = weights.kernels, weights.registry, tower.width
+        root = weights.holding(f"embed_vision.{PROJECTION}.weight", "model", "")
+        own = root.under("vision_tower")
+        self.patches = Linear(own, 3 * tower.patch**2, {"patch_embedder.input_proj": width})
+        table = own.floats("patch_embedder.position_embedding_table", 2, tower.positions, width)
+        self._positions = table[:, : max(BUDGETS) * tower.pooling].copy()  # no image is longer
+        self.layers = [TowerLayer(tower, own.under(f"encoder.layers.{at}")) for at in range(tower.layers)]
+        self._standard = [own.floats(f"std_{name}", width) for name in ("bias", "scale") if tower.standardises]
+        self.projection = TextProjection(root.under("embed_vision"), width, text_width, tower.epsilon)
+
+    def encode(self, inputs: Mapping[str, Array]) -> Stages:
+        config, kernels, pixels = self._config, self._kernels, inputs["pixels"]
+        ys, xs = _places(pixels, config.patch)
+        positions = kernels.upload(self._positions[0, xs] + self._positions[1, ys])
+        x = self.patches(kernels.upload(_patches(pixels, config.patch, 0.5, 0.5)), residual=positions)
+        angles, kv = self._angles(xs, ys), scratch_kv(len(x), config.heads, kernels, self._registry)
+        for layer in self.layers:
+            x = yield from layer(x, angles, kv)
+        rows = pooled(kernels.download(x), pixels.shape[1] // config.patch, config.pooling) * config.width**0.5
+        if self._standard:
+            rows = (rows - self._standard[0]) * self._standard[1]
+        return self.projection(kernels.upload(rows))
+
+    def _angles(self, xs: Array, ys: Array) -> Buffer:
+        """The first half of a head's pairs turn with a patch's column, and the second with its row."""
+        upload, frequencies = self._kernels.upload, self._config.frequencies
+        choices = np.repeat(np.array([0, 1], np.int32), len(frequencies))
+        axes = RotaryAxes(heights=upload(ys), widths=upload(xs), choices=upload(choices))
+        return self._kernels.rotary_angles(axes.widths, upload(np.tile(frequencies, 2)), axes=axes)
+
+
+class UnifiedEmbedder(Tower):
+    """It has no attention: each square of pixels becomes a position by itself."""
+
+    def __init__(self, config: dict[str, Any], text_width: int, weights: Weights) -> None:
+        patches, self._kernels = PatchConfig(config), weights.kernels
+        self._cell, pixels = patches.cell, 3 * patches.cell**2
+        width, count = checks.size(patches.vision, "mm_embed_dim", 3840), _unified_positions(patches)
+        root = weights if any(map(weights.has, UNIFIED_VISION.marks)) else weights.under("model")
+        own = root.holding("pos_embedding", "vision_embedder", "embed_vision")
+        self.before = LayerNorm(own.under("patch_ln1"), pixels, LAYER_NORM_EPSILON)
+        self.dense = Projection(own, pixels, {"patch_dense": width}, bias=True)
+        self.after = LayerNorm(own.under("patch_ln2"), width, LAYER_NORM_EPSILON)
+        self._positions = own.floats("pos_embedding", count, 2, width)
+        self.norm = LayerNorm(own.under("pos_norm"), width, LAYER_NORM_EPSILON)
+        last = root.holding(f"{PROJECTION}.weight", "embed_vision", "embed_vision.multimodal_embedder")
+        self.projection = TextProjection(last, width, text_width, patches.epsilon)
+
+    def encode(self, inputs: Mapping[str, Array]) -> Stages:
+        upload, (ys, xs) = self._kernels.upload, _places(inputs["pixels"], self._cell)
+        x = self.dense(self.before(upload(_patches(inputs["pixels"], self._cell, 0, 1))))
+        yield
+        positions = upload(self._positions[xs, 0] + self._positions[ys, 1])
+        return self.projection(self.norm(self.after(x, residual=positions)))
+
+
+class TextProjection:
+    def __init__(self, weights: Weights, width: int, text_width: int, epsilon: float) -> None:
+        self.norm = RmsNorm(weights, width, epsilon, offset=1, has_weights=False)
+        self.linear = Projection(weights, width, {PROJECTION: text_width})
+
+    def __call__(self, x: Buffer) -> Buffer:
+        return self.linear(self.norm(x))
+
+
+def _patches(pixels: Array, size: int, mean: float, deviation: float) -> Array:
+    """As `patches_of`, but with each pixel's colours together."""
+    patches = patches_of(pixels, size, mean, deviation)
+    return patches.reshape(len(patches), 3, -1).swapaxes(1, 2).reshape(len(patches), -1)
+
+
+def _places(pixels: Array, size: int) -> Array:
+    """int32 `[2, patches]`: each patch's row and column."""
+    return np.indices((pixels.shape[0] // size, pixels.shape[1] // size), np.int32).reshape(2, -1)
+
+
+def _unified_positions(patches: PatchConfig) -> int:
+    return checks.size(patches.vision, "mm_posemb_size", 1120)
+
+
+def _tower_images(config: dict[str, Any]) -> BudgetedImages:
+    tower = TowerConfig(config)
+    return BudgetedImages(config, tower, tower.positions // tower.pooling, None)
+
+
+def _unified_images(config: dict[str, Any]) -> BudgetedImages:
+    patches = PatchConfig(config)
+    require(patches.vision, {"model_patch_size": patches.cell}, "make it patch_size times pooling_kernel_size")
+    return BudgetedImages(config, patches, _unified_positions(patches), "vision")
+
+
+GEMMA4_VISION = GemmaVision(
+    _tower_images,
+    Gemma4Tower,
+    ("vision_tower", "embed_vision"),
+    ("vision_tower.patch_embedder.position_embedding_table",),
+)
+UNIFIED_VISION = GemmaVision(
+    _unified_images,
+    UnifiedEmbedder,
+    ("vision_embedder", "embed_vision"),
+    ("vision_embedder.pos_embedding", "embed_vision.pos_embedding"),
+)
