@@ -13,12 +13,14 @@ from spanwise.kernels.dtypes import Array
 from spanwise.loading.peft.base_model import BaseModel, without_layer_numbers
 from spanwise.loading.peft.config import MERGE, classifier_kind
 from spanwise.loading.peft.modules import SavedModule
+from spanwise.loading.peft.nomic_names import with_nomics_names
 from spanwise.loading.peft.tables import SavedTables
 from spanwise.lora.adapter import Adapter, LayerChanges, SavedClassifier, Update
 from spanwise.utils.narrow_floats import to_float32
 
 CLASSIFIER_MODULE = re.compile(r"(score|classifier|pre_classifier)(\.\w+)?")
-POOLER_MODULE = re.compile(r"(\w+\.)?pooler\.dense")
+POOLER_MODULE = re.compile(r"(\w+\.)?pooler\.dense|head\.(dense|norm)")
+"""What stands before a classifier: BERT's pooler, or ModernBERT's head."""
 
 
 def fit_adapter(
@@ -29,6 +31,7 @@ def fit_adapter(
     soft_prompt: Vectors | None,
 ) -> Adapter:
     """`model_config` is the config.json that was saved beside the adapter, or is empty."""
+    modules = with_nomics_names(base, modules)
     tables, heads, layers = SavedTables(base, config), list[SavedModule](), list[SavedModule]()
     has_classifier = any(CLASSIFIER_MODULE.fullmatch(module.name) for module in modules)
     for module in modules:
