@@ -12,6 +12,8 @@ from spanwise.cache.specs import Full
 from spanwise.config import ModelShape
 from spanwise.core.errors import CheckpointError, InvalidInputError
 from spanwise.layers.rotary import TRAINED
+from spanwise.models.kinds import kind_of
+from spanwise.models.registry import what_runs
 
 WITHHELD = {
     *("preprocessor_config", "max_model_len", "quantization_config"),  # Spanwise's business
@@ -39,9 +41,10 @@ def refusing(config: dict[str, Any]) -> Iterator[None]:
         raise
     except Exception as error:  # a model that is run in a way it does not expect can fail in any way
         reason = error if isinstance(error, UnfitError) else f"its code fails there ({type(error).__name__}: {error})"
+        kind = kind_of(name := _name(config), config)
+        what = f" It is {kind}." if kind else ""
         raise CheckpointError(
-            f"The architecture {_name(config)!r} cannot run on the Transformers fallback: {reason}. "
-            "docs/families.md lists what runs."
+            f"The architecture {name!r} cannot run on the Transformers fallback: {reason}.{what} {what_runs()}"
         ) from error
     finally:
         logging.set_verbosity(verbosity)
