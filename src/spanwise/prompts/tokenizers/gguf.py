@@ -83,9 +83,9 @@ def _load(vocabulary: Vocabulary, architecture: Any) -> tuple[Any, dict[str, Any
     _add_tokens(backend, vocabulary, strips=architecture == "phi3" and kind == "llama")
     ids = {name: vocabulary.id_of(role, defaults.get(role)) for role, name in ROLES.items()}
     config = {f"{name}_token": backend.id_to_token(id) for name, id in ids.items() if id is not None}
-    if architecture == "bert" or kind == "bert":
+    if architecture in ("bert", "modern-bert") or kind == "bert":
         first, last = (config.get(own) or config[other] for own, other in ENCODER_FRAME)
-        frame_for_encoder(backend, "bert" if kind == "bert" else "roberta", first, last)
+        frame_for_encoder(backend, "bert" if kind == "bert" or architecture != "bert" else "roberta", first, last)
     else:
         adds = {f"add_{end}_token": own for end, own in (("bos", adds_bos), ("eos", adds_eos))}
         frame_texts(backend, config | {name: vocabulary.get(name, own) for name, own in adds.items()})
@@ -100,7 +100,7 @@ def _add_tokens(backend: Any, vocabulary: Vocabulary, strips: bool) -> None:
                 text,
                 normalized=False,
                 special=vocabulary.kinds[id] != USER_DEFINED,
-                lstrip=text == "<mask>" and id == vocabulary.id_of("mask"),
+                lstrip=text in ("<mask>", "[MASK]") and id == vocabulary.id_of("mask"),
                 rstrip=strips and text not in KEEP_SPACE_IN_PHI3,
             )
             for id in vocabulary.added
