@@ -9,6 +9,9 @@ from spanwise.lora.adapter import Adapter
 NULL_BLOCK = -1
 """In a block table, a block that is never written and reads as zeros."""
 
+AXES = ("positions", "heights", "widths")
+"""The names of a forward pass's rotary positions on each axis."""
+
 
 class Tap(NamedTuple):
     """A named place in the forward pass whose activations can be read."""

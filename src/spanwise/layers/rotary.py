@@ -1,7 +1,7 @@
 """Rotary position embeddings and their scalings."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from spanwise.config import section
 from spanwise.core.errors import unsupported
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.dtypes import Array
-from spanwise.kernels.interface import Kernels
+from spanwise.kernels.interface import Kernels, RotaryAxes
 from spanwise.utils import checks
 
 TRAINED = "original_max_position_embeddings"
@@ -20,6 +20,7 @@ UNDERSTOOD = {
     *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor", "divisors"),
     *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "finetuned"),
 }
+MROPE = {"mrope_section", "mrope_interleaved"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,11 +32,18 @@ class RotaryConfig:
     """The factor on the cosines and sines."""
     default_positions: int | None = None
     """For a scaling that depends on the length, the context within which it changes nothing."""
+    axes: Array | None = None
+    """If positions may have several axes, the one that each frequency takes, as in `RotaryAxes.choices`."""
 
     @classmethod
-    def read(cls, config: dict[str, Any], dim: int, may_be_partial: bool = False) -> "RotaryConfig":
-        """Takes both `rope_parameters` and the older `rope_theta` with `rope_scaling`."""
-        settings = _Settings(config)
+    def read(
+        cls, config: dict[str, Any], dim: int, may_be_partial: bool = False, mrope_section: Sequence[int] = ()
+    ) -> "RotaryConfig":
+        """Takes both `rope_parameters` and the older `rope_theta` with `rope_scaling`.
+
+        A family with interleaved M-RoPE gives its default `mrope_section`.
+        """
+        settings = _Settings(config, UNDERSTOOD | MROPE if mrope_section else UNDERSTOOD)
         part = checks.number("partial_rotary_factor", settings.get("partial_rotary_factor", 1), 0, 1)
         if settings.kind == "proportional":  # every pair has a frequency, which is 0 for those that stay
             frequencies = _frequencies(settings.positive("rope_theta", 10000), dim) / settings.positive("factor", 1)
@@ -44,16 +52,30 @@ class RotaryConfig:
         if (part != 1 and not may_be_partial) or not (dim := int(dim * part)) or dim % 2:
             raise unsupported(f"partial_rotary_factor={part}", "this family cannot rotate that part of a head")
         plain = cls(_frequencies(settings.positive("rope_theta", 10000), dim), settings.positions)
-        return SCALINGS[checks.choice("rope_type", settings.kind, SCALINGS)](plain, settings)
+        scaled = SCALINGS[checks.choice("rope_type", settings.kind, SCALINGS)](plain, settings)
+        return replace(scaled, axes=_interleaved(settings, mrope_section, dim // 2)) if mrope_section else scaled
+
+    @classmethod
+    def axial(cls, config: dict[str, Any], dim: int) -> "RotaryConfig":
+        """For an image's patches: the first half of the pairs turn with the row, and the rest with the column."""
+        settings = _Settings(config, {"type", "rope_type", "rope_theta"})
+        checks.choice("rope_type", settings.kind, ("axial", "default"))
+        frequencies = _frequencies(settings.positive("rope_theta", 10000), dim // 2)
+        return cls(np.tile(frequencies, 2), settings.positions, axes=np.array([1, 2], np.int32).repeat(dim // 4))
 
 
 class Rotary:
     def __init__(self, kernels: Kernels[Any], config: RotaryConfig) -> None:
         self._kernels, self._scale = kernels, config.scale
         self._frequencies = kernels.upload(config.frequencies)
+        self._axes = None if config.axes is None else kernels.upload(config.axes)
 
-    def __call__(self, positions: Buffer) -> Buffer:
-        return self._kernels.rotary_angles(positions, self._frequencies, self._scale)
+    def __call__(self, positions: Buffer, heights: Buffer | None = None, widths: Buffer | None = None) -> Buffer:
+        """Without the further axes, all three are equal, as they are for text."""
+        axes = None
+        if heights is not None and widths is not None and self._axes is not None:
+            axes = RotaryAxes(heights, widths, self._axes)
+        return self._kernels.rotary_angles(positions, self._frequencies, self._scale, axes)
 
 
 def scaling_of(config: dict[str, Any]) -> dict[str, Any]:
@@ -63,9 +85,9 @@ def scaling_of(config: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Settings(dict[str, Any]):
-    def __init__(self, config: dict[str, Any]) -> None:
+    def __init__(self, config: dict[str, Any], understood: set[str]) -> None:
         scaling = scaling_of(config)
-        if unknown := sorted(name for name, value in scaling.items() if value and name not in UNDERSTOOD):
+        if unknown := sorted(name for name, value in scaling.items() if value and name not in understood):
             raise unsupported(f"The rotary setting {unknown[0]}", "use a checkpoint without it")
         outer = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
         for source in (outer, scaling, {TRAINED: config.get(TRAINED)}):
@@ -81,6 +103,17 @@ def _frequencies(base: float, dim: int) -> Array:
     """Rounded to float32 at each stage, as they were in training."""
     exponents = np.arange(0, dim, 2, dtype=np.float32) / dim
     return 1 / (float(np.float32(base)) ** exponents.astype(np.float64)).astype(np.float32)
+
+
+def _interleaved(settings: _Settings, default: Sequence[int], pairs: int) -> Array:
+    """The pairs take time, height and width in turn. Time has those that are left once the others have their share."""
+    name = "mrope_section"
+    checks.choice("mrope_interleaved", settings.get("mrope_interleaved", True), (True,))
+    shares = [checks.integer(name, own, 0, 1 << 20) for own in checks.items(name, settings.get(name, default), "sizes")]
+    if len(shares) < 3 or any(shares[3:]):  # GGUF has a fourth
+        raise checks.invalid(name, "three sizes", shares)
+    rounds, axes = np.divmod(np.arange(pairs), 3)
+    return np.where(rounds < np.array(shares)[axes], axes, 0).astype(np.int32)
 
 
 def _slowed(plain: RotaryConfig, factor: float, kept: Array) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 
 from spanwise.config import ModelShape
 from spanwise.core.span import Span, Tile
-from spanwise.core.step import Run
+from spanwise.core.step import AXES, Run
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.dtypes import Array
 from spanwise.kernels.interface import Kernels
@@ -21,7 +21,6 @@ from spanwise.runner.tables import Tables
 if TYPE_CHECKING:
     from torch import Tensor
 
-AXES = ("positions", "heights", "widths")
 PADDING = dict.fromkeys((*AXES, "token_type_ids", "context_lens", "adapter_rows"), 0)
 """A column's value in a row that only pads a CUDA graph, which attends to nothing. Any other column has -1 there."""
 

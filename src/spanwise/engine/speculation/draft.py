@@ -118,6 +118,7 @@ def _draft_args(config: SpeculativeConfig, args: EngineArgs) -> EngineArgs:
         load_format="auto" if may_differ and args.load_format != "dummy" else args.load_format,
         quantization=config.quantization,
         enforce_eager=config.enforce_eager or args.enforce_eager,
+        limit_mm_per_prompt={"image": 0},  # it is shown only tokens
         **{name: getattr(args, name) for name in SHARED_OPTIONS},
     )
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from spanwise.cache.specs import Recurrent
 from spanwise.config import ModelShape, layer_types, require
+from spanwise.core.step import AXES
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.interface import AttentionSpec, HeadNorms
 from spanwise.layers.attention import Attention, cache_spec
@@ -36,6 +37,9 @@ class LlamaConfig:
     embedding_scale = 1.0
     moe: MoeConfig | None = None
     kv_dtype = "float16"
+    mrope_section: tuple[int, ...] = ()
+    """The default, in a family with M-RoPE."""
+    position_axes = 1
 
     def __init__(self, config: dict[str, Any], partial_rotary: bool = False) -> None:
         require(config, {"is_causal": True, "use_bidirectional_attention": False}, "use a causal checkpoint")
@@ -50,7 +54,7 @@ class LlamaConfig:
 
         self.activation = activation_of(config, "hidden_act", "silu")
         self.heads = AttentionSpec(queries, keys, dim, scale=dim**-0.5)
-        rotary = RotaryConfig.read(config, dim, partial_rotary)
+        rotary = RotaryConfig.read(config, dim, partial_rotary, self.mrope_section)
         self.rotaries, self.windows = [rotary] * layers, [0] * layers
         self.epsilon = checks.number("rms_norm_eps", config.get("rms_norm_eps", 1e-6), 0, 1)
         self.attention_bias, self.mlp_bias = bool(config.get("attention_bias")), bool(config.get("mlp_bias"))
@@ -68,6 +72,7 @@ class LlamaConfig:
             default_positions=self.default_positions,
             num_heads=self.heads.num_heads,
             kv_dtype=self.kv_dtype,
+            position_axes=self.position_axes,
         )
 
     def attention(self, layer: int) -> AttentionSpec:
@@ -142,9 +147,12 @@ class Llama(Model):
     def make_layer(self, llama: LlamaConfig, weights: Weights, index: int) -> DecoderLayer:
         return self.layer(llama, weights, index)
 
+    def angles(self, context: ForwardContext) -> dict[RotaryConfig, Buffer]:
+        positions = [context.inputs[axis] for axis in AXES if axis in context.inputs]
+        return {config: rotary(*positions) for config, rotary in self.rotaries.items()}
+
     def forward(self, context: ForwardContext) -> Buffer:
-        x = context.embeddings
-        angles = {config: rotary(context.inputs["positions"]) for config, rotary in self.rotaries.items()}
+        x, angles = context.embeddings, self.angles(context)
         for index, (layer, rotary) in enumerate(self.layers):
             x = layer(context.tap("residual", index, x), angles[rotary], context)
         return self.norm(x)

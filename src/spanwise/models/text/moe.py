@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
+from spanwise.core.errors import CheckpointError
 from spanwise.layers.mlp import Experts, FeedForward, Mlp, WithSharedExpert, router
 from spanwise.layers.weights import Weights
 from spanwise.models.renaming import Cut, gate_and_up, unstacked
@@ -27,10 +28,17 @@ def sparse_layers(config: dict[str, Any], count: int) -> list[int]:
 
 class MoeConfig:
     def __init__(
-        self, config: dict[str, Any], layers: Collection[int], inner: int, normalise: bool, shared_inner: int = 0
+        self,
+        config: dict[str, Any],
+        layers: Collection[int],
+        inner: int,
+        normalise: bool,
+        shared_inner: int = 0,
+        may_be_transposed: bool = False,
     ) -> None:
         """`inner` is each expert's inner width, and `shared_inner` the shared expert's, if there is one."""
         self.layers, self._inner, self._normalise, self._shared_inner = layers, inner, normalise, shared_inner
+        self._may_be_transposed = may_be_transposed
         self._count = checks.size(config, "num_experts" if "num_experts" in config else "num_local_experts")
         self._top_k = checks.integer("num_experts_per_tok", config.get("num_experts_per_tok"), 1, self._count)
 
@@ -39,7 +47,7 @@ class MoeConfig:
         block, names = layer.under("block_sparse_moe" if is_mixtral else "mlp"), GATED
         experts = replace(block.under("experts"), use=self._top_k / self._count)
         if experts.has("gate_up_proj"):
-            experts = unstacked(experts, self._count, stacked_names(self._inner))
+            experts = unstacked(experts, self._count, stacked_names(self._inner), self._is_transposed(experts, width))
         elif is_mixtral:
             names = ("w1", "w3", "w2")
         gate, each = router(block, "gate", width, self._count), [experts.under(str(n)) for n in range(self._count)]
@@ -48,3 +56,14 @@ class MoeConfig:
             return routed
         shared = Mlp(block.under("shared_expert"), GATED, width, self._shared_inner, activation)
         return WithSharedExpert(routed, shared, router(block, "shared_expert_gate", width, 1, activation="sigmoid"))
+
+    def _is_transposed(self, experts: Weights, width: int) -> bool:
+        """Whether the stacks are `[experts, inputs, outputs]`. Only their shapes tell, and one is never square."""
+        if not self._may_be_transposed:
+            return False
+        try:
+            experts.source.find(f"{experts.prefix}gate_up_proj", (self._count, 2 * self._inner, width))
+            experts.source.find(f"{experts.prefix}down_proj", (self._count, width, self._inner))
+        except CheckpointError:
+            return True
+        return False

@@ -11,11 +11,11 @@ from spanwise.kernels.interface import MAX_CONV_SIZE, DeltaNetSpec
 from spanwise.layers.context import ForwardContext
 from spanwise.layers.delta_net import GatedDeltaNet, state_spec
 from spanwise.layers.linear import ACTIVATION_NAMES
-from spanwise.layers.rotary import scaling_of
 from spanwise.layers.weights import Weights
 from spanwise.models.renaming import Cut, renamed
 from spanwise.models.text.llama import DecoderLayer, Llama, LlamaConfig
 from spanwise.models.text.moe import MoeConfig, sparse_layers
+from spanwise.models.vision.qwen_vl import QwenVisionConfig, add_qwen_tower
 from spanwise.utils import checks
 
 QWEN3_5 = {
@@ -37,14 +37,14 @@ SILU = [name for name, activation in ACTIVATION_NAMES.items() if activation == "
 
 class HybridConfig(LlamaConfig):
     head_norms, gated_attention, norm_offset = True, True, 1
+    mrope_section = (11, 11, 10)
+    vision: QwenVisionConfig | None = None
 
     def __init__(self, config: dict[str, Any]) -> None:
         require(config, {"attn_output_gate": True}, "use a checkpoint whose attention is gated")
         for name in ("hidden_act", "output_gate_type"):
             checks.choice(name, config.get(name) or "silu", SILU)
-        # A text's three positions are equal, so M-RoPE is plain RoPE to it.
-        rotary = {name: value for name, value in scaling_of(config).items() if not name.startswith("mrope")}
-        super().__init__(config | {"rope_parameters": rotary, "rope_scaling": None}, partial_rotary=True)
+        super().__init__(config, partial_rotary=True)
         size = functools.partial(checks.size, config)
         keys, values = size("linear_num_key_heads"), size("linear_num_value_heads")
         if values % keys:
@@ -74,10 +74,17 @@ class Qwen35(Llama):
     bodies = ("model", "", "model.language_model", "language_model")
     defaults: ClassVar[dict[str, Any]] = QWEN3_5
 
+    def __init__(self, config: dict[str, Any], weights: Weights) -> None:
+        super().__init__(config, weights)
+        if vision := self.settings(config).vision:
+            add_qwen_tower(self, config, weights, vision)
+
     @classmethod
     def settings(cls, config: dict[str, Any]) -> HybridConfig:
         hybrid = HybridConfig(text := cls.defaults | text_config(config))
         hybrid.moe = cls.experts(text, range(len(hybrid.windows)))
+        if config.get("vision_config"):
+            hybrid.vision, hybrid.position_axes = QwenVisionConfig(config, hybrid.width, has_deepstack=False), 3
         return hybrid
 
     @classmethod

@@ -1,0 +1,273 @@
+"""The vision tower of Qwen3-VL and Qwen3.5, which takes an image of any shape whole, and how they lay one out."""
+
+import copy
+import functools
+import math
+from collections.abc import Generator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from spanwise.config import require, section
+from spanwise.core.errors import InvalidInputError
+from spanwise.kernels.buffer import Buffer
+from spanwise.kernels.dtypes import FLOAT32, Array
+from spanwise.kernels.interface import AttentionSpec, PagedKV
+from spanwise.layers.convolution import PatchConv
+from spanwise.layers.linear import Projection, activation_of
+from spanwise.layers.mlp import Mlp
+from spanwise.layers.norm import LayerNorm
+from spanwise.layers.rotary import Rotary, RotaryConfig
+from spanwise.layers.weights import Weights
+from spanwise.models.model import ExtraInputs, Model
+from spanwise.models.vision.strips import StripAttention, strips
+from spanwise.models.vision.tower import Grid, ImageFormat, Stages, Tiling, Tower, patches_of, scratch_kv
+from spanwise.utils import checks
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+OPENING, CLOSING = "<|vision_start|>", "<|vision_end|>"
+PREFIXES = ("model.visual", "visual")
+MLP = ("linear_fc1", "linear_fc2")
+EPSILON = 1e-6
+MAX_ASPECT_RATIO = 200
+MIN_PIXELS, MAX_PIXELS = 1 << 16, 1 << 24  # as published
+BICUBIC, LAST_FILTER = 3, 5  # in Pillow's numbering
+SETTLED = {
+    "do_rescale": True,
+    "rescale_factor": 1 / 255,
+    "do_normalize": True,
+    "do_center_crop": False,
+    "do_pad": False,
+}
+
+
+class QwenVisionConfig:
+    def __init__(self, config: dict[str, Any], text_width: int, has_deepstack: bool) -> None:
+        vision = section(config, "vision_config")
+        require(vision, {"in_channels": 3, "out_hidden_size": text_width}, "use a tower that fits the text model")
+        size = functools.partial(checks.size, vision)
+        self.width, self.inner, self.layers = (
+            size("hidden_size", 1152),
+            size("intermediate_size", 4304),
+            size("depth", 27),
+        )
+        self.patch, self.frames = size("patch_size", 16), size("temporal_patch_size", 2)
+        self.merge, self.text_width = size("spatial_merge_size", 2), text_width
+        self.activation = activation_of(vision, "hidden_act", "gelu_pytorch_tanh")
+        dim = self.width // (heads := size("num_heads", 16))
+        if self.width % (4 * heads):
+            raise checks.invalid("vision_config's hidden_size", f"a multiple of 4 × num_heads ({heads})", self.width)
+        self.heads, self.rotary = AttentionSpec(heads, heads, dim, dim**-0.5), RotaryConfig.axial(vision, dim)
+        self.table_side = math.isqrt(positions := size("num_position_embeddings", 2304))
+        if self.table_side**2 != positions:
+            raise checks.invalid("num_position_embeddings", "a square number", positions)
+        name = "deepstack_visual_indexes"
+        indexes = checks.items(name, vision.get(name, (8, 16, 24)), "layers") if has_deepstack else []
+        self.deepstack = [checks.integer(name, index, 0, self.layers - 1) for index in indexes]
+        """The layers whose outputs are added to those of the decoder's first layers."""
+        if self.deepstack != sorted(set(self.deepstack)):
+            raise checks.invalid(name, "in increasing order", indexes)
+        self.images = AnyShape(section(config, "preprocessor_config"), self)
+
+
+class AnyShape(ImageFormat):
+    """One tile, with the image's own proportions. Its grid has a position for each square of merged patches."""
+
+    placeholder = f"{OPENING}<|image_pad|>{CLOSING}"
+
+    def __init__(self, saved: dict[str, Any], config: QwenVisionConfig) -> None:
+        sizes = {"patch_size": config.patch, "temporal_patch_size": config.frames, "merge_size": config.merge}
+        require(saved, SETTLED | sizes, "use the image processor's settings that this tower was published with")
+        self.extra_width = len(config.deepstack) * config.text_width
+        self.means, self.deviations = (_per_channel(saved, name) for name in ("image_mean", "image_std"))
+        self._merge, self._side = config.merge, config.merge * config.patch
+        self._resample = checks.integer("resample", saved.get("resample", BICUBIC), 0, LAST_FILTER)
+        self._min_pixels, self._max_pixels, self._resizes = MIN_PIXELS, MAX_PIXELS, True
+        self._apply(saved)
+
+    def configured(self, options: Mapping[str, Any]) -> "AnyShape":
+        for name in options:
+            checks.choice("mm_processor_kwargs", name, ("min_pixels", "max_pixels", "size", "do_resize"))
+        other = copy.copy(self)
+        other._apply(options)
+        return other
+
+    def grid(self, width: int, height: int) -> Grid:
+        side, sides, problem = self._side, (height, width), f"The image has {width} × {height} pixels"
+        if max(sides) > MAX_ASPECT_RATIO * min(sides):
+            raise InvalidInputError(f"{problem}: crop or pad it to at most {MAX_ASPECT_RATIO} to 1.", "image")
+        rows, columns = (round(own / side) for own in sides)
+        if not self._resizes:
+            if height % side or width % side:
+                raise InvalidInputError(f"{problem}: with do_resize off, send multiples of {side}.", "image")
+        elif rows * columns * side**2 > self._max_pixels:
+            shrink = math.sqrt(height * width / self._max_pixels)
+            rows, columns = (max(1, math.floor(own / shrink / side)) for own in sides)
+        elif rows * columns * side**2 < self._min_pixels:
+            growth = math.sqrt(self._min_pixels / (height * width))
+            rows, columns = (math.ceil(own * growth / side) for own in sides)
+        return rows, columns
+
+    def given_grids(self, fields: Mapping[str, Any], rows: int) -> list[Grid]:
+        name, merge = "image_grid_thw", self._merge
+        expected = f"[1, height, width] for each image, in patches and multiples of {merge}"
+        given = checks.items(name, fields.get(name), expected)
+        triples = [given] if np.isscalar(next(iter(given), 0)) else given
+        grids = []
+        for triple in triples:
+            sizes = [checks.integer(name, size, 1) for size in checks.items(name, triple, expected)]
+            if len(sizes) != 3 or sizes[0] != 1 or sizes[1] % merge or sizes[2] % merge:
+                raise checks.invalid(name, expected, sizes)
+            grids.append((sizes[1] // merge, sizes[2] // merge))
+        return grids
+
+    def tiling(self, grid: Grid) -> Tiling:
+        rows, columns = grid
+        return Tiling(1, rows * columns, rows * self._side, columns * self._side)
+
+    def tiles(self, image: "Image") -> list["Image"]:
+        tiling = self.tiling(self.grid(*image.size))
+        return [image.resize((tiling.width, tiling.height), self._resample)]
+
+    def layout(self, grid: Grid) -> list[str]:
+        return [OPENING, CLOSING]
+
+    def offsets(self, grid: Grid) -> Array:
+        return np.indices((1, *grid), np.int32).reshape(3, -1).T
+
+    def _apply(self, settings: Mapping[str, Any]) -> None:
+        """Both of the "edges" in `size` count pixels. `min_pixels` and `max_pixels` overrule them."""
+        if not isinstance(size := settings.get("size") or {}, Mapping):
+            raise checks.invalid("size", 'a dictionary with "shortest_edge" and "longest_edge"', size)
+        names = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
+        given = {"min_pixels": self._min_pixels, "max_pixels": self._max_pixels, "do_resize": self._resizes}
+        for name, value in size.items():
+            if value is not None:
+                given[names.get(checks.choice("size", name, [*names, *names.values()]), name)] = value
+        given |= {name: settings[name] for name in given if settings.get(name) is not None}
+        self._min_pixels = checks.integer("min_pixels", given["min_pixels"], 1, MAX_PIXELS)
+        self._max_pixels = checks.integer("max_pixels", given["max_pixels"], 1)
+        self._resizes = checks.choice("do_resize", given["do_resize"], (True, False))
+
+
+def _per_channel(saved: dict[str, Any], name: str) -> list[float]:
+    given = saved.get(name, 0.5)
+    if len(values := given if isinstance(given, list | tuple) else [given] * 3) != 3:
+        raise checks.invalid(name, "one number or three", given)
+    return [checks.number(name, value, 0, 255, above_low=name == "image_std") for value in values]
+
+
+class QwenVisionLayer:
+    def __init__(self, config: QwenVisionConfig, weights: Weights) -> None:
+        self._kernels, self._config, width = weights.kernels, config, config.width
+        self.attention_norm, self.mlp_norm = (LayerNorm(weights.under(f"norm{at}"), width, EPSILON) for at in (1, 2))
+        self.attention = StripAttention(weights.under("attn"), ("qkv", "proj"), width, config.heads, True)
+        self.mlp = Mlp(weights.under("mlp"), MLP, width, config.inner, config.activation, bias=True)
+
+    def __call__(self, x: Buffer, angles: Buffer, kv: PagedKV, queries: Buffer) -> Generator[None, None, None]:
+        """Updates `x` in place. `queries` is scratch memory of its shape."""
+        kernels, width = self._kernels, self._config.width
+        for strip in strips(len(x), 3 * width**2, kernels):
+            own = self.attention.write(self.attention_norm(x.rows(*strip)), angles, kv, strip)
+            kernels.copy(own, queries.rows(*strip))
+            yield
+        for strip in strips(len(x), width * (2 * len(x) + width + 2 * self._config.inner), kernels):
+            rows = self.attention.attend(queries.rows(*strip), angles, kv, strip, residual=x.rows(*strip))
+            kernels.copy(self.mlp(self.mlp_norm(rows), residual=rows), x.rows(*strip))
+            yield
+
+
+class Merger:
+    """Joins each square of patches, and projects it to the decoder's width."""
+
+    def __init__(self, config: QwenVisionConfig, weights: Weights, norms_joined: bool) -> None:
+        self._kernels, self._joined = weights.kernels, config.width * config.merge**2
+        self._norm_width = self._joined if norms_joined else config.width
+        self.norm = LayerNorm(weights.under("norm"), self._norm_width, EPSILON)
+        self.up = Projection(weights, self._joined, {MLP[0]: self._joined}, True, "gelu")
+        self.down = Projection(weights, self._joined, {MLP[1]: config.text_width}, True, after=self.up)
+
+    def __call__(self, x: Buffer, out: Array) -> Generator[None, None, None]:
+        """Fills `out`, which has a row for each square."""
+        kernels, patches = self._kernels, len(x) // len(out)
+        for start, stop in strips(len(out), self._joined * (self._joined + out.shape[1]), kernels):
+            normed = self.norm(self._reshaped(x.rows(start * patches, stop * patches), self._norm_width))
+            out[start:stop] = kernels.download(self.down(self.up(self._reshaped(normed, self._joined))))
+            yield
+
+    def _reshaped(self, x: Buffer, width: int) -> Buffer:
+        return x if x.width == width else self._kernels.upload(self._kernels.download(x).reshape(-1, width))
+
+
+class QwenTower(Tower):
+    """A row of its result is an embedding, and then each of the deepstack's features."""
+
+    def __init__(self, config: QwenVisionConfig, weights: Weights) -> None:
+        self._config, self._kernels, self._registry = config, weights.kernels, weights.registry
+        width, patch = config.width, config.patch
+        self.patches = PatchConv(weights.under("patch_embed.proj"), width, 3, config.frames, patch, patch)
+        self.positions = weights.floats("pos_embed.weight", config.table_side**2, width)
+        self.rotary = Rotary(weights.kernels, config.rotary)
+        self.layers = [QwenVisionLayer(config, weights.under(f"blocks.{at}")) for at in range(config.layers)]
+        self.merger = Merger(config, weights.under("merger"), norms_joined=False)
+        self.deepstack = {
+            layer: Merger(config, weights.under(f"deepstack_merger_list.{at}"), norms_joined=True)
+            for at, layer in enumerate(config.deepstack)
+        }
+
+    def encode(self, inputs: Mapping[str, Array]) -> Stages:
+        config, kernels, pixels = self._config, self._kernels, inputs["pixels"]
+        merge, (down, across) = config.merge, (side // config.patch for side in pixels.shape[:2])
+        # Each patch's row and column. The patches that will be merged are consecutive.
+        squares = np.indices((down, across), np.int32).reshape(2, down // merge, merge, across // merge, merge)
+        places = squares.swapaxes(2, 3).reshape(2, -1)
+        x, queries = (kernels.zeros((down * across, config.width), FLOAT32) for _ in range(2))
+        for start, stop in strips(len(x), 3 * config.frames * config.patch**2 * config.width, kernels):
+            kernels.copy(self._embed(pixels, *places[:, start:stop]), x.rows(start, stop))
+            yield
+        heights, widths = map(kernels.upload, places)
+        angles, kv = self.rotary(heights, heights, widths), scratch_kv(len(x), config.heads, kernels, self._registry)
+        result = np.empty((len(x) // merge**2, config.text_width + config.images.extra_width), FLOAT32)
+        embeddings, *features = np.split(result, 1 + len(self.deepstack), axis=1)
+        for index, layer in enumerate(self.layers):
+            yield from layer(x, angles, kv, queries)
+            if index in self.deepstack:
+                yield from self.deepstack[index](x, features.pop(0))
+        yield from self.merger(x, embeddings)
+        return kernels.upload(result)
+
+    def _embed(self, pixels: Array, rows: Array, columns: Array) -> Buffer:
+        """The first layer's input for the patches in these places. An image is a video whose frames are equal."""
+        config, images, size = self._config, self._config.images, self._config.patch
+        down, across = pixels.shape[0] // size, pixels.shape[1] // size
+        stacked = pixels.reshape(down, size, across, size, 3)[rows, :, columns].reshape(-1, size, 3)
+        patches = patches_of(stacked, size, images.means, images.deviations).reshape(len(rows), 3, 1, -1)
+        frames = patches.repeat(config.frames, axis=2).reshape(len(rows), -1)
+        positions = sum(
+            self.positions[row * config.table_side + column] * (row_weight * column_weight)[:, None]
+            for row, row_weight in _neighbours(rows, down, config.table_side)
+            for column, column_weight in _neighbours(columns, across, config.table_side)
+        )
+        return self.patches(self._kernels.upload(frames), residual=self._kernels.upload(np.asarray(positions)))
+
+
+def _neighbours(indices: Array, count: int, side: int) -> list[tuple[Array, Array]]:
+    """Interpolates `count` points from `side`, with aligned ends: each one's two sources and their weights."""
+    fraction, whole = np.modf(indices.astype(np.float32) * (side - 1) / max(1, count - 1))
+    lower = whole.astype(np.int32)
+    return [(lower, 1 - fraction), (np.minimum(lower + 1, side - 1), fraction)]
+
+
+def add_qwen_tower(model: Model, config: dict[str, Any], weights: Weights, vision: QwenVisionConfig) -> None:
+    """Makes a decoder take images, unless its checkpoint was stripped of the tower that its config describes."""
+    own = weights.holding("pos_embed.weight", *PREFIXES)
+    if not own.has("pos_embed.weight") and any(
+        map(weights.has, weights.registry.shapes)
+    ):  # dummy weights have no names
+        return
+    model.images = vision.images
+    model.add_tower(config, own, functools.partial(QwenTower, vision), "visual")
+    if model.tower and vision.deepstack:
+        model.extra_inputs = ExtraInputs(vision.images.extra_width)
