@@ -143,9 +143,10 @@ class ImageProcessor:
         self, image: Image, source: Any, form: ImageFormat, context: tuple[Any, ...], adapter: Adapter | None
     ) -> tuple[Grid, list[Tile]]:
         tiling = form.tiling(form.grid(*image.size))
-        size = tiling.tiles * max(3 * tiling.height * tiling.width, 4 * tiling.rows * self._width)
-        preparation.hold(size, "image")
-        with preparation.scratch(decoding_bytes(image) + _resizing_bytes(image, tiling), "image"):
+        pixel_bytes = tiling.tiles * 3 * tiling.height * tiling.width
+        preparation.hold(size := max(pixel_bytes, tiling.tiles * 4 * tiling.rows * self._width), "image")
+        spare = size - pixel_bytes  # is held for the embeddings, which come later
+        with preparation.scratch(max(0, decoding_bytes(image) + _resizing_bytes(image, tiling) - spare), "image"):
             image = as_shown(image)
             key = *context, content_digest(image)
             with self._lock:
