@@ -33,6 +33,8 @@ MLP = ("linear_fc1", "linear_fc2")
 EPSILON = 1e-6
 MAX_ASPECT_RATIO = 200
 MIN_PIXELS, MAX_PIXELS = 1 << 16, 1 << 24  # as published
+SIZES = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
+SIZES |= {name: name for name in SIZES.values()}  # as older files have them
 BICUBIC, LAST_FILTER = 3, 5  # in Pillow's numbering
 SETTLED = {
     "do_rescale": True,
@@ -141,11 +143,9 @@ class AnyShape(ImageFormat):
         """Both of the "edges" in `size` count pixels. `min_pixels` and `max_pixels` overrule them."""
         if not isinstance(size := settings.get("size") or {}, Mapping):
             raise checks.invalid("size", 'a dictionary with "shortest_edge" and "longest_edge"', size)
-        names = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
-        given = {"min_pixels": self._min_pixels, "max_pixels": self._max_pixels, "do_resize": self._resizes}
-        for name, value in size.items():
-            if value is not None:
-                given[names.get(checks.choice("size", name, [*names, *names.values()]), name)] = value
+        given: dict[str, Any] = {"min_pixels": self._min_pixels, "max_pixels": self._max_pixels}
+        given["do_resize"] = self._resizes
+        given |= {SIZES[checks.choice("size", name, SIZES)]: value for name, value in size.items() if value is not None}
         given |= {name: settings[name] for name in given if settings.get(name) is not None}
         self._min_pixels = checks.integer("min_pixels", given["min_pixels"], 1, MAX_PIXELS)
         self._max_pixels = checks.integer("max_pixels", given["max_pixels"], 1)

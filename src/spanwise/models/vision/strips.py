@@ -36,5 +36,5 @@ class StripAttention(Attention):
 
 
 def _of_strip(kv: PagedKV, strip: Strip) -> PagedKV:
-    columns = (column.rows(*strip) for column in (kv.cache_positions, kv.context_lens, kv.page_offsets))
-    return PagedKV(kv.pages, *columns, kv.page_table)
+    names = ("cache_positions", "context_lens", "page_offsets")
+    return kv._replace(**{name: getattr(kv, name).rows(*strip) for name in names})
