@@ -3,6 +3,8 @@
 import copy
 import functools
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -13,7 +15,14 @@ from tests.models.test_qwen3_5 import save_with_memory
 from tests.support import families, tiny
 from tests.support.families import assert_equals_reference, start
 from tests.support.matrix import CONDITIONS, Matrix
-from tests.support.quantised import assert_drafts_for_itself, convert_to_fp8, packed_matrices, save_gpt_oss, weights_of
+from tests.support.quantised import (
+    assert_drafts_for_itself,
+    convert_to_fp8,
+    packed_matrices,
+    save_gpt_oss,
+    save_mxfp4,
+    weights_of,
+)
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 BLOCK = (24, 64)  # every matrix has partial blocks at an edge
@@ -42,6 +51,7 @@ SCHEMES = {
     "compressed blocks": (compressed("block", block_structure=BLOCK), BLOCK, "_scale"),
     "compressed groups": (compressed("group", group_size=32), (1, 32), "_scale", torch.uint8),
 }
+QUICK = ("blocks", "powers of two", "scalar", "compressed channels")
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +60,7 @@ def experts(tmp_path_factory):
     return folder, convert_to_fp8(folder, fp8(BLOCK), BLOCK)
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", [own if own in QUICK else slow(own) for own in SCHEMES])
 def test_each_scheme_keeps_its_values(tmp_path, scheme):
     """The matmul of queries, keys and values has one part that was not converted."""
     families.save(tmp_path, "llama", **SIZES)
@@ -59,6 +69,42 @@ def test_each_scheme_keeps_its_values(tmp_path, scheme):
     (down,) = packed_matrices(tmp_path, "0.mlp.down_proj")
     assert torch.equal(weights_of(down), model.model.layers[0].mlp.down_proj.weight)
     assert 8 * down.format.size <= 9 * down.count
+
+
+@pytest.mark.slow
+def test_compressed_tensors_may_mix_fp8_and_integers(tmp_path):
+    families.save(tmp_path, "llama", **SIZES)
+    config = compressed("channel") | {"format": "mixed-precision"}
+    config["config_groups"]["group_1"] = {"weights": {"type": "int", "num_bits": 8, "strategy": "channel"}}
+    model = convert_to_fp8(tmp_path, config, (1, 0), "_scale", kept=["0.mlp.down_proj"])
+    tensors, weights = load_file(path := tmp_path / "model.safetensors"), model.model.layers[0].mlp.down_proj.weight
+    values, scales = torch.randint_like(weights, -128, 128).to(torch.int8), torch.rand(len(weights), 1) / 500
+    weights.copy_(values * scales)
+    name = "model.layers.0.mlp.down_proj.weight"
+    save_file(tensors | {name: values, f"{name}_scale": scales}, path)
+    assert_equals_reference(start(tmp_path), model)
+
+
+@pytest.mark.slow
+def test_a_stack_may_have_one_scale_for_each_gate_and_each_up(tmp_path):
+    families.save(tmp_path, "qwen3_moe", original_format=False, **EXPERTS)
+    model = convert_to_fp8(tmp_path, fp8(), (EXPERTS["moe_intermediate_size"], 0))
+    assert_equals_reference(start(tmp_path), model)
+
+
+@pytest.mark.slow
+@pytest.mark.native
+@pytest.mark.parametrize("kind", ["fp8", "mxfp4"])
+def test_pytorch_is_not_imported(experts, tmp_path, kind):
+    if kind == "mxfp4":
+        save_mxfp4(tmp_path)
+    script = (
+        "import sys, spanwise;"
+        "llm = spanwise.LLM(sys.argv[1], skip_tokenizer_init=True, max_model_len=64);"
+        "llm.generate({'prompt_token_ids': [3, 4]});"
+        "assert 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script, tmp_path if kind == "mxfp4" else experts[0]], check=True)
 
 
 def test_transformers_reads_the_same_values_from_the_same_file(tmp_path):
@@ -71,7 +117,12 @@ def test_transformers_reads_the_same_values_from_the_same_file(tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "is_stacked"),
-    [("qwen3_5_moe_text", False), ("qwen3_5_moe_text", True), slow("qwen3_5_text", False), slow("qwen3_next", False)],
+    [
+        slow("qwen3_5_moe_text", False),
+        ("qwen3_5_moe_text", True),
+        slow("qwen3_5_text", False),
+        slow("qwen3_next", False),
+    ],
 )
 def test_hybrids_whose_matrices_are_cut_inside_blocks(tmp_path, on_threads, family, is_stacked):
     save_with_memory(tmp_path, family, save_original_format=not is_stacked)
@@ -88,6 +139,7 @@ def test_a_stack_of_inputs_by_outputs_stays_packed(tmp_path, scheme):
     assert {8 * own.format.size / own.count for own in packed_matrices(tmp_path, "experts")} == {8.25}
 
 
+@pytest.mark.slow
 def test_it_is_split_and_takes_an_adapter(experts, on_threads, tmp_path, caplog):
     """Each rank has a block and a half of an expert's inputs."""
     folder, model = experts

@@ -24,7 +24,7 @@ def packed(tmp_path_factory):
     return (folder := tmp_path_factory.mktemp("gpt_oss")), save_mxfp4(folder)
 
 
-@pytest.mark.parametrize("kind", SAVERS)
+@pytest.mark.parametrize("kind", [slow("floats"), "mxfp4"])
 def test_it_equals_the_reference(tmp_path, on_threads, kind):
     """Two ranks cut the experts inside a block."""
     model = SAVERS[kind](tmp_path)
@@ -103,8 +103,9 @@ def test_it_drafts_for_itself(tmp_path, kind):
     assert_drafts_for_itself(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("config", "billions"), [({"num_hidden_layers": 24, "num_local_experts": 32}, 20.91), slow({}, 116.83)]
+    ("config", "billions"), [({"num_hidden_layers": 24, "num_local_experts": 32}, 20.91), ({}, 116.83)]
 )
 def test_the_published_sizes(config, billions):
     found, expected = families.parameter_counts("gpt_oss", **config)

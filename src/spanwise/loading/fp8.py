@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 
 import numpy as np
 
@@ -42,7 +41,7 @@ class Fp8Checkpoint:
         grid = _grid((outputs, inputs), block)
 
         def matrix(values: LazyTensor, scales: LazyTensor) -> LazyTensor:
-            read_scales: Callable[[], Array] = functools.partial(_read_scales, scales, grid)
+            read_scales = functools.partial(_read_scales, scales, grid)
             return LazyTensor.of_fp8(Fp8Tensor(values.read, read_scales, block, range(outputs), range(inputs)))
 
         if not count:
@@ -56,9 +55,7 @@ class Fp8Checkpoint:
         if stack and outputs % 2 == 0:  # a gate and an up projection may have one each
             options.append((outputs // 2, inputs))
         for block in options:
-            rows, columns = _grid((outputs, inputs), block)
-            forms = [(rows, columns), *[(rows,)] * (columns == 1), *[()] * (rows == columns == 1)]
-            if found in [stack + form for form in forms]:
+            if _trimmed(found) == _trimmed(stack + _grid((outputs, inputs), block)):
                 return block
         raise CheckpointError(
             f"{name} has the shape {list(found)}, which fits neither the blocks that config.json gives, nor a scale "
@@ -68,6 +65,11 @@ class Fp8Checkpoint:
 
 def _grid(shape: Block, block: Block) -> Block:
     return math.ceil(shape[0] / block[0]), math.ceil(shape[1] / block[1])
+
+
+def _trimmed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Writers may drop the last dimensions where they are 1."""
+    return _trimmed(shape[:-1]) if shape[-1:] == (1,) else shape
 
 
 def _read_scales(scales: LazyTensor, grid: Block) -> Array:
