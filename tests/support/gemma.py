@@ -11,7 +11,7 @@ from tests.support import families, tiny
 SLIDING, FULL = "sliding_attention", "full_attention"
 COMMON = {
     **{"head_dim": 16, "global_head_dim": 32, "sliding_window": families.WINDOW, "final_logit_softcapping": 3.0},
-    **{"num_hidden_layers": 2, "layer_types": [SLIDING, FULL]},
+    **{"num_hidden_layers": 2, "layer_types": [SLIDING, FULL], "rms_norm_eps": 1e-3},
 }
 LARGE = COMMON | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "use_bidirectional_attention": "vision"}
 TEXTS = {
