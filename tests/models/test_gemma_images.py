@@ -12,11 +12,11 @@ from torch.testing import assert_close
 from transformers.models.gemma4 import modeling_gemma4
 
 from spanwise.models.registry import family_of
-from tests.models.test_vision import noise, saved, url_part
+from tests.models.test_vision import saved, url_part
 from tests.support import families, gemma, serving
 from tests.support.adapters import save_adapter
-from tests.support.matrix import CONDITIONS
-from tests.support.tiny import greedy, held_blocks, load, run, seeded, tokens, trace
+from tests.support.image_matrix import CONDITIONS, ImageMatrix, noise
+from tests.support.tiny import greedy, load, run, tokens
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 WIDE, TALL, SQUARE = noise(90, 37), noise(33, 150, 1), noise(50, 50, 2)
@@ -131,30 +131,10 @@ def test_ranks_and_quantisation(checkpoint, on_threads, size):
         assert 1e-4 < (output.hidden_states[:-2] - exact).abs().median() < most
 
 
-class ImageMatrix:
-    """Requests that share images and prefixes, and what a plain engine with no cache makes of each alone."""
-
-    def __init__(self, own):
-        plain = own.start(max_num_batched_tokens=256, max_model_len=256, enable_prefix_caching=False)
-        few = {"allowed_token_ids": [7, 8, 9], "logprobs": 1}
-        pairs = [
-            (own.prompt([WIDE, TALL]), greedy(25, prompt_logprobs=0, **few)),
-            (own.prompt([WIDE, SQUARE]), seeded(20, n=3, **few)),
-            (own.prompt([WIDE]), greedy(12, use_beam_search=True, best_of=3, n=2, logprobs=0)),
-            ({"parts": [plain.embed_tokens(families.IDS), TALL, "ok"]}, greedy(20, hidden_states="all", **few)),
-            ({"parts": [families.IDS * 2, SQUARE]}, greedy(30, logprobs=0, frequency_penalty=0.2)),
-            (families.IDS, greedy(30, **few)),
-        ]
-        self.prompts, self.params = map(list, zip(*pairs, strict=True))
-        self.expected = [trace(run(plain, *pair)) for pair in pairs]
-
-
 @pytest.fixture(scope="module")
 def matrix(checkpoint):
-    return functools.cache(lambda size: ImageMatrix(checkpoint(size)))
-
-
-PRESSURES = CONDITIONS | {"self": {"speculative_config": {"method": "self", "disable_by_batch_size": 99}}}
+    """Gemma 4's least budget is 70 positions, of which an image that is 36 times as wide as it is high takes 50."""
+    return functools.cache(lambda size: ImageMatrix(checkpoint(size).folder, noise(180, 5), list(range(10, 70))))
 
 
 @pytest.mark.native
@@ -163,21 +143,11 @@ PRESSURES = CONDITIONS | {"self": {"speculative_config": {"method": "self", "dis
     [
         (size, name) if (size, name) == ("gemma3", "preempted") else slow(size, name)
         for size in ("gemma3", "E2B", "26B")
-        for name in PRESSURES
+        for name in CONDITIONS
     ],
 )
-def test_no_bit_changes(checkpoint, matrix, size, condition):
-    """Twice, so that the second pass meets a warm cache."""
-    own, requests, options = checkpoint(size), matrix(size), dict(PRESSURES[condition])
-    if condition == "draft model":
-        options["speculative_config"] = options["speculative_config"] | {"model": own.folder}
-    llm = own.start(**options)
-    for _ in range(2):
-        results = llm.generate(requests.prompts, requests.params, use_tqdm=False)
-        assert list(map(trace, results)) == requests.expected
-    assert held_blocks(llm) == 0
-    assert (llm._engine.scheduler.preemptions > 0) == (condition == "preempted")
-    assert condition == "preempted" or results[0].num_cached_tokens >= 48
+def test_no_bit_changes(matrix, size, condition):
+    matrix(size).check(condition)
 
 
 @pytest.mark.parametrize("size", ["gemma3", "E2B"])
