@@ -31,6 +31,14 @@ FAMILIES = {
         **{"layer_types": ["sliding_attention", "full_attention"], "query_pre_attn_scalar": 32},
     },
 }
+NOMIC = {
+    **{"model_type": "nomic_bert", "architectures": ["NomicBertModel"], "vocab_size": 325, "type_vocab_size": 2},
+    **{"n_embd": 64, "n_inner": 96, "n_head": 4, "n_layer": 2, "n_positions": 512, "pad_vocab_size_multiple": 10},
+    **{"activation_function": "swiglu", "layer_norm_epsilon": 1e-3, "prenorm": False, "max_trained_positions": 128},
+    **{"rotary_emb_base": 300, "rotary_emb_fraction": 1.0, "rotary_emb_scale_base": None},
+    **{"rotary_scaling_factor": None, "qkv_proj_bias": False, "mlp_fc1_bias": False, "mlp_fc2_bias": False},
+}
+"""A config with the names of Nomic's own code."""
 
 
 def save(folder, family, head="none", original_format=True, **config):

@@ -1,9 +1,9 @@
 """A sentence-transformers checkpoint's modules. Their class names are compared, and never imported."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from spanwise.core.errors import CheckpointError
 from spanwise.layers.linear import Linear
@@ -24,19 +24,32 @@ POOLING_FLAGS = {
     "lasttoken": "lasttoken",
 }
 DENSE_ACTIVATIONS = {"Identity": "identity", "Tanh": "tanh", "ReLU": "relu", "GELU": "gelu", "SiLU": "silu"}
+BARE_DENSE = {"bias": False, "activation_function": "Identity"}
+
+
+class _Dense(NamedTuple):
+    folder: str
+    module: str
+    config: dict[str, Any]
 
 
 class SentenceModules:
     FILES = ("modules.json", *SentenceSettings.FILES)
 
-    def __init__(self, poolings: tuple[str, ...] = (), normalises: bool = False) -> None:
+    def __init__(
+        self, poolings: tuple[str, ...] = (), normalises: bool = False, dense: Mapping[str, tuple[int, int]] = {}
+    ) -> None:
+        """`dense` gives the inputs and outputs of bare matrices that lie among the model's own, as in a GGUF file."""
         self.poolings, self.normalises, self.settings = poolings, normalises, SentenceSettings()
         self.logit_score: dict[str, Any] | None = None
         """The config of a LogitScore module, which scores a pair by the logits of one or two tokens."""
         self.gives_scores = False
         """Whether the last Dense layer gives a cross-encoder's scores."""
         self._present, self._pools_prompt = False, True
-        self._dense: list[tuple[str, dict[str, Any]]] = []
+        self._dense = [
+            _Dense("", name, BARE_DENSE | {"in_features": inputs, "out_features": outputs})
+            for name, (inputs, outputs) in dense.items()
+        ]
 
     def read(self, files: ModelFiles, folder: Path) -> Self:
         self.settings, modules = SentenceSettings.read(folder), read_json_list(folder / "modules.json")
@@ -66,16 +79,16 @@ class SentenceModules:
     def dense_layers(self, width: int, weights: Callable[[str], Weights]) -> tuple[list[Linear], int]:
         """The layers after pooling, and the width that they end with."""
         layers = []
-        for path, config in self._dense:
+        for path, module, config in self._dense:
             name = str(config.get("activation_function", "Tanh")).rpartition(".")[2]
             if name not in DENSE_ACTIVATIONS or config.get("use_residual") or config.get("in_features") != width:
                 raise CheckpointError(
-                    f"{path} is not supported: a Dense layer must take the {width} values before it, with no "
+                    f"{path or module} is not supported: a Dense layer must take the {width} values before it, with no "
                     f"residual, and end with one of {', '.join(DENSE_ACTIVATIONS)}."
                 )
             inputs, width = width, checks.size(config, "out_features")
             layers.append(
-                Linear(weights(path), inputs, {"linear": width}, config.get("bias", True), DENSE_ACTIVATIONS[name])
+                Linear(weights(path), inputs, {module: width}, config.get("bias", True), DENSE_ACTIVATIONS[name])
             )
             layers[-1].pack()
         return layers, width
@@ -96,7 +109,7 @@ class SentenceModules:
         if kind == "Pooling":
             self.poolings, self._pools_prompt = _poolings(config), config.get("include_prompt", True)
         elif kind == "Dense":
-            self._dense.append((path, config))
+            self._dense.append(_Dense(path, "linear", config))
         elif kind == "Normalize":
             self.normalises = True
         else:

@@ -36,3 +36,5 @@ class Layout(NamedTuple):
     """Each layer's, if they are not `Settings.heads`. They say where a fused `attn_qkv` is cut."""
     unused: tuple[str, ...] = ()
     """How the file's names start, for tensors that are left unread on purpose."""
+    dense: Mapping[str, tuple[int, int]] = {}
+    """The modules in `outer` that sentence-transformers applies after pooling, with their inputs and outputs."""

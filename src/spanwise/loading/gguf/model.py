@@ -58,7 +58,7 @@ class GgufModel:
         except InvalidInputError as error:
             raise self._invalid(error) from error
         self.config[UNREAD] = settings.unread()
-        self.modules = SentenceModules(poolings, normalises=True)
+        self.modules = SentenceModules(poolings, normalises=True, dense=layout.dense)
 
     @property
     def is_quantised(self) -> bool:

@@ -39,7 +39,7 @@ class Splitting(NamedTuple):
 GLM4 = Splitting((_by_letters(THREE_DIGITS),), whole_words=True)
 _BY_NAMES = {
     "gpt-2 phi-2 roberta-bpe": Splitting((GPT2,)),
-    "mpt olmo": Splitting((GPT2,), nfc=True),
+    "mpt olmo modern-bert": Splitting((GPT2,), nfc=True),
     "smollm starcoder refact command-r": Splitting((DIGIT, GPT2)),
     "llama-bpe llama3 llama-v3 falcon3 lfm2": GLM4._replace(adds_bos=True),
     "dbrx smaug-bpe": Splitting(GLM4.patterns),

@@ -16,8 +16,8 @@ GEMMA3 = DECODER._replace(
 )
 
 
-def read_gemma3(settings: Settings) -> tuple[Config, Layout]:
-    config = decoder(settings, "Gemma3", "gemma3_text", theta=1e6) | window(settings)
+def read_gemma3(settings: Settings, causal: bool = True) -> tuple[Config, Layout]:
+    config = decoder(settings, "Gemma3", "gemma3_text", theta=1e6, causal=causal) | window(settings)
     if isinstance(settings.get(name := "attention.sliding_window_pattern"), list):
         config["layer_types"] = [f"{'sliding' if own else 'full'}_attention" for own in settings.per_layer(name)]
     else:
