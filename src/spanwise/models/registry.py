@@ -105,15 +105,19 @@ def is_embedding_gemma(config: dict[str, Any]) -> bool:
 
 def what_runs() -> str:
     """The end of a refusal."""
-    tables = {"Decoders": DECODERS, "With images": WITH_TOWERS, "Text encoders": ENCODERS, "Others": OTHERS}
-    lines = [f"  {group}: {', '.join(_listed(table))}" for group, table in tables.items()]
-    ending = "Most other text decoders run on the Transformers fallback. See docs/families.md."
-    return "\n".join(["These families are native:", *lines, ending])
+    return (
+        "These families are native:\n"
+        f"  Decoders: {_listed(DECODERS)}\n"
+        f"  With images: {_listed(WITH_TOWERS)}\n"
+        f"  Text encoders: {_listed(ENCODERS)}\n"
+        f"  Others: {_listed(OTHERS)}\n"
+        "Most other text decoders run on the Transformers fallback. See docs/families.md."
+    )
 
 
-def _listed(stems: Iterable[str]) -> list[str]:
+def _listed(stems: Iterable[str]) -> str:
     """Without variants and other spellings."""
-    return [stem.replace("_", ".") for stem in stems if not stem.endswith(("Text", "Moe", "Unified", "LLaMA"))]
+    return ", ".join(own.replace("_", ".") for own in stems if not own.endswith(("Text", "Moe", "Unified", "LLaMA")))
 
 
 def _name_of(config: dict[str, Any]) -> str:

@@ -18,7 +18,7 @@ from spanwise.models.model import Classifier, Model, head_of, labels_of
 from spanwise.models.renaming import gate_and_up, renamed
 from spanwise.utils import checks
 
-DEFAULTS = {
+DEFAULTS: dict[str, Any] = {
     **{"max_position_embeddings": 8192, "global_rope_theta": 160_000, "local_rope_theta": 10_000},
     **{"norm_eps": 1e-5, "classifier_pooling": "cls"},
 }
