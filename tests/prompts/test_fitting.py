@@ -119,6 +119,13 @@ def test_a_vision_template_gets_a_string_where_it_would_print_a_list(own_tokeniz
     assert prompt.images == ["user", "tool"]
 
 
+def test_a_vision_template_sees_that_a_call_comes_with_no_text(own_tokenizer):
+    parts = "{% if m.content is string %}{{ m.content }}{% else %}{{ m.content | join(attribute='text') }}{% endif %}"
+    source = template("{# 'image' #}" + parts + "{{ '|' if m.content }}" + CALLS)
+    prompt = Conversation(conversation(["user", "call"]), source).render(own_tokenizer, "<i>", Sources())
+    assert prompt.parts == ['w1w|<w0w {"a": "w3w"}>']
+
+
 def test_a_template_that_keeps_no_text_is_refused(own_tokenizer):
     with pytest.raises(ValueError, match="drops the text"):
         rendered(own_tokenizer, conversation(["user"]), "{{ messages | length }}")

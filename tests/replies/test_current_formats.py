@@ -10,7 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spanwise import SamplingParams
+from spanwise import InvalidInputError, SamplingParams
+from spanwise.json_schemas import simplified_schema
 from spanwise.prompts.chat.conversation import Conversation
 from spanwise.readouts.grammars import Guide
 from spanwise.replies.formats import harmony
@@ -20,6 +21,7 @@ from spanwise.replies.reasoning_parser import THOUGHT_CHANNEL
 from spanwise.replies.tool_parsers import TOOL_PARSERS
 from spanwise.replies.tool_set import ToolSet, read_tools
 from spanwise.structured_outputs import StructuredOutputsParams
+from tests.json_schemas.test_random_schemas import is_comparable, random_schema
 from tests.support import chat_formats, serving, tiny
 from tests.support.chat_formats import GEMMA, HARMONY, QWEN
 from tests.support.replies import parsed_reply
@@ -227,6 +229,11 @@ def test_forced_and_strict_calls_are_in_the_models_own_format(llm, source, thoug
     jsonschema.validate(json.loads(arguments), CITY)
 
 
+def test_harmony_cannot_call_a_tool_that_it_only_sees(llm):
+    result = chat(llm, HARMONY, ANALYSIS + NEXT, tools=tools_of(), tool_choice="none")
+    assert result.outputs[0].text.startswith(f"{ANALYSIS}{NEXT}<|channel|>final")
+
+
 def test_harmony_forces_a_custom_tools_grammar(llm):
     shape = {"type": "grammar", "grammar": {"syntax": "regex", "definition": "ab{3}"}}
     tools = [{"type": "custom", "custom": {"name": "f", "format": shape}}]
@@ -281,24 +288,52 @@ PROPERTIES = {
 }
 
 
-@pytest.mark.parametrize("walks", [4, pytest.param(150, marks=pytest.mark.slow)])
-@pytest.mark.parametrize(
-    "schema", [TREE, {"properties": PROPERTIES, "required": ["short", "pair"], "$defs": {"Place": PLACE}}], ids=range(2)
-)
-def test_whatever_gemmas_grammar_allows_follows_the_schema(llm, schema, walks):
+def random_arguments(llm, source, schema, count):
+    """The parsed arguments of random walks through the grammar of a forced call, as far as they end in time."""
     processor, tokenizer, draw = llm._engine.input_processor, llm.get_tokenizer(), random.Random(0)
-    tools = read_tools(tools_of(schema), "required", False)[1]
-    plan = ChatPlanner(processor.parser).plan(Conversation(ASK, GEMMA, tools=tools_of(schema)), tools, None)
+    tools = read_tools(tools_of(schema, strict=True), "required", False)[1]
+    conversation = Conversation(ASK, source, tools=tools_of(schema), variables={"enable_thinking": False})
+    plan = ChatPlanner(processor.parser).plan(conversation, tools, None)
     grammars = processor.grammars()
     grammar = grammars.compile(StructuredOutputsParams(**plan.constraint.options))
     closers = tokenizer.convert_tokens_to_ids([Q, *'}]:,"'])
-    weights = [60 if token in closers else 1 if piece.isascii() else 0.1 for token, piece in enumerate(grammars.pieces)]
-    for _ in range(walks):
+    weights = np.array([60.0 if token in closers else 1.0 for token in range(len(grammars.pieces))])
+    for _ in range(count):
         guide, ids = Guide(grammars, grammar, frozenset([tiny.EOS])), []
-        while not ids or (ids[-1] != tiny.EOS and not guide.advance(ids[-1])):
+        while len(ids) < 500:
             allowed = np.unpackbits(guide.mask(), count=len(weights), bitorder="little")
-            ids += draw.choices(range(len(weights)), allowed.astype(float) * weights)
-        text = tokenizer.decode(ids).removesuffix("</s>")
-        _, content, [(_, arguments)] = parsed_reply(plan.form, text)
-        assert not content.strip(), text
+            ids += draw.choices(range(len(weights)), allowed * weights)
+            if ids[-1] == tiny.EOS or guide.advance(ids[-1]):
+                _, content, [(_, arguments)] = parsed_reply(plan.form, tokenizer.decode(ids).removesuffix("</s>"))
+                assert not content.strip(), tokenizer.decode(ids)
+                yield arguments
+                break
+
+
+@pytest.mark.parametrize(
+    "schema", [TREE, {"properties": PROPERTIES, "required": ["short", "pair"], "$defs": {"Place": PLACE}}], ids=range(2)
+)
+def test_whatever_gemmas_grammar_allows_follows_the_schema(llm, schema):
+    found = list(random_arguments(llm, GEMMA, schema, 5))
+    assert len(found) > 2
+    for arguments in found:
         jsonschema.validate(json.loads(arguments), schema)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", [GEMMA, QWEN], ids=["Gemma", "Qwen"])
+def test_a_forced_call_follows_random_schemas(llm, source):
+    checked = 0
+    for seed in range(600):
+        schema = {"type": "object", "properties": {"v": random_schema(random.Random(seed), 2)}, "required": ["v"]}
+        schema = schema if seed % 4 else {"allOf": [schema]}
+        try:
+            simplified_schema("tools", schema, strict=True)
+        except InvalidInputError:
+            continue
+        if "patternProperties" in str(schema) and "#" in str(schema):
+            continue  # llguidance refuses some of these in JSON too
+        for arguments in filter(is_comparable, random_arguments(llm, source, schema, 4)):
+            jsonschema.validate(json.loads(arguments), schema)
+            checked += 1
+    assert checked > 1000

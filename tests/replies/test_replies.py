@@ -17,7 +17,7 @@ from tests.support.replies import parsed_reply
 
 TYPED = {"properties": {"a": {"type": "integer"}, "s": {"type": "string"}, "v": {"type": "array"}}}
 TOOLS = {"f": TYPED, "get.time": TYPED, "crm__find-all": TYPED}
-FORMATS = ("hermes", "llama3_json", "mistral", "qwen3_coder", "glm45", "lfm2")
+FORMATS = ("hermes", "llama3_json", "mistral", "qwen3_coder", "glm45", "lfm2", "gemma4")
 PARSERS = {name: TOOL_PARSERS[name].parse for name in FORMATS}
 PARSERS |= {"required": parse_required_calls, "named": partial(parse_named_call, "f"), "none": parse_content}
 THINKING = {"never": {}, "possible": {"<think>": "</think>"}, "begun": {"<think>": "</think>", "": "</think>"}}

@@ -99,7 +99,8 @@ class ChatPlanner:
         if continues and tools.is_forced:
             return self._forced_as_json(conversation, tools)
         constraint = answer
-        is_constrained = answer or tools.is_forced or tools.strict or has_budget or not thinks
+        bans_calls = conversation.tools and not tools.schemas
+        is_constrained = answer or tools.is_forced or tools.strict or bans_calls or has_budget or not thinks
         if is_constrained and not continues and not (answer and answer.options.get("after")):
             constraint = harmony_grammar(tools, answer, thinks, self._tokenizer)
         parse = partial(harmony.parse_reply, self.reasoning_parser != "none")

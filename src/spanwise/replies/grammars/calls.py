@@ -9,9 +9,9 @@ from spanwise.prompts.tokenizers.tokenizer import Tokenizer
 from spanwise.replies.constraints import Constraint
 from spanwise.replies.formats.gemma_calls import GemmaLayout
 from spanwise.replies.formats.tagged_calls import KEY, Tags
-from spanwise.replies.formats.values import parameter_types
+from spanwise.replies.formats.values import parameter_types, typed_value
 from spanwise.replies.grammars.gemma import gemma_rules
-from spanwise.replies.grammars.parts import COMMON_RULES, Markers, arguments_schema, json_rule, json_within, rooted
+from spanwise.replies.grammars.parts import COMMON_RULES, Markers, arguments_schema, json_rule, json_within
 from spanwise.replies.tool_parsers import JsonLayout, Layout
 from spanwise.replies.tool_set import Schema, ToolSet
 from spanwise.structured_outputs import json_copy
@@ -109,20 +109,30 @@ def _tagged_rules(tools: ToolSet, tags: Tags, marker: Markers) -> list[str] | No
 
 
 def _tagged_value(given: Schema, simplified: Schema, key: str, tags: Tags, marker: Markers) -> str:
-    """A parameter's value with its closing tag. It is empty for a string with limits, which only JSON can enforce."""
+    """A parameter's value with its closing tag, or nothing if only JSON can enforce its schema.
+
+    That is so for a string with limits, and for a value that the reader, which goes by `given`, could mistype.
+    """
     schema, types = simplified["properties"][key], parameter_types(given, key)
+    allowed = parameter_types(simplified, key)
     closing, padding = marker.either(tags.value_closing), r'"\n"?' * tags.pads_values
-    options = schema.get("anyOf", [schema]) if isinstance(schema, dict) else [ANY_TEXT]
     if not re.fullmatch(KEY, key):
         return ""
-    if types and "string" not in types:
+    if not isinstance(schema, dict):
+        return "text" if schema else ""
+    if allowed and "string" not in types and _with_integers(allowed) <= _with_integers(types):
         return f"GAP? {json_within(schema, simplified)} GAP? {closing}"
+    options = schema.get("anyOf", [schema])
     if ANY_TEXT in options and all(option in ANY_SCALAR for option in options):
-        return "text"
-    if "enum" in schema:
-        spelled = (value if isinstance(value, str) else json.dumps(value) for value in schema["enum"])
+        return "text" if types and types - {"null"} <= _with_integers(allowed) else ""  # `nullable` is not simplified
+    spelled = {value if isinstance(value, str) else json.dumps(value): value for value in schema.get("enum", ())}
+    if spelled and all(typed_value(text, types) == value for text, value in spelled.items()):
         return f"{padding} ({' | '.join(map(json.dumps, spelled))}) {padding} {closing}"
     return ""
+
+
+def _with_integers(types: set[str]) -> set[str]:
+    return types | {"integer"} if "number" in types else types
 
 
 def _answer_schema(answer: Constraint) -> Schema:
@@ -137,11 +147,16 @@ def _answer_schema(answer: Constraint) -> Schema:
 
 def _call(tools: ToolSet, key: str) -> Schema:
     def of(index: int, name: str) -> Schema:
-        arguments = rooted(arguments_schema(tools, name), index) if tools.is_enforced(name) else {"type": "object"}
+        arguments = _rooted(arguments_schema(tools, name), index) if tools.is_enforced(name) else {"type": "object"}
         properties = {"name": {"const": name}, key: arguments}
         return {"type": "object", "properties": properties, "required": ["name", key], "additionalProperties": False}
 
     return {"anyOf": [of(index, name) for index, name in enumerate(tools.schemas)]}
+
+
+def _rooted(schema: Schema, index: int) -> Schema:
+    """With an $id of its own, a tool's schema stays the root that its references start from."""
+    return {"$id": f"https://tools.invalid/{index}", **schema}
 
 
 def _array(call: Schema, parallel: bool) -> Schema:

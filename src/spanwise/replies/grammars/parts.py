@@ -54,20 +54,14 @@ def arguments_schema(tools: ToolSet, name: str) -> Schema:
         raise InvalidInputError(f"The tool {name!r} cannot be used: {error}", "tools") from None
 
 
-def rooted(schema: Schema, index: int) -> Schema:
-    """With an $id of its own, a tool's schema stays the root that its references start from."""
-    return {"$id": _id(index), **schema}
-
-
-def _id(index: int) -> str:
-    return f"https://tools.invalid/{index}"
-
-
 def json_rule(schema: dict[str, Any]) -> str:
     return "%json " + json.dumps(schema | {"x-guidance": {"whitespace_pattern": JSON_WHITESPACE}})
 
 
 def json_within(schema: Schema, root: Schema) -> str:
     """`json_rule` for a part of the simplified schema `root`, from which its references start."""
-    text = json.dumps(schema).replace('"$ref": "#', f'"$ref": "{_id(0)}#')
-    return json_rule(json.loads(text) | ({"$defs": {"tool": rooted(root, 0)}} if "$ref" in text else {}))
+    if "$ref" not in json.dumps(schema):
+        return json_rule(schema)
+    body = {keyword: value for keyword, value in root.items() if keyword != "$defs"}
+    text = json.dumps(schema | {"$defs": {**root.get("$defs", {}), "root": body}})
+    return json_rule(json.loads(text.replace('{"$ref": "#"}', '{"$ref": "#/$defs/root"}')))
