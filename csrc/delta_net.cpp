@@ -12,16 +12,57 @@ namespace {
 
 constexpr int STRIP = 2 * LANES;  // columns
 constexpr int STRIP_UNIT = 32;    // matrices are padded to this many columns, whatever the vector's width
+constexpr int ROWS_AHEAD = 4;     // that are prefetched: rows lie too far apart for the CPU to see them coming
+
+struct Position {
+  const float *query, *key, *next_key;
+  float decay;
+  const Vec* delta;
+};
+
+// Some columns of a matrix, as [dim][2] vectors.
+struct Strip {
+  const int64_t dim;
+  const Vec* values;
+  Vec* const own;   // where they lie after the first update
+  Vec recalled[2];  // the coming position's key times them
+
+  void recall(const float* key) {
+    Vec sums[2] = {};
+    for (int64_t d = 0; d < dim; d++)
+      UNROLLED for (int c = 0; c < 2; c++) sums[c] = multiply_add(broadcast(key[d]), values[2 * d + c], sums[c]);
+    std::copy_n(sums, 2, recalled);
+  }
+
+  // One pass takes in a position, reads with its query, and recalls with the next key. A result that is KEPT is written
+  // past the caches, since all the weights go through them before it is read. The `next` strip is fetched meanwhile.
+  template <bool KEPT>
+  __attribute__((noinline)) void update(const Position& position, Vec* read, float* kept = nullptr, const float* next = nullptr) {
+    const float *query = position.query, *key = position.key, *next_key = position.next_key;
+    const Vec decay = broadcast(position.decay), delta[2] = {position.delta[0], position.delta[1]}, *from = values;
+    Vec reads[2] = {}, recalls[2] = {}, *to = own;
+    _Pragma("GCC unroll 2") for (int64_t d = 0, end = dim; d < end; d++)
+      UNROLLED for (int c = 0; c < 2; c++) {
+        const Vec value = to[2 * d + c] = multiply_add(broadcast(key[d]), delta[c], from[2 * d + c] * decay);
+        reads[c] = multiply_add(broadcast(query[d]), value, reads[c]);
+        recalls[c] = multiply_add(broadcast(next_key[d]), value, recalls[c]);
+        if (KEPT) stream(kept + d * STRIP + c * LANES, value), __builtin_prefetch(next + d * STRIP + c * LANES, 0, INTO_L2);
+      }
+    values = own;
+    std::copy_n(reads, 2, read), std::copy_n(recalls, 2, recalled);
+  }
+};
 
 class KeyHead {
  public:
-  KeyHead(const GatedDeltaNet& call, int64_t head, int64_t first, int64_t rows)
+  // `next` is the state that this thread is likely to read after this one.
+  KeyHead(const GatedDeltaNet& call, int64_t head, int64_t first, int64_t rows, const float* next)
       : call_(call), head_(head), first_(first), rows_(rows), key_dim_(call.key_dim), value_dim_(call.value_dim),
         group_(call.num_value_heads / call.num_key_heads), channels_(2 * key_dim_ + group_ * value_dim_),
         padded_(ceil_div(value_dim_, STRIP_UNIT) * STRIP_UNIT),
         matrices_(ceil_div((call.conv_size - 1) * channels_, STRIP_UNIT) * STRIP_UNIT),
         all_channels_(call.num_key_heads * channels_), row_width_(all_channels_ + call.num_value_heads * value_dim_),
-        before_(state_before(call.state, first, head)),
+        before_(state_before(call.state, first, head)), next_(next),
         strip_(reinterpret_cast<Vec*>(scratch((key_dim_ * STRIP + rows * (channels_ + 2)) * sizeof(float)))),
         mixed_(reinterpret_cast<float*>(strip_ + 2 * key_dim_)), gates_(mixed_ + rows * channels_) {}
 
@@ -56,10 +97,11 @@ class KeyHead {
     const float* taps[MAX_CONV_SIZE];
     for (int64_t tap = 0, source = row - (size - 1); tap < size; tap++, source++)
       taps[tap] = source >= 0 ? input(source) + from : before_ + (row + tap) * channels_ + to;
-    const float* weights = call_.conv_weight + from;
+    const float *weights = call_.conv_weight + from, *ahead = input(row + ROWS_AHEAD) + from;
     float* mixed = query(row) + to;
     for (int64_t at = 0, apart = all_channels_; at < count; at += LANES) {
       Vec sum{};
+      __builtin_prefetch(ahead + at);
       for (int64_t tap = 0; tap < size; tap++)
         sum = multiply_add(load_some(taps[tap] + at, count - at), load_some(weights + tap * apart + at, count - at), sum);
       store_some(mixed + at, gated_by(sum, sum), count - at);
@@ -90,43 +132,20 @@ class KeyHead {
     gates_[2 * row + 1] = std::exp(-call_.decay_rates[head] * (step > 20 ? step : std::log1p(std::exp(step))));
   }
 
-  // Each pass over a strip updates it for one row, reads it with that row's query, and reads it with the next row's key.
   void scan(int64_t member, int64_t column) const {
     const int64_t dim = key_dim_, count = value_dim_ - column, offset = matrices_ + (member * padded_ + column) * dim;
-    const Vec* from = reinterpret_cast<const Vec*>(before_ + offset);
-    Vec recalled[2] = {};
-    const float* keys = key(0);
-    for (int64_t d = 0; d < dim; d++)
-      UNROLLED for (int c = 0; c < 2; c++) recalled[c] = multiply_add(broadcast(keys[d]), from[2 * d + c], recalled[c]);
-
-    for (int64_t row = 0; row < rows_; row++, from = strip_) {
-      const float *queries = query(row), *next_keys = key(std::min(row + 1, rows_ - 1));
-      const float* values = keys + dim + member * value_dim_ + column;
-      const Vec decay = broadcast(gates_[2 * row + 1]);
-      Vec delta[2], read[2] = {};
-      UNROLLED for (int c = 0; c < 2; c++) {
-        delta[c] = (load_some(values + c * LANES, count - c * LANES) - recalled[c] * decay) * gates_[2 * row];
-        recalled[c] = Vec{};
-      }
-      auto update = [&](auto keep) __attribute__((always_inline)) {
-        for (int64_t d = 0; d < dim; d++) {
-          const Vec own_key = broadcast(keys[d]), own_query = broadcast(queries[d]), next_key = broadcast(next_keys[d]);
-          UNROLLED for (int c = 0; c < 2; c++) {
-            const Vec state = multiply_add(own_key, delta[c], from[2 * d + c] * decay);
-            read[c] = multiply_add(own_query, state, read[c]), recalled[c] = multiply_add(next_key, state, recalled[c]);
-            keep(2 * d + c, state);
-          }
-        }
-      };
-      Vec* const strip = strip_;
-      if (float* state = after(row)) {
-        // No step reads it before the weights have gone through every cache, so it is written past them.
-        update([=](int64_t at, Vec value) { strip[at] = value, stream(state + offset + at * LANES, value); });
-      } else {
-        update([=](int64_t at, Vec value) { strip[at] = value; });
-      }
+    const bool is_last = member + 1 == group_ && count <= STRIP;
+    Strip strip{dim, reinterpret_cast<const Vec*>(before_ + offset), strip_};
+    strip.recall(key(0));
+    for (int64_t row = 0; row < rows_; row++) {
+      const float* values = key(row) + dim + member * value_dim_ + column;
+      Vec delta[2], read[2];
+      const float beta = gates_[2 * row], decay = gates_[2 * row + 1];
+      UNROLLED for (int c = 0; c < 2; c++) delta[c] = (load_some(values + c * LANES, count - c * LANES) - strip.recalled[c] * decay) * beta;
+      const Position position{query(row), key(row), key(std::min(row + 1, rows_ - 1)), decay, delta};
+      if (float* state = after(row)) strip.update<true>(position, read, state + offset, is_last ? next_ : before_ + offset + STRIP * dim);
+      else strip.update<false>(position, read);
       UNROLLED for (int c = 0; c < 2; c++) store_some(output(row, head_ * group_ + member) + column + c * LANES, read[c], count - c * LANES);
-      keys = next_keys;
     }
   }
 
@@ -136,6 +155,7 @@ class KeyHead {
     const float* gates = input(row) + all_channels_ + head * dim;
     const float scale = 1 / std::sqrt(sum_squares(values, dim) / dim + float(call_.epsilon));
     for (int64_t d = 0; d < dim; d += LANES) {
+      __builtin_prefetch(gates + ROWS_AHEAD * row_width_ + d);
       const Vec gate = load_some(gates + d, dim - d), normed = load_some(values + d, dim - d) * scale * load_some(call_.norm + d, dim - d);
       store_some(values + d, normed * gated_by(gate, gate), dim - d);
     }
@@ -146,7 +166,7 @@ class KeyHead {
   const int64_t group_, channels_;  // this head's value heads, and the width of its queries, keys and values
   const int64_t padded_, matrices_;  // a matrix's columns, and where the first starts in a state
   const int64_t all_channels_, row_width_;
-  const float* const before_;
+  const float *const before_, *const next_;
   Vec* const strip_;
   float *const mixed_, *const gates_;
 };
@@ -160,8 +180,10 @@ void run(const GatedDeltaNet& call, Team& team) {
   const int64_t sequences = starts.size(), bytes = call.rows * call.num_value_heads * call.key_dim * call.value_dim * sizeof(float);
   starts.push_back(call.rows);
   // By head first, so that every thread has a part of a long sequence.
-  team.sized_for(bytes).for_each(call.num_key_heads * sequences, [&](int64_t task) {
-    const int64_t sequence = task % sequences;
-    KeyHead(call, task / sequences, starts[sequence], starts[sequence + 1] - starts[sequence]).run();
+  const int64_t tasks = call.num_key_heads * sequences;
+  team.sized_for(bytes).for_each(tasks, [&](int64_t task) {
+    const int64_t sequence = task % sequences, next = std::min(task + 1, tasks - 1);
+    const float* next_state = state_before(call.state, starts[next % sequences], next / sequences);
+    KeyHead(call, task / sequences, starts[sequence], starts[sequence + 1] - starts[sequence], next_state).run();
   });
 }
