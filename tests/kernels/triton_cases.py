@@ -62,6 +62,13 @@ def integers(outputs, inputs, bits, irregular=False):
     return quantised(values, scales, zeros, order.masked_fill(order >= inputs, -1), inputs, bits)
 
 
+def codes_of_floats(outputs, inputs, bits):
+    """Any but NaN."""
+    weights = integers(outputs, inputs, bits)
+    weights.values[weights.values & 127 == 127] = 0
+    return weights._replace(is_float=True)
+
+
 FORMATS = {
     "float32": floats,
     "float16": lambda *shape: floats(*shape, torch.float16),
@@ -70,6 +77,8 @@ FORMATS = {
     "int4": lambda *shape: integers(*shape, 4),
     "irregular int8": lambda *shape: integers(*shape, 8, True),
     "irregular int4": lambda *shape: integers(*shape, 4, True),
+    "fp8": lambda *shape: codes_of_floats(*shape, 8),
+    "mxfp4": lambda *shape: codes_of_floats(*shape, 4),
 }
 
 

@@ -7,6 +7,7 @@ import itertools
 import json
 import re
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -108,6 +109,10 @@ def every_variant():
         yield f"chosen {kind} {exact=} {extras=}", lambda w=weights, e=exact: [picked(n, w, e) for n in (1, 2048)]
     for activation in ACTIVATIONS:
         yield activation, lambda name=activation: matmul(1, matrix(BF16, False, name))
+    for bits in (8, 4):
+        codes = replace(matrix(bits), values=empty(4096, 4096, dtype=torch.int8))
+        yield f"float{bits}", lambda w=codes: [matmul(count, w) for count in (1, 100, 2048)]
+        yield f"chosen float{bits}", lambda w=codes: [picked(count, w) for count in (1, 2048)]
     yield "one weight", lambda: matmul(1, DeviceMatrix(empty(16, 64), *[None] * 4, 1, 1, 64, 0, "gelu", False))
     for bits, extras in itertools.product((8, 4), (False, True)):
         yield "lookup", lambda b=bits, e=extras: linear.lookup(matrix(b, e), empty(2, dtype=torch.int64))

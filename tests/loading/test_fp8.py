@@ -156,9 +156,11 @@ def test_blocks_that_fit_no_group_are_widened_with_a_warning(tmp_path, caplog):
     assert "widen the FP8 weights" in caplog.text
 
 
-def test_it_runs_on_the_portable_kernels(experts, monkeypatch):
+def test_it_runs_on_the_portable_kernels(experts, on_threads, monkeypatch, caplog):
     monkeypatch.setenv("SPANWISE_KERNELS", "portable")
     assert_equals_reference(start(experts[0]), experts[1])
+    families.assert_is_split(*experts)
+    assert "widen" not in caplog.text
 
 
 @pytest.mark.slow

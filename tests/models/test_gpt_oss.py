@@ -53,9 +53,11 @@ def test_the_published_form_of_a_config(tmp_path, removed):
     families.assert_equals_reference(start(tmp_path), model)
 
 
-def test_mxfp4_runs_on_the_portable_kernels(packed, monkeypatch):
+def test_mxfp4_runs_on_the_portable_kernels(packed, on_threads, monkeypatch, caplog):
     monkeypatch.setenv("SPANWISE_KERNELS", "portable")
     families.assert_equals_reference(start(packed[0]), packed[1])
+    families.assert_is_split(*packed)
+    assert "widen" not in caplog.text
 
 
 def test_experts_that_were_not_converted_are_read_as_floats(tmp_path):

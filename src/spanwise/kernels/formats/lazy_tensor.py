@@ -51,6 +51,8 @@ class QuantisedWeight(NamedTuple):
     """int32: the input that each place in the groups meets, or -1 for none. None if they lie in order."""
     in_features: int
     bits: int
+    is_float: bool = False
+    """If so, the values are codes for the numbers in `float_codes(bits)`, with no zeros. Not for the native kernels."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,13 +1,17 @@
-"""Weights that were saved as integers, as GPTQ, AWQ and compressed-tensors do."""
+"""Weights that were saved as integers, as GPTQ, AWQ and compressed-tensors do, or as floats of 8 or 4 bits."""
 
 from typing import Any
 
 import numpy as np
 
+from spanwise.kernels.dtypes import Array
+from spanwise.kernels.formats.blocks import MXFP4
 from spanwise.kernels.formats.format import Format, size_of
 from spanwise.kernels.formats.integer_layout import GROUP, IntegerLayout
 from spanwise.kernels.formats.lazy_tensor import IntegerTensor, LazyTensor, QuantisedWeight
+from spanwise.kernels.formats.places import as_index
 from spanwise.kernels.interface import Kernels
+from spanwise.utils.narrow_floats import FP8_E4M3, to_float32
 
 
 class PrequantisedFormat(Format):
@@ -19,6 +23,36 @@ class PrequantisedFormat(Format):
 
     def encode(self, parts: list[LazyTensor], kernels: Kernels[Any]) -> QuantisedWeight:
         return regroup([part.integers() for part in parts if part.integers])
+
+
+class FloatCodesFormat(Format):
+    """FP8 or MXFP4 weights, unchanged, for the back ends that are written in PyTorch."""
+
+    arithmetic = "bfloat16"
+
+    def __init__(self, parts: list[LazyTensor]) -> None:
+        self.size = size_of(parts, IntegerLayout("int8" if parts[0].fp8 else "int4", "float32").bits_per_weight)
+
+    def encode(self, parts: list[LazyTensor], kernels: Kernels[Any]) -> QuantisedWeight:
+        return regroup([_codes_of(part) for part in parts])._replace(is_float=True)
+
+
+def float_codes(bits: int) -> Array:
+    """What each code stands for: e4m3, or twice e2m1, as in ggml's MXFP4."""
+    return to_float32(np.arange(256, dtype=np.uint8).view(FP8_E4M3) if bits == 8 else np.array(MXFP4.layout.table))
+
+
+def _codes_of(part: LazyTensor) -> IntegerTensor:
+    """The zeros are those that `regroup` leaves out."""
+    if part.fp8:
+        scales = part.fp8.scales()
+        return IntegerTensor(part.fp8.values(), scales, np.full_like(scales, 128), part.fp8.groups(), 8)
+    assert part.blocks
+    blocks = part.blocks.read().reshape(part.shape[0], -1, MXFP4.bytes)
+    codes = np.concatenate([blocks[:, :, 1:] & 15, blocks[:, :, 1:] >> 4], axis=2).reshape(len(blocks), -1)
+    scales = np.ldexp(np.float32(1), blocks[:, :, 0].astype(np.int32) - 128)
+    whole = IntegerTensor(codes, scales, np.full_like(scales, 8), np.arange(codes.shape[1]) // MXFP4.weights, 4)
+    return whole.columns(as_index(part.blocks.inputs))
 
 
 def regroup(parts: list[IntegerTensor]) -> QuantisedWeight:

@@ -14,6 +14,7 @@ from spanwise.core.readout import Draw
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.dtypes import Array
 from spanwise.kernels.formats.lazy_tensor import LazyTensor, QuantisedWeight
+from spanwise.kernels.formats.prequantised import float_codes
 from spanwise.kernels.interface import (
     NO_TERMS,
     UP_ACTIVATIONS,
@@ -56,8 +57,12 @@ class DenseMatrix:
     def floats(self, rows: slice | list[int]) -> Tensor:
         if not isinstance(weights := self.weights, QuantisedWeight):
             return weights[rows].float()
-        zeros = 2.0 ** (weights.bits - 1) if weights.zeros is None else to_tensor(weights.zeros[rows, :, None])
-        flat = ((to_tensor(weights.values[rows]).float() - zeros) * to_tensor(weights.scales[rows, :, None])).flatten(1)
+        if weights.is_float:
+            levels = to_tensor(float_codes(weights.bits)[weights.values[rows]])
+        else:
+            zeros = 2.0 ** (weights.bits - 1) if weights.zeros is None else to_tensor(weights.zeros[rows, :, None])
+            levels = to_tensor(weights.values[rows]).float() - zeros
+        flat = (levels * to_tensor(weights.scales[rows, :, None])).flatten(1)
         count = weights.in_features
         return flat[:, :count] if weights.order is None else flat[:, to_tensor(weights.order.argsort()[-count:])]
 

@@ -22,7 +22,8 @@ class DeviceMatrix:
     """A gated matrix's outputs alternate between gate and up, so that a tile holds both."""
 
     values: Tensor
-    """Floats are `[outputs, size_k]`, and 8 bits `[groups, outputs, GROUP]`. At 4 bits, two groups share bytes."""
+    """Floats are `[outputs, size_k]`, and 8 bits `[groups, outputs, GROUP]`. At 4 bits, two groups share bytes.
+    The bytes are signed if they hold codes for floats, which is how a kernel tells those from integers."""
     scales: Tensor | None
     zeros: Tensor | None
     """Both are `[groups, outputs]`."""
@@ -81,7 +82,7 @@ def pack(
     )
     order = None if weights.order is None else to_tensor(weights.order).to(device)
     order = None if order is None else functional.pad(order, (0, size_k - len(order)), value=-1)
-    values = values.transpose(0, 1).contiguous()
+    values = values.transpose(0, 1).contiguous().view(torch.int8 if weights.is_float else torch.uint8)
     return DeviceMatrix(
         values, scales, zeros, order, biases, outputs, weights.in_features, size_k, weights.bits, activation, gated
     )

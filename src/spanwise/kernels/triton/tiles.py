@@ -23,18 +23,30 @@ def read_inputs(starts: Value, live: Value, order: Value, places: Value, inputs:
 
 
 @triton.jit
+def widen_codes(codes: Value, BITS: tl.constexpr) -> Value:
+    """Gives `float_codes(BITS)`. A code's fields go to those of a float16, whose subnormal numbers then match."""
+    if BITS == 8:
+        bits, factor = tl.where(codes & 127 == 127, 0x7E00, (codes & 128) << 8 | (codes & 127) << 7), 256.0
+    else:
+        bits, factor = (codes & 8) << 12 | (codes & 7) << 9, 32768.0
+    return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * factor
+
+
+@triton.jit
 def read_group(
     values: Value, scales: Value, zeros: Value, outputs: Value, pitch: Value, pair: Value, HALF: tl.constexpr,
     BITS: tl.constexpr,
 ) -> Value:  # fmt: skip
-    """`[outputs, GROUP]` in float32: one of a pair of groups of integer weights."""
+    """`[outputs, GROUP]` in float32: one of a pair of groups of quantised weights."""
     real, places = outputs < pitch, (2 * pair + HALF) * pitch + outputs
     lines = pair * pitch + outputs if BITS == 4 else places
     levels = tl.load(values + lines[:, None] * GROUP + tl.arange(0, GROUP)[None, :], real[:, None], 0).to(tl.int32)
     if BITS == 4:
         levels = levels >> 4 * HALF & 15
     raised = (levels | 0x4B000000).to(tl.float32, bitcast=True)  # 2 ** 23 more, at several times a conversion's rate
-    if zeros is None:
+    if values.dtype.element_ty == tl.int8:
+        centred = widen_codes(levels, BITS)
+    elif zeros is None:
         centred = raised - (8388608.0 + (1 << BITS - 1))
     else:
         centred = raised - 8388608.0 - tl.load(zeros + places, real, 0.0).to(tl.float32)[:, None]
