@@ -46,6 +46,9 @@ class EngineArgs:
     tokenizer: str | None = option(
         None, "another Hub name, folder or GGUF file to take the tokenizer from", is_path=True
     )
+    mmproj: str | None = option(
+        None, "the file with a GGUF model's vision tower, if it is not the one beside the model", is_path=True
+    )
     revision: str | None = option(None, "the model's branch, tag or commit on the Hub")
     tokenizer_revision: str | None = option(None, "the tokenizer's branch, tag or commit on the Hub")
     download_dir: str | None = option(None, "the folder where downloads are cached", is_path=True)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 
 from tests.support import tiny
@@ -45,6 +46,15 @@ def convert(folder, path, *flags, kind="f32", pre="qwen2"):
     return path
 
 
+def save_gemma_tokenizer(folder, marks=()):
+    """The converter takes only SentencePiece's spelling for Gemma 4, and with a token for each embedding."""
+    backend = tiny.sentencepiece_tokenizer()
+    backend.normalizer = tokenizers.normalizers.Replace(" ", "▁")
+    backend.add_special_tokens(list(marks))
+    backend.add_special_tokens([f"<unused{id}>" for id in range(backend.get_vocab_size(), tiny.VOCABULARY)])
+    return tiny.save_tokenizer(folder, backend)
+
+
 def quantise(path, recipe="Q4_K_M"):
     """A copy beside the file. K-quants need rows of a multiple of 256. "F32" widens a quantised file."""
     copy = path.with_stem(f"{path.stem}-{recipe}")
@@ -68,11 +78,11 @@ def logits_after_image(path, mmproj, before, image, after, max_tokens=-1):
     return _ask("image", path, mmproj=str(mmproj), before=before, pixels=pixels, after=after, max_tokens=max_tokens)
 
 
-def assert_all_agree(folder, path, model, tolerance=1e-4):
+def assert_all_agree(folder, path, model, peer_tolerance=1e-4):
     """Spanwise on a checkpoint and on its F32 conversion, and llama.cpp on that, all give Transformers' logits."""
     expected = tiny.reference_logits(model, IDS)
-    found = {"safetensors": own_logprobs(folder), "GGUF": own_logprobs(path), "llama.cpp": logits(path, IDS)}
-    assert_within(found, expected, tolerance)
+    assert_within({"safetensors": own_logprobs(folder), "GGUF": own_logprobs(path)}, expected, 1e-4)
+    assert_within({"llama.cpp": logits(path, IDS)}, expected, peer_tolerance)
 
 
 def assert_agrees_when_quantised(path, recipe="Q4_K_M", tolerance=1e-4):

@@ -18,6 +18,7 @@ from spanwise.engine.detokenizer import Detokenizer
 from spanwise.engine.entities import TAGGED_BYTES, Tagger
 from spanwise.engine.generation_request import GenerationRequest
 from spanwise.engine.request import PoolingRequest
+from spanwise.loading.gguf.model import NO_IMAGES
 from spanwise.loading.loader import LoadedModel
 from spanwise.loading.peft.classifiers import AdapterPoolers
 from spanwise.loading.pooler import Pooler
@@ -49,7 +50,8 @@ class InputProcessor:
 
     def __init__(self, args: EngineArgs, model: LoadedModel, capacity: Capacity) -> None:
         shape, tokenizer = model.shape, model.tokenizer
-        self.parser = build_parser(args, model.model, shape, tokenizer, capacity.max_model_len)
+        reason = model.config.get(NO_IMAGES)
+        self.parser = build_parser(args, model.model, shape, tokenizer, capacity.max_model_len, reason)
         self.pooler, self.adapters, self._model = model.pooler, model.adapters, model.model
         self._poolers = AdapterPoolers(args, model)
         self.adapters.check = self._poolers.of

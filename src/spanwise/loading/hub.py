@@ -23,8 +23,8 @@ class ModelFiles:
         self.name = name
         self._revision, self._download_dir, self._token = revision, download_dir, token
 
-    def renamed(self, name: str) -> "ModelFiles":
-        return ModelFiles(name, self._revision, self._download_dir, self._token)
+    def renamed(self, name: str, keeps_revision: bool = True) -> "ModelFiles":
+        return ModelFiles(name, self._revision if keeps_revision else None, self._download_dir, self._token)
 
     def fetch(self, patterns: list[str]) -> Path:
         """The folder that holds whichever of these files the model has."""

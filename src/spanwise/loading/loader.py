@@ -19,7 +19,7 @@ from spanwise.loading.checkpoint import Checkpoint, DummyCheckpoint
 from spanwise.loading.generation_config import GenerationConfig, read_generation_config
 from spanwise.loading.gguf.container import open_gguf
 from spanwise.loading.gguf.locating import find_gguf, holds_only_gguf, names_gguf
-from spanwise.loading.gguf.model import GgufModel
+from spanwise.loading.gguf.model import MMPROJ, GgufModel
 from spanwise.loading.hub import SIDE_FILES, TOKENIZER_FILES, VOCABULARY_FILES, ModelFiles
 from spanwise.loading.model_config import CONFIG_FILES, read_config
 from spanwise.loading.packing import pack_all
@@ -66,7 +66,7 @@ def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
         raise InvalidInputError(message, "kv_cache_dtype")
     held_before = kernels.gpu_bytes_held()
     files = ModelFiles(args.model, args.revision, args.download_dir, args.hf_token)
-    saved = _find(files, args.load_format)
+    saved = _find(files, args, args.hf_overrides if shard and isinstance(args.hf_overrides, dict) else None)
     gguf = saved if isinstance(saved, GgufModel) else None
     if isinstance(saved, Path):
         check_not_adapter(files, saved)
@@ -90,7 +90,7 @@ def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
     if family.reads_text and not args.skip_tokenizer_init:
         tokenizer = _load_tokenizer(files, gguf, args, config.get("model_type", ""), modules.settings.lower_case)
     if limit := modules.sentence_limit(tokenizer):
-        shape = replace(shape, default_positions=min(limit, shape.max_positions))
+        shape = replace(shape, default_positions=min(limit, shape.default_positions or shape.max_positions))
 
     def weights(subfolder: str = "") -> Weights:
         bits = args.bits or (scheme.bits[0] if scheme and args.load_format == "dummy" else None)
@@ -110,7 +110,7 @@ def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
     own = [matrix for matrix in registry.matrices if matrix.is_shard == (shard is not None)]
     shares_memory = shard is None and not kernels.on_gpu and not args.ranks_are_actors
     others = [matrix for matrix in registry.matrices if matrix.is_shard and shares_memory] * args.tensor_parallel_size
-    is_quantised = scheme is not None or (gguf is not None and gguf.is_quantised)
+    is_quantised = (scheme is not None and scheme.has_integers) or (gguf is not None and gguf.is_quantised)
     pack_all(args.model, own, root.bits, kernels, others, may_quantise=not is_quantised)
     while registry.after_packing:
         registry.after_packing.pop(0)()
@@ -126,7 +126,7 @@ def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
 def reopen_checkpoint(args: EngineArgs, config: dict[str, Any]) -> Source:
     """The tensors of a model that `load_model` has loaded, and let go of."""
     files = ModelFiles(args.model, args.revision, args.download_dir, args.hf_token)
-    return _open(files, _find(files, args.load_format), args.load_format, config)
+    return _open(files, _find(files, args, config), args.load_format, config)
 
 
 def _open(
@@ -140,16 +140,29 @@ def _open(
     return as_quantised(checkpoint, config)
 
 
-def _find(files: ModelFiles, load_format: str) -> Path | GgufModel:
-    """The folder that holds the config of a checkpoint in Transformers' format, or else a GGUF model."""
+def _find(files: ModelFiles, args: EngineArgs, settled: dict[str, Any] | None) -> Path | GgufModel:
+    """The folder that holds the config of a checkpoint in Transformers' format, or else a GGUF model.
+
+    `settled` is its config, if the caller has loaded it already.
+    """
+    load_format = args.load_format
     if load_format != "gguf" and not names_gguf(files.name):
         folder = files.fetch([*CONFIG_FILES, *SentenceModules.FILES])
         if load_format != "auto" or not holds_only_gguf(files):
+            if args.mmproj is not None:
+                raise InvalidInputError(
+                    f"mmproj is for a GGUF model, and {files.name} is none: leave it out.", "mmproj"
+                )
             return folder
     if load_format not in ("auto", "gguf", "dummy"):
         message = f"load_format is {load_format!r}, and {files.name} names a GGUF file: leave it out."
         raise InvalidInputError(message, "load_format")
-    return GgufModel(find_gguf(files))
+    gguf = GgufModel(find_gguf(files))
+    if settled is None:
+        gguf.pair(files, args)
+    elif MMPROJ in settled:
+        gguf.add_projector(files, settled[MMPROJ])
+    return gguf
 
 
 def _load_tokenizer(

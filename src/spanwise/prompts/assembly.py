@@ -16,7 +16,12 @@ MAX_CHARACTERS_A_TOKEN = 64
 
 
 def build_parser(
-    args: EngineArgs, model: Model, shape: ModelShape, tokenizer: Tokenizer | None, max_model_len: int
+    args: EngineArgs,
+    model: Model,
+    shape: ModelShape,
+    tokenizer: Tokenizer | None,
+    max_model_len: int,
+    no_images_reason: str | None,
 ) -> PromptParser:
     """A parser for text and embeddings, for those and images, or for named tensors alone."""
     if tokenizer is not None:
@@ -27,7 +32,7 @@ def build_parser(
     if isinstance(model.tower, TensorTower):
         return TensorParser(**vars(plain), measure=model.tower.measure, takes_media=args.enable_mm_embeds)
     if model.images is None:
-        return plain
+        return replace(plain, no_images_reason=no_images_reason)
     from spanwise.prompts.media.image_processor import ImageProcessor  # which needs Pillow
 
     needed_tokenizer = partial(plain.require_tokenizer, "image")

@@ -17,6 +17,7 @@ from spanwise.lora.adapter import Adapter
 from spanwise.prompts import truncation
 from spanwise.prompts.batches import Pair
 from spanwise.prompts.chat.conversation import Conversation, RenderedChat
+from spanwise.prompts.chat.messages import IMAGE_PARTS
 from spanwise.prompts.media import embeddings
 from spanwise.prompts.media.sources import Sources
 from spanwise.prompts.tokenizers import long_texts
@@ -94,6 +95,8 @@ class PromptParser:
     takes_embeddings: bool = True
     image_processor: "ImageProcessor | None" = None
     sources: Sources = Sources()  # noqa: RUF009  (it is frozen)
+    no_images_reason: str | None = None
+    """Why a model whose family takes images was loaded without its tower."""
 
     def require_tokenizer(self, field: str, remedy: str = "send token ids or embeddings") -> Tokenizer:
         """Returns the tokenizer, or raises an error that says that `field` needs one and suggests `remedy`."""
@@ -158,6 +161,8 @@ class PromptParser:
 
     def render(self, conversation: Conversation) -> RenderedChat:
         """Applies the chat template. The result is a prompt too."""
+        if self.no_images_reason and _has_image(conversation.messages):
+            raise self._without_tower("messages")
         placeholder = self.image_processor.placeholder if self.image_processor else None
         return conversation.render(self.require_tokenizer("messages"), placeholder, self.sources)
 
@@ -222,10 +227,15 @@ class PromptParser:
             if value is not None
         }
         for kind in (kind for kind, values in given.items() if values):
+            if kind == "image" and self.no_images_reason:
+                raise self._without_tower("multi_modal_data")
             if kind != "image" or self.image_processor is None:
                 remedy = "its frames as images" if kind == "video" and self.image_processor else "text or embeddings"
                 raise unsupported("multi_modal_data", f"{self.model} takes no {kind}, so send {remedy}")
         return list(given.get("image", ()))
+
+    def _without_tower(self, field: str) -> InvalidInputError:
+        return InvalidInputError(f"{self.model} takes no images, as {self.no_images_reason}.", field)
 
     def _written(self, parts: list[Any]) -> str:
         decode = self.require_tokenizer("messages").decode
@@ -305,6 +315,15 @@ class PromptParser:
             else:
                 spans.append(embeddings.vectors("prompt_embeds", rows[start:stop]))
         return spans
+
+
+def _has_image(messages: Any) -> bool:
+    """Whether a conversation, which is not checked yet, has a part that is an image."""
+    contents = (
+        own.get("content") for own in checks.items("messages", messages, "messages") if isinstance(own, Mapping)
+    )
+    parts = (part for content in contents if isinstance(content, list | tuple) for part in content)
+    return any(isinstance(part, Mapping) and str(part.get("type")) in IMAGE_PARTS for part in parts)
 
 
 def _image_part(image: Any) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from spanwise.kernels.formats.lazy_tensor import LazyTensor
 from spanwise.loading.gguf.container import GgufFile
 from spanwise.loading.gguf.layout import Layout, Names, Restore
 from spanwise.loading.gguf.settings import Heads, Settings
-from spanwise.loading.gguf.tensors import Shape, Tensors, computed, joined, transposed
+from spanwise.loading.gguf.tensors import Shape, Tensors, computed, joined
 
 QKV = ("attn_q", "attn_k", "attn_v")
 GATE_AND_UP = ("ffn_gate_exps", "ffn_up_exps")
@@ -29,12 +29,17 @@ class GgufCheckpoint:
     """Blocks stay as they are, and adapters find the layout that they were made for."""
 
     def __init__(self, file: GgufFile, layout: Layout, settings: Settings) -> None:
-        self._layout, self._heads = layout, layout.heads or [settings.heads] * settings.layers
+        self._layout = layout
+        self._heads = [settings.heads] * settings.layers if layout.heads is None else layout.heads
         self._tensors = Tensors(file, settings.experts, found=settings.read_tensors)
         self._in_layer = re.compile(rf"{re.escape(layout.layers)}\.(\d+)\.(?:(.*experts\.)(\d+)\.)?(.+)")
 
     def __contains__(self, name: str) -> bool:
         return (place := self._place(name)) is not None and (callable(place.own) or place.tensors.has(place.own))
+
+    def has_place_for(self, name: str) -> bool:
+        """Whether its layout knows this name, even if the file lacks the tensor."""
+        return self._place(name) is not None
 
     def find(self, name: str, shape: Shape) -> LazyTensor:
         if (place := self._place(name)) is None:
@@ -45,10 +50,10 @@ class GgufCheckpoint:
             return own(tensors, shape)
         module, _, suffix = own.rpartition(".")
         if layer is not None and self._layout.transposed and len(shape) == 2:
-            return transposed(tensors.get(own, *shape[::-1]))
+            return LazyTensor.of_transpose(tensors.get(own, *shape[::-1]))
         if module in GATE_AND_UP and tensors.has(fused := f"ffn_gate_up_exps.{suffix}"):
             return tensors.part(fused, [shape[0]] * 2, GATE_AND_UP.index(module), *shape[1:])
-        if layer is not None and layer < len(self._heads):
+        if layer is not None and layer < len(self._heads) and suffix in ("weight", "bias"):
             if module in QKV:
                 return self._projection(tensors, self._heads[layer], QKV.index(module), suffix, shape)
             if module == "attn_qkv" and (self._layout.grouped_qkv or not tensors.has(own)):

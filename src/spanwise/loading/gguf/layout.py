@@ -32,7 +32,7 @@ class Layout(NamedTuple):
     """What was added to the weights of each module whose name in the file ends in `norm`."""
     transposed: bool = False
     """Whether the family has its layers' matrices as `[inputs, outputs]`."""
-    heads: Sequence[Heads] = ()
+    heads: Sequence[Heads] | None = None
     """Each layer's, if they are not `Settings.heads`. They say where a fused `attn_qkv` is cut."""
     unused: tuple[str, ...] = ()
     """How the file's names start, for tensors that are left unread on purpose."""

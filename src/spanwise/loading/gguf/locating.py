@@ -12,7 +12,8 @@ from spanwise.utils.checks import quoted
 
 SUFFIX = ".gguf"
 OTHER_WEIGHTS = (".safetensors", ".bin", ".pt")
-COMPANION = re.compile(r"(^|[-._/])mmproj|(^|/)(imatrix|mtp-)[^/]*$|\.imatrix\.gguf$", re.IGNORECASE)
+MMPROJ = re.compile(r"(^|[-._/])mmproj", re.IGNORECASE)
+COMPANION = re.compile(rf"{MMPROJ.pattern}|(^|/)(imatrix|mtp-)[^/]*$|\.imatrix\.gguf$", re.IGNORECASE)
 """Files that lie beside models, and are none."""
 MAX_CHOICES = 40
 
@@ -55,6 +56,10 @@ def absolute_name(name: str) -> str:
     return str(path.absolute()) + ("" if tag is None else f":{tag}")
 
 
+def has_tag(name: str, tag: str) -> bool:
+    return bool(re.search(rf"(^|[-._/]){re.escape(tag)}([-./]|$)", name, re.IGNORECASE))
+
+
 def _choose(place: str, tag: str | None, names: list[str]) -> list[str]:
     """The parts of the one model that the tag picks."""
     files = [name for name in names if name.lower().endswith(SUFFIX)]
@@ -65,9 +70,8 @@ def _choose(place: str, tag: str | None, names: list[str]) -> list[str]:
         raise CheckpointError(f"{place} has no model in a GGUF file: name a folder or a repository that does.")
     picked = list(labels)
     if tag is not None:
-        word = re.compile(rf"(^|[-._/]){re.escape(tag)}([-./]|$)", re.IGNORECASE)
         exact = [name for name, label in labels.items() if label.lower() == tag.lower()]
-        picked = exact or [name for name in labels if word.search(name)]
+        picked = exact or [name for name in labels if has_tag(name, tag)]
     if len(picked) == 1:
         return part_names(picked[0])
     choices = [labels[name] for name in picked or labels]

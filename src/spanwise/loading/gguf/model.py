@@ -5,19 +5,25 @@ from typing import Any
 
 from spanwise.core.errors import CheckpointError, InvalidInputError
 from spanwise.kernels.formats.blocks import BlockType
+from spanwise.layers.weights import Source
 from spanwise.loading.gguf.architectures import ARCHITECTURES, read_architecture
 from spanwise.loading.gguf.checkpoint import GgufCheckpoint
 from spanwise.loading.gguf.container import open_gguf
+from spanwise.loading.gguf.pairing import Neighbours, find_mmproj
+from spanwise.loading.gguf.projector import Projector, towers_for
 from spanwise.loading.gguf.settings import Settings
+from spanwise.loading.hub import ModelFiles
 from spanwise.loading.sentence_transformers import SentenceModules
+from spanwise.models.vision.tower import image_limit
 from spanwise.options import EngineArgs
-from spanwise.prompts.tokenizers.gguf_vocabulary import Vocabulary
 from spanwise.sampling_params import SamplingParams
 from spanwise.utils.checks import quoted
 from spanwise.utils.logs import logger
 
 UNREAD = "unread_gguf_keys"
 """The field of the config that lists them, so that `hf_overrides` can clear it."""
+MMPROJ, NO_IMAGES = "gguf_mmproj", "no_images_reason"
+"""Fields of the config: the mmproj file's name, by which ranks and adapters find it again, or why there is none."""
 POOLINGS: dict[int, tuple[str, ...]] = {0: (), 1: ("mean",), 2: ("cls",), 3: ("lasttoken",), 4: ()}
 """By `pooling_type`. The last is that of a classifier, which pools as its family does."""
 SAMPLING = {
@@ -29,9 +35,10 @@ SAMPLING = {
 }
 BUNDLED_TOWERS = ("v.", "mm.", "a.")
 """Ollama's files hold their towers, under names of their own. Those are not read."""
+PROJECTOR = "a multimodal projector"
 OTHER_KINDS = {
-    "mmproj": "a multimodal projector",
-    "clip": "a multimodal projector",
+    "mmproj": PROJECTOR,
+    "clip": PROJECTOR,
     "adapter": "an adapter",
     "imatrix": "an importance matrix",
 }
@@ -43,22 +50,62 @@ class GgufModel:
         self.file = file = open_gguf(path)
         kind, architecture = (str(file.metadata.get(f"general.{key}")) for key in ("type", "architecture"))
         if other := OTHER_KINDS.get(kind) or OTHER_KINDS.get(architecture):
-            raise CheckpointError(f"{path} holds {other}, not a model: name the GGUF file of the model that it is for.")
+            remedy = "name the GGUF file of the model that it is for" + ", and this one as mmproj" * (
+                other == PROJECTOR
+            )
+            raise CheckpointError(f"{path} holds {other}, not a model: {remedy}.")
         if architecture not in ARCHITECTURES:
             raise CheckpointError(
                 f"{path} has the architecture {quoted(architecture)}, which is not supported in GGUF: use one of "
                 f"{', '.join(ARCHITECTURES)}, or the checkpoint that it was converted from."
             )
-        settings = Settings(file, architecture)
+        self._settings = settings = Settings(file, architecture)
         try:
             self.config, layout = read_architecture(architecture, settings)
-            self.checkpoint = GgufCheckpoint(file, layout, settings)
+            self._text = GgufCheckpoint(file, layout, settings)
             poolings = POOLINGS[settings.choice("pooling_type", 0, POOLINGS)]
-            self.config["eos_token_id"] = Vocabulary(file.metadata).end_ids()
+            self.config["eos_token_id"] = settings.vocabulary.end_ids()
         except InvalidInputError as error:
             raise self._invalid(error) from error
         self.config[UNREAD] = settings.unread()
         self.modules = SentenceModules(poolings, normalises=True, dense=layout.dense)
+        self._projector: Projector | None = None
+
+    @property
+    def checkpoint(self) -> Source:
+        return self._projector or self._text
+
+    def pair(self, files: ModelFiles, args: EngineArgs) -> None:
+        """Adds the tower of the mmproj file that is named, or else of the one beside it. `files` are its own."""
+        if image_limit(args.limit_mm_per_prompt) == 0:
+            return
+        if args.mmproj is not None:
+            self.add_projector(files, Neighbours(files, self.file.path).whole_name(args.mmproj))
+        elif towers_for(self._settings):
+            self._pair_with_neighbour(files)
+
+    def add_projector(self, files: ModelFiles, name: str) -> None:
+        self._projector = own = Projector(find_mmproj(files, name), self._settings, self.config, self._text)
+        self.config = self.config | own.config | {MMPROJ: name, UNREAD: self.config[UNREAD] + own.settings.unread()}
+
+    def _pair_with_neighbour(self, files: ModelFiles) -> None:
+        """Whatever goes wrong, it still runs as a text model."""
+        neighbours, remedy = Neighbours(files, self.file.path), "pass mmproj=... to name its own"
+        if name := neighbours.own_projector():
+            try:
+                self.add_projector(files, name)
+            except CheckpointError as error:
+                reason = str(error).removesuffix(".")
+            else:
+                logger.info("%s takes its vision tower from %s.", self.file.path.name, name)
+                return
+        elif neighbours.projectors:
+            reason = f"nothing in the name of {_listed(neighbours.projectors)} ties it to this model: {remedy}"
+        else:
+            reason = f"no mmproj file, such as mmproj-F16.gguf, lies beside it: put its own there, or {remedy}"
+        self.config[NO_IMAGES] = reason
+        if neighbours.projectors:
+            logger.warning("%s is loaded for text only, as %s.", self.file.path, reason)
 
     @property
     def is_quantised(self) -> bool:
@@ -79,14 +126,18 @@ class GgufModel:
             raise InvalidInputError(message, "quantization")
         if config.get(UNREAD):
             raise CheckpointError(
-                f"{path} sets {_listed(self.config[UNREAD])}, which is not supported and may change its results: use "
-                f'the checkpoint that it was converted from, or pass hf_overrides={{"{UNREAD}": None}} to ignore that.'
+                f"{path}{' or its mmproj file' if self._projector else ''} sets {_listed(self.config[UNREAD])}, which "
+                "is not supported and may change its results: use the checkpoint that it was converted from, or pass "
+                f'hf_overrides={{"{UNREAD}": None}} to ignore that.'
             )
 
     def check_all_read(self, args: EngineArgs) -> None:
         """Once the model is built. `hf_overrides` may leave parts of it out on purpose."""
-        if unread := [name for name in self.checkpoint.unread() if not name.startswith(BUNDLED_TOWERS)]:
-            problem = f"{self.file.path} has the tensor {_listed(unread)}, which its family does not use"
+        unread = {self.file.path: [name for name in self._text.unread() if not name.startswith(BUNDLED_TOWERS)]}
+        if self._projector:
+            unread[self._projector.file.path] = self._projector.checkpoint.unread()
+        for path in filter(unread.get, unread):
+            problem = f"{path} has the tensor {_listed(unread[path])}, which its family does not use"
             if not args.hf_overrides:
                 raise CheckpointError(f"{problem}: use the checkpoint that it was converted from.")
             logger.warning("%s.", problem)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from spanwise.core.errors import InvalidInputError
 from spanwise.loading.gguf.container import GgufFile
+from spanwise.prompts.tokenizers.gguf_vocabulary import Vocabulary
 from spanwise.utils import checks
 from spanwise.utils.narrow_floats import to_float32
 
@@ -37,7 +38,7 @@ class Settings:
     """Names leave out the architecture, which starts each key."""
 
     def __init__(self, file: GgufFile, architecture: str) -> None:
-        self._file, self._prefix = file, f"{architecture}."
+        self.architecture, self._file, self._prefix = architecture, file, f"{architecture}."
         self._read: set[str] = set()
         self._ignored: tuple[str, ...] = ("vision.", "audio.")  # Ollama's files hold their towers, which are not read
         self._mtp_layers = 0
@@ -102,11 +103,18 @@ class Settings:
         """Whether the file has any of these tensors."""
         return any(name in self._file.tensors for name in tensors)
 
-    def rows(self, tensor: str) -> int:
-        """A matrix of one row may be stored as a vector."""
+    @functools.cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self._file.metadata)
+
+    def shape(self, tensor: str) -> tuple[int, ...]:
         if (stored := self._file.tensors.get(tensor)) is None:
             raise InvalidInputError(f"the tensor {tensor} is missing: use a file that has the model's weights.")
-        return (1, *stored.shape)[-2]
+        return stored.shape
+
+    def rows(self, tensor: str) -> int:
+        """A matrix of one row may be stored as a vector."""
+        return (1, *self.shape(tensor))[-2]
 
     def vector(self, tensor: str) -> list[float]:
         """A tensor that stands for a setting."""

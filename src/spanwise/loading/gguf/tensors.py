@@ -77,11 +77,6 @@ def joined(parts: list[LazyTensor], order: Array | None = None) -> LazyTensor:
     return _Joined(whole.shape, whole.dtype, whole.read, parts=parts, order=rows)
 
 
-def transposed(stored: LazyTensor) -> LazyTensor:
-    """A matrix that the family will turn back to the way that it is stored, where it keeps its type."""
-    return _Transposed(stored.shape[::-1], stored.dtype, lambda: stored.read().T, stored=stored)
-
-
 @dataclass(frozen=True, kw_only=True)
 class _Joined(LazyTensor):
     parts: list[LazyTensor]
@@ -94,11 +89,3 @@ class _Joined(LazyTensor):
                 return replace(part.rows(picked), origin=widened.origin)
             picked = picked - part.shape[0]
         return widened
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Transposed(LazyTensor):
-    stored: LazyTensor
-
-    def transposed(self) -> LazyTensor:
-        return replace(self.stored, origin=super().transposed().origin)

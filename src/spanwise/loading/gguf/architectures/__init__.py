@@ -17,6 +17,7 @@ ARCHITECTURES = {
     "qwen35": "qwen3_5.read_qwen3_5",
     "qwen35moe": "qwen3_5.read_qwen3_5_moe",
     "gemma3": "gemma3.read_gemma3",
+    "gemma4": "gemma4.read_gemma4",
     "gpt-oss": "gpt_oss.read_gpt_oss",
     "phi3": "llama.read_phi3",
     "lfm2": "lfm2.read_lfm2",

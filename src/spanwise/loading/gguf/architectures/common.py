@@ -29,7 +29,7 @@ def common(settings: Settings) -> Config:
         "vocab_size": settings.rows("token_embd.weight"),
         "hidden_size": settings.size("embedding_length"),
         "num_hidden_layers": settings.layers,
-        "num_attention_heads": settings.heads.queries,
+        "num_attention_heads": settings.size("attention.head_count"),
         "max_position_embeddings": settings.size("context_length", most=MAX_POSITIONS),
     }
 
@@ -100,3 +100,7 @@ def experts(settings: Settings) -> Config:
 
 def window(settings: Settings) -> Config:
     return {"sliding_window": settings.get("attention.sliding_window") or None}
+
+
+def softcap(settings: Settings) -> Config:
+    return {"final_logit_softcapping": settings.get("final_logit_softcapping")}
