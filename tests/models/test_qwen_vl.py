@@ -17,6 +17,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 from spanwise.lora.request import LoRARequest
 from spanwise.models.vision import strips
 from spanwise.models.vision.qwen_vl import QwenVisionConfig
+from tests.kernels.test_device import any_gpu, gpu  # noqa: F401  (fixtures)
 from tests.models.test_vision import saved, url_part
 from tests.support import families, qwen_vl, serving
 from tests.support.image_matrix import CONDITIONS, ImageMatrix, noise
@@ -99,6 +100,15 @@ def test_text_alone_equals_the_reference_with_the_tower_and_without(checkpoints,
         families.assert_equals_reference(llm, model)
         with pytest.raises(ValueError, match=named):
             llm.generate(ASKING)
+
+
+@slow
+@pytest.mark.usefixtures("any_gpu")
+def test_on_a_gpu(checkpoints):
+    folder, model = checkpoints("qwen3_vl")
+    llm = load(folder)
+    assert llm._engine.runner.loaded.kernels.on_gpu
+    assert_equals_reference(run(llm, ASKING, LAYERS), model)
 
 
 @slow

@@ -12,7 +12,7 @@ from spanwise.utils.files import read_json
 
 OLDER_SCHEME_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
-CONFIG_FILES = ("config.json", "generation_config.json", *PROCESSOR_FILES, *OLDER_SCHEME_FILES)
+CONFIG_FILES = ("config.json", "model_index.json", "generation_config.json", *PROCESSOR_FILES, *OLDER_SCHEME_FILES)
 
 
 class _EditableConfig(SimpleNamespace):
@@ -23,7 +23,11 @@ class _EditableConfig(SimpleNamespace):
 
 
 def read_config(saved: Path | GgufModel, args: EngineArgs) -> dict[str, Any]:
-    if not (config := read_json(saved / "config.json") if isinstance(saved, Path) else dict(saved.config)):
+    if isinstance(saved, Path):  # a Diffusers pipeline has only the second, by which it is told what it is
+        config = read_json(saved / "config.json") or read_json(saved / "model_index.json")
+    else:
+        config = dict(saved.config)
+    if not config:
         message = f"{args.model} has no config.json: name a checkpoint in Transformers' format, or a GGUF file."
         raise CheckpointError(message)
     if callable(args.hf_overrides):
