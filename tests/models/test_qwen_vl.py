@@ -189,6 +189,7 @@ def test_image_embeds(checkpoints, vl):
     assert [run(vl, prompt, greedy(1)).num_cached_tokens for prompt in prompts] == [0, 0, 48]
 
 
+@slow
 def test_chats_in_python_and_over_http(checkpoints, vl):
     folder, model = checkpoints("qwen3_vl")
     rows = {name: encoded(tensor) for name, tensor in tower_output(model, IMAGES[1:]).items()}
