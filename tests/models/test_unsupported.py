@@ -80,7 +80,7 @@ def test_the_list_follows_the_registry(monkeypatch):
 
 def test_other_libraries_layouts(tmp_path):
     pipeline = {"_class_name": "StableDiffusionPipeline", "_diffusers_version": "0.30.0"}
-    assert "'StableDiffusionPipeline' is a diffusion model" in refusal(tmp_path, pipeline)
+    assert "'StableDiffusionPipeline' is a diffusion model" in refusal(tmp_path, pipeline, "model_index.json")
     assert "is an image model" in refusal(tmp_path, {"architecture": "resnet18", "pretrained_cfg": {}})
     assert "gpt-oss in OpenAI's own layout" in refusal(tmp_path, {"experts_per_token": 4, "rope_ntk_alpha": 1})
     assert "neither architectures nor a model_type" in refusal(tmp_path, {"dim": 4096})
