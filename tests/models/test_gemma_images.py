@@ -12,11 +12,12 @@ from torch.testing import assert_close
 from transformers.models.gemma4 import modeling_gemma4
 
 from spanwise.models.registry import family_of
+from spanwise.models.vision import strips
 from tests.models.test_vision import saved, url_part
 from tests.support import families, gemma, serving
 from tests.support.adapters import save_adapter
 from tests.support.image_matrix import CONDITIONS, ImageMatrix, noise
-from tests.support.tiny import greedy, load, run, tokens
+from tests.support.tiny import greedy, load, run, tokens, trace
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 WIDE, TALL, SQUARE = noise(90, 37), noise(33, 150, 1), noise(50, 50, 2)
@@ -80,7 +81,7 @@ def checkpoint(tmp_path_factory):
     return functools.cache(lambda size: Checkpoint(tmp_path_factory.mktemp("gemma"), size))
 
 
-@pytest.mark.parametrize("size", ["gemma3", "E2B", "26B", slow("12B")])
+@pytest.mark.parametrize("size", ["gemma3", "E2B", "26B", "12B"])
 def test_two_images_equal_the_reference(checkpoint, size):
     own = checkpoint(size)
     own.check(own.start(), [WIDE, TALL])
@@ -93,14 +94,23 @@ def test_two_images_equal_the_reference(checkpoint, size):
         slow("gemma3", [TALL], PANS | {"pan_and_scan_max_num_crops": 1}),
         slow("gemma3", [TALL, WIDE], PANS | {"pan_and_scan_min_crop_size": 35}),
         slow("gemma3", [TALL, WIDE], PANS | {"pan_and_scan_min_ratio_to_activate": 3.0}),
-        ("26B", [noise(900, 3), noise(1, 1)], {"max_soft_tokens": 140}),
-        slow("E2B", [noise(2, 900), SQUARE], {"max_soft_tokens": 280}),
+        ("26B", [noise(900, 3)], {"max_soft_tokens": 140}),
+        slow("E2B", [noise(2, 900), noise(1, 1)], {"max_soft_tokens": 280}),
         slow("12B", [noise(1000, 700)], {"max_soft_tokens": 560}),
     ],
 )
 def test_the_processors_options(checkpoint, size, images, options):
     own = checkpoint(size)
     own.check(own.start(), images, **options)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("size", [slow("gemma3"), "E2B"])
+def test_strips_change_no_bit(checkpoint, monkeypatch, size):
+    prompt = (own := checkpoint(size)).prompt([WIDE])
+    whole = trace(run(own.start(), prompt, STATES))
+    monkeypatch.setattr(strips, "MAX_ROWS", 37)
+    assert trace(run(own.start(), prompt, STATES)) == whole
 
 
 @pytest.mark.parametrize("size", ["gemma3", slow("12B")])
@@ -150,7 +160,7 @@ def test_no_bit_changes(matrix, size, condition):
     matrix(size).check(condition)
 
 
-@pytest.mark.parametrize("size", ["gemma3", "E2B"])
+@pytest.mark.parametrize("size", ["gemma3", slow("E2B")])
 def test_image_embeds(checkpoint, size):
     llm = (own := checkpoint(size)).start()
     prompt = own.prompt([WIDE, TALL])
@@ -168,7 +178,7 @@ def test_an_images_rows_take_the_pad_id_even_if_they_are_a_tokens(checkpoint):
     own.assert_equal(run(llm, own.prompt([rows]), STATES), {"input_ids": ids, "mm_encoder_outputs": features})
 
 
-@pytest.mark.parametrize("size", ["gemma3", "26B"])
+@pytest.mark.parametrize("size", ["gemma3", slow("26B")])
 def test_a_chat(checkpoint, size):
     own = checkpoint(size)
     (result,) = own.start().chat([{"role": "user", "content": [url_part(saved(WIDE)), "\nWhat?"]}], STATES)

@@ -23,6 +23,7 @@ PAN_AND_SCAN = {
     **{"do_pan_and_scan": False, "pan_and_scan_min_crop_size": 256},
     **{"pan_and_scan_max_num_crops": 4, "pan_and_scan_min_ratio_to_activate": 1.2},
 }
+SCALING = {"do_resize": True, "do_rescale": True, "rescale_factor": 1 / 255}
 MAX_CROPS = 16  # also the least size of a crop, so that none is empty
 PROJECTION = "mm_input_projection_weight"
 ENCODERS = ("vision_tower.vision_model", "vision_tower", "model.vision_tower.vision_model", "model.vision_tower")
@@ -47,7 +48,7 @@ class PannedImages(SquareTiles):
 
     def __init__(self, config: dict[str, Any]) -> None:
         siglip, saved = SiglipConfig(section(config, "vision_config")), section(config, "preprocessor_config")
-        require(saved, dict.fromkeys(("do_resize", "do_rescale", "do_normalize"), True), "use the published processor")
+        require(saved, SCALING | {"do_normalize": True}, "use the published processor's settings")
         self.side, self.rows_per_tile = siglip.side, _cells(config, siglip) ** 2
         self.max_bidirectional_rows = self.rows_per_tile
         self._resample = checks.integer("resample", saved.get("resample", 2), 0, 5)  # 2 is bilinear

@@ -11,14 +11,15 @@ import numpy as np
 from spanwise.config import require, section, text_config
 from spanwise.core.errors import InvalidInputError
 from spanwise.kernels.buffer import Buffer
-from spanwise.kernels.dtypes import Array
+from spanwise.kernels.dtypes import FLOAT32, Array
 from spanwise.kernels.interface import AttentionSpec, HeadNorms, Kernels, PagedKV, RotaryAxes
 from spanwise.layers.linear import Linear, Projection, activation_of
 from spanwise.layers.norm import LayerNorm, RmsNorm
 from spanwise.layers.rotary import RotaryConfig
 from spanwise.layers.weights import Weights
 from spanwise.models.renaming import Cut, renamed
-from spanwise.models.vision.gemma3 import GemmaVision, pooled
+from spanwise.models.vision.gemma3 import SCALING, GemmaVision, pooled
+from spanwise.models.vision.strips import StripLayer
 from spanwise.models.vision.tower import Grid, ImageFormat, Stages, Tiling, Tower, patches_of, scratch_kv
 from spanwise.utils import checks
 
@@ -68,9 +69,8 @@ class BudgetedImages(ImageFormat):
     def __init__(self, config: dict[str, Any], patches: PatchConfig, most_cells: int, attention: str | None) -> None:
         """The model has embeddings for `most_cells` a side. `attention` is its usual `use_bidirectional_attention`."""
         saved = section(config, "preprocessor_config")
-        settled = {"do_resize": True, "do_rescale": True, "do_normalize": False}
-        settled_sizes = {"patch_size": patches.patch, "pooling_kernel_size": patches.pooling}
-        require(saved, settled | settled_sizes, "use the model's published processor_config.json")
+        settled = {"do_normalize": False, "patch_size": patches.patch, "pooling_kernel_size": patches.pooling}
+        require(saved, SCALING | settled, "use the published processor's settings")
         self._cell, self._most_cells = patches.cell, most_cells
         self._budget = checks.choice("max_soft_tokens", saved.get("max_soft_tokens", 280), BUDGETS)
         self._resample = checks.integer("resample", saved.get("resample", 3), 0, 5)  # 3 is bicubic
@@ -134,34 +134,20 @@ def _clamp(kernels: Kernels[Any], x: Buffer, bounds: tuple[float, float] | None)
     return x if bounds is None else kernels.upload(kernels.download(x).clip(*bounds))
 
 
-class TowerAttention:
-    """A stored head rotates within each of its halves. It is reordered, so that each pair is half a head apart."""
-
+class TowerLayer(StripLayer):
     def __init__(self, config: TowerConfig, weights: Weights) -> None:
-        self._kernels, self._heads = weights.kernels, config.heads
-        dim, queries, keys = config.heads.head_dim, config.heads.num_heads, config.heads.num_kv_heads
-        order = np.arange(dim).reshape(2, 2, -1).swapaxes(0, 1).ravel()
-
-        def projection(name: str, count: int) -> ClampedLinear:
-            rows = None if name == "v" else np.arange(count * dim).reshape(count, dim)[:, order].ravel()
-            return ClampedLinear(config, weights.under(f"{name}_proj"), config.width, count * dim, rows)
-
-        self.inputs = [projection("q", queries), projection("k", keys), projection("v", keys)]
-        scales = np.stack([weights.floats(f"{name}_norm.weight", dim)[order] for name in "qk"])
+        width, inner, heads, dim = config.width, config.inner, config.heads, config.heads.head_dim
+        super().__init__(weights.kernels, width, 3 * width * inner)
+        self._heads, self._activation = heads, config.activation
+        attention, mlp = weights.under("self_attn"), weights.under("mlp")
+        self.qkv = [
+            ClampedLinear(config, attention.under(f"{name}_proj"), width, count * dim, _paired(count, dim))
+            for name, count in (("q", heads.num_heads), ("k", heads.num_kv_heads))
+        ]
+        self.qkv.append(ClampedLinear(config, attention.under("v_proj"), width, heads.num_kv_heads * dim))
+        scales = np.stack([attention.floats(f"{name}_norm.weight", dim)[_paired(1, dim)] for name in "qk"])
         self._norms = HeadNorms(weights.kernels.upload(scales), config.epsilon, values=True)
-        self.output = ClampedLinear(config, weights.under("o_proj"), queries * dim, config.width)
-
-    def __call__(self, x: Buffer, angles: Buffer, kv: PagedKV) -> Buffer:
-        qkv = self._kernels.concat([own(x) for own in self.inputs], axis=1)
-        self._kernels.write_kv(qkv, angles, self._heads, kv, self._norms)
-        return self.output(self._kernels.attend(qkv, angles, self._heads, kv, self._norms))
-
-
-class TowerLayer:
-    def __init__(self, config: TowerConfig, weights: Weights) -> None:
-        self._kernels, self._activation = weights.kernels, config.activation
-        width, inner, mlp = config.width, config.inner, weights.under("mlp")
-        self.attention = TowerAttention(config, weights.under("self_attn"))
+        self.output = ClampedLinear(config, attention.under("o_proj"), heads.num_heads * dim, width)
         self.gate, self.up = (ClampedLinear(config, mlp.under(own), width, inner) for own in ("gate_proj", "up_proj"))
         self.down = ClampedLinear(config, mlp.under("down_proj"), inner, width)
         self.before_attention, self.after_attention, self.before_mlp, self.after_mlp = (
@@ -169,14 +155,23 @@ class TowerLayer:
             for name in ("input", "post_attention", "pre_feedforward", "post_feedforward")
         )
 
-    def __call__(self, x: Buffer, angles: Buffer, kv: PagedKV) -> Stages:
-        x = self.after_attention(self.attention(self.before_attention(x), angles, kv), residual=x)
-        yield
+    def write(self, x: Buffer, angles: Buffer | None, kv: PagedKV) -> Buffer:
+        x = self.before_attention(x)
+        parts = [projection(x) for projection in self.qkv]
+        self._kernels.write_kv(self._kernels.concat(parts, axis=1), angles, self._heads, kv, self._norms)
+        return parts[0]
+
+    def finish(self, x: Buffer, queries: Buffer, angles: Buffer | None, kv: PagedKV) -> Buffer:
+        mixed = self._kernels.attend(queries, angles, self._heads, kv, self._norms)
+        x = self.after_attention(self.output(mixed), residual=x)
         normed = self.before_mlp(x)
         gated = self._kernels.elementwise(self.gate(normed), self._activation, times=self.up(normed))
-        x = self.after_mlp(self.down(gated), residual=x)
-        yield
-        return x
+        return self.after_mlp(self.down(gated), residual=x)
+
+
+def _paired(heads: int, dim: int) -> Array:
+    """A stored head rotates within each of its halves. In this order, the two of a pair are half a head apart."""
+    return np.arange(heads * dim).reshape(heads, 2, 2, -1).swapaxes(1, 2).ravel()
 
 
 class Gemma4Tower(Tower):
@@ -198,8 +193,9 @@ class Gemma4Tower(Tower):
         positions = kernels.upload(self._positions[0, xs] + self._positions[1, ys])
         x = self.patches(kernels.upload(_patches(pixels, config.patch, 0.5, 0.5)), residual=positions)
         angles, kv = self._angles(xs, ys), scratch_kv(len(x), config.heads, kernels, self._registry)
+        queries = kernels.zeros((len(x), config.heads.num_heads * config.heads.head_dim), FLOAT32)
         for layer in self.layers:
-            x = yield from layer(x, angles, kv)
+            yield from layer(x, angles, kv, queries)
         rows = pooled(kernels.download(x), pixels.shape[1] // config.patch, config.pooling) * config.width**0.5
         if self._standard:
             rows = (rows - self._standard[0]) * self._standard[1]

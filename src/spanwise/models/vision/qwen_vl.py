@@ -12,7 +12,7 @@ from spanwise.config import require, section
 from spanwise.core.errors import InvalidInputError
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.dtypes import FLOAT32, Array
-from spanwise.kernels.interface import AttentionSpec, PagedKV
+from spanwise.kernels.interface import AttentionSpec
 from spanwise.layers.convolution import PatchConv
 from spanwise.layers.linear import Projection, activation_of
 from spanwise.layers.mlp import Mlp
@@ -20,7 +20,7 @@ from spanwise.layers.norm import LayerNorm
 from spanwise.layers.rotary import Rotary, RotaryConfig
 from spanwise.layers.weights import Weights
 from spanwise.models.model import ExtraInputs, Model
-from spanwise.models.vision.strips import StripAttention, strips
+from spanwise.models.vision.strips import StripAttention, VitLayer, strips
 from spanwise.models.vision.tower import Grid, ImageFormat, Stages, Tiling, Tower, patches_of, scratch_kv
 from spanwise.utils import checks
 
@@ -159,24 +159,12 @@ def _per_channel(saved: dict[str, Any], name: str) -> list[float]:
     return [checks.number(name, value, 0, 255, above_low=name == "image_std") for value in values]
 
 
-class QwenVisionLayer:
+class QwenVisionLayer(VitLayer):
     def __init__(self, config: QwenVisionConfig, weights: Weights) -> None:
-        self._kernels, self._config, width = weights.kernels, config, config.width
+        super().__init__(weights.kernels, width := config.width, 2 * width * config.inner)
         self.attention_norm, self.mlp_norm = (LayerNorm(weights.under(f"norm{at}"), width, EPSILON) for at in (1, 2))
         self.attention = StripAttention(weights.under("attn"), ("qkv", "proj"), width, config.heads, True)
         self.mlp = Mlp(weights.under("mlp"), MLP, width, config.inner, config.activation, bias=True)
-
-    def __call__(self, x: Buffer, angles: Buffer, kv: PagedKV, queries: Buffer) -> Generator[None, None, None]:
-        """Updates `x` in place. `queries` is scratch memory of its shape."""
-        kernels, width = self._kernels, self._config.width
-        for strip in strips(len(x), 3 * width**2, kernels):
-            own = self.attention.write(self.attention_norm(x.rows(*strip)), angles, kv, strip)
-            kernels.copy(own, queries.rows(*strip))
-            yield
-        for strip in strips(len(x), width * (2 * len(x) + width + 2 * self._config.inner), kernels):
-            rows = self.attention.attend(queries.rows(*strip), angles, kv, strip, residual=x.rows(*strip))
-            kernels.copy(self.mlp(self.mlp_norm(rows), residual=rows), x.rows(*strip))
-            yield
 
 
 class Merger:

@@ -3,15 +3,14 @@
 import functools
 from typing import Any
 
-from spanwise.kernels.buffer import Buffer
-from spanwise.kernels.dtypes import Array
-from spanwise.kernels.interface import AttentionSpec, PagedKV
-from spanwise.layers.attention import Attention
+from spanwise.kernels.dtypes import FLOAT32, Array
+from spanwise.kernels.interface import AttentionSpec
 from spanwise.layers.convolution import PatchConv
 from spanwise.layers.linear import activation_of
 from spanwise.layers.mlp import Mlp
 from spanwise.layers.norm import LayerNorm
 from spanwise.layers.weights import Weights
+from spanwise.models.vision.strips import StripAttention, VitLayer
 from spanwise.models.vision.tower import Stages, patches_of, scratch_kv
 from spanwise.utils import checks
 
@@ -28,17 +27,14 @@ class SiglipConfig:
         self.activation = activation_of(vision, "hidden_act", "gelu_pytorch_tanh")
 
 
-class SiglipLayer:
+class SiglipLayer(VitLayer):
     def __init__(self, config: SiglipConfig, weights: Weights) -> None:
         width, names = config.width, ("q_proj", "k_proj", "v_proj", "out_proj")
+        super().__init__(weights.kernels, width, 2 * width * config.inner)
         self.attention_norm = LayerNorm(weights.under("layer_norm1"), width, config.epsilon)
-        self.attention = Attention(weights.under("self_attn"), names, width, config.heads, bias=True)
+        self.attention = StripAttention(weights.under("self_attn"), names, width, config.heads, bias=True)
         self.mlp_norm = LayerNorm(weights.under("layer_norm2"), width, config.epsilon)
         self.mlp = Mlp(weights.under("mlp"), ("fc1", "fc2"), width, config.inner, config.activation, bias=True)
-
-    def __call__(self, x: Buffer, kv: PagedKV) -> Buffer:
-        x = self.attention(self.attention_norm(x), None, kv, residual=x)
-        return self.mlp(self.mlp_norm(x), residual=x)
 
 
 class Siglip:
@@ -56,7 +52,7 @@ class Siglip:
         config, kernels = self._config, self._kernels
         x = self.patches(kernels.upload(patches_of(pixels, config.patch, *self._statistics)), residual=self.positions)
         kv = scratch_kv(len(x), config.heads, kernels, self._registry)
+        queries = kernels.zeros((len(x), config.heads.num_heads * config.heads.head_dim), FLOAT32)
         for layer in self.layers:
-            x = layer(x, kv)
-            yield
+            yield from layer(x, None, kv, queries)
         return self.norm(x)
