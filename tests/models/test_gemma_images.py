@@ -21,7 +21,8 @@ from tests.support.tiny import greedy, load, run, tokens, trace
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 WIDE, TALL, SQUARE = noise(90, 37), noise(33, 150, 1), noise(50, 50, 2)
-STATES = greedy(3, logprobs=0, hidden_states="all")
+BYTES = torch.arange(3, 259)  # Transformers would take a generated image token for an image's position
+STATES = greedy(3, logprobs=0, hidden_states="all", allowed_token_ids=BYTES.tolist())
 PANS = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 16}
 
 
@@ -67,7 +68,7 @@ class Checkpoint:
             inputs["attention_mask"] = modeling_gemma4.create_masks_for_vision_model(*given)
         expected = (model or self.model)(**inputs, output_hidden_states=True, use_cache=False)
         assert_close(result.outputs[0].hidden_states, expected.hidden_states[-1][0], atol=5e-4, rtol=5e-4)
-        assert said == expected.logits[0, len(ids) - 1 :].argmax(1).tolist()
+        assert said == BYTES[expected.logits[0, len(ids) - 1 :, BYTES].argmax(1)].tolist()
 
     def check(self, llm, images, model=None, lora_request=None, **options):
         prompt = self.prompt(images, **options)
