@@ -9,7 +9,7 @@ from spanwise.prompts.tokenizers.gguf import GgufTokenizer
 from tests.support import families, llama_cpp, tiny
 from tests.support.families import assert_equals_reference, start
 from tests.support.gemma import save_text
-from tests.support.gguf_files import TYPE, gemma4_of, note_blocks, write
+from tests.support.gguf_files import TYPE, gemma4_of, note_blocks, vocabulary_of, write
 
 WHOLE_BLOCKS = {
     "E2B": {"intermediate_size": 32, "hidden_size_per_layer_input": 32},
@@ -32,6 +32,12 @@ def test_each_keeps_its_blocks(tmp_path, monkeypatch, size, fuse):
     kept = note_blocks(monkeypatch)
     assert_equals_reference(start(path), model)
     assert set(kept) == {True}
+
+
+@pytest.mark.parametrize(("architecture", "start_ids"), [("gemma4", [tiny.BOS]), ("llama", [])])
+def test_a_text_starts_with_bos_whatever_the_file_says(tokenizer, architecture, start_ids):
+    metadata = vocabulary_of(tokenizer) | {"general.architecture": architecture, "tokenizer.ggml.add_bos_token": False}
+    assert GgufTokenizer("tiny.gguf", metadata).encode("") == start_ids
 
 
 @pytest.mark.slow

@@ -34,6 +34,12 @@ def touch(folder, names):
         (folder / name).touch()
 
 
+def rewrite(path, copy, metadata, tensors=None):
+    file = open_gguf(path)
+    stored = {name: own.lazy(own.shape).read() for name, own in file.tensors.items()}
+    return write(copy, file.metadata | metadata, stored | (tensors or {}))
+
+
 @pytest.mark.parametrize(
     ("names", "own"),
     [
@@ -46,8 +52,10 @@ def touch(folder, names):
         (["other/mmproj-F16.gguf", "mmproj.txt"], None),
     ],
 )
-def test_which_neighbour_is_its_own(tmp_path, names, own):
+def test_which_neighbour_is_its_own(tmp_path, tmp_path_factory, monkeypatch, names, own):
     touch(tmp_path, [MODEL, *names])
+    touch(elsewhere := tmp_path_factory.mktemp("working"), names)
+    monkeypatch.chdir(elsewhere)
     for name in tmp_path / MODEL, f"{tmp_path}:Q4_K_XL":
         found = Neighbours(ModelFiles(str(name), None, None, None), tmp_path / MODEL).own_projector()
         assert found == (None if own is None else str(tmp_path / names[own]))
@@ -117,11 +125,16 @@ def test_without_its_tower_it_runs_text_and_says_why_not_images(pair, tmp_path, 
     ],
 )
 def test_a_named_file_that_does_not_fit_is_refused(pair, tmp_path, changes, cause):
-    file = open_gguf(pair[1])
-    tensors = {name: own.lazy(own.shape).read() for name, own in file.tensors.items()}
-    wrong = write(tmp_path / "wrong.gguf", file.metadata | changes, tensors | {"v.class_embd": np.ones(4, np.float32)})
+    wrong = rewrite(pair[1], tmp_path / "wrong.gguf", changes, {"v.class_embd": np.ones(4, np.float32)})
     with pytest.raises(CheckpointError, match=cause):
         load(pair[0], mmproj=wrong)
+
+
+def test_a_neighbour_with_another_title_gets_a_warning(pair, tmp_path, caplog):
+    rewrite(pair[1], tmp_path / pair[1].name, {"general.name": "Base"})
+    with caplog.at_level(logging.WARNING):
+        load(rewrite(pair[0], tmp_path / MODEL, {"general.name": "Tuned"}))
+    assert "mmproj-F32.gguf, titled 'Base': check that they belong together" in caplog.text
 
 
 def test_files_in_the_wrong_places(pair, file, folder):

@@ -135,7 +135,8 @@ def test_gemma_4_against_llama_cpp(tmp_path, monkeypatch, size):
         layers = {"num_hidden_layers": 4, "layer_types": [gemma.SLIDING, gemma.FULL] * 2}
         published = {"hidden_size": 1536, "pad_token_id": 0, "initializer_range": 0.02}
         monkeypatch.setitem(gemma.TEXTS, size, gemma.TEXTS[size] | layers | published)
-    monkeypatch.setitem(gemma.VISIONS, size, gemma.VISIONS[size] | {"num_key_value_heads": 4, "hidden_size": 32})
+    widths = dict.fromkeys(("mm_embed_dim", "output_proj_dims") if size == "12B" else ("hidden_size",), 32)  # a block
+    monkeypatch.setitem(gemma.VISIONS, size, gemma.VISIONS[size] | widths | {"num_key_value_heads": 4})
     gemma.save_with_images(tmp_path, size)
     llama_cpp.save_gemma_tokenizer(tmp_path, gemma.MARKS["gemma4"].values())
     if size == "12B":  # llama.cpp needs its audio too
@@ -164,7 +165,7 @@ def test_gemma_3_against_llama_cpp(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_real_smolvlm(tmp_path):
     """Both files hold its bfloat16 weights exactly."""
-    llama_cpp.source()
+    llama_cpp.source()  # which skips before anything is loaded
     expected = load(SMOL, kv_cache_memory_bytes=1 << 27)
     folder = Path(snapshot_download(SMOL, ignore_patterns=["onnx/*"]))
     path = llama_cpp.convert(folder, tmp_path / "SmolVLM-BF16.gguf", kind="bf16", pre="smollm")

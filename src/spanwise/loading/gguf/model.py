@@ -80,7 +80,7 @@ class GgufModel:
         if image_limit(args.limit_mm_per_prompt) == 0:
             return
         if args.mmproj is not None:
-            self.add_projector(files, Neighbours(files, self.file.path).whole_name(args.mmproj))
+            self.add_projector(files, Neighbours(files, self.file.path).named(args.mmproj))
         elif towers_for(self._settings):
             self._pair_with_neighbour(files)
 
@@ -95,10 +95,9 @@ class GgufModel:
             try:
                 self.add_projector(files, name)
             except CheckpointError as error:
-                reason = str(error).removesuffix(".")
+                reason = f"its mmproj file cannot be used. {str(error).removesuffix('.')}"
             else:
-                logger.info("%s takes its vision tower from %s.", self.file.path.name, name)
-                return
+                return self._log_pairing(name)
         elif neighbours.projectors:
             reason = f"nothing in the name of {_listed(neighbours.projectors)} ties it to this model: {remedy}"
         else:
@@ -106,6 +105,16 @@ class GgufModel:
         self.config[NO_IMAGES] = reason
         if neighbours.projectors:
             logger.warning("%s is loaded for text only, as %s.", self.file.path, reason)
+
+    def _log_pairing(self, name: str) -> None:
+        """Two tunings of a model may have towers of one shape, and only their titles then tell them apart."""
+        assert self._projector is not None
+        titles = [file.metadata.get("general.name") for file in (self.file, self._projector.file)]
+        if all(titles) and titles[0] != titles[1]:
+            message = "%s is titled %s, and takes its vision tower from %s, titled %s: check that they belong together."
+            logger.warning(message, self.file.path.name, quoted(titles[0]), name, quoted(titles[1]))
+        else:
+            logger.info("%s takes its vision tower from %s.", self.file.path.name, name)
 
     @property
     def is_quantised(self) -> bool:

@@ -41,12 +41,13 @@ class Neighbours:
         models = (name for name in self._names if not COMPANION.search(name))
         if not fitting and (self._is_repository or all(_words(name) == words for name in models)):
             fitting = [name for name in self.projectors if set(_words(name)) <= set(words)]
-        return self.whole_name(min(fitting, key=_precision)) if fitting else None
+        return self._whole_name(min(fitting, key=_precision)) if fitting else None
 
-    def whole_name(self, name: str) -> str:
-        """A neighbour's name, or any other, as it can be given from any working folder."""
-        if name not in self._names or (os.path.exists(name) and not self._is_repository):
-            return absolute_name(name)
+    def named(self, name: str) -> str:
+        """What a user's name stands for from any working folder. If it is no path, it may be a neighbour's."""
+        return self._whole_name(name) if name in self._names and not os.path.exists(name) else absolute_name(name)
+
+    def _whole_name(self, name: str) -> str:
         return f"{self._place}:{name}" if self._is_repository else absolute_name(os.path.join(self._place, name))
 
 

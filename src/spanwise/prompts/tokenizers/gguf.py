@@ -88,7 +88,10 @@ def _load(vocabulary: Vocabulary, architecture: Any) -> tuple[Any, dict[str, Any
         frame_for_encoder(backend, "bert" if kind == "bert" or architecture != "bert" else "roberta", first, last)
     else:
         adds = {f"add_{end}_token": own for end, own in (("bos", adds_bos), ("eos", adds_eos))}
-        frame_texts(backend, config | {name: vocabulary.get(name, own) for name, own in adds.items()})
+        adds = {name: vocabulary.get(name, own) for name, own in adds.items()}
+        if architecture == "gemma4":  # it needs one, and its first files say otherwise
+            adds["add_bos_token"] = True
+        frame_texts(backend, config | adds)
     return backend, config
 
 

@@ -98,7 +98,7 @@ class _DeltaNet(NamedTuple):
     @property
     def _values(self) -> Array:
         """Where the file has each of the values' channels."""
-        return (self.places[:, None] * self.value_dim + np.arange(self.value_dim)).ravel()
+        return np.arange(len(self.places) * self.value_dim).reshape(-1, self.value_dim)[self.places].ravel()
 
     @property
     def _channels(self) -> Array:
