@@ -114,7 +114,9 @@ class LlamaCpp:
 
     BATCH = 512
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, **settings: object) -> None:
+        """`settings` overrule fields of its context's."""
+        self._settings = settings
         self.api = api = importlib.import_module("llama_cpp")
         api.llama_backend_init()
         self.model = api.llama_model_load_from_file(path.encode(), api.llama_model_default_params())
@@ -157,10 +159,12 @@ class LlamaCpp:
         return logits
 
     def _new_context(self, one_cache: bool) -> Any:
-        """Unrelated sequences run faster with a cache each."""
+        """Unrelated sequences run faster with a cache each, unless the model is a hybrid."""
         settings = self.api.llama_context_default_params()
         settings.n_threads = settings.n_threads_batch = len(os.sched_getaffinity(0))
         settings.kv_unified, settings.n_seq_max, settings.n_ctx = one_cache, 32, 8192
+        for name, value in self._settings.items():
+            setattr(settings, name, value)
         return self.api.llama_init_from_model(self.model, settings)
 
     def _advance(self, context: Any, texts: dict[int, list[int]], fed: dict[int, int]) -> None:
@@ -188,7 +192,7 @@ ENGINES: dict[str, Callable[..., tuple[Runner, Scorer]]] = {
     "vllm": functools.partial(vllm_like, "vllm"),
     "transformers": transformers,
     "openvino": openvino,
-    "llama.cpp": lambda path: (peer := LlamaCpp(path), peer.score),
+    "llama.cpp": lambda path, **settings: (peer := LlamaCpp(path, **settings), peer.score),
 }
 
 

@@ -57,4 +57,4 @@ def fill(writer: RandomWriter) -> None:
 
 
 if __name__ == "__main__":
-    race(parse_arguments(__doc__, ["single", "prefill"], ["Q4_0", "BF16"]), "qwen3moe", fill)
+    race(parse_arguments(__doc__, ["single", "prefill"], ["Q4_0", "BF16"]), "qwen3moe", fill, [{}])

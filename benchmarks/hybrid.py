@@ -30,6 +30,8 @@ DELTA_NET = {  # fused, as llama.cpp's converter writes them
     "ssm_out": (HIDDEN, DELTA_WIDTH),
 }
 
+PEER_SETTINGS = [{"kv_unified": True, "flash_attn_type": is_on} for is_on in (0, 1)]
+
 TURNS, TURNS_A_TASK, CACHE_BYTES = 10, 3, 512 << 20
 SYSTEM_TOKENS, MESSAGE_TOKENS, REASONING_TOKENS, ANSWER_TOKENS = 1500, 150, 40, 20
 
@@ -105,5 +107,5 @@ def converse(path: Path) -> None:
 
 if __name__ == "__main__":
     args = parse_arguments(__doc__, ["single", "prefill", "batch"], ["Q4_K_M", "Q8_0", "BF16"])
-    race(args, "qwen35", fill)
+    race(args, "qwen35", fill, PEER_SETTINGS)
     converse(model_file(args, args.types[0], "qwen35", fill))

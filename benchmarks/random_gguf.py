@@ -93,16 +93,17 @@ def parse_arguments(description: str, workloads: list[str], types: list[str]) ->
     return parser.parse_args()
 
 
-def race(args: argparse.Namespace, architecture: str, fill: Fill) -> None:
+def race(args: argparse.Namespace, architecture: str, fill: Fill, peer_settings: list[dict[str, int]]) -> None:
+    """llama.cpp runs at each of its settings, and each column has the best."""
     print("| Seconds |", " | ".join(args.only), "|\n" + "|---" * (1 + len(args.only)) + "|")
     for kind in args.types:
         path = str(model_file(args, kind, architecture, fill))
         ours = {"engine": "spanwise", "model": path, "options": {"skip_tokenizer_init": True}}
-        contenders = [
-            Contender(f"Spanwise, {kind}", sys.executable, ours),
-            Contender(f"llama.cpp {kind}", args.llama_cpp, {"engine": "llama.cpp", "model": path, "options": {}}),
-        ]
-        rows = measure(contenders, args.only, args.rounds)
-        for contender, row in zip(contenders, rows, strict=True):
-            show(contender.name, row)
-        show("**Lead**", [theirs / own for own, theirs in zip(*rows, strict=True)], "×")
+        peers = [{"engine": "llama.cpp", "model": path, "options": settings} for settings in peer_settings]
+        contenders = [Contender("Spanwise", sys.executable, ours)]
+        contenders += [Contender("llama.cpp", args.llama_cpp, job) for job in peers]
+        own, *theirs = measure(contenders, args.only, args.rounds)
+        best = [min(column) for column in zip(*theirs, strict=True)]
+        show(f"Spanwise, {kind}", own)
+        show(f"llama.cpp {kind}", best)
+        show("**Lead**", [peer / seconds for seconds, peer in zip(own, best, strict=True)], "×")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from spanwise.bench.ceilings import Ceilings
 from spanwise.bench.workloads import Workload
 from spanwise.cache.capacity import kv_dtype
-from spanwise.cache.specs import PAGE
+from spanwise.cache.specs import PAGE, Recurrent
 from spanwise.kernels.dtypes import KV_TYPES
 from spanwise.layers.linear import Linear, LMHead
 from spanwise.loading.loader import LoadedModel
@@ -29,6 +29,8 @@ class Roofline:
     head: Cost
     attended: Cost
     """To read one position's keys and values, and for one row to attend to it."""
+    state: float
+    """The seconds to read one sequence's recurrent state, and to write the next."""
 
     @classmethod
     def of(cls, loaded: LoadedModel, args: EngineArgs, ceilings: Ceilings) -> "Roofline":
@@ -50,11 +52,12 @@ class Roofline:
         reading = sum(spec.block_bytes(PAGE, KV_TYPES[dtype].itemsize) for spec in attending) / PAGE / bandwidth
         width = sum((shape.num_heads * spec.head_dim or shape.hidden_size) for spec in attending)
         attended = Cost(reading, 4 * width / rates.get("bfloat16" if dtype == "int8" else dtype, float32))
-        return cls(cost([own for own in matrices if own not in tables]), cost(head), attended)
+        states = sum(spec.heads_in(1) * spec.head_bytes for spec in shape.layer_specs if isinstance(spec, Recurrent))
+        return cls(cost([own for own in matrices if own not in tables]), cost(head), attended, 2 * states / bandwidth)
 
-    def step(self, rows: int, logits: int, attended: int, held: int) -> float:
+    def step(self, rows: int, logits: int, attended: int, held: int, sequences: int) -> float:
         """A pass whose rows attend to `attended` positions between them, of which `held` are distinct."""
-        reading = self.layers.reading + self.head.reading + held * self.attended.reading
+        reading = self.layers.reading + self.head.reading + held * self.attended.reading + sequences * self.state
         matmuls = rows * self.layers.multiplying + logits * self.head.multiplying
         return max(reading, matmuls + attended * self.attended.multiplying)
 
@@ -67,12 +70,14 @@ class Roofline:
             for length, token in enumerate(prompt, 1):
                 attended += length * ((node, token) not in trie)
                 node = trie.setdefault((node, token), len(trie))
-        total = self.step(len(trie), len(trie) if workload.scored else len(workload.prompts), attended, 0)
+        total = self.step(
+            len(trie), len(trie) if workload.scored else len(workload.prompts), attended, 0, len(workload.prompts)
+        )
         shared = len(trie) / sum(map(len, workload.prompts))
         for made in range(1, max(workload.counts)):
             lengths = [
                 len(prompt) for prompt, count in zip(workload.prompts, workload.counts, strict=True) if count > made
             ]
             rows, held = len(lengths), int(sum(lengths) * shared)
-            total += self.step(rows, rows, sum(lengths) + rows * made, held + rows * made)
+            total += self.step(rows, rows, sum(lengths) + rows * made, held + rows * made, rows)
         return total
