@@ -40,7 +40,7 @@ def context(model: str) -> None:
         loaded = llm._engine.runner.loaded
         roofline = Roofline.of(loaded, EngineArgs(model, kv_cache_dtype=kind), measure_ceilings(loaded.kernels))
         token = (seconds(llm, [prompt], 1 + tokens) - seconds(llm, [prompt], 1)) / tokens  # the prompt is cached
-        rounds[kind].append((token, roofline.step(1, 1, len(prompt), len(prompt)) / token))
+        rounds[kind].append((token, roofline.step(1, 1, len(prompt), len(prompt), 1) / token))
     for kind, llm in engines.items():
         (token, share), engine = statistics.median_low(rounds[kind]), llm._engine
         print(
