@@ -123,6 +123,7 @@ class EngineArgs:
     limit_mm_per_prompt: dict[str, Any] | None = option(
         None, 'the most images in one prompt, as in {"image": 4}', check=dictionary
     )
+    language_model_only: bool = option(False, "take no images and load no vision tower, as a limit of 0 does")
     mm_processor_kwargs: dict[str, Any] | None = option(None, "options of the image processor", check=dictionary)
     allowed_local_media_path: str = option("", "a folder that prompts may read images from")
     allowed_media_domains: list[str] | None = option(None, "hosts that images may be fetched from")
@@ -181,6 +182,8 @@ class EngineArgs:
         object.__setattr__(self, "model", checks.text("model", model))
         object.__setattr__(self, "dtype", str(self.dtype).removeprefix("torch."))
         check_options(self, EngineArgs)
+        if self.language_model_only:
+            object.__setattr__(self, "limit_mm_per_prompt", (self.limit_mm_per_prompt or {}) | {"image": 0})
         if self.distributed_executor_backend == "uni" and self.tensor_parallel_size != 1:
             expected = "1 with distributed_executor_backend='uni'"
             raise checks.invalid("tensor_parallel_size", expected, self.tensor_parallel_size)

@@ -1,6 +1,7 @@
 """Rounding while loading, and checkpoints that are already quantised."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -14,7 +15,7 @@ from spanwise.kernels.formats.selection import format_for
 from spanwise.kernels.selection import select_kernels
 from spanwise.utils import machine
 from tests.models.test_vision import GLM, asking
-from tests.support import families, tiny
+from tests.support import families, qwen_vl, tiny
 from tests.support.kernels import OnTensors, lazy
 from tests.support.tiny import greedy, load, prompt_scores, random_ids, reference_scores, run, seeded, trace
 
@@ -68,12 +69,12 @@ SCHEMES = {
 }
 
 
-def save_quantised(folder, scheme):
-    """Saves random integers in place of all but one of the layers' matrices. Gives the model that they stand for."""
-    model, (write, bits, size, config) = tiny.save_model(folder), SCHEMES[scheme]
+def save_quantised(folder, scheme, model=None, kept="1.self_attn.k"):
+    """Saves random integers for the projections whose names do not match `kept`. Gives the model of their values."""
+    model, (write, bits, size, config) = model or tiny.save_model(folder), SCHEMES[scheme]
     tensors = load_file(folder / "model.safetensors")
     for name, weight in model.named_parameters():
-        if name.endswith("proj.weight") and "1.self_attn.k" not in name:
+        if re.search(r"proj\w*\.weight", name) and not re.search(kept, name):
             groups = torch.arange(inputs := weight.shape[1]) // (size or inputs)
             groups = groups[torch.randperm(inputs)] if config.get("desc_act") else groups
             values, shape = torch.randint(2**bits, weight.shape), (len(weight), int(groups.max()) + 1)
@@ -98,6 +99,17 @@ def test_a_quantised_checkpoint_keeps_its_values(tmp_path, scheme):
     )
     assert exact == pytest.approx(expected, abs=5e-4)
     assert (torch.tensor(rough[1:]) - torch.tensor(expected[1:])).abs().mean() < 0.1
+
+
+@pytest.mark.parametrize("scheme", ["gptq", pytest.param("awq", marks=pytest.mark.slow)])
+def test_a_hybrid_whose_delta_net_is_partly_quantised(tmp_path, caplog, scheme):
+    """Its scheme is in its text config, and a matrix that is fused with floats is widened."""
+    model = save_quantised(tmp_path, scheme, qwen_vl.save(tmp_path, "qwen3_5"), r"visual|proj_[ab]|0.*proj_z")
+    config = json.loads((tmp_path / "config.json").read_text())
+    text = config["text_config"] | {"quantization_config": config["quantization_config"]}
+    families.edit_config(tmp_path, "quantization_config", text_config=text)
+    assert families.scores(families.start(tmp_path)) == pytest.approx(reference_scores(model, families.IDS), abs=5e-4)
+    assert "widen the int4 weights" in caplog.text
 
 
 def test_an_older_gptq_checkpoint_names_its_scheme_in_another_file(tmp_path):

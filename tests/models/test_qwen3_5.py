@@ -1,13 +1,25 @@
 """Qwen3.5 and Qwen3-Next against Transformers, and their recurrent state under every feature."""
 
+import weakref
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
-from tests.support import families
+from spanwise.kernels.dtypes import BFLOAT16, FLOAT32
+from spanwise.kernels.formats.lazy_tensor import LazyTensor
+from spanwise.layers.weights import Weights
+from spanwise.loading.checkpoint import DummyCheckpoint
+from spanwise.loading.loader import load_model
+from spanwise.models.renaming import unstacked
+from spanwise.options import EngineArgs
+from tests.support import families, qwen_vl
 from tests.support.families import save, start
 from tests.support.matrix import FOR_A_FAMILY, Matrix
-from tests.support.tiny import greedy, random_ids, run, tokens, trace
+from tests.support.tiny import greedy, random_ids, reference_scores, run, tokens, trace
 
 DELTA_NET = {
     **{"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]},
@@ -53,6 +65,37 @@ def test_the_published_form_of_a_config(tmp_path):
     extras = {"full_attention_interval": 2, "attn_output_gate": True, "mlp_only_layers": [], "mtp_num_hidden_layers": 1}
     families.edit_config(tmp_path, "layer_types", "partial_rotary_factor", rope_parameters=rotary, **extras)
     families.assert_equals_reference(start(tmp_path), model)
+
+
+def test_a_fine_tune_with_a_repeated_prefix_as_a_language_model_only(tmp_path):
+    model, path = qwen_vl.save(tmp_path, "qwen3_5"), tmp_path / "model.safetensors"
+    tensors = {name.replace("language_model.", "language_model." * 3): own for name, own in load_file(path).items()}
+    save_file({name: own.clone() for name, own in tensors.items()}, path)
+    llm = start(tmp_path, language_model_only=True)
+    assert families.scores(llm) == pytest.approx(reference_scores(model, families.IDS), abs=5e-4)
+    assert load_model(EngineArgs(str(tmp_path))).model.tower
+    assert not load_model(EngineArgs(str(tmp_path), language_model_only=True)).model.tower
+
+
+def test_dummy_weights_have_the_type_in_the_text_config():
+    config = {"text_config": {"dtype": "bfloat16"}}
+    assert DummyCheckpoint(config).find("weight", (2, 2)).dtype == BFLOAT16
+    assert DummyCheckpoint(config | {"dtype": ["nonsense"]}).find("weight", (2, 2)).dtype == FLOAT32
+
+
+def test_a_stack_of_experts_is_let_go_of_with_each_expert():
+    """Or else the file's pages for every layer's first stack would stay until the second stacks were packed."""
+    made = []
+
+    def read():
+        made.append(weakref.ref(stack := np.zeros((2, 4, 4), np.float32)))
+        return stack
+
+    source = SimpleNamespace(find=lambda name, shape: LazyTensor(shape, FLOAT32, read))
+    experts = unstacked(Weights(None, source), 2, {"weight": "stack"})
+    first, _second = (experts.get(f"{index}.weight", 4, 4) for index in range(2))
+    first.read()
+    assert made[0]() is None
 
 
 @pytest.fixture(scope="module")

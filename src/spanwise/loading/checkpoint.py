@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from spanwise.config import text_config
 from spanwise.core.errors import CheckpointError
 from spanwise.kernels.dtypes import FLOAT32, FLOAT_TYPES, Array, DType, name_of
 from spanwise.kernels.formats.lazy_tensor import LazyTensor
@@ -65,7 +66,8 @@ class DummyCheckpoint:
     """Random weights, the same on every load, for measuring a model that is not at hand."""
 
     def __init__(self, config: dict[str, Any]) -> None:
-        self._dtype = FLOAT_TYPES.get(config.get("dtype") or config.get("torch_dtype") or "", FLOAT32)
+        names = (own.get(key) for own in (config, text_config(config)) for key in ("dtype", "torch_dtype"))
+        self._dtype = FLOAT_TYPES.get(str(next(filter(None, names), None)), FLOAT32)
 
     def __contains__(self, name: str) -> bool:
         return False

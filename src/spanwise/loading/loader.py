@@ -150,9 +150,8 @@ def _find(files: ModelFiles, args: EngineArgs, settled: dict[str, Any] | None) -
         folder = files.fetch([*CONFIG_FILES, *SentenceModules.FILES])
         if load_format != "auto" or not holds_only_gguf(files):
             if args.mmproj is not None:
-                raise InvalidInputError(
-                    f"mmproj is for a GGUF model, and {files.name} is none: leave it out.", "mmproj"
-                )
+                message = f"mmproj is for a GGUF model, and {files.name} is none: leave it out."
+                raise InvalidInputError(message, "mmproj")
             return folder
     if load_format not in ("auto", "gguf", "dummy"):
         message = f"load_format is {load_format!r}, and {files.name} names a GGUF file: leave it out."

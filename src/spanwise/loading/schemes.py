@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from spanwise.config import section
+from spanwise.config import section, text_config
 from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.layers.weights import Source
 from spanwise.loading.checkpoint import Checkpoint
@@ -101,7 +101,9 @@ def _blocks(config: dict[str, Any], name: str) -> list[Block]:
 
 
 def scheme_of(config: dict[str, Any]) -> Scheme | None:
-    return Scheme(config["quantization_config"]) if config.get("quantization_config") else None
+    """As in Transformers, a multimodal model may have it in its text config."""
+    saved = config.get("quantization_config") or text_config(config).get("quantization_config")
+    return Scheme(saved) if saved else None
 
 
 def check_quantization(args: EngineArgs, scheme: Scheme | None) -> None:

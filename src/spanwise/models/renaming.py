@@ -1,7 +1,5 @@
 """Presents a checkpoint's tensors under another family's names."""
 
-import functools
-from dataclasses import replace
 from typing import NamedTuple, cast
 
 from spanwise.kernels.formats.lazy_tensor import Index, LazyTensor, Origin
@@ -63,16 +61,12 @@ class _Transposed(_Renamed):
         if name.removesuffix("weight") + "qweight" in self:  # GPTQ has turned it already
             return super().find(name, shape)
         stored = super().find(name, shape[::-1])
-        if len(shape) != 2:
-            return stored
-        self._weights.registry.transposed.add(cast(Origin, stored.origin).name)
-        return stored.transposed()
+        return _turned(self._weights, stored) if len(shape) == 2 else stored
 
 
 class _Unstacked:
     def __init__(self, weights: Weights, count: int, names: dict[str, str | Cut], is_transposed: bool) -> None:
         self._weights, self._count, self._names, self._is_transposed = weights, count, names, is_transposed
-        self._stacks: dict[str, LazyTensor] = {}
 
     def __contains__(self, name: str) -> bool:
         return name.partition(".")[2] in self._names
@@ -84,11 +78,13 @@ class _Unstacked:
         return self._expert(stored.name, (stored.total, *shape[1:]), int(expert)).rows(stored.rows)
 
     def _expert(self, name: str, shape: tuple[int, ...], index: int) -> LazyTensor:
-        turns = self._is_transposed and len(shape) == 2
-        if name not in self._stacks:  # it is read once, and kept until all its experts are packed
-            stack = self._weights.get(name, self._count, *(shape[::-1] if turns else shape))
-            self._stacks[name] = replace(stack, read=functools.cache(stack.read))
-        tensor = self._stacks[name].expert(index)
-        if turns:
-            self._weights.registry.transposed.add(cast(Origin, tensor.origin).name)
-        return tensor.transposed() if turns else tensor
+        """Each maps the stack for itself. A shared mapping would keep all its pages until the last was packed."""
+        if not (self._is_transposed and len(shape) == 2):
+            return self._weights.get(name, self._count, *shape).expert(index)
+        return _turned(self._weights, self._weights.get(name, self._count, *shape[::-1]).expert(index))
+
+
+def _turned(weights: Weights, stored: LazyTensor) -> LazyTensor:
+    """Notes the turn, so that the matrix can be read again in the same way."""
+    weights.registry.transposed.add(cast(Origin, stored.origin).name)
+    return stored.transposed()

@@ -133,6 +133,8 @@ def test_what_does_not_fit_is_refused(tmp_path):
     ]:
         with pytest.raises(CheckpointError, match=cause):
             start(convert(tmp_path, "qwen35", settings=settings)[0])
+    with pytest.raises(CheckpointError, match=r"blk\.0\.ssm_a in .* must be negative"):
+        start(convert(tmp_path, "qwen35", edit=lambda own: own.update({"blk.0.ssm_a": np.ones(6, np.float32)}))[0])
     with pytest.raises(CheckpointError, match="has heads for 192 rows, not 224: check hf_overrides"):
         start(convert(tmp_path, "qwen35")[0], hf_overrides={"linear_key_head_dim": 32})
 

@@ -40,13 +40,16 @@ def size_of(parts: list[LazyTensor], *bits: float) -> int:
 
 
 def widenings_of(parts: list[LazyTensor], bits: float) -> list[Widening]:
-    """For keeping in `bits` a weight those of the parts that were saved as blocks or as FP8."""
+    """For keeping in `bits` a weight those of the parts that were saved quantised."""
 
     def widening(part: LazyTensor) -> Widening:
-        name, saved = (part.blocks.type.name, part.blocks.type.bits_per_weight) if part.blocks else ("FP8", 8)
+        if part.blocks:
+            name, saved = part.blocks.type.name, part.blocks.type.bits_per_weight
+        else:
+            name, saved = (f"int{part.bits}", part.bits) if part.bits else ("FP8", 8)
         return Widening(name, size_of([part], saved), size_of([part], bits))
 
-    return [widening(part) for part in parts if part.is_packable]
+    return [widening(part) for part in parts if part.is_packable or part.integers]
 
 
 class FloatFormat(Format):
@@ -87,7 +90,9 @@ class NativeFormat(Format):
     def _is_widened(part: LazyTensor) -> bool:
         if part.blocks:
             return part.blocks.type.bits_per_weight < part.blocks.type.layout.bits
-        return part.fp8 is not None and part.fp8.group_size is None
+        if part.fp8:
+            return part.fp8.group_size is None
+        return part.integers is not None  # they come here only if they are fused with floats
 
     @staticmethod
     def _bits(part: LazyTensor) -> float:

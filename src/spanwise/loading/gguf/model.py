@@ -50,9 +50,9 @@ class GgufModel:
         self.file = file = open_gguf(path)
         kind, architecture = (str(file.metadata.get(f"general.{key}")) for key in ("type", "architecture"))
         if other := OTHER_KINDS.get(kind) or OTHER_KINDS.get(architecture):
-            remedy = "name the GGUF file of the model that it is for" + ", and this one as mmproj" * (
-                other == PROJECTOR
-            )
+            remedy = "name the GGUF file of the model that it is for"
+            if other == PROJECTOR:
+                remedy += ", and this one as mmproj"
             raise CheckpointError(f"{path} holds {other}, not a model: {remedy}.")
         if architecture not in ARCHITECTURES:
             raise CheckpointError(

@@ -71,13 +71,15 @@ class DeltaNetLayer:
 
 
 class Qwen35(Llama):
-    bodies = ("model", "", "model.language_model", "language_model")
+    # Some releases of Transformers 5 saved fine-tunes under the last.
+    bodies = ("model", "", "model.language_model", "language_model", "model" + ".language_model" * 3)
     defaults: ClassVar[dict[str, Any]] = QWEN3_5
 
     def __init__(self, config: dict[str, Any], weights: Weights) -> None:
+        self._hybrid = self.settings(config)
         super().__init__(config, weights)
-        if vision := self.settings(config).vision:
-            add_qwen_tower(self, config, weights, vision)
+        if self._hybrid.vision:
+            add_qwen_tower(self, config, weights, self._hybrid.vision)
 
     @classmethod
     def settings(cls, config: dict[str, Any]) -> HybridConfig:
@@ -92,14 +94,13 @@ class Qwen35(Llama):
         return None
 
     def as_llama(self, config: dict[str, Any], llama: LlamaConfig, weights: Weights) -> Weights:
-        assert isinstance(llama, HybridConfig)
         heads = llama.heads
         rows = np.arange(2 * heads.num_heads * heads.head_dim).reshape(-1, 2, heads.head_dim)  # a head's queries, gates
         names: dict[str, str | Cut] = {
             f"self_attn.{name}": Cut("self_attn.q_proj", rows.size, rows[:, at].ravel())
             for at, name in enumerate(("q_proj", "gate_proj"))
         }
-        for name, stored in self.delta_net_inputs(llama.delta_net).items():
+        for name, stored in self.delta_net_inputs(self._hybrid.delta_net).items():
             names[f"linear_attn.{name}_proj"] = stored
         weights.registry.unused.append("mtp")
         return renamed(weights, names)
@@ -112,8 +113,9 @@ class Qwen35(Llama):
         return {**cuts, **{name: f"linear_attn.in_proj_{name}" for name in "zba"}}
 
     def make_layer(self, llama: LlamaConfig, weights: Weights, index: int) -> DecoderLayer:
-        assert isinstance(llama, HybridConfig)
-        return (DeltaNetLayer if index in llama.recurrent else self.layer)(llama, weights, index)
+        if index in llama.recurrent:
+            return DeltaNetLayer(self._hybrid, weights, index)
+        return super().make_layer(llama, weights, index)
 
 
 class Qwen35Moe(Qwen35):

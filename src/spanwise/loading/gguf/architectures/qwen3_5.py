@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from spanwise.core.errors import CheckpointError
 from spanwise.kernels.dtypes import Array
 from spanwise.kernels.formats.lazy_tensor import LazyTensor
 from spanwise.loading.gguf.architectures.common import DECODER, decoder
@@ -12,6 +13,7 @@ from spanwise.loading.gguf.layout import Config, Layout, Names
 from spanwise.loading.gguf.settings import Settings
 from spanwise.loading.gguf.tensors import Shape, Tensors, computed, joined
 from spanwise.utils import checks
+from spanwise.utils.narrow_floats import to_float32
 
 NAMES = {
     **DECODER.inner,
@@ -142,7 +144,11 @@ class _DeltaNet(NamedTuple):
         return _reordered(tensors, "ssm_conv1d.weight", self._channels, shape)
 
     def _a_log(self, tensors: Tensors, shape: Shape) -> LazyTensor:
-        return computed(shape, lambda rates: np.log(-rates), _reordered(tensors, "ssm_a", self.places, shape))
+        """The file has `-exp(A_log)`."""
+        stored = _reordered(tensors, "ssm_a", self.places, shape)
+        if not (to_float32(stored.read()) < 0).all():
+            raise CheckpointError(f"{tensors.prefix}ssm_a in {tensors.file.path} must be negative: convert it again.")
+        return computed(shape, lambda rates: np.log(-rates), stored)
 
     def _dt_bias(self, tensors: Tensors, shape: Shape) -> LazyTensor:
         return _reordered(tensors, "ssm_dt" if tensors.has("ssm_dt") else "ssm_dt.bias", self.places, shape)
