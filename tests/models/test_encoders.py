@@ -340,3 +340,11 @@ def test_the_real_modernbert():
     assert [result.prompt_token_ids for result in results] == prompts
     expected = reference_states(transformers.AutoModel.from_pretrained(name).requires_grad_(False), prompts)
     assert_close([result.outputs.data for result in results], expected, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("model_type", ["bert", "mpnet", "nomic_bert"])
+@pytest.mark.parametrize("epsilon", [-1, "small"])
+def test_a_nonsensical_epsilon_is_refused(model_type, epsilon):
+    config = transformers.AutoConfig.for_model(model_type).to_dict() | {"layer_norm_eps": epsilon}
+    with pytest.raises(ValueError, match="layer_norm_eps must be a number"):
+        family_of(config).shape(config)

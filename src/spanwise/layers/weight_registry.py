@@ -49,6 +49,11 @@ class WeightRegistry:
         for part, origin in enumerate(matrix.origins):
             self.entries[origin.name].append(WeightEntry(matrix, part, origin))
 
+    def finish_packing(self) -> None:
+        """Runs what waited for the matrices, once."""
+        while self.after_packing:
+            self.after_packing.pop(0)()
+
     def users(self, names: Iterable[str]) -> set["Linear"]:
         """The matmuls that hold any part of these matrices."""
         return {entry.destination for name in names for entry in self.entries.get(name, ())}

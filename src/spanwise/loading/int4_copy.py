@@ -57,8 +57,7 @@ def load_int4_copy(args: EngineArgs, target: LoadedModel) -> LoadedModel:
     rounded = [own for own, _ in pairs if not own.is_packed]
     name, remedy = f"The int4 copy of {args.model}", 'use more memory, or the speculative method "ngram"'
     pack_all(name, rounded, BITS, kernels, [], may_quantise=False, remedy=remedy)
-    while weights.registry.after_packing:
-        weights.registry.after_packing.pop(0)()
+    weights.registry.finish_packing()
     logger.info("%s takes %.2f GiB.", name, sum(own.format.size for own in rounded) / 2**30)
     taken = max(0, kernels.gpu_bytes_held() - held_before)
     return replace(target, model=model, registry=weights.registry, lora=weights.lora, gpu_bytes=taken)

@@ -106,14 +106,9 @@ def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
     if generation.unapplied and model.lm_head is not None and shard is None:
         message = "As in vLLM, these generation settings of %s are not applied: %s."
         logger.warning(message, args.model, ", ".join(generation.unapplied))
-    registry = root.registry
-    own = [matrix for matrix in registry.matrices if matrix.is_shard == (shard is not None)]
-    shares_memory = shard is None and not kernels.on_gpu and not args.ranks_are_actors
-    others = [matrix for matrix in registry.matrices if matrix.is_shard and shares_memory] * args.tensor_parallel_size
     is_quantised = (scheme is not None and scheme.has_integers) or (gguf is not None and gguf.is_quantised)
-    pack_all(args.model, own, root.bits, kernels, others, may_quantise=not is_quantised)
-    while registry.after_packing:
-        registry.after_packing.pop(0)()
+    _pack(args, root, is_rank=shard is not None, may_quantise=not is_quantised)
+    registry = root.registry
     dtype = kernels.attention_dtype(FLOAT_TYPES[shape.kv_dtype], registry.arithmetic)
     shape = replace(model.loaded_shape(shape), kv_dtype=name_of(dtype))
     pooler = build_pooler(model, shape, config, args, modules, weights, tokenizer)
@@ -127,6 +122,16 @@ def reopen_checkpoint(args: EngineArgs, config: dict[str, Any]) -> Source:
     """The tensors of a model that `load_model` has loaded, and let go of."""
     files = ModelFiles(args.model, args.revision, args.download_dir, args.hf_token)
     return _open(files, _find(files, args, config), args.load_format, config)
+
+
+def _pack(args: EngineArgs, weights: Weights, is_rank: bool, may_quantise: bool) -> None:
+    """A rank packs its shards. The caller packs the rest, and counts the shards that will share its memory."""
+    kernels, registry = weights.kernels, weights.registry
+    own = [matrix for matrix in registry.matrices if matrix.is_shard == is_rank]
+    shares_memory = not (is_rank or kernels.on_gpu or args.ranks_are_actors)
+    others = [matrix for matrix in registry.matrices if matrix.is_shard and shares_memory] * args.tensor_parallel_size
+    pack_all(args.model, own, weights.bits, kernels, others, may_quantise)
+    registry.finish_packing()
 
 
 def _open(

@@ -42,6 +42,5 @@ def load_variant(base: LoadedModel, tensors: Mapping[str, Array], bits: int | No
             own.pack()
         else:
             own.share(twin)
-    while registry.after_packing:
-        registry.after_packing.pop(0)()
+    registry.finish_packing()
     return replace(base, model=model, registry=registry, lora=weights.lora)

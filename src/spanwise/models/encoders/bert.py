@@ -98,6 +98,7 @@ class Bert(Model):
         if config.get("is_decoder"):
             raise unsupported("is_decoder", "use the checkpoint of an encoder")
         activation_of(config, "hidden_act", "gelu")
+        checks.number("layer_norm_eps", config["layer_norm_eps"], 0, 1)
         return encoder_shape(config, checks.size(config, "max_position_embeddings") - config["skipped_positions"])
 
     def names_in(self, body: Weights) -> Names:

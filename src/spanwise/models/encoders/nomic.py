@@ -65,6 +65,7 @@ class NomicBert(Bert):
     @classmethod
     def shape(cls, config: dict[str, Any]) -> ModelShape:
         config = cls.settings(config)
+        checks.number("layer_norm_eps", config["layer_norm_eps"], 0, 1)
         if _expert_layers(config):
             checks.integer("moe_top_k", config.get("moe_top_k"), 1, checks.size(config, "num_experts"))
             if config["is_gated"]:
