@@ -47,7 +47,7 @@ class AsyncLLM:
         self.max_num_seqs = background.engine.capacity.max_num_seqs
         """How many sequences may run at once, after defaults were applied."""
         self._stop = weakref.finalize(self, background.stop)
-        self._budget, self._preparer = Budget(engine_args.request_memory_bytes, refuses=False), Preparer()
+        self._budget, self._preparer = Budget(self.input_processor.request_memory_bytes, refuses=False), Preparer()
         self._parsing: dict[object, str] = {}
         """The ids of requests whose prompts are still being processed. `abort` removes them."""
 

@@ -1,5 +1,6 @@
 """Qwen3-VL and Qwen3.5's tower against Transformers, and their images under every feature."""
 
+import asyncio
 import base64
 import io
 import json
@@ -11,12 +12,17 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
+from spanwise.engine.preparer import Preparer
+from spanwise.loading.model_config import read_config
 from spanwise.lora.request import LoRARequest
 from spanwise.models.vision import strips
 from spanwise.models.vision.qwen_vl import QwenVisionConfig
+from spanwise.options import EngineArgs
+from spanwise.utils.budget import Budget
 from tests.kernels.test_device import any_gpu, gpu  # noqa: F401  (fixtures)
 from tests.models.test_vision import saved, url_part
 from tests.support import families, qwen_vl, serving
@@ -93,7 +99,7 @@ def test_text_alone_equals_the_reference_with_the_tower_and_without(checkpoints,
         stripped := shutil.copytree(folder, tmp_path / "text"), lambda n, t: None if "visual" in n else t
     )
     for llm, named in (
-        (load(stripped), "takes no image"),
+        (load(stripped), "saved without the vision tower"),
         (load(folder, limit_mm_per_prompt={"image": 0}), "allows 0"),
     ):
         assert llm._engine.runner.loaded.model.tower is None
@@ -143,6 +149,49 @@ def test_images_of_any_shape(checkpoints, vl, size, options):
     text, images = f"{PLACEHOLDER}The stairs", [noise(*size)]
     result = run(vl, {"prompt": text, "multi_modal_data": {"image": images}, "mm_processor_kwargs": options}, LAYERS)
     assert_equals_reference(result, checkpoints("qwen3_vl")[1], text, images, **options)
+
+
+def test_a_tower_that_was_saved_under_the_text_model(checkpoints, tmp_path):
+    folder, model = checkpoints("qwen3_vl")
+    path = shutil.copytree(folder, tmp_path / "moved") / "model.safetensors"
+    save_file({name.replace(".visual", ".language_model.visual"): own for name, own in load_file(path).items()}, path)
+    assert_equals_reference(run(load(path.parent), ASKING, LAYERS), model)
+
+
+def test_a_conversation_or_token_ids_may_quote_the_placeholder(checkpoints, vl):
+    encode, messages = checkpoints("qwen3_vl")[1].tokenizer.encode, [{"role": "user", "content": PLACEHOLDER}]
+    ids = encode(f"<|im_start|>user\n{PLACEHOLDER}<|im_end|>\n<|im_start|>assistant\n", add_special_tokens=False)
+    assert vl.chat(messages, greedy(1), use_tqdm=False)[0].prompt_token_ids == ids
+    assert run(vl, ids, greedy(1)).prompt_token_ids == ids
+    with pytest.raises(ValueError, match=r"1 placeholders .* for 0 images"):
+        run(vl, PLACEHOLDER, greedy(1))
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"text_config": {"rope_parameters": {"rope_theta": 7.0}}},
+        {"rope_parameters": {"rope_theta": 7.0}},
+        lambda config: config.update({"rope_parameters": {"rope_theta": 7.0}}),
+    ],
+    ids=["nested", "outer", "function"],
+)
+def test_overrides_reach_the_text_model(checkpoints, overrides):
+    folder, _ = checkpoints("qwen3_vl")
+    expected = json.loads((folder / "config.json").read_text())["text_config"]
+    expected["rope_parameters"]["rope_theta"] = 7.0
+    config = read_config(folder, EngineArgs(str(folder), hf_overrides=overrides))
+    assert config["text_config"] == expected
+    as_a_rank = read_config(folder, EngineArgs(str(folder), hf_overrides=config))
+    assert as_a_rank["text_config"].items() >= expected.items()
+
+
+def test_images_over_the_budget_are_refused_before_any_is_decoded(vl):
+    cut_off = saved(noise(64, 64))[:300]
+    prompt = {"prompt": PLACEHOLDER * 10, "multi_modal_data": {"image": [cut_off] * 10}}
+    build = vl._engine.input_processor.request
+    with pytest.raises(ValueError, match=r"--request-memory-bytes.* max_pixels"):
+        asyncio.run(Preparer().run(Budget(1 << 19).claim(), build, "a", prompt, greedy(1)))
 
 
 def test_the_published_sizes_of_images():
@@ -294,7 +343,7 @@ ROWS = torch.zeros(4, 288)
         ({"fps": 2}, "fps"),
         ({"size": {"height": 5}}, "height"),
         ({"max_pixels": 0}, "max_pixels"),
-        ({"min_pixels": 1 << 20}, "lower their resolution"),
+        ({"min_pixels": 1 << 20}, "lower max_pixels"),
         ({"do_resize": False}, "multiples of 8"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -18,15 +18,15 @@ from spanwise.engine.detokenizer import Detokenizer
 from spanwise.engine.entities import TAGGED_BYTES, Tagger
 from spanwise.engine.generation_request import GenerationRequest
 from spanwise.engine.request import PoolingRequest
-from spanwise.loading.gguf.model import NO_IMAGES
 from spanwise.loading.loader import LoadedModel
 from spanwise.loading.peft.classifiers import AdapterPoolers
 from spanwise.loading.pooler import Pooler
 from spanwise.lora.adapter import Adapter
+from spanwise.models.vision.tower import NO_IMAGES
 from spanwise.options import EngineArgs
 from spanwise.pooling_params import PoolingParams
 from spanwise.prompts.assembly import build_parser
-from spanwise.prompts.parser import TokenizeOptions
+from spanwise.prompts.parser import PromptParser, TokenizeOptions
 from spanwise.prompts.pooling_parser import PoolingParser
 from spanwise.readouts.adjustments import Adjustments, Bans
 from spanwise.readouts.beams import Beam
@@ -36,13 +36,20 @@ from spanwise.readouts.prompt_scores import PromptScorer, ScoreCache
 from spanwise.readouts.sampling import Sampler, SamplingPlan
 from spanwise.readouts.thinking_budget import ThinkingBudget
 from spanwise.sampling_params import SamplingParams, list_sizes
-from spanwise.utils import checks, preparation
+from spanwise.utils import checks, machine, preparation
 
 if TYPE_CHECKING:
     from spanwise.readouts.grammars import Grammar, Grammars, Guide
 
 # A request's memory, beside its inputs and outputs: itself, each position of its prompt, and each item in its lists.
 REQUEST_BYTES, POSITION_BYTES, LISTED_BYTES = 8 << 10, 32, 128
+
+
+def _default_budget(parser: PromptParser) -> int:
+    """Grows so that the images of one prompt take at most half of it, as far as the machine's memory allows."""
+    images = parser.image_processor
+    wanted = 2 * images.max_bytes(parser.max_model_len) if images else 0
+    return max(preparation.DEFAULT_BUDGET_BYTES, min(wanted, machine.available_memory() // 4))
 
 
 class InputProcessor:
@@ -52,6 +59,8 @@ class InputProcessor:
         shape, tokenizer = model.shape, model.tokenizer
         reason = model.config.get(NO_IMAGES)
         self.parser = build_parser(args, model.model, shape, tokenizer, capacity.max_model_len, reason)
+        self.request_memory_bytes = args.request_memory_bytes or _default_budget(self.parser)
+        """The size of the budget that open requests share."""
         self.pooler, self.adapters, self._model = model.pooler, model.adapters, model.model
         self._poolers = AdapterPoolers(args, model)
         self.adapters.check = self._poolers.of

@@ -1,5 +1,6 @@
 """A model's config, with the overrides that were asked for and what other files add to it."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -13,6 +14,8 @@ from spanwise.utils.files import read_json
 OLDER_SCHEME_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 CONFIG_FILES = ("config.json", "model_index.json", "generation_config.json", *PROCESSOR_FILES, *OLDER_SCHEME_FILES)
+PARTS = ("text_config", "vision_config")
+OUTER_ONLY = ("model_type", "architectures", *PARTS)
 
 
 class _EditableConfig(SimpleNamespace):
@@ -30,17 +33,33 @@ def read_config(saved: Path | GgufModel, args: EngineArgs) -> dict[str, Any]:
     if not config:
         message = f"{args.model} has no config.json: name a checkpoint in Transformers' format, or a GGUF file."
         raise CheckpointError(message)
-    if callable(args.hf_overrides):
-        editable = _EditableConfig(**config)
-        config = vars(args.hf_overrides(editable) or editable)
-    else:
-        config |= args.hf_overrides or {}
+    config = _overridden(config, args.hf_overrides or {})
     if isinstance(saved, Path):
         _complete_config(config, saved)
     if image_limit(args.limit_mm_per_prompt) == 0:
         config["skip_tower"] = True
     # Some rotary scalings depend on it.
     return config | {"max_model_len": None if args.max_model_len == -1 else args.max_model_len}
+
+
+def _overridden(saved: dict[str, Any], overrides: Any) -> dict[str, Any]:
+    """Overrides are merged into the configs of a multimodal model's parts. Outer ones reach its text model too."""
+    if callable(overrides):
+        editable = _EditableConfig(**saved)
+        config, nested = vars(overrides(editable) or editable), {}
+    else:
+        nested = {name: overrides[name] for name in PARTS if name in overrides}
+        config = saved | {name: value for name, value in overrides.items() if name not in PARTS}
+    if isinstance(text := config.get("text_config"), Mapping) and text:
+        changed = (name for name in config if name not in saved or config[name] != saved[name])
+        config["text_config"] = _merged(text, {name: config[name] for name in changed if name not in OUTER_ONLY})
+    return config | {name: _merged(config.get(name), changes) for name, changes in nested.items()}
+
+
+def _merged(saved: Any, changes: Any) -> Any:
+    if not (isinstance(saved, Mapping) and isinstance(changes, Mapping)):
+        return changes
+    return {**saved, **{name: _merged(saved.get(name), value) for name, value in changes.items()}}
 
 
 def _complete_config(config: dict[str, Any], folder: Path) -> None:

@@ -1,7 +1,7 @@
 """The contract between a model family and the runner."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Protocol
 
@@ -18,6 +18,7 @@ from spanwise.layers.weights import Weights
 from spanwise.models import tying
 from spanwise.models.vision.tower import ImageFormat, Tower
 from spanwise.utils import checks
+from spanwise.utils.logs import logger
 
 HEADS = {
     "ForCausalLM": "language",
@@ -83,6 +84,8 @@ class Model(ABC):
     tower: Tower | None = None
     images: ImageFormat | None = None
     """How images stand in a text prompt. A model with a tower and no text takes named tensors instead."""
+    no_images_reason: str | None = None
+    """Why it has no tower, though its config describes one, and the remedy."""
 
     # What it can do, beside giving hidden states: generate, classify and segment.
     lm_head: ComputeLogits | None = None
@@ -131,12 +134,23 @@ class Model(ABC):
         if not is_headless:
             self.add_decoder_head(config, weights, shape, tied)
 
+    def finds_tower(self, weights: Weights, marks: Iterable[str], *modules: str) -> bool:
+        """Whether the checkpoint has one of the tensors `marks`. Some fine-tunes keep only their tower's config."""
+        is_dummy = not any(map(weights.has, weights.registry.shapes))  # it has none of the tensors that were taken
+        if is_dummy or any(map(weights.has, marks)):
+            return True
+        logger.info("The checkpoint has no vision tower: images are not taken.")
+        self.no_images_reason = "its checkpoint was saved without the vision tower: use one that has it"
+        weights.registry.unused += modules
+        return False
+
     def add_tower(
         self, config: dict[str, Any], weights: Weights, make: Callable[[Weights], Tower], *modules: str
     ) -> None:
         """Adds a vision tower, unless the engine takes no images. `modules` are the checkpoint's names for it."""
         if config.get("skip_tower"):
             weights.registry.unused += modules
+            self.no_images_reason = "limit_mm_per_prompt allows 0: raise it to load the vision tower"
         else:
             self.tower = make(weights.for_tower())
 

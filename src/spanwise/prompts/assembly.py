@@ -31,8 +31,8 @@ def build_parser(
     plain = PromptParser(args.model, tokenizer, *sizes, args.enable_prompt_embeds, sources=sources)
     if isinstance(model.tower, TensorTower):
         return TensorParser(**vars(plain), measure=model.tower.measure, takes_media=args.enable_mm_embeds)
-    if model.images is None:
-        return replace(plain, no_images_reason=no_images_reason)
+    if model.images is None or model.tower is None:
+        return replace(plain, no_images_reason=model.no_images_reason or no_images_reason)
     from spanwise.prompts.media.image_processor import ImageProcessor  # which needs Pillow
 
     needed_tokenizer = partial(plain.require_tokenizer, "image")

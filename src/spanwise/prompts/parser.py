@@ -209,9 +209,13 @@ class PromptParser:
                 "prompt",
             )
         salt = form.get("cache_salt")
-        if self.image_processor and (images or self.tokenizer):
+        if self.image_processor:
             mm_kwargs = form.get("mm_processor_kwargs", {})
-            spans = self.image_processor.place(spans, images, mm_kwargs, salt, self.max_model_len, options.adapter)
+            # Plain text with a placeholder has lost its image. A conversation or token ids may just quote one.
+            if images or (isinstance(form.get("prompt"), str) and not content):
+                spans = self.image_processor.place(spans, images, mm_kwargs, salt, self.max_model_len, options.adapter)
+            else:
+                self.image_processor.format_with(mm_kwargs)
         return Prompt(
             tuple(span for span in spans if len(span)),
             None if text is None else checks.text("prompt", text),

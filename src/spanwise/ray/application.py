@@ -11,6 +11,7 @@ from spanwise.ray.replicas import Replicas
 from spanwise.server.options import ServerArgs, keys_in_environment, split_options
 from spanwise.utils import checks
 from spanwise.utils.declarations import Option, options_of
+from spanwise.utils.preparation import DEFAULT_BUDGET_BYTES
 
 if TYPE_CHECKING:
     from ray.serve import Application
@@ -46,9 +47,8 @@ def build_app(args: Mapping[str, Any]) -> Application:
         max_ongoing_requests=max_ongoing * replicas.num_replicas,
         graceful_shutdown_timeout_s=server.shutdown_timeout,
     )
-    application: Application = front.bind(
-        engines.bind(replicas, server), server, replicas.engine_args.request_memory_bytes
-    )
+    memory_bytes = replicas.engine_args.request_memory_bytes or DEFAULT_BUDGET_BYTES  # it holds only bodies
+    application: Application = front.bind(engines.bind(replicas, server), server, memory_bytes)
     return application
 
 

@@ -73,9 +73,8 @@ class ModelRunner:
         """The model's input for some spans, each lot with its adapter: their embeddings, and any extra inputs."""
         loaded = self.loaded
         extra = loaded.model.extra_inputs if with_extra else None
-        return EmbeddingBuilder(loaded.kernels, self.tables, self._tiles.encode, extra, loaded.shape.hidden_size).build(
-            inputs
-        )
+        builder = EmbeddingBuilder(loaded.kernels, self.tables, self._tiles.encode, extra, loaded.shape.hidden_size)
+        return builder.build(inputs)
 
     def _run_passes(self, passes: list[tuple[Run, ...]], taps: tuple[Tap, ...]) -> list[Buffer]:
         """The activations at `taps` and then the final hidden states, each with all the passes' rows."""

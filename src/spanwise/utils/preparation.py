@@ -19,6 +19,7 @@ if TYPE_CHECKING:  # it imports asyncio, which `LLM` does not need
 
 T = TypeVar("T")
 
+DEFAULT_BUDGET_BYTES = 1280 << 20
 UNCOUNTED_SCRATCH = 8 << 20  # few threads prepare requests, so this much each needs no claim
 HEAVY_BYTES = 16 << 20
 SECONDS_BETWEEN_RESTS, SECONDS_OF_REST = 0.01, 0.0005

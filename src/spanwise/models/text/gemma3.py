@@ -19,7 +19,6 @@ from spanwise.models.renaming import renamed
 from spanwise.models.text.llama import PROJECTIONS, DecoderLayer, Llama, LlamaConfig
 from spanwise.models.vision.gemma3 import GEMMA3_VISION, GemmaVision
 from spanwise.utils import checks
-from spanwise.utils.logs import logger
 
 GEMMA3 = {
     **{"vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26},
@@ -75,12 +74,13 @@ class Gemma(Llama):
         super().__init__(config, weights)
         if self.lm_head is not None and (cap := self.settings(config).logit_softcap):
             self.lm_head = _capped(self.lm_head, cap, weights)
-        if self._has_tower(config, weights):
+        marks = [root + name for root in ("", "model.") for name in self.vision.marks]
+        if not config.get("vision_config"):
+            weights.registry.unused += self.vision.modules
+        elif self.finds_tower(weights, marks, *self.vision.modules):
             self.images = self.vision.images(config)
             tower = functools.partial(self.vision.tower, config, self.shape(config).hidden_size)
             self.add_tower(config, weights, tower, *self.vision.modules)
-        else:
-            weights.registry.unused += self.vision.modules
 
     @classmethod
     def shape(cls, config: dict[str, Any]) -> ModelShape:
@@ -99,16 +99,6 @@ class Gemma(Llama):
     def make_layer(self, llama: LlamaConfig, weights: Weights, index: int) -> DecoderLayer:
         assert isinstance(llama, GemmaConfig)
         return GemmaLayer(llama, weights, index)
-
-    def _has_tower(self, config: dict[str, Any], weights: Weights) -> bool:
-        """Some fine-tunes keep the tower's config, and leave out its tensors. Dummy weights lack nothing."""
-        if not config.get("vision_config"):
-            return False
-        is_stored = any(weights.has(f"{body}.norm.weight") for body in self.bodies)
-        if is_stored and not any(weights.has(root + name) for root in ("", "model.") for name in self.vision.marks):
-            logger.info("The checkpoint has no vision tower: images are not taken.")
-            return False
-        return True
 
 
 class Gemma3(Gemma):

@@ -39,9 +39,7 @@ GEMMA4 = {
     **{"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 131072},
     **{"sliding_window": 512, "tie_word_embeddings": True, "hidden_size_per_layer_input": 256},
 }
-UNIFIED = GEMMA4 | {
-    **{"max_position_embeddings": 262144, "sliding_window": 1024, "hidden_size_per_layer_input": 0},
-}
+UNIFIED = GEMMA4 | {"max_position_embeddings": 262144, "sliding_window": 1024, "hidden_size_per_layer_input": 0}
 PER_LAYER_FIELDS = ("head_dim", "num_key_value_heads", "intermediate_size")
 
 
@@ -275,7 +273,7 @@ class Gemma4(Gemma):
         if self.extra_inputs is None:
             return super().forward(context)
         x, embeddings = self.extra_inputs.split(context.embeddings)
-        angles = {config: rotary(context.inputs["positions"]) for config, rotary in self.rotaries.items()}
+        angles = self.angles(context)
         for index, (layer, rotary) in enumerate(self.layers):
             assert isinstance(layer, Gemma4Layer)
             x = layer(context.tap("residual", index, x), angles[rotary], context, embeddings[index])

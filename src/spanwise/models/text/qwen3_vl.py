@@ -41,9 +41,8 @@ class Qwen3Vl(Llama):
 
     @classmethod
     def settings(cls, config: dict[str, Any]) -> Qwen3VlConfig:
-        require(
-            text := cls.defaults | text_config(config), {"use_sliding_window": False}, "use a checkpoint without it"
-        )
+        text = cls.defaults | text_config(config)
+        require(text, {"use_sliding_window": False}, "use a checkpoint without it")
         settings = Qwen3VlConfig(text)
         settings.moe = cls.experts(text, len(settings.windows))
         if config.get("vision_config"):

@@ -1,6 +1,5 @@
 """The vision tower of GLM-4V and CogAgent (EVA2-CLIP), and how they lay out an image."""
 
-import copy
 import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -15,14 +14,13 @@ from spanwise.layers.linear import Projection, activation_of
 from spanwise.layers.mlp import Mlp
 from spanwise.layers.norm import LayerNorm
 from spanwise.layers.weights import Weights
-from spanwise.models.vision.tower import Grid, SquareTiles, Stages, Tower, patches_of, scratch_kv
+from spanwise.models.vision.tower import BICUBIC, Grid, SquareTiles, Stages, Tower, patches_of, scratch_kv
 from spanwise.utils import checks
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 MEANS, DEVIATIONS = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
-BICUBIC = 3
 
 
 class EvaConfig:
@@ -40,18 +38,16 @@ class StretchedImage(SquareTiles):
     """One tile, whose rows replace all three tokens of the placeholder."""
 
     placeholder, max_images = "<|begin_of_image|><|endoftext|><|end_of_image|>", 1
+    options = ("image_positions",)
 
     def __init__(self, config: dict[str, Any]) -> None:
         eva = EvaConfig(config)
         self.side, self.rows_per_tile = eva.side, (eva.grid // 2) ** 2 + 2
         self._shares_position = True  # the publishers give all patches one position
 
-    def configured(self, options: Mapping[str, Any]) -> "StretchedImage":
-        other = copy.copy(self)
+    def _apply(self, options: Mapping[str, Any]) -> None:
         for name, value in options.items():
-            checks.choice("mm_processor_kwargs", name, ["image_positions"])
-            other._shares_position = checks.choice(name, value, ("shared", "consecutive")) == "shared"
-        return other
+            self._shares_position = checks.choice(name, value, ("shared", "consecutive")) == "shared"
 
     def grid(self, width: int, height: int) -> Grid:
         return 0, 0

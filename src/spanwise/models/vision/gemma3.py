@@ -1,6 +1,5 @@
 """Gemma 3's images: SigLIP over the whole image and any crops of it, averaged down to a fixed number of positions."""
 
-import copy
 import math
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,7 +11,7 @@ from spanwise.layers.norm import RmsNorm
 from spanwise.layers.weights import Weights
 from spanwise.models.renaming import renamed, transposed
 from spanwise.models.vision.siglip import Siglip, SiglipConfig
-from spanwise.models.vision.tower import Grid, ImageFormat, SquareTiles, Stages, Tower
+from spanwise.models.vision.tower import BILINEAR, SCALING, Grid, ImageFormat, SquareTiles, Stages, Tower, filter_of
 from spanwise.utils import checks
 
 if TYPE_CHECKING:
@@ -23,7 +22,6 @@ PAN_AND_SCAN = {
     **{"do_pan_and_scan": False, "pan_and_scan_min_crop_size": 256},
     **{"pan_and_scan_max_num_crops": 4, "pan_and_scan_min_ratio_to_activate": 1.2},
 }
-SCALING = {"do_resize": True, "do_rescale": True, "rescale_factor": 1 / 255}
 MAX_CROPS = 16  # also the least size of a crop, so that none is empty
 PROJECTION = "mm_input_projection_weight"
 ENCODERS = ("vision_tower.vision_model", "vision_tower", "model.vision_tower.vision_model", "model.vision_tower")
@@ -44,22 +42,15 @@ class GemmaVision(NamedTuple):
 class PannedImages(SquareTiles):
     """One tile of the whole image. With pan and scan, a long image is then shown again, as a row or column of crops."""
 
-    placeholder = "<start_of_image>"
+    placeholder, options = "<start_of_image>", tuple(PAN_AND_SCAN)
 
     def __init__(self, config: dict[str, Any]) -> None:
         siglip, saved = SiglipConfig(section(config, "vision_config")), section(config, "preprocessor_config")
-        require(saved, SCALING | {"do_normalize": True}, "use the published processor's settings")
+        require(saved, SCALING | {"do_resize": True, "do_normalize": True}, "use the published processor's settings")
         self.side, self.rows_per_tile = siglip.side, _cells(config, siglip) ** 2
         self.max_bidirectional_rows = self.rows_per_tile
-        self._resample = checks.integer("resample", saved.get("resample", 2), 0, 5)  # 2 is bilinear
-        self._configure(PAN_AND_SCAN | {name: saved[name] for name in PAN_AND_SCAN if saved.get(name) is not None})
-
-    def configured(self, options: Mapping[str, Any]) -> "PannedImages":
-        for name in options:
-            checks.choice("mm_processor_kwargs", name, PAN_AND_SCAN)
-        other = copy.copy(self)
-        other._configure({**self._options, **options})
-        return other
+        self._resample, self._settings = filter_of(saved, BILINEAR), dict[str, Any](PAN_AND_SCAN)
+        self._apply({name: saved[name] for name in PAN_AND_SCAN if saved.get(name) is not None})
 
     def grid(self, width: int, height: int) -> Grid:
         longer, shorter = max(width, height), min(width, height)
@@ -93,12 +84,13 @@ class PannedImages(SquareTiles):
         ]
         return [*opening, *[f"{CLOSE} {OPEN}"] * (crops - 1), CLOSE]
 
-    def _configure(self, options: dict[str, Any]) -> None:
+    def _apply(self, options: Mapping[str, Any]) -> None:
+        self._settings = settings = {**self._settings, **options}
         pans, side, crops, ratio = PAN_AND_SCAN
-        self._options, self._pans = options, checks.choice(pans, options[pans], (True, False))
-        self._least_side = checks.integer(side, options[side], MAX_CROPS)
-        self._most_crops = checks.integer(crops, options[crops], 1, MAX_CROPS)
-        self._least_ratio = checks.number(ratio, options[ratio], 0, 1e30)
+        self._pans = checks.choice(pans, settings[pans], (True, False))
+        self._least_side = checks.integer(side, settings[side], MAX_CROPS)
+        self._most_crops = checks.integer(crops, settings[crops], 1, MAX_CROPS)
+        self._least_ratio = checks.number(ratio, settings[ratio], 0, 1e30)
 
 
 class PooledSiglip(Tower):

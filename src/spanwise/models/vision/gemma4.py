@@ -1,10 +1,9 @@
 """Gemma 4's images, which keep their shape: a tower with 2-D rotation, or the unified model's embedder of patches."""
 
-import copy
 import functools
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -18,15 +17,22 @@ from spanwise.layers.norm import LayerNorm, RmsNorm
 from spanwise.layers.rotary import RotaryConfig
 from spanwise.layers.weights import Weights
 from spanwise.models.renaming import Cut, renamed
-from spanwise.models.vision.gemma3 import SCALING, GemmaVision, pooled
+from spanwise.models.vision.gemma3 import GemmaVision, pooled
 from spanwise.models.vision.strips import StripLayer
-from spanwise.models.vision.tower import Grid, ImageFormat, Stages, Tiling, Tower, patches_of, scratch_kv
+from spanwise.models.vision.tower import (
+    BICUBIC,
+    SCALING,
+    Grid,
+    Stages,
+    Tower,
+    WholeImage,
+    filter_of,
+    patches_of,
+    scratch_kv,
+)
 from spanwise.utils import checks
 
-if TYPE_CHECKING:
-    from PIL.Image import Image
-
-BUDGETS = (70, 140, 280, 560, 1120)
+BUDGETS, DEFAULT_BUDGET = (70, 140, 280, 560, 1120), 280
 LAYER_NORM_EPSILON = 1e-5  # PyTorch's, which the unified model's config does not name
 PROJECTION = "embedding_projection"
 
@@ -61,32 +67,29 @@ class TowerConfig(PatchConfig):
         self.frequencies = RotaryConfig.read(theta, self.heads.head_dim // 2).frequencies
 
 
-class BudgetedImages(ImageFormat):
-    """One tile of the image's own shape, as large as a budget of positions allows. A grid counts those positions."""
+class BudgetedImages(WholeImage):
+    """An image is made as large as a budget of positions allows."""
 
-    placeholder = "<|image|>"
+    placeholder, options, size_option = "<|image|>", ("max_soft_tokens",), "max_soft_tokens"
 
     def __init__(self, config: dict[str, Any], patches: PatchConfig, most_cells: int, attention: str | None) -> None:
         """The model has embeddings for `most_cells` a side. `attention` is its usual `use_bidirectional_attention`."""
         saved = section(config, "preprocessor_config")
         settled = {"do_normalize": False, "patch_size": patches.patch, "pooling_kernel_size": patches.pooling}
-        require(saved, SCALING | settled, "use the published processor's settings")
-        self._cell, self._most_cells = patches.cell, most_cells
-        self._budget = checks.choice("max_soft_tokens", saved.get("max_soft_tokens", 280), BUDGETS)
-        self._resample = checks.integer("resample", saved.get("resample", 3), 0, 5)  # 3 is bicubic
+        require(saved, SCALING | settled | {"do_resize": True}, "use the published processor's settings")
+        self.cell, self.resample, self._most_cells = patches.cell, filter_of(saved, BICUBIC), most_cells
+        self._budget = DEFAULT_BUDGET
+        self._apply(saved)
         if text_config(config).get("use_bidirectional_attention", attention) == "vision":
             self.max_bidirectional_rows = max(BUDGETS)
 
-    def configured(self, options: Mapping[str, Any]) -> "BudgetedImages":
-        for name in options:
-            checks.choice("mm_processor_kwargs", name, ["max_soft_tokens"])
-        other = copy.copy(self)
-        other._budget = int(checks.choice("max_soft_tokens", options.get("max_soft_tokens", self._budget), BUDGETS))
-        return other
+    @property
+    def max_rows(self) -> int:
+        return self._budget
 
     def grid(self, width: int, height: int) -> Grid:
-        factor = math.sqrt(self._budget * self._cell**2 / (width * height))
-        rows, columns = (math.floor(factor * side / self._cell) for side in (height, width))
+        factor = math.sqrt(self._budget * self.cell**2 / (width * height))
+        rows, columns = (math.floor(factor * side / self.cell) for side in (height, width))
         if not rows or not columns:
             along = min(max(width, height) // min(width, height), self._budget)
             rows, columns = (along, 1) if rows else (1, along)
@@ -99,16 +102,11 @@ class BudgetedImages(ImageFormat):
         """The text model does not know an image's shape."""
         return [(1, max(1, rows))]
 
-    def tiling(self, grid: Grid) -> Tiling:
-        rows, columns = grid
-        return Tiling(1, rows * columns, rows * self._cell, columns * self._cell)
-
-    def tiles(self, image: "Image") -> list["Image"]:
-        tiling = self.tiling(self.grid(*image.size))
-        return [image.resize((tiling.width, tiling.height), self._resample)]
-
     def layout(self, grid: Grid) -> list[str]:
         return ["<|image>", "<image|>"]
+
+    def _apply(self, options: Mapping[str, Any]) -> None:
+        self._budget = int(checks.choice("max_soft_tokens", options.get("max_soft_tokens", self._budget), BUDGETS))
 
 
 class ClampedLinear:

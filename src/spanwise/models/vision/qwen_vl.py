@@ -1,10 +1,9 @@
 """The vision tower of Qwen3-VL and Qwen3.5, which takes an image of any shape whole, and how they lay one out."""
 
-import copy
 import functools
 import math
 from collections.abc import Generator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -21,28 +20,30 @@ from spanwise.layers.rotary import Rotary, RotaryConfig
 from spanwise.layers.weights import Weights
 from spanwise.models.model import ExtraInputs, Model
 from spanwise.models.vision.strips import StripAttention, VitLayer, strips
-from spanwise.models.vision.tower import Grid, ImageFormat, Stages, Tiling, Tower, patches_of, scratch_kv
+from spanwise.models.vision.tower import (
+    BICUBIC,
+    LARGE_SIDE,
+    SCALING,
+    Grid,
+    Stages,
+    Tower,
+    WholeImage,
+    filter_of,
+    patches_of,
+    scratch_kv,
+)
 from spanwise.utils import checks
 
-if TYPE_CHECKING:
-    from PIL.Image import Image
-
 OPENING, CLOSING = "<|vision_start|>", "<|vision_end|>"
-PREFIXES = ("model.visual", "visual")
+PREFIXES = ("model.visual", "visual", "model.language_model.visual")  # Transformers 5.5 saved the last
+POSITIONS = "pos_embed.weight"
 MLP = ("linear_fc1", "linear_fc2")
 EPSILON = 1e-6
 MAX_ASPECT_RATIO = 200
 MIN_PIXELS, MAX_PIXELS = 1 << 16, 1 << 24  # as published
 SIZES = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
 SIZES |= {name: name for name in SIZES.values()}  # as older files have them
-BICUBIC, LAST_FILTER = 3, 5  # in Pillow's numbering
-SETTLED = {
-    "do_rescale": True,
-    "rescale_factor": 1 / 255,
-    "do_normalize": True,
-    "do_center_crop": False,
-    "do_pad": False,
-}
+SETTLED = SCALING | {"do_normalize": True, "do_center_crop": False, "do_pad": False}
 
 
 class QwenVisionConfig:
@@ -50,12 +51,8 @@ class QwenVisionConfig:
         vision = section(config, "vision_config")
         require(vision, {"in_channels": 3, "out_hidden_size": text_width}, "use a tower that fits the text model")
         size = functools.partial(checks.size, vision)
-        self.width, self.inner, self.layers = (
-            size("hidden_size", 1152),
-            size("intermediate_size", 4304),
-            size("depth", 27),
-        )
-        self.patch, self.frames = size("patch_size", 16), size("temporal_patch_size", 2)
+        self.width, self.inner = size("hidden_size", 1152), size("intermediate_size", 4304)
+        self.layers, self.patch, self.frames = size("depth", 27), size("patch_size", 16), size("temporal_patch_size", 2)
         self.merge, self.text_width = size("spatial_merge_size", 2), text_width
         self.activation = activation_of(vision, "hidden_act", "gelu_pytorch_tanh")
         dim = self.width // (heads := size("num_heads", 16))
@@ -74,30 +71,27 @@ class QwenVisionConfig:
         self.images = AnyShape(section(config, "preprocessor_config"), self)
 
 
-class AnyShape(ImageFormat):
-    """One tile, with the image's own proportions. Its grid has a position for each square of merged patches."""
+class AnyShape(WholeImage):
+    """An image keeps its size, within limits on its pixels. Each square of merged patches is a position."""
 
     placeholder = f"{OPENING}<|image_pad|>{CLOSING}"
+    options, size_option = ("min_pixels", "max_pixels", "size", "do_resize"), "max_pixels"
 
     def __init__(self, saved: dict[str, Any], config: QwenVisionConfig) -> None:
         sizes = {"patch_size": config.patch, "temporal_patch_size": config.frames, "merge_size": config.merge}
         require(saved, SETTLED | sizes, "use the image processor's settings that this tower was published with")
         self.extra_width = len(config.deepstack) * config.text_width
         self.means, self.deviations = (_per_channel(saved, name) for name in ("image_mean", "image_std"))
-        self._merge, self._side = config.merge, config.merge * config.patch
-        self._resample = checks.integer("resample", saved.get("resample", BICUBIC), 0, LAST_FILTER)
+        self._merge, self.cell, self.resample = config.merge, config.merge * config.patch, filter_of(saved, BICUBIC)
         self._min_pixels, self._max_pixels, self._resizes = MIN_PIXELS, MAX_PIXELS, True
         self._apply(saved)
 
-    def configured(self, options: Mapping[str, Any]) -> "AnyShape":
-        for name in options:
-            checks.choice("mm_processor_kwargs", name, ("min_pixels", "max_pixels", "size", "do_resize"))
-        other = copy.copy(self)
-        other._apply(options)
-        return other
+    @property
+    def max_rows(self) -> int:
+        return (max(self._min_pixels, self._max_pixels) if self._resizes else LARGE_SIDE**2) // self.cell**2
 
     def grid(self, width: int, height: int) -> Grid:
-        side, sides, problem = self._side, (height, width), f"The image has {width} × {height} pixels"
+        side, sides, problem = self.cell, (height, width), f"The image has {width} × {height} pixels"
         if max(sides) > MAX_ASPECT_RATIO * min(sides):
             raise InvalidInputError(f"{problem}: crop or pad it to at most {MAX_ASPECT_RATIO} to 1.", "image")
         rows, columns = (round(own / side) for own in sides)
@@ -125,31 +119,21 @@ class AnyShape(ImageFormat):
             grids.append((sizes[1] // merge, sizes[2] // merge))
         return grids
 
-    def tiling(self, grid: Grid) -> Tiling:
-        rows, columns = grid
-        return Tiling(1, rows * columns, rows * self._side, columns * self._side)
-
-    def tiles(self, image: "Image") -> list["Image"]:
-        tiling = self.tiling(self.grid(*image.size))
-        return [image.resize((tiling.width, tiling.height), self._resample)]
-
     def layout(self, grid: Grid) -> list[str]:
         return [OPENING, CLOSING]
 
     def offsets(self, grid: Grid) -> Array:
         return np.indices((1, *grid), np.int32).reshape(3, -1).T
 
-    def _apply(self, settings: Mapping[str, Any]) -> None:
+    def _apply(self, options: Mapping[str, Any]) -> None:
         """Both of the "edges" in `size` count pixels. `min_pixels` and `max_pixels` overrule them."""
-        if not isinstance(size := settings.get("size") or {}, Mapping):
+        if not isinstance(size := options.get("size") or {}, Mapping):
             raise checks.invalid("size", 'a dictionary with "shortest_edge" and "longest_edge"', size)
-        given: dict[str, Any] = {"min_pixels": self._min_pixels, "max_pixels": self._max_pixels}
-        given["do_resize"] = self._resizes
-        given |= {SIZES[checks.choice("size", name, SIZES)]: value for name, value in size.items() if value is not None}
-        given |= {name: settings[name] for name in given if settings.get(name) is not None}
-        self._min_pixels = checks.integer("min_pixels", given["min_pixels"], 1, MAX_PIXELS)
-        self._max_pixels = checks.integer("max_pixels", given["max_pixels"], 1)
-        self._resizes = checks.choice("do_resize", given["do_resize"], (True, False))
+        given = {SIZES[checks.choice("size", name, SIZES)]: value for name, value in size.items() if value is not None}
+        given |= {name: value for name, value in options.items() if value is not None}
+        self._min_pixels = checks.integer("min_pixels", given.get("min_pixels", self._min_pixels), 1, MAX_PIXELS)
+        self._max_pixels = checks.integer("max_pixels", given.get("max_pixels", self._max_pixels), 1)
+        self._resizes = checks.choice("do_resize", given.get("do_resize", self._resizes), (True, False))
 
 
 def _per_channel(saved: dict[str, Any], name: str) -> list[float]:
@@ -196,7 +180,7 @@ class QwenTower(Tower):
         self._config, self._kernels, self._registry = config, weights.kernels, weights.registry
         width, patch = config.width, config.patch
         self.patches = PatchConv(weights.under("patch_embed.proj"), width, 3, config.frames, patch, patch)
-        self.positions = weights.floats("pos_embed.weight", config.table_side**2, width)
+        self.positions = weights.floats(POSITIONS, config.table_side**2, width)
         self.rotary = Rotary(weights.kernels, config.rotary)
         self.layers = [QwenVisionLayer(config, weights.under(f"blocks.{at}")) for at in range(config.layers)]
         self.merger = Merger(config, weights.under("merger"), norms_joined=False)
@@ -250,12 +234,9 @@ def _neighbours(indices: Array, count: int, side: int) -> list[tuple[Array, Arra
 
 def add_qwen_tower(model: Model, config: dict[str, Any], weights: Weights, vision: QwenVisionConfig) -> None:
     """Makes a decoder take images, unless its checkpoint was stripped of the tower that its config describes."""
-    own = weights.holding("pos_embed.weight", *PREFIXES)
-    if not own.has("pos_embed.weight") and any(
-        map(weights.has, weights.registry.shapes)
-    ):  # dummy weights have no names
+    if not model.finds_tower(weights, [f"{prefix}.{POSITIONS}" for prefix in PREFIXES], "visual"):
         return
     model.images = vision.images
-    model.add_tower(config, own, functools.partial(QwenTower, vision), "visual")
+    model.add_tower(config, weights.holding(POSITIONS, *PREFIXES), functools.partial(QwenTower, vision), "visual")
     if model.tower and vision.deepstack:
         model.extra_inputs = ExtraInputs(vision.images.extra_width)

@@ -1,6 +1,5 @@
 """SmolVLM and other Idefics3 checkpoints: SigLIP over tiles, a pixel shuffle, and a Llama decoder."""
 
-import copy
 import functools
 import math
 from collections.abc import Mapping
@@ -28,7 +27,7 @@ def siglip_of(config: dict[str, Any]) -> tuple[SiglipConfig, int]:
 
 
 class TiledImages(SquareTiles):
-    placeholder = "<image>"
+    placeholder, options, size_option = "<image>", ("size", "do_image_splitting"), "size"
 
     def __init__(self, config: dict[str, Any]) -> None:
         (siglip, shuffle), saved = siglip_of(config), config["preprocessor_config"]
@@ -36,16 +35,11 @@ class TiledImages(SquareTiles):
         self._longest = (saved.get("size") or {}).get("longest_edge", 4 * self.side)
         self._splits, self._resample = saved.get("do_image_splitting", True), saved.get("resample", 1)  # 1 is Lanczos
 
-    def configured(self, options: Mapping[str, Any]) -> "TiledImages":
-        for name in options:
-            checks.choice("mm_processor_kwargs", name, ("size", "do_image_splitting"))
-        other, size = copy.copy(self), options.get("size", {"longest_edge": self._longest})
+    def _apply(self, options: Mapping[str, Any]) -> None:
+        size, splits = options.get("size", {"longest_edge": self._longest}), "do_image_splitting"
         longest = size.get("longest_edge") if isinstance(size, Mapping) else None
-        other._longest = checks.integer("size's longest_edge", longest, 1, MAX_TILES_A_SIDE * self.side)
-        other._splits = checks.choice(
-            "do_image_splitting", options.get("do_image_splitting", self._splits), (True, False)
-        )
-        return other
+        self._longest = checks.integer("size's longest_edge", longest, 1, MAX_TILES_A_SIDE * self.side)
+        self._splits = checks.choice(splits, options.get(splits, self._splits), (True, False))
 
     def grid(self, width: int, height: int) -> Grid:
         columns, rows = self._tiles(*self._scaled(width, height))

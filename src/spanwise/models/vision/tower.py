@@ -1,9 +1,10 @@
 """What a vision model adds to a decoder: a tower, and a way to lay an image out in a prompt."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -19,6 +20,12 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 MAX_TILES_A_SIDE = 6  # SmolVLM's vocabulary names no more rows or columns
+LARGE_SIDE = 8192  # of the largest square image that is accepted
+BILINEAR, BICUBIC, LAST_FILTER = 2, 3, 5  # in Pillow's numbering
+SCALING = {"do_rescale": True, "rescale_factor": 1 / 255}
+"""What `patches_of` assumes of an image processor's settings."""
+NO_IMAGES = "no_images_reason"
+"""The field of a config in which a loader says why it found no tower."""
 
 Grid = tuple[int, int]
 """The rows and columns, of tiles or of positions, that a format makes of an image. All its sizes follow from that."""
@@ -42,15 +49,32 @@ class ImageFormat(ABC):
     """How an image becomes tiles, and where they stand in a prompt."""
 
     placeholder: str
+    options: tuple[str, ...]
+    """The `mm_processor_kwargs` that it takes."""
+    size_option: str | None = None
+    """The one of them that makes every image take fewer positions."""
     max_images: int = 16
     extra_width: int = 0
     """The width of the `ExtraInputs` that follow each of the tower's embeddings, if it gives them."""
     max_bidirectional_rows: int = 0
     """If set, a tile's rows all attend to each other, and under any options it has at most this many."""
 
-    @abstractmethod
-    def configured(self, options: Mapping[str, Any]) -> "ImageFormat":
+    def configured(self, options: Mapping[str, Any]) -> Self:
         """A copy with these `mm_processor_kwargs`."""
+        for name in options:
+            checks.choice("mm_processor_kwargs", name, self.options)
+        other = copy.copy(self)
+        other._apply(options)
+        return other
+
+    @abstractmethod
+    def _apply(self, options: Mapping[str, Any]) -> None:
+        """Checks and sets the options that are given."""
+
+    @property
+    @abstractmethod
+    def max_rows(self) -> int:
+        """About the most positions that an image takes."""
 
     @abstractmethod
     def grid(self, width: int, height: int) -> Grid:
@@ -82,6 +106,11 @@ class SquareTiles(ImageFormat):
     """In pixels."""
     rows_per_tile: int
 
+    @property
+    def max_rows(self) -> int:
+        grids = (self.grid(LARGE_SIDE, height) for height in (LARGE_SIDE, LARGE_SIDE // 16))
+        return max(self.tiling(grid).tiles for grid in grids) * self.rows_per_tile
+
     def given_grids(self, fields: Mapping[str, Any], rows: int) -> list[Grid]:
         sides = [*checks.items("grid", fields.get("grid", ()), "two sizes"), 0, 0][:2]
         down, across = (checks.integer("grid", side, 0, MAX_TILES_A_SIDE) for side in sides)
@@ -91,6 +120,22 @@ class SquareTiles(ImageFormat):
 
     def tiling(self, grid: Grid) -> Tiling:
         return Tiling(grid[0] * grid[1] + 1, self.rows_per_tile, self.side, self.side)
+
+
+class WholeImage(ImageFormat):
+    """One tile, with the image's own proportions. Its grid has a position for each square of pixels."""
+
+    cell: int
+    """The side of that square."""
+    resample: int
+
+    def tiling(self, grid: Grid) -> Tiling:
+        rows, columns = grid
+        return Tiling(1, rows * columns, rows * self.cell, columns * self.cell)
+
+    def tiles(self, image: "Image") -> list["Image"]:
+        tiling = self.tiling(self.grid(*image.size))
+        return [image.resize((tiling.width, tiling.height), self.resample)]
 
 
 class Tower(ABC):
@@ -113,6 +158,11 @@ def image_limit(limits: Mapping[str, Any] | None) -> int | None:
     if isinstance(limit, Mapping):
         return checks.integer("limit_mm_per_prompt", limit.get("count"), 0)
     return checks.optional_integer("limit_mm_per_prompt", limit, 0)
+
+
+def filter_of(saved: Mapping[str, Any], default: int) -> int:
+    """The resampling filter in an image processor's settings."""
+    return checks.integer("resample", saved.get("resample", default), 0, LAST_FILTER)
 
 
 def patches_of(pixels: Array, size: int, means: Any, deviations: Any) -> Array:

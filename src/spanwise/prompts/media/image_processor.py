@@ -66,33 +66,25 @@ class ImageProcessor:
             KEPT_BYTES, lambda pixels: min(KEPT_BYTES, sum(array.nbytes for array in pixels))
         )
 
+    def max_bytes(self, room: int) -> int:
+        """About the most that the embeddings of a prompt's images take, within `room` positions."""
+        return 4 * self._width * min(room, self._most * self._format.max_rows)
+
+    def format_with(self, options: Any) -> ImageFormat:
+        """Checks and applies a prompt's `mm_processor_kwargs`."""
+        if not isinstance(options, Mapping):
+            raise checks.invalid("mm_processor_kwargs", "a dictionary", options)
+        return self._format.configured(options) if options else self._format
+
     def place(
         self, spans: list[Span], images: list[Any], options: Any, salt: Any, room: float, adapter: Adapter | None
     ) -> list[Span]:
         """`room` is how many positions the images may take. All that can be is checked before any is decoded."""
         pieces = self._split(spans)
         images = [each for source in images for each in (self._given_rows(source) if is_rows(source) else [source])]
-        if len(images) > self._most:
-            message = f"The prompt has {len(images)} images, and limit_mm_per_prompt allows {self._most}."
-            raise InvalidInputError(message, "image")
-        if (count := sum(piece is None for piece in pieces)) != len(images):
-            message = (
-                f"The prompt has {count} placeholders ({self.placeholder}) for {len(images)} images: make them match."
-            )
-            raise InvalidInputError(message, "image")
-        if not isinstance(options, Mapping):
-            raise checks.invalid("mm_processor_kwargs", "a dictionary", options)
-        form, placed = self._format.configured(options) if options else self._format, []
-        opened: list[Image | GivenRows] = []
-        for source in images:
-            opened.append(source if isinstance(source, GivenRows) else self._opener.open(source))
-            tiling = form.tiling(opened[-1].grid if isinstance(opened[-1], GivenRows) else form.grid(*opened[-1].size))
-            if (room := room - tiling.tiles * tiling.rows) < 0:
-                raise InvalidInputError(
-                    f"The prompt's images do not fit max_model_len, and one takes {tiling.tiles * tiling.rows} tokens: "
-                    "send fewer, lower their resolution with mm_processor_kwargs, or raise it.",
-                    "image",
-                )
+        self._check_count(len(images), placeholders=sum(piece is None for piece in pieces))
+        form, placed = self.format_with(options), []
+        opened = self._open(images, form, room)
         context = repr(options), repr(salt), adapter and adapter.digest
         for source in images:  # each is dropped once its tiles are made, so only one is ever held decoded
             if isinstance(image := opened.pop(0), GivenRows):
@@ -101,6 +93,42 @@ class ImageProcessor:
                 placed.append(self._spans(form, *self._tiles(image, source, form, context, adapter)))
         spans = [span for piece in pieces for span in (placed.pop(0) if piece is None else [piece]) if len(span)]
         return self._with_whole_newlines(spans) if images else spans
+
+    def _check_count(self, count: int, placeholders: int) -> None:
+        if count > self._most:
+            remedy = "this model takes one" if self._format.max_images == 1 else "send fewer, or raise it"
+            message = f"The prompt has {count} images, and limit_mm_per_prompt allows {self._most}: {remedy}."
+            raise InvalidInputError(message, "image")
+        if placeholders != count:
+            raise InvalidInputError(
+                f"The prompt has {placeholders} placeholders ({self.placeholder}) for {count} images: make them match. "
+                "One that a message quotes counts too, and a chat's images add their own.",
+                "image",
+            )
+
+    def _open(self, images: list[Any], form: ImageFormat, room: float) -> list[Image | GivenRows]:
+        """Reads the images' sizes, and claims the memory that they will take."""
+        opened, size = list[Image | GivenRows](), 0
+        remedy = f"send fewer or lower {form.size_option} in mm_processor_kwargs" if form.size_option else "send fewer"
+        for source in images:
+            opened.append(image := source if isinstance(source, GivenRows) else self._opener.open(source))
+            tiling = form.tiling(image.grid if isinstance(image, GivenRows) else form.grid(*image.size))
+            if (room := room - tiling.tiles * tiling.rows) < 0:
+                raise InvalidInputError(
+                    f"The prompt's images do not fit max_model_len, and one takes {tiling.tiles * tiling.rows} tokens: "
+                    f"{remedy}, or raise max_model_len.",
+                    "image",
+                )
+            size += 0 if isinstance(image, GivenRows) else self._kept_bytes(tiling)
+        try:
+            preparation.hold(size, "image")
+        except InvalidInputError as error:
+            raise InvalidInputError(f"{error} Its images take {size >> 20} MiB: {remedy}.", "image") from None
+        return opened
+
+    def _kept_bytes(self, tiling: Tiling) -> int:
+        """An image is kept as pixels until it is encoded, and then as embeddings."""
+        return max(_pixel_bytes(tiling), 4 * tiling.tiles * tiling.rows * self._width)
 
     def _encode(self, text: str) -> tuple[int, ...]:
         return tuple(self._tokenizer().encode(text, add_special_tokens=False))
@@ -143,9 +171,8 @@ class ImageProcessor:
         self, image: Image, source: Any, form: ImageFormat, context: tuple[Any, ...], adapter: Adapter | None
     ) -> tuple[Grid, list[Tile]]:
         tiling = form.tiling(form.grid(*image.size))
-        pixel_bytes = tiling.tiles * 3 * tiling.height * tiling.width
-        preparation.hold(size := max(pixel_bytes, tiling.tiles * 4 * tiling.rows * self._width), "image")
-        spare = size - pixel_bytes  # is held for the embeddings, which come later
+        size = self._kept_bytes(tiling)
+        spare = size - _pixel_bytes(tiling)  # is held for the embeddings, which come later
         with preparation.scratch(max(0, decoding_bytes(image) + _resizing_bytes(image, tiling) - spare), "image"):
             image = as_shown(image)
             key = *context, content_digest(image)
@@ -202,10 +229,14 @@ class ImageProcessor:
         return list(map(Tile.of_embeddings, values.reshape(self._format.tiling(image.grid).tiles, -1, self._width)))
 
 
+def _pixel_bytes(tiling: Tiling) -> int:
+    return 3 * tiling.tiles * tiling.height * tiling.width
+
+
 def _resizing_bytes(image: Image, tiling: Tiling) -> int:
     """The peak while it is cut into tiles. Pillow resizes one side at a time, and EXIF may yet turn the image."""
     halfway = max(tiling.width * image.height, tiling.height * image.width)
-    return 4 * halfway + 12 * tiling.tiles * tiling.height * tiling.width
+    return 4 * halfway + 4 * _pixel_bytes(tiling)
 
 
 def _integers(name: str, encoded: str) -> NDArray[Any]:
