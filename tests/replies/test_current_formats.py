@@ -3,6 +3,7 @@
 import json
 import random
 from functools import partial
+from unittest.mock import Mock
 
 import jsonschema
 import numpy as np
@@ -14,7 +15,8 @@ from spanwise import InvalidInputError, SamplingParams
 from spanwise.json_schemas import simplified_schema
 from spanwise.prompts.chat.conversation import Conversation
 from spanwise.readouts.grammars import Guide
-from spanwise.replies.formats import harmony
+from spanwise.replies.cursor import Cursor, literal
+from spanwise.replies.formats import gemma_replies, harmony
 from spanwise.replies.parser import ReplyFormat, ReplyParser
 from spanwise.replies.planner import ChatPlanner
 from spanwise.replies.reasoning_parser import THOUGHT_CHANNEL
@@ -46,7 +48,8 @@ def form_of(name, streams=False, **fields):
     if name == "harmony":
         return ReplyFormat(parse=partial(harmony.parse_reply, True), tools=tools, streams_calls=streams)
     parser, markers = TOOL_PARSERS[name], dict([THOUGHT_CHANNEL]) if name == "gemma4" else {"": "</think>"}
-    return ReplyFormat(markers, parser.parse, tools, streams_calls=streams, call_readers=parser.readers)
+    parse = partial(gemma_replies.parse_reply, parser.readers) if name == "gemma4" else parser.parse
+    return ReplyFormat(markers, parse, tools, streams_calls=streams, call_readers=parser.readers)
 
 
 def parsed(name, text, **fields):
@@ -71,14 +74,30 @@ def parsed(name, text, **fields):
         (f"{ANALYSIS}a{FINAL}b", "a", "b", []),
         (f"{ANALYSIS}a{NEXT}<|channel|>fin", "a", "", []),
         (f"{ANALYSIS}a<|end|>b", "a", "b", []),
+        (f"{ANALYSIS}a{NEXT}<|channel|>commentary to=", "a", "", []),
+        ("<|channel|>final to=user<|message|>a", "", "a", []),
+        ("<|channel|>Hello there", "", "Hello there", []),
+        (f"<|channel|>analysis We think.{NEXT}<|channel|>final So.", "We think.", "So.", []),
+        (f"<|channel|>commentary?<|message|>a{NEXT}<|channel|>??<|message|>b", "", "a\n\nb", []),
+        (f"{ANALYSIS}a<|constrain|>b<|end|><|start|>final<|message|>c<|message|><|start|>", "ab", "c", []),
+        ("<|channel|>analysis<|channel|>commentary<|message|>a", "a", "", []),
+        *(
+            (f"{header}{OSLO}", "", "", CALLED)
+            for header in (
+                "<|channel|>commentary to=functions.fjson<|message|>",
+                "<|channel|>commentary to=functions.f <|constrain|>application/json<|message|>",
+                "<|channel|>commentary to=functions.f to=assistant<|channel|>commentary?<|message|>",
+                "<|channel|>commentary to=functions.f <|constrain|>json",
+                "<|start|>assistant<|channel|>f<|channel|>commentary<|message|>",
+            )
+        ),
         (f"{FINAL}<tool_call>{json.dumps({'name': 'f', 'arguments': OSLO})}</tool_call>", "", "", CALLED),
         *(
             (text, "", text, [])
             for text in (
                 "to be or not",
-                "<|channel|>Hello there",
                 "<|channel|>analysis to=python<|message|>print(1)",
-                "<|channel|>commentary to=functions.f <|constr",
+                "<|channel|>commentary to=functions.f <|constrain|>",
                 "<|channel|>commentary to=functions.f<|message|>Oslo",
             )
         ),
@@ -96,11 +115,30 @@ def test_harmony_is_read_by_its_headers(text, reasoning, content, calls):
         (f'{{a:{Q}"x":\\{{1,\n]<tool_call|>{Q},b:{Q}{Q}}}', {"a": '"x":\\{1,\n]<tool_call|>', "b": ""}),
         (f"{{a:{Q}a {Q} mark{Q}}}", {"a": f"a {Q} mark"}),
         (f'{{ {Q}a:b{Q} : None , "c": "d\\n", e-f g: [1, Oslo,], }}', {"a:b": None, "c": "d\n", "e-f g": [1, "Oslo"]}),
+        (f"{{a:'it's {{x}}, y',b:['\\w'{Q}]}}", {"a": "it's {x}, y", "b": ["\\w"]}),
+        ("{city='Oslo',a=b:{city=c:1}}", {"city": "Oslo", "a=b": {"city=c": 1}}),
+        (f"{{a:[{{b:1}}],c:{Q}d{Q}", {"a": [{"b": 1}], "c": "d"}),
     ],
 )
 def test_gemmas_arguments_become_json(written, arguments):
     text = f"<|channel>thought\n a\n\n<channel|>So.<|tool_call>call:f{written}<tool_call|>{GEMMA_CALL}"
     assert parsed("gemma4", text) == (" a\n", "So.", [["f", json.dumps(arguments)], *CALLED])
+
+
+@pytest.mark.parametrize(
+    ("text", "reasoning", "content", "calls"),
+    [
+        (f"<|channel>thought\n<channel|>So.<channel|>{GEMMA_CALL}<tool_call|>", "", "So.", CALLED),
+        ("<|channel><|channel>thought\na\n<channel|>b", "a", "b", []),
+        ("thought\n<channel|>A thought <|channel>thought\nb<channel|>came.", "b", "A thought came.", []),
+        (f"<|channel>thought\na<channel|>call:f{{city:{Q}Oslo{Q}}}", "a", "", CALLED),
+        (f"<|channel>thought\na{GEMMA_CALL.replace('call:f', 'call:api:f')}", "a", "", CALLED),
+        (GEMMA_CALL.replace("Oslo", "<channel|>"), "", "", [["f", '{"city": "<channel|>"}']]),
+        ("call:g{} or call:f{}", "", "call:g{} or call:f{}", []),
+    ],
+)
+def test_gemma_uses_its_markers_loosely(text, reasoning, content, calls):
+    assert parsed("gemma4", text) == (reasoning, content, calls)
 
 
 @pytest.mark.parametrize("body", ["g{}", "f{a}", "f{a:1]}", "f{a:}", f"f{{a:{Q}b}}", "f{a:" + "[" * 2000], ids=range(6))
@@ -139,7 +177,8 @@ def test_a_call_in_the_reasoning_keeps_to_the_requests_limits():
 
 
 SCRAPS = [*chat_formats.MARKERS, NEXT, ANALYSIS, FINAL, HARMONY_CALL, GEMMA_CALL, XML_CALL, XML_CALL[:45]]
-SCRAPS += ["<|channel>thought", "<|tool_call>call:f{", "a:", " to=functions.f", "<|", " 7 ", *'{}[]",\n ']
+SCRAPS += ["<|channel>thought", "<|tool_call>call:f{", "a:", " to=functions.f", "<|", " 7 ", *"{}[]\",\n '"]
+SCRAPS += ["city=", "call:f{", "thought", "final"]
 
 
 @settings(max_examples=60)
@@ -150,6 +189,14 @@ def test_any_text_reads_alike_however_it_is_cut_and_none_is_lost(text, cuts, str
         assert read(cuts) == read(range(len(text))) == (whole := read())
         if not streams and name != "harmony":  # there, a word in a header is markup
             assert str(whole).count("7") == text.count("7")
+
+
+def test_a_long_chunk_is_searched_once_for_a_marker_that_it_lacks():
+    text, absent = Cursor(), Mock(wraps=literal("b"))
+    text.add("a" * 50, is_last=True)
+    for _ in range(50):
+        list(text.until([literal("a"), absent], len))
+    assert absent.search.call_count == 1
 
 
 @pytest.fixture(scope="module")
@@ -187,6 +234,12 @@ def test_a_reply_ends_at_its_formats_token_and_renders_as_it_was_generated(llm, 
     second = chat(llm, source, params={"max_tokens": 0}, messages=history, tools=tools_of())
     known = first.prompt_token_ids + first.outputs[0].token_ids[:-1]
     assert second.prompt_token_ids[: len(known)] == known
+
+
+@pytest.mark.parametrize("tools", [None, tools_of()], ids=["plain", "tools"])
+def test_gemmas_stray_markers_stay_out_of_a_chats_content(llm, tools):
+    result = chat(llm, GEMMA, "So<channel|>.<|channel>thought\nHm.<channel|><turn|>", tools=tools)
+    assert parts_of(result) == ("Hm.", "So.", [])
 
 
 def test_harmony_gets_each_call_with_its_result(llm):

@@ -37,9 +37,11 @@ class Cursor:
         """`echo` gets all the text that is consumed."""
         self._text, self._at, self._ended, self._echo = "", 0, False, echo
         self._record: list[str] | None = None
+        self._places: dict[Pattern, int] = {}
 
     def add(self, chunk: str, is_last: bool) -> None:
         self._text, self._at, self._ended = self._text[self._at :] + chunk, 0, is_last
+        self._places.clear()
 
     def start_record(self, consumed: str = "") -> None:
         """Keeps the text that is consumed from here on, after `consumed`."""
@@ -86,11 +88,10 @@ class Cursor:
     def until(self, patterns: Collection[Pattern], sink: Sink) -> Parse[Match | None]:
         """Passes all text before the first of `patterns` to `sink`, then consumes and returns its match, if any."""
         while (yield from self.peek()):
-            found = [pattern.search(self._text, self._at) for pattern in patterns]
+            places = [self._next_place(pattern, partial=False) for pattern in patterns]
             if not self._ended:
-                found += [_unfinished(pattern).search(self._text, self._at, partial=True) for pattern in patterns]
-            start = min((match.start() for match in found if match), default=len(self._text))
-            plain = start - self._at
+                places += [self._next_place(_unfinished(pattern), partial=True) for pattern in patterns]
+            plain = min(places, default=len(self._text)) - self._at
             for pattern in () if plain else patterns:
                 if match := (yield from self.take(pattern)):
                     return match
@@ -122,6 +123,13 @@ class Cursor:
             yield from self.pass_on(IN_STRING, sink)
         if (yield from self.peek()) == '"':
             sink(self._advance(1))
+
+    def _next_place(self, pattern: Pattern, partial: bool) -> int:
+        """Where `pattern` matches next. That is kept, or each section of a long chunk would search all the rest."""
+        if self._places.get(pattern, -1) < self._at:
+            found = pattern.search(self._text, self._at, partial=partial)
+            self._places[pattern] = found.start() if found else len(self._text)
+        return self._places[pattern]
 
     def _advance(self, count: int) -> str:
         self._at += count

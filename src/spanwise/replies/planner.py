@@ -11,14 +11,14 @@ from spanwise.prompts.chat.dialect import dialect_of
 from spanwise.prompts.parser import PromptParser
 from spanwise.prompts.tokenizers.tokenizer import Tokenizer
 from spanwise.replies.constraints import Constraint
-from spanwise.replies.formats import harmony
+from spanwise.replies.formats import gemma_replies, harmony
 from spanwise.replies.formats.json_calls import parse_custom_call, parse_named_call, parse_required_calls
 from spanwise.replies.formats.response_template import MALFORMED, ResponseTemplate
 from spanwise.replies.grammars import calls as grammars
 from spanwise.replies.grammars.harmony import harmony_grammar
 from spanwise.replies.grammars.parts import token_of
 from spanwise.replies.parser import ReplyFormat, ReplyParser
-from spanwise.replies.reasoning_parser import REASONING_MARKERS, THINK
+from spanwise.replies.reasoning_parser import REASONING_MARKERS, THINK, THOUGHT_CHANNEL
 from spanwise.replies.tool_parsers import TOOL_PARSERS, JsonLayout, ParseFunction, ToolParser, detect_tool_parser
 from spanwise.replies.tool_set import ToolSet
 from spanwise.utils.logs import warn_once
@@ -98,10 +98,11 @@ class ChatPlanner:
             conversation = replace(conversation, variables={**variables, "reasoning_effort": "low"})
         if continues and tools.is_forced:
             return self._forced_as_json(conversation, tools)
+        limits_calls = tools.is_forced or tools.strict or (conversation.tools and not tools.schemas)
+        limits_reasoning = has_budget or not thinks
+        starts_midway = continues or (answer and answer.options.get("after"))  # where the grammar has no header to hold
         constraint = answer
-        bans_calls = conversation.tools and not tools.schemas
-        is_constrained = answer or tools.is_forced or tools.strict or bans_calls or has_budget or not thinks
-        if is_constrained and not continues and not (answer and answer.options.get("after")):
+        if (answer or limits_calls or limits_reasoning) and not starts_midway:
             constraint = harmony_grammar(tools, answer, thinks, self._tokenizer)
         parse = partial(harmony.parse_reply, self.reasoning_parser != "none")
         form = ReplyFormat(parse=parse, tools=tools, streams_calls=tools.is_forced)
@@ -188,7 +189,8 @@ class ChatPlanner:
                 constraint = constraint._replace(options={"after": markers[opening]} | constraint.options)
         elif is_settled or conversation.continue_final_message:
             markers = {}
-        return plan._replace(prompt=prompt, form=replace(plan.form, reasoning_markers=markers), constraint=constraint)
+        form = replace(plan.form, reasoning_markers=markers)
+        return plan._replace(prompt=prompt, form=form if constraint else _unconstrained(form), constraint=constraint)
 
     def _reasoning_markers(self, template: str) -> dict[str, str]:
         """Maps each marker that may open reasoning to its closing. The model's own comes first."""
@@ -212,6 +214,13 @@ class ChatPlanner:
         is_on = conversation.variables.get("enable_thinking") or not dialect_of(template).thinks_only_if_asked
         has_switch = "enable_thinking" in template and next(iter(markers)) in template
         return bool(self.reasoning_parser or (has_switch and is_on))
+
+
+def _unconstrained(form: ReplyFormat) -> ReplyFormat:
+    """With no grammar, Gemma's thought markers turn up anywhere. A `response_template` still reads its own calls."""
+    if THOUGHT_CHANNEL[0] in form.reasoning_markers and (form.call_readers or not form.tools.schemas):
+        return replace(form, parse=partial(gemma_replies.parse_reply, form.call_readers))
+    return form
 
 
 def _open_marker(markers: dict[str, str], conversation: Conversation, prompt: RenderedChat) -> str | None:

@@ -5,7 +5,7 @@ from functools import partial
 
 import regex
 
-from spanwise.replies.cursor import SPACE, Cursor, Parse, Pattern, literal
+from spanwise.replies.cursor import SPACE, Cursor, Parse, Pattern, Sink, literal
 from spanwise.replies.deltas import DeltaCollector
 from spanwise.replies.early_calls import EarlyCalls
 from spanwise.replies.tool_parsers import Reader
@@ -28,7 +28,12 @@ def parse_reasoning(
     space = (yield from text.run(SPACE)) if markers else ""
     for opening, closing in markers.items():
         if (yield from text.take(literal(opening))):
-            return (yield from _read_opening_reasoning(closing, call_readers, text, out))
+            out.begin_section()
+            if closing == THOUGHT_CHANNEL[1]:
+                yield from read_thought(call_readers, text, out)
+            else:
+                yield from _read_with_calls(literal(closing), call_readers, text, out, out.reasoning)
+            return out.begin_section()
     out.content(space)
 
 
@@ -38,20 +43,21 @@ def read_reasoning(closing: Pattern, text: Cursor, out: DeltaCollector) -> Parse
     out.begin_section()
 
 
-def _read_opening_reasoning(
-    closing: str, call_readers: Mapping[Pattern, Reader], text: Cursor, out: DeltaCollector
+def read_thought(call_readers: Mapping[Pattern, Reader], text: Cursor, out: DeltaCollector) -> Parse[None]:
+    """Reads Gemma's reasoning after its opening. The template adds a line break at each end, and trims nothing."""
+    yield from text.take(LINE_BREAK)
+    yield from _read_with_calls(THOUGHT_CLOSING, call_readers, text, out, partial(out.verbatim, "reasoning"))
+
+
+def _read_with_calls(
+    closing: Pattern, call_readers: Mapping[Pattern, Reader], text: Cursor, out: DeltaCollector, sink: Sink
 ) -> Parse[None]:
-    out.begin_section()
-    if closing == THOUGHT_CHANNEL[1]:  # Gemma's template adds a line break at each end, and trims nothing
-        yield from text.take(LINE_BREAK)
-        end, early = THOUGHT_CLOSING, EarlyCalls(call_readers, out.tools, partial(out.verbatim, "reasoning"))
-    else:
-        end, early = literal(closing), EarlyCalls(call_readers, out.tools, out.reasoning)
-    yield from text.until([end], early.add)
+    """Passes reasoning to `sink`, but makes the calls that end it if the reply ends there too."""
+    early = EarlyCalls(call_readers, out.tools, sink)
+    yield from text.until([closing], early.add)
     early.end()
     if early.has_calls:
         yield from text.run(SPACE)
         if (yield from text.peek()):
             early.release()
-    out.begin_section()
     early.make(out)

@@ -14,7 +14,7 @@ from spanwise.replies.cursor import ANYTHING, GAP, Cursor, Match, Parse, Pattern
 from spanwise.replies.deltas import DeltaCollector
 from spanwise.replies.formats.json_calls import read_json_arguments
 from spanwise.replies.tool_parsers import HERMES_READERS, Reader
-from spanwise.replies.tool_set import NAME
+from spanwise.replies.tool_set import NAME, ToolSet
 
 PARSER_NAMES = {"openai", "openai_gptoss"}
 """vLLM's, for tool calls and for reasoning."""
@@ -22,13 +22,19 @@ START, CHANNEL, CONSTRAIN, MESSAGE, END = "<|start|>", "<|channel|>", "<|constra
 MARKER_TEXT = START + CHANNEL + CONSTRAIN + MESSAGE + END
 
 _START, _CHANNEL, _CONSTRAIN, _MESSAGE = map(regex.escape, (START, CHANNEL, CONSTRAIN, MESSAGE))
+_KNOWN = "analysis|commentary|final"
 _RECIPIENT = rf"to=(?:functions\.)?(?P<name>(?>{NAME}))"
-_FIELDS = rf"(?:{GAP}(?>{_RECIPIENT}|{_CHANNEL}{GAP}(?P<channel>\w{{1,32}})|{_CONSTRAIN}|\w{{1,32}})){{0,6}}"
-HEADER = regex.compile(rf"(?:{_START}{GAP}assistant|(?={_CHANNEL})){_FIELDS}{GAP}{_MESSAGE}")
-FIRST_HEADER = regex.compile(rf"{GAP}(?:{_START}{GAP}assistant|(?={_CHANNEL}|{_MESSAGE}|to=)){_FIELDS}{GAP}{_MESSAGE}")
+_FIELD = rf"{_RECIPIENT}|{_CHANNEL}{GAP}(?P<channel>(?!to=){NAME})?|{_CONSTRAIN}|[^\s<{{]{{1,64}}"
+_FIELDS = rf"(?:{GAP}(?>{_FIELD})){{0,8}}{GAP}(?:{_MESSAGE}|(?(name)(?:(?=\{{)|\Z)|(?!)))"
+"""The model repeats, misspells and invents fields. In a call it may also leave out the marker that ends them."""
+_WHOLE = rf"(?:{_START}(?P<channel>{_KNOWN})?|(?={_CHANNEL})){_FIELDS}"
+_UNENDED = rf"(?:{_START}assistant)?{_CHANNEL}(?P<channel>{_KNOWN})(?: to=?\Z| )?"
+HEADER = regex.compile(f"{_WHOLE}|{_UNENDED}")
+FIRST_HEADER = regex.compile(rf"{GAP}(?:{_WHOLE}|(?={_MESSAGE}|to=){_FIELDS}|{_UNENDED})")
 """The prompt ends within the first header."""
+STRAY_MARKER = regex.compile(f"{_START}(?:assistant)?|{_CHANNEL}|{_CONSTRAIN}|{_MESSAGE}")
 MARKED = regex.compile(f"{_START}|{_CHANNEL}")
-PLAIN_HEADER = regex.compile(f"(?:{_START}assistant)?{_CHANNEL}(?:analysis|commentary|final){_MESSAGE}")
+PLAIN_HEADER = regex.compile(f"(?:{_START}assistant)?{_CHANNEL}(?:{_KNOWN}){_MESSAGE}")
 ENDING = regex.compile(rf"<\|(?:end|call|return)\|>{GAP}")
 BETWEEN_MESSAGES = "\n\n"
 
@@ -66,28 +72,51 @@ class _Messages:
         if header is None:
             if (yield from text.ahead(MARKED)) and not (yield from text.ahead(HEADER)):
                 yield from text.skip(PLAIN_HEADER)  # which max_tokens cut off
-        elif header["name"] and header["name"] != "assistant":
-            yield from self._read_call(header)
+        elif name := _recipient(header, out.tools):
+            yield from self._read_call(header, name)
             sink = out.content
-        elif header["channel"] == "analysis" and self._reads_reasoning:
+        elif _is_analysis(header) and self._reads_reasoning:
             sink, readers = partial(self._add, "reasoning"), {}
-        elif is_shown := header["channel"] == "analysis":
+        elif is_shown := _is_analysis(header):
             sink(header[0])
-        while (found := (yield from text.until([HEADER, ENDING, *readers], sink))) and found.re in readers:
-            yield from readers[found.re](found, text, out)
+        found = yield from self._read_body(readers, sink)
         if found and is_shown and found.re is ENDING:
             sink(found[0])
         return found if found and found.re is HEADER else (yield from text.take(HEADER))
 
-    def _read_call(self, header: Match) -> Parse[None]:
+    def _read_body(self, readers: Mapping[Pattern, Reader], sink: Sink) -> Parse[Match | None]:
+        """Returns the ending or the header that follows it."""
+        while found := (yield from self._text.until([HEADER, ENDING, STRAY_MARKER, *readers], sink)):
+            if found.re in readers:
+                yield from readers[found.re](found, self._text, self._out)
+            elif found.re is not STRAY_MARKER:
+                break
+        return found
+
+    def _read_call(self, header: Match, name: str) -> Parse[None]:
         text, out = self._text, self._out
         if out.tools.choice == "named" and out.tools.custom:
-            out.open_call(header["name"])
+            out.open_call(next(iter(out.tools.custom)))
             yield from text.pass_on(ANYTHING, out.arguments)
         else:
-            yield from read_json_arguments(header, text, out)
+            yield from read_json_arguments(header, text, out, name=name)
 
     def _add(self, kind: Literal["reasoning", "content"], text: str) -> None:
         self._out.verbatim(kind, BETWEEN_MESSAGES * (self._is_new and kind in self._said) + text)
         self._said.add(kind)
         self._is_new = False
+
+
+def _is_analysis(header: Match) -> bool:
+    channels = header.captures("channel")
+    return "analysis" in channels and "final" not in channels
+
+
+def _recipient(header: Match, tools: ToolSet) -> str | None:
+    """Whom a message is for, unless that is the user. The model may join `json` to a name, or use one as a channel."""
+    names, channels = header.captures("name"), header.captures("channel")
+    guesses = [*names, *(name.removesuffix("json") for name in names)]
+    if "final" not in channels:
+        guesses += [name for name in channels if not regex.fullmatch(_KNOWN, name)]
+    others = (name for name in names if name not in ("assistant", "user"))
+    return next(filter(tools.find, guesses), None) or next(others, None)

@@ -41,12 +41,12 @@ def read_json_calls(
 
 
 def read_json_arguments(
-    opening: Match, text: Cursor, out: DeltaCollector, closing: Pattern | None = None
+    opening: Match, text: Cursor, out: DeltaCollector, closing: Pattern | None = None, name: str | None = None
 ) -> Parse[None]:
-    """Reads the arguments of the tool that `opening` has as its group "name"."""
+    """Reads the arguments of the tool `name`, or of the one that `opening` has as its group "name"."""
     text.start_record(opening[0])
     yield from text.run(SPACE)
-    if (name := out.tools.find(opening["name"])) and (yield from text.peek()) == "{":
+    if (name := out.tools.find(name or opening["name"])) and (yield from text.peek()) == "{":
         out.open_call(name)
         yield from text.pass_json(out.arguments)
         yield from text.skip(closing) if closing else ()
