@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from spanwise.config import text_config
 from spanwise.core.errors import CheckpointError, InvalidInputError
 from spanwise.loading.gguf.model import GgufModel
 from spanwise.options import EngineArgs
@@ -81,7 +82,10 @@ def read_generation_config(source: Path | GgufModel, config: dict[str, Any], arg
     else:
         saved = source.sampling_defaults() if args.generation_config == "auto" else {}
     overrides = args.override_generation_config or {}
-    eos = ({"eos_token_id": config.get("eos_token_id")} | saved | overrides)["eos_token_id"]
+    listed = config.get("eos_token_id")
+    if listed is None:
+        listed = text_config(config).get("eos_token_id")
+    eos = ({"eos_token_id": listed} | saved | overrides)["eos_token_id"]
     settings = ({} if args.generation_config == "vllm" else saved) | overrides
     defaults = {own: settings[name] for name, own in SAMPLING_DEFAULTS.items() if settings.get(name) is not None}
     try:

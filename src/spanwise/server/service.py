@@ -28,7 +28,7 @@ class Service:
         self.chat_planner = ChatPlanner(self.parser, args.tool_call_parser, args.reasoning_parser)
         self.names = args.served_model_name or [self.parser.model]
         self.adapters = ServedAdapters(self.input_processor.adapters, self.names, args.lora_modules)
-        self.budget, self.preparer = Budget(llm.engine_args.request_memory_bytes), Preparer()
+        self.budget, self.preparer = Budget(self.input_processor.request_memory_bytes), Preparer()
         self.metrics = PrometheusStatLogger(llm, self.budget, self.names[0])
         llm.set_stat_logger(self.metrics)
         self.output_logger = RequestLogger(args.max_log_len) if args.enable_log_outputs else None
