@@ -98,8 +98,10 @@ class EngineArgs:
         None, 'speculative decoding, as in {"method": "self"}, {"method": "ngram"} or {"model": "a/draft-model"}'
     )
     max_cpu_loras: int | None = option(None, "the most LoRA adapters that are kept in memory", low=1)
-    request_memory_bytes: int = option(
-        1280 << 20, "a server's memory budget for inputs and replies, of which one request may take 70%", low=1 << 20
+    request_memory_bytes: int | None = option(
+        None,
+        "a server's memory budget for inputs and replies; if unset 1280 MiB, or more for large images",
+        low=1 << 20,
     )
     step_timeout: float | None = option(
         None, "seconds after which a step counts as stuck; if unset 20, and more for a large step", above=0

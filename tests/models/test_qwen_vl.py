@@ -22,6 +22,7 @@ from spanwise.lora.request import LoRARequest
 from spanwise.models.vision import strips
 from spanwise.models.vision.qwen_vl import QwenVisionConfig
 from spanwise.options import EngineArgs
+from spanwise.utils import machine
 from spanwise.utils.budget import Budget
 from tests.kernels.test_device import any_gpu, gpu  # noqa: F401  (fixtures)
 from tests.models.test_vision import saved, url_part
@@ -184,6 +185,22 @@ def test_overrides_reach_the_text_model(checkpoints, overrides):
     assert config["text_config"] == expected
     as_a_rank = read_config(folder, EngineArgs(str(folder), hf_overrides=config))
     assert as_a_rank["text_config"].items() >= expected.items()
+
+
+def test_the_default_budget_has_room_for_a_prompts_images(checkpoints, monkeypatch):
+    folder, _ = checkpoints("qwen3_vl")
+
+    def budget(available, **options):
+        monkeypatch.setattr(machine, "available_memory", lambda: available)
+        options |= {"hf_overrides": {"max_position_embeddings": 1 << 20}, "kv_cache_dtype": "float16"}
+        return load(folder, **options)._engine.input_processor.request_memory_bytes
+
+    large = {"mm_processor_kwargs": {"max_pixels": 1 << 24}, "max_model_len": 1 << 20}
+    row_bytes = 4 * 3 * qwen_vl.TEXT["hidden_size"]  # with two deepstack features
+    assert budget(1 << 40) == 1280 << 20
+    assert budget(1 << 40, **large) == 2 * row_bytes << 20
+    assert budget(8 << 30, **large) == 2 << 30
+    assert budget(1 << 40, request_memory_bytes=5 << 20, **large) == 5 << 20
 
 
 def test_images_over_the_budget_are_refused_before_any_is_decoded(vl):

@@ -150,7 +150,7 @@ class Model(ABC):
         """Adds a vision tower, unless the engine takes no images. `modules` are the checkpoint's names for it."""
         if config.get("skip_tower"):
             weights.registry.unused += modules
-            self.no_images_reason = "limit_mm_per_prompt allows 0: raise it to load the vision tower"
+            self.no_images_reason = "limit_mm_per_prompt allows 0 or language_model_only is set: leave that out"
         else:
             self.tower = make(weights.for_tower())
 

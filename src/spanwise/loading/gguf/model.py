@@ -14,7 +14,7 @@ from spanwise.loading.gguf.projector import Projector, towers_for
 from spanwise.loading.gguf.settings import Settings
 from spanwise.loading.hub import ModelFiles
 from spanwise.loading.sentence_transformers import SentenceModules
-from spanwise.models.vision.tower import image_limit
+from spanwise.models.vision.tower import NO_IMAGES, image_limit
 from spanwise.options import EngineArgs
 from spanwise.sampling_params import SamplingParams
 from spanwise.utils.checks import quoted
@@ -22,8 +22,8 @@ from spanwise.utils.logs import logger
 
 UNREAD = "unread_gguf_keys"
 """The field of the config that lists them, so that `hf_overrides` can clear it."""
-MMPROJ, NO_IMAGES = "gguf_mmproj", "no_images_reason"
-"""Fields of the config: the mmproj file's name, by which ranks and adapters find it again, or why there is none."""
+MMPROJ = "gguf_mmproj"
+"""The field of the config with the mmproj file's name, by which ranks and adapters find it again."""
 POOLINGS: dict[int, tuple[str, ...]] = {0: (), 1: ("mean",), 2: ("cls",), 3: ("lasttoken",), 4: ()}
 """By `pooling_type`. The last is that of a classifier, which pools as its family does."""
 SAMPLING = {
