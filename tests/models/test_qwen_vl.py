@@ -22,7 +22,7 @@ from spanwise.lora.request import LoRARequest
 from spanwise.models.vision import strips
 from spanwise.models.vision.qwen_vl import QwenVisionConfig
 from spanwise.options import EngineArgs
-from spanwise.utils import machine
+from spanwise.utils import machine, preparation
 from spanwise.utils.budget import Budget
 from tests.kernels.test_device import any_gpu, gpu  # noqa: F401  (fixtures)
 from tests.models.test_vision import saved, url_part
@@ -188,19 +188,18 @@ def test_overrides_reach_the_text_model(checkpoints, overrides):
 
 
 def test_the_default_budget_has_room_for_a_prompts_images(checkpoints, monkeypatch):
-    folder, _ = checkpoints("qwen3_vl")
+    def budget(**options):
+        llm = load(checkpoints("qwen3_vl")[0], max_model_len=512, kv_cache_memory_bytes=1 << 20, **options)
+        return llm._engine.input_processor.request_memory_bytes
 
-    def budget(available, **options):
-        monkeypatch.setattr(machine, "available_memory", lambda: available)
-        options |= {"hf_overrides": {"max_position_embeddings": 1 << 20}, "kv_cache_dtype": "float16"}
-        return load(folder, **options)._engine.input_processor.request_memory_bytes
-
-    large = {"mm_processor_kwargs": {"max_pixels": 1 << 24}, "max_model_len": 1 << 20}
+    assert budget() == 1280 << 20
+    monkeypatch.setattr(preparation, "DEFAULT_BUDGET_BYTES", 1)
     row_bytes = 4 * 3 * qwen_vl.TEXT["hidden_size"]  # with two deepstack features
-    assert budget(1 << 40) == 1280 << 20
-    assert budget(1 << 40, **large) == 2 * row_bytes << 20
-    assert budget(8 << 30, **large) == 2 << 30
-    assert budget(1 << 40, request_memory_bytes=5 << 20, **large) == 5 << 20
+    assert budget() == 2 * 512 * row_bytes
+    assert budget(limit_mm_per_prompt={"image": 3}, mm_processor_kwargs={"max_pixels": 640}) == 2 * 3 * 10 * row_bytes
+    assert budget(request_memory_bytes=1 << 20) == 1 << 20
+    monkeypatch.setattr(machine, "available_memory", lambda: 2 << 20)
+    assert budget() == 1 << 19
 
 
 def test_images_over_the_budget_are_refused_before_any_is_decoded(vl):

@@ -11,10 +11,10 @@ from spanwise.config import require, section, text_config
 from spanwise.core.errors import InvalidInputError
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.dtypes import FLOAT32, Array
-from spanwise.kernels.interface import AttentionSpec, HeadNorms, Kernels, PagedKV, RotaryAxes
+from spanwise.kernels.interface import AttentionSpec, HeadNorms, Kernels, PagedKV
 from spanwise.layers.linear import Linear, Projection, activation_of
 from spanwise.layers.norm import LayerNorm, RmsNorm
-from spanwise.layers.rotary import RotaryConfig
+from spanwise.layers.rotary import Rotary, RotaryConfig
 from spanwise.layers.weights import Weights
 from spanwise.models.renaming import Cut, renamed
 from spanwise.models.vision.gemma3 import GemmaVision, pooled
@@ -61,10 +61,7 @@ class TowerConfig(PatchConfig):
             raise checks.invalid("vision_config's head_dim", "a multiple of 4", self.heads.head_dim)
         self.activation = activation_of(vision, "hidden_activation", "gelu_pytorch_tanh")
         self.clamps, self.standardises = bool(vision.get("use_clipped_linears")), bool(vision.get("standardize"))
-        rotation = section(vision, "rope_parameters")
-        checks.choice("vision_config's rope_type", rotation.get("rope_type", "default"), ("default", "axial"))
-        theta = {"rope_theta": rotation.get("rope_theta", vision.get("rope_theta", 100))}
-        self.frequencies = RotaryConfig.read(theta, self.heads.head_dim // 2).frequencies
+        self.rotary = RotaryConfig.axial({"rope_theta": 100} | vision, self.heads.head_dim)
 
 
 class BudgetedImages(WholeImage):
@@ -181,6 +178,7 @@ class Gemma4Tower(Tower):
         self.patches = Linear(own, 3 * tower.patch**2, {"patch_embedder.input_proj": width})
         table = own.floats("patch_embedder.position_embedding_table", 2, tower.positions, width)
         self._positions = table[:, : max(BUDGETS) * tower.pooling].copy()  # no image is longer
+        self.rotary = Rotary(weights.kernels, tower.rotary)
         self.layers = [TowerLayer(tower, own.under(f"encoder.layers.{at}")) for at in range(tower.layers)]
         self._standard = [own.floats(f"std_{name}", width) for name in ("bias", "scale") if tower.standardises]
         self.projection = TextProjection(root.under("embed_vision"), width, text_width, tower.epsilon)
@@ -190,21 +188,16 @@ class Gemma4Tower(Tower):
         ys, xs = _places(pixels, config.patch)
         positions = kernels.upload(self._positions[0, xs] + self._positions[1, ys])
         x = self.patches(kernels.upload(_patches(pixels, config.patch, 0.5, 0.5)), residual=positions)
-        angles, kv = self._angles(xs, ys), scratch_kv(len(x), config.heads, kernels, self._registry)
+        columns, rows = kernels.upload(xs), kernels.upload(ys)
+        angles = self.rotary(columns, columns, rows)  # unlike Qwen's, its first pairs turn with the column
+        kv = scratch_kv(len(x), config.heads, kernels, self._registry)
         queries = kernels.zeros((len(x), config.heads.num_heads * config.heads.head_dim), FLOAT32)
         for layer in self.layers:
             yield from layer(x, angles, kv, queries)
-        rows = pooled(kernels.download(x), pixels.shape[1] // config.patch, config.pooling) * config.width**0.5
+        cells = pooled(kernels.download(x), pixels.shape[1] // config.patch, config.pooling) * config.width**0.5
         if self._standard:
-            rows = (rows - self._standard[0]) * self._standard[1]
-        return self.projection(kernels.upload(rows))
-
-    def _angles(self, xs: Array, ys: Array) -> Buffer:
-        """The first half of a head's pairs turn with a patch's column, and the second with its row."""
-        upload, frequencies = self._kernels.upload, self._config.frequencies
-        choices = np.repeat(np.array([0, 1], np.int32), len(frequencies))
-        axes = RotaryAxes(heights=upload(ys), widths=upload(xs), choices=upload(choices))
-        return self._kernels.rotary_angles(axes.widths, upload(np.tile(frequencies, 2)), axes=axes)
+            cells = (cells - self._standard[0]) * self._standard[1]
+        return self.projection(kernels.upload(cells))
 
 
 class UnifiedEmbedder(Tower):
