@@ -47,8 +47,9 @@ REQUEST_BYTES, POSITION_BYTES, LISTED_BYTES = 8 << 10, 32, 128
 
 def _default_budget(parser: PromptParser) -> int:
     """Grows so that the images of one prompt take at most half of it, as far as the machine's memory allows."""
-    images = parser.image_processor
-    wanted = 2 * images.max_bytes(parser.max_model_len) if images else 0
+    if parser.image_processor is None:
+        return preparation.DEFAULT_BUDGET_BYTES
+    wanted = 2 * parser.image_processor.max_bytes(parser.max_model_len)
     return max(preparation.DEFAULT_BUDGET_BYTES, min(wanted, machine.available_memory() // 4))
 
 
