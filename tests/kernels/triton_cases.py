@@ -392,7 +392,7 @@ def assert_states_agree(folder, tolerance, **options):
 )
 def test_other_families_fit_in_a_graph(tmp_path, capture, config):
     (tmp_path / "config.json").write_text(json.dumps(SIZES | {"num_key_value_heads": 1} | config))
-    assert_states_agree(tmp_path, 1e-5, load_format="dummy", dtype="float32")
+    assert_states_agree(tmp_path, 1e-5, load_format="dummy", dtype="float32", num_gpu_blocks_override=8)
     assert not INTERPRETED or capture.replays == 1
 
 

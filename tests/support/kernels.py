@@ -140,7 +140,8 @@ def recurrent_steps(on, heads, size, kernel):
 
     whole = step(list(range(18)), ([0] + [-1] * 8) * 2, [1, *[-1] * 12, 2, *[-1] * 4])
     for rows, *states in ([14, 1, 2], [2, 1, -1], [3, -1, -1]), ([15, 16, 17], [3, -1, -1], [-1] * 3):
-        assert torch.equal(step(rows, *states), whole[rows])
+        tolerance = 1e-5 if on is ORACLE else 0  # PyTorch's last bits depend on the shapes
+        torch.testing.assert_close(step(rows, *states), whole[rows], atol=tolerance, rtol=0)
     return whole
 
 

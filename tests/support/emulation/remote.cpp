@@ -11,6 +11,16 @@
 extern "C" const char* spanwise_schema();
 extern "C" void spanwise_run(const void* calls, int count, int threads, void* borrowed);
 
+struct alignas(64) Line {  // as the cache's memory is aligned
+  char bytes[64];
+};
+
+struct Buffer {
+  int64_t size;
+  std::vector<Line> lines;
+  char* data() { return reinterpret_cast<char*>(lines.data()); }
+};
+
 static int64_t read_word() {
   int64_t word;
   if (std::fread(&word, sizeof word, 1, stdin) != 1) std::exit(0);
@@ -24,17 +34,17 @@ int main() {
   std::fflush(stdout);
   while (true) {
     const int64_t threads = read_word(), calls = read_word();
-    std::vector<std::vector<char>> buffers(read_word());
+    std::vector<Buffer> buffers(read_word());
     for (auto& buffer : buffers) {
-      buffer.resize(read_word());
-      if (std::fread(buffer.data(), 1, buffer.size(), stdin) != buffer.size()) return 1;
+      buffer.size = read_word(), buffer.lines.resize(buffer.size / sizeof(Line) + 1);
+      if (int64_t(std::fread(buffer.data(), 1, buffer.size, stdin)) != buffer.size) return 1;
     }
     for (int64_t addresses = read_word(); addresses; addresses--) {
       const int64_t holder = read_word(), word = read_word(), buffer = read_word();
       reinterpret_cast<char**>(buffers[holder].data())[word] = buffers[buffer].data() + read_word();
     }
     spanwise_run(buffers[0].data(), calls, threads, nullptr);
-    for (auto& buffer : buffers) std::fwrite(buffer.data(), 1, buffer.size(), stdout);
+    for (auto& buffer : buffers) std::fwrite(buffer.data(), 1, buffer.size, stdout);
     std::fflush(stdout);
   }
 }

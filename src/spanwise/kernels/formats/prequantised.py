@@ -1,11 +1,11 @@
 """Weights that were saved as integers, as GPTQ, AWQ and compressed-tensors do, or as floats of 8 or 4 bits."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from spanwise.kernels.dtypes import Array
-from spanwise.kernels.formats.blocks import MXFP4
+from spanwise.kernels.formats.blocks import MXFP4, BlockTensor
 from spanwise.kernels.formats.format import Format, size_of
 from spanwise.kernels.formats.integer_layout import GROUP, IntegerLayout
 from spanwise.kernels.formats.lazy_tensor import IntegerTensor, LazyTensor, QuantisedWeight
@@ -47,12 +47,12 @@ def _codes_of(part: LazyTensor) -> IntegerTensor:
     if part.fp8:
         scales = part.fp8.scales()
         return IntegerTensor(part.fp8.values(), scales, np.full_like(scales, 128), part.fp8.groups(), 8)
-    assert part.blocks
-    blocks = part.blocks.read().reshape(part.shape[0], -1, MXFP4.bytes)
+    saved = cast(BlockTensor, part.blocks)
+    blocks = saved.read().reshape(part.shape[0], -1, MXFP4.bytes)
     codes = np.concatenate([blocks[:, :, 1:] & 15, blocks[:, :, 1:] >> 4], axis=2).reshape(len(blocks), -1)
     scales = np.ldexp(np.float32(1), blocks[:, :, 0].astype(np.int32) - 128)
     whole = IntegerTensor(codes, scales, np.full_like(scales, 8), np.arange(codes.shape[1]) // MXFP4.weights, 4)
-    return whole.columns(as_index(part.blocks.inputs))
+    return whole.columns(as_index(saved.inputs))
 
 
 def regroup(parts: list[IntegerTensor]) -> QuantisedWeight:

@@ -84,20 +84,21 @@ class GgufModel:
         elif towers_for(self._settings):
             self._pair_with_neighbour(files)
 
-    def add_projector(self, files: ModelFiles, name: str) -> None:
+    def add_projector(self, files: ModelFiles, name: str) -> Projector:
         self._projector = own = Projector(find_mmproj(files, name), self._settings, self.config, self._text)
         self.config = self.config | own.config | {MMPROJ: name, UNREAD: self.config[UNREAD] + own.settings.unread()}
+        return own
 
     def _pair_with_neighbour(self, files: ModelFiles) -> None:
         """Whatever goes wrong, it still runs as a text model."""
         neighbours, remedy = Neighbours(files, self.file.path), "pass mmproj=... to name its own"
         if name := neighbours.own_projector():
             try:
-                self.add_projector(files, name)
+                projector = self.add_projector(files, name)
             except CheckpointError as error:
                 reason = f"its mmproj file cannot be used. {str(error).removesuffix('.')}"
             else:
-                return self._log_pairing(name)
+                return self._log_pairing(name, projector)
         elif neighbours.projectors:
             reason = f"nothing in the name of {_listed(neighbours.projectors)} ties it to this model: {remedy}"
         else:
@@ -106,10 +107,9 @@ class GgufModel:
         if neighbours.projectors:
             logger.warning("%s is loaded for text only, as %s.", self.file.path, reason)
 
-    def _log_pairing(self, name: str) -> None:
+    def _log_pairing(self, name: str, projector: Projector) -> None:
         """Two tunings of a model may have towers of one shape, and only their titles then tell them apart."""
-        assert self._projector is not None
-        titles = [file.metadata.get("general.name") for file in (self.file, self._projector.file)]
+        titles = [file.metadata.get("general.name") for file in (self.file, projector.file)]
         if all(titles) and titles[0] != titles[1]:
             message = "%s is titled %s, and takes its vision tower from %s, titled %s: check that they belong together."
             logger.warning(message, self.file.path.name, quoted(titles[0]), name, quoted(titles[1]))
