@@ -7,7 +7,7 @@ from typing import Any
 from spanwise.config import ModelShape
 from spanwise.layers.weights import Weights
 from spanwise.models.text.gemma3 import Gemma3, GemmaConfig
-from spanwise.models.text.llama import DecoderLayer, LlamaConfig
+from spanwise.models.text.llama import DecoderLayer
 
 
 class EmbeddingGemma(Gemma3):
@@ -22,8 +22,8 @@ class EmbeddingGemma(Gemma3):
     def shape(cls, config: dict[str, Any]) -> ModelShape:
         return replace(super().shape(config), causal=False, num_heads=0)
 
-    def make_layer(self, llama: LlamaConfig, weights: Weights, index: int) -> DecoderLayer:
-        if window := llama.windows[index]:
-            llama = copy.copy(llama)
-            llama.heads = replace(llama.heads, lookahead=window - 1)
-        return super().make_layer(llama, weights, index)
+    def make_layer(self, weights: Weights, index: int) -> DecoderLayer:
+        if window := self.config.windows[index]:
+            self.config = copy.copy(self.config)
+            self.config.heads = replace(self.config.heads, lookahead=window - 1)
+        return super().make_layer(weights, index)

@@ -69,17 +69,18 @@ class GemmaLayer:
 class Gemma(Llama):
     bodies = ("model", "", "language_model.model", "model.language_model", "language_model")
     vision: ClassVar[GemmaVision]
+    config: GemmaConfig
 
     def __init__(self, config: dict[str, Any], weights: Weights) -> None:
         super().__init__(config, weights)
-        if self.lm_head is not None and (cap := self.settings(config).logit_softcap):
+        if self.lm_head is not None and (cap := self.config.logit_softcap):
             self.lm_head = _capped(self.lm_head, cap, weights)
         marks = [root + name for root in ("", "model.") for name in self.vision.marks]
         if not config.get("vision_config"):
             weights.registry.unused += self.vision.modules
         elif self.finds_tower(weights, marks, *self.vision.modules):
             self.images = self.vision.images(config)
-            tower = functools.partial(self.vision.tower, config, self.shape(config).hidden_size)
+            tower = functools.partial(self.vision.tower, config, self.config.width)
             self.add_tower(config, weights, tower, *self.vision.modules)
 
     @classmethod
@@ -96,9 +97,8 @@ class Gemma(Llama):
         is_nested = weights.has("language_model.lm_head.weight")
         return renamed(weights, {"lm_head": "language_model.lm_head"}) if is_nested else weights
 
-    def make_layer(self, llama: LlamaConfig, weights: Weights, index: int) -> DecoderLayer:
-        assert isinstance(llama, GemmaConfig)
-        return GemmaLayer(llama, weights, index)
+    def make_layer(self, weights: Weights, index: int) -> DecoderLayer:
+        return GemmaLayer(self.config, weights, index)
 
 
 class Gemma3(Gemma):

@@ -1,7 +1,7 @@
 """Gemma 4: wider heads in global layers, shared keys and values, per-layer embeddings, and experts beside the MLP."""
 
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from spanwise.config import ModelShape, layer_types, require, section, text_conf
 from spanwise.core.errors import unsupported
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.dtypes import Array
-from spanwise.kernels.formats.lazy_tensor import Index
+from spanwise.kernels.formats.lazy_tensor import Index, Origin
 from spanwise.kernels.interface import NO_LIMIT, AttentionSpec
 from spanwise.layers.attention import Attention
 from spanwise.layers.context import ForwardContext
@@ -25,7 +25,7 @@ from spanwise.models import tying
 from spanwise.models.model import ExtraInputs
 from spanwise.models.renaming import renamed, unstacked
 from spanwise.models.text.gemma3 import Gemma, GemmaConfig, GemmaLayer
-from spanwise.models.text.llama import DecoderLayer, LlamaConfig
+from spanwise.models.text.llama import DecoderLayer
 from spanwise.models.text.moe import GATED, stacked_names
 from spanwise.models.vision.gemma4 import GEMMA4_VISION, UNIFIED_VISION
 from spanwise.utils import checks
@@ -213,8 +213,7 @@ class PerLayerEmbeddings(ExtraInputs):
         super().__init__(len(config.windows) * config.per_layer_width)
         self._hidden, self._narrow, self._pad_id = config.width, config.per_layer_width, config.pad_id
         table = body.get("embed_tokens_per_layer.weight", config.per_layer_vocab_size, self.width)
-        assert table.origin is not None
-        body.registry.gathered.add(table.origin.name)
+        body.registry.gathered.add(cast(Origin, table.origin).name)
         name = "embed_tokens.weight"
         stored = tying.with_table(body, body.prefix + name).get(name, config.vocab_size, config.width)
         self._table, self._tokens = GatheredTable(table), TokenIndex(embedding, GatheredTable(stored))
@@ -252,22 +251,22 @@ def _unsplit(weights: Weights, name: str, in_features: int, width: int, activati
 class Gemma4(Gemma):
     defaults: ClassVar[dict[str, Any]] = GEMMA4
     vision = GEMMA4_VISION
+    config: Gemma4Config
     extra_inputs: PerLayerEmbeddings | None
 
     def __init__(self, config: dict[str, Any], weights: Weights) -> None:
         super().__init__(config, weights)
-        if (gemma := self.settings(config)).per_layer_width:
-            assert self.embedding is not None
-            self.extra_inputs = PerLayerEmbeddings(gemma, weights.holding("norm.weight", *self.bodies), self.embedding)
+        if self.config.per_layer_width:
+            body = weights.holding("norm.weight", *self.bodies)
+            self.extra_inputs = PerLayerEmbeddings(self.config, body, cast(Embedding, self.embedding))
         weights.registry.unused += ["audio_tower", "embed_audio"]
 
     @classmethod
     def settings(cls, config: dict[str, Any]) -> Gemma4Config:
         return Gemma4Config(cls.defaults | text_config(config))
 
-    def make_layer(self, llama: LlamaConfig, weights: Weights, index: int) -> DecoderLayer:
-        assert isinstance(llama, Gemma4Config)
-        return Gemma4Layer(llama, weights, index)
+    def make_layer(self, weights: Weights, index: int) -> DecoderLayer:
+        return Gemma4Layer(self.config, weights, index)
 
     def forward(self, context: ForwardContext) -> Buffer:
         if self.extra_inputs is None:
@@ -275,8 +274,7 @@ class Gemma4(Gemma):
         x, embeddings = self.extra_inputs.split(context.embeddings)
         angles = self.angles(context)
         for index, (layer, rotary) in enumerate(self.layers):
-            assert isinstance(layer, Gemma4Layer)
-            x = layer(context.tap("residual", index, x), angles[rotary], context, embeddings[index])
+            x = cast(Gemma4Layer, layer)(context.tap("residual", index, x), angles[rotary], context, embeddings[index])
         return self.norm(x)
 
 

@@ -86,10 +86,10 @@ class Lfm2(Llama):
         cuts = {f"conv.{name}_proj": Cut("conv.in_proj", 3 * width, rows) for name, rows in thirds.items()}
         return renamed(weights, {**RENAMED, **cuts})
 
-    def make_layer(self, llama: LlamaConfig, weights: Weights, index: int) -> DecoderLayer:
-        if (state := llama.recurrent.get(index)) is None:
-            return super().make_layer(llama, weights, index)
-        return ShortConvLayer(llama, weights, index, state.shape[0] + 1, self._conv_bias)
+    def make_layer(self, weights: Weights, index: int) -> DecoderLayer:
+        if (state := self.config.recurrent.get(index)) is None:
+            return super().make_layer(weights, index)
+        return ShortConvLayer(self.config, weights, index, state.shape[0] + 1, self._conv_bias)
 
 
 def _mlp_width(config: dict[str, Any]) -> int:

@@ -121,13 +121,13 @@ class Llama(Model):
     layer: ClassVar[type[LlamaLayer]] = LlamaLayer
 
     def __init__(self, config: dict[str, Any], weights: Weights) -> None:
-        llama = self.settings(config)
+        self.config = llama = self.settings(config)
         weights = self.as_llama(config, llama, weights)
         body, shape = weights.holding(f"{self.final_norm}.weight", *self.bodies), llama.shape
         self.add_embedding_and_head(config, weights, body, "embed_tokens", shape, llama.tied, llama.embedding_scale)
         self.rotaries = {rotary: Rotary(weights.kernels, rotary) for rotary in set(llama.rotaries)}
         self.layers = [
-            (self.make_layer(llama, body.under(f"layers.{index}"), index), rotary)
+            (self.make_layer(body.under(f"layers.{index}"), index), rotary)
             for index, rotary in enumerate(llama.rotaries)
         ]
         self.norm = llama.norm(body, self.final_norm)
@@ -144,8 +144,8 @@ class Llama(Model):
         """The checkpoint's tensors under Llama's names."""
         return weights
 
-    def make_layer(self, llama: LlamaConfig, weights: Weights, index: int) -> DecoderLayer:
-        return self.layer(llama, weights, index)
+    def make_layer(self, weights: Weights, index: int) -> DecoderLayer:
+        return self.layer(self.config, weights, index)
 
     def angles(self, context: ForwardContext) -> dict[RotaryConfig, Buffer]:
         positions = [context.inputs[axis] for axis in AXES if axis in context.inputs]

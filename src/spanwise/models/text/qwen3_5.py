@@ -74,12 +74,12 @@ class Qwen35(Llama):
     # Some releases of Transformers 5 saved fine-tunes under the last.
     bodies = ("model", "", "model.language_model", "language_model", "model" + ".language_model" * 3)
     defaults: ClassVar[dict[str, Any]] = QWEN3_5
+    config: HybridConfig
 
     def __init__(self, config: dict[str, Any], weights: Weights) -> None:
-        self._hybrid = self.settings(config)
         super().__init__(config, weights)
-        if self._hybrid.vision:
-            add_qwen_tower(self, config, weights, self._hybrid.vision)
+        if self.config.vision:
+            add_qwen_tower(self, config, weights, self.config.vision)
 
     @classmethod
     def settings(cls, config: dict[str, Any]) -> HybridConfig:
@@ -100,7 +100,7 @@ class Qwen35(Llama):
             f"self_attn.{name}": Cut("self_attn.q_proj", rows.size, rows[:, at].ravel())
             for at, name in enumerate(("q_proj", "gate_proj"))
         }
-        for name, stored in self.delta_net_inputs(self._hybrid.delta_net).items():
+        for name, stored in self.delta_net_inputs(self.config.delta_net).items():
             names[f"linear_attn.{name}_proj"] = stored
         weights.registry.unused.append("mtp")
         return renamed(weights, names)
@@ -112,10 +112,10 @@ class Qwen35(Llama):
         cuts = {name: Cut("linear_attn.in_proj_qkv", total, rows) for name, rows in parts.items()}
         return {**cuts, **{name: f"linear_attn.in_proj_{name}" for name in "zba"}}
 
-    def make_layer(self, llama: LlamaConfig, weights: Weights, index: int) -> DecoderLayer:
-        if index in llama.recurrent:
-            return DeltaNetLayer(self._hybrid, weights, index)
-        return super().make_layer(llama, weights, index)
+    def make_layer(self, weights: Weights, index: int) -> DecoderLayer:
+        if index in self.config.recurrent:
+            return DeltaNetLayer(self.config, weights, index)
+        return super().make_layer(weights, index)
 
 
 class Qwen35Moe(Qwen35):

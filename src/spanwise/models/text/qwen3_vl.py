@@ -31,13 +31,13 @@ class Qwen3VlConfig(LlamaConfig):
 class Qwen3Vl(Llama):
     bodies = ("model.language_model", "language_model", "model", "")
     defaults: ClassVar[dict[str, Any]] = QWEN3_VL
+    config: Qwen3VlConfig
 
     def __init__(self, config: dict[str, Any], weights: Weights) -> None:
         super().__init__(config, weights)
-        settings = self.settings(config)
-        self._kernels, self._width = weights.kernels, settings.width
-        if settings.vision:
-            add_qwen_tower(self, config, weights, settings.vision)
+        self._kernels = weights.kernels
+        if self.config.vision:
+            add_qwen_tower(self, config, weights, self.config.vision)
 
     @classmethod
     def settings(cls, config: dict[str, Any]) -> Qwen3VlConfig:
@@ -57,7 +57,7 @@ class Qwen3Vl(Llama):
         """As in Transformers, a layer's hidden states are read before the features are added to them."""
         if self.extra_inputs is None:
             return super().forward(context)
-        rows, angles, width = context.embeddings, self.angles(context), self._width
+        rows, angles, width = context.embeddings, self.angles(context), self.config.width
         parts = (self._kernels.take_columns(rows, start, start + width) for start in range(0, rows.width, width))
         x = context.tap("residual", 0, next(parts))
         for index, (layer, rotary) in enumerate(self.layers, 1):
