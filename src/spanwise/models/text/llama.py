@@ -33,6 +33,8 @@ class LlamaConfig:
     """Whether attention's output has a bias, if that differs from `attention_bias`."""
     head_norms = False
     gated_attention = False
+    windows_look_ahead = False
+    """For an encoder: a window reaches as far forward as back."""
     norm_offset = 0.0
     embedding_scale = 1.0
     moe: MoeConfig | None = None
@@ -76,7 +78,8 @@ class LlamaConfig:
         )
 
     def attention(self, layer: int) -> AttentionSpec:
-        return replace(self.heads, window=self.windows[layer])
+        spec = replace(self.heads, window=self.windows[layer])
+        return replace(spec, lookahead=spec.window - 1) if spec.window and self.windows_look_ahead else spec
 
     def slide(self, config: dict[str, Any], slides: Callable[[int], bool] = lambda _: True) -> None:
         """Gives `sliding_window` to the layers that `layer_types` names, or else to those that `slides` picks."""
