@@ -19,10 +19,11 @@ _PRIVATE_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
 }
 _LONGER_TIMEOUTS = {
-    # Ray's own limits, of 30 to 100 seconds, are too short for a busy machine. A value that the caller has set wins.
+    # Ray's own limits, of 5 to 100 seconds, are too short for a busy machine. A value that the caller has set wins.
     "RAY_gcs_server_port_wait_time_s": "120",
     "RAY_agent_register_timeout_ms": "300000",
     "RAY_worker_register_timeout_seconds": "300",
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
 }
 TRIES_TO_START = 3  # no setting lengthens the time that Ray gives a node to start
 _lock = threading.Lock()

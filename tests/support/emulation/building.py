@@ -31,7 +31,8 @@ VARIANTS = {
 
 
 def shared_library(name, flags):
-    return _build(name, "g++", SOURCES, ["-O1", *flags], "-shared")
+    """At -O1, the stand-in instructions take ten times as long to compile."""
+    return _build(name, "g++", SOURCES, ["-Og", *flags], "-shared")
 
 
 def foreign_program(name):
