@@ -28,7 +28,7 @@ from tests.support import stand_in
 from tests.support.kernels import ORACLE, OnTensors, attend, lazy, quantised
 
 INTERPRETED = bool(os.environ.get("TRITON_INTERPRET"))
-GPU = stand_in.GPU
+ON_GPU, GPU = not INTERPRETED, stand_in.GPU
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 SIZES = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 SMALL = {"skip_tokenizer_init": True, "num_gpu_blocks_override": 4, "max_model_len": 16}
@@ -208,7 +208,8 @@ def short_segments(monkeypatch):
     if INTERPRETED:
         monkeypatch.setattr(attention, "SEGMENT", type(attention.SEGMENT)(32))
         monkeypatch.setattr(attention, "LANES", type(attention.LANES)(2))
-        monkeypatch.setattr(attention, "TILE_BYTES", 0)
+        monkeypatch.setattr(attention, "MAX_SLOTS", 16)
+        monkeypatch.setattr(attention, "MAX_SHORT_ROWS", 8)
         monkeypatch.setattr(attention, "PROGRAMS", 24)
     return attention.SEGMENT.value * attention.LANES.value + 19
 
@@ -219,8 +220,10 @@ def short_segments(monkeypatch):
         (AttentionSpec(3, 1, 16, 0.25), torch.float32, 16, False, True),
         (AttentionSpec(2, 1, 24, 0.2, window=21, softcap=1.5), torch.float16, 8, True, True),
         (AttentionSpec(4, 2, 80, 0.1, window=3), torch.bfloat16, 80, False, False),
+        (AttentionSpec(4, 1, 48, 0.2), torch.int8, 16, True, True),
         (AttentionSpec(17, 1, 6, 0.4), torch.float16, 0, True, False),
         (AttentionSpec(1, 1, 320, 0.06), torch.float32, 320, False, False),
+        *[(AttentionSpec(4, 1, 128, 0.1), dtype, 128, False, True) for dtype in (torch.float16, torch.bfloat16) * ON_GPU],
     ],
     ids=str,
 )
@@ -231,7 +234,8 @@ def test_attention(short_segments, heads, dtype, rotary_dim, normed, is_long):
     ]
     at_once, rest = [[(0, 0, length), (1, 0, 3)]], (rotary_dim, torch.rand(2, heads.head_dim) + 0.5 if normed else None)
     whole = attend(kernels, heads, dtype, sequences, at_once, *rest)
-    tolerance = max(2e-5, 2 * torch.finfo(dtype).eps)  # queries and weights are rounded as the cache is
+    operands = torch.bfloat16 if dtype == torch.int8 else dtype  # what queries and weights are rounded to
+    tolerance = max(2e-5, 2 * torch.finfo(operands).eps)
     assert_close(whole, attend(ORACLE, heads, dtype, sequences, at_once, *rest), atol=tolerance, rtol=tolerance)
     cuts = [0, length - 5, length - 1, length]
     chunked = [[(1, step, step + 1), (0, cuts[step], cuts[step + 1])] for step in range(3)]
@@ -245,11 +249,12 @@ def test_attention_both_ways(monkeypatch):
     assert_close(attend(FromHost(False), *arguments), attend(ORACLE, *arguments))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int8], ids=str)
 @pytest.mark.parametrize("column", [17, 40], ids=["key", "value"])
-def test_a_nan_reaches_only_the_rows_that_see_it(column):
+def test_a_nan_reaches_only_the_rows_that_see_it(column, dtype):
     qkv = torch.randn(4, 48)
     qkv[2, column] = math.nan
-    (mixed,) = attend(FromHost(True), AttentionSpec(1, 1, 16, 1), torch.float16, [qkv], [[(0, 0, 4)]])
+    (mixed,) = attend(FromHost(True), AttentionSpec(1, 1, 16, 1), dtype, [qkv], [[(0, 0, 4)]])
     assert mixed.isnan().any(1).tolist() == [False, False, True, True]
 
 

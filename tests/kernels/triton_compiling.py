@@ -6,7 +6,9 @@ Run as a script, without TRITON_INTERPRET, it prints a line of JSON for each var
 import itertools
 import json
 import re
+import subprocess
 import sys
+import tempfile
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -29,7 +31,7 @@ from spanwise.kernels.interface import (
     RotaryAxes,
     ScoreTerms,
 )
-from spanwise.kernels.triton import attention, grouped, linear, recurrent, rows, sampling
+from spanwise.kernels.triton import attention, grouped, heads, linear, recurrent, rows, sampling
 from spanwise.kernels.triton.packing import DeviceMatrix
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -63,15 +65,17 @@ def picked(count, weights, exact=False):
     )
 
 
-def attend(heads, dtype, exact=False, extras=False):
-    cache = empty(2, *page_shape(heads.num_kv_heads, heads.head_dim), dtype=dtype)
+def attend(spec, dtype, exact=False, extras=False, counts=(2, 64, 2048)):
+    cache = empty(2, *page_shape(spec.num_kv_heads, spec.head_dim, dtype.itemsize), dtype=dtype)
     kv = PagedKV(*map(Buffer, (cache, *empty(4, 2, dtype=torch.int32))))
-    angles = None if exact else Buffer(empty(2, heads.head_dim // 2 if extras else heads.head_dim))
-    qkv = empty(2, (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim)
-    operands = qkv, angles, heads, kv, HeadNorms(Buffer(empty(2)), 1e-6, True) if extras else None
-    attention.write_kv(*operands)
+    angles = None if exact else Buffer(empty(2, spec.head_dim // 2 if extras else spec.head_dim))
+    norms = HeadNorms(Buffer(empty(2)), 1e-6, True) if extras else None
     terms = ScoreTerms(Buffer(empty(2)), Buffer(empty(2, 9))) if extras else NO_TERMS
-    attention.attend(*operands, terms, exact)
+    for count in counts:
+        qkv = empty(count, (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim)
+        queries = heads.query_buffer(qkv, spec, kv, exact)
+        heads.prepare_heads(qkv, angles, spec, kv, norms, queries, writes=True)
+        attention.attend(queries, spec, kv, terms, exact)
 
 
 def row_kernels(extras):
@@ -128,6 +132,16 @@ def every_variant():
         yield "sampling", lambda size=vocabulary: sample(size)
 
 
+def resources(binary):
+    """Registers, and the bytes of stack that hold what does not fit in them."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(binary)
+        file.flush()
+        report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", report).groups()
+    return {"registers": int(registers), "stack": int(stack)}
+
+
 def main(selection, architectures):
     def compile_instead(kernel, grid, *arguments, **settings):
         for architecture in architectures:
@@ -145,9 +159,9 @@ def main(selection, architectures):
             sums = {re.sub(r"m64n\d+", "m64", name) for name in re.findall(r"\b(?:wgmma\.mma_async|mma)\.sync\S+", ptx)}
             facts = {"case": case, "kernel": kernel.__name__, "sm": architecture, "shared": compiled.metadata.shared}
             facts |= {"sums": sorted(sums), "order": sorted(set(re.findall(r"kWidth = \d+", compiled.asm["ttgir"])))}
-            print(json.dumps(facts | {"prefetches": "cp.async" in ptx, "binary": len(compiled.asm["cubin"])}))
+            print(json.dumps(facts | {"prefetches": "cp.async" in ptx, **resources(compiled.asm["cubin"])}))
 
-    for module in (attention, grouped, linear, recurrent, rows, sampling):
+    for module in (attention, grouped, heads, linear, recurrent, rows, sampling):
         module.launch = compile_instead
     for case, run in {"representative": representative, "all": every_variant}[selection]():  # noqa: B007
         run()

@@ -12,11 +12,11 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
-def narrow(x: Value, TYPE: tl.constexpr) -> Value:
-    """Rounds to the nearest. Float16 saturates."""
+def narrow(x: Value, TYPE: tl.constexpr, SATURATES: tl.constexpr = True) -> Value:
+    """Rounds to the nearest. Float16 saturates, unless the caller knows that it need not."""
     if x.dtype != TYPE:
         x = x.to(tl.float32)
-        if tl.float16 == TYPE:
+        if SATURATES and tl.float16 == TYPE:
             x = tl.clamp(x, -65504.0, 65504.0, propagate_nan=tl.PropagateNan.ALL)
         if INTERPRETED and tl.bfloat16 == TYPE:
             bits = x.to(tl.uint32, bitcast=True)

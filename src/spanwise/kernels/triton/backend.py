@@ -24,7 +24,7 @@ from spanwise.kernels.interface import (
     ScoreTerms,
 )
 from spanwise.kernels.torch_backend import TorchKernels, tensor_of, to_device
-from spanwise.kernels.triton import attention, graphs, grouped, linear, packing, recurrent, rows, sampling
+from spanwise.kernels.triton import attention, graphs, grouped, heads, linear, packing, recurrent, rows, sampling
 from spanwise.kernels.triton.packing import DeviceMatrix
 
 KEPT_TABLES = 8192  # several passes' worth: a capture must find those that the pass before it made
@@ -34,8 +34,6 @@ class TritonKernels(TorchKernels[DeviceMatrix]):
     """If `invariant`, results are bit-identical whatever the batch. If not, larger matmuls go to cuBLAS."""
 
     name = "triton"
-
-    has_int8_cache = False
 
     def __init__(self, device: torch.device, threads: int, allow_low_precision: bool, invariant: bool = True) -> None:
         super().__init__(device, threads)
@@ -115,7 +113,7 @@ class TritonKernels(TorchKernels[DeviceMatrix]):
     def write_kv(
         self, qkv: Buffer, angles: Buffer | None, spec: AttentionSpec, kv: PagedKV, norms: HeadNorms | None = None
     ) -> None:
-        attention.write_kv(qkv.array, angles, spec, kv, norms)
+        heads.prepare_heads(qkv.array, angles, spec, kv, norms, None, writes=True)
 
     def attend(
         self,
@@ -126,7 +124,9 @@ class TritonKernels(TorchKernels[DeviceMatrix]):
         norms: HeadNorms | None = None,
         terms: ScoreTerms = NO_TERMS,
     ) -> Buffer:
-        return Buffer(attention.attend(qkv.array, angles, spec, kv, norms, terms, self._exact))
+        queries = heads.query_buffer(qkv.array, spec, kv, self._exact)
+        heads.prepare_heads(qkv.array, angles, spec, kv, norms, queries, writes=False)
+        return Buffer(attention.attend(queries, spec, kv, terms, self._exact))
 
     def causal_conv(self, x: Buffer, weight: Buffer, bias: Buffer | None, state: RecurrentState) -> Buffer:
         return Buffer(recurrent.causal_conv(x.array, weight.array, tensor_of(bias), state))

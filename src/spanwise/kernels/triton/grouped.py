@@ -13,7 +13,7 @@ from triton.language import tensor as Value
 
 from spanwise.kernels.torch_backend import to_device
 from spanwise.kernels.triton import packing
-from spanwise.kernels.triton.launching import launch, tiles
+from spanwise.kernels.triton.launching import await_inputs, launch, tiles
 from spanwise.kernels.triton.linear import MEDIUM, SMALL, settings_of
 from spanwise.kernels.triton.packing import DeviceMatrix
 from spanwise.kernels.triton.tiles import BLOCK_K, OUTPUT_UNIT, finish, multiply
@@ -86,6 +86,7 @@ def _find_members(
     choices: Value, members: Value, counts: Value, row_count: Value, top_k: Value, SCANNED: tl.constexpr
 ) -> None:
     """Lists the choices that fall on one matrix."""
+    await_inputs()
     number, count = tl.program_id(0), 0
     for start in range(0, row_count * top_k, SCANNED):
         places = start + tl.arange(0, SCANNED)
@@ -107,6 +108,7 @@ def _grouped_matmul(
     INPUT_UNIT: tl.constexpr, BITS: tl.constexpr, TYPE: tl.constexpr, EXACT: tl.constexpr, ACTIVATION: tl.constexpr,
     GATED: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     entry, first, tile = entries + tl.program_id(2) * FIELDS, tl.program_id(0) * ROWS, tl.program_id(1)
     number, count = tl.load(entry), tl.load(entry + 1).to(tl.int32)
     member_count = tl.load(counts + number)

@@ -1,12 +1,20 @@
-"""The one way in which kernels start."""
+"""The one way in which kernels start.
 
+From sm_90 on, a kernel may start while the one before it still runs: programmatic dependent launch. So every kernel
+calls `await_inputs` before it reads an activation or writes anything.
+"""
+
+import functools
 import threading
 from typing import Any
 
 import numpy as np
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
+
+from spanwise.kernels.triton.arithmetic import INTERPRETED
 
 _interpreter = threading.Lock()  # it keeps the running program's place in a global
 
@@ -17,8 +25,21 @@ def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, /, *arguments: Any
         with _interpreter, np.errstate(all="ignore"):
             kernel[grid](first, *arguments, **settings)
     else:
-        with torch.cuda.device(first.get_device()):  # Triton takes the thread's device, which starts as the first
-            kernel[grid](first, *arguments, **settings, enable_fp_fusion=False)
+        with torch.cuda.device(device := first.get_device()):  # Triton takes the thread's, which starts as the first
+            kernel[grid](first, *arguments, **settings, enable_fp_fusion=False, launch_pdl=_starts_early(device))
+
+
+@triton.jit
+def await_inputs() -> None:
+    """Lets the next kernel start, and waits until all earlier ones have finished."""
+    if not INTERPRETED and tl.target_info.cuda_capability_geq(9, 0):
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
+
+
+@functools.cache
+def _starts_early(device: int) -> bool:
+    return torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 def tiles(size: int, tile: int) -> int:

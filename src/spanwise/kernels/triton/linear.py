@@ -13,7 +13,7 @@ from torch import Tensor
 from triton.language import tensor as Value
 
 from spanwise.kernels.triton.arithmetic import TYPES
-from spanwise.kernels.triton.launching import launch, tiles
+from spanwise.kernels.triton.launching import await_inputs, launch, tiles
 from spanwise.kernels.triton.packing import BLOCK_K, DeviceMatrix
 from spanwise.kernels.triton.tiles import GROUP, finish, multiply, read_group, read_inputs
 
@@ -106,6 +106,7 @@ def _stage(
     x: Value, order: Value, staged: Value, row_count: Value, inputs: Value, size_k: Value, ROWS: tl.constexpr,
     PLACES: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     places, live = tl.program_id(1) * PLACES + tl.arange(0, PLACES), rows < row_count
     tile = read_inputs(x + rows * inputs, live, order, places, inputs, staged.dtype.element_ty)
@@ -119,6 +120,7 @@ def _linear(
     size_k: Value, segment: Value, BITS: tl.constexpr, TYPE: tl.constexpr, EXACT: tl.constexpr,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     rows, tile = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
     outputs, live = tile.to(tl.int64) * OUTPUTS + tl.arange(0, OUTPUTS), rows < row_count
     first = tl.program_id(2) * segment
@@ -141,6 +143,7 @@ def _add_partials(
     count: Value, pitch: Value, width: Value, ACTIVATION: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     rows, tile = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
     outputs, live = tile * OUTPUTS + tl.arange(0, OUTPUTS), rows < row_count
     total = tl.full((ROWS, OUTPUTS), 0, tl.float32)
@@ -155,6 +158,7 @@ def _lookup(
     values: Value, scales: Value, zeros: Value, order: Value, ids: Value, out: Value, row_count: Value, pitch: Value,
     inputs: Value, BITS: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     rows, pair = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
     outputs = tl.load(ids + rows, rows < row_count, 0)
     for half in tl.static_range(2):

@@ -8,7 +8,7 @@ from triton.language import tensor as Value
 
 from spanwise.kernels.interface import DeltaNetSpec, DeltaNetWeights, RecurrentState
 from spanwise.kernels.triton.arithmetic import activate
-from spanwise.kernels.triton.launching import launch, power_of_two, tiles
+from spanwise.kernels.triton.launching import await_inputs, launch, power_of_two, tiles
 
 ELEMENTS = 1024
 ADDRESSES = ["first_head", "read_offsets", "write_offsets", "page_table"]
@@ -55,6 +55,7 @@ def _causal_conv(
     SIZE: tl.constexpr, ELEMENTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Walks back from its row, through the rows above and then through the state that its sequence read."""
+    await_inputs()
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * ELEMENTS + tl.arange(0, ELEMENTS)
     real, written = columns < width, tl.load(write_offsets + row)
     after = memory + _place(written, first_head, page_table, block_stride, heads_a_block, head_size)
@@ -104,6 +105,7 @@ def _gated_delta_net(
     OWN: tl.constexpr = 2 * KEY_DIM + GROUP * VALUE_DIM
     ALL: tl.constexpr = KEYS * OWN
     ROW: tl.constexpr = ALL + KEYS * GROUP * VALUE_DIM
+    await_inputs()
     first, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     read = tl.load(read_offsets + first)
     key_head, member, dims = head // GROUP, head % GROUP, tl.arange(0, VALUE_PLACES)

@@ -8,7 +8,7 @@ from triton.language import tensor as Value
 
 from spanwise.kernels.interface import RotaryAxes
 from spanwise.kernels.triton.arithmetic import activate
-from spanwise.kernels.triton.launching import launch, power_of_two, tiles
+from spanwise.kernels.triton.launching import await_inputs, launch, power_of_two, tiles
 
 ELEMENTS = 1024
 
@@ -65,6 +65,7 @@ def _norm(
     x: Value, weight: Value, bias: Value, residual: Value, out: Value, width: Value, epsilon: Value,
     PADDED: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     columns = tl.arange(0, PADDED)
     places, real = tl.program_id(0).to(tl.int64) * width + columns, columns < width
     row = tl.load(x + places, real, 0.0)
@@ -83,6 +84,7 @@ def _route(
     logits: Value, scales: Value, choices: Value, routing_weights: Value, count: Value, top_k: Value,
     NORMALISE: tl.constexpr, PADDED: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
     values = tl.load(logits + row * count + columns, columns < count, -float("inf"))
     ordered = tl.where(values == values, values, float("inf"))  # a row of NaN must still pick distinct columns
@@ -105,6 +107,7 @@ def _route(
 def _moe_combine(
     x: Value, routing_weights: Value, residual: Value, out: Value, width: Value, top_k: Value, ELEMENTS: tl.constexpr
 ) -> None:
+    await_inputs()
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * ELEMENTS + tl.arange(0, ELEMENTS)
     total, real = tl.full((ELEMENTS,), 0, tl.float32), columns < width
     for pick in range(top_k):
@@ -121,6 +124,7 @@ def _elementwise(
     x: Value, times: Value, plus: Value, out: Value, width: Value, scale: Value, factor: Value,
     ACTIVATION: tl.constexpr, ELEMENTS: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     columns = tl.program_id(1) * ELEMENTS + tl.arange(0, ELEMENTS)
     places, real = tl.program_id(0).to(tl.int64) * width + columns, columns < width
     values = activate(tl.load(x + places, real, 0.0) * scale, ACTIVATION) * factor
@@ -136,6 +140,7 @@ def _angles(
     positions: Value, heights: Value, widths: Value, axes: Value, frequencies: Value, out: Value, row_count: Value,
     count: Value, scale: Value, ELEMENTS: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     places = tl.program_id(0) * ELEMENTS + tl.arange(0, ELEMENTS)
     rows, columns = places // count, places % count
     live = rows < row_count
