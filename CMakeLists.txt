@@ -41,7 +41,7 @@ endfunction()
 # Adds the plain set, and a second with the dot product of bytes if the compiler knows that.
 function(add_family name definition flags dot_name dot_flag)
   add_objects(${name}_shared ${definition} "${flags}"
-              bandwidth blocks convolution delta_net experts logits lora pack pool program quantise rowwise)
+              attention_map bandwidth blocks convolution delta_net experts logits lora pack pool program quantise rowwise)
   add_objects(${name}_floats ${definition} "${flags}" attention linear)
   add_objects(${name}_integers ${definition} "${flags}" integers)
   add_kernel_set(${name} ${definition} ${name}_shared ${name}_floats ${name}_integers)

@@ -121,6 +121,14 @@ KERNEL(SumSquares,
   float* output;
 )
 
+// Copies floats, rounding them if the output's type is narrower. `rows` counts the values.
+KERNEL(Convert,
+  const void* input;
+  Dtype input_dtype;
+  void* output;
+  Dtype output_dtype;
+)
+
 // One adapter's two matrices, as strips of LANES outputs: see kernels/cpu/lora.py.
 STRUCT(LoraSlot,
   const void* weights;   // or null, to give zeros
@@ -189,6 +197,17 @@ KERNEL(AddRows,
   int64_t width;
   const float* table;
   const int32_t* indices;
+  float* output;
+)
+
+// See Kernels.steer and RowEdits in kernels/interface.py.
+KERNEL(Steer,
+  const float* input;
+  int64_t width, layer;
+  const float* vectors;
+  const float* factors;
+  const int32_t* offsets;
+  const int32_t* page_table;
   float* output;
 )
 
@@ -272,6 +291,28 @@ KERNEL(Attend,
   float* partials;              // room for results by segment, when threads share a context
   int64_t partial_floats;
   float* output;
+)
+
+// The weights that Attend gives to values. The fields that it shares with Attend mean the same.
+KERNEL(AttentionMap,
+  AttentionInputs inputs;
+  const int32_t* context_lens;
+  double scale;
+  int64_t window, lookahead;
+  double softcap;
+  const float* sinks;
+  const float* position_bias;
+  int64_t max_distance;
+  int64_t length;
+  float* output;  // [rows][heads][length]
+)
+
+// See Kernels.guide_logits in kernels/interface.py.
+KERNEL(GuideLogits,
+  float* logits;
+  const float* negative;
+  int64_t vocab_size;
+  const float* scales;
 )
 
 // Masks, biases and penalties, in that order: see LogitEdits in kernels/logit_edits.py. Each task is an edited row.

@@ -117,7 +117,26 @@ void apply_mask(float* logits, int64_t count, const uint8_t* mask) {
   }
 }
 
+// The log of the sum of exp(value - peak) over a row.
+float log_total_of(const float* row, int64_t count, float peak) {
+  return std::log(sum_over(row, count, -INFINITY, [&](Vec values) { return exp(values == peak ? Vec{} : values - peak); }));
+}
+
 }  // namespace
+
+void run(const GuideLogits& call, Team& team) {
+  const int64_t count = call.vocab_size;
+  team.for_each(call.rows, [&](int64_t row) {
+    auto logprobs_of = [&](const float* logits) {
+      const float peak = peak_of(logits, count), log_total = log_total_of(logits, count, peak);
+      return [=](int64_t at) { return load_some(logits + at, count - at) - peak - log_total; };
+    };
+    float* logits = call.logits + row * count;
+    const auto positive = logprobs_of(logits), negative = logprobs_of(call.negative + row * count);
+    for (int64_t at = 0; at < count; at += LANES)
+      store_some(logits + at, (positive(at) - negative(at)) * call.scales[row] + negative(at), count - at);
+  });
+}
 
 void run(const AdjustLogits& call, Team& team) {
   enum { ROW, MASK, BIASES_END, SEEN_END, FIELDS };
@@ -156,11 +175,7 @@ void run(const Score& call, Team& team) {
     int64_t* ids = call.ids + row * width;
     if (call.top) find_top(logits, count, ids + call.given, call.top);
     float peak = 0, log_total = 0;
-    if (call.normalise) {
-      peak = peak_of(logits, count);
-      auto weight = [&](Vec values) { return exp(values == peak ? Vec{} : values - peak); };
-      log_total = std::log(sum_over(logits, count, -INFINITY, weight));
-    }
+    if (call.normalise) peak = peak_of(logits, count), log_total = log_total_of(logits, count, peak);
     for (int64_t at = 0; at < width; at++) {
       const float logit = logits[ids[at]];
       call.values[row * width + at] = (logit == peak ? 0 : logit - peak) - log_total;  // the peak may be +inf

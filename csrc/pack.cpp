@@ -84,3 +84,25 @@ void run(const Pack& call, Team& team) {
 void run(const Compress& call, Team& team) {
   team.for_each(call.rows, [&](int64_t panel) { compress_panel(call, panel); });
 }
+
+void run(const Convert& call, Team& team) {
+  constexpr int64_t RUN = 1 << 15;
+  with_dtype(call.input_dtype, [&](auto from_type) {
+    with_dtype(call.output_dtype, [&](auto to_type) {
+      using From = decltype(from_type);
+      using To = decltype(to_type);
+      team.sized_for(call.rows * (sizeof(From) + sizeof(To))).for_each(ceil_div(call.rows, RUN), [&](int64_t task) {
+        const int64_t count = std::min(RUN, call.rows - task * RUN), whole = count / LANES * LANES;
+        const From* from = static_cast<const From*>(call.input) + task * RUN;
+        To* to = static_cast<To*>(call.output) + task * RUN;
+        if constexpr (std::is_same_v<From, To>) return void(std::memcpy(to, from, count * sizeof(To)));
+        for (int64_t at = 0; at < whole; at += LANES) store(to + at, load(from + at));
+        From rest[LANES] = {};
+        To rounded[LANES];
+        std::memcpy(rest, from + whole, (count - whole) * sizeof(From));
+        store(rounded, load(rest));
+        std::memcpy(to + whole, rounded, (count - whole) * sizeof(To));
+      });
+    });
+  });
+}

@@ -65,6 +65,28 @@ void run(const AddRows& call, Team& team) {
   });
 }
 
+void run(const Steer& call, Team& team) {
+  const int64_t width = call.width;
+  for_each_row(team, call.rows, width, [&](int64_t row) {
+    float* x = call.output + row * width;
+    std::copy_n(call.input + row * width, width, x);
+    if (call.offsets[row] < 0) return;
+    const int32_t* list = call.page_table + call.offsets[row];
+    for (int32_t edit = list[call.layer]; edit < list[call.layer + 1]; edit++) {
+      const float *vector = call.vectors + list[edit] * width, *factors = call.factors + list[edit] * 3;
+      const float keep = factors[0], add = factors[1], project = factors[2];
+      Vec sums{};
+      for (int64_t at = 0; project && at < width; at += LANES)
+        sums = multiply_add(load_some(x + at, width - at), load_some(vector + at, width - at), sums);
+      const float amount = add + project * sum_of(sums);
+      for (int64_t at = 0; at < width; at += LANES) {
+        const Vec kept = keep ? load_some(x + at, width - at) : Vec{};
+        store_some(x + at, kept + load_some(vector + at, width - at) * amount, width - at);
+      }
+    }
+  });
+}
+
 void run(const RotaryAngles& call, Team& team) {
   for_each_row(team, call.rows, SCALAR_COST * call.count, [&](int64_t row) {
     float* output = call.output + row * 2 * call.count;

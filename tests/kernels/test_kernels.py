@@ -237,6 +237,23 @@ def test_elementwise_kernels_and_logit_edits(kernels, check):
     check(ORACLE)
 
 
+@pytest.mark.parametrize("check", [cases.check_steer, cases.check_guide_logits, cases.check_convert])
+def test_steering_guidance_and_conversion(kernels, check):
+    check(kernels)
+    check(ORACLE)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.02), (torch.int8, 0.03)])
+def test_attention_map(kernels, dtype, tolerance):
+    for own in (kernels, ORACLE):
+        cases.check_attention_map(own, dtype, tolerance)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_new_values_are_packed_in_place(kernels, dtype):
+    cases.check_repack(kernels, dtype)
+
+
 def test_a_call_with_an_unknown_field_or_the_wrong_type_is_refused(kernels):
     with pytest.raises(KeyError, match="weights"):
         kernels.kernels.call("Norm", rows=1, weights=np.ones(1, np.float32))

@@ -11,6 +11,7 @@ from spanwise.cache.specs import PAGE, page_shape
 from spanwise.core.readout import LogitEdit
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.cpu.library import FASTEST_FIRST
+from spanwise.kernels.dtypes import FLOAT_TYPES
 from spanwise.kernels.formats.lazy_tensor import LazyTensor, QuantisedWeight
 from spanwise.kernels.interface import (
     NO_TERMS,
@@ -22,6 +23,7 @@ from spanwise.kernels.interface import (
     PagedKV,
     RecurrentState,
     RotaryAxes,
+    RowEdits,
     ScoreTerms,
 )
 from spanwise.kernels.reference.backend import ReferenceKernels
@@ -123,6 +125,73 @@ def check_attention_terms(on, dim, tolerance, length=300):
         found = run(on, spec, whole, causal=False)
         torch.testing.assert_close(found, run(ORACLE, spec, whole, causal=False), atol=tolerance, rtol=0)
     assert torch.equal(run(on, heads, [[(0, 0, length - 1)], [(0, length - 1, length)]], causal=True), found)
+
+
+def check_attention_map(on, dtype, tolerance, length=45):
+    """The map times the values is what `attend` gives, and a row's map is the same alone and at any length."""
+    heads, terms = AttentionSpec(4, 2, 20, 0.2), ScoreTerms(torch.randn(4), torch.randn(4, 2 * length - 1))
+    qkv, norms = torch.randn(length, 8 * 20), HeadNorms(on.buffer(torch.rand(2, 20) + 0.5), 0.1)
+    values = qkv[:, 6 * 20 :].view(length, 2, 20).repeat_interleave(2, 1)
+    shape = 4, *page_shape(2, 20, dtype.itemsize)
+    cache = on.strided(torch.full(shape, math.nan if dtype.is_floating_point else -1, dtype=dtype))
+
+    def inputs(rows):
+        kv = PagedKV(cache, *on.columns(rows, [row + 1 for row in rows], [1] * len(rows), [0, 3, 1, 2]))
+        return qkv[rows], on.rotary_angles(kv.cache_positions, torch.linspace(0.01, 1, 8)), kv
+
+    for spec, own in (heads, NO_TERMS), (replace(heads, window=19, softcap=2), ScoreTerms(*map(on.buffer, terms))):
+        rows, angles, kv = inputs(list(range(length)))
+        on.write_kv(rows, angles, spec, kv, norms)
+        found = on.attention_map(rows, angles, spec, kv, length + 3, norms, own).view(length, 4, -1)
+        mixed = torch.einsum("rhp,phd->rhd", found[..., :length], values).flatten(1)
+        torch.testing.assert_close(mixed, on.attend(rows, angles, spec, kv, norms, own), atol=tolerance, rtol=0)
+        assert not found.transpose(0, 1).triu(1).any()
+        rows, angles, kv = inputs([30])
+        alone = on.attention_map(rows, angles, spec, kv, 31, norms, own).view(4, 31)
+        torch.testing.assert_close(alone, found[30, :, :31], atol=1e-6 if on is ORACLE else 0, rtol=0)
+
+
+def check_steer(on):
+    x, vectors = torch.randn(4, 37), torch.randn(3, 37)
+    x[3, 5] = math.nan
+    factors = torch.tensor([[1, 2, 0], [1, 0, -0.5], [0, 3, 0]])
+    # Two lists, for two layers: slots 0 and 1 at the second; and slot 0 at the first, then slot 2 at the second.
+    table = [7, 3, 3, 5, 0, 1, 3, 4, 5, 0, 2]
+    edits = RowEdits(on.buffer(vectors), on.buffer(factors), *on.columns([1, -1, 1, 6], table))
+    first, second, added = x.clone(), x.clone(), x[::2] + 2 * vectors[0]
+    first[3] += 2 * vectors[0]
+    second[::2], second[3] = added - 0.5 * (added @ vectors[1])[:, None] * vectors[1], 3 * vectors[2]
+    for layer, expected in enumerate([first, second]):
+        found = on.steer(x, layer, edits)
+        torch.testing.assert_close(found, expected, equal_nan=True, atol=1e-4, rtol=1e-5)
+        assert torch.equal(found[1], x[1])
+
+
+def check_guide_logits(on):
+    logits, negative, scales = torch.randn(3, 203) * 4, torch.randn(3, 203) * 4, torch.tensor([0, 1.5, -2])
+    on.kernels.guide_logits(found := on.buffer(logits.clone()), on.buffer(negative), scales.numpy())
+    expected = torch.lerp(negative.log_softmax(1), logits.log_softmax(1), scales[:, None])
+    torch.testing.assert_close(on.tensor(found), expected, atol=1e-4, rtol=0)
+
+
+def check_convert(on):
+    values = torch.randn(7, 4999)
+    for source in (torch.float32, torch.float16, torch.bfloat16):
+        for name, dtype in FLOAT_TYPES.items():
+            on.kernels.convert(to_array(values.to(source)), out := np.empty(values.shape, dtype))
+            assert torch.equal(to_tensor(out), values.to(source).to(getattr(torch, name)))
+
+
+def check_repack(on, dtype):
+    """New values land in the same matrix, and give what a fresh one gives."""
+    (old, new), (old_bias, bias), x = torch.randn(2, 2, 24, 40).to(dtype), torch.randn(2, 48), torch.randn(3, 40)
+    new = (old + new / 100).to(dtype)
+    matrix = on.pack(lazy(*old), old_bias, "silu", True)
+    assert on.kernels.repack(matrix, lazy(*new), to_array(bias), "silu", True) is matrix
+    assert torch.equal(on.linear(x, matrix), on.linear(x, on.pack(lazy(*new), bias, "silu", True)))
+    other = lazy(*new.to(torch.float32 if dtype != torch.float32 else torch.bfloat16))
+    matrix = on.kernels.repack(matrix, other, to_array(bias), "silu", True)
+    assert torch.equal(on.linear(x, matrix), on.linear(x, on.pack(other, bias, "silu", True)))
 
 
 def recurrent_steps(on, heads, size, kernel):

@@ -12,7 +12,7 @@ from spanwise.core.readout import Draw, LogitEdit
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.dtypes import Array, DType
 from spanwise.kernels.formats.lazy_tensor import LazyTensor, QuantisedWeight
-from spanwise.utils.narrow_floats import to_float32
+from spanwise.utils.narrow_floats import BFLOAT16, to_bfloat16, to_float32
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -111,6 +111,19 @@ class RecurrentState(NamedTuple):
     write_offsets: Buffer
     """The same for the state after each row, or -1 if that is not kept."""
     page_table: Buffer
+
+
+class RowEdits(NamedTuple):
+    """Steering vectors in fixed slots, and which of them each of a step's rows takes at each layer."""
+
+    vectors: Buffer
+    """float32 `[slots, width]`."""
+    factors: Buffer
+    """float32 `[slots, 3]`: each vector's `keep` (0 or 1), `add` and `project`."""
+    offsets: Buffer
+    """int32 `[rows]`: where each row's list starts in `page_table`, or -1 for a row with no edits."""
+    page_table: Buffer
+    """int32. With `own = page_table[offset:]`, a row's slots at layer i are `own[own[i] : own[i + 1]]`."""
 
 
 @dataclass(frozen=True)
@@ -223,7 +236,19 @@ class Kernels(ABC, Generic[Matrix]):
         """How much of its GPU's memory this process holds."""
         return 0
 
+    def trim_memory(self) -> None:
+        """Gives the system what it keeps for reuse, once matrices or buffers have been dropped."""
+
     # Weights
+
+    def convert(self, weights: Array, out: Array) -> None:
+        """Copies weights on the host, rounding to nearest. Both are contiguous, and float32, float16 or bfloat16."""
+        if weights.dtype == out.dtype:
+            out[...] = weights
+        elif out.dtype == BFLOAT16:
+            out[...] = to_bfloat16(weights.reshape(-1, 1)).reshape(out.shape)
+        else:
+            out[...] = to_float32(weights)
 
     def sum_squares(self, weights: Array) -> Array:
         """float32: that of each row of a checkpoint's matrix."""
@@ -239,6 +264,21 @@ class Kernels(ABC, Generic[Matrix]):
         gated: bool = False,
     ) -> Matrix:
         """Joins `[outputs, inputs]` weights, as a `Format` encodes them. A gated matrix's halves are gate and up."""
+
+    def repack(
+        self,
+        matrix: Matrix,
+        weights: list[LazyTensor] | QuantisedWeight,
+        bias: Array | None = None,
+        activation: str = "identity",
+        gated: bool = False,
+    ) -> Matrix:
+        """As `pack`, for new values of `matrix`, which has the same shape, activation and gate, and a bias if they do.
+
+        If their format is the same, it overwrites `matrix` and returns that very object, so that recorded passes stay
+        valid. Otherwise it returns another: the old one is then spoilt, and the caller records its passes anew.
+        """
+        return self.pack(weights, bias, activation, gated)
 
     @abstractmethod
     def pack_lora(self, parts: Sequence[LowRank]) -> Any:
@@ -317,6 +357,15 @@ class Kernels(ABC, Generic[Matrix]):
     def add_rows(self, x: Buffer, table: Buffer, indices: Buffer) -> Buffer:
         """`x + table[indices]`."""
 
+    def steer(self, x: Buffer, layer: int, edits: RowEdits) -> Buffer:
+        """A copy of `x`, `[rows, width]`, in which each row has taken the edits that it lists for `layer`, in order:
+
+            row = (row if keep else 0) + vector * (add + (project * dot(row, vector) if project else 0))
+
+        A row with none keeps its bits. `x` is left as it was.
+        """
+        raise NotImplementedError
+
     @abstractmethod
     def rotary_angles(
         self, positions: Buffer, frequencies: Buffer, scale: float = 1, axes: RotaryAxes | None = None
@@ -346,6 +395,24 @@ class Kernels(ABC, Generic[Matrix]):
 
         A row of `qkv` may end with its queries.
         """
+
+    def attention_map(
+        self,
+        qkv: Buffer,
+        angles: Buffer | None,
+        spec: AttentionSpec,
+        kv: PagedKV,
+        length: int,
+        norms: HeadNorms | None = None,
+        terms: ScoreTerms = NO_TERMS,
+    ) -> Buffer:
+        """`[rows, num_heads * length]`: the probability that `attend` gives each of a sequence's first positions.
+
+        All the rows belong to one sequence, and none has `context_lens` above `length`. A position that a row does not
+        see gets exactly 0, whatever its page holds, and a sink's share is left out. A row's values do not depend on
+        `length` or on the other rows. It runs after a forward pass, and never within a recorded one.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def causal_conv(self, x: Buffer, weight: Buffer, bias: Buffer | None, state: RecurrentState) -> Buffer:
@@ -386,6 +453,13 @@ class Kernels(ABC, Generic[Matrix]):
         return forward
 
     # Logits
+
+    def guide_logits(self, logits: Buffer, negative: Buffer, scales: Array) -> None:
+        """Classifier-free guidance, in place. Both are `[rows, vocabulary]`, and `scales` is float32 `[rows]`.
+
+        With p and n the log-softmax of a row of each, that of `logits` becomes `(p - n) * scale + n`.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def adjust_logits(self, logits: Buffer, edits: Sequence[LogitEdit]) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import math
 import mmap
 import sys
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -56,3 +57,30 @@ class Slabs:
         """Lets the next array have the memory of the last one."""
         last.fill(0)
         self._rest = self._before
+
+
+class Allotment:
+    """One matrix's arrays. It takes those that the matrix had before, where they fit, and the rest from the slabs."""
+
+    def __init__(self, slabs: Slabs, earlier: Iterable[Array] = ()) -> None:
+        self.arrays: list[Array] = []
+        self._slabs, self._earlier, self._last_is_new = slabs, list(earlier), False
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        """An array that the caller writes whole."""
+        fitting = (at for at, array in enumerate(self._earlier) if (array.shape, array.dtype) == (shape, dtype))
+        self._last_is_new = (at := next(fitting, None)) is None
+        self.arrays.append(self._slabs.zeros(shape, dtype) if at is None else self._earlier.pop(at))
+        return self.arrays[-1]
+
+    def zeros(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        array = self.empty(shape, dtype)
+        if not self._last_is_new:
+            array.view(np.uint8).fill(0)
+        return array
+
+    def give_back(self) -> None:
+        """Drops the last array."""
+        last = self.arrays.pop()
+        if self._last_is_new:
+            self._slabs.give_back(last)

@@ -38,10 +38,11 @@ from spanwise.kernels.interface import (
     PagedKV,
     RecurrentState,
     RotaryAxes,
+    RowEdits,
     ScoreTerms,
 )
 from spanwise.kernels.logit_edits import LogitEdits
-from spanwise.kernels.memory import Slabs, aligned_empty, lazy_zeros
+from spanwise.kernels.memory import Allotment, Slabs, aligned_empty, lazy_zeros
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -97,6 +98,13 @@ class CpuKernels(Kernels[PackedMatrix]):
     def put_rows(self, table: Buffer, rows: Sequence[int] | Array, values: Buffer) -> None:
         values_of(table)[_row_index(table, rows)] = values_of(values)
 
+    def trim_memory(self) -> None:
+        self._slabs = Slabs()
+
+    def convert(self, weights: Array, out: Array) -> None:
+        dtypes = {"input_dtype": name_of(weights.dtype), "output_dtype": name_of(out.dtype)}
+        self._library.call("Convert", self.threads, rows=out.size, input=weights, output=out, **dtypes)
+
     def sum_squares(self, weights: Array) -> Array:
         out, source = np.empty(len(weights), FLOAT32), {"dtype": name_of(weights.dtype), "width": weights.shape[1]}
         self._library.call(
@@ -111,9 +119,18 @@ class CpuKernels(Kernels[PackedMatrix]):
         activation: str = "identity",
         gated: bool = False,
     ) -> PackedMatrix:
-        if self.all_bfloat16 and isinstance(weights, list):
-            weights = [part if part.blocks or part.rounding else part.narrowed() for part in weights]
-        return packing.pack(weights, bias, activation, gated, self._library, self.threads, self._slabs)
+        return self._pack(weights, bias, activation, gated, Allotment(self._slabs))
+
+    def repack(
+        self,
+        matrix: PackedMatrix,
+        weights: list[LazyTensor] | QuantisedWeight,
+        bias: Array | None = None,
+        activation: str = "identity",
+        gated: bool = False,
+    ) -> PackedMatrix:
+        packed = self._pack(weights, bias, activation, gated, Allotment(self._slabs, matrix.arrays))
+        return matrix if packing.take_over(matrix, packed) else packed
 
     def pack_lora(self, parts: Sequence[LowRank]) -> Words:
         return lora.pack(parts, self._library, self._lora_dtype)
@@ -227,6 +244,9 @@ class CpuKernels(Kernels[PackedMatrix]):
     def add_rows(self, x: Buffer, table: Buffer, indices: Buffer) -> Buffer:
         return self._map_rows("AddRows", x, x.width, table=table, indices=indices)
 
+    def steer(self, x: Buffer, layer: int, edits: RowEdits) -> Buffer:
+        return self._map_rows("Steer", x, x.width, layer=layer, **edits._asdict())
+
     def rotary_angles(
         self, positions: Buffer, frequencies: Buffer, scale: float = 1, axes: RotaryAxes | None = None
     ) -> Buffer:
@@ -256,18 +276,30 @@ class CpuKernels(Kernels[PackedMatrix]):
             "Attend",
             rows=len(qkv),
             inputs=self._attention_inputs(qkv, angles, spec, kv, norms),
-            context_lens=kv.context_lens,
-            scale=spec.scale,
-            window=spec.window,
-            lookahead=spec.lookahead,
-            softcap=spec.softcap,
-            sinks=terms.sinks,
-            position_bias=terms.position_bias,
-            max_distance=None if terms.position_bias is None else terms.position_bias.width // 2,
             allow_low_precision=self._allow_low_precision,
             partials=self._partials,
             partial_floats=len(self._partials),
             output=out,
+            **_score_fields(spec, kv, terms),
+        )
+        return out
+
+    def attention_map(
+        self,
+        qkv: Buffer,
+        angles: Buffer | None,
+        spec: AttentionSpec,
+        kv: PagedKV,
+        length: int,
+        norms: HeadNorms | None = None,
+        terms: ScoreTerms = NO_TERMS,
+    ) -> Buffer:
+        out, inputs = (
+            self._buffer(len(qkv), spec.num_heads * length),
+            self._attention_inputs(qkv, angles, spec, kv, norms),
+        )
+        self.call(
+            "AttentionMap", rows=len(qkv), inputs=inputs, length=length, output=out, **_score_fields(spec, kv, terms)
         )
         return out
 
@@ -309,6 +341,11 @@ class CpuKernels(Kernels[PackedMatrix]):
 
         return replay
 
+    def guide_logits(self, logits: Buffer, negative: Buffer, scales: Array) -> None:
+        self.call(
+            "GuideLogits", rows=len(logits), logits=logits, negative=negative, vocab_size=logits.width, scales=scales
+        )
+
     def adjust_logits(self, logits: Buffer, edits: Sequence[LogitEdit]) -> None:
         fields = LogitEdits.of(edits)._asdict()
         fields |= {"index": fields["rows"], "rows": len(edits), "mask_bytes": fields["masks"].shape[1]}
@@ -342,6 +379,18 @@ class CpuKernels(Kernels[PackedMatrix]):
         (program := self._program()).add(kernel, fields)
         if self._recording is None:
             self._run(program)
+
+    def _pack(
+        self,
+        weights: list[LazyTensor] | QuantisedWeight,
+        bias: Array | None,
+        activation: str,
+        gated: bool,
+        memory: Allotment,
+    ) -> PackedMatrix:
+        if self.all_bfloat16 and isinstance(weights, list):
+            weights = [part if part.blocks or part.rounding else part.narrowed() for part in weights]
+        return packing.pack(weights, bias, activation, gated, self._library, self.threads, memory)
 
     def _map_rows(self, kernel: str, x: Buffer, width: int, out: Buffer | None = None, /, **fields: Any) -> Buffer:
         out = self._buffer(len(x), width) if out is None else out
@@ -391,6 +440,13 @@ class CpuKernels(Kernels[PackedMatrix]):
         if self._recording is None:
             return Buffer(np.empty((rows, width), dtype))
         return self._recording.buffer(rows, width, dtype)
+
+
+def _score_fields(spec: AttentionSpec, kv: PagedKV, terms: ScoreTerms) -> dict[str, Any]:
+    """What decides attention's scores, beside the queries and keys."""
+    fields = {"scale": spec.scale, "window": spec.window, "lookahead": spec.lookahead, "softcap": spec.softcap}
+    max_distance = None if terms.position_bias is None else terms.position_bias.width // 2
+    return {**fields, **terms._asdict(), "context_lens": kv.context_lens, "max_distance": max_distance}
 
 
 def _stride(buffer: Buffer) -> int:

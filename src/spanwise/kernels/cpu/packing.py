@@ -10,7 +10,7 @@ from spanwise.kernels.cpu.program import Words
 from spanwise.kernels.dtypes import Array
 from spanwise.kernels.formats.lazy_tensor import LazyTensor, QuantisedWeight
 from spanwise.kernels.interface import UP_ACTIVATIONS
-from spanwise.kernels.memory import Slabs
+from spanwise.kernels.memory import Allotment
 
 MIN_STAGED_FEATURES = 512  # an AMX tile reads up to 15 lines past the last row
 
@@ -28,6 +28,8 @@ class PackedMatrix:
     bytes: int
     first_final: int
     """The segments before this one compute a gate, and leave the residual to the others."""
+    arrays: list[Array]
+    """Its large arrays, which new values of the same format are written over."""
 
 
 def pack(
@@ -37,14 +39,14 @@ def pack(
     gated: bool,
     library: Library,
     threads: int,
-    slabs: Slabs,
+    memory: Allotment,
 ) -> PackedMatrix:
     runs = [weights] if isinstance(weights, QuantisedWeight) else _runs(weights, gated)
     rows = sum(map(_rows, runs))
     width, is_split = rows // 2 if gated else rows, gated and len(runs) > 1
     segments, first_row, first_final, staged, size = [], 0, 0, MIN_STAGED_FEATURES, 0
     for run in runs:
-        panels = Panels(_rows(run), gated and not is_split, library, threads, slabs)
+        panels = Panels(_rows(run), gated and not is_split, library, threads, memory)
         fields: dict[str, Any] = panels.pack(run)
         if bias is not None:
             fields["bias"] = panels.copy([bias[first_row : first_row + _rows(run), None]])
@@ -54,7 +56,24 @@ def pack(
         segments.append(library.schema.struct("Matrix", **fields))
         first_row, first_final = first_row + _rows(run), first_final + (is_split and not is_up)
         staged, size = max(staged, panels.staged_features), size + panels.bytes
-    return PackedMatrix(segments, fields["in_features"], width, rows, staged, size, first_final)
+    return PackedMatrix(segments, fields["in_features"], width, rows, staged, size, first_final, memory.arrays)
+
+
+def take_over(old: PackedMatrix, new: PackedMatrix) -> bool:
+    """Gives `old` the values of `new`, which was packed over its large arrays, if no address need change."""
+    if len(old.segments) != len(new.segments) or list(map(id, old.arrays)) != list(map(id, new.arrays)):
+        return False
+    small: list[tuple[Any, Any]] = []
+    for kept, made in zip(old.segments, new.segments, strict=True):
+        differing = [at for at, word in enumerate(made.words) if word != kept.words[at]]
+        if not all(at in kept.targets and at in made.targets for at in differing):
+            return False
+        small += [(kept.targets[at], made.targets[at]) for at in differing]
+    if any(len(kept) < len(made) for kept, made in small):
+        return False
+    for kept, made in small:
+        kept[: len(made)] = made
+    return True
 
 
 def _rows(weights: list[LazyTensor] | QuantisedWeight) -> int:

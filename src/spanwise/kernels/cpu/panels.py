@@ -20,7 +20,7 @@ from spanwise.kernels.formats.fp8 import Fp8Tensor
 from spanwise.kernels.formats.integer_layout import GROUP, SCALE_BITS, SUPER_GROUP, IntegerLayout
 from spanwise.kernels.formats.lazy_tensor import LazyTensor, QuantisedWeight, Rounding
 from spanwise.kernels.formats.rounding import unroundable
-from spanwise.kernels.memory import Slabs
+from spanwise.kernels.memory import Allotment
 
 STAGED_GROUP = GROUP + 4  # floats: room for a group of inputs in any form, with its scale and sums
 BYTE, WORD = np.dtype(np.uint8), np.dtype(np.int32)
@@ -35,8 +35,8 @@ Fields = dict[str, Any]
 class Panels:
     """Puts each row in its panel and column."""
 
-    def __init__(self, rows: int, gated: bool, library: Library, threads: int, slabs: Slabs) -> None:
-        self._library, self._threads, self._slabs, lanes = library, threads, slabs, library.lanes
+    def __init__(self, rows: int, gated: bool, library: Library, threads: int, memory: Allotment) -> None:
+        self._library, self._threads, self._memory, lanes = library, threads, memory, library.lanes
         out_features = rows // 2 if gated else rows
         columns = np.arange(out_features)
         if gated:
@@ -64,7 +64,8 @@ class Panels:
 
     def copy(self, parts: Sequence[Array], length: int = 0, element: DType | None = None) -> Array:
         """`[panels, length, columns]`: the parts' rows, as elements of 2 or 4 bytes."""
-        panels = self._empty(length or parts[0].shape[1], element or parts[0].dtype)
+        panels = self._memory.empty((self._count, length or parts[0].shape[1], self._width), element or parts[0].dtype)
+        self.bytes += panels.nbytes
         self._call("Pack", parts, panels=panels, padded_length=panels.shape[1], element_bytes=panels.itemsize)
         return panels
 
@@ -79,17 +80,17 @@ class Panels:
         """bfloat16 in 12 bits, unless its exponents are too spread for that."""
         if (each := self.staged_features * self._width) > MAX_PANEL_WEIGHTS:
             return None
-        weights = self._slabs.zeros((self._count, HEADER_BYTES + each * 3 // 2), BYTE)
+        weights = self._memory.empty((self._count, HEADER_BYTES + each * 3 // 2), BYTE)
         room, count = np.empty(self._count * (1 + each // WEIGHTS_PER_EXCEPTION), np.uint32), np.zeros(1, np.int64)
         fields = {"weights": weights, "dtype": "bfloat12", "in_features": parts[0].shape[1]}
         matrix = self._library.schema.struct("Matrix", **fields, exceptions=room)
         self._call("Compress", parts, matrix=matrix, exception_count=count, max_exceptions=len(room))
         if count[0] > len(room):
-            self._slabs.give_back(weights)
+            self._memory.give_back()
             return None
-        exceptions = room[: count[0]].copy()
-        self.bytes += weights.nbytes + exceptions.nbytes
-        return fields | {"exceptions": exceptions}
+        self.bytes += weights.nbytes + room[: count[0]].nbytes
+        # A power of two, so that new values of the matrix seldom outgrow it.
+        return fields | {"exceptions": room[: 1 << int(count[0] * 1.1).bit_length()].copy()}
 
     def _fp8(self, parts: list[Fp8Tensor], group_size: int) -> Fields:
         in_features = len(parts[0].inputs)
@@ -157,7 +158,7 @@ class Panels:
         }
 
     def _empty(self, length: int, dtype: DType) -> Array:
-        panels = self._slabs.zeros((self._count, length, self._width), dtype)
+        panels = self._memory.zeros((self._count, length, self._width), dtype)
         self.bytes += panels.nbytes
         return panels
 

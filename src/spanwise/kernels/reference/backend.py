@@ -25,6 +25,7 @@ from spanwise.kernels.interface import (
     PagedKV,
     RecurrentState,
     RotaryAxes,
+    RowEdits,
     ScoreTerms,
 )
 from spanwise.kernels.reference import recurrent
@@ -158,6 +159,17 @@ class ReferenceKernels(TorchKernels[DenseMatrix]):
         result = _plus(ACTIVATE[activation](x.array * scale) * factor * (1 if times is None else times.array), plus)
         return result if out is None else Buffer(out.array.copy_(result.array))
 
+    def steer(self, x: Buffer, layer: int, edits: RowEdits) -> Buffer:
+        out, offsets = x.array.clone(), edits.offsets.array
+        for offset in set(offsets.tolist()) - {-1}:
+            own, rows = edits.page_table.array[offset:], out[offsets == offset]
+            for slot in own[own[layer] : own[layer + 1]].tolist():
+                vector, (keep, add, project) = edits.vectors.array[slot], edits.factors.array[slot].tolist()
+                amount = add + (project * (rows @ vector)[:, None] if project else 0)
+                rows = (rows if keep else torch.zeros_like(rows)) + vector * amount
+            out[offsets == offset] = rows
+        return Buffer(out)
+
     def rotary_angles(
         self, positions: Buffer, frequencies: Buffer, scale: float = 1, axes: RotaryAxes | None = None
     ) -> Buffer:
@@ -198,9 +210,7 @@ class ReferenceKernels(TorchKernels[DenseMatrix]):
             length = int(context_lens[-1])
             pages = kv.page_table.array[offset : offset + math.ceil(length / PAGE)]
             keys, values = cache.read(pages, length)
-            slots = torch.arange(length, device=context_lens.device)
-            ahead = slots - positions[:, None]
-            visible = (slots < context_lens[:, None]) & (ahead <= spec.lookahead) & (-ahead < (spec.window or length))
+            visible, ahead = _sight(positions, context_lens, length, spec)
             # A mask hides no NaN, so it is taken out, and given to the rows that see its position.
             faulty = ~(keys + values * 0).isfinite().all(2).all(0)
             mixed = _attend(
@@ -209,6 +219,24 @@ class ReferenceKernels(TorchKernels[DenseMatrix]):
             outputs.append(mixed.transpose(0, 1).flatten(1).masked_fill((visible & faulty).any(1, True), math.nan))
         return Buffer(torch.cat(outputs))
 
+    def attention_map(
+        self,
+        qkv: Buffer,
+        angles: Buffer | None,
+        spec: AttentionSpec,
+        kv: PagedKV,
+        length: int,
+        norms: HeadNorms | None = None,
+        terms: ScoreTerms = NO_TERMS,
+    ) -> Buffer:
+        queries = _prepared(qkv.array.unflatten(1, (-1, spec.head_dim))[:, : spec.num_heads], 0, angles, norms)
+        seen, offset = int(kv.context_lens.array.max()), int(kv.page_offsets.array[0])
+        pages = kv.page_table.array[offset : offset + math.ceil(seen / PAGE)]
+        keys, _ = Pages(kv.pages.array, spec.num_kv_heads, spec.head_dim).read(pages, seen)
+        visible, ahead = _sight(kv.cache_positions.array, kv.context_lens.array, seen, spec)
+        weights = _probabilities(queries.transpose(0, 1), keys, visible, ahead, spec, terms)
+        return Buffer(functional.pad(weights, (0, length - seen)).transpose(0, 1).flatten(1))
+
     def causal_conv(self, x: Buffer, weight: Buffer, bias: Buffer | None, state: RecurrentState) -> Buffer:
         return _plus(recurrent.causal_conv(x.array, weight.array, state), bias)
 
@@ -216,6 +244,10 @@ class ReferenceKernels(TorchKernels[DenseMatrix]):
         self, qkvz: Buffer, gates: Buffer, spec: DeltaNetSpec, weights: DeltaNetWeights, state: RecurrentState
     ) -> Buffer:
         return Buffer(recurrent.gated_delta_net(qkvz.array, gates.array, spec, weights, state))
+
+    def guide_logits(self, logits: Buffer, negative: Buffer, scales: Array) -> None:
+        own, other = logits.array.log_softmax(1), negative.array.log_softmax(1)
+        logits.array.copy_((own - other) * self.upload(scales).array[:, None] + other)
 
     def sample(self, logits: Buffer, draws: list[Draw]) -> list[int]:
         return [_draw_token(row, draw) for row, draw in zip(logits.array, draws, strict=True)]
@@ -244,6 +276,13 @@ def _prepared(heads: Tensor, which: int, angles: Buffer | None, norms: HeadNorms
     return heads if angles is None else _rotate(heads, angles.array)
 
 
+def _sight(positions: Tensor, context_lens: Tensor, length: int, spec: AttentionSpec) -> tuple[Tensor, Tensor]:
+    """`[rows, length]`: whether each row sees each key, and the key's position less its own."""
+    slots = torch.arange(length, device=context_lens.device)
+    ahead = slots - positions[:, None]
+    return (slots < context_lens[:, None]) & (ahead <= spec.lookahead) & (-ahead < (spec.window or length)), ahead
+
+
 def _attend(
     queries: Tensor,
     keys: Tensor,
@@ -253,13 +292,18 @@ def _attend(
     spec: AttentionSpec,
     terms: ScoreTerms,
 ) -> Tensor:
-    """`ahead` is each key's position less each query's."""
     if not spec.softcap and terms == NO_TERMS:
         return functional.scaled_dot_product_attention(
             queries[None], keys[None], values[None], visible, scale=spec.scale, enable_gqa=True
         )[0]
-    keys, values = (part.repeat_interleave(spec.num_heads // spec.num_kv_heads, 0) for part in (keys, values))
-    scores = queries @ keys.mT * spec.scale
+    values = values.repeat_interleave(spec.num_heads // spec.num_kv_heads, 0)
+    return _probabilities(queries, keys, visible, ahead, spec, terms) @ values
+
+
+def _probabilities(
+    queries: Tensor, keys: Tensor, visible: Tensor, ahead: Tensor, spec: AttentionSpec, terms: ScoreTerms
+) -> Tensor:
+    scores = queries @ keys.repeat_interleave(spec.num_heads // spec.num_kv_heads, 0).mT * spec.scale
     if spec.softcap:
         scores = (scores / spec.softcap).tanh() * spec.softcap
     if terms.position_bias is not None:
@@ -267,7 +311,7 @@ def _attend(
     scores = scores.masked_fill(~visible, -math.inf)
     if terms.sinks is not None:
         scores = torch.cat([scores, terms.sinks.array[:, None, None].expand(-1, len(visible), 1)], 2)
-    return scores.softmax(2)[:, :, : keys.shape[1]] @ values
+    return scores.softmax(2)[:, :, : keys.shape[1]]
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:
