@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from spanwise.readouts.dry import DryProcessor as DryProcessor
     from spanwise.sampling_params import BeamSearchParams as BeamSearchParams
     from spanwise.sampling_params import SamplingParams as SamplingParams
+    from spanwise.steering import Steering as Steering
     from spanwise.structured_outputs import GuidedDecodingParams as GuidedDecodingParams
     from spanwise.structured_outputs import StructuredOutputsParams as StructuredOutputsParams
 
@@ -67,6 +68,7 @@ _EXPORTS = {
     ],
     "pooling_params": ["PoolerConfig", "PoolingParams"],
     "sampling_params": ["BeamSearchParams", "SamplingParams"],
+    "steering": ["Steering"],
     "structured_outputs": ["GuidedDecodingParams", "StructuredOutputsParams"],
     "async_llm": ["AsyncLLM"],
     "engine.async_llm_engine": ["AsyncLLMEngine"],

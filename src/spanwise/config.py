@@ -31,6 +31,8 @@ class ModelShape:
     """3 for M-RoPE, whose forward pass gets "heights" and "widths" beside "positions"."""
     max_bidirectional_rows: int = 0
     """The length of the longest bidirectional span that it may be given."""
+    unsplit_heads: int = 0
+    """The query heads of a decoder that cannot be split across ranks."""
 
     @property
     def num_layers(self) -> int:

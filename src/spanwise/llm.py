@@ -7,12 +7,13 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
 from importlib import import_module
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from spanwise.beam_search import BeamSearchOutput, BeamSearchSequence
-from spanwise.core.errors import InvalidInputError
+from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.engine.engine import Engine
 from spanwise.engine.request import Request
 from spanwise.engine.scoring import Scoring
@@ -107,6 +108,7 @@ class LLM:
             Conversation(conversation, template, add_generation_prompt, continue_final_message, tools, variables)
             for conversation in (items if items and isinstance(items[0], list | tuple) else [items])
         ]
+        sampling_params = _with_negative_chats(sampling_params, prompts[0])
 
         def generate(prompts: list[Any], params: Any) -> list[RequestOutput]:
             batch: list[Any] = [{"prompt": each, "mm_processor_kwargs": mm_processor_kwargs} for each in prompts]
@@ -199,6 +201,8 @@ class LLM:
         fields["chat_template"] = template_source(fields["chat_template"])
         params = _broadcast("pooling_params", options.get("pooling_params") or None, scoring.pairs)
         options["pooling_params"] = scoring.for_prompts([PoolingParams.of(each, **fields) for each in params])
+        if any(each.hidden_layers for each in options["pooling_params"]):
+            raise unsupported("hidden_layers", "a score has no hidden states, so use encode")
         options["priority"] = scoring.for_prompts(_broadcast("priority", options.get("priority") or 0, scoring.pairs))
         return scoring.combine(self.encode(scoring.prompts, pooling_task=scoring.task, **options))
 
@@ -211,6 +215,16 @@ class LLM:
         pass `add_special_tokens=False`.
         """
         return self._engine.embed_tokens(text_or_ids, add_special_tokens)
+
+    def unembed(
+        self, states: "torch.Tensor", norm: bool = False, *, lora_request: LoRARequest | None = None
+    ) -> "torch.Tensor":
+        """Applies the output layer to `[..., hidden size]` states, and gives float32 `[..., vocabulary]` logits.
+
+        With `norm`, the final norm comes first, as a middle layer's states need: that is the logit lens.
+        """
+        with self._locked():
+            return self._engine.unembed(states, norm, lora_request)
 
     def get_tokenizer(self) -> Tokenizer:
         return self._engine.input_processor.parser.require_tokenizer("get_tokenizer")
@@ -322,6 +336,15 @@ def _beam_search_output(result: RequestOutput, tokenizer: Tokenizer | None) -> B
             for output in result.outputs
         ]
     )
+
+
+def _with_negative_chats(params: Any, chat: Conversation) -> Any:
+    """Has a `negative_prompt` that is a list of messages rendered with the options of `chat`."""
+    if isinstance(params, list | tuple):
+        return [_with_negative_chats(each, chat) for each in params]
+    if not isinstance(params, SamplingParams) or not Conversation.are_messages(params.negative_prompt):
+        return params
+    return replace(params, negative_prompt=replace(chat, messages=params.negative_prompt))
 
 
 def _gather(prompts: Any, **keywords: Any) -> list[Any]:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spanwise.lora.request import LoRARequest
-from spanwise.utils.deferred_tensors import field_array, tensor_field
+from spanwise.utils.deferred_tensors import deferred_tensor, field_array, tensor_field
 from spanwise.utils.lazy_imports import torch
 
 
@@ -33,6 +33,7 @@ class RequestMetrics:
     finished_time: float | None = None
 
 
+@tensor_field("attentions")
 @tensor_field("hidden_states")
 @dataclass
 class CompletionOutput:
@@ -51,6 +52,13 @@ class CompletionOutput:
     """`[positions, hidden size]` for "all" and `[hidden size]` for "last". `hidden_layers` adds a first axis."""
     message: dict[str, Any] | None = None
     """The reply as OpenAI's chat API gives it, with `reasoning` and `tool_calls`. `LLM.chat(parse=True)` sets it."""
+    attentions: torch.Tensor | None = None
+    """`[layers, heads, positions, positions]`, for `attention_layers`. `attention_last` keeps the last rows."""
+
+    @property
+    def attentions_array(self) -> NDArray[np.float32] | None:
+        """`attentions` as a NumPy array. Reading it does not import PyTorch."""
+        return field_array(self, "attentions")
 
     @property
     def hidden_states_array(self) -> NDArray[np.float32] | None:
@@ -77,9 +85,21 @@ class RequestOutput:
     num_cached_tokens: int = 0
 
 
+@tensor_field("hidden_states")
+@dataclass
+class _WithHiddenStates:
+    hidden_states: torch.Tensor | None = field(default=None, repr=False, kw_only=True)
+    """`[layers, positions, hidden size]`, for `PoolingParams.hidden_layers`."""
+
+    @property
+    def hidden_states_array(self) -> NDArray[np.float32] | None:
+        """`hidden_states` as a NumPy array. Reading it does not import PyTorch."""
+        return field_array(self, "hidden_states")
+
+
 @tensor_field("data")
 @dataclass
-class PoolingOutput:
+class PoolingOutput(_WithHiddenStates):
     """The result of a pooling task: `[width]`, or `[tokens, width]` for a token-level task."""
 
     data: torch.Tensor
@@ -97,7 +117,7 @@ class PoolingOutput:
 
 
 @dataclass
-class EmbeddingOutput:
+class EmbeddingOutput(_WithHiddenStates):
     embedding: list[float]
 
     @property
@@ -106,7 +126,7 @@ class EmbeddingOutput:
 
 
 @dataclass
-class ClassificationOutput:
+class ClassificationOutput(_WithHiddenStates):
     probs: list[float]
 
     @property
@@ -132,7 +152,9 @@ class PoolingRequestOutput(Generic[Pooled]):
 
     @classmethod
     def of(cls, result: PoolingRequestOutput[PoolingOutput], outputs: Pooled) -> Self:
-        """A copy of `result` with other `outputs`."""
+        """A copy of `result` with other `outputs`, which take its hidden states."""
+        if isinstance(outputs, _WithHiddenStates) and (states := result.outputs.hidden_states_array) is not None:
+            outputs.hidden_states = deferred_tensor(states)
         return cls(result.request_id, outputs, result.prompt_token_ids, result.num_cached_tokens)
 
 

@@ -4,11 +4,14 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from enum import Enum
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.structured_outputs import GuidedDecodingParams, StructuredOutputsParams, checked_structure
 from spanwise.utils import checks
+
+if TYPE_CHECKING:
+    from spanwise.steering import Steering
 
 __all__ = [
     "BeamSearchParams",
@@ -22,6 +25,9 @@ __all__ = [
 MAX_SAMPLES = 16384
 MAX_BEAMS = 128  # each step sorts twice the square of this many candidates
 MAX_LOGPROB_IDS = 128
+MAX_LAYERS = 256
+MAX_LATENT_TOP_K = 1024
+MAX_GUIDANCE_SCALE = 1e4
 LARGEST_FLOAT32 = 3.4e38
 
 LogitsProcessor = Callable[..., Any]
@@ -105,6 +111,22 @@ class SamplingParams(_UnsupportedParams):
     logprob_token_ids: list[int] | None = None
     hidden_states: Literal["last", "all"] | None = None
     hidden_layers: list[int] | None = None
+    attention_layers: list[int] | None = None
+    """The layers whose attention probabilities fill `CompletionOutput.attentions`."""
+    attention_last: int | None = None
+    """Keeps only this many of the maps' last rows."""
+
+    steering: "list[Steering] | None" = None
+    latent_steps: int | None = None
+    """How many positions come between the prompt and the first token. With a callable `latent_input`, the most."""
+    latent_input: Literal["hidden", "soft"] | Callable[..., Any] = "hidden"
+    """A latent step's input: the last final hidden state, a mix of likely tokens, or `f(state, logits)` until None."""
+    latent_top_k: int = 10
+    """How many tokens "soft" mixes."""
+    guidance_scale: float | None = None
+    """Classifier-free guidance: above 1, the output is pushed away from what would follow `negative_prompt`."""
+    negative_prompt: Any = None
+    """Any prompt, or a list of chat messages. The default is the prompt's last position alone."""
 
     detokenize: bool = True
     skip_special_tokens: bool = True
@@ -127,6 +149,7 @@ class SamplingParams(_UnsupportedParams):
         self._check_structure()
         self._check_stops()
         self._check_outputs()
+        self._check_interventions()
 
     @property
     def width(self) -> int:
@@ -143,17 +166,21 @@ class SamplingParams(_UnsupportedParams):
         """Whether the outputs are chosen only at the end (beams or `best_of`), so that they cannot be streamed."""
         return self.use_beam_search or self.width > self.n
 
+    @property
+    def is_guided(self) -> bool:
+        return self.guidance_scale not in (None, 1)
+
     @classmethod
     def from_optional(cls, **values: Any) -> Self:
         """Builds parameters from keywords in which None means the default."""
         return cls(**{name: value for name, value in values.items() if value is not None or name == "max_tokens"})
 
     def clone(self) -> Self:
-        """A validated copy. It shares only the logits processors and the values of `extra_args` with the original."""
+        """A validated copy. It shares only callables, edits, `negative_prompt` and the values of `extra_args`."""
         return replace(self)
 
     def __repr__(self) -> str:
-        changed = (field.name for field in fields(self) if getattr(self, field.name) not in (field.default, []))
+        changed = (field.name for field in fields(self) if _is_set(getattr(self, field.name), field.default))
         return f"SamplingParams({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
 
     def _check_sampling(self) -> None:
@@ -252,10 +279,32 @@ class SamplingParams(_UnsupportedParams):
             if not self.hidden_layers or self.hidden_states is None:
                 message = 'hidden_layers needs at least one layer, and hidden_states="last" or "all".'
                 raise InvalidInputError(message, "hidden_layers")
+        self.attention_layers = checked_layers("attention_layers", self.attention_layers)
+        self.attention_last = checks.optional_integer("attention_last", self.attention_last, 1)
+        if self.attention_last is not None and self.attention_layers is None:
+            raise InvalidInputError(
+                "attention_last needs attention_layers: set them, or leave it out.", "attention_last"
+            )
         if self.keep_special_token_ids is not None:
             self.keep_special_token_ids = checks.token_ids("keep_special_token_ids", self.keep_special_token_ids)
         checks.choice("output_kind", self.output_kind, list(RequestOutputKind))
         self.truncate_prompt_tokens = checked_truncation(self.truncate_prompt_tokens)
+
+    def _check_interventions(self) -> None:
+        self.steering = optional_steering(self.steering)
+        self.latent_steps = checks.optional_integer("latent_steps", self.latent_steps, 0)
+        self.latent_top_k = checks.integer("latent_top_k", self.latent_top_k, 1, MAX_LATENT_TOP_K)
+        if not callable(self.latent_input) or isinstance(self.latent_input, type):
+            if not isinstance(self.latent_input, str) or self.latent_input not in ("hidden", "soft"):
+                raise checks.invalid("latent_input", '"hidden", "soft" or a function', self.latent_input)
+            if self.latent_input == "soft" and self.latent_steps is None:
+                raise InvalidInputError('latent_input="soft" needs latent_steps: say how many.', "latent_steps")
+        if self.latent_top_k != SamplingParams.latent_top_k and self.latent_input != "soft":
+            raise InvalidInputError('latent_top_k applies only to latent_input="soft".', "latent_top_k")
+        if (scale := self.guidance_scale) is not None:
+            self.guidance_scale = checks.number("guidance_scale", scale, -MAX_GUIDANCE_SCALE, MAX_GUIDANCE_SCALE)
+        elif self.negative_prompt is not None:
+            raise InvalidInputError("negative_prompt needs guidance_scale: set it, or leave it out.", "guidance_scale")
 
 
 @dataclass
@@ -297,6 +346,26 @@ def checked_truncation(value: Any) -> int | None:
     if count == 0:
         raise checks.invalid("truncate_prompt_tokens", "at least 1, or -1 for the most that fits", 0)
     return count
+
+
+def checked_layers(field: str, value: Any) -> list[int] | None:
+    """Validates None, or a list of layers. Their numbers are checked against the model later."""
+    layers = None if value is None else checks.items(field, value, "layer numbers")
+    if layers is not None and not 1 <= len(layers) <= MAX_LAYERS:
+        raise checks.invalid(field, f"from 1 to {MAX_LAYERS} layers", layers)
+    return layers
+
+
+def optional_steering(value: Any) -> "list[Steering] | None":
+    if value is None:
+        return None
+    from spanwise.steering import checked_steering  # which needs NumPy, and `spanwise --help` does not
+
+    return checked_steering(value)
+
+
+def _is_set(value: Any, default: Any) -> bool:
+    return hasattr(value, "shape") or value not in (default, [])
 
 
 def _checked_bias(bias: Any) -> dict[int, float]:

@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spanwise import InvalidInputError
-from spanwise.prompts.media.embeddings import finite_copy
 from spanwise.prompts.media.wire import decode_tensor
+from spanwise.utils.float_arrays import finite_copy
 from tests.support.serving import wire
 
 VALUES = torch.arange(24.0).reshape(4, 6)

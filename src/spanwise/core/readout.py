@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from spanwise.kernels.buffer import Buffer
     from spanwise.kernels.dtypes import Array
     from spanwise.kernels.interface import Kernels
+    from spanwise.lora.adapter import Adapter
 
 READS_A_ROW = 16
 """Reading this many positions' hidden states costs about as much as computing one."""
@@ -63,8 +64,17 @@ class StepOutput(Protocol):
     def tapped(self, tap: Tap, sequence: Sequence, positions: range) -> Buffer:
         """The activations at one of `Readout.taps`, for positions that this step computed."""
 
-    def logits(self, hidden_states: Buffer) -> Iterator[tuple[slice, Buffer]]:
-        """Logits for a slice of the rows at a time, so that their size is bounded. Each is valid until the next."""
+    def attention(self, layer: int, sequence: Sequence, positions: range) -> Array:
+        """`[positions, heads, positions.stop]`: the map at an "attention" tap, for positions of this step."""
+
+    def embeddings(self, sequence: Sequence, ids: list[int]) -> Buffer:
+        """`[ids, hidden size]`: the input embeddings of tokens, under the sequence's adapter."""
+
+    def logits(self, hidden_states: Buffer, adapters: Items[Adapter | None] = ()) -> Iterator[tuple[slice, Buffer]]:
+        """Logits for a slice of the rows at a time, so that their size is bounded. Each is valid until the next.
+
+        With `adapters`, each row goes through the LM head of its own.
+        """
 
     def logits_at(self, reads: list[tuple[Sequence, range]]) -> Iterator[tuple[slice, Buffer]]:
         """As `logits`, for computed positions, each through the LM head of its sequence's adapter."""

@@ -2,15 +2,18 @@
 
 import hashlib
 import itertools
+import weakref
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from spanwise.core.edits import Edits
 from spanwise.core.span import Prompt, Span, Tokens
 from spanwise.lora.adapter import Adapter
 
 if TYPE_CHECKING:
     from spanwise.core.readout import Readout
+    from spanwise.kernels.buffer import Buffer
 
 R = TypeVar("R", bound="Readout")
 _ids = itertools.count()
@@ -38,6 +41,10 @@ class Sequence:
     output_ids: list[int] = field(default_factory=list)
     draft_ids: list[int] = field(default_factory=list)
     """Tokens that may come next. A step computes those that it has room for, and they count only once accepted."""
+    edits: Edits | None = None
+    num_latent: int = 0
+    """How many of the last positions of `prompt` are latent steps, which the model added to it."""
+    companion: "Companion | None" = None
 
     id: int = field(default_factory=_ids.__next__)
     num_computed: int = 0
@@ -67,7 +74,7 @@ class Sequence:
         return self._prompt_length + len(self.output_ids)
 
     @property
-    def sort_key(self) -> tuple[int, int, int]:
+    def sort_key(self) -> tuple[int, ...]:
         """Within its group, lower runs first and is preempted last."""
         return self.priority, self.arrival, self.index
 
@@ -95,6 +102,8 @@ class Sequence:
             chain = hashlib.sha256(self.digests[-1] if done else self._root())
             for span in self.cut(done * block_size, (done + 1) * block_size):
                 chain.update(span.identity())
+            if self.edits is not None:
+                chain.update(self.edits.identity(done * block_size, (done + 1) * block_size))
             self.digests.append(chain.digest())
         return self.digests[block]
 
@@ -103,6 +112,14 @@ class Sequence:
         context = self.prompt.cache_salt, self.adapter and self.adapter.digest, self.epoch
         return hashlib.blake2s(repr(context).encode()).digest()
 
+    def extend_prompt(self, prompt: Prompt) -> None:
+        """Before its first token, takes a prompt that goes on from its own with latent steps."""
+        self.num_latent += len(prompt) - self._prompt_length
+        self.prompt, self._prompt_length = prompt, len(prompt)
+
+    def lead(self, companion: "Companion") -> None:
+        self.companion, companion.leader, companion.output_ids = companion, weakref.ref(self), self.output_ids
+
     def readout(self, kind: type[R]) -> R | None:
         return next((readout for readout in self.readouts if isinstance(readout, kind)), None)
 
@@ -110,8 +127,8 @@ class Sequence:
         """Starts a sequence that shares this one's blocks and has a copy of its state."""
         self.forks.append(self.copy(index))
 
-    def copy(self, index: int) -> "Sequence":
-        return replace(
+    def copy(self, index: int) -> Self:
+        other = replace(
             self,
             index=index,
             readouts=[readout.fork() for readout in self.readouts],
@@ -123,6 +140,33 @@ class Sequence:
             forks=[],
             finish_reason=None,
         )
+        if self.companion is not None:
+            other.lead(self.companion.copy(index))
+        return other
+
+    def share_blocks(self, source: "Sequence") -> None:
+        """For a copy that is not queued yet: takes the blocks that its source holds now."""
+        self.block_tables, self.num_computed = [table.copy() for table in source.block_tables], source.num_computed
+        if self.companion is not None and source.companion is not None:
+            self.companion.share_blocks(source.companion)
 
     def finish(self, reason: str, cause: int | str | None = None) -> None:
         self.finish_reason, self.stop_reason = reason, cause
+
+
+@dataclass(eq=False)
+class Companion(Sequence):
+    """Another prompt that takes its leader's tokens, as guidance needs. It is queued, forked and ended with it."""
+
+    leader: "weakref.ref[Sequence] | None" = None
+    newest: "tuple[int, Buffer] | None" = None
+    """A length that it has had, and its last final hidden state then, which outlasts its blocks."""
+
+    @property
+    def sort_key(self) -> tuple[int, ...]:
+        return *super().sort_key, 1
+
+    @property
+    def state(self) -> "Buffer | None":
+        """`[1, hidden size]`: the final hidden state of its last position, once that has been computed."""
+        return self.newest[1] if self.newest is not None and self.newest[0] == len(self) else None

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from spanwise.core.edits import Edits
 from spanwise.core.span import Span, Tile
 from spanwise.lora.adapter import Adapter
 
@@ -17,7 +18,10 @@ class Tap(NamedTuple):
     """A named place in the forward pass whose activations can be read."""
 
     name: str
-    """"residual" is the input of a layer or, one past the last layer, the final hidden states."""
+    """"residual" is the input of a layer or, one past the last layer, the final hidden states.
+
+    "attention" is what a layer's attention took, from which `StepOutput.attention` computes its map.
+    """
     layer: int
 
 
@@ -34,6 +38,7 @@ class Run(NamedTuple):
     positions: tuple[int, ...]
     """Rotary positions on the first axis. A span's `offsets` give those on any others."""
     adapter: Adapter | None = None
+    edits: Edits | None = None
 
 
 @dataclass(frozen=True)

@@ -89,8 +89,7 @@ class BeamRequest(GenerationRequest):
             raise ValueError(NO_TOKEN)
         if live and self._can_improve(Beam.of(live[0].sequence), length):
             for beam, source in zip(live, parents, strict=True):  # which may have lost its blocks during a wait
-                beam.sequence.block_tables = [table.copy() for table in source.block_tables]
-                beam.sequence.num_computed = source.num_computed
+                beam.sequence.share_blocks(source)
             self._live = live
             self.unqueued += [beam.sequence for beam in live]
             self.open.update(self.unqueued)
@@ -98,7 +97,7 @@ class BeamRequest(GenerationRequest):
 
     def _score(self, cumulative: float, generated: int, ends_with_eos: bool = False) -> float:
         counts_prompt = self.params.length_norm == "total"
-        length = len(self.first.prompt) + generated - ends_with_eos if counts_prompt else generated
+        length = len(self.prompt) + generated - ends_with_eos if counts_prompt else generated
         return float(cumulative / length**self.params.length_penalty)
 
     def _can_improve(self, best: Beam, length: int) -> bool:

@@ -7,6 +7,7 @@ from spanwise.engine.detokenizer import Detokenizer, TextStream
 from spanwise.engine.logprobs import LogprobWriter
 from spanwise.engine.stop_strings import StopStrings
 from spanwise.outputs import CompletionOutput
+from spanwise.readouts.attention_maps import AttentionMaps
 from spanwise.readouts.hidden_states import HiddenStates
 from spanwise.readouts.sampling import Sampler
 from spanwise.sampling_params import RequestOutputKind, SamplingParams
@@ -64,6 +65,8 @@ class Choice:
             self._sent_tokens, self._sent_text = self.num_processed, end
         readout = sequence.readout(HiddenStates) if finished else None
         states = None if readout is None else readout.result()
+        maps = sequence.readout(AttentionMaps) if finished else None
+        attentions = None if maps is None else maps.result()
         is_scored = self._logprobs is not None or self._params.is_ranked
         return CompletionOutput(
             index=self.index,
@@ -74,6 +77,7 @@ class Choice:
             finish_reason=sequence.finish_reason,
             stop_reason=sequence.stop_reason,
             hidden_states=None if states is None else deferred_tensor(states),
+            attentions=None if attentions is None else deferred_tensor(attentions),
         )
 
     def _add_text(self, token: int, sampler: Sampler) -> None:

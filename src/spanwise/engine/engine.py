@@ -10,7 +10,8 @@ from typing import Any
 
 from spanwise.core.errors import InvalidInputError
 from spanwise.core.readout import StepOutput, run_readouts
-from spanwise.core.sequence import Sequence
+from spanwise.core.sequence import Companion, Sequence
+from spanwise.engine import companions
 from spanwise.engine.input_processor import InputProcessor
 from spanwise.engine.request import Request
 from spanwise.engine.scheduler import Scheduler
@@ -29,6 +30,7 @@ from spanwise.options import EngineArgs
 from spanwise.outputs import Output
 from spanwise.prompts.parser import TokenizeOptions
 from spanwise.runner.runner import ModelRunner
+from spanwise.utils import checks, float_arrays
 from spanwise.utils.lazy_imports import torch
 from spanwise.utils.logs import logger
 
@@ -83,7 +85,7 @@ class Engine:
                 raise InvalidInputError(f"request_id {request.id!r} is in use: choose another.", "request_id")
             self.requests[request.id] = request
             request.first.arrival, request.first.group, request.first.epoch = next(self._arrivals), group, self._epoch
-            self.scheduler.add(request.first)
+            companions.enqueue(request.first, self.scheduler)
 
     def abort(self, request_id: str) -> Output | None:
         """Ends a request, if it is open, and gives its last output."""
@@ -145,6 +147,19 @@ class Engine:
         rows = self.runner.embed([(prompt.spans, None)], with_extra=False)
         return torch.from_numpy(self.runner.loaded.kernels.download(rows))
 
+    def unembed(self, states: Any, norm: bool, lora_request: Any) -> "torch.Tensor":
+        """From `[..., hidden size]` to `[..., vocabulary]`."""
+        loaded, given = self.runner.loaded, float_arrays.as_tensor("states", states)
+        if loaded.model.lm_head is None:
+            raise InvalidInputError(f"{self.input_processor.parser.model} has no lm_head to unembed with.", "model")
+        if given.shape[-1:] != (width := loaded.shape.hidden_size,):
+            raise checks.invalid("states", f"of shape [..., {width}]", list(given.shape))
+        checks.choice("norm", norm, (True, False))
+        adapter, rows = self.input_processor.adapters.load(lora_request), float_arrays.finite_copy("states", given)
+        with loaded.kernels.stepping():
+            logits = self.runner.unembed(rows.reshape(-1, width), norm, adapter)
+        return torch.from_numpy(logits.reshape(*given.shape[:-1], loaded.shape.vocab_size))
+
     def forget_prefixes(self) -> None:
         self._epoch += 1  # or open requests would go on to publish what they built on the forgotten blocks
         self.scheduler.pool.forget()
@@ -197,15 +212,18 @@ class Engine:
             self.stat_logger.speculated(drafted, accepted)
 
     def _report(self, request: Request, sequences: list[Sequence]) -> Output | None:
+        stepped = None if request.first.companion is None else sequences
+        if stepped is not None:
+            sequences = [sequence for sequence in sequences if not isinstance(sequence, Companion)]
         if failed := next((sequence for sequence in sequences if sequence.finish_reason == "error"), None):
             sequences = request.end("error", failed.stop_reason)
         generated, previous_time = request.generated, request.metrics.last_token_time
-        output = request.update(sequences)
+        output = request.update(sequences) if sequences else None
         if request.generated > generated:
             self.stat_logger.generated(request, request.generated - generated, previous_time)
         for fork in request.unqueued:  # first, as they share their parents' blocks
             if fork.finish_reason is None:
-                self.scheduler.add(fork)
+                companions.enqueue(fork, self.scheduler)
         request.unqueued.clear()
         for sequence in sequences:
             if sequence.finish_reason is not None:
@@ -214,6 +232,8 @@ class Engine:
                     sequence.waits_for.cancel()
                 if self.speculator is not None:
                     self.speculator.forget(sequence)
+        if stepped is not None:
+            companions.follow_step([*stepped, *sequences], self.scheduler)
         if not request.open:
             del self.requests[request.id]
             self.stat_logger.finished(request)

@@ -4,19 +4,21 @@ import random
 import threading
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
 from spanwise.config import Capacity
 from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.core.readout import Readout
-from spanwise.core.sequence import Sequence
-from spanwise.core.span import Prompt
+from spanwise.core.sequence import Companion, Sequence
+from spanwise.core.span import Encoded, Prompt
 from spanwise.engine.beam_request import BeamRequest
 from spanwise.engine.detokenizer import Detokenizer
+from spanwise.engine.edit_resolver import fits_any_prompt, resolve_edits
 from spanwise.engine.entities import TAGGED_BYTES, Tagger
 from spanwise.engine.generation_request import GenerationRequest
+from spanwise.engine.inspection import attention_readout, hidden_states_readout
 from spanwise.engine.request import PoolingRequest
 from spanwise.loading.loader import LoadedModel
 from spanwise.loading.peft.classifiers import AdapterPoolers
@@ -26,20 +28,25 @@ from spanwise.models.vision.tower import NO_IMAGES
 from spanwise.options import EngineArgs
 from spanwise.pooling_params import PoolingParams
 from spanwise.prompts.assembly import build_parser
+from spanwise.prompts.chat.conversation import Conversation
 from spanwise.prompts.parser import PromptParser, TokenizeOptions
 from spanwise.prompts.pooling_parser import PoolingParser
 from spanwise.readouts.adjustments import Adjustments, Bans
 from spanwise.readouts.beams import Beam
-from spanwise.readouts.hidden_states import HiddenStates
+from spanwise.readouts.guidance import GuidedBeam, GuidedSampler, NewestState
+from spanwise.readouts.latent import LatentSteps
 from spanwise.readouts.pooling import Pooling
 from spanwise.readouts.prompt_scores import PromptScorer, ScoreCache
 from spanwise.readouts.sampling import Sampler, SamplingPlan
 from spanwise.readouts.thinking_budget import ThinkingBudget
 from spanwise.sampling_params import SamplingParams, list_sizes
+from spanwise.steering import Steering
 from spanwise.utils import checks, machine, preparation
 
 if TYPE_CHECKING:
     from spanwise.readouts.grammars import Grammar, Grammars, Guide
+
+S = TypeVar("S", bound=Sequence)
 
 # A request's memory, beside its inputs and outputs: itself, each position of its prompt, and each item in its lists.
 REQUEST_BYTES, POSITION_BYTES, LISTED_BYTES = 8 << 10, 32, 128
@@ -69,7 +76,7 @@ class InputProcessor:
         self.score_cache = ScoreCache(capacity.block_size) if capacity.prefix_caching else None
         self.max_logprobs = shape.vocab_size if args.max_logprobs == -1 else args.max_logprobs
         self.defaults = model.generation.defaults
-        self._args, self._shape = args, shape
+        self._args, self.shape = args, shape
         self._eos_id = None if tokenizer is None else tokenizer.eos_token_id
         self._eos_ids = {token for token in model.generation.ending_ids(tokenizer) if 0 <= token < shape.vocab_size}
         self._seeds = random.Random(args.seed)
@@ -105,15 +112,27 @@ class InputProcessor:
         parsed = self.parser.parse(prompt, options, params.max_tokens)
         preparation.hold(REQUEST_BYTES + len(parsed) * POSITION_BYTES, "prompt")
         reads_cache = not params.skip_reading_prefix_cache
-        readouts: list[Readout] = [self._sampler(params, parsed, grammar)]
+        negative, latent_steps = self._negative_prompt(params, parsed, options), self._latent_steps(params, parsed)
+        fixed_length = len(parsed) + (0 if callable(params.latent_input) else latent_steps)
+        sampler = self._sampler(params, parsed, grammar, max(fixed_length, len(negative or ())))
+        max_length = min(len(parsed) + latent_steps + sampler.plan.max_tokens, self.parser.max_model_len)
+        readouts: list[Readout] = [sampler]
+        if latent_steps:
+            readouts.append(LatentSteps(parsed, latent_steps, params.latent_input, params.latent_top_k, max_length))
         if params.prompt_logprobs is not None:
             top = self.top_count("prompt_logprobs", params.prompt_logprobs)
             readouts.append(PromptScorer(top, self.score_cache if reads_cache else None))
         if params.hidden_states is not None:
-            count = self._shape.num_layers + 1
-            layers = (checks.integer("hidden_layers", layer, -count, count - 1) for layer in params.hidden_layers or ())
-            readouts.append(HiddenStates(params.hidden_states == "all", tuple(layer % count for layer in layers)))
-        sequence = self._sequence(request_id, parsed, readouts, priority, reads_cache, options.adapter)
+            readouts.append(hidden_states_readout(params.hidden_layers, params.hidden_states == "all", self.shape))
+        if params.attention_layers is not None:
+            readouts.append(attention_readout(params, self.shape, max_length, self.request_memory_bytes))
+        sequence = self._sequence(request_id, parsed, readouts, priority, reads_cache, options.adapter, Sequence)
+        self._steer(sequence, params.steering, max_length)
+        if negative is not None:
+            own = priority, reads_cache, options.adapter
+            sequence.lead(companion := self._sequence(request_id, negative, [NewestState()], *own, Companion))
+            shared = [edit for edit in params.steering or () if fits_any_prompt(edit)]
+            self._steer(companion, shared, self.parser.max_model_len)
         kind = BeamRequest if params.use_beam_search else GenerationRequest
         detokenizer = self.detokenizer if params.detokenize else None
         return kind(sequence, params, detokenizer, adapter, packs_logprobs)
@@ -146,7 +165,11 @@ class InputProcessor:
         elif params.aggregation_strategy is not None:
             raise unsupported("aggregation_strategy", "it is for a token classifier's token_classify task")
         reads_cache = not params.skip_reading_prefix_cache
-        sequence = self._sequence(request_id, parsed, [readout], priority, reads_cache, options.adapter)
+        readouts: list[Readout] = [readout]
+        if params.hidden_layers is not None:
+            readouts.append(hidden_states_readout(params.hidden_layers, True, self.shape))
+        sequence = self._sequence(request_id, parsed, readouts, priority, reads_cache, options.adapter, Sequence)
+        self._steer(sequence, params.steering, len(parsed))
         return PoolingRequest(sequence, params, readout, adapter, tagger)
 
     def pooler_for(self, adapter: Any) -> Pooler:
@@ -161,22 +184,61 @@ class InputProcessor:
         priority: int,
         reads_cache: bool,
         adapter: Adapter | None,
-    ) -> Sequence:
+        kind: type[S],
+    ) -> S:
         for span in prompt.spans:
             self._model.check_span(span)
         priority = checks.integer("priority", priority, -(2**63), 2**63 - 1)
-        return Sequence(
+        return kind(
             prompt,
             readouts,
             request_id,
             priority=priority,
             reads_cache=reads_cache,
-            causal=self._shape.causal,
+            causal=self.shape.causal,
             adapter=adapter,
         )
 
-    def _sampler(self, params: SamplingParams, prompt: Prompt, grammar: "Grammar | None") -> Sampler:
-        vocab_size = self._shape.vocab_size
+    def _steer(self, sequence: Sequence, steering: list[Steering] | None, max_length: int) -> None:
+        if steering:
+            if not self._model.takes_steering:
+                raise unsupported(
+                    "steering", f"the Transformers fallback cannot find the layers of {self.parser.model}"
+                )
+            sequence.edits = resolve_edits(steering, self.shape, len(sequence), max_length)
+
+    def _latent_steps(self, params: SamplingParams, prompt: Prompt) -> int:
+        """The most that the request takes. A callable's go on for as long as there is room for one token."""
+        room, steps = self.parser.max_model_len - len(prompt) - (params.max_tokens != 0), params.latent_steps
+        if callable(params.latent_input):
+            return room if steps is None else min(steps, room)
+        if steps is not None and steps > room:
+            raise checks.invalid(
+                "latent_steps", f"at most {room}, which is what the prompt leaves of max_model_len", steps
+            )
+        preparation.hold(8 * (steps or 0) * self.shape.hidden_size, "latent_steps")
+        return steps or 0
+
+    def _negative_prompt(self, params: SamplingParams, prompt: Prompt, options: TokenizeOptions) -> Prompt | None:
+        """The prompt of guidance's other branch, or None if it needs none."""
+        if (given := params.negative_prompt) is None:
+            if not params.is_guided:
+                return None
+            (last,) = prompt.cut(len(prompt) - 1, len(prompt))
+            if isinstance(last, Encoded):
+                raise InvalidInputError("A prompt that ends in an image needs a negative_prompt.", "negative_prompt")
+            return Prompt((last,), cache_salt=prompt.cache_salt)
+        try:
+            given = Conversation(given) if Conversation.are_messages(given) else given
+            parsed = self.parser.parse(given, options, params.max_tokens)
+        except InvalidInputError as error:
+            raise InvalidInputError(f"negative_prompt cannot be used. {error}", "negative_prompt") from error
+        preparation.hold(REQUEST_BYTES + len(parsed) * POSITION_BYTES, "negative_prompt")
+        return replace(parsed, cache_salt=parsed.cache_salt or prompt.cache_salt) if params.is_guided else None
+
+    def _sampler(self, params: SamplingParams, prompt: Prompt, grammar: "Grammar | None", taken: int) -> Sampler:
+        """`taken` is how much of the context is used before the first token."""
+        vocab_size = self.shape.vocab_size
         for field in ("stop_token_ids", "allowed_token_ids", "logprob_token_ids", "logit_bias"):
             checks.token_ids(field, list(getattr(params, field) or ()), vocab_size)
         if params.stop:
@@ -188,7 +250,7 @@ class InputProcessor:
             if not self._args.logprobs_mode.endswith("logprobs"):
                 raise InvalidInputError("best_of ranks by logprob, and logprobs_mode gives logits: use n.", "best_of")
             top = top or 0
-        room = self.parser.max_model_len - len(prompt)
+        room = self.parser.max_model_len - taken
         plan = SamplingPlan(
             params=params,
             seed=preparation.once(lambda: self._seeds.getrandbits(64)) if params.seed is None else params.seed,
@@ -200,6 +262,8 @@ class InputProcessor:
         )
         guide = None if grammar is None else self._guide(grammar, plan.ending_ids, bans)
         adjustments = Adjustments(params, prompt, bans, self._thinking_budget(params))
+        if params.is_guided:
+            return (GuidedBeam if params.use_beam_search else GuidedSampler)(plan, adjustments, guide)
         return (Beam if params.use_beam_search else Sampler)(plan, adjustments, guide)
 
     def _thinking_budget(self, params: SamplingParams) -> ThinkingBudget | None:
@@ -218,7 +282,7 @@ class InputProcessor:
 
         self.parser.require_tokenizer("structured_outputs", "use allowed_token_ids")
         detokenizer = cast(Detokenizer, self.detokenizer)
-        vocab_size = self._shape.vocab_size
+        vocab_size = self.shape.vocab_size
         with self._grammars_lock:
             if self._grammars is None:
                 # The bytes are the detokenizer's, so a grammar judges exactly the text that is returned.
@@ -234,7 +298,7 @@ class InputProcessor:
 
         guide = Guide(self.grammars(), grammar, ending_ids)
         mask: Any = guide.mask() if bans.mask is None else guide.mask() & bans.mask
-        allowed = np.unpackbits(mask, count=self._shape.vocab_size, bitorder="little")
+        allowed = np.unpackbits(mask, count=self.shape.vocab_size, bitorder="little")
         allowed[bans.banned_after([])] = 0
         if not allowed.any():
             message = "The request's stop ids and bans rule out every token that structured_outputs can start with."
@@ -247,10 +311,10 @@ class InputProcessor:
         tokenizer = self.parser.require_tokenizer("bad_words", "use logit_bias")
         forms = {form for word in params.bad_words for form in (word.lstrip(), " " + word.lstrip(), word) if form}
         words = [tokenizer.encode(form, add_special_tokens=False) for form in sorted(forms)]
-        return [checks.token_ids("bad_words", ids, self._shape.vocab_size) for ids in words if ids]
+        return [checks.token_ids("bad_words", ids, self.shape.vocab_size) for ids in words if ids]
 
     def top_count(self, field: str, asked: int) -> int:
-        vocab_size, cap = self._shape.vocab_size, self._args.max_logprobs
+        vocab_size, cap = self.shape.vocab_size, self._args.max_logprobs
         count = vocab_size if asked == -1 else asked
         if cap != -1 and count > cap:
             raise InvalidInputError(f"{field} asks for {count} tokens: ask for {cap} or raise max_logprobs.", field)

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from spanwise.core.sequence import Sequence
-from spanwise.core.span import Prompt
 from spanwise.engine.entities import Tagger
 from spanwise.lora.request import LoRARequest
 from spanwise.outputs import Output, PoolingOutput, PoolingRequestOutput, RequestMetrics
 from spanwise.pooling_params import PoolingParams
+from spanwise.readouts.hidden_states import HiddenStates
 from spanwise.readouts.pooling import TensorReadout
 from spanwise.utils.deferred_tensors import deferred_tensor
 
@@ -24,16 +24,14 @@ class Request(ABC):
     def __init__(self, sequence: Sequence, lora_request: LoRARequest | None) -> None:
         self.lora_request = lora_request
         self.id, self.first, self.sequences = sequence.request_id, sequence, [sequence]
+        self.prompt = sequence.prompt
+        """As the caller gave it, with no latent steps."""
         self.open = {sequence}
         """The sequences whose end has not yet been reported."""
         self.unqueued: list[Sequence] = []
         """Forks that have not yet been added to the scheduler."""
         self.metrics = RequestMetrics(arrival_time=time.time())
         self.generated = 0
-
-    @property
-    def prompt(self) -> Prompt:
-        return self.first.prompt
 
     @property
     def num_cached_tokens(self) -> int:
@@ -93,4 +91,6 @@ class PoolingRequest(Request):
         result = self.readout.result  # None if the request was aborted
         data = deferred_tensor(np.empty(0, np.float32) if result is None else result)
         output = PoolingOutput(data) if self._tagger is None or result is None else self._tagger.output(data)
+        if (states := self.first.readout(HiddenStates)) and (layers := states.result()) is not None:
+            output.hidden_states = deferred_tensor(layers)
         return PoolingRequestOutput(self.id, output, self.prompt.token_ids, self.num_cached_tokens)

@@ -29,6 +29,8 @@ class Scheduler:
         self.queue = FairQueue()
         self.running: set[Sequence] = set()
         """The sequences that hold blocks."""
+        self.parked: set[Sequence] = set()
+        """Those that have left the queue to wait for another. They keep their blocks, but are preempted first."""
         self.preemptions = 0
         self._encoding: tuple[Sequence, Tile] | None = None
         self._to_trim: set[Sequence] = set()
@@ -41,11 +43,26 @@ class Scheduler:
             self.running.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        """Drops a sequence, if it is queued, and releases its blocks."""
-        if self.queue.remove(sequence):
+        """Drops a sequence, if it is queued or parked, and releases its blocks."""
+        if self.queue.remove(sequence) or sequence in self.parked:
+            self.parked.discard(sequence)
             self._release(sequence)
         if self._encoding and self._encoding[0] is sequence:
             self._encoding = None
+
+    def park(self, sequence: Sequence) -> None:
+        if self.queue.remove(sequence):
+            self.parked.add(sequence)
+
+    def unpark(self, sequence: Sequence) -> None:
+        if sequence in self.parked:
+            self.parked.remove(sequence)
+            self.queue.add(sequence)
+
+    def preempt_all(self) -> None:
+        """Takes every sequence's blocks, so that each is computed again."""
+        for sequence in list(self.running):
+            self._release(sequence)
 
     def schedule(self) -> tuple[Step, list[Sequence]]:
         """The next step and the sequences in it, whose positions count as computed from now on."""
@@ -134,7 +151,9 @@ class Scheduler:
                     self.cache.tables_for_step(sequence, start),
                     sequence.positions(start, start + length),
                 )
-                runs.append(Run(sequence.id, tuple(spans), start, length, tables, positions, sequence.adapter))
+                runs.append(
+                    Run(sequence.id, tuple(spans), start, length, tables, positions, sequence.adapter, sequence.edits)
+                )
         return tuple(runs)
 
     def _fit_draft_tokens(self, sequence: Sequence, rows: int) -> None:

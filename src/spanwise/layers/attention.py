@@ -10,6 +10,7 @@ from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.dtypes import Array, DType
 from spanwise.kernels.formats.lazy_tensor import Index
 from spanwise.kernels.interface import AttentionSpec, HeadNorms, Kernels, PagedKV, ScoreTerms
+from spanwise.layers.context import Queries, TappedKV
 from spanwise.layers.linear import Projection, RowParallelLinear
 from spanwise.layers.weights import Weights
 
@@ -25,6 +26,13 @@ def scratch_pages(count: int, spec: KeysAndValues, dtype: DType, kernels: Kernel
     stride = Full(spec.num_kv_heads | 1, spec.head_dim).block_bytes(PAGE, dtype.itemsize)
     memory = kernels.zeros((count * stride,), np.dtype(np.uint8))
     return kernels.view(memory, stride, 0, page_shape(spec.num_kv_heads, spec.head_dim), dtype)
+
+
+def attend(kernels: Kernels[Any], queries: Queries, kv: PagedKV) -> Buffer:
+    """`Kernels.attend`, which also leaves the queries with a layer whose map is wanted."""
+    if isinstance(kv, TappedKV):
+        kv.queries = queries
+    return kernels.attend(queries.qkv, queries.angles, queries.spec, kv, queries.norms, queries.terms)
 
 
 class Attention:
@@ -79,7 +87,7 @@ class Attention:
         qkv = self._qkv(x)
         if self._writes:
             self._kernels.write_kv(qkv, angles, self._spec, kv, self._norms)
-        mixed = self._kernels.attend(qkv, angles, self._spec, kv, self._norms, self._terms)
+        mixed = attend(self._kernels, Queries(qkv, angles, self._spec, self._norms, self._terms), kv)
         del qkv  # so that a recording can reuse its memory
         if self._gate is not None:
             mixed = self._kernels.elementwise(mixed, times=self._gate(x))

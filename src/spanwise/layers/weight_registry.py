@@ -42,6 +42,8 @@ class WeightRegistry:
         self.head: LMHead | None = None
         self.unused: list[str] = []
         """The checkpoint's modules that are never run, so that an adapter's change to them can be ignored."""
+        self.version = 0
+        """Changes when new weights could not take the old ones' addresses. A recorded pass is valid for one version."""
         self.after_packing: list[Callable[[], None]] = []
 
     def add(self, matrix: "Linear") -> None:

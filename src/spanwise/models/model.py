@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 
 from spanwise.config import ModelShape
+from spanwise.core.errors import unsupported
 from spanwise.core.span import Span, Tile
 from spanwise.core.step import Tap
 from spanwise.kernels.buffer import Buffer
@@ -92,6 +93,8 @@ class Model(ABC):
     classifier: Classifier | None = None
     segmenter: Segmenter | None = None
 
+    takes_steering: bool = True
+    """Whether `forward` goes on with what its taps return."""
     reads_text: ClassVar[bool] = True
     """Whether it needs a tokenizer, which is loaded before the weights."""
     recordable: ClassVar[bool] = True
@@ -112,7 +115,14 @@ class Model(ABC):
 
     @abstractmethod
     def forward(self, context: ForwardContext) -> Buffer:
-        """Gives the final hidden states. Each layer's input goes through `context.tap("residual", layer, x)`."""
+        """Gives the final hidden states. Each layer's input goes through `context.tap("residual", layer, x)`.
+
+        The last layer's output goes through `context.before_norm(x)`.
+        """
+
+    def normalise(self, x: Buffer) -> Buffer:
+        """Applies a decoder's final norm to `[rows, hidden size]` states."""
+        raise unsupported("norm", "this model has no final norm, so leave it out")
 
     def add_embedding_and_head(
         self,

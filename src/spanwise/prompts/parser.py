@@ -23,7 +23,7 @@ from spanwise.prompts.media.sources import Sources
 from spanwise.prompts.tokenizers import long_texts
 from spanwise.prompts.tokenizers.tokenizer import LiteralText, Tokenizer
 from spanwise.sampling_params import checked_truncation
-from spanwise.utils import checks, preparation
+from spanwise.utils import checks, float_arrays, preparation
 from spanwise.utils.lazy_imports import is_image, is_tensor
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ def split_prompts(prompts: Any) -> list[Any]:
     if isinstance(prompts, np.ndarray) and prompts.dtype.kind in "UOT":  # strings, or other objects
         prompts = prompts.tolist()
     if isinstance(prompts, np.ndarray) or is_tensor(prompts):
-        is_batch = prompts.ndim == (3 if embeddings.holds_floats(prompts) else 2)
+        is_batch = prompts.ndim == (3 if float_arrays.holds_floats(prompts) else 2)
         return list(prompts) if is_batch else [prompts]
     if isinstance(prompts, str | Mapping):
         return [prompts]
@@ -173,7 +173,7 @@ class PromptParser:
         add_special_tokens = options.add_special_tokens
         if not isinstance(prompt, Mapping):
             key = "prompt" if isinstance(prompt, str | Conversation | RenderedChat) else "prompt_token_ids"
-            prompt = {"prompt_embeds" if embeddings.holds_floats(prompt) else key: prompt}
+            prompt = {"prompt_embeds" if float_arrays.holds_floats(prompt) else key: prompt}
         form = {key: value for key, value in prompt.items() if value is not None}
         if unknown := [key for key in form if key not in inputs.KEYS]:
             raise checks.invalid("prompt", f"a dictionary with keys among {sorted(inputs.KEYS)}", unknown[0])
@@ -272,7 +272,7 @@ class PromptParser:
     def _tokens(self, field: str, ids: Any) -> Tokens:
         return Tokens(tuple(checks.token_ids(field, ids, self.vocab_size)))
 
-    def _rows(self, field: str, value: Any) -> embeddings.Floats:
+    def _rows(self, field: str, value: Any) -> float_arrays.Floats:
         if not self.takes_embeddings:
             raise InvalidInputError(f"{field} is turned off on this engine: set enable_prompt_embeds.", field)
         rows = embeddings.shaped_rows(field, value, self.hidden_size)
@@ -285,7 +285,7 @@ class PromptParser:
         for part in parts:
             if isinstance(part, str):
                 spans.append(self._text(part, False, options, length))
-            elif embeddings.holds_floats(part):
+            elif float_arrays.holds_floats(part):
                 spans.append(embeddings.vectors("parts", self._rows("parts", part)))
             else:
                 spans.append(self._tokens("parts", part))
@@ -332,7 +332,7 @@ def _has_image(messages: Any) -> bool:
 
 def _image_part(image: Any) -> dict[str, Any]:
     """The chat content part for an image, or for its precomputed embeddings."""
-    kind = "image_embeds" if isinstance(image, Mapping) or embeddings.holds_floats(image) else "image"
+    kind = "image_embeds" if isinstance(image, Mapping) or float_arrays.holds_floats(image) else "image"
     return {"type": kind, kind: image}
 
 

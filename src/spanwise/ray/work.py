@@ -150,7 +150,9 @@ class Generation(Work):
         if not isinstance(params, SamplingParams):
             raise checks.invalid("sampling_params", "a SamplingParams, or a function that gives one", params)
         extras = [
-            name for name in ("logprobs", "prompt_logprobs", "hidden_states") if getattr(params, name) is not None
+            name
+            for name in ("logprobs", "prompt_logprobs", "hidden_states", "attention_layers")
+            if getattr(params, name) is not None
         ]
         if (extras := extras + ["n"] * (params.n > 1)) and not self.extract:
             message = f"No column holds the results of {extras[0]}: pass extract, a function of the RequestOutput."
@@ -172,6 +174,8 @@ class Embedding(Work):
         if not isinstance(self.params, PoolingParams | None):
             raise checks.invalid("pooling_params", "a PoolingParams", self.params)
         self.params = (self.params or PoolingParams()).for_task("embed")
+        if self.params.hidden_layers is not None:
+            raise InvalidInputError("No column holds the results of hidden_layers: leave it out.", "hidden_layers")
 
     def inputs(self) -> Iterable[Column]:
         return [self.prompt]

@@ -64,7 +64,8 @@ class PromptScorer(Readout):
 
     def due(self, sequence: Sequence) -> range:
         start = self._read  # a token is scored from the position before it
-        return range(start, min(sequence.num_computed, len(sequence.prompt) - 1, start + MAX_POSITIONS_A_STEP))
+        last = len(sequence.prompt) - sequence.num_latent - 1
+        return range(start, min(sequence.num_computed, last, start + MAX_POSITIONS_A_STEP))
 
     def backlog(self, sequence: Sequence, length: int) -> float:
         """A row for each score that is not cached. They are cached by the block, so it looks at one in each."""

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
@@ -39,7 +39,7 @@ class SamplingPlan:
 
 
 class Sampler(Readout):
-    stage = 2
+    stage = 3
 
     def __init__(self, plan: SamplingPlan, adjustments: Adjustments, guide: "Guide | None") -> None:
         self.scores: list[Scores] = []
@@ -88,8 +88,7 @@ class Sampler(Readout):
         if any(sequence.draft_ids or sampler._ahead for sampler, sequence in batch):
             cls._choose(batch, cls._newest_logits(batch, output), output)
         elif batch:
-            newest = [(sequence, range(len(sequence) - 1, len(sequence))) for _, sequence in batch]
-            for rows, logits in output.logits_at(newest):
+            for rows, logits in cls._logits(batch, output):
                 cls._choose(batch[rows], logits, output)
 
     def draw(self, sequence: Sequence, ahead: int = 0) -> Draw:
@@ -101,6 +100,11 @@ class Sampler(Readout):
         uniform = (int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()) >> 11) / 2**53
         temperature = max(params.temperature, MIN_TEMPERATURE)
         return Draw(temperature, min(params.top_k, 2**53), params.top_p, params.min_p, uniform)
+
+    @classmethod
+    def _logits(cls, batch: list[tuple[Self, Sequence]], output: StepOutput) -> Iterator[tuple[slice, Buffer]]:
+        """What to draw from, for a slice of the batch at a time."""
+        return output.logits_at([(sequence, range(len(sequence) - 1, len(sequence))) for _, sequence in batch])
 
     @classmethod
     def _newest_logits(cls, batch: list[tuple[Self, Sequence]], output: StepOutput) -> Buffer:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from spanwise.config import ModelShape
+from spanwise.core.edits import PositionEdits
 from spanwise.core.span import Span, Tile
 from spanwise.core.step import AXES, Run
 from spanwise.kernels.buffer import Buffer
@@ -29,16 +30,20 @@ class BatchInputs(NamedTuple):
     """A batch on the host, but for its embeddings."""
 
     columns: dict[str, Array]
-    """int32 `[rows]`. "adapters" is each row's index in `adapters`, or -1."""
+    """int32 `[rows]`. "adapters" is each row's index in `adapters`, or -1, and "edits" its index in `edits`."""
     page_table: Array
     adapters: tuple[LayerChanges, ...]
+    edits: tuple[PositionEdits, ...] = ()
 
 
 def batch_inputs(runs: tuple[Run, ...], memory: LayerMemory, shape: ModelShape) -> BatchInputs:
     positions, token_types, cache_positions, context_lens, choices = (list[int]() for _ in range(5))
     adapters: dict[LayerChanges, int] = {}
     unusual: dict[int, Span] = {}  # by their first rows
+    edited: dict[int, Run] = {}
     for run in runs:
+        if run.edits is not None:
+            edited[len(positions)] = run
         stop, adapter = run.start + run.length, run.adapter and run.adapter.layers
         positions += run.positions
         for span in run.spans:
@@ -56,7 +61,19 @@ def batch_inputs(runs: tuple[Run, ...], memory: LayerMemory, shape: ModelShape) 
         arrays[axis] = arrays["positions"].copy()
     for first, span in unusual.items():
         _place(span, slice(first, first + len(span)), arrays)
-    return BatchInputs(arrays, page_table, tuple(adapters))
+    return BatchInputs(arrays, page_table, tuple(adapters), _list_edits(edited, arrays) if edited else ())
+
+
+def _list_edits(runs: dict[int, Run], columns: dict[str, Array]) -> tuple[PositionEdits, ...]:
+    """Adds the "edits" column, if these runs, which are by their first rows, have an edited position."""
+    choices, listed = [-1] * len(columns["positions"]), list[PositionEdits]()
+    for first, run in runs.items():
+        for own, edits in run.edits.over(run.start, run.start + run.length) if run.edits else ():
+            choices[first + own.start - run.start : first + own.stop - run.start] = [len(listed)] * len(own)
+            listed.append(edits)
+    if listed:
+        columns["edits"] = np.array(choices, np.int32)
+    return tuple(listed)
 
 
 def _place(span: Span, rows: slice, columns: dict[str, Array]) -> None:

@@ -1,7 +1,8 @@
 """What a step computed, and the logits that readouts make from it."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from collections.abc import Sequence as Items
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -13,9 +14,11 @@ from spanwise.core.step import Tap
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.dtypes import Array
 from spanwise.kernels.interface import Kernels
+from spanwise.lora.adapter import Adapter
 from spanwise.models.model import ComputeLogits
 from spanwise.runner.cache_tensors import CacheTensors
 from spanwise.runner.tables import Tables, changes_head
+from spanwise.runner.variants import variant_of
 
 
 @dataclass
@@ -28,10 +31,14 @@ class RunnerOutput:
     logits_buffer: Buffer
     cache: CacheTensors | None
     """Holds the final hidden states of every computed position. An encoder has none, and is read from `final`."""
+    map_rows: Callable[[bytes | None, int, range, int], Array]
+    """As `VariantForwards.attention`."""
     final: Buffer | None = None
     taps: dict[Tap, Buffer] = field(default_factory=dict)
     first_rows: dict[int, int] = field(default_factory=dict)
     """By sequence id: its position i is row `first_rows[id] + i` of `final` and of the taps."""
+    pass_rows: dict[bytes | None, int] = field(default_factory=dict)
+    """By `variant_of`: the first of those rows that each forward pass computed."""
     encoded: Array | None = None
     """The embeddings of `Step.to_encode`, if this step finished them."""
 
@@ -45,18 +52,22 @@ class RunnerOutput:
         first = self.first_rows[sequence.id]
         return self.taps[tap].rows(first + positions.start, first + positions.stop)
 
-    def logits_at(self, reads: list[tuple[Sequence, range]]) -> Iterator[tuple[slice, Buffer]]:
-        states = self.hidden_states(reads)
-        adapters = [sequence.adapter for sequence, positions in reads for _ in positions]
-        if not changes_head(adapters):
-            yield from self.logits(states)
-            return
-        for rows, out in self._slices(len(states)):
-            yield rows, self.tables.logits(states.rows(rows.start, rows.stop), adapters[rows], out)
+    def attention(self, layer: int, sequence: Sequence, positions: range) -> Array:
+        first = self.first_rows[sequence.id] - self.pass_rows[variant := variant_of(sequence.adapter)]
+        return self.map_rows(variant, layer, range(first + positions.start, first + positions.stop), positions.stop)
 
-    def logits(self, hidden_states: Buffer) -> Iterator[tuple[slice, Buffer]]:
+    def embeddings(self, sequence: Sequence, ids: list[int]) -> Buffer:
+        return self.tables.embedding(sequence.adapter).lookup(ids)
+
+    def logits_at(self, reads: list[tuple[Sequence, range]]) -> Iterator[tuple[slice, Buffer]]:
+        adapters = [sequence.adapter for sequence, positions in reads for _ in positions]
+        return self.logits(self.hidden_states(reads), adapters)
+
+    def logits(self, hidden_states: Buffer, adapters: Items[Adapter | None] = ()) -> Iterator[tuple[slice, Buffer]]:
+        is_tuned, lm_head = changes_head(adapters), cast(ComputeLogits, self.lm_head)
         for rows, out in self._slices(len(hidden_states)):
-            yield rows, cast(ComputeLogits, self.lm_head)(hidden_states.rows(rows.start, rows.stop), out=out)
+            states = hidden_states.rows(rows.start, rows.stop)
+            yield rows, self.tables.logits(states, adapters[rows], out) if is_tuned else lm_head(states, out=out)
 
     def _slices(self, count: int) -> Iterator[tuple[slice, Buffer]]:
         """Even slices of the rows, each with room for its logits."""

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 
+import numpy as np
+
 from spanwise.cache.capacity import GpuRoom, kv_dtype, plan_capacity
 from spanwise.core.span import Span
 from spanwise.core.step import Run, Step, Tap
 from spanwise.kernels.buffer import Buffer
-from spanwise.kernels.dtypes import FLOAT32, KV_TYPES
+from spanwise.kernels.dtypes import FLOAT32, KV_TYPES, Array
 from spanwise.loading.loader import LoadedModel
 from spanwise.loading.variant import checkpoint_opener
 from spanwise.lora.adapter import Adapter
@@ -16,7 +18,7 @@ from spanwise.runner.inputs import EmbeddingBuilder, batch_inputs
 from spanwise.runner.output import RunnerOutput
 from spanwise.runner.tables import Tables
 from spanwise.runner.tile_encoder import TileEncoder
-from spanwise.runner.variants import VariantForwards, Variants, by_variant
+from spanwise.runner.variants import VariantForwards, Variants, by_variant, variant_of
 
 LOGITS_BYTES = 20 << 20  # at a time, so that memory does not follow prompt length times vocabulary
 
@@ -43,6 +45,7 @@ class ModelRunner:
         max_rows = None if args.enforce_eager else capacity.max_rows
         loaded.registry.reopen, variants = checkpoint_opener(args, loaded), Variants(loaded, args.bits)
         self._forward = self._workers or VariantForwards(variants, self.memory.layers, max_rows)
+        self._variants = variants
         self._tiles, self.tables = TileEncoder(variants), Tables(loaded)
         # On a GPU, each slice of a step's logits would be one more wait for the device.
         rows = max(
@@ -52,7 +55,7 @@ class ModelRunner:
 
     def execute(self, step: Step) -> RunnerOutput:
         loaded, cache = self.loaded, self._cache
-        output = RunnerOutput(loaded.kernels, loaded.model.lm_head, self.tables, self._logits, cache)
+        output = self._output()
         for holder in (cache, self._workers) if step.copies else ():
             if holder is not None:
                 holder.copy(step.copies)
@@ -61,10 +64,12 @@ class ModelRunner:
         if step.runs:
             passes = by_variant(step.runs)
             *tapped, output.final = self._run_passes(passes, step.taps)
-            output.taps, rows = dict(zip(step.taps, tapped, strict=True)), 0
+            output.taps, rows = dict(zip((tap for tap in step.taps if tap.name == "residual"), tapped, strict=True)), 0
             runs = tuple(run for own in passes for run in own)
             for run in runs:
                 output.first_rows[run.sequence_id], rows = rows - run.start, rows + run.length
+            for first, *_ in passes if step.taps else ():
+                output.pass_rows[variant_of(first.adapter)] = output.first_rows[first.sequence_id] + first.start
             if cache is not None:
                 cache.store_hidden_states(runs, output.final)
         return output
@@ -76,8 +81,22 @@ class ModelRunner:
         builder = EmbeddingBuilder(loaded.kernels, self.tables, self._tiles.encode, extra, loaded.shape.hidden_size)
         return builder.build(inputs)
 
+    def unembed(self, states: Array, norm: bool, adapter: Adapter | None) -> Array:
+        """From `[rows, hidden size]` to `[rows, vocabulary]`, through the final norm first if asked."""
+        kernels, logits = self.loaded.kernels, np.empty((len(states), self.loaded.shape.vocab_size), FLOAT32)
+        x, changes = kernels.upload(states), adapter and adapter.layers
+        if norm:
+            x = (self._variants.of(changes).loaded if changes else self.loaded).model.normalise(x)
+        for rows, own in self._output().logits(x, [adapter] * len(states)):
+            logits[rows] = kernels.download(own)
+        return logits
+
+    def _output(self) -> RunnerOutput:
+        kernels, lm_head = self.loaded.kernels, self.loaded.model.lm_head
+        return RunnerOutput(kernels, lm_head, self.tables, self._logits, self._cache, self._forward.attention)
+
     def _run_passes(self, passes: list[tuple[Run, ...]], taps: tuple[Tap, ...]) -> list[Buffer]:
-        """The activations at `taps` and then the final hidden states, each with all the passes' rows."""
+        """The activations at the "residual" `taps` and then the final hidden states, each with all the passes' rows."""
         results = []
         for runs in passes:
             embeddings = self.embed((run.spans, run.adapter) for run in runs)

@@ -3,15 +3,16 @@
 from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from spanwise.core.step import Run, Tap
 from spanwise.kernels.buffer import Buffer
+from spanwise.kernels.dtypes import Array
 from spanwise.layers.context import LayerCache
 from spanwise.layers.shard import Shard
 from spanwise.loading.loader import LoadedModel
 from spanwise.loading.variant import load_variant
-from spanwise.lora.adapter import LayerChanges
+from spanwise.lora.adapter import Adapter, LayerChanges
 from spanwise.runner.forward_cache import ForwardCache
 from spanwise.runner.inputs import BatchInputs
 
@@ -45,6 +46,7 @@ class VariantForwards:
         self._variants, self._caches, self._max_rows = variants, caches, max_rows
         self._base = ForwardCache(variants.base, caches, max_rows)
         self._forwards: WeakKeyDictionary[LayerChanges, ForwardCache] = WeakKeyDictionary()
+        self._latest: WeakValueDictionary[bytes, ForwardCache] = WeakValueDictionary()
 
     def __call__(self, embeddings: Buffer, inputs: BatchInputs, taps: tuple[Tap, ...]) -> list[Buffer]:
         if not inputs.adapters or not (changes := inputs.adapters[0]).replaced:
@@ -52,13 +54,23 @@ class VariantForwards:
         loaded, rest = self._variants.of(changes)
         if changes not in self._forwards:
             self._forwards[changes] = ForwardCache(loaded, self._caches, self._max_rows)
-        return self._forwards[changes](embeddings, inputs._replace(adapters=(rest,) * len(inputs.adapters)), taps)
+        forward = self._latest[changes.digest] = self._forwards[changes]
+        return forward(embeddings, inputs._replace(adapters=(rest,) * len(inputs.adapters)), taps)
+
+    def attention(self, variant: bytes | None, layer: int, rows: range, length: int) -> Array:
+        """As `ForwardCache.attention`, for the last pass of what `variant_of` named."""
+        return (self._base if variant is None else self._latest[variant]).attention(layer, rows, length)
+
+
+def variant_of(adapter: Adapter | None) -> bytes | None:
+    """What names the variant that an adapter runs on, or None for the model itself."""
+    changes = adapter and adapter.layers
+    return changes.digest if changes and changes.replaced else None
 
 
 def by_variant(runs: tuple[Run, ...]) -> list[tuple[Run, ...]]:
     """The runs of each forward pass. Those of equal adapters stay in order in one, as they may share a new prefix."""
     passes = defaultdict(list)
     for run in runs:
-        changes = run.adapter and run.adapter.layers
-        passes[changes.digest if changes and changes.replaced else None].append(run)
+        passes[None if run.adapter is None else variant_of(run.adapter)].append(run)
     return [tuple(own) for own in passes.values()]

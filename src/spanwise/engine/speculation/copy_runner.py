@@ -94,7 +94,7 @@ def _run(sequence: Sequence, guesses: list[int], scheduler: Scheduler, copies: C
     if not ids:
         return None
     tables, positions = cache.tables_for_step(sequence, start), sequence.positions(start, start + len(ids))
-    return Run(sequence.id, (Tokens(tuple(ids)),), start, len(ids), tables, positions, sequence.adapter)
+    return Run(sequence.id, (Tokens(tuple(ids)),), start, len(ids), tables, positions, sequence.adapter, sequence.edits)
 
 
 def _confidence(is_greedy: bool, drawn: float, best: float, second: float) -> float:

@@ -35,7 +35,7 @@ class Speculator:
             sampler, made = sequence.readout(Sampler), len(sequence.output_ids)
             if sampler is None or sampler.plan.params.use_beam_search or not made or sequence not in scheduler.running:
                 continue
-            if sequence.waits_for is not None:
+            if sequence.waits_for is not None or sequence.companion is not None:
                 continue
             record = self._records.setdefault(sequence, _Record(self._config.num_speculative_tokens))
             if (

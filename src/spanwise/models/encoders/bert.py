@@ -148,7 +148,7 @@ class Bert(Model):
         x, angles = self.norm(x), self.rotary(positions) if self.rotary else None
         for index, layer in enumerate(self.layers):
             x = layer(context.tap("residual", index, x), angles, context.kv(index))
-        return x
+        return context.before_norm(x)
 
 
 class Roberta(Bert):

@@ -112,4 +112,4 @@ class ModernBert(Model):
         angles = {config: rotary(context.inputs["positions"]) for config, rotary in self.rotaries.items()}
         for index, (layer, rotary) in enumerate(self.layers):
             x = layer(context.tap("residual", index, x), angles[rotary], context.kv(index))
-        return self.norm(x)
+        return self.norm(context.before_norm(x))

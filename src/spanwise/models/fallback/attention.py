@@ -17,8 +17,9 @@ from torch.nn import functional
 
 from spanwise.cache.specs import KeysAndValues
 from spanwise.config import ModelShape
-from spanwise.kernels.interface import AttentionSpec, Kernels
-from spanwise.layers.context import ForwardContext
+from spanwise.kernels.interface import NO_TERMS, AttentionSpec, Kernels
+from spanwise.layers.attention import attend
+from spanwise.layers.context import ForwardContext, Queries
 from spanwise.models.fallback.architecture import UnfitError
 
 NAME = "spanwise"
@@ -53,6 +54,8 @@ class Paging:
     checks: bool
     windows: list[int] = field(default_factory=list)
     """The sliding window of each layer that has attended so far, or 0."""
+    num_heads: int = 0
+    """The most query heads that any of them had."""
 
     @property
     def stored(self) -> KeysAndValues:
@@ -101,9 +104,10 @@ def _attend(
     ]
     kernels, kv = paging.kernels, paging.context.kv(len(paging.windows))
     paging.windows.append(heads.window)
+    paging.num_heads = max(paging.num_heads, heads.num_heads)
     qkv = kernels.upload(torch.cat(parts, 1).flatten(1).float())
     kernels.write_kv(qkv, None, heads, kv)
-    mixed = kernels.as_tensor(kernels.attend(qkv, None, heads, kv))
+    mixed = kernels.as_tensor(attend(kernels, Queries(qkv, None, heads, None, NO_TERMS), kv))
     return mixed.view(len(qkv), 1, heads.num_heads, dim)[..., : value.shape[3]].contiguous(), None
 
 

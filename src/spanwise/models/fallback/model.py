@@ -19,6 +19,7 @@ from spanwise.layers.linear import Embedding
 from spanwise.layers.weights import Weights
 from spanwise.models.fallback import attention
 from spanwise.models.fallback.architecture import Architecture, UnfitError, refusing
+from spanwise.models.fallback.hooks import final_norm_of, layers_of, tapping
 from spanwise.models.fallback.modules import KernelLinear, Modules
 from spanwise.models.model import Model, head_of
 from spanwise.utils.logs import logger
@@ -38,6 +39,8 @@ class Fallback(Model):
             modules = Modules(architecture, weights)
             self._kernels, self._shape, self._model = weights.kernels, architecture.shape, modules.model
             self._body, self.embedding, self._device = self._model.get_decoder(), modules.embedding, modules.device
+            self._layers = layers_of(self._body, self._shape.num_layers)
+            self.takes_steering = bool(self._layers)
             if architecture.generates and not modules.lacks_head:
                 self.lm_head = self._logits
             elif head_of(config) in ("sequence", "token"):
@@ -64,13 +67,22 @@ class Fallback(Model):
         specs = [
             Window(full.num_kv_heads, full.head_dim, size) if size else shape.layer_specs[0] for size in self._windows
         ]
-        return replace(shape, layer_specs=tuple(specs))
+        return replace(shape, layer_specs=tuple(specs), unsplit_heads=self._heads)
 
     def forward(self, context: ForwardContext) -> Buffer:
+        if context.is_steered:
+            with tapping(self._layers, self._kernels, context):
+                return self._kernels.upload(self._states(context)[-1])
         *inputs, final = self._states(context)
         for index, x in enumerate(inputs):
             context.tap("residual", index, self._kernels.upload(x))
         return self._kernels.upload(final)
+
+    @torch.no_grad()
+    def normalise(self, x: Buffer) -> Buffer:
+        if self._norm is None:
+            return super().normalise(x)
+        return self._kernels.upload(self._norm(self._kernels.as_tensor(x)))
 
     @torch.no_grad()
     def _states(self, context: ForwardContext, checks: bool = False) -> list[Tensor]:
@@ -85,7 +97,7 @@ class Fallback(Model):
                 use_cache=False,
                 output_hidden_states=True,
             )
-        self._windows = paging.windows
+        self._windows, self._heads = paging.windows, paging.num_heads
         return [states[:, 0] for states in (*output.hidden_states[:-1], output.last_hidden_state)]
 
     @torch.no_grad()
@@ -106,7 +118,7 @@ class Fallback(Model):
         their inputs would grow the last bits into differences that could hide a fault.
         """
         inputs: dict[Any, Tensor] = {}
-        outputs = []
+        outputs, of_children = [], dict[nn.Module, Any]()
 
         def steady(module: Any, arguments: tuple[Tensor]) -> Tensor:
             first = inputs.setdefault(module, (x := arguments[0]).clone())
@@ -120,8 +132,11 @@ class Fallback(Model):
                 if isinstance(module, KernelLinear):
                     hooks.enter_context(module.register_forward_pre_hook(steady))
             hooks.enter_context(self._body.register_forward_hook(lambda *call: outputs.append(call[2])))
+            for child in self._body.children():
+                hooks.enter_context(child.register_forward_hook(lambda own, _, out: of_children.update({own: out})))
             ids = torch.tensor([TRIAL_IDS], device=self._device)
             whole = self._model(input_ids=ids, use_cache=False)
+            self._norm = final_norm_of(self._body, outputs[0].last_hidden_state, of_children)
             self._take_over(type(outputs[0]))
             states = self._states(self._trial_context(), checks=True)
             pairs = [(states[-1], outputs[0].last_hidden_state)]

@@ -275,7 +275,7 @@ class Gemma4(Gemma):
         angles = self.angles(context)
         for index, (layer, rotary) in enumerate(self.layers):
             x = cast(Gemma4Layer, layer)(context.tap("residual", index, x), angles[rotary], context, embeddings[index])
-        return self.norm(x)
+        return self.norm(context.before_norm(x))
 
 
 class Gemma4Unified(Gemma4):

@@ -76,4 +76,7 @@ class Gpt2(Model):
         x = self._kernels.add_rows(context.embeddings, self.positions, context.inputs["positions"])
         for index, layer in enumerate(self.layers):
             x = layer(context.tap("residual", index, x), context.kv(index))
+        return self.norm(context.before_norm(x))
+
+    def normalise(self, x: Buffer) -> Buffer:
         return self.norm(x)

@@ -158,4 +158,7 @@ class Llama(Model):
         x, angles = context.embeddings, self.angles(context)
         for index, (layer, rotary) in enumerate(self.layers):
             x = layer(context.tap("residual", index, x), angles[rotary], context)
+        return self.norm(context.before_norm(x))
+
+    def normalise(self, x: Buffer) -> Buffer:
         return self.norm(x)

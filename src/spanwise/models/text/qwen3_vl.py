@@ -65,7 +65,7 @@ class Qwen3Vl(Llama):
             x = context.tap("residual", index, x) if index < len(self.layers) else x
             if (features := next(parts, None)) is not None:
                 x = self._kernels.elementwise(x, plus=features)
-        return self.norm(x)
+        return self.norm(context.before_norm(x))
 
 
 class Qwen3VlMoe(Qwen3Vl):

@@ -148,7 +148,7 @@ class Prithvi(Model):
         x = context.embeddings
         for index, layer in enumerate(self.layers):
             x = layer(context.tap("residual", index, x), context.kv(index))
-        return self.norm(x)
+        return self.norm(context.before_norm(x))
 
 
 def _segment(decoder: UperNet, kernels: Kernels[Any], tile: Tile, states: list[Buffer]) -> Array:

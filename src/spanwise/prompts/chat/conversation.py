@@ -55,6 +55,11 @@ class Conversation:
     tools_as_text: bool | None = None
     """Whether to describe the tools in a message, and not through the template. None means only if it has no way."""
 
+    @staticmethod
+    def are_messages(value: Any) -> bool:
+        """Whether a value that may be any prompt is a list of chat messages."""
+        return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping)
+
     def template(self, tokenizer: Tokenizer) -> str:
         """The source of the chat template that applies, or an empty string if there is none."""
         return chosen_source(tokenizer.chat_template, self.chat_template, bool(self.tools) and not self.tools_as_text)

@@ -7,9 +7,9 @@ from typing import Any
 
 from spanwise.core.errors import InvalidInputError
 from spanwise.prompts.media.documents import document_text
-from spanwise.prompts.media.embeddings import as_tensor, holds_floats
 from spanwise.prompts.media.sources import Sources
 from spanwise.utils import checks
+from spanwise.utils.float_arrays import as_tensor, holds_floats
 
 Message = dict[str, Any]
 Part = dict[str, Any]

@@ -17,11 +17,10 @@ from spanwise.core.span import Encoded, Span, Tile, Tokens
 from spanwise.lora.adapter import Adapter
 from spanwise.models.vision.tower import Grid, ImageFormat, Tiling, image_limit
 from spanwise.options import EngineArgs
-from spanwise.prompts.media import embeddings
 from spanwise.prompts.media.images import ImageOpener, as_shown, content_digest, decoding_bytes
 from spanwise.prompts.media.sources import Sources
 from spanwise.prompts.tokenizers.tokenizer import Tokenizer
-from spanwise.utils import checks, preparation
+from spanwise.utils import checks, float_arrays, preparation
 
 KEPT_BYTES = 256 << 20
 
@@ -32,7 +31,7 @@ class GivenRows(NamedTuple):
     """One image of `image_embeds`, not yet copied."""
 
     grid: Grid
-    rows: embeddings.Floats
+    rows: float_arrays.Floats
 
 
 class KeptTiles(NamedTuple):
@@ -206,7 +205,7 @@ class ImageProcessor:
         if not self._takes_rows:
             raise InvalidInputError("image_embeds are turned off on this engine: set enable_mm_embeds.", "image_embeds")
         form, fields = self._format, dict(source) if isinstance(source, Mapping) else {"image_embeds": source}
-        tensor = embeddings.as_tensor("image_embeds", fields.pop("image_embeds", None))
+        tensor = float_arrays.as_tensor("image_embeds", fields.pop("image_embeds", None))
         fields = {name: _integers(name, value) if isinstance(value, str) else value for name, value in fields.items()}
         grids = form.given_grids(fields, math.prod(tensor.shape[:-1]))
         tilings = [form.tiling(grid) for grid in grids]
@@ -225,7 +224,7 @@ class ImageProcessor:
         return [GivenRows(grid, part) for grid, part in zip(grids, parts, strict=True)]
 
     def _copied(self, image: GivenRows) -> list[Tile]:
-        values = embeddings.finite_copy("image_embeds", image.rows)
+        values = float_arrays.finite_copy("image_embeds", image.rows)
         return list(map(Tile.of_embeddings, values.reshape(self._format.tiling(image.grid).tiles, -1, self._width)))
 
 
@@ -246,4 +245,4 @@ def _integers(name: str, encoded: str) -> NDArray[Any]:
 
 
 def is_rows(source: Any) -> bool:
-    return isinstance(source, Mapping) or embeddings.holds_floats(source)
+    return isinstance(source, Mapping) or float_arrays.holds_floats(source)

@@ -7,10 +7,10 @@ from typing import Any
 from spanwise.core.errors import InvalidInputError
 from spanwise.core.span import Encoded, Prompt, Tile
 from spanwise.prompts.chat.conversation import Conversation, image_tensors
-from spanwise.prompts.media.embeddings import as_tensor, finite_copy
 from spanwise.prompts.parser import PromptParser, TokenizeOptions
 from spanwise.prompts.tokenizers.tokenizer import Tokenizer
 from spanwise.utils import checks
+from spanwise.utils.float_arrays import as_tensor, finite_copy
 
 
 @dataclass(frozen=True, kw_only=True)

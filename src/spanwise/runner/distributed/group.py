@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 from cachetools import LRUCache
 
 from spanwise.cache.capacity import GpuRoom, plan_capacity
@@ -16,6 +17,7 @@ from spanwise.config import Capacity, ModelShape
 from spanwise.core.errors import EngineStoppedError
 from spanwise.core.step import Tap
 from spanwise.kernels.buffer import Buffer
+from spanwise.kernels.dtypes import Array
 from spanwise.loading.gguf.locating import absolute_name
 from spanwise.loading.loader import LoadedModel
 from spanwise.options import EngineArgs
@@ -98,18 +100,32 @@ class WorkerGroup:
 
     def __call__(self, embeddings: Buffer, inputs: BatchInputs, taps: tuple[Tap, ...]) -> list[Buffer]:
         """As `ForwardCache`."""
+        with self._calling():
+            # It reads and writes this list as each worker does its own, so that both forget the same adapters.
+            named = [self._sent.get(adapter.digest, adapter) for adapter in inputs.adapters]
+            self._sent.update({adapter.digest: adapter.digest for adapter in inputs.adapters})
+            rows, copies, self._copies = self._kernels.download(embeddings), self._copies, []
+            work = WorkerInput(rows, inputs.columns, inputs.page_table, named, copies, taps, inputs.edits)
+            return [self._kernels.upload(result) for result in self._launcher.call("run", work)[0]]
+
+    def attention(self, variant: bytes | None, layer: int, rows: range, length: int) -> Array:
+        """As `VariantForwards.attention`, with all the ranks' heads."""
+        return np.concatenate(self.call("attention", variant, layer, rows, length), axis=1)
+
+    def call(self, method: str, *arguments: Any) -> list[Any]:
+        """Calls a method of every `Worker`."""
+        with self._calling():
+            return self._launcher.call(method, *arguments)
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
         if os.getpid() != self._owner:
             raise EngineStoppedError("The ranks belong to the process that this was forked from: load the model here.")
         try:
             with self._turn, self._closing_on_failure():
                 if self._closed.is_set():
                     raise EngineStoppedError("The ranks were stopped: load the model again.")
-                # It reads and writes this list as each worker does its own, so that both forget the same adapters.
-                named = [self._sent.get(adapter.digest, adapter) for adapter in inputs.adapters]
-                self._sent.update({adapter.digest: adapter.digest for adapter in inputs.adapters})
-                rows, copies, self._copies = self._kernels.download(embeddings), self._copies, []
-                work = WorkerInput(rows, inputs.columns, inputs.page_table, named, copies, taps)
-                return [self._kernels.upload(result) for result in self._launcher.call("run", work)[0]]
+                yield
         except Exception as error:
             raise EngineStoppedError(self.failure) from error
 

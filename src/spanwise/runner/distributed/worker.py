@@ -13,6 +13,7 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from spanwise.cache.capacity import GpuRoom, kv_dtype
 from spanwise.config import Capacity
+from spanwise.core.edits import PositionEdits
 from spanwise.core.step import Tap
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.dtypes import KV_TYPES, Array
@@ -38,6 +39,7 @@ class WorkerInput(NamedTuple):
     adapters: list[LayerChanges | bytes]
     copies: list[tuple[int, int]]
     taps: tuple[Tap, ...]
+    edits: tuple[PositionEdits, ...]
 
 
 class Worker:
@@ -95,9 +97,14 @@ class Worker:
         self._adapters.update({adapter.digest: adapter for adapter in adapters})
         with kernels.stepping():
             self._cache.copy(tuple(work.copies))
-            inputs = BatchInputs(work.columns, work.page_table, adapters)
+            inputs = BatchInputs(work.columns, work.page_table, adapters, work.edits)
             results = self._forward(kernels.upload(work.embeddings), inputs, work.taps)
         return [] if self._rank else [kernels.download(result) for result in results]
+
+    def attention(self, variant: bytes | None, layer: int, rows: range, length: int) -> Array:
+        """The map of its own heads."""
+        with self._loaded.kernels.stepping():
+            return self._forward.attention(variant, layer, rows, length)
 
     def _all_reduce(self, partial_sums: Buffer) -> None:
         """Adds in rank order. The library's own order depends on the tensor's size, and so on the batch."""
