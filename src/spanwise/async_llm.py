@@ -1,14 +1,16 @@
 """`AsyncLLM`, the asynchronous and streaming interface."""
 
+import asyncio
 import contextlib
 import math
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self, TypeVar
 
 from spanwise.core.errors import EngineStoppedError
 from spanwise.core.span import Encoded, Vectors
 from spanwise.engine.background import SHUT_DOWN, BackgroundEngine
+from spanwise.engine.engine import Engine
 from spanwise.engine.input_processor import InputProcessor
 from spanwise.engine.output_stream import OutputStream
 from spanwise.engine.preparer import Preparer
@@ -16,7 +18,7 @@ from spanwise.engine.request import Request
 from spanwise.engine.request_logger import RequestLogger
 from spanwise.engine.stat_logger import StatLogger
 from spanwise.engine.stats import SchedulerStats
-from spanwise.inputs import PromptType
+from spanwise.inputs import PromptType, Weights
 from spanwise.kernels.memory import release_gpu_memory
 from spanwise.lora.request import LoRARequest
 from spanwise.options import EngineArgs
@@ -27,6 +29,9 @@ from spanwise.sampling_params import SamplingParams
 from spanwise.utils import checks
 from spanwise.utils.budget import Budget
 from spanwise.utils.lazy_imports import torch
+
+T = TypeVar("T")
+SECONDS_BETWEEN_CHECKS = 0.01  # of whether a pause's open requests have finished
 
 
 class AsyncLLM:
@@ -97,12 +102,60 @@ class AsyncLLM:
         """Looks up input embeddings, float32 `[tokens, hidden size]`, as `LLM.embed_tokens` does."""
         return self._background.engine.embed_tokens(text_or_ids, add_special_tokens)
 
+    async def unembed(
+        self, states: "torch.Tensor", norm: bool = False, *, lora_request: LoRARequest | None = None
+    ) -> "torch.Tensor":
+        """Gives the logits of `[..., hidden size]` states, as `LLM.unembed` does, between two steps."""
+        return await self._between_steps(lambda engine: engine.unembed(states, norm, lora_request))
+
     def get_tokenizer(self) -> Tokenizer:
         return self.input_processor.parser.require_tokenizer("get_tokenizer")
 
     async def reset_prefix_cache(self) -> bool:
         await self._background.call(self._background.engine.forget_prefixes)
         return True
+
+    async def load_weights(self, weights: Weights) -> set[str]:
+        """Replaces tensors between two steps, as `LLM.load_weights` does. Open requests go on with the new weights.
+
+        To send a model in several calls with no step between them, pause first.
+        """
+        return await self._between_steps(lambda engine: engine.load_weights(weights))
+
+    async def sleep(self, level: int = 1) -> None:
+        """Frees memory, as `LLM.sleep` does. Open and new requests wait for `wake_up`."""
+        await self._between_steps(lambda engine: engine.sleep(level))
+
+    async def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        await self._between_steps(lambda engine: engine.weights.wake_up(tags))
+
+    async def is_sleeping(self) -> bool:
+        return bool(self._background.engine.weights.asleep)
+
+    async def pause_generation(
+        self,
+        *,
+        mode: Literal["abort", "wait", "keep"] = "abort",
+        wait_for_inflight_requests: bool = False,
+        clear_cache: bool = True,
+    ) -> None:
+        """Has new requests wait for `resume_generation`. Open ones are aborted, waited for, or kept for later.
+
+        `wait_for_inflight_requests` is vLLM's older way to ask for "wait". `clear_cache` resets the prefix cache.
+        """
+        checks.choice("mode", mode, ("abort", "wait") if wait_for_inflight_requests else ("abort", "wait", "keep"))
+        background = self._background
+        await background.call(lambda: background.pause("wait" if wait_for_inflight_requests else mode))
+        while await background.call(lambda: background.engine.is_paused and background.engine.has_work):
+            await asyncio.sleep(SECONDS_BETWEEN_CHECKS)
+        if clear_cache:
+            await self.reset_prefix_cache()
+
+    async def resume_generation(self) -> None:
+        await self._background.call(self._background.engine.resume)
+
+    async def is_paused(self) -> bool:
+        return self._background.engine.is_paused
 
     @property
     def input_processor(self) -> InputProcessor:
@@ -171,6 +224,10 @@ class AsyncLLM:
         if (running := self._running) is None or not running.alive:
             raise EngineStoppedError((running and running.stop_cause) or "This AsyncLLM has stopped: make a new one.")
         return running
+
+    async def _between_steps(self, command: Callable[[Engine], T]) -> T:
+        background = self._background
+        return await background.call(lambda: command(background.engine), may_refuse=True)
 
     async def _run(self, build: Callable[..., Request], request_id: str, *arguments: Any) -> AsyncGenerator[Any, None]:
         background, ticket = self._background, object()

@@ -1,5 +1,6 @@
 """The types that a prompt may have."""
 
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ForwardRef, NotRequired, TypedDict
 
 from spanwise.utils.lazy_imports import Image, torch
@@ -46,4 +47,6 @@ else:
     _Tensor = ForwardRef("torch.Tensor", module=__name__)
 
 PromptType = _Tensor | str | list[int] | TextPrompt | TokensPrompt | EmbedsPrompt | PartsPrompt
+Weights = Iterable[tuple[str, Any]] | Mapping[str, Any]
+"""Tensors or NumPy arrays, by their names in Transformers."""
 KEYS = frozenset(EmbedsPrompt.__annotations__ | PartsPrompt.__annotations__)

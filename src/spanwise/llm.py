@@ -17,7 +17,7 @@ from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.engine.engine import Engine
 from spanwise.engine.request import Request
 from spanwise.engine.scoring import Scoring
-from spanwise.inputs import PromptType
+from spanwise.inputs import PromptType, Weights
 from spanwise.kernels.memory import release_gpu_memory
 from spanwise.lora.request import LoRARequest
 from spanwise.options import EngineArgs
@@ -237,6 +237,30 @@ class LLM:
         with self._locked():
             self._engine.forget_prefixes()
         return True
+
+    def load_weights(self, weights: Weights) -> set[str]:
+        """Replaces tensors, which come as pairs of Transformers' name and the values, or as a state dict.
+
+        It returns the names that it took. Nothing that was cached is used again, and a refused call changes nothing.
+        """
+        with self._locked():
+            return self._engine.load_weights(weights)
+
+    def sleep(self, level: int = 1) -> None:
+        """Frees the KV cache and a GPU's weights, until `wake_up`.
+
+        Level 2 frees the weights on the host too, so those that `load_weights` replaced must then be sent again.
+        """
+        with self._locked():
+            self._engine.sleep(level)
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Undoes `sleep`, for "weights", "kv_cache" or by default both."""
+        with self._locked():
+            self._engine.weights.wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        return bool(self._engine.weights.asleep)
 
     def close(self) -> None:
         """Frees the weights and the KV cache."""

@@ -148,6 +148,7 @@ class EngineArgs:
     async_scheduling: bool | None = None
     swap_space: float = 0
     cpu_offload_gb: float = 0
+    enable_sleep_mode: bool = False
     compilation_config: Any = None
     max_seq_len_to_capture: int | None = None
     disable_custom_all_reduce: bool = False

@@ -73,15 +73,22 @@ class BackgroundEngine:
         if ids := list(stream.unfinished):
             self._commands.put(lambda: self.abort([id for id in ids if self._streams.get(id) is stream]))
 
-    def call(self, command: Callable[[], T]) -> "asyncio.Future[T]":
-        """Runs `command` on the engine's thread between steps, and returns a future of its result."""
+    def call(self, command: Callable[[], T], may_refuse: bool = False) -> "asyncio.Future[T]":
+        """Runs `command` on the engine's thread between steps, and returns a future of its result.
+
+        One that `may_refuse` can take any time, and what it raises is its caller's alone: open requests go on.
+        """
         done: Future[T] = Future()
         done.set_running_or_notify_cancel()  # the command runs even if its caller stops waiting
 
         def run() -> None:
             try:
+                if may_refuse:
+                    self.engine.watchdog.excuse()
                 _settle(done.set_result, command())
             except BaseException as error:
+                if may_refuse and isinstance(error, Exception) and not _is_fatal(error):
+                    return _settle(done.set_exception, error)
                 _settle(done.set_exception, RuntimeError(_failure(error)))
                 raise
 
@@ -91,6 +98,12 @@ class BackgroundEngine:
     def abort(self, request_ids: list[str]) -> None:
         """Aborts requests and delivers their last outputs. It must run on the engine's thread, as a command."""
         self._deliver([output for id in request_ids if (output := self.engine.abort(id))])
+
+    def pause(self, mode: str) -> None:
+        """As a command. Requests that were already held back by a pause are not aborted."""
+        if mode == "abort":
+            self.abort(self.engine.started_ids())
+        self.engine.pause(freezes=mode == "keep")
 
     def stop(self, seconds: float = math.inf) -> None:
         """Stops the thread after the current step.
@@ -135,7 +148,7 @@ class BackgroundEngine:
         """Runs commands and steps until the engine must stop, and returns the reason."""
         while True:
             try:
-                while not (self.engine.requests and self._commands.empty()):
+                while not (self._commands.empty() and self.engine.has_work):
                     if (command := self._commands.get()) is None:
                         return SHUT_DOWN
                     with self.engine.watchdog:
@@ -143,7 +156,7 @@ class BackgroundEngine:
                     del command  # or an idle engine would keep its last request alive
                 self._deliver(self.engine.step())
             except BaseException as error:  # a panic in a compiled library is not an `Exception`
-                if isinstance(error, EngineStoppedError) or is_gpu_fault(error):  # a GPU fault spoils all later work
+                if _is_fatal(error):
                     logger.error("The engine has stopped: %s", error)
                     return str(error)
                 logger.exception("A step failed, and with it every open request.")
@@ -178,6 +191,10 @@ class BackgroundEngine:
         _send([(each, EngineStoppedError(cause)) for each in awaited if isinstance(each, OutputStream)])
         for future in (each for each in awaited if isinstance(each, Future)):
             _settle(future.set_exception, EngineStoppedError(cause))
+
+
+def _is_fatal(error: BaseException) -> bool:
+    return isinstance(error, EngineStoppedError) or is_gpu_fault(error)  # a GPU fault spoils all later work
 
 
 def _failure(error: BaseException) -> str:

@@ -23,6 +23,7 @@ from spanwise.engine.speculation.self_draft import SelfProposer
 from spanwise.engine.speculation.speculator import Speculator
 from spanwise.engine.stat_logger import StatLogger
 from spanwise.engine.watchdog import Watchdog
+from spanwise.engine.weight_control import WeightControl
 from spanwise.kernels.writable import writable_tensors
 from spanwise.loading.int4_copy import check_copyable, load_int4_copy
 from spanwise.loading.loader import LoadedModel, load_model
@@ -54,7 +55,7 @@ class Engine:
         # The draft loads before the cache takes the rest of a GPU.
         draft = _draft(speculation, own, model) if speculation else None
         if speculation and draft and speculation.method == "self":  # it needs room for its weights, but no cache
-            self.runner = ModelRunner(replace(model, gpu_bytes=model.gpu_bytes + draft.gpu_bytes), args)
+            self.runner = ModelRunner(replace(model, gpu_bytes=model.gpu_bytes + draft.gpu_bytes), args, copies=[draft])
         else:
             self.runner = ModelRunner(model, args, draft)
         self.capacity = capacity = self.runner.capacity
@@ -66,6 +67,10 @@ class Engine:
             self.runner.close()
             raise
         self.requests: dict[str, Request] = {}
+        self.weights = WeightControl(args.model, self.runner, self.speculator)
+        self._held: list[Request] | None = None
+        """While it is paused, the requests that have come since."""
+        self._is_frozen = False
         self.stat_logger = StatLogger()
         self.watchdog = Watchdog(args, model, capacity)
         self._arrivals, self._epoch = itertools.count(), 0
@@ -84,8 +89,35 @@ class Engine:
             if request.id in self.requests:
                 raise InvalidInputError(f"request_id {request.id!r} is in use: choose another.", "request_id")
             self.requests[request.id] = request
-            request.first.arrival, request.first.group, request.first.epoch = next(self._arrivals), group, self._epoch
-            companions.enqueue(request.first, self.scheduler)
+            request.first.arrival, request.first.group = next(self._arrivals), group
+            if self._held is None:
+                self._start(request)
+            else:
+                self._held.append(request)
+
+    @property
+    def has_work(self) -> bool:
+        """Whether there is a step to take."""
+        return len(self.scheduler.queue) > 0 and not self._is_frozen and self.weights.obstacle() is None
+
+    @property
+    def is_paused(self) -> bool:
+        return self._held is not None
+
+    def started_ids(self) -> list[str]:
+        """Those of the open requests that no pause holds back."""
+        held = set(self._held or ())
+        return [id for id, request in self.requests.items() if request not in held]
+
+    def pause(self, freezes: bool) -> None:
+        """Holds back new requests until `resume`. If it `freezes`, those that are open wait too."""
+        self._held, self._is_frozen = self._held or [], freezes
+
+    def resume(self) -> None:
+        held, self._held, self._is_frozen = self._held or [], None, False
+        for request in held:
+            if self.requests.get(request.id) is request:
+                self._start(request)
 
     def abort(self, request_id: str) -> Output | None:
         """Ends a request, if it is open, and gives its last output."""
@@ -93,6 +125,7 @@ class Engine:
         return None if request is None else self._report(request, request.end("abort"))
 
     def step(self) -> list[Output]:
+        self.runner.settle()
         with self.runner.loaded.kernels.stepping(), self.watchdog:
             return self._step()
 
@@ -129,6 +162,7 @@ class Engine:
 
     def run(self, requests: Iterable[Request]) -> Generator[Any, None, None]:
         """Steps an idle engine until these requests finish. If it is cut short, it holds nothing after."""
+        self.weights.require()
         if self.requests:  # a second interrupt cut the last reset short
             self.reset()
         try:
@@ -144,6 +178,7 @@ class Engine:
         form = {"prompt" if isinstance(text_or_ids, str) else "prompt_token_ids": text_or_ids}
         if not len(prompt := self.input_processor.parser.read(form, TokenizeOptions(add_special_tokens))):
             raise InvalidInputError("There is nothing to embed: pass at least one token.", "text_or_ids")
+        self.weights.require(needs_cache=False)
         rows = self.runner.embed([(prompt.spans, None)], with_extra=False)
         return torch.from_numpy(self.runner.loaded.kernels.download(rows))
 
@@ -156,9 +191,17 @@ class Engine:
             raise checks.invalid("states", f"of shape [..., {width}]", list(given.shape))
         checks.choice("norm", norm, (True, False))
         adapter, rows = self.input_processor.adapters.load(lora_request), float_arrays.finite_copy("states", given)
+        self.weights.require(needs_cache=False)
+        self.runner.settle()
         with loaded.kernels.stepping():
             logits = self.runner.unembed(rows.reshape(-1, width), norm, adapter)
         return torch.from_numpy(logits.reshape(*given.shape[:-1], loaded.shape.vocab_size))
+
+    def load_weights(self, pairs: Any) -> set[str]:
+        return self.weights.load(pairs, self._restart)
+
+    def sleep(self, level: int) -> None:
+        self.weights.sleep(level, self._restart)
 
     def forget_prefixes(self) -> None:
         self._epoch += 1  # or open requests would go on to publish what they built on the forgotten blocks
@@ -183,6 +226,17 @@ class Engine:
     def close(self) -> None:
         """Ends what the runner started, such as the other ranks' processes."""
         self.runner.close()
+
+    def _start(self, request: Request) -> None:
+        request.first.epoch = self._epoch
+        companions.enqueue(request.first, self.scheduler)
+
+    def _restart(self) -> None:
+        """Drops all that was computed with the weights so far. Open requests keep their tokens, and compute anew."""
+        self.scheduler.preempt_all()
+        companions.restart(self.scheduler)
+        self.forget_prefixes()
+        self.input_processor.forget_adapters()
 
     def _read_out(self, sequences: list[Sequence], computed: StepOutput) -> list[Output]:
         run_readouts(sequences, computed)

@@ -172,6 +172,11 @@ class InputProcessor:
         self._steer(sequence, params.steering, len(parsed))
         return PoolingRequest(sequence, params, readout, adapter, tagger)
 
+    def forget_adapters(self) -> None:
+        """Has adapters fitted to the model again, once its weights have changed."""
+        self.adapters.forget()
+        self._poolers.forget()
+
     def pooler_for(self, adapter: Any) -> Pooler:
         """The pooling tasks under a `LoRARequest` or None. An adapter may bring a classifier of its own."""
         return self._poolers.of(self.adapters.load(adapter))

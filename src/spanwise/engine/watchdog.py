@@ -39,6 +39,10 @@ class Watchdog:
             extra = rows * self._seconds_a_row + (step.to_encode is not None) * TOWER_SECONDS
             self._step = self._step[0], self._least + extra
 
+    def excuse(self) -> None:
+        """Lets the command in hand take any time, as that follows the size of the weights or of its input."""
+        self._step = None
+
     def __enter__(self) -> None:
         self._step = time.monotonic(), self._least
 

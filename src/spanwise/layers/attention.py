@@ -7,7 +7,7 @@ import numpy as np
 
 from spanwise.cache.specs import PAGE, Full, KeysAndValues, Window, page_shape
 from spanwise.kernels.buffer import Buffer
-from spanwise.kernels.dtypes import Array, DType
+from spanwise.kernels.dtypes import DType
 from spanwise.kernels.formats.lazy_tensor import Index
 from spanwise.kernels.interface import AttentionSpec, HeadNorms, Kernels, PagedKV, ScoreTerms
 from spanwise.layers.context import Queries, TappedKV
@@ -40,7 +40,8 @@ class Attention:
 
     The output has a bias if the others do, unless `output_bias` says otherwise. A rank holds its share of the heads.
     With `shares_kv` it has only queries, and reads what another layer has written. `gate` names a further projection,
-    whose sigmoid multiplies the heads' results. `sinks` and `position_bias` are as in `ScoreTerms`.
+    whose sigmoid multiplies the heads' results.
+    `sinks`, a tensor's name, and `position_bias` are as in `ScoreTerms`.
     """
 
     def __init__(
@@ -55,26 +56,27 @@ class Attention:
         *,
         shares_kv: bool = False,
         gate: str | None = None,
-        sinks: Array | None = None,
+        sinks: str | None = None,
         position_bias: Buffer | None = None,
     ) -> None:
         *inputs, output = names
         counts = [spec.num_heads, *[spec.num_kv_heads] * (0 if shares_kv else 2)]
         sizes, is_fused = [count * spec.head_dim for count in counts], len(inputs) < len(counts)
         rows: list[Index] | None = None
-        own_queries = None
+        own_queries, own_heads = None, slice(None)
         if shard := weights.shard:
             shares = [shard.share(count, spec.head_dim) for count in counts]
             parts = np.split(np.arange(sum(sizes)), np.cumsum(sizes[:-1]))
             fused = np.concatenate([part[share] for part, share in zip(parts, shares, strict=True)])
             rows, own_queries = [fused] if is_fused else [*shares], shares[0]
-            sinks = None if sinks is None else sinks[shard.share(spec.num_heads)]
+            own_heads = shard.share(spec.num_heads)
             spec = replace(
                 spec, num_heads=counts[0] // shard.size, num_kv_heads=max(1, spec.num_kv_heads // shard.size)
             )
         outputs = dict(zip(inputs, [sum(sizes)] if is_fused else sizes, strict=True))
         self._kernels, self._spec, self._norms, self._writes = weights.kernels, spec, norms, not shares_kv
-        self._terms = ScoreTerms(None if sinks is None else weights.kernels.upload(sinks), position_bias)
+        own_sinks = weights.derived_buffer(lambda: weights.floats(sinks, counts[0])[own_heads]) if sinks else None
+        self._terms = ScoreTerms(own_sinks, position_bias)
         value_rows = 0 if shares_kv else spec.num_kv_heads * spec.head_dim
         self._qkv = Projection(weights, width, outputs, bias, rows=rows, value_rows=value_rows)
         self._gate = None

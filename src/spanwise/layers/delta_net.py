@@ -6,6 +6,7 @@ import numpy as np
 
 from spanwise.cache.specs import Recurrent
 from spanwise.kernels.buffer import Buffer
+from spanwise.kernels.dtypes import Array
 from spanwise.kernels.formats.lazy_tensor import Index
 from spanwise.kernels.interface import DeltaNetSpec, DeltaNetWeights, RecurrentState
 from spanwise.layers.linear import Linear, Projection, RowParallelLinear
@@ -37,12 +38,18 @@ class GatedDeltaNet:
         self._qkvz = Projection(weights, width, widths, rows=rows if shard else None)
         gates = dict.fromkeys(("b_proj", "a_proj"), heads[1])
         self._gates = _GateProjection(weights, width, gates, rows=[own, own] if shard else None)
-        conv = weights.floats("conv1d.weight", 2 * key_width + value_width, 1, spec.conv_size)[:, 0]
-        parts = np.split(conv, [key_width, 2 * key_width])
-        conv = np.concatenate([part[share] for part, share in zip(parts, rows, strict=False)])
-        per_head = np.exp(weights.floats("A_log", heads[1])[own]), weights.floats("dt_bias", heads[1])[own]
-        arrays = conv.T, *per_head, weights.floats("norm.weight", spec.value_dim)
-        self._weights = DeltaNetWeights(*map(self._kernels.upload, arrays))
+
+        def conv_weight() -> Array:
+            whole = weights.floats("conv1d.weight", 2 * key_width + value_width, 1, spec.conv_size)[:, 0]
+            parts = np.split(whole, [key_width, 2 * key_width])
+            return np.concatenate([part[share] for part, share in zip(parts, rows, strict=False)]).T
+
+        self._weights = DeltaNetWeights(
+            weights.derived_buffer(conv_weight),
+            weights.derived_buffer(lambda: np.exp(weights.floats("A_log", heads[1])[own])),
+            weights.derived_buffer(lambda: weights.floats("dt_bias", heads[1])[own]),
+            weights.buffer("norm.weight", spec.value_dim),
+        )
         ranks = shard.size if shard else 1
         self._spec = replace(spec, num_key_heads=heads[0] // ranks, num_value_heads=heads[1] // ranks)
         self._out = RowParallelLinear(weights, "out_proj", value_width, width, False, values if shard else None)

@@ -11,7 +11,7 @@ from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.dtypes import Array
 from spanwise.kernels.formats.format import Format
 from spanwise.kernels.formats.lazy_tensor import Index, LazyTensor, Origin
-from spanwise.kernels.formats.rounding import InputHints
+from spanwise.kernels.formats.rounding import InputHints, RotatedFormat
 from spanwise.kernels.formats.selection import format_for
 from spanwise.layers.weight_registry import WeightRegistry
 from spanwise.layers.weights import Weights
@@ -72,15 +72,51 @@ class Linear:
         self.bare_matrix: Any = None
         """The same weights with no bias, activation or gate, once `pack_bare` has made them."""
         self.origins = [cast(Origin, part.origin) for part in parts]
+        self._bias_origins = [cast(Origin, part.origin) for part in biases]
+        self._feeder_origins: list[Origin] = after.origins if after else []
+        self._value_rows = value_rows
+        self._twin: Linear | None = None
         self._registry = weakref.proxy(weights.registry)  # a cycle would keep a closed model's weights
         weights.registry.add(self)
 
     def pack(self) -> None:
         """Reads its weights, and hands them to the back end."""
         self.bias = np.concatenate([to_float32(part.read()) for part in self._biases]) if self._biases else None
-        weights = self.format.encode(self._parts, self.kernels)
-        self.matrix = self.kernels.pack(weights, self.bias, self._activation, self._gated)
+        weights, ending = self.format.encode(self._parts, self.kernels), (self.bias, self._activation, self._gated)
+        old = self.matrix
+        self.matrix = self.kernels.pack(weights, *ending) if old is None else self.kernels.repack(old, weights, *ending)
         self._release_checkpoint()
+
+    @property
+    def sources(self) -> frozenset[str]:
+        """The names of the tensors that its packed values depend on."""
+        feeders = self._feeder_origins if isinstance(self.format, RotatedFormat) else ()
+        return frozenset(origin.name for origin in (*self.origins, *self._bias_origins, *feeders))
+
+    def refresh(self) -> bool:
+        """Packs its tensors as they now are, in place if it can. Tells whether recorded passes have become invalid."""
+        old, registry, bits = self.matrix, self._registry, self._bits(self._asked_bits)
+        if self._twin is not None:
+            self.share(self._twin)
+        else:
+            parts, self._biases = (
+                [registry.read_again(own) for own in each] for each in (self.origins, self._bias_origins)
+            )
+            stored = [registry.stored_types[origin.name].bits for origin in self.origins]
+            if any(own and not (part.is_packable or part.integers) for own, part in zip(stored, parts, strict=True)):
+                # Floats have replaced quantised weights. Only the engine's own formats can be made from those.
+                bits = bits or (4 if max(own or 16 for own in stored) <= 4 and self.rounds_to(4) else 8)
+                parts = [part.widened() for part in parts]
+            feeders = [registry.read_again(origin) for origin in self._feeder_origins if bits == 4]
+            self._parts, self.format = (
+                parts,
+                format_for(parts, bits, self.kernels, InputHints(feeders, self._value_rows)),
+            )
+            self.pack()
+        if had_bare := self.bare_matrix is not None:
+            self.bare_matrix = None
+            self.pack_bare()
+        return had_bare or self.matrix is not old
 
     def pack_bare(self) -> None:
         """Reads its weights again for `bare_matrix`, which all DoRA adapters share."""
@@ -90,12 +126,17 @@ class Linear:
 
     def share(self, twin: "Linear") -> None:
         """In place of `pack`, takes the packed matrix of its twin in another build of the same model."""
-        self.matrix, self.format, self.bias = twin.matrix, twin.format, twin.bias
+        self.matrix, self.format, self.bias, self._twin = twin.matrix, twin.format, twin.bias, twin
         self._release_checkpoint()
 
     @property
     def is_packed(self) -> bool:
         return self.matrix is not None
+
+    @property
+    def is_rounded(self) -> bool:
+        """Whether it quantises floating-point weights."""
+        return self._bits(self._asked_bits) is not None
 
     def rounds_to(self, bits: int) -> bool:
         """Whether it takes exactly `bits` in a model that is quantised to them."""

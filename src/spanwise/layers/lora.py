@@ -56,6 +56,11 @@ class LoRAContext:
                 self._load(adapter)
         return [self._slot_of[adapter] for adapter in adapters]
 
+    def forget(self) -> None:
+        """Has each adapter packed again when it is next used, as that depends on the model's biases."""
+        self._slot_of.clear()
+        self._packed.clear()
+
     @contextmanager
     def using(self, choice: SlotChoice | None) -> Iterator[None]:
         """Applies these slots, or no adapter at all."""

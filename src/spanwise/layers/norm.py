@@ -13,11 +13,19 @@ class RmsNorm:
         self, weights: Weights, width: int, epsilon: float, offset: float = 0, has_weights: bool = True
     ) -> None:
         self._kernels, self._epsilon = weights.kernels, epsilon
-        saved = weights.floats("weight", width) if has_weights else np.zeros(width, np.float32)
-        self._weight = weights.kernels.upload(saved + offset)
+        self._weight = weights.derived_buffer(
+            lambda: (weights.floats("weight", width) if has_weights else np.zeros(width, np.float32)) + offset
+        )
 
     def __call__(self, x: Buffer, residual: Buffer | None = None) -> Buffer:
         return self._kernels.norm(x, self._weight, None, self._epsilon, residual)
+
+
+def head_norms(weights: Weights, names: str, head_dim: int, offset: float = 0) -> Buffer:
+    """`HeadNorms.weights`, from the norms of two kinds of head, such as "qk"."""
+    return weights.derived_buffer(
+        lambda: np.stack([weights.floats(f"{name}_norm.weight", head_dim) for name in names]) + offset
+    )
 
 
 class LayerNorm:

@@ -1,10 +1,12 @@
 """Where each of a checkpoint's matrices goes in a model."""
 
 import math
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
+from spanwise.kernels.dtypes import DType
 from spanwise.kernels.formats.lazy_tensor import LazyTensor, Origin
 
 if TYPE_CHECKING:
@@ -20,11 +22,21 @@ class WeightEntry(NamedTuple):
     origin: Origin
 
 
+Refresh = Callable[[], bool]
+"""Reads some tensors again. It tells whether recorded passes have become invalid."""
+
+
+class StoredType(NamedTuple):
+    dtype: DType
+    bits: float | None
+    """The width of its integers or FP8 values, if it is quantised."""
+
+
 class WeightRegistry:
     """Layers register as a model is built. No matrix is read until it is packed, so the loader can first size them."""
 
-    reopen: Callable[[], "Source"]
-    """Gives the checkpoint again, for the adapters that need its values. Whoever runs the model sets it."""
+    source: "Source"
+    """The tensors as they now are, for whatever reads them after loading. Whoever builds the model sets it."""
 
     def __init__(self) -> None:
         self.matrices: list[Linear] = []
@@ -32,8 +44,17 @@ class WeightRegistry:
         """By the checkpoint's name."""
         self.shapes: dict[str, tuple[int, ...]] = {}
         """Those of all the tensors that the model takes, matrices or not, as the checkpoint has them."""
+        self.stored_types: dict[str, StoredType] = {}
+        self.followers: list[tuple[frozenset[str], weakref.WeakMethod[Refresh]]] = []
+        """What was computed from tensors that are no matmul's, each with their names."""
+        self.taken: set[str] | None = None
+        """If it is a set, the name of each tensor that a layer takes is added to it."""
+        self.saved_as: dict[str, str] = {}
+        """The checkpoint's names by Transformers' own, where a model knows that they differ."""
         self.transposed: set[str] = set()
         """The matrices that it has as `[inputs, outputs]`."""
+        self.turns_stacks = False
+        """Whether Transformers holds the checkpoint's stacks of such matrices the other way round."""
         self.gathered: set[str] = set()
         """The tables that stay in the checkpoint, from which rows are read as they are needed."""
         self.aliases: dict[str, str] = {}
@@ -51,6 +72,18 @@ class WeightRegistry:
         for part, origin in enumerate(matrix.origins):
             self.entries[origin.name].append(WeightEntry(matrix, part, origin))
 
+    def note(self, origin: Origin, tensor: LazyTensor) -> None:
+        """Notes that a layer has taken a tensor."""
+        if origin.name not in self.shapes:
+            bits = tensor.blocks.type.layout.bits if tensor.blocks else 8 if tensor.fp8 else tensor.bits
+            self.shapes[origin.name], self.stored_types[origin.name] = origin.shape, StoredType(tensor.dtype, bits)
+        if self.taken is not None:
+            self.taken.add(origin.name)
+
+    def follow(self, names: Iterable[str], refresh: Refresh) -> None:
+        """Has a method called when any of these tensors is replaced, for as long as its object lives."""
+        self.followers.append((frozenset(names), weakref.WeakMethod(refresh)))
+
     def finish_packing(self) -> None:
         """Runs what waited for the matrices, once."""
         while self.after_packing:
@@ -62,7 +95,7 @@ class WeightRegistry:
 
     def stored(self, name: str) -> LazyTensor:
         """A tensor that the model took, laid out as in the checkpoint."""
-        return self.reopen().find(self.aliases.get(name, name), self.shapes[name])
+        return self.source.find(self.aliases.get(name, name), self.shapes[name])
 
     def read_again(self, origin: Origin) -> LazyTensor:
         tensor = self.stored(origin.name)

@@ -1,16 +1,21 @@
 """How layers get their weights."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.dtypes import Array
 from spanwise.kernels.formats.lazy_tensor import LazyTensor, Origin
 from spanwise.kernels.interface import Kernels
+from spanwise.layers.derived import Derived, DerivedBuffer
 from spanwise.layers.lora import LoRAContext
 from spanwise.layers.shard import Shard
 from spanwise.layers.weight_registry import WeightRegistry
 from spanwise.utils.narrow_floats import to_float32
+
+T = TypeVar("T")
+Follower = TypeVar("Follower", DerivedBuffer, Derived[Any])
 
 
 class Source(Protocol):
@@ -49,16 +54,27 @@ class Weights:
     def get(self, name: str, *shape: int) -> LazyTensor:
         tensor = self.source.find(self.prefix + name, shape)
         origin = tensor.origin or Origin(self.prefix + name, shape)
-        self.registry.shapes.setdefault(origin.name, origin.shape)
+        self.registry.note(origin, tensor)
         return tensor if tensor.origin else replace(tensor, origin=origin)
 
     def floats(self, name: str, *shape: int) -> Array:
-        """A float32 copy of a small tensor, on the host."""
+        """A float32 copy of a small tensor, on the host. Use it within `derived` or `derived_buffer`."""
         return to_float32(self.get(name, *shape).read())
 
     def buffer(self, name: str, *shape: int) -> Buffer:
         """The same, on the kernels' device."""
-        return self.kernels.upload(self.floats(name, *shape))
+        return self.derived_buffer(lambda: self.floats(name, *shape))
+
+    def derived_buffer(self, compute: Callable[[], Array]) -> Buffer:
+        """What `compute` makes of small tensors, on the kernels' device. It is rewritten when they are replaced.
+
+        `compute` is kept, so it must not refer to the layer that keeps the result.
+        """
+        return self._following(lambda: DerivedBuffer(self.kernels, compute))
+
+    def derived(self, compute: Callable[[], T]) -> Derived[T]:
+        """The same, for a number or a value on the host."""
+        return self._following(lambda: Derived(compute))
 
     def has(self, name: str) -> bool:
         return self.prefix + name in self.source
@@ -67,3 +83,12 @@ class Weights:
         """The first of these prefixes under which the tensor is found, or else the first. "" is this one."""
         options = [self.under(prefix) if prefix else self for prefix in prefixes]
         return next((option for option in options if option.has(name)), options[0])
+
+    def _following(self, make: Callable[[], Follower]) -> Follower:
+        names = self.registry.taken = set[str]()
+        try:
+            made = make()
+        finally:
+            self.registry.taken = None
+        self.registry.follow(names, made.refresh)
+        return made

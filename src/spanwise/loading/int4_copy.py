@@ -6,7 +6,7 @@ from spanwise.core.errors import InvalidInputError
 from spanwise.kernels.formats.lazy_tensor import LazyTensor
 from spanwise.layers.linear import Linear
 from spanwise.layers.weights import Source, Weights
-from spanwise.loading.loader import LoadedModel, reopen_checkpoint
+from spanwise.loading.loader import LoadedModel
 from spanwise.loading.packing import pack_all
 from spanwise.options import EngineArgs
 from spanwise.utils.logs import logger
@@ -40,7 +40,8 @@ def check_copyable(args: EngineArgs) -> None:
 def load_int4_copy(args: EngineArgs, target: LoadedModel) -> LoadedModel:
     """The copy has the target's kernels and tokenizer, and its very matrices wherever it would gain nothing."""
     kernels, held_before = target.kernels, target.kernels.gpu_bytes_held()
-    weights = Weights(kernels, _AsFloats(reopen_checkpoint(args, target.config)), bits=BITS)
+    weights = Weights(kernels, _AsFloats(target.source), bits=BITS)
+    weights.registry.source = weights.source
     try:
         model = type(target.model)(target.config, weights)
     except InvalidInputError as error:
@@ -58,6 +59,7 @@ def load_int4_copy(args: EngineArgs, target: LoadedModel) -> LoadedModel:
     name, remedy = f"The int4 copy of {args.model}", 'use more memory, or the speculative method "ngram"'
     pack_all(name, rounded, BITS, kernels, [], may_quantise=False, remedy=remedy)
     weights.registry.finish_packing()
+    target.source.close()
     logger.info("%s takes %.2f GiB.", name, sum(own.format.size for own in rounded) / 2**30)
     taken = max(0, kernels.gpu_bytes_held() - held_before)
     return replace(target, model=model, registry=weights.registry, lora=weights.lora, gpu_bytes=taken)

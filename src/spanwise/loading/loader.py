@@ -1,6 +1,7 @@
 """From a model's name to its weights on the kernels, its tokenizer and its defaults."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,10 @@ from spanwise.loading.adapter_folder import check_not_adapter
 from spanwise.loading.checkpoint import Checkpoint, DummyCheckpoint
 from spanwise.loading.generation_config import GenerationConfig, read_generation_config
 from spanwise.loading.gguf.container import open_gguf
-from spanwise.loading.gguf.locating import find_gguf, holds_only_gguf, names_gguf
+from spanwise.loading.gguf.locating import absolute_name, find_gguf, holds_only_gguf, names_gguf
 from spanwise.loading.gguf.model import MMPROJ, GgufModel
 from spanwise.loading.hub import SIDE_FILES, TOKENIZER_FILES, VOCABULARY_FILES, ModelFiles
+from spanwise.loading.live_source import LiveSource
 from spanwise.loading.model_config import CONFIG_FILES, read_config
 from spanwise.loading.packing import pack_all
 from spanwise.loading.peft import AdapterStore
@@ -53,6 +55,7 @@ class LoadedModel:
     adapters: AdapterStore
     gpu_bytes: int
     """What loading it took of a GPU."""
+    source: LiveSource
 
 
 def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
@@ -100,6 +103,9 @@ def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
     if args.tensor_parallel_size > 1:  # the caller lists a rank's matrices, to know its adapters' shapes
         root = replace(root, shard=shard or Shard(0, args.tensor_parallel_size, lambda sums: None))
     config = with_lm_head(config, root)
+    source = LiveSource(root.source, partial(_reopen, replace(args, model=absolute_name(args.model)), config))
+    root = replace(root, source=source)
+    root.registry.source = source
     model = family(config, root)
     if gguf and shard is None and args.load_format != "dummy":
         gguf.check_all_read(args)
@@ -113,12 +119,13 @@ def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
     shape = replace(model.loaded_shape(shape), kv_dtype=name_of(dtype))
     pooler = build_pooler(model, shape, config, args, modules, weights, tokenizer)
     adapters, taken = AdapterStore(args, shape, registry), max(0, kernels.gpu_bytes_held() - held_before)
+    source.close()
     return LoadedModel(
-        model, config, pooler, shape, kernels, tokenizer, generation, registry, root.lora, adapters, taken
+        model, config, pooler, shape, kernels, tokenizer, generation, registry, root.lora, adapters, taken, source
     )
 
 
-def reopen_checkpoint(args: EngineArgs, config: dict[str, Any]) -> Source:
+def _reopen(args: EngineArgs, config: dict[str, Any]) -> Source:
     """The tensors of a model that `load_model` has loaded, and let go of."""
     files = ModelFiles(args.model, args.revision, args.download_dir, args.hf_token)
     return _open(files, _find(files, args, config), args.load_format, config)

@@ -1,7 +1,6 @@
 """Builds a loaded model again, with some of its tensors replaced by an adapter's."""
 
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from spanwise.kernels.dtypes import Array
@@ -9,9 +8,7 @@ from spanwise.kernels.formats.lazy_tensor import LazyTensor
 from spanwise.layers.shard import Shard
 from spanwise.layers.weight_registry import WeightRegistry
 from spanwise.layers.weights import Source, Weights
-from spanwise.loading.gguf.locating import absolute_name
-from spanwise.loading.loader import LoadedModel, reopen_checkpoint
-from spanwise.options import EngineArgs
+from spanwise.loading.loader import LoadedModel
 
 
 class _Overlay:
@@ -25,16 +22,10 @@ class _Overlay:
         return LazyTensor.of(self._tensors[name]) if name in self._tensors else self._source.find(name, shape)
 
 
-def checkpoint_opener(args: EngineArgs, loaded: LoadedModel) -> Callable[[], Source]:
-    """For `WeightRegistry.reopen`. The checkpoint stays closed until an adapter needs its values."""
-    args = replace(args, model=absolute_name(args.model))
-    return functools.cache(functools.partial(reopen_checkpoint, args, loaded.config))
-
-
 def load_variant(base: LoadedModel, tensors: Mapping[str, Array], bits: int | None, shard: Shard | None) -> LoadedModel:
     """The variant has the base's very matrices, but for those that `tensors` change."""
-    source, registry = _Overlay(base.registry.reopen(), tensors), WeightRegistry()
-    registry.reopen = lambda: source
+    source, registry = _Overlay(base.source, tensors), WeightRegistry()
+    registry.source = source
     weights = Weights(base.kernels, source, bits=bits, shard=shard, registry=registry)
     model, modules = type(base.model)(base.config, weights), {name.rpartition(".")[0] for name in tensors}
     for own, twin in zip(registry.matrices, base.registry.matrices, strict=True):

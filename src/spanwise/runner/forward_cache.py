@@ -33,7 +33,7 @@ class ForwardCache:
 
     def __init__(self, loaded: LoadedModel, caches: list[LayerCache], max_rows: int | None) -> None:
         """If `max_rows` is None, nothing is recorded."""
-        self._loaded, self._caches, self._max_rows = loaded, caches, max_rows if loaded.model.recordable else None
+        self.loaded, self._caches, self._max_rows = loaded, caches, max_rows if loaded.model.recordable else None
         self._forwards: LRUCache[_Key, Forward] = LRUCache(KEPT_RECORDINGS)
         self._weights_version, self._edits = loaded.registry.version, EditSlots(loaded.kernels, loaded.shape)
         self._attention: dict[int, tuple[bool, AttentionSpec, HeadNorms | None, ScoreTerms]] = {}
@@ -43,7 +43,7 @@ class ForwardCache:
 
     def __call__(self, embeddings: Buffer, inputs: BatchInputs, taps: tuple[Tap, ...]) -> list[Buffer]:
         """The activations at the "residual" `taps`, then the final hidden states, valid until the next call."""
-        loaded, columns, page_table = self._loaded, inputs.columns, inputs.page_table
+        loaded, columns, page_table = self.loaded, inputs.columns, inputs.page_table
         lora_version = edits_version = self._tapped = None
         if self._weights_version != loaded.registry.version:
             self._forwards.clear()
@@ -69,7 +69,7 @@ class ForwardCache:
         """`[rows, heads, length]`: the map of one sequence's rows of the last pass, at one of its taps."""
         if self._tapped is None:
             raise RuntimeError("The last forward pass had no attention taps.")
-        (batch, queries), kernels = self._tapped, self._loaded.kernels
+        (batch, queries), kernels = self._tapped, self.loaded.kernels
         columns = {name: column.rows(rows.start, rows.stop) for name, column in batch.columns.items()}
         kv = ForwardContext(batch._replace(columns=columns), self._caches).kv(layer)
         qkv, angles, spec, norms, terms = queries[layer]
@@ -83,7 +83,7 @@ class ForwardCache:
         return Queries(next(results), next(results) if has_angles else None, spec, norms, terms)
 
     def _record(self, columns: list[str], key: _Key) -> Forward:
-        model, lora, caches, edits = self._loaded.model, self._loaded.lora, self._caches, self._edits
+        model, lora, caches, edits = self.loaded.model, self.loaded.lora, self._caches, self._edits
         for old in list(self._forwards):
             if old.lora_version not in (None, lora.version) or old.edits_version not in (None, edits.version):
                 del self._forwards[old]
@@ -106,5 +106,5 @@ class ForwardCache:
         if self._max_rows is None:
             return forward
         padding = {name: PADDING.get(name, -1) for name in columns}
-        width = self._loaded.shape.hidden_size + (model.extra_inputs.width if model.extra_inputs else 0)
-        return self._loaded.kernels.compile(forward, width, padding, self._max_rows)
+        width = self.loaded.shape.hidden_size + (model.extra_inputs.width if model.extra_inputs else 0)
+        return self.loaded.kernels.compile(forward, width, padding, self._max_rows)

@@ -1,6 +1,6 @@
 """Executes steps: the model runner."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -9,8 +9,8 @@ from spanwise.core.span import Span
 from spanwise.core.step import Run, Step, Tap
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.dtypes import FLOAT32, KV_TYPES, Array
+from spanwise.loading.live_weights import LiveWeights
 from spanwise.loading.loader import LoadedModel
-from spanwise.loading.variant import checkpoint_opener
 from spanwise.lora.adapter import Adapter
 from spanwise.options import EngineArgs
 from spanwise.runner.cache_tensors import CacheTensors, EncoderScratch, LayerMemory
@@ -26,8 +26,14 @@ LOGITS_BYTES = 20 << 20  # at a time, so that memory does not follow prompt leng
 class ModelRunner:
     """Owns the KV cache's memory. Under tensor parallelism, workers run the layers and hold the keys and values."""
 
-    def __init__(self, loaded: LoadedModel, args: EngineArgs, draft: LoadedModel | None = None) -> None:
-        """A `draft` model on the same GPU is left room for a cache of its own."""
+    def __init__(
+        self,
+        loaded: LoadedModel,
+        args: EngineArgs,
+        draft: LoadedModel | None = None,
+        copies: Sequence[LoadedModel] = (),
+    ) -> None:
+        """A `draft` model on the same GPU is left room for a cache of its own. `copies` take its new weights too."""
         self.loaded, self._workers, shape, kernels = loaded, None, loaded.shape, loaded.kernels
         draft_shape, gpu_bytes = draft.shape if draft else None, loaded.gpu_bytes + (draft.gpu_bytes if draft else 0)
         if args.tensor_parallel_size > 1:
@@ -38,15 +44,13 @@ class ModelRunner:
         else:
             gpu = GpuRoom.of(args, *kernels.gpu_bytes(), gpu_bytes) if kernels.on_gpu else None
             layout = (capacity := plan_capacity(args, shape, gpu, draft_shape)).layout
-        self.capacity, dtype = capacity, KV_TYPES[kv_dtype(args, shape)]
-        self._cache = CacheTensors(layout, capacity.blocks, dtype, kernels) if shape.causal else None
-        self.memory: LayerMemory = self._cache or EncoderScratch(shape, capacity, kernels)
+        self.capacity, self._layout, self._args = capacity, layout, args
+        self.weights, self._variants = LiveWeights(loaded, args.exact, copies), Variants(loaded, args.bits)
+        self._tiles, self.tables = TileEncoder(self._variants), Tables(loaded)
+        self._is_settled = True
+        self._cache: CacheTensors | None = None
+        self._allocate()
         self.cache_bytes = self.memory.bytes + (self._workers.cache_bytes if self._workers else 0)
-        max_rows = None if args.enforce_eager else capacity.max_rows
-        loaded.registry.reopen, variants = checkpoint_opener(args, loaded), Variants(loaded, args.bits)
-        self._forward = self._workers or VariantForwards(variants, self.memory.layers, max_rows)
-        self._variants = variants
-        self._tiles, self.tables = TileEncoder(variants), Tables(loaded)
         # On a GPU, each slice of a step's logits would be one more wait for the device.
         rows = max(
             capacity.max_num_seqs if kernels.on_gpu and shape.causal else 1, LOGITS_BYTES // (4 * shape.vocab_size)
@@ -91,9 +95,63 @@ class ModelRunner:
             logits[rows] = kernels.download(own)
         return logits
 
+    def load_weights(self, tensors: dict[str, Array]) -> None:
+        """Takes what `UpdateChecker` gave. Call `settle` before the model is next used."""
+        self._is_settled = False
+        self.weights.write(tensors)
+        if self._workers:
+            self._workers.call("load_weights", tensors)
+
+    def settle(self) -> None:
+        """Finishes packing new or dropped weights, if there are any."""
+        if not self._is_settled:
+            self.weights.settle()
+            self._forget_adapters()
+            if self._workers:
+                self._workers.call("settle")
+            self._is_settled = True
+
+    def free_cache(self) -> None:
+        """Frees the KV cache and the recorded passes, until `allocate_cache`."""
+        self._cache = None
+        del self.memory, self._forward
+        self.loaded.kernels.trim_memory()
+        if self._workers:
+            self._workers.free_cache()
+
+    def allocate_cache(self) -> None:
+        if self._workers:
+            self._workers.call("allocate", self.capacity)
+        self._allocate()
+
+    def drop_weights(self, forgets: bool) -> None:
+        """Frees a GPU's matrices until `settle`. If it `forgets`, it frees the host's too, as `LiveWeights.drop`."""
+        self._is_settled = False
+        if forgets or self.loaded.kernels.on_gpu:
+            self.weights.drop(forgets)
+            self._forget_adapters()
+            self.loaded.kernels.trim_memory()
+        if self._workers:
+            self._workers.call("drop_weights", forgets)
+
+    def _allocate(self) -> None:
+        shape, kernels, capacity = self.loaded.shape, self.loaded.kernels, self.capacity
+        dtype, max_rows = KV_TYPES[kv_dtype(self._args, shape)], None if self._args.enforce_eager else capacity.max_rows
+        self._cache = CacheTensors(self._layout, capacity.blocks, dtype, kernels) if shape.causal else None
+        self.memory: LayerMemory = self._cache or EncoderScratch(shape, capacity, kernels)
+        self._forward = self._workers or VariantForwards(self._variants, self.memory.layers, max_rows)
+
+    def _forget_adapters(self) -> None:
+        """Drops what was made from the old weights: adapters' variants and tables, and a tile that was under way."""
+        self._variants.forget()
+        self._tiles, self.tables = TileEncoder(self._variants), Tables(self.loaded)
+
+    def _attention(self, variant: bytes | None, layer: int, rows: range, length: int) -> Array:
+        return self._forward.attention(variant, layer, rows, length)
+
     def _output(self) -> RunnerOutput:
         kernels, lm_head = self.loaded.kernels, self.loaded.model.lm_head
-        return RunnerOutput(kernels, lm_head, self.tables, self._logits, self._cache, self._forward.attention)
+        return RunnerOutput(kernels, lm_head, self.tables, self._logits, self._cache, self._attention)
 
     def _run_passes(self, passes: list[tuple[Run, ...]], taps: tuple[Tap, ...]) -> list[Buffer]:
         """The activations at the "residual" `taps` and then the final hidden states, each with all the passes' rows."""

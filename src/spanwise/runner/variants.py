@@ -30,6 +30,11 @@ class Variants:
         self.base, self._bits, self._shard = base, bits, shard
         self._built: WeakKeyDictionary[LayerChanges, Variant] = WeakKeyDictionary()
 
+    def forget(self) -> None:
+        """Drops all that adapters made of the model's weights."""
+        self._built.clear()
+        self.base.lora.forget()
+
     def of(self, changes: LayerChanges) -> Variant:
         if not changes.replaced:
             return Variant(self.base, changes)
@@ -52,7 +57,7 @@ class VariantForwards:
         if not inputs.adapters or not (changes := inputs.adapters[0]).replaced:
             return self._base(embeddings, inputs, taps)
         loaded, rest = self._variants.of(changes)
-        if changes not in self._forwards:
+        if changes not in self._forwards or self._forwards[changes].loaded is not loaded:
             self._forwards[changes] = ForwardCache(loaded, self._caches, self._max_rows)
         forward = self._latest[changes.digest] = self._forwards[changes]
         return forward(embeddings, inputs._replace(adapters=(rest,) * len(inputs.adapters)), taps)

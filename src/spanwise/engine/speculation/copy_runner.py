@@ -42,8 +42,12 @@ class CopyRunner:
 
     def __init__(self, copy: LoadedModel, target: ModelRunner, enforce_eager: bool) -> None:
         self.kernels, self._lm_head, self._target = copy.kernels, cast(ComputeLogits, copy.model.lm_head), target
-        copy.registry.reopen = target.loaded.registry.reopen
-        self._forward = ForwardCache(copy, target.memory.layers, None if enforce_eager else target.capacity.max_rows)
+        self._copy, self._max_rows = copy, None if enforce_eager else target.capacity.max_rows
+        self._forward: ForwardCache | None = None
+
+    def free_cache(self) -> None:
+        """Drops its recorded passes, which hold the target's KV cache."""
+        self._forward = None
 
     def predict(self, guesses: dict[Sequence, list[int]], scheduler: Scheduler) -> dict[Sequence, list[Prediction]]:
         """One pass: for each sequence, what follows its `draft_ids`, and then what follows each of its guesses.
@@ -59,6 +63,7 @@ class CopyRunner:
             return {}
         embeddings = self._target.embed((run.spans, run.adapter) for run in runs.values())
         inputs = batch_inputs(tuple(runs.values()), self._target.memory, self._target.loaded.shape)
+        self._forward = self._forward or ForwardCache(self._copy, self._target.memory.layers, self._max_rows)
         (states,) = self._forward(embeddings, inputs, ())
         logits = self._logits(states, [run.adapter for run in runs.values() for _ in range(run.length)])
         # With the target's own uniform numbers, so that the two pick alike wherever they predict alike.

@@ -21,6 +21,9 @@ class Proposer(ABC):
     def time_step(self, step: Step, drafted: int, seconds: float) -> None:  # noqa: B027
         """Hears how long the target's step took, with its readouts. `drafted` of its rows were draft tokens."""
 
+    def free_cache(self) -> None:  # noqa: B027
+        """Lets go of the target's KV cache, which will be made anew before it next proposes."""
+
     @abstractmethod
     def forget(self, sequence: Sequence) -> None: ...
 

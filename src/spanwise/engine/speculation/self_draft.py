@@ -165,6 +165,9 @@ class SelfProposer(Proposer):
             if known_rows == len(step.runs) == batch_size > 0 and step.to_encode is None:  # it only decoded
                 costs.record(drafted, seconds, pass_seconds)
 
+    def free_cache(self) -> None:
+        self._runner.free_cache()
+
     def forget(self, sequence: Sequence) -> None:
         self._histories.pop(sequence, None)
 

@@ -46,12 +46,16 @@ class AdapterPoolers:
                 self._built[adapter.classifier] = self._build(adapter.classifier)
             return self._built[adapter.classifier]
 
+    def forget(self) -> None:
+        with self._lock:
+            self._built.clear()
+
     def _build(self, saved: SavedClassifier) -> Pooler:
         base, model, kind = self._base, copy.copy(self._base.model), saved.kind or head_of(self._config)
         if kind not in ("sequence", "token"):
             raise CheckpointError("It holds a classifier of no known kind: set its task_type to SEQ_CLS or TOKEN_CLS.")
         config = self._label_config(saved, kind)
-        source, labels = _ClassifierSource(self._registry.reopen(), saved.tensors), labels_of(config)
+        source, labels = _ClassifierSource(self._registry.source, saved.tensors), labels_of(config)
         model.classifier = model.make_classifier(Weights(self._kernels, source), kind, labels, self._shape.hidden_size)
         if unread := sorted(name for name in saved.tensors.keys() - source.found if ".pooler." not in f".{name}"):
             raise CheckpointError(f"It is for another model: the classifier of {base.name} has no {unread[0]}.")

@@ -98,12 +98,12 @@ def _merged(base: BaseModel, module: SavedModule) -> Array:
 
 def _classifier_tensors(base: BaseModel, module: SavedModule) -> dict[str, Array]:
     """A classifier is small, so any LoRA on it is merged. The model need not have loaded what it adds to."""
-    tensors, source = {role: to_float32(own) for role, own in module.parameters.items()}, base.registry.reopen
+    tensors, source = {role: to_float32(own) for role, own in module.parameters.items()}, base.registry.source
 
     def tensor(role: str, *shape: int) -> Array:
         name = f"{module.name}.{role}"
-        name = base.find(module.name, role) or (name if name in source() else name.partition(".")[2])
-        return tensors[role] if role in tensors else to_float32(source().find(name, shape).read())
+        name = base.find(module.name, role) or (name if name in source else name.partition(".")[2])
+        return tensors[role] if role in tensors else to_float32(source.find(name, shape).read())
 
     if module.has_lora:
         outputs, inputs = len(module.tuning["up"]), module.tuning["down"].shape[-1]

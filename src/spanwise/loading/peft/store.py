@@ -58,6 +58,11 @@ class AdapterStore:
             message = f"The adapter {request.lora_name!r} cannot be used. {error}"
             raise InvalidInputError(message, "lora_request") from error
 
+    def forget(self) -> None:
+        """Has each adapter read again when it is next named, as it was fitted to the model's weights."""
+        with self._lock:
+            self._known.clear()
+
     def _kept(self, cache: LRUCache[Any, T], key: Any, make: Callable[[], T]) -> T:
         with self._lock:
             if key in cache:

@@ -106,8 +106,8 @@ class Bert(Model):
 
     def add_positions(self, config: dict[str, Any], body: Weights, shape: ModelShape) -> None:
         size = config["max_position_embeddings"], shape.hidden_size
-        table = body.floats("embeddings.position_embeddings.weight", *size)
-        self.positions = self._kernels.upload(table[-shape.max_positions :])
+        name = "embeddings.position_embeddings.weight"
+        self.positions = body.derived_buffer(lambda: body.floats(name, *size)[-shape.max_positions :])
 
     def make_mlp(self, config: dict[str, Any], layer: Weights, index: int) -> FeedForward:
         sizes = config["hidden_size"], config["intermediate_size"]

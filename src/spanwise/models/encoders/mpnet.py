@@ -24,9 +24,9 @@ class MpNet(Roberta):
 
     def add_positions(self, config: dict[str, Any], body: Weights, shape: ModelShape) -> None:
         super().add_positions(config, body, shape)
-        table = body.floats("encoder.relative_attention_bias.weight", BUCKETS, config["num_attention_heads"])
+        name, heads = "encoder.relative_attention_bias.weight", config["num_attention_heads"]
         offsets = np.arange(-shape.max_positions, shape.max_positions + 1)
-        self.position_bias = body.kernels.upload(np.ascontiguousarray(table[_buckets(offsets)].T))
+        self.position_bias = body.derived_buffer(lambda: body.floats(name, BUCKETS, heads)[_buckets(offsets)].T)
 
 
 def _buckets(offsets: Array) -> Array:

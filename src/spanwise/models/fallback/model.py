@@ -39,6 +39,7 @@ class Fallback(Model):
             modules = Modules(architecture, weights)
             self._kernels, self._shape, self._model = weights.kernels, architecture.shape, modules.model
             self._body, self.embedding, self._device = self._model.get_decoder(), modules.embedding, modules.device
+            self._kept = modules.kept  # the registry refers to them weakly
             self._layers = layers_of(self._body, self._shape.num_layers)
             self.takes_steering = bool(self._layers)
             if architecture.generates and not modules.lacks_head:

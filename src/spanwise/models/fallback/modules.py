@@ -37,6 +37,18 @@ class KernelLinear(nn.Module):
         return x if self._added is None else x + self._added
 
 
+class KeptParameter:
+    """A parameter that stays PyTorch's, and takes the values of a tensor that replaces it."""
+
+    def __init__(self, weights: Weights, name: str, parameter: Tensor) -> None:
+        self._weights, self._name, self._parameter = weights, name, parameter
+        weights.registry.follow([name], self.refresh)
+
+    def refresh(self) -> bool:
+        self._parameter.data.copy_(torch.from_numpy(self._weights.floats(self._name, *self._parameter.shape)))
+        return False
+
+
 class Modules:
     """What it cannot replace (norms, routers and stacked experts) is loaded by Transformers, in float32."""
 
@@ -83,6 +95,15 @@ class Modules:
             experts_implementation="eager",
             use_kernels=False,
         )
+        saved = {name: self._stored(self._saved_as[tensor]) for name, tensor in own.items() if tensor in self._saved_as}
+        weights.registry.saved_as |= saved | {
+            name: saved[table] for name, table in self._tied.items() if table in saved
+        }
+        self.kept = [
+            KeptParameter(weights, saved[name], parameter)
+            for name, parameter in self.model.named_parameters()
+            if name in saved and own[name] not in packed
+        ]
         is_tied = any(module is head and f"{name}.weight" in self._tied for name, module in matrices.items())
         self.embedding = self._embedding(table, is_tied)
         self.tunable: dict[str, KernelLinear] = {}

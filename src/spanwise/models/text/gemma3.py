@@ -4,14 +4,13 @@ import functools
 from dataclasses import replace
 from typing import Any, ClassVar
 
-import numpy as np
-
 from spanwise.config import ModelShape, section, text_config
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.interface import HeadNorms
 from spanwise.layers.attention import Attention
 from spanwise.layers.context import ForwardContext
 from spanwise.layers.linear import activation_of
+from spanwise.layers.norm import head_norms
 from spanwise.layers.rotary import RotaryConfig
 from spanwise.layers.weights import Weights
 from spanwise.models.model import ComputeLogits
@@ -43,8 +42,8 @@ class GemmaConfig(LlamaConfig):
 
     def self_attention(self, weights: Weights, layer: int, shares_kv: bool = False) -> Attention:
         heads, names = self.attention(layer), ("q_proj", "o_proj") if shares_kv else PROJECTIONS
-        scales = [weights.floats(f"{name}_norm.weight", heads.head_dim) for name in ("qq" if shares_kv else "qk")]
-        norms = HeadNorms(weights.kernels.upload(np.stack(scales) + self.norm_offset), self.epsilon, self.value_norms)
+        scales = head_norms(weights, "qq" if shares_kv else "qk", heads.head_dim, self.norm_offset)
+        norms = HeadNorms(scales, self.epsilon, self.value_norms)
         return Attention(weights, names, self.width, heads, self.attention_bias, norms=norms, shares_kv=shares_kv)
 
 

@@ -1,6 +1,7 @@
 """Gemma 4: wider heads in global layers, shared keys and values, per-layer embeddings, and experts beside the MLP."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, cast
 
 import numpy as np
@@ -150,7 +151,7 @@ class ExpertBranch:
         if experts.has("gate_up_proj"):
             experts = unstacked(experts, count, stacked_names(inner))
         self._kernels, self._epsilon = layer.kernels, config.epsilon
-        self._router_scale = layer.kernels.upload(routing.floats("scale", width) * np.float32(width**-0.5))
+        self._router_scale = layer.derived_buffer(lambda: routing.floats("scale", width) * np.float32(width**-0.5))
         self.before = config.norm(layer, "pre_feedforward_layernorm_2")
         self.experts = Experts(
             router(routing, "proj", width, count),
@@ -185,7 +186,10 @@ class PerLayerBranch:
 class Gemma4Layer(GemmaLayer):
     def __init__(self, config: Gemma4Config, weights: Weights, index: int) -> None:
         super().__init__(config, weights, index)
-        self._kernels, self._scalar = weights.kernels, float(weights.floats("layer_scalar", 1)[0])
+        self._kernels, self._scalar = (
+            weights.kernels,
+            weights.derived(lambda: float(weights.floats("layer_scalar", 1)[0])),
+        )
         self.experts = ExpertBranch(config, weights) if config.expert_count else None
         self.per_layer = PerLayerBranch(config, weights) if config.per_layer_width else None
         if index in config.sources:  # files and adapters may still hold these
@@ -196,7 +200,7 @@ class Gemma4Layer(GemmaLayer):
         x = super().__call__(x, angles, context)
         if self.per_layer and embedding is not None:
             x = self.per_layer(x, embedding)
-        return self._kernels.elementwise(x, factor=self._scalar, out=x)
+        return self._kernels.elementwise(x, factor=self._scalar.value, out=x)
 
     def feed_forward(self, x: Buffer) -> Buffer:
         dense = super().feed_forward(x)
@@ -212,22 +216,23 @@ class PerLayerEmbeddings(ExtraInputs):
     def __init__(self, config: Gemma4Config, body: Weights, embedding: Embedding) -> None:
         super().__init__(len(config.windows) * config.per_layer_width)
         self._hidden, self._narrow, self._pad_id = config.width, config.per_layer_width, config.pad_id
-        table = body.get("embed_tokens_per_layer.weight", config.per_layer_vocab_size, self.width)
-        body.registry.gathered.add(cast(Origin, table.origin).name)
+        table = partial(body.get, "embed_tokens_per_layer.weight", config.per_layer_vocab_size, self.width)
+        body.registry.gathered.add(cast(Origin, table().origin).name)
         name = "embed_tokens.weight"
-        stored = tying.with_table(body, body.prefix + name).get(name, config.vocab_size, config.width)
-        self._table, self._tokens = GatheredTable(table), TokenIndex(embedding, GatheredTable(stored))
+        stored = partial(tying.with_table(body, body.prefix + name).get, name, config.vocab_size, config.width)
+        self._table = body.derived(lambda: GatheredTable(table()))
+        self._tokens = body.derived(lambda: TokenIndex(embedding, GatheredTable(stored())))
         self.projection = _unsplit(body, "per_layer_model_projection", config.width, self.width)
         # Dividing the projection by the root of the hidden size changes only the weight of its norm's epsilon.
         self.norm = RmsNorm(body.under("per_layer_projection_norm"), self._narrow, config.epsilon * config.width)
 
     def of_tokens(self, ids: list[int]) -> Array:
-        rows = self._table.rows(np.array(ids))
+        rows = self._table.value.rows(np.array(ids))
         rows *= np.float32(self._narrow**0.5)
         return rows
 
     def of_embeddings(self, rows: Array) -> Array:
-        return self.of_tokens(self._tokens.find(rows, self._pad_id).tolist())
+        return self.of_tokens(self._tokens.value.find(rows, self._pad_id).tolist())
 
     def of_images(self, count: int) -> Array:
         return np.repeat(self.of_tokens([self._pad_id]), count, axis=0)

@@ -57,10 +57,9 @@ def _stacked_names(inner: int) -> dict[str, str | Cut]:
 class GptOssLayer(LlamaLayer):
     def __init__(self, config: LlamaConfig, weights: Weights, index: int) -> None:
         own, heads = weights.under("self_attn"), config.attention(index)
-        sinks = own.floats("sinks", heads.num_heads)
         self.index = index
         self.input_norm = config.norm(weights, "input_layernorm")
-        self.attention = Attention(own, PROJECTIONS, config.width, heads, config.attention_bias, sinks=sinks)
+        self.attention = Attention(own, PROJECTIONS, config.width, heads, config.attention_bias, sinks="sinks")
         self.after_attention = config.norm(weights, "post_attention_layernorm")
         self.mlp = config.mlp(weights, index)
 

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar, Protocol
 
-import numpy as np
-
 from spanwise.cache.specs import Recurrent
 from spanwise.config import ModelShape, layer_types, require
 from spanwise.core.step import AXES
@@ -16,7 +14,7 @@ from spanwise.layers.attention import Attention, cache_spec
 from spanwise.layers.context import ForwardContext
 from spanwise.layers.linear import activation_of
 from spanwise.layers.mlp import FeedForward, Mlp
-from spanwise.layers.norm import RmsNorm
+from spanwise.layers.norm import RmsNorm, head_norms
 from spanwise.layers.rotary import Rotary, RotaryConfig
 from spanwise.layers.weights import Weights
 from spanwise.models.model import Model
@@ -103,8 +101,7 @@ class LlamaLayer:
     def __init__(self, config: LlamaConfig, weights: Weights, index: int) -> None:
         own, heads, norms = weights.under("self_attn"), config.attention(index), None
         if config.head_norms:
-            scales = np.stack([own.floats(f"{name}_norm.weight", heads.head_dim) for name in "qk"])
-            norms = HeadNorms(weights.kernels.upload(scales + config.norm_offset), config.epsilon)
+            norms = HeadNorms(head_norms(own, "qk", heads.head_dim, config.norm_offset), config.epsilon)
         width, bias, gate = config.width, config.attention_bias, "gate_proj" if config.gated_attention else None
         self.index = index
         self.input_norm = config.norm(weights, "input_layernorm")

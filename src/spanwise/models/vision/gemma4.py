@@ -140,8 +140,10 @@ class TowerLayer(StripLayer):
             for name, count in (("q", heads.num_heads), ("k", heads.num_kv_heads))
         ]
         self.qkv.append(ClampedLinear(config, attention.under("v_proj"), width, heads.num_kv_heads * dim))
-        scales = np.stack([attention.floats(f"{name}_norm.weight", dim)[_paired(1, dim)] for name in "qk"])
-        self._norms = HeadNorms(weights.kernels.upload(scales), config.epsilon, values=True)
+        scales = weights.derived_buffer(
+            lambda: np.stack([attention.floats(f"{name}_norm.weight", dim)[_paired(1, dim)] for name in "qk"])
+        )
+        self._norms = HeadNorms(scales, config.epsilon, values=True)
         self.output = ClampedLinear(config, attention.under("o_proj"), heads.num_heads * dim, width)
         self.gate, self.up = (ClampedLinear(config, mlp.under(own), width, inner) for own in ("gate_proj", "up_proj"))
         self.down = ClampedLinear(config, mlp.under("down_proj"), inner, width)
@@ -176,17 +178,18 @@ class Gemma4Tower(Tower):
         root = weights.holding(f"embed_vision.{PROJECTION}.weight", "model", "")
         own = root.under("vision_tower")
         self.patches = Linear(own, 3 * tower.patch**2, {"patch_embedder.input_proj": width})
-        table = own.floats("patch_embedder.position_embedding_table", 2, tower.positions, width)
-        self._positions = table[:, : max(BUDGETS) * tower.pooling].copy()  # no image is longer
+        table, longest = "patch_embedder.position_embedding_table", max(BUDGETS) * tower.pooling
+        self._positions = own.derived(lambda: own.floats(table, 2, tower.positions, width)[:, :longest].copy())
         self.rotary = Rotary(weights.kernels, tower.rotary)
         self.layers = [TowerLayer(tower, own.under(f"encoder.layers.{at}")) for at in range(tower.layers)]
-        self._standard = [own.floats(f"std_{name}", width) for name in ("bias", "scale") if tower.standardises]
+        standard = ("std_bias", "std_scale") if tower.standardises else ()
+        self._standard = own.derived(lambda: [own.floats(name, width) for name in standard])
         self.projection = TextProjection(root.under("embed_vision"), width, text_width, tower.epsilon)
 
     def encode(self, inputs: Mapping[str, Array]) -> Stages:
         config, kernels, pixels = self._config, self._kernels, inputs["pixels"]
         ys, xs = _places(pixels, config.patch)
-        positions = kernels.upload(self._positions[0, xs] + self._positions[1, ys])
+        positions = kernels.upload(self._positions.value[0, xs] + self._positions.value[1, ys])
         x = self.patches(kernels.upload(_patches(pixels, config.patch, 0.5, 0.5)), residual=positions)
         columns, rows = kernels.upload(xs), kernels.upload(ys)
         angles = self.rotary(columns, columns, rows)  # unlike Qwen's, its first pairs turn with the column
@@ -195,8 +198,8 @@ class Gemma4Tower(Tower):
         for layer in self.layers:
             yield from layer(x, angles, kv, queries)
         cells = pooled(kernels.download(x), pixels.shape[1] // config.patch, config.pooling) * config.width**0.5
-        if self._standard:
-            cells = (cells - self._standard[0]) * self._standard[1]
+        if standard := self._standard.value:
+            cells = (cells - standard[0]) * standard[1]
         return self.projection(kernels.upload(cells))
 
 
@@ -212,7 +215,7 @@ class UnifiedEmbedder(Tower):
         self.before = LayerNorm(own.under("patch_ln1"), pixels, LAYER_NORM_EPSILON)
         self.dense = Projection(own, pixels, {"patch_dense": width}, bias=True)
         self.after = LayerNorm(own.under("patch_ln2"), width, LAYER_NORM_EPSILON)
-        self._positions = own.floats("pos_embedding", count, 2, width)
+        self._positions = own.derived(lambda: own.floats("pos_embedding", count, 2, width))
         self.norm = LayerNorm(own.under("pos_norm"), width, LAYER_NORM_EPSILON)
         last = root.holding(f"{PROJECTION}.weight", "embed_vision", "embed_vision.multimodal_embedder")
         self.projection = TextProjection(last, width, text_width, patches.epsilon)
@@ -221,7 +224,7 @@ class UnifiedEmbedder(Tower):
         upload, (ys, xs) = self._kernels.upload, _places(inputs["pixels"], self._cell)
         x = self.dense(self.before(upload(_patches(inputs["pixels"], self._cell, 0, 1))))
         yield
-        positions = upload(self._positions[xs, 0] + self._positions[ys, 1])
+        positions = upload(self._positions.value[xs, 0] + self._positions.value[ys, 1])
         return self.projection(self.norm(self.after(x, residual=positions)))
 
 

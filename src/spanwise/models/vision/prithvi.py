@@ -96,8 +96,9 @@ class PatchEmbedding(TensorTower):
     def __init__(self, config: PrithviConfig, encoder: Weights) -> None:
         self.config, self._kernels, width = config, encoder.kernels, config.width
         self.patches = PatchConv(encoder.under("patch_embed.proj"), width, config.bands, 1, PATCH, PATCH)
-        self.class_row = self._kernels.upload(encoder.floats("cls_token", 1, 1, width)[0])
-        self.location_scale = float(encoder.floats("location_embed_enc.scale", 1)[0]) if config.located else None
+        self.class_row = encoder.derived_buffer(lambda: encoder.floats("cls_token", 1, 1, width)[0])
+        scale = "location_embed_enc.scale"
+        self.location_scale = encoder.derived(lambda: float(encoder.floats(scale, 1)[0])) if config.located else None
         self.positions = self._kernels.as_tensor(self._kernels.upload(_position_table(width, config.grid)))
 
     def measure(self, shapes: Mapping[str, tuple[int, ...]]) -> int:
@@ -122,7 +123,7 @@ class PatchEmbedding(TensorTower):
         added = resized[0].flatten(1).T
         if self.location_scale is not None and "location_coords" in inputs:
             place = _waves(self.config.width // 2, inputs["location_coords"].ravel()).flatten()
-            added = added + self.location_scale * place.to(added.device)
+            added = added + self.location_scale.value * place.to(added.device)
         yield
         return kernels.concat([self.class_row, self.patches(kernels.upload(patches), residual=kernels.upload(added))])
 

@@ -180,7 +180,7 @@ class QwenTower(Tower):
         self._config, self._kernels, self._registry = config, weights.kernels, weights.registry
         width, patch = config.width, config.patch
         self.patches = PatchConv(weights.under("patch_embed.proj"), width, 3, config.frames, patch, patch)
-        self.positions = weights.floats(POSITIONS, config.table_side**2, width)
+        self.positions = weights.derived(lambda: weights.floats(POSITIONS, config.table_side**2, width))
         self.rotary = Rotary(weights.kernels, config.rotary)
         self.layers = [QwenVisionLayer(config, weights.under(f"blocks.{at}")) for at in range(config.layers)]
         self.merger = Merger(config, weights.under("merger"), norms_joined=False)
@@ -218,7 +218,7 @@ class QwenTower(Tower):
         patches = patches_of(stacked, size, images.means, images.deviations).reshape(len(rows), 3, 1, -1)
         frames = patches.repeat(config.frames, axis=2).reshape(len(rows), -1)
         positions = sum(
-            self.positions[row * config.table_side + column] * (row_weight * column_weight)[:, None]
+            self.positions.value[row * config.table_side + column] * (row_weight * column_weight)[:, None]
             for row, row_weight in _neighbours(rows, down, config.table_side)
             for column, column_weight in _neighbours(columns, across, config.table_side)
         )

@@ -112,6 +112,10 @@ class WorkerGroup:
         """As `VariantForwards.attention`, with all the ranks' heads."""
         return np.concatenate(self.call("attention", variant, layer, rows, length), axis=1)
 
+    def free_cache(self) -> None:
+        self._copies = []
+        self.call("free_cache")
+
     def call(self, method: str, *arguments: Any) -> list[Any]:
         """Calls a method of every `Worker`."""
         with self._calling():

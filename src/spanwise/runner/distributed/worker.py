@@ -19,8 +19,8 @@ from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.dtypes import KV_TYPES, Array
 from spanwise.kernels.selection import uses_gpu
 from spanwise.layers.shard import Shard
+from spanwise.loading.live_weights import LiveWeights
 from spanwise.loading.loader import load_model
-from spanwise.loading.variant import checkpoint_opener
 from spanwise.lora.adapter import LayerChanges
 from spanwise.options import EngineArgs
 from spanwise.runner.cache_tensors import CacheTensors
@@ -76,7 +76,7 @@ class Worker:
         )
         shard = Shard(self._rank, self._size, self._all_reduce)
         self._args, self._loaded = args, load_model(args, shard)
-        self._loaded.registry.reopen = checkpoint_opener(args, self._loaded)
+        self._weights = LiveWeights(self._loaded, args.exact)
         self._variants = Variants(self._loaded, args.bits, shard)
         kernels = self._loaded.kernels
         return GpuRoom.of(args, *kernels.gpu_bytes(), self._loaded.gpu_bytes) if kernels.on_gpu else None
@@ -89,6 +89,24 @@ class Worker:
             self._variants, self._cache.layers, None if self._args.enforce_eager else capacity.max_rows
         )
         return self._cache.bytes
+
+    def load_weights(self, tensors: dict[str, Array]) -> None:
+        self._weights.write(tensors)
+
+    def settle(self) -> None:
+        self._weights.settle()
+        self._variants.forget()
+
+    def free_cache(self) -> None:
+        """Until `allocate`."""
+        del self._cache, self._forward
+        self._loaded.kernels.trim_memory()
+
+    def drop_weights(self, forgets: bool) -> None:
+        if forgets or self._loaded.kernels.on_gpu:
+            self._weights.drop(forgets)
+            self._variants.forget()
+            self._loaded.kernels.trim_memory()
 
     def run(self, work: WorkerInput) -> list[Array]:
         """Gives the tapped activations and the final hidden states. All ranks have the same, so only the first does."""
