@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from spanwise.beam_search import BeamSearchOutput as BeamSearchOutput
     from spanwise.beam_search import BeamSearchSequence as BeamSearchSequence
     from spanwise.core.errors import CheckpointError as CheckpointError
+    from spanwise.core.errors import EngineAsleepError as EngineAsleepError
     from spanwise.core.errors import EngineStoppedError as EngineStoppedError
     from spanwise.core.errors import InvalidInputError as InvalidInputError
     from spanwise.engine.async_llm_engine import AsyncLLMEngine as AsyncLLMEngine
@@ -52,7 +53,7 @@ _EXPORTS = {
     "lora.request": ["LoRARequest"],
     "beam_search": ["BeamSearchOutput", "BeamSearchSequence"],
     "options": ["AsyncEngineArgs", "EngineArgs"],
-    "core.errors": ["CheckpointError", "EngineStoppedError", "InvalidInputError"],
+    "core.errors": ["CheckpointError", "EngineAsleepError", "EngineStoppedError", "InvalidInputError"],
     "outputs": [
         "ClassificationOutput",
         "ClassificationRequestOutput",

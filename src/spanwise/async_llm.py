@@ -7,6 +7,9 @@ import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, Self, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from spanwise.core.errors import EngineStoppedError
 from spanwise.core.span import Encoded, Vectors
 from spanwise.engine.background import SHUT_DOWN, BackgroundEngine
@@ -106,6 +109,12 @@ class AsyncLLM:
         self, states: "torch.Tensor", norm: bool = False, *, lora_request: LoRARequest | None = None
     ) -> "torch.Tensor":
         """Gives the logits of `[..., hidden size]` states, as `LLM.unembed` does, between two steps."""
+        return torch.from_numpy(await self.unembed_array(states, norm, lora_request=lora_request))
+
+    async def unembed_array(
+        self, states: Any, norm: bool = False, *, lora_request: LoRARequest | None = None
+    ) -> NDArray[np.float32]:
+        """`unembed`, as a NumPy array. It does not import PyTorch."""
         return await self._between_steps(lambda engine: engine.unembed(states, norm, lora_request))
 
     def get_tokenizer(self) -> Tokenizer:

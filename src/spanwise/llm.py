@@ -224,7 +224,7 @@ class LLM:
         With `norm`, the final norm comes first, as a middle layer's states need: that is the logit lens.
         """
         with self._locked():
-            return self._engine.unembed(states, norm, lora_request)
+            return torch.from_numpy(self._engine.unembed(states, norm, lora_request))
 
     def get_tokenizer(self) -> Tokenizer:
         return self._engine.input_processor.parser.require_tokenizer("get_tokenizer")

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from spanwise import LoRARequest
+from spanwise import LoRARequest, Steering
 from spanwise.engine.stat_logger import StatLogger
 from tests.support.tiny import greedy, held_blocks, load, run, seeded, trace
 
@@ -46,6 +46,14 @@ class Rotation:
 BEAMS = {"use_beam_search": True, "n": 2, "best_of": 3, "repetition_penalty": 1.1}
 GRAMMAR, PROCESSOR = {"structured_outputs": {"regex": PATTERN}}, {"logits_processors": [Rotation()]}
 SCORES, STATES = {"prompt_logprobs": 1}, {"hidden_states": "all"}
+VECTORS = torch.randn(5, 128, generator=torch.Generator().manual_seed(0))
+EDITS = [
+    Steering(VECTORS[0], 1, 0.5, positions="output"),
+    Steering(VECTORS[1], 0, mode="project_out"),
+    Steering(VECTORS[2:], 1, mode="replace", positions=[3, 17, -1]),
+]
+INSIDE = {"steering": EDITS, "latent_steps": 3, "attention_layers": [-1], "attention_last": 5}
+GUIDED = {"guidance_scale": 1.5, "negative_prompt": "A station."}
 FEATURES = {
     "plain": greedy(20, logprobs=1),
     "beams": greedy(20, logprobs=1, **BEAMS),
@@ -55,6 +63,11 @@ FEATURES = {
     "prompt scores": greedy(4, **SCORES),
     "hidden states": greedy(20, **STATES, hidden_layers=[1, -1]),
     "all": greedy(24, logprobs=1, **BEAMS, **GRAMMAR, **PROCESSOR, **SCORES, **STATES),
+    "steering": greedy(20, logprobs=1, steering=EDITS, **SCORES),
+    "attention": greedy(12, attention_layers=[0, -1]),
+    "latent": seeded(12, logprobs=1, n=2, latent_steps=5, latent_input="soft", **SCORES, **STATES),
+    "guidance": seeded(12, logprobs=1, n=2, **GUIDED),
+    "all inside": greedy(24, logprobs=1, **BEAMS, **GRAMMAR, **INSIDE, **GUIDED, **SCORES, **STATES),
 }
 CASES = [(kind, feature) for feature in FEATURES for kind in KINDS]
 
@@ -82,7 +95,7 @@ def requests(plain, tmp_path_factory):
         "parts": {"parts": [ids[:5], rows[5:20], ids[20:]]},
         "image": {"prompt": TEXT, "multi_modal_data": {"image": Image.open(GLM / "case.png")}},
     }
-    adapters = dict.fromkeys(("adapter", "all"), LoRARequest("tuned", 1, folder))
+    adapters = dict.fromkeys(("adapter", "all", "all inside"), LoRARequest("tuned", 1, folder))
     return {(kind, feature): (prompts[kind], FEATURES[feature], adapters.get(feature)) for kind, feature in CASES}
 
 
@@ -117,7 +130,7 @@ def test_company_changes_no_bit(alone, together, condition, kind):
     for feature in FEATURES:
         result = together(condition)[kind, feature]
         assert trace(result) == trace(alone[kind, feature]), feature
-        if condition == "cache hit" and feature != "hidden states":  # other layers' states are not cached
+        if condition == "cache hit" and feature not in ("hidden states", "attention"):  # which are not cached
             assert result.num_cached_tokens >= 32, feature
 
 
@@ -137,7 +150,9 @@ def test_each_feature_takes_effect(alone, kind):
     base, everything = alone[kind, "plain"].outputs[0], alone[kind, "all"]
     assert len({tuple(output.token_ids) for output in alone[kind, "beams"].outputs}) == 2
     assert alone[kind, "adapter"].outputs[0].logprobs != base.logprobs
-    for output in alone[kind, "grammar"].outputs + everything.outputs:
+    for feature in ("steering", "latent", "guidance"):
+        assert alone[kind, feature].outputs[0].logprobs[1] != base.logprobs[1], feature
+    for output in alone[kind, "grammar"].outputs + everything.outputs + alone[kind, "all inside"].outputs:
         assert re.fullmatch(PATTERN, output.text)
     for output in alone[kind, "processor"].outputs + everything.outputs:
         assert all(token % 2 != at % 2 for at, token in enumerate(output.token_ids))

@@ -382,6 +382,8 @@ def test_metrics_count_what_was_served(server):
 def test_status_routes_and_the_reference_page(server):
     assert requests.get(server.url + "/version").json() == {"version": __version__}
     assert requests.get(server.url + "/nowhere").json()["error"]["code"] == 404
+    for route in ("/load_weights", "/sleep", "/pause", "/reset_prefix_cache"):  # they need --enable-control-routes
+        assert server.send(route).status_code == 404
     assert requests.get(server.url + COMPLETE).status_code == 405
     assert "://" not in requests.get(server.url + "/docs").text
     assert requests.get(server.url + "/static/swagger-ui-bundle.js").ok

@@ -2,6 +2,8 @@
 
 import pytest
 
+from spanwise import Steering
+from spanwise.cache.specs import Recurrent
 from tests.support import families
 from tests.support.tiny import greedy, held_blocks, random_ids, run, seeded, trace
 
@@ -30,6 +32,10 @@ class Matrix:
             checkpoint, max_num_batched_tokens=256, max_model_len=256, enable_prefix_caching=False
         )
         assert not any(hasattr(spec, "size") for spec, _ in self.plain._engine.capacity.layout.groups)
+        edits = [Steering(self.plain.embed_tokens(IDS[:1]), 1, 3, positions="output")]
+        specs = self.plain._engine.runner.loaded.shape.layer_specs
+        attending = [layer for layer, spec in enumerate(specs) if not isinstance(spec, Recurrent)]
+        maps = {"attention_layers": attending, "attention_last": 4} if attending else {}
         pairs = [
             (IDS, greedy(40, prompt_logprobs=0, **few)),
             ({"prompt_embeds": self.plain.embed_tokens(IDS[:70])}, seeded(30, n=3, **few)),
@@ -38,6 +44,8 @@ class Matrix:
             (IDS[:100] + IDS[9:30], seeded(20, hidden_states="all", **few)),
             (IDS[:1], greedy(50, **few)),
             (IDS[5:30], greedy(40, logprobs=0, frequency_penalty=0.2)),  # a draft model is right until it is penalised
+            (IDS[:40], greedy(20, steering=edits, latent_steps=10, **maps, **few)),
+            (IDS[:50], seeded(20, n=2, guidance_scale=2, negative_prompt=IDS[:90], **few)),
         ]
         self.prompts, self.params = zip(*pairs, strict=True)
         self.expected = [trace(run(self.plain, *pair)) for pair in pairs]

@@ -123,8 +123,12 @@ def prompt_scores(result):
 
 def trace(result):
     """All of a result that must be bit-identical."""
+
+    def listed(tensor):
+        return None if tensor is None else tensor.tolist()
+
     outputs = [
-        (output.token_ids, output.logprobs, None if output.hidden_states is None else output.hidden_states.tolist())
+        (output.token_ids, output.logprobs, listed(output.hidden_states), listed(output.attentions))
         for output in result.outputs
     ]
     return result.prompt_logprobs, outputs

@@ -17,5 +17,9 @@ class EngineStoppedError(RuntimeError):
     """The engine was shut down, or lost a rank, before the request could end."""
 
 
+class EngineAsleepError(RuntimeError):
+    """The model was used after `sleep`, before it was woken and had all its weights again."""
+
+
 def unsupported(field: str, remedy: str = "leave it out") -> InvalidInputError:
     return InvalidInputError(f"{field} is not supported: {remedy}.", field)

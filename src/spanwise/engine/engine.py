@@ -24,6 +24,7 @@ from spanwise.engine.speculation.speculator import Speculator
 from spanwise.engine.stat_logger import StatLogger
 from spanwise.engine.watchdog import Watchdog
 from spanwise.engine.weight_control import WeightControl
+from spanwise.kernels.dtypes import Array
 from spanwise.kernels.writable import writable_tensors
 from spanwise.loading.int4_copy import check_copyable, load_int4_copy
 from spanwise.loading.loader import LoadedModel, load_model
@@ -182,7 +183,7 @@ class Engine:
         rows = self.runner.embed([(prompt.spans, None)], with_extra=False)
         return torch.from_numpy(self.runner.loaded.kernels.download(rows))
 
-    def unembed(self, states: Any, norm: bool, lora_request: Any) -> "torch.Tensor":
+    def unembed(self, states: Any, norm: bool, lora_request: Any) -> Array:
         """From `[..., hidden size]` to `[..., vocabulary]`."""
         loaded, given = self.runner.loaded, float_arrays.as_tensor("states", states)
         if loaded.model.lm_head is None:
@@ -195,7 +196,7 @@ class Engine:
         self.runner.settle()
         with loaded.kernels.stepping():
             logits = self.runner.unembed(rows.reshape(-1, width), norm, adapter)
-        return torch.from_numpy(logits.reshape(*given.shape[:-1], loaded.shape.vocab_size))
+        return logits.reshape(*given.shape[:-1], loaded.shape.vocab_size)
 
     def load_weights(self, pairs: Any) -> set[str]:
         return self.weights.load(pairs, self._restart)

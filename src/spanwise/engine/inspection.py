@@ -18,7 +18,8 @@ def attention_readout(params: SamplingParams, shape: ModelShape, positions: int,
     layers = _numbered("attention_layers", params.attention_layers or [], shape.num_layers)
     attending = [layer for layer, spec in enumerate(shape.layer_specs) if not isinstance(spec, Recurrent)]
     if recurrent := [layer for layer in layers if layer not in attending]:
-        message = f"attention_layers names layer {recurrent[0]}, which is recurrent and has no map: use {attending}."
+        remedy = f"use {attending}" if attending else "leave it out"
+        message = f"attention_layers names layer {recurrent[0]}, which is recurrent and has no map: {remedy}."
         raise InvalidInputError(message, "attention_layers")
     if (size := 4 * params.width * attention_values(params, shape, positions)) > max_bytes:
         raise InvalidInputError(

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+from spanwise.core.errors import EngineAsleepError
 from spanwise.engine.speculation.speculator import Speculator
 from spanwise.kernels.memory import release_gpu_memory
 from spanwise.kernels.writable import writable_tensors
@@ -34,7 +35,7 @@ class WeightControl:
 
     def require(self, needs_cache: bool = True) -> None:
         if obstacle := self.obstacle(needs_cache):
-            raise RuntimeError(obstacle)
+            raise EngineAsleepError(obstacle)
 
     def load(self, pairs: Any, restart: Callable[[], None]) -> set[str]:
         tensors, names = self._checker.check(pairs)

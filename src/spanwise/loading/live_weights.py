@@ -44,6 +44,10 @@ class LiveWeights:
         self.missing: set[str] = set()
         """The replaced tensors that `drop` discarded, and that have not been sent again."""
 
+    def uses(self, name: str) -> bool:
+        """Whether this process holds anything that was made from a tensor."""
+        return bool(self._users_of[name])
+
     def write(self, tensors: Mapping[str, Array]) -> None:
         """Takes what `UpdateChecker` gave."""
         for name, values in tensors.items():

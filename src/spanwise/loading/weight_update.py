@@ -66,9 +66,8 @@ class UpdateChecker:
                 for part, rows in enumerate(np.split(matrix, len(EXPERT_PARTS[stack[3]]))):
                     yield str(self._expert(stack, expert, part)), rows
         elif not self._base.never_runs(sent):
-            example = next(iter(registry.entries), "")
-            message = f"{self._name} has no tensor {checks.quoted(sent)}: use Transformers' names, such as {example}."
-            raise InvalidInputError(message, FIELD)
+            remedy = f"use Transformers' names or the checkpoint's, such as {next(reversed(registry.shapes))}"
+            raise InvalidInputError(f"{self._name} has no tensor {checks.quoted(sent)}: {remedy}.", FIELD)
 
     def _expert(self, stack: re.Match[str], expert: int, part: int) -> str | None:
         blocks, parts = (stack[2], "block_sparse_moe"), EXPERT_PARTS[stack[3]][part]

@@ -11,7 +11,8 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from spanwise import __version__
-from spanwise.core.errors import EngineStoppedError, InvalidInputError
+from spanwise.core.errors import EngineAsleepError, EngineStoppedError, InvalidInputError
+from spanwise.server import control
 from spanwise.server.http.auth import STATIC_FILES, AuthenticationMiddleware
 from spanwise.server.http.errors import ApiError, json_response
 from spanwise.server.http.handler import RequestHandler
@@ -32,14 +33,17 @@ def build_app(service: Service) -> FastAPI:
         static_url=STATIC_FILES,
         redoc_url=None,
     )
-    for path, route in ROUTES.items():
+    routes = ROUTES | (control.ROUTES if args.enable_control_routes else {})
+    for path, route in routes.items():
         _add_route(app, service, path, route)
+    if args.enable_control_routes:
+        control.add_routes(app, service)
     _add_status_routes(app, service)
     serving_models.add_routes(app, service)
     playground.add_routes(app)
-    _describe_bodies(app, guarded=bool(args.api_key))
+    _describe_bodies(app, routes, guarded=bool(args.api_key))
 
-    for kind in (ApiError, InvalidInputError, EngineStoppedError, HTTPException, Exception):
+    for kind in (ApiError, InvalidInputError, EngineAsleepError, EngineStoppedError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
     if args.api_key:
         app.add_middleware(AuthenticationMiddleware, keys=args.api_key)
@@ -99,12 +103,12 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
         return Response(service.metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
 
 
-def _describe_bodies(app: FastAPI, guarded: bool) -> None:
+def _describe_bodies(app: FastAPI, routes: dict[str, Route], guarded: bool) -> None:
     """Adds the request schemas to /openapi.json. FastAPI does not know them, as the routes read their own bodies."""
     describe_paths = app.openapi
 
     def describe() -> dict[str, Any]:
-        bodies = dict.fromkeys(route.schema for route in ROUTES.values())
+        bodies = dict.fromkeys(route.schema for route in routes.values())
         _, found = models_json_schema([(body, "validation") for body in bodies], ref_template=SCHEMA_PATH)
         description = describe_paths()
         components = description.setdefault("components", {})

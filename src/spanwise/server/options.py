@@ -76,6 +76,12 @@ class ServerArgs:
         serve_only=True,
         ray_remedy="a request would reach one replica only, so list the adapters in lora_modules",
     )
+    enable_control_routes: bool = option(
+        False,
+        "serve the routes that replace weights, sleep, pause and reset the prefix cache; it needs --api-key",
+        serve_only=True,
+        ray_remedy="a request would reach one replica only, so deploy the new weights as a checkpoint",
+    )
     truncate_pooling_inputs: bool = option(
         False, "truncate a text to embed, classify or score that is too long, unless its request says otherwise"
     )
@@ -122,6 +128,9 @@ class ServerArgs:
         check_options(self, ServerArgs)
         if self.enable_log_outputs and not self.enable_log_requests:
             raise InvalidInputError("--enable-log-outputs needs --enable-log-requests.", "enable_log_outputs")
+        if self.enable_control_routes and not self.api_key:
+            message = "--enable-control-routes lets a client replace the model, so it needs --api-key."
+            raise InvalidInputError(message, "enable_control_routes")
         if not self.ssl_certfile and (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs):
             raise InvalidInputError("The TLS flags need --ssl-certfile.", "ssl_certfile")
 

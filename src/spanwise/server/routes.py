@@ -17,6 +17,7 @@ from spanwise.server.openai.serving_models import load_adapter, unload_adapter
 from spanwise.server.openai.serving_pooling import classify, embed, pool
 from spanwise.server.openai.serving_score import rerank, score
 from spanwise.server.openai.serving_tokenization import detokenize, tokenize
+from spanwise.server.openai.serving_unembed import unembed
 from spanwise.server.service import Service
 
 
@@ -37,6 +38,7 @@ ROUTES = {
     "/generate": Route(protocol.GenerateBody, generate, "Complete one prompt, in a plain format"),
     "/tokenize": Route(protocol.TokenizeBody, tokenize, "Turn a prompt or messages into token ids"),
     "/detokenize": Route(protocol.DetokenizeBody, detokenize, "Turn token ids into text"),
+    "/unembed": Route(protocol.UnembedBody, unembed, "Turn hidden states into logits"),
     "/v1/embeddings": Route(pooling_protocol.EmbeddingBody, embed, "Embed inputs", "embd-"),
     "/pooling": Route(pooling_protocol.PoolingBody, pool, "Run any pooling task, or segment a scene", "pool-"),
     "/classify": Route(pooling_protocol.ClassifyBody, classify, "Classify inputs", "classify-"),

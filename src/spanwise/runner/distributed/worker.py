@@ -91,7 +91,7 @@ class Worker:
         return self._cache.bytes
 
     def load_weights(self, tensors: dict[str, Array]) -> None:
-        self._weights.write(tensors)
+        self._weights.write({name: values for name, values in tensors.items() if self._weights.uses(name)})
 
     def settle(self) -> None:
         self._weights.settle()

@@ -6,7 +6,7 @@ from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from spanwise.core.errors import EngineStoppedError, InvalidInputError
+from spanwise.core.errors import EngineAsleepError, EngineStoppedError, InvalidInputError
 
 TYPES = {
     400: "BadRequestError",
@@ -32,7 +32,7 @@ class ApiError(Exception):
             return error
         if isinstance(error, InvalidInputError):
             return cls(400, str(error), error.field)
-        if isinstance(error, EngineStoppedError):
+        if isinstance(error, EngineStoppedError | EngineAsleepError):
             return cls(503, str(error))
         if isinstance(error, HTTPException):
             return cls(error.status_code, error.detail)

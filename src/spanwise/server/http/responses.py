@@ -2,13 +2,24 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Self
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from spanwise.server.http.json_writer import PIECE, join_pieces
+
+
+class AwaitedResponse(Response):
+    """Is made only when it is sent, by a coroutine that may wait for the engine."""
+
+    def __init__(self, make: Callable[[], Awaitable[Response]]) -> None:
+        super().__init__()
+        self._make = make
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await (await self._make())(scope, receive, send)
 
 
 class PiecesResponse(Response):

@@ -1,9 +1,12 @@
-"""What completion and chat completion responses share: the envelope, usage, logprobs and hidden states."""
+"""What completion and chat completion responses share: the envelope, usage, logprobs and tensors."""
 
 import time
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
 
 from spanwise.engine.detokenizer import Detokenizer
 from spanwise.engine.generation_request import GenerationRequest
@@ -48,10 +51,11 @@ def logprobs_json(entries: list[Any], detokenizer: Detokenizer | None, top: int 
     return array(items(entry and position(entry) for entry in entries))
 
 
-def hidden_states_json(output: CompletionOutput, body: GenerationBody) -> Any:
-    if (states := output.hidden_states_array) is None:
+def encoded_tensor(values: NDArray[np.float32] | None, encoding_format: str) -> Any:
+    """As nested lists, or as base64 of a .npy file."""
+    if values is None:
         return None
-    return base64_json(npy_chunks(states)) if body.encoding_format == "base64" else tensor_json(states)
+    return base64_json(npy_chunks(values)) if encoding_format == "base64" else tensor_json(values)
 
 
 class ChoicesResponse(EngineResponse[GenerationRequest]):
@@ -135,8 +139,9 @@ class ChoicesResponse(EngineResponse[GenerationRequest]):
         choice.update(finish_reason=choice.get("finish_reason", output.finish_reason), stop_reason=output.stop_reason)
         if self.fields.return_token_ids or self.service.parser.tokenizer is None:
             choice["token_ids"] = output.token_ids
-        if output.hidden_states_array is not None:
-            choice["hidden_states"] = hidden_states_json(output, self.fields)
+        for name, values in ("hidden_states", output.hidden_states_array), ("attentions", output.attentions_array):
+            if values is not None:
+                choice[name] = encoded_tensor(values, self.fields.encoding_format)
         return choice
 
     def _chunk(self, request: GenerationRequest, generated: int) -> Json:

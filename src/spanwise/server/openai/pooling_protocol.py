@@ -5,15 +5,16 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BaseModel, Field
 
 from spanwise.pooling_params import SCORE_OPTIONS
+from spanwise.sampling_params import MAX_LAYERS
 from spanwise.server.http import limits
-from spanwise.server.openai.protocol import Body, Messages, Prompts, TemplateFields, Tensors, TokenizationFields
+from spanwise.server.openai.protocol import Body, Edits, Messages, Prompts, TemplateFields, Tensors, TokenizationFields
 
 
 class PoolingFields(Body, TokenizationFields):
     # The first rows are fields that only some of the routes take.
     refused = Body.refused | {
         **dict.fromkeys(("dimensions", "output_dimension", "task", "input_type", "aggregation_strategy")),
-        **dict.fromkeys(("instruction", "messages")),
+        **dict.fromkeys(("instruction", "messages", "hidden_layers")),
         **dict.fromkeys(("max_tokens_per_query", "max_tokens_per_doc"), 0),
         "encoding_format": "float",
         # vLLM's.
@@ -41,6 +42,7 @@ class PoolingFields(Body, TokenizationFields):
         description="Whether to cut a text that is too long, or which end to cut off.",
     )
     prompt_name: str | None = None
+    steering: Edits | None = None
     skip_reading_prefix_cache: bool | None = None
     priority: int = 0
     cache_salt: str | None = Field(None, min_length=1, max_length=limits.MAX_SALT_CHARACTERS)
@@ -52,11 +54,12 @@ def _refused_but(base: type[Body], *taken: str) -> dict[str, Any]:
 
 
 class ClassifyBody(PoolingFields, TemplateFields):
-    refused = _refused_but(PoolingFields, "messages") | {"task": "classify"}
+    refused = _refused_but(PoolingFields, "messages", "hidden_layers") | {"task": "classify"}
 
     input: Prompts = None
     prompt_embeds: Tensors = None
     messages: Messages | None = None
+    hidden_layers: list[int] | None = Field(None, max_length=MAX_LAYERS)
 
 
 class EmbeddingBody(ClassifyBody):

@@ -10,9 +10,11 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import AliasChoices, BaseModel, Field, SkipValidation, StrictInt, model_validator
 
-from spanwise.sampling_params import unsupported_defaults
+from spanwise.sampling_params import MAX_LAYERS, unsupported_defaults
 from spanwise.server.http import limits
 from spanwise.server.http.errors import RefusedFieldError
+from spanwise.steering import MAX_EDITS
+from spanwise.utils import checks
 from spanwise.utils.logs import warn_once
 
 T = TypeVar("T")
@@ -86,6 +88,30 @@ class ProcessorCall(BaseModel):
     kwargs: dict[str, Any] | None = None
 
 
+class SteeringFields(BaseModel):
+    """One edit of the residual stream: the arguments of `Steering`."""
+
+    vector: Annotated[
+        SkipValidation[str | list[float] | list[list[float]]],
+        Field(description="[H] or [positions, H]: base64 of torch.save, .npy or safetensors bytes, or a JSON list."),
+    ]
+    layer: StrictInt
+    scale: float = 1.0
+    mode: Literal["add", "project_out", "replace"] = "add"
+    positions: Literal["all", "prompt", "output"] | Ids = "all"
+    before_norm: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown(cls, fields: Any) -> Any:
+        for name in fields if isinstance(fields, dict) else ():
+            checks.choice("each key", name, cls.model_fields)
+        return fields
+
+
+Edits = Annotated[list[SteeringFields], Field(max_length=MAX_EDITS, fail_fast=True)]
+
+
 class StreamOptions(Fields):
     harmless = frozenset({"include_obfuscation"})
 
@@ -131,17 +157,25 @@ class CommonSamplingFields(BaseModel):
     stop_token_ids: Ids | None = None
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
+    steering: Edits | None = None
+    latent_steps: int | None = None
+    latent_input: Literal["hidden", "soft"] | None = None
+    latent_top_k: int | None = None
+    guidance_scale: float | None = None
+    negative_prompt: Any = Field(None, description='A string, token ids, messages or {"prompt_embeds": ...}.')
 
 
 class SamplingFields(CommonSamplingFields):
-    """The fields that are passed to `SamplingParams` unchanged."""
+    """The fields that are passed to `SamplingParams`, unchanged but for the tensors in them."""
 
     n: int | None = None
     best_of: int | None = None
     stop: str | Items[str] | None = None
     logprob_token_ids: Ids | None = None
     hidden_states: Literal["last", "all"] | None = None
-    hidden_layers: list[int] | None = Field(None, max_length=limits.MAX_LAYERS)
+    hidden_layers: list[int] | None = Field(None, max_length=MAX_LAYERS)
+    attention_layers: list[int] | None = Field(None, max_length=MAX_LAYERS)
+    attention_last: int | None = None
     spaces_between_special_tokens: bool | None = None
     skip_reading_prefix_cache: bool | None = None
     use_beam_search: bool | None = None
@@ -181,7 +215,9 @@ class GenerationBody(Body, TokenizationFields, SamplingFields):
     request_id: str | None = Field(None, max_length=limits.MAX_ID_CHARACTERS)
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool | None = None
-    encoding_format: Literal["float", "base64"] = Field("float", description="How hidden states come back.")
+    encoding_format: Literal["float", "base64"] = Field(
+        "float", description="How hidden states and attention maps come back."
+    )
 
 
 class CompletionBody(GenerationBody):
@@ -211,7 +247,7 @@ class ChatBody(GenerationBody, TemplateFields):
 class TranslatedBody(Body, CommonSamplingFields):
     """The fields that the Responses and Messages APIs pass to a chat body unchanged."""
 
-    refused = GenerationBody.refused | {"n": 1, "use_beam_search": False}
+    refused = GenerationBody.refused | {"n": 1, "use_beam_search": False, "attention_layers": None}
     harmless = Body.harmless | {"session_id"}
 
     stream: bool = False
@@ -250,3 +286,13 @@ class TokenizeBody(Body, TokenizationFields, TemplateFields):
 
 class DetokenizeBody(Body):
     tokens: Ids
+
+
+class UnembedBody(Body):
+    states: Annotated[SkipValidation[str | list[Any]], Field(description="[..., H] hidden states, as prompt_embeds.")]
+    norm: bool = False
+    encoding_format: Literal["float", "base64"] = "float"
+
+
+class LoadWeightsBody(Body):
+    weights: Annotated[dict[str, Any], Field(description="Tensors, as prompt_embeds, by their names in Transformers.")]

@@ -6,13 +6,21 @@ from typing import Any
 from spanwise.core.errors import InvalidInputError
 from spanwise.engine.generation_request import GenerationRequest
 from spanwise.prompts.chat.conversation import Conversation
+from spanwise.prompts.media.wire import decode_tensor
 from spanwise.replies.constraints import Constraint
 from spanwise.sampling_params import RequestOutputKind, SamplingParams, list_sizes
 from spanwise.server.http import limits
-from spanwise.server.openai.protocol import GenerationBody, SamplingFields, TemplateFields, TokenizationFields
+from spanwise.server.openai.protocol import (
+    GenerationBody,
+    SamplingFields,
+    SteeringFields,
+    TemplateFields,
+    TokenizationFields,
+)
 from spanwise.server.openai.response_format import blaming
 from spanwise.server.openai.response_size import claim_generation_memory
 from spanwise.server.service import Service
+from spanwise.steering import Steering
 from spanwise.utils import checks, preparation
 
 
@@ -50,6 +58,13 @@ def conversation_of(
     )
 
 
+def steering_of(edits: list[SteeringFields] | None) -> list[Steering] | None:
+    if not edits:
+        return None
+    fields: list[dict[str, Any]] = [vars(edit) | {"vector": decode_tensor("steering", edit.vector)} for edit in edits]
+    return [Steering(**own) for own in fields]
+
+
 def generation_requests(
     service: Service,
     response_id: str,
@@ -69,6 +84,7 @@ def generation_requests(
     given["stop"] = body.stop or None  # clients send "" for none
     given["logit_bias"] = {key: _clamped(bias) for key, bias in (body.logit_bias or {}).items()} or None
     given["structured_outputs"] = constraint and constraint.options
+    given["steering"], given["negative_prompt"] = steering_of(body.steering), _negative_prompt(service, body)
     given["extra_args"] = body.vllm_xargs
     given.setdefault("output_kind", RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY)
     defaults: dict[str, Any] = {"max_tokens": None, **service.input_processor.defaults}
@@ -93,9 +109,23 @@ def generation_requests(
             options = body.priority, tokenization_kwargs(body), adapter
             requests.append(service.input_processor.request(name, salted, params, *options, packs_logprobs=True))
     claim_generation_memory(
-        requests, body, service.parser.hidden_size, service.llm.max_num_seqs, max_text=service.budget.size
+        requests, body, service.input_processor.shape, service.llm.max_num_seqs, max_text=service.budget.size
     )
     return requests
+
+
+def _negative_prompt(service: Service, body: GenerationBody) -> Any:
+    """Only the forms of prompt that the routes take: the library's others may name files."""
+    given = body.negative_prompt
+    if Conversation.are_messages(given):
+        return conversation_of(service, given, body if isinstance(body, TemplateFields) else TemplateFields())
+    if isinstance(given, dict) and given.keys() == {"prompt_embeds"}:
+        return {"prompt_embeds": decode_tensor("negative_prompt", given["prompt_embeds"])}
+    if isinstance(given, list):
+        return checks.token_ids("negative_prompt", given)
+    if not isinstance(given, str | None):
+        raise checks.invalid("negative_prompt", 'a string, token ids, messages or {"prompt_embeds": ...}', given)
+    return given
 
 
 def _check_list_sizes(params: SamplingParams, prompts: int) -> None:

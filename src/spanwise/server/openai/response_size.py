@@ -2,11 +2,15 @@
 
 from collections import Counter
 
+from spanwise.config import ModelShape
 from spanwise.core.errors import InvalidInputError
 from spanwise.engine.generation_request import GenerationRequest
+from spanwise.engine.inspection import attention_values
 from spanwise.engine.request import PoolingRequest
+from spanwise.readouts.latent import LatentSteps
 from spanwise.readouts.pooling import Pooling
 from spanwise.readouts.sampling import FORKS_PER_STEP, Sampler
+from spanwise.sampling_params import SamplingParams
 from spanwise.server.http import limits
 from spanwise.server.openai.protocol import GenerationBody
 from spanwise.utils import preparation
@@ -40,10 +44,10 @@ class _Size:
 
 
 def claim_generation_memory(
-    requests: list[GenerationRequest], body: GenerationBody, hidden_size: int, slots: int, max_text: int
+    requests: list[GenerationRequest], body: GenerationBody, shape: ModelShape, slots: int, max_text: int
 ) -> None:
     """Claims memory as if every choice ran to its `max_tokens`. `slots` is how many sequences can run at once."""
-    size, hidden_values, live = _Size(), 0, 0
+    size, tensor_values, live = _Size(), Counter[str](), 0
     for request in requests:
         params, prompt, sampler = request.params, request.prompt, Sampler.of(request.first)
         # A beam search holds the live beams, their children, and the best finished beams.
@@ -60,24 +64,41 @@ def claim_generation_memory(
             size.memory["logprobs"] += _logprob_bytes(kept * tokens, scores, running)
             size.text["logprobs"] += params.n * tokens * scores * SCORE_TEXT
         _add_prompt_parts(size, request, body, slots * (request is requests[0]))
-        if params.hidden_states is not None:
-            rows = len(prompt) + tokens if params.hidden_states == "all" else 1
-            values = rows * len(params.hidden_layers or [0]) * hidden_size
-            hidden_values += params.width * values
-            size.memory["hidden_states"] += params.width * 8 * values + kept * min(rows, tokens + 1) * TENSOR
-            size.text["hidden_states"] += params.n * values * (FLOAT_TEXT if body.encoding_format == "float" else 6)
-    if hidden_values > limits.MAX_HIDDEN_VALUES:
-        message = f"hidden_states would hold up to {hidden_values} numbers, and the limit is {limits.MAX_HIDDEN_VALUES}"
-        raise InvalidInputError(f"{message}: ask for fewer tokens, layers or samples.", "hidden_states")
+        steps = tokens + (latent.steps if (latent := request.first.readout(LatentSteps)) else 0)
+        for field, (rows, values) in _tensor_sizes(params, shape, len(prompt) + steps).items():
+            tensor_values[field] += params.width * values
+            size.memory[field] += params.width * 8 * values + kept * min(rows, steps + 1) * TENSOR
+            size.text[field] += params.n * values * (FLOAT_TEXT if body.encoding_format == "float" else 6)
+    for field, count in tensor_values.items():
+        if count > limits.MAX_HIDDEN_VALUES:
+            message = f"{field} would hold up to {count} numbers, and the limit is {limits.MAX_HIDDEN_VALUES}"
+            remedy = ", or set attention_last" if field == "attention_layers" else ""
+            raise InvalidInputError(f"{message}: ask for fewer tokens, layers or samples{remedy}.", field)
     size.claim(max_text)
 
 
-def claim_pooling_memory(requests: list[PoolingRequest]) -> None:
+def claim_pooling_memory(requests: list[PoolingRequest], hidden_size: int) -> None:
+    states = [len(request.params.hidden_layers or ()) * len(request.prompt) * hidden_size for request in requests]
+    if sum(states) > limits.MAX_HIDDEN_VALUES:
+        message = f"hidden_layers would give over {limits.MAX_HIDDEN_VALUES} numbers: ask for fewer, or send less."
+        raise InvalidInputError(message, "hidden_layers")
+    preparation.hold(8 * sum(states), "hidden_layers")
     sizes = [_pooled_values(request) for request in requests]
     if sum(sizes) > limits.MAX_HIDDEN_VALUES:
         message = f"The response would hold over {limits.MAX_HIDDEN_VALUES} numbers: send less input."
         raise InvalidInputError(message, "input")
     preparation.hold(4 * sum(sizes) + 8 * max(sizes), "input")  # prompts are pooled one at a time, through two copies
+
+
+def _tensor_sizes(params: SamplingParams, shape: ModelShape, positions: int) -> dict[str, tuple[int, int]]:
+    """The rows and the numbers in each of a choice's tensors, by the field that asks for it."""
+    sizes = {}
+    if params.hidden_states is not None:
+        rows = positions if params.hidden_states == "all" else 1
+        sizes["hidden_states"] = rows, rows * len(params.hidden_layers or [0]) * shape.hidden_size
+    if params.attention_layers is not None:
+        sizes["attention_layers"] = params.attention_last or positions, attention_values(params, shape, positions)
+    return sizes
 
 
 def _add_prompt_parts(size: _Size, request: GenerationRequest, body: GenerationBody, rows: int) -> None:

@@ -68,7 +68,7 @@ class EngineResponse(Response, ABC, Generic[R]):
 
     def is_light(self, prompt_index: int, result: RequestOutput) -> bool:
         """Whether an output's events are quick enough to encode on the event loop."""
-        if any(output.hidden_states_array is not None for output in result.outputs):
+        if any(own.hidden_states_array is not None or own.attentions_array is not None for own in result.outputs):
             return False
         return sum(len(output.token_ids) or 1 for output in result.outputs) <= LIGHT_TOKENS
 

@@ -8,7 +8,7 @@ from spanwise.engine.generation_request import GenerationRequest
 from spanwise.outputs import CompletionOutput, RequestOutput
 from spanwise.sampling_params import RequestOutputKind
 from spanwise.server.http.json_writer import Deferred, Json, array, items, json_pieces
-from spanwise.server.openai.choices import hidden_states_json, logprobs_json
+from spanwise.server.openai.choices import encoded_tensor, logprobs_json
 from spanwise.server.openai.protocol import GenerateBody
 from spanwise.server.openai.request_builder import generation_requests
 from spanwise.server.openai.response_format import constraint_of
@@ -72,5 +72,9 @@ class GenerateResponse(EngineResponse[GenerationRequest]):
         if result.finished and result.prompt_logprobs is not None:
             content["prompt_logprobs"] = logprobs_json(result.prompt_logprobs, detokenizer)
         if result.finished and body.hidden_states:
-            content["hidden_states"] = each(lambda output: hidden_states_json(output, body))
+            content["hidden_states"] = each(
+                lambda output: encoded_tensor(output.hidden_states_array, body.encoding_format)
+            )
+        if result.finished and body.attention_layers:
+            content["attentions"] = each(lambda output: encoded_tensor(output.attentions_array, body.encoding_format))
         return content

@@ -17,8 +17,10 @@ from spanwise.pooling_params import PoolingParams
 from spanwise.prompts.batches import item_name, naming_item
 from spanwise.server.http.json_writer import NUMBERS_PER_PIECE, Json, array, base64_json, items, tensor_json
 from spanwise.server.http.responses import PiecesResponse
+from spanwise.server.openai.choices import encoded_tensor
 from spanwise.server.openai.pooling_inputs import inputs_of, tokenization_of
 from spanwise.server.openai.pooling_protocol import ClassifyBody, EmbeddingBody, PoolingBody, PoolingFields
+from spanwise.server.openai.request_builder import steering_of
 from spanwise.server.openai.response_size import claim_pooling_memory
 from spanwise.server.openai.serving_engine import EngineResponse
 from spanwise.server.openai.serving_scenes import SceneResponse
@@ -51,14 +53,14 @@ class PoolingResponse(EngineResponse[PoolingRequest]):
         if body.normalize is not None:
             raise unsupported("normalize", "send use_activation")
         shared = {name: getattr(body, name) for name in ("use_activation", "prompt_name", "skip_reading_prefix_cache")}
-        params, requests = PoolingParams.of(params, **shared), []
+        params, requests = PoolingParams.of(params, steering=steering_of(body.steering), **shared), []
         options = body.priority, tokenization_of(service, body), service.adapters.find(body.model)
         self._names = [item_name(prompt, "Input", index) for index, prompt in enumerate(prompts)]
         for index, prompt in enumerate(prompts):
             request_id = service.request_id(response_id, index)
             with naming_item(self._names[index], len(prompts)):
                 requests.append(service.input_processor.pooling_request(request_id, prompt, params, *options))
-        claim_pooling_memory(requests)
+        claim_pooling_memory(requests, service.input_processor.shape.hidden_size)
         super().__init__(service, requests)
         self._id, self._fields, self._model = response_id, fields, service.adapters.served_name(body.model)
 
@@ -82,10 +84,14 @@ class TensorsResponse(PoolingResponse):
         def data(results: Results) -> Json:
             rows = (
                 {"index": at, "object": kind, key: self._encoded(result.outputs.array), **_tags(result.outputs)}
+                | _states(result.outputs, body.encoding_format)
                 for at, result in enumerate(results)
             )
             return {"data": array(items(rows))}
 
+        if body.hidden_layers is not None and body.encoding_format.startswith("bytes"):
+            raise unsupported("hidden_layers", "their states come only with an encoding_format of float or base64")
+        params = PoolingParams.of(params, hidden_layers=body.hidden_layers)
         super().__init__(service, response_id, body, inputs_of(service, body), params, data)
         self._format = body
 
@@ -128,6 +134,8 @@ def pool(service: Service, response_id: str, body: PoolingBody) -> Response:
     if body.dimensions is not None:
         raise unsupported("dimensions", "use /v1/embeddings")
     if body.data is not None:
+        for field in (name for name in ("steering", "hidden_layers") if getattr(body, name) is not None):
+            raise unsupported(field, "a scene is cut into many tiles, so send one tile's tensors as input")
         return SceneResponse(service, response_id, body.data, body.priority, service.adapters.find(body.model))
     if body.aggregation_strategy is not None and body.encoding_format.startswith("bytes"):
         raise unsupported("aggregation_strategy", "entities come only with an encoding_format of float or base64")
@@ -142,11 +150,18 @@ def classify(service: Service, response_id: str, body: ClassifyBody) -> Response
     def data(results: Results) -> Json:
         rows = (
             {"index": at, "label": labels[int(row.argmax())], "probs": row.tolist(), "num_classes": len(row)}
+            | _states(results[at].outputs, "float")
             for at, row in enumerate(result.outputs.array for result in results)
         )
         return {"data": array(items(rows))}
 
-    return PoolingResponse(service, response_id, body, inputs_of(service, body), PoolingParams(task="classify"), data)
+    params = PoolingParams(task="classify", hidden_layers=body.hidden_layers)
+    return PoolingResponse(service, response_id, body, inputs_of(service, body), params, data)
+
+
+def _states(output: PoolingOutput, encoding_format: str) -> Json:
+    states = encoded_tensor(output.hidden_states_array, encoding_format)
+    return {} if states is None else {"hidden_states": states}
 
 
 def _tags(output: PoolingOutput) -> Json:

@@ -1,0 +1,273 @@
+"""Replacing weights in a running engine, against a fresh load of the same weights. Also sleep and pauses."""
+
+import asyncio
+import copy
+import gc
+import math
+import re
+import shutil
+import weakref
+
+import pytest
+import torch
+from PIL import Image
+
+from spanwise import AsyncLLM, EngineArgs, EngineAsleepError, PoolingParams
+from spanwise.runner.forward_cache import ForwardCache
+from tests.loading.test_quantisation import save_quantised
+from tests.models.test_families import FAMILIES
+from tests.models.test_qwen3_5 import FAMILIES as HYBRIDS
+from tests.support import encoders, families, gemma, gguf_files, quantised, qwen_vl, scenes, serving, tiny
+from tests.support.adapters import save_trained
+from tests.support.tiny import (
+    greedy,
+    load,
+    random_ids,
+    reference_greedy,
+    reference_scores,
+    run,
+    tokens,
+    trace,
+)
+
+IDS = random_ids(37)
+PARAMS = greedy(4, prompt_logprobs=0, logprobs=0)
+KEY, NORM = "model.layers.1.self_attn.k_proj.weight", "model.norm.weight"
+
+
+def moved(model, size=0.03):
+    """A copy with every parameter changed."""
+    model = copy.deepcopy(model)
+    for parameter in model.parameters():
+        parameter.add_(torch.randn_like(parameter) * size)
+    return model
+
+
+def send_singly(llm, model):
+    for item in model.state_dict().items():
+        llm.load_weights([item])
+
+
+def assert_equals_a_fresh_load(folder, model, result=lambda llm: trace(run(llm, IDS, PARAMS)), **options):
+    """`model` was saved in `folder`. Its state dict is sent a tensor at a time."""
+    with families.start(folder, **options) as llm:
+        before = result(llm)
+        send_singly(llm, model := moved(model))
+        after = result(llm)
+    model.save_pretrained(folder)
+    with families.start(folder, **options) as fresh:
+        assert after == result(fresh) != before
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *HYBRIDS, "gpt_oss", "gemma4 E2B", "gemma4 26B", "gpt_neox"])
+def test_every_family_takes_all_its_tensors(tmp_path, family):
+    if family.startswith("gemma4"):
+        model = gemma.save_text(tmp_path, family.split()[1])
+    else:
+        model = families.save(tmp_path, family, **(FAMILIES | HYBRIDS | {"gpt_oss": quantised.GPT_OSS}).get(family, {}))
+    assert_equals_a_fresh_load(tmp_path, model)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl_moe", "gemma3", "E2B"])
+def test_a_tower_takes_its_tensors_and_its_images_are_encoded_again(tmp_path, family):
+    model = qwen_vl.save(tmp_path, family) if "qwen" in family else gemma.save_with_images(tmp_path, family)[0]
+    chat = [{"role": "user", "content": [{"type": "image", "image": Image.effect_noise((20, 20), 60)}]}]
+    options = {"skip_tokenizer_init": False, "max_num_batched_tokens": 128}
+    assert_equals_a_fresh_load(tmp_path, model, lambda llm: trace(llm.chat(chat, PARAMS, use_tqdm=False)[0]), **options)
+
+
+@pytest.mark.parametrize("family", ["mpnet", "modernbert", "nomic_bert"])
+def test_an_encoder_takes_all_its_tensors(tmp_path, family):
+    model = encoders.save(tmp_path, family, "none" if family == "nomic_bert" else "sequence", original_format=False)
+    assert_equals_a_fresh_load(tmp_path, model, lambda llm: llm.encode([IDS], PoolingParams())[0].outputs.data.tolist())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"quantization": "int8"}, {"quantization": "int4"}, {"tensor_parallel_size": 2}, {"model_impl": "transformers"}],
+    ids=str,
+)
+def test_quantised_sharded_and_fallback_matrices_are_replaced(tmp_path, on_threads, options):
+    assert_equals_a_fresh_load(tmp_path, tiny.save_model(tmp_path, tie_word_embeddings=True, mlp_bias=True), **options)
+
+
+@pytest.mark.parametrize("options", [{"dtype": "auto"}, {"dtype": "auto", "quantization": "int4"}], ids=str)
+def test_one_part_of_a_fused_matrix_is_rounded_to_the_checkpoints_dtype_in_place(tmp_path, monkeypatch, options):
+    model = tiny.save_model(tmp_path, torch.bfloat16)
+    before = trace(run(llm := families.start(tmp_path, **options), IDS, PARAMS))
+    with monkeypatch.context() as patch:
+        if llm._engine.runner.loaded.kernels.has_native_formats:
+            patch.delattr(ForwardCache, "_record")
+        for name in (KEY, NORM, "model.layers.0.mlp.up_proj.weight"):
+            weight = model.get_parameter(name)
+            assert llm.load_weights({name: weight.mul_(1 + torch.rand_like(weight) / 50)}) == {name}
+        after = trace(run(llm, IDS, PARAMS))
+    model.bfloat16().save_pretrained(tmp_path / "new")
+    assert after == trace(run(families.start(tmp_path / "new", **options), IDS, PARAMS)) != before
+
+
+def test_float32_arithmetic_keeps_new_weights_unrounded(tmp_path):
+    model = moved(tiny.save_model(tmp_path, torch.bfloat16))
+    run(llm := families.start(tmp_path), IDS, PARAMS)
+    llm.load_weights(model.named_parameters())
+    assert families.scores(llm) == pytest.approx(reference_scores(model, families.IDS), abs=2e-4)
+
+
+@pytest.mark.parametrize("kind", ["gptq", "gguf"])
+def test_floats_replace_a_quantised_checkpoints_weights(tmp_path, reference, tokenizer, kind):
+    if kind == "gptq":
+        model, path = save_quantised(tmp_path, "gptq"), tmp_path
+    else:
+        model = tiny.save_model(tmp_path, hidden_size=96, intermediate_size=128)
+        blocks = gguf_files.tensors_of(model, "llama", lambda name: gguf_files.TYPE.Q8_0)
+        path = gguf_files.write_llama(tmp_path / "model.gguf", model, tokenizer, tensors=blocks)
+    llm, name = families.start(path), "model.layers.1.self_attn.v_proj.weight"
+    before = families.scores(llm)[1:]
+    llm.load_weights({name: model.get_parameter(name).neg_()})
+    found, expected = torch.tensor(families.scores(llm)[1:]), torch.tensor(reference_scores(model, families.IDS)[1:])
+    assert (found - expected).norm() < (torch.tensor(before) - expected).norm() / 3
+
+
+def test_adapters_and_the_self_draft_follow_the_new_weights(tmp_path):
+    model = tiny.save_model(tmp_path, mlp_bias=True)
+    options = {"use_dora": True, "target_modules": ["up_proj", "down_proj"], "modules_to_save": ["input_layernorm"]}
+    adapter, _ = save_trained(model, tmp_path / "dora", **options)
+    copies = []
+
+    def result(llm):
+        rows = llm._engine.speculator.proposer._runner._copy.registry.matrices[1]
+        found = [trace(run(llm, IDS, PARAMS, lora_request=own)) for own in (adapter, None)]
+        copies.append(rows.kernels.download(rows.kernels.lookup(rows.matrix, [0, 1])).tolist())
+        return found
+
+    assert_equals_a_fresh_load(tmp_path, model, result, speculative_config={"method": "self"})
+    assert copies[0] != copies[1] == copies[2]
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        (("model.layers.9.mlp.up_proj.weight", torch.ones(3)), "has no tensor 'model.layers.9.mlp.up_proj.weight'"),
+        ((KEY, torch.ones(72, 24)), f"{KEY} must have the shape [24, 72], not [72, 24]"),
+        ((KEY, torch.full((24, 72), math.nan)), f"{KEY} holds NaN or infinity"),
+        ((KEY, torch.full((24, 72), 1e6)), f"{KEY} holds 1e+06, which its format cannot hold"),
+        ((KEY, torch.ones(24, 72, dtype=torch.int8)), f"{KEY} must be a tensor of floats"),
+        ((NORM, torch.ones(72)), f"{NORM} and {NORM} are one tensor"),
+        (KEY, "weights must be pairs of a name and a tensor"),
+    ],
+)
+def test_a_refused_call_changes_nothing(folder, bad, cause):
+    expected = trace(run(llm := load(folder, quantization="int8"), IDS, PARAMS))
+    with pytest.raises(ValueError, match=re.escape(cause)):
+        llm.load_weights([(NORM, torch.zeros(72)), bad])
+    assert trace(again := run(llm, IDS, PARAMS)) == expected
+    assert again.num_cached_tokens == 32
+
+
+def test_a_tensor_that_was_folded_into_others_is_taken_only_unchanged():
+    llm, saved = load(scenes.PRITHVI), torch.load(scenes.PRITHVI / "weights.pt")
+    name, tensor = next(item for item in saved.get("state_dict", saved).items() if item[0].endswith("running_var"))
+    assert llm.load_weights({name: tensor}) == {name}
+    with pytest.raises(ValueError, match=f"{name} cannot be replaced"):
+        llm.load_weights({name: tensor + 1})
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"tensor_parallel_size": 2}, {"speculative_config": {"method": "self"}}], ids=str
+)
+def test_sleep_keeps_new_weights_at_level_1_and_asks_for_them_again_at_level_2(folder, reference, on_threads, options):
+    with load(folder, **options) as llm:
+        original, model = trace(run(llm, IDS, PARAMS)), moved(reference)
+        llm.sleep(2), llm.wake_up()
+        assert trace(run(llm, IDS, PARAMS)) == original
+        llm.load_weights(model.state_dict())
+        expected = trace(run(llm, IDS, PARAMS))
+        llm.sleep(1), llm.wake_up(["weights"])
+        assert llm.is_sleeping()
+        with pytest.raises(EngineAsleepError, match="kv_cache"):
+            run(llm, IDS, PARAMS)
+        llm.wake_up(["kv_cache"])
+        assert trace(again := run(llm, IDS, PARAMS)) == expected != original
+        assert again.num_cached_tokens == 0
+        llm.sleep(2), llm.wake_up()
+        for use in (lambda: run(llm, IDS, PARAMS), lambda: llm.embed_tokens(IDS), lambda: llm.unembed(torch.ones(72))):
+            with pytest.raises(EngineAsleepError, match="discarded 16 tensors"):
+                use()
+        send_singly(llm, model)
+        assert trace(run(llm, IDS, PARAMS)) == expected
+
+
+@pytest.mark.native
+def test_sleep_frees_memory_and_outlasts_the_checkpoints_files(folder, tmp_path):
+    llm = load(shutil.copytree(folder, tmp_path / "copy"))
+    expected, runner = trace(run(llm, IDS, PARAMS)), llm._engine.runner
+    held = runner.memory.layers[0].memory.array.base, runner.loaded.registry.matrices[2].matrix.arrays[0].base
+    held = list(map(weakref.ref, held))
+    gc.disable()
+    try:
+        llm.sleep(2)
+        assert [own() is None for own in held] == [True, True]
+    finally:
+        gc.enable()
+    shutil.rmtree(tmp_path / "copy")
+    llm.wake_up()
+    assert trace(run(llm, IDS, PARAMS)) == expected
+    for call in (lambda: llm.sleep(3), lambda: llm.wake_up(["cache"])):
+        with pytest.raises(ValueError, match=r"level|tags"):
+            call()
+
+
+def test_an_open_request_goes_on_as_if_its_tokens_were_a_prompt_of_the_new_model(llm, folder, reference):
+    engine, model, guided = load(folder)._engine, moved(reference, 0.1), {"guidance_scale": 2}
+    engine.add(engine.input_processor.request("open", IDS, greedy(8, negative_prompt=IDS[:5], **guided)))
+    early = [tokens(output) for _ in range(3) for output in engine.step()][-1]
+    engine.load_weights(model.state_dict())
+    while engine.has_work:
+        outputs = engine.step()
+    llm.load_weights(model.state_dict())
+    later = tokens(run(llm, IDS + early, greedy(5, negative_prompt=IDS[:5] + early, **guided)))
+    assert tokens(outputs[0]) == early + later
+
+
+def test_a_pause_aborts_awaits_or_keeps_requests_and_holds_new_ones(folder, reference):
+    model, long = moved(reference, 0.1), greedy(300)
+
+    async def last(outputs):
+        return [output async for output in outputs][-1].outputs[0]
+
+    async def begin(llm, name):
+        await anext(outputs := llm.generate(IDS, long, name))
+        return asyncio.create_task(last(outputs))
+
+    async def main(llm):
+        for mode, reason in ("abort", "abort"), ("wait", "length"):
+            task = await begin(llm, mode)
+            await llm.pause_generation(mode=mode)
+            assert await llm.is_paused()
+            assert (await task).finish_reason == reason
+            await llm.resume_generation()
+
+        kept = await begin(llm, "kept")
+        await llm.pause_generation(mode="keep")
+        held, dropped = (asyncio.create_task(last(llm.generate(IDS, greedy(4), name))) for name in ("held", "dropped"))
+        while len(llm._background.engine.requests) < 3:
+            await asyncio.sleep(0.001)
+        await llm.abort("dropped")
+        with pytest.raises(ValueError, match="has no tensor"):
+            await llm.load_weights({"nothing": torch.ones(1)})
+        await llm.sleep(2)
+        await llm.resume_generation()
+        await llm.load_weights(model.state_dict())
+        assert await llm.is_sleeping()
+        assert [kept.done(), held.done()] == [False, False]
+        await llm.wake_up()
+        assert (await held).token_ids == reference_greedy(model, IDS, 4)
+        assert (len((await kept).token_ids), (await dropped).finish_reason) == (300, "abort")
+        torch.testing.assert_close(await llm.unembed(torch.ones(72)), model.lm_head(torch.ones(72)))
+
+    llm = AsyncLLM(EngineArgs(folder, dtype="float32", kv_cache_memory_bytes=8 << 20))
+    long.logits_processors = [serving.slow(0.001)]
+    try:
+        asyncio.run(asyncio.wait_for(main(llm), 60))
+    finally:
+        llm.shutdown()
