@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from spanwise.beam_search import BeamSearchOutput as BeamSearchOutput
     from spanwise.beam_search import BeamSearchSequence as BeamSearchSequence
     from spanwise.core.errors import CheckpointError as CheckpointError
+    from spanwise.core.errors import EngineAsleepError as EngineAsleepError
     from spanwise.core.errors import EngineStoppedError as EngineStoppedError
     from spanwise.core.errors import InvalidInputError as InvalidInputError
     from spanwise.engine.async_llm_engine import AsyncLLMEngine as AsyncLLMEngine
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from spanwise.readouts.dry import DryProcessor as DryProcessor
     from spanwise.sampling_params import BeamSearchParams as BeamSearchParams
     from spanwise.sampling_params import SamplingParams as SamplingParams
+    from spanwise.steering import Steering as Steering
     from spanwise.structured_outputs import GuidedDecodingParams as GuidedDecodingParams
     from spanwise.structured_outputs import StructuredOutputsParams as StructuredOutputsParams
 
@@ -51,7 +53,7 @@ _EXPORTS = {
     "lora.request": ["LoRARequest"],
     "beam_search": ["BeamSearchOutput", "BeamSearchSequence"],
     "options": ["AsyncEngineArgs", "EngineArgs"],
-    "core.errors": ["CheckpointError", "EngineStoppedError", "InvalidInputError"],
+    "core.errors": ["CheckpointError", "EngineAsleepError", "EngineStoppedError", "InvalidInputError"],
     "outputs": [
         "ClassificationOutput",
         "ClassificationRequestOutput",
@@ -67,6 +69,7 @@ _EXPORTS = {
     ],
     "pooling_params": ["PoolerConfig", "PoolingParams"],
     "sampling_params": ["BeamSearchParams", "SamplingParams"],
+    "steering": ["Steering"],
     "structured_outputs": ["GuidedDecodingParams", "StructuredOutputsParams"],
     "async_llm": ["AsyncLLM"],
     "engine.async_llm_engine": ["AsyncLLMEngine"],

@@ -13,13 +13,14 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from spanwise.cache.capacity import GpuRoom, kv_dtype
 from spanwise.config import Capacity
+from spanwise.core.edits import PositionEdits
 from spanwise.core.step import Tap
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.dtypes import KV_TYPES, Array
 from spanwise.kernels.selection import uses_gpu
 from spanwise.layers.shard import Shard
+from spanwise.loading.live_weights import LiveWeights
 from spanwise.loading.loader import load_model
-from spanwise.loading.variant import checkpoint_opener
 from spanwise.lora.adapter import LayerChanges
 from spanwise.options import EngineArgs
 from spanwise.runner.cache_tensors import CacheTensors
@@ -38,6 +39,7 @@ class WorkerInput(NamedTuple):
     adapters: list[LayerChanges | bytes]
     copies: list[tuple[int, int]]
     taps: tuple[Tap, ...]
+    edits: tuple[PositionEdits, ...]
 
 
 class Worker:
@@ -74,7 +76,7 @@ class Worker:
         )
         shard = Shard(self._rank, self._size, self._all_reduce)
         self._args, self._loaded = args, load_model(args, shard)
-        self._loaded.registry.reopen = checkpoint_opener(args, self._loaded)
+        self._weights = LiveWeights(self._loaded, args.exact)
         self._variants = Variants(self._loaded, args.bits, shard)
         kernels = self._loaded.kernels
         return GpuRoom.of(args, *kernels.gpu_bytes(), self._loaded.gpu_bytes) if kernels.on_gpu else None
@@ -88,6 +90,24 @@ class Worker:
         )
         return self._cache.bytes
 
+    def load_weights(self, tensors: dict[str, Array]) -> None:
+        self._weights.write({name: values for name, values in tensors.items() if self._weights.uses(name)})
+
+    def settle(self) -> None:
+        self._weights.settle()
+        self._variants.forget()
+
+    def free_cache(self) -> None:
+        """Until `allocate`."""
+        del self._cache, self._forward
+        self._loaded.kernels.trim_memory()
+
+    def drop_weights(self, forgets: bool) -> None:
+        if forgets or self._loaded.kernels.on_gpu:
+            self._weights.drop(forgets)
+            self._variants.forget()
+            self._loaded.kernels.trim_memory()
+
     def run(self, work: WorkerInput) -> list[Array]:
         """Gives the tapped activations and the final hidden states. All ranks have the same, so only the first does."""
         kernels = self._loaded.kernels
@@ -95,9 +115,14 @@ class Worker:
         self._adapters.update({adapter.digest: adapter for adapter in adapters})
         with kernels.stepping():
             self._cache.copy(tuple(work.copies))
-            inputs = BatchInputs(work.columns, work.page_table, adapters)
+            inputs = BatchInputs(work.columns, work.page_table, adapters, work.edits)
             results = self._forward(kernels.upload(work.embeddings), inputs, work.taps)
         return [] if self._rank else [kernels.download(result) for result in results]
+
+    def attention(self, variant: bytes | None, layer: int, rows: range, length: int) -> Array:
+        """The map of its own heads."""
+        with self._loaded.kernels.stepping():
+            return self._forward.attention(variant, layer, rows, length)
 
     def _all_reduce(self, partial_sums: Buffer) -> None:
         """Adds in rank order. The library's own order depends on the tensor's size, and so on the batch."""
