@@ -1,9 +1,10 @@
 PYTHON ?= python3
+GPU_WHEELS ?= wheelhouse/gpu
 BIN := .venv/bin
 NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.h)
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt $(PIP_FLAGS)
 
-.PHONY: install demo test test-slow test-gpu lint bench
+.PHONY: install demo test test-slow test-gpu gpu-wheels lint bench
 
 install: .venv/installed
 
@@ -17,9 +18,16 @@ test: install
 test-slow: .venv/clients-installed
 	$(BIN)/pytest -m slow
 
-test-gpu: install
-	HF_HUB_OFFLINE=1 $(BIN)/pytest -m gpu
-	HF_HUB_OFFLINE=1 $(BIN)/python benchmarks/gpu.py
+# It runs from the checkout, in the Python that has PyTorch for CUDA, and adds its few other needs under build/.
+test-gpu: $(GPU_WHEELS)
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target build/gpu-site $(GPU_WHEELS)/*.whl
+	PYTHONPATH=$(CURDIR)/src:$(CURDIR)/build/gpu-site $(PYTHON) tests/gpu_report.py $(BENCHMARK_FLAGS)
+
+gpu-wheels: $(GPU_WHEELS)
+
+$(GPU_WHEELS):
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: $(PIP_FLAGS) --requirement tests/gpu-wheels.txt --dest $@.part
+	mv $@.part $@
 
 lint: install
 	$(BIN)/ruff check .

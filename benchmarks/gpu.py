@@ -1,9 +1,11 @@
-"""Measures decoding on a GPU against its memory bandwidth, and what bit-identical results cost. It needs no network.
+"""Measures decoding on a GPU against its memory bandwidth and Transformers, and what bit-identical results cost.
 
-The model is an 8B Llama with random weights. A step must read every matrix but the embeddings, and the keys and values.
+The model is an 8B Llama with random weights, so it needs no network. A step must read every matrix but the embeddings,
+and the keys and values.
 """
 
 import argparse
+import functools
 import json
 import os
 import random
@@ -12,6 +14,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -24,7 +27,10 @@ from spanwise.options import QUANTISED_BITS
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 MODELS = {"8b": (128256, 4096, 14336, 32, 32), "1b": (128256, 2048, 8192, 16, 32), "tiny": (512, 128, 256, 2, 8)}
 KV_HEADS, DRAW = 8, random.Random(0)
-PROBE_BYTES = 1 << 30  # well past any cache
+PROBE_BYTES = 4 << 30  # well past any cache
+
+Generate = Callable[[list[list[int]], int], object]
+"""Decodes so many tokens greedily from each prompt."""
 
 
 def step_bytes(model: str, bits: int | None, positions: int) -> float:
@@ -47,23 +53,53 @@ def reading_rate(device: torch.device) -> float:
     return max(20 * PROBE_BYTES / seconds(lambda: float(sum(memory.sum() for _ in range(20)))) for _ in range(3))
 
 
-def measure(llm: LLM, options: argparse.Namespace) -> dict[int, float]:
+def prompts_of(count: int, length: int, options: argparse.Namespace) -> list[list[int]]:
+    return [DRAW.choices(range(MODELS[options.model][0]), k=length) for _ in range(count)]
+
+
+def measure(generate: Generate, options: argparse.Namespace) -> dict[int, float]:
     """The seconds of a decode step by batch size, and under 0 those of one long prompt."""
 
     def run(count: int, length: int, tokens: int) -> float:
-        prompts = [DRAW.choices(range(MODELS[options.model][0]), k=length) for _ in range(count)]
-        params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
-        return seconds(lambda: llm.generate(prompts, params, use_tqdm=False))
+        return seconds(functools.partial(generate, prompts_of(count, length, options), tokens))
 
     def step(count: int) -> float:
-        return (run(count, options.context, 1 + options.tokens) - run(count, options.context, 1)) / options.tokens
+        return (run(count, options.context, 2 + options.tokens) - run(count, options.context, 2)) / options.tokens
 
     def median(work: Callable[[], float]) -> float:
         work()  # compiles kernels and captures graphs
         return statistics.median(work() for _ in range(options.rounds))
 
-    steps = {count: median(lambda count=count: step(count)) for count in options.batches}
+    steps = {count: median(functools.partial(step, count)) for count in options.batches}
     return steps | {0: median(lambda: run(1, options.prefill, 1))}
+
+
+def generate(llm: LLM, prompts: list[list[int]], tokens: int, **options: Any) -> list[Any]:
+    params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, **options)
+    return llm.generate(prompts, params, use_tqdm=False)
+
+
+def is_bit_identical(llm: LLM, options: argparse.Namespace) -> bool:
+    """Whether a prompt's scores are the same alone and at the end of each batch."""
+    prompts = prompts_of(max(options.batches), options.context + 3, options)
+    results = [generate(llm, prompts[-count:], 8, logprobs=5)[-1].outputs[0].logprobs for count in options.batches]
+    return all(own == results[0] for own in results)
+
+
+def load_transformers(folder: str, device: torch.device, compiled: bool) -> Generate:
+    """With a static cache, `generate` compiles the model and replays CUDA graphs."""
+    import transformers
+
+    with device:
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder)).eval()
+    settings = {"do_sample": False, "pad_token_id": 0, "cache_implementation": "static" if compiled else None}
+
+    def run(prompts: list[list[int]], tokens: int) -> object:
+        ids = torch.tensor(prompts, device=device)
+        lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
+        return model.generate(ids, attention_mask=torch.ones_like(ids), **lengths, **settings).tolist()
+
+    return run
 
 
 def main(options: argparse.Namespace) -> None:
@@ -74,25 +110,30 @@ def main(options: argparse.Namespace) -> None:
 
     config = dict(zip(SIZES, MODELS[options.model], strict=True)) | {"num_key_value_heads": KV_HEADS}
     config |= {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16"}
-    config["max_position_embeddings"] = max(options.prefill, options.context + options.tokens) + 1
+    config["max_position_embeddings"] = max(options.prefill, options.context + options.tokens) + 16
     settings = {"load_format": "dummy", "skip_tokenizer_init": True, "enable_prefix_caching": False}
-    results = []
+    results = {}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
-        for invariant in ("1", "0"):
+        for label, invariant in (("ms", "1"), ("not invariant", "0"))[: 1 if options.quantization else 2]:
             os.environ["SPANWISE_BATCH_INVARIANT"] = invariant
             with LLM(folder, device=options.device, quantization=options.quantization, **settings) as llm:
-                results.append(measure(llm, options))
+                results[label] = measure(functools.partial(generate, llm), options)
+                if invariant == "1":
+                    print(f"Bit-identical in every batch: {(is_identical := is_bit_identical(llm, options))}.")
+        if options.transformers != "none":
+            results["Transformers"] = measure(load_transformers(folder, device, options.transformers == "compiled"), options)
 
-    invariant, free = results
-    print(f"{'':24}{'ms':>10}{'tokens/s':>10}{'of bandwidth':>14}{'ms, not invariant':>19}{'cost':>8}")
-    for count, taken in invariant.items():
+    print(f"{'':22}{'tokens/s':>9}{'of bandwidth':>14}", *(f"{label:>14}" for label in results))
+    for count, taken in results["ms"].items():
         positions = count * (options.context + options.tokens // 2)
         read = step_bytes(options.model, QUANTISED_BITS.get(options.quantization), positions)
         label = f"decode, batch {count}" if count else f"prefill, {options.prefill} tokens"
         share = f"{read / taken / bandwidth:.0%}" if count else ""
-        rate, cost = (count or options.prefill) / taken, taken / free[count] - 1
-        print(f"{label:24}{taken * 1e3:10.2f}{rate:10.0f}{share:>14}{free[count] * 1e3:19.2f}{cost:+8.0%}")
+        times = (f"{own[count] * 1e3:14.2f}" for own in results.values())
+        print(f"{label:22}{(count or options.prefill) / taken:9.0f}{share:>14}", *times)
+    if not is_identical:
+        raise SystemExit("A result depended on its batch.")
 
 
 if __name__ == "__main__":
@@ -102,8 +143,9 @@ if __name__ == "__main__":
     parser.add_argument("--bandwidth", type=float, help="the data sheet's GB/s, in place of a measured rate")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 16, 64])
     parser.add_argument("--context", type=int, default=256, help="tokens in each prompt that is decoded from")
-    parser.add_argument("--tokens", type=int, default=128, help="decode steps that are timed")
+    parser.add_argument("--tokens", type=int, default=64, help="decode steps that are timed")
     parser.add_argument("--prefill", type=int, default=2048, help="tokens in the long prompt")
+    parser.add_argument("--transformers", choices=("plain", "compiled", "none"), default="plain")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu only checks that it runs")
     try:

@@ -72,10 +72,11 @@ def _triton_kernels(on_gpu: bool, threads: int, allow_low_precision: bool) -> Ke
     import torch
 
     from spanwise.kernels.triton.backend import TritonKernels
+    from spanwise.kernels.triton.checked import CheckedKernels
 
     setting = checks.choice("SPANWISE_BATCH_INVARIANT", os.environ.get("SPANWISE_BATCH_INVARIANT") or "1", ("0", "1"))
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-    return TritonKernels(device, threads, allow_low_precision, invariant=setting == "1")
+    return (CheckedKernels if on_gpu else TritonKernels)(device, threads, allow_low_precision, invariant=setting == "1")
 
 
 def _gpu_obstacle() -> str | None:

@@ -5,6 +5,7 @@ import math
 import threading
 from abc import abstractmethod
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from spanwise.kernels.lora import fuse
 from spanwise.kernels.torch_arrays import to_array, to_tensor, torch_dtype
 
 RANK_UNIT = 64  # slots are made for a multiple of this, so that few adapters outgrow them
+ALIGNMENT = 16
 
 CAPTURING = threading.Lock()
 """Held while a CUDA graph is captured, and by work on a whole GPU, which would spoil another thread's capture."""
@@ -89,6 +91,9 @@ class TorchKernels(Kernels[Matrix]):
     def gpu_bytes_held(self) -> int:
         empty_cache()
         return torch.cuda.memory_reserved(self.device) if self.on_gpu else 0
+
+    def trim_memory(self) -> None:
+        empty_cache()
 
     def pack_lora(self, parts: Sequence[LowRank]) -> Sequence[LowRank]:
         return parts  # they stay on the host, and are copied into a slot when they are needed
@@ -166,6 +171,19 @@ def to_device(values: Array, device: torch.device) -> Tensor:
     """Through pinned memory, since any other copy waits for all the work that is queued."""
     tensor = to_tensor(values)
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def to_device_together(arrays: Sequence[Array], device: torch.device) -> list[Tensor]:
+    """As `to_device`, in one copy. Each is aligned as an allocation of its own would be."""
+    starts = list(accumulate((own.nbytes + -own.nbytes % ALIGNMENT for own in arrays), initial=0))
+    joined = np.empty(starts[-1], np.uint8)
+    for own, start in zip(arrays, starts, strict=False):
+        joined[start : start + own.nbytes] = own.reshape(-1).view(np.uint8)
+    there = to_device(joined, device)
+    return [
+        there[start : start + own.nbytes].view(torch_dtype(own.dtype)).view(own.shape)
+        for own, start in zip(arrays, starts, strict=False)
+    ]
 
 
 def _rank(update: Sequence[LowRank]) -> int:

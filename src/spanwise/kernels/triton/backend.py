@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from cachetools import LRUCache
 
-from spanwise.core.readout import Draw
+from spanwise.core.readout import Draw, LogitEdit
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.dtypes import Array
 from spanwise.kernels.formats.lazy_tensor import LazyTensor, QuantisedWeight
@@ -21,10 +21,13 @@ from spanwise.kernels.interface import (
     PagedKV,
     RecurrentState,
     RotaryAxes,
+    RowEdits,
     ScoreTerms,
 )
-from spanwise.kernels.torch_backend import TorchKernels, tensor_of, to_device
-from spanwise.kernels.triton import attention, graphs, grouped, heads, linear, packing, recurrent, rows, sampling
+from spanwise.kernels.logit_edits import LogitEdits
+from spanwise.kernels.torch_backend import TorchKernels, tensor_of, to_device, to_device_together
+from spanwise.kernels.triton import attention, attention_maps, graphs, grouped, heads, linear, packing, recurrent, rows, sampling
+from spanwise.kernels.triton.logits import adjust, guide
 from spanwise.kernels.triton.packing import DeviceMatrix
 
 KEPT_TABLES = 8192  # several passes' worth: a capture must find those that the pass before it made
@@ -49,6 +52,17 @@ class TritonKernels(TorchKernels[DeviceMatrix]):
         gated: bool = False,
     ) -> DeviceMatrix:
         return packing.pack(weights, bias, activation, gated, self.device)
+
+    def repack(
+        self,
+        matrix: DeviceMatrix,
+        weights: list[LazyTensor] | QuantisedWeight,
+        bias: Array | None = None,
+        activation: str = "identity",
+        gated: bool = False,
+    ) -> DeviceMatrix:
+        packed = self.pack(weights, bias, activation, gated)
+        return matrix if packing.take_over(matrix, packed) else packed
 
     def pack_into(self, weights: Array, into: DeviceMatrix) -> None:
         into.values[: into.outputs, : into.inputs] = to_device(weights, self.device)
@@ -105,6 +119,9 @@ class TritonKernels(TorchKernels[DeviceMatrix]):
         rows.elementwise(x.array, activation, tensor_of(times), tensor_of(plus), scale, factor, out.array)
         return out
 
+    def steer(self, x: Buffer, layer: int, edits: RowEdits) -> Buffer:
+        return Buffer(rows.steer(x.array, layer, edits))
+
     def rotary_angles(
         self, positions: Buffer, frequencies: Buffer, scale: float = 1, axes: RotaryAxes | None = None
     ) -> Buffer:
@@ -128,6 +145,20 @@ class TritonKernels(TorchKernels[DeviceMatrix]):
         heads.prepare_heads(qkv.array, angles, spec, kv, norms, queries, writes=False)
         return Buffer(attention.attend(queries, spec, kv, terms, self._exact))
 
+    def attention_map(
+        self,
+        qkv: Buffer,
+        angles: Buffer | None,
+        spec: AttentionSpec,
+        kv: PagedKV,
+        length: int,
+        norms: HeadNorms | None = None,
+        terms: ScoreTerms = NO_TERMS,
+    ) -> Buffer:
+        queries = heads.query_buffer(qkv.array, spec, kv, exact=True)
+        heads.prepare_heads(qkv.array, angles, spec, kv, norms, queries, writes=False)
+        return Buffer(attention_maps.attention_map(queries, spec, kv, length, terms))
+
     def causal_conv(self, x: Buffer, weight: Buffer, bias: Buffer | None, state: RecurrentState) -> Buffer:
         return Buffer(recurrent.causal_conv(x.array, weight.array, tensor_of(bias), state))
 
@@ -136,15 +167,21 @@ class TritonKernels(TorchKernels[DeviceMatrix]):
     ) -> Buffer:
         return Buffer(recurrent.gated_delta_net(qkvz.array, gates.array, spec, weights, state))
 
+    def guide_logits(self, logits: Buffer, negative: Buffer, scales: Array) -> None:
+        guide(logits.array, negative.array, to_device(scales, self.device))
+
+    def adjust_logits(self, logits: Buffer, edits: Sequence[LogitEdit]) -> None:
+        adjust(logits.array, to_device_together(LogitEdits.of(edits), self.device))
+
     def sample(self, logits: Buffer, draws: list[Draw]) -> list[int]:
-        return sampling.sample(logits.array, draws)
+        return sampling.sample(logits.array, to_device(np.array(draws, np.float64), self.device))
 
     def score(self, logits: Buffer, ids: Array, top: int, normalise: bool) -> tuple[Array, Array, Array]:
         found, values, ranks = sampling.score(logits.array, self._indices(ids), top, normalise)
         return found.numpy(), values.numpy(), ranks.numpy()
 
     def with_exact_attention(self) -> "TritonKernels":
-        return TritonKernels(self.device, self.threads, allow_low_precision=False)
+        return type(self)(self.device, self.threads, allow_low_precision=False)
 
     def batch(self, embeddings: Buffer, columns: Mapping[str, Array], page_table: Array) -> Batch:
         parts = [page_table, *columns.values()]  # in one copy

@@ -37,8 +37,7 @@ class Table(NamedTuple):
 def tables_of(matrices: Sequence[DeviceMatrix], device: torch.device) -> list[Table]:
     kinds = defaultdict(list)
     for number, matrix in enumerate(matrices):
-        dtypes = (None if tensor is None else tensor.dtype for tensor in (*matrix.tensors, matrix.bias))
-        kinds[matrix.bits, matrix.activation, matrix.gated, *dtypes].append((number, matrix))
+        kinds[matrix.kind].append((number, matrix))
     return [_table(alike, device) for alike in kinds.values()]
 
 
@@ -103,10 +102,10 @@ def _moved(pointer: Value, distance: Value) -> Value:
 
 @triton.jit(do_not_specialize=["row_count"])
 def _grouped_matmul(
-    x: Value, values: Value, scales: Value, zeros: Value, order: Value, bias: Value, out: Value, entries: Value,
+    x: Value, values: Value, scales: Value, offsets: Value, order: Value, bias: Value, out: Value, entries: Value,
     members: Value, counts: Value, row_count: Value, width: Value, stride: Value, choices_an_input: Value,
-    INPUT_UNIT: tl.constexpr, BITS: tl.constexpr, TYPE: tl.constexpr, EXACT: tl.constexpr, ACTIVATION: tl.constexpr,
-    GATED: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr,
+    INPUT_UNIT: tl.constexpr, CODING: tl.constexpr, TYPE: tl.constexpr, EXACT: tl.constexpr, ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     entry, first, tile = entries + tl.program_id(2) * FIELDS, tl.program_id(0) * ROWS, tl.program_id(1)
@@ -118,8 +117,8 @@ def _grouped_matmul(
     values = _moved(values, entry + 4)
     if scales is not None:
         scales = _moved(scales, entry + 5)
-    if zeros is not None:
-        zeros = _moved(zeros, entry + 6)
+    if offsets is not None:
+        offsets = _moved(offsets, entry + 6)
     if order is not None:
         order = _moved(order, entry + 7)
     if bias is not None:
@@ -130,6 +129,6 @@ def _grouped_matmul(
     pitch = (count + OUTPUT_UNIT - 1) // OUTPUT_UNIT * OUTPUT_UNIT
     starts = x + picked // choices_an_input * stride
     total = multiply(
-        starts, live, values, scales, zeros, order, outputs, pitch, size_k, inputs, 0, size_k, BITS, TYPE, EXACT
+        starts, live, values, scales, offsets, order, outputs, pitch, size_k, inputs, 0, size_k, CODING, TYPE, EXACT, STEP
     )
     finish(tl.trans(total), bias, None, None, out, picked, live, tile, count, width, ACTIVATION, GATED)

@@ -34,11 +34,12 @@ SMALL, MEDIUM, LARGE = Tile(16, 64, 4, 5), Tile(64, 64, 4, 3), Tile(128, 128, 8,
 
 
 def operand_type(matrix: DeviceMatrix, exact: bool) -> torch.dtype:
-    return torch.float32 if exact else torch.bfloat16 if matrix.bits else matrix.values.dtype
+    return torch.float32 if exact else torch.bfloat16 if matrix.coding.bits else matrix.values.dtype
 
 
 def settings_of(matrix: DeviceMatrix, tile: Tile, exact: bool) -> dict[str, Any]:
-    arithmetic = {"BITS": matrix.bits, "TYPE": TYPES[operand_type(matrix, exact)], "EXACT": exact}
+    dtype = operand_type(matrix, exact)
+    arithmetic = {"CODING": matrix.coding, "TYPE": TYPES[dtype], "EXACT": exact, "STEP": BLOCK_K * 2 // dtype.itemsize}
     sizes = {"ROWS": tile.rows, "OUTPUTS": tile.outputs, "num_warps": tile.warps, "num_stages": tile.stages}
     return arithmetic | sizes | {"ACTIVATION": matrix.activation, "GATED": matrix.gated}
 
@@ -71,7 +72,7 @@ def linear(
         launch(
             _linear,
             (tiles(rows, tile.rows), tiles(matrix.outputs, tile.outputs), parts),
-            *(x, matrix.values, matrix.scales, matrix.zeros, order, partials, *ending, inputs, matrix.size_k, segment),
+            *(x, matrix.values, matrix.scales, matrix.offsets, order, partials, *ending, inputs, matrix.size_k, segment),
             **settings_of(matrix, tile, exact),
         )
     if partials is not None:
@@ -82,16 +83,16 @@ def linear(
 
 
 def lookup(matrix: DeviceMatrix, ids: Tensor) -> Tensor:
-    if not matrix.bits:
+    if not matrix.coding.bits:
         return matrix.values[:, : matrix.inputs].index_select(0, ids).float()
     out = ids.new_empty(len(ids), matrix.inputs, dtype=torch.float32)
     grid = tiles(len(ids), STRIP_ROWS), matrix.size_k // BLOCK_K
-    launch(_lookup, grid, *matrix.tensors, ids, out, len(ids), matrix.pitch, matrix.inputs, matrix.bits, STRIP_ROWS)
+    launch(_lookup, grid, *matrix.tensors, ids, out, len(ids), matrix.pitch, matrix.inputs, matrix.coding, STRIP_ROWS)
     return out
 
 
 def _segment_size(matrix: DeviceMatrix) -> int:
-    wanted = tiles(WEIGHT_PROGRAMS[matrix.bits], tiles(matrix.outputs, SMALL.outputs))
+    wanted = tiles(WEIGHT_PROGRAMS[matrix.coding.bits], tiles(matrix.outputs, SMALL.outputs))
     segments = max(1, min(wanted, matrix.size_k // MIN_SEGMENT))
     return tiles(matrix.size_k, segments * BLOCK_K) * BLOCK_K
 
@@ -115,10 +116,10 @@ def _stage(
 
 @triton.jit(do_not_specialize=["row_count"])
 def _linear(
-    x: Value, values: Value, scales: Value, zeros: Value, order: Value, partials: Value, bias: Value, added: Value,
+    x: Value, values: Value, scales: Value, offsets: Value, order: Value, partials: Value, bias: Value, added: Value,
     residual: Value, out: Value, row_count: Value, count: Value, pitch: Value, width: Value, inputs: Value,
-    size_k: Value, segment: Value, BITS: tl.constexpr, TYPE: tl.constexpr, EXACT: tl.constexpr,
-    ACTIVATION: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr,
+    size_k: Value, segment: Value, CODING: tl.constexpr, TYPE: tl.constexpr, EXACT: tl.constexpr,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     rows, tile = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
@@ -127,8 +128,8 @@ def _linear(
     total = tl.full((OUTPUTS, ROWS), 0, tl.float32)
     for begin in range(first, size_k if partials is None else first + segment, segment):
         total += multiply(
-            x + rows * inputs, live, values, scales, zeros, order, outputs, pitch, size_k, inputs,
-            begin, tl.minimum(begin + segment, size_k), BITS, TYPE, EXACT,
+            x + rows * inputs, live, values, scales, offsets, order, outputs, pitch, size_k, inputs,
+            begin, tl.minimum(begin + segment, size_k), CODING, TYPE, EXACT, STEP,
         )  # fmt: skip
     if partials is None:
         finish(tl.trans(total), bias, added, residual, out, rows, live, tile, count, width, ACTIVATION, GATED)
@@ -155,8 +156,8 @@ def _add_partials(
 
 @triton.jit(do_not_specialize=["row_count"])
 def _lookup(
-    values: Value, scales: Value, zeros: Value, order: Value, ids: Value, out: Value, row_count: Value, pitch: Value,
-    inputs: Value, BITS: tl.constexpr, ROWS: tl.constexpr,
+    values: Value, scales: Value, offsets: Value, order: Value, ids: Value, out: Value, row_count: Value, pitch: Value,
+    inputs: Value, CODING: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     rows, pair = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
@@ -166,5 +167,5 @@ def _lookup(
         if order is not None:
             places = tl.load(order + places)
         real = (rows < row_count)[:, None] & ((places >= 0) & (places < inputs))[None, :]
-        weights = read_group(values, scales, zeros, outputs, pitch, pair, half, BITS)
+        weights = read_group(values, scales, offsets, outputs, pitch, pair, half, CODING)
         tl.store(out + rows[:, None] * inputs + places[None, :], weights, real)

@@ -1,7 +1,9 @@
 """Lays weights out on the device."""
 
+import functools
 import itertools
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,24 +19,36 @@ OUTPUT_UNIT = 16
 """Inputs and outputs are padded to multiples of these, so that loads are whole and aligned."""
 
 
+class Coding(NamedTuple):
+    """What a matrix's codes stand for: `(code - centre - offset) * scale`, unless a flag says otherwise."""
+
+    bits: int = 0
+    """0 if the weights are plain floats."""
+    centre: int = 0
+    runs: int = 1
+    """The scales in a group."""
+    is_float: bool = False
+    """`float_codes(bits)[code] * scale`."""
+    has_minimums: bool = False
+    """`(code - centre) * scale - offset`."""
+
+
 @dataclass(frozen=True, eq=False)
 class DeviceMatrix:
     """A gated matrix's outputs alternate between gate and up, so that a tile holds both."""
 
     values: Tensor
-    """Floats are `[outputs, size_k]`, and 8 bits `[groups, outputs, GROUP]`. At 4 bits, two groups share bytes.
-    The bytes are signed if they hold codes for floats, which is how a kernel tells those from integers."""
+    """Floats are `[outputs, size_k]`, and 8 bits `[groups, outputs, GROUP]`. At 4 bits, two groups share bytes."""
     scales: Tensor | None
-    zeros: Tensor | None
-    """Both are `[groups, outputs]`."""
+    offsets: Tensor | None
+    """Both are `[groups * runs, outputs]`."""
     order: Tensor | None
     bias: Tensor | None
     outputs: int
     inputs: int
     size_k: int
     """`inputs`, padded to whole blocks."""
-    bits: int
-    """0 for floats."""
+    coding: Coding
     activation: str
     gated: bool
     serial: int = field(default_factory=itertools.count().__next__)
@@ -42,7 +56,13 @@ class DeviceMatrix:
 
     @property
     def tensors(self) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
-        return self.values, self.scales, self.zeros, self.order
+        return self.values, self.scales, self.offsets, self.order
+
+    @functools.cached_property
+    def kind(self) -> tuple[Any, ...]:
+        """Matrices of one kind are read by one variant of a kernel."""
+        dtypes = (None if tensor is None else str(tensor.dtype) for tensor in (*self.tensors, self.bias))
+        return self.coding, self.activation, self.gated, *dtypes
 
     @property
     def width(self) -> int:
@@ -70,19 +90,32 @@ def pack(
         outputs, inputs = sum(part.shape[0] for part in weights), weights[0].shape[1]
         size_k = inputs + -inputs % BLOCK_K
         values = arranged(torch.cat([to_tensor(part.read()).to(device) for part in weights]), size_k)
-        return DeviceMatrix(values, None, None, None, biases, outputs, inputs, size_k, 0, activation, gated)
+        return DeviceMatrix(values, None, None, None, biases, outputs, inputs, size_k, Coding(), activation, gated)
 
-    outputs, groups = weights.scales.shape
-    groups += groups % 2
+    outputs, groups, _ = weights.values.shape
+    runs, groups = weights.scales.shape[1] // groups, groups + groups % 2
+    centre, has_minimums = weights.centre if weights.zeros is None else 0, weights.minimums is not None
+    coding = Coding(weights.bits, centre, runs, weights.is_float, has_minimums)
     size_k, values = groups * GROUP, arranged(weights.values, groups)
     if weights.bits == 4:
         values = values[:, ::2] | values[:, 1::2] << 4
-    scales, zeros = (
-        None if part is None else arranged(part, groups).T.contiguous() for part in (weights.scales, weights.zeros)
+    scales, offsets = (
+        None if part is None else arranged(part, groups * runs).T.contiguous()
+        for part in (weights.scales, weights.minimums if has_minimums else weights.zeros)
     )
     order = None if weights.order is None else to_tensor(weights.order).to(device)
     order = None if order is None else functional.pad(order, (0, size_k - len(order)), value=-1)
-    values = values.transpose(0, 1).contiguous().view(torch.int8 if weights.is_float else torch.uint8)
+    values = values.transpose(0, 1).contiguous()
     return DeviceMatrix(
-        values, scales, zeros, order, biases, outputs, weights.in_features, size_k, weights.bits, activation, gated
+        values, scales, offsets, order, biases, outputs, weights.in_features, size_k, coding, activation, gated
     )
+
+
+def take_over(old: DeviceMatrix, new: DeviceMatrix) -> bool:
+    """Gives `old` the values of `new`, if they are laid out alike."""
+    if (old.kind, old.values.shape) != (new.kind, new.values.shape):
+        return False
+    for kept, made in zip((*old.tensors, old.bias), (*new.tensors, new.bias), strict=True):
+        if kept is not None and made is not None:
+            kept.copy_(made)
+    return True

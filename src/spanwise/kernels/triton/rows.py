@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor as Value
 
-from spanwise.kernels.interface import RotaryAxes
+from spanwise.kernels.interface import RotaryAxes, RowEdits
 from spanwise.kernels.triton.arithmetic import activate
 from spanwise.kernels.triton.launching import await_inputs, launch, power_of_two, tiles
 
@@ -15,8 +15,8 @@ ELEMENTS = 1024
 
 def norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, residual: Tensor | None) -> Tensor:
     out, padded = torch.empty_like(x), power_of_two(x.shape[1])
-    warps = min(16, max(1, padded // 512))
-    launch(_norm, (len(x),), x, weight, bias, residual, out, x.shape[1], float(epsilon), padded, num_warps=warps)
+    tensors = x, weight, bias, residual, out
+    launch(_norm, (len(x),), *tensors, x.shape[1], float(epsilon), padded, num_warps=_warps(padded))
     return out
 
 
@@ -52,12 +52,23 @@ def elementwise(
     launch(_elementwise, grid, x, times, plus, out, x.shape[1], float(scale), float(factor), activation, ELEMENTS)
 
 
+def steer(x: Tensor, layer: int, edits: RowEdits) -> Tensor:
+    out, padded = torch.empty_like(x), power_of_two(x.shape[1])
+    tensors = x, *(part.array for part in edits), out
+    launch(_steer, (len(x),), *tensors, layer, x.shape[1], padded, num_warps=_warps(padded))
+    return out
+
+
 def rotary_angles(positions: Tensor, frequencies: Tensor, scale: float, axes: RotaryAxes | None) -> Tensor:
     rows, count = len(positions), len(frequencies)
     further = [None] * 3 if axes is None else [part.array for part in axes]
     out = frequencies.new_empty(rows, 2 * count)
     launch(_angles, (tiles(rows * count, 128),), positions, *further, frequencies, out, rows, count, float(scale), 128)
     return out
+
+
+def _warps(width: int) -> int:
+    return min(16, max(1, width // 512))
 
 
 @triton.jit
@@ -133,6 +144,25 @@ def _elementwise(
     if plus is not None:
         values += tl.load(plus + places, real, 0.0)
     tl.store(out + places, values, real)
+
+
+@triton.jit(do_not_specialize=["offsets", "lists", "layer"])
+def _steer(
+    x: Value, vectors: Value, factors: Value, offsets: Value, lists: Value, out: Value, layer: Value, width: Value,
+    PADDED: tl.constexpr,
+) -> None:  # fmt: skip
+    await_inputs()
+    index, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    row, offset = tl.load(x + index * width + columns, columns < width, 0.0), tl.load(offsets + index)
+    own = lists + offset
+    for at in range(tl.load(own + layer, offset >= 0, 0), tl.load(own + layer + 1, offset >= 0, 0)):
+        slot = tl.load(own + at).to(tl.int64)
+        vector = tl.load(vectors + slot * width + columns, columns < width, 0.0)
+        keep, add = tl.load(factors + 3 * slot), tl.load(factors + 3 * slot + 1)
+        project = tl.load(factors + 3 * slot + 2)
+        amount = add + tl.where(project == 0, 0.0, project * tl.sum(row * vector))
+        row = tl.where(keep == 0, 0.0, row) + vector * amount
+    tl.store(out + index * width + columns, row, columns < width)
 
 
 @triton.jit(do_not_specialize=["positions", "heights", "widths", "row_count"])

@@ -1,6 +1,5 @@
 """Draws and scores tokens on the device. A row is one program's, and nothing is sorted to filter it."""
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -8,7 +7,6 @@ from torch import Tensor
 from triton.language import tensor as Value
 
 from spanwise.core.readout import Draw
-from spanwise.kernels.torch_backend import to_device
 from spanwise.kernels.triton.launching import await_inputs, launch, power_of_two
 
 MAX_AT_ONCE = 4096
@@ -18,17 +16,17 @@ WHOLE = tl.constexpr(2.0**40)  # the likeliest token's mass as an integer, whose
 INFINITY = tl.constexpr(float("inf"))
 
 
-def sample(logits: Tensor, draws: list[Draw]) -> list[int]:
+def sample(logits: Tensor, draws: Tensor) -> list[int]:
+    """`draws` is float64 `[rows, the fields of a Draw]`."""
     tokens, weights = logits.new_empty(len(logits), dtype=torch.int32), torch.empty_like(logits)
-    settings, listed = to_device(np.array(draws, np.float64), logits.device), tokens.new_empty(logits.shape)
-    launch(_sample, (len(logits),), logits, settings, weights, listed, tokens, **_sizes(logits))
+    launch(_sample, (len(logits),), logits, draws, weights, tokens.new_empty(logits.shape), tokens, **row_sizes(logits))
     drawn: list[int] = tokens.tolist()
     return drawn
 
 
 def score(logits: Tensor, ids: Tensor, top: int, normalise: bool) -> tuple[Tensor, Tensor, Tensor]:
     """The results are on the host, where they go in one copy."""
-    (rows, given), sizes = ids.shape, _sizes(logits)
+    (rows, given), sizes = ids.shape, row_sizes(logits)
     keys, ranks = torch.empty_like(logits, dtype=torch.int64), torch.empty_like(ids, dtype=torch.int64)
     summary = logits.new_empty(rows, 2)
     launch(_summarise, (rows,), logits, keys, summary, **sizes)
@@ -43,13 +41,14 @@ def score(logits: Tensor, ids: Tensor, top: int, normalise: bool) -> tuple[Tenso
     return ids, bits.int().view(torch.float32), torch.cat([ranks, torch.arange(1, top + 1).expand(rows, top)], dim=1)
 
 
-def _sizes(logits: Tensor) -> dict[str, int]:
-    at_once = min(MAX_AT_ONCE, power_of_two(logits.shape[1]))
+def row_sizes(logits: Tensor) -> dict[str, int]:
+    """No two threads hold the same element, so one may be read and written with no barrier between."""
+    at_once = min(MAX_AT_ONCE, max(32, power_of_two(logits.shape[1])))
     return {"count": logits.shape[1], "AT_ONCE": at_once, "num_warps": max(1, at_once // 256)}
 
 
 @triton.jit
-def _peaks(row: Value, count: Value, AT_ONCE: tl.constexpr) -> tuple[Value, Value, Value]:
+def column_peaks(row: Value, count: Value, AT_ONCE: tl.constexpr) -> tuple[Value, Value, Value]:
     """The greatest logit in each of `AT_ONCE` columns, the first token with the greatest of all, and if any is NaN."""
     peaks, tokens = tl.full((AT_ONCE,), -INFINITY, tl.float32), tl.arange(0, AT_ONCE)
     faults = tl.full((AT_ONCE,), 0, tl.int32)
@@ -131,7 +130,7 @@ def _sample(
     weights, listed = weights + index * count, listed + index * count
     temperature, top_k = tl.load(draw).to(tl.float32), tl.load(draw + 1).to(tl.float32)
     top_p, cutoff = tl.load(draw + 2), tl.load(draw + 3).to(tl.float32)
-    peaks, token, has_nan = _peaks(row, count, AT_ONCE)
+    peaks, token, has_nan = column_peaks(row, count, AT_ONCE)
     peak, has_top_k = tl.max(peaks), (top_k > 0) & (top_k < count)
     if has_nan | (peak == -INFINITY):
         token = -1
@@ -170,7 +169,6 @@ def _sample(
         for start in range(0, count, AT_ONCE):
             values = tl.load(row + start + lanes, start + lanes < count)
             left = tl.where(_weights(values, peak, temperature) < cutoff, -INFINITY, values / temperature)
-            tl.debug_barrier()  # threads that hold the same logit all read it before one of them writes it
             tl.store(row + start + lanes, left, start + lanes < count)
     tl.store(tokens + index, token)
 
@@ -180,7 +178,7 @@ def _summarise(logits: Value, keys: Value, summary: Value, count: Value, AT_ONCE
     """A row's peak, the logarithm of its mass, and distinct keys that rank as its tokens do."""
     await_inputs()
     index = tl.program_id(0).to(tl.int64)
-    peak = tl.max(_peaks(logits + index * count, count, AT_ONCE)[0])
+    peak = tl.max(column_peaks(logits + index * count, count, AT_ONCE)[0])
     masses = tl.full((AT_ONCE,), 0, tl.float32)
     for start in range(0, count, AT_ONCE):
         ids = start + tl.arange(0, AT_ONCE)

@@ -33,46 +33,60 @@ def widen_codes(codes: Value, BITS: tl.constexpr) -> Value:
 
 
 @triton.jit
+def _read_factors(factors: Value, outputs: Value, pitch: Value, group: Value, RUNS: tl.constexpr) -> Value:
+    """A group's scales or offsets, in a shape that broadcasts to `[outputs, GROUP]`."""
+    places = factors + group * RUNS * pitch + outputs
+    found = tl.load(places, outputs < pitch, 0.0).to(tl.float32)[:, None]
+    if RUNS == 2:
+        second = tl.load(places + pitch, outputs < pitch, 0.0).to(tl.float32)[:, None]
+        found = tl.where(tl.arange(0, GROUP)[None, :] < GROUP // 2, found, second)
+    return found
+
+
+@triton.jit
 def read_group(
-    values: Value, scales: Value, zeros: Value, outputs: Value, pitch: Value, pair: Value, HALF: tl.constexpr,
-    BITS: tl.constexpr,
+    values: Value, scales: Value, offsets: Value, outputs: Value, pitch: Value, pair: Value, HALF: tl.constexpr,
+    CODING: tl.constexpr,
 ) -> Value:  # fmt: skip
     """`[outputs, GROUP]` in float32: one of a pair of groups of quantised weights."""
-    real, places = outputs < pitch, (2 * pair + HALF) * pitch + outputs
-    lines = pair * pitch + outputs if BITS == 4 else places
-    levels = tl.load(values + lines[:, None] * GROUP + tl.arange(0, GROUP)[None, :], real[:, None], 0).to(tl.int32)
-    if BITS == 4:
-        levels = levels >> 4 * HALF & 15
-    raised = (levels | 0x4B000000).to(tl.float32, bitcast=True)  # 2 ** 23 more, at several times a conversion's rate
-    if values.dtype.element_ty == tl.int8:
-        centred = widen_codes(levels, BITS)
-    elif zeros is None:
-        centred = raised - (8388608.0 + (1 << BITS - 1))
-    else:
-        centred = raised - 8388608.0 - tl.load(zeros + places, real, 0.0).to(tl.float32)[:, None]
-    return centred * tl.load(scales + places, real, 0.0).to(tl.float32)[:, None]
+    group = 2 * pair + HALF
+    lines = (pair if CODING.bits == 4 else group) * pitch + outputs
+    codes = tl.load(values + lines[:, None] * GROUP + tl.arange(0, GROUP)[None, :], (outputs < pitch)[:, None], 0)
+    codes = codes.to(tl.int32)
+    if CODING.bits == 4:
+        codes = codes >> 4 * HALF & 15
+    if CODING.is_float:
+        levels = widen_codes(codes, CODING.bits)
+    else:  # through the float that is 2 ** 23 more, at several times a conversion's rate
+        levels = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + CODING.centre)
+    if offsets is not None and not CODING.has_minimums:
+        levels -= _read_factors(offsets, outputs, pitch, group, CODING.runs)
+    weights = levels * _read_factors(scales, outputs, pitch, group, CODING.runs)
+    if CODING.has_minimums:
+        weights -= _read_factors(offsets, outputs, pitch, group, CODING.runs)
+    return weights
 
 
 @triton.jit
 def multiply(
-    starts: Value, live: Value, values: Value, scales: Value, zeros: Value, order: Value, outputs: Value, pitch: Value,
-    size_k: Value, inputs: Value, begin: Value, end: Value, BITS: tl.constexpr, TYPE: tl.constexpr, EXACT: tl.constexpr,
+    starts: Value, live: Value, values: Value, scales: Value, offsets: Value, order: Value, outputs: Value,
+    pitch: Value, size_k: Value, inputs: Value, begin: Value, end: Value, CODING: tl.constexpr, TYPE: tl.constexpr,
+    EXACT: tl.constexpr, STEP: tl.constexpr,
 ) -> Value:  # fmt: skip
-    """`[outputs, rows]`, summed in order along K from `begin` to `end`.
-
-    The weights are the left operand. Its height decides which instruction multiplies, and the rows' count does not.
-    """
-    STEP: tl.constexpr = BLOCK_K if BITS != 0 or tl.float32 != TYPE else GROUP
+    """`[outputs, rows]`, summed in order along K from `begin` to `end`. The weights are the left operand."""
     total = tl.full((outputs.shape[0], starts.shape[0]), 0, tl.float32)
-    for at in range(begin, end, STEP):
-        if BITS == 0:
-            places = at + tl.arange(0, STEP)
-            weights = tl.load(values + outputs[:, None] * size_k + places[None, :], (outputs < pitch)[:, None], 0.0)
-            x = read_inputs(starts, live, order, places, inputs, TYPE)
+    if CODING.bits == 0:
+        for at in range(begin, end, STEP):
+            places, real = at + tl.arange(0, STEP), (outputs < pitch)[:, None]
+            if STEP > BLOCK_K:
+                real &= (places < end)[None, :]
+            weights = tl.load(values + outputs[:, None] * size_k + places[None, :], real, 0.0)
+            x = read_inputs(starts, live, order, places, tl.minimum(inputs, end), TYPE)
             total = dot(weights.to(TYPE), tl.trans(x), total, EXACT)
-        else:
+    else:
+        for at in range(begin, end, BLOCK_K):
             for half in tl.static_range(2):
-                weights = read_group(values, scales, zeros, outputs, pitch, at // STEP, half, BITS)
+                weights = read_group(values, scales, offsets, outputs, pitch, at // BLOCK_K, half, CODING)
                 x = read_inputs(starts, live, order, tl.arange(0, GROUP) + at + half * GROUP, inputs, TYPE)
                 total = dot(narrow(weights, TYPE), tl.trans(x), total, EXACT)
     return total
