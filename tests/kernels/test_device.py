@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -23,9 +24,9 @@ from spanwise.core.span import DeviceVectors
 from spanwise.kernels import selection
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.dtypes import name_of
-from spanwise.kernels.interface import Batch
 from spanwise.kernels.reference.backend import ReferenceKernels
 from spanwise.kernels.triton import graphs
+from spanwise.kernels.triton.backend import TritonKernels
 from spanwise.options import EngineArgs
 from spanwise.runner.distributed import group
 from spanwise.runner.runner import ModelRunner
@@ -319,13 +320,6 @@ def test_settings_that_cannot_work_are_refused(monkeypatch):
         assert not selection.select_kernels(True)._invariant
 
 
-def test_triton_refuses_an_int8_cache_by_name(folder, monkeypatch):
-    monkeypatch.setenv("SPANWISE_KERNELS", "triton")
-    monkeypatch.setattr(selection, "_is_interpreted", lambda: True)
-    with pytest.raises(InvalidInputError, match="no int8 KV cache"):
-        LLM(folder, kv_cache_dtype="int8")
-
-
 def test_the_cpu_imports_no_triton(folder):
     script = "import sys, spanwise; spanwise.LLM(sys.argv[1]).generate('a'); print(*sys.modules)"
     done = subprocess.run([sys.executable, "-c", script, folder], capture_output=True, text=True, check=True)
@@ -335,8 +329,7 @@ def test_the_cpu_imports_no_triton(folder):
 
 def test_graphs_are_bucketed_padded_and_fed_through_fixed_buffers(gpu, monkeypatch):
     monkeypatch.setattr(graphs, "MAX_PAGES", 6)
-    seen, capture = [], stand_in.Recapture(gpu)
-
+    seen, capture, kernels = [], stand_in.Recapture(gpu), TritonKernels(GPU, 1, True)
     padding = {"positions": 0, "offsets": -1}
 
     def forward(batch):
@@ -349,9 +342,10 @@ def test_graphs_are_bucketed_padded_and_fed_through_fixed_buffers(gpu, monkeypat
 
     def step(rows, pages):
         x, columns = torch.randn(rows, 2).to(GPU), (range(rows), [len(pages) - 1] * rows, pages)
-        positions, offsets, table = (Buffer(torch.tensor(own, dtype=torch.int32, device=GPU)) for own in columns)
-        found = replay(Batch(Buffer(x), {"positions": positions, "offsets": offsets}, table))
-        assert_close([own.array for own in found], [x, x + pages[-1] + positions.array[:, None]], atol=0, rtol=0)
+        positions, offsets, table = (np.array(own, np.int32) for own in columns)
+        found = replay(kernels.batch(Buffer(x), {"positions": positions, "offsets": offsets}, table))
+        expected = x + pages[-1] + torch.arange(rows, device=GPU)[:, None]
+        assert_close([own.array for own in found], [x, expected], atol=0, rtol=0)
         return seen[-1]
 
     (x, batch), (_, again) = step(4, [1, 2]), step(3, [7, 8, 9])

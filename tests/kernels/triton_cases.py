@@ -9,6 +9,7 @@ import json
 import math
 import os
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -19,10 +20,13 @@ from spanwise.cache.specs import page_shape
 from spanwise.core.readout import Draw
 from spanwise.kernels import selection
 from spanwise.kernels.formats.integer_layout import GROUP
-from spanwise.kernels.interface import ACTIVATIONS, AttentionSpec, Batch, PagedKV
-from spanwise.kernels.triton import attention, graphs, linear, sampling
+from spanwise.kernels.formats.portable_blocks import PortableBlocksFormat
+from spanwise.kernels.interface import ACTIVATIONS, AttentionSpec, PagedKV
+from spanwise.kernels.triton import attention, checked, graphs, linear, rows, sampling, trials
 from spanwise.kernels.triton.backend import TritonKernels
+from spanwise.kernels.triton.reference import DeviceReference
 from spanwise.lora.request import LoRARequest
+from tests.kernels.test_formats import random_blocks
 from tests.support import kernels as cases
 from tests.support import stand_in
 from tests.support.kernels import ORACLE, OnTensors, attend, lazy, quantised
@@ -37,6 +41,8 @@ SMALL = {"skip_tokenizer_init": True, "num_gpu_blocks_override": 4, "max_model_l
 @pytest.fixture(autouse=True)
 def stood_in(monkeypatch):
     torch.manual_seed(0)
+    if INTERPRETED:  # which takes long over each program, even an idle one
+        monkeypatch.setattr(attention, "PROGRAMS", 8)
     with stand_in.gpu(monkeypatch) if INTERPRETED else contextlib.nullcontext() as mode:
         yield mode
 
@@ -69,6 +75,12 @@ def codes_of_floats(outputs, inputs, bits):
     return weights._replace(is_float=True)
 
 
+def blocks(outputs, inputs, *names):
+    """Cut from the middle of a block, as a rank's share may be."""
+    parts = [random_blocks(name, outputs // 2, 256).columns(slice(40, 40 + inputs)) for name in names]
+    return PortableBlocksFormat(parts).encode(parts, ORACLE.kernels)
+
+
 FORMATS = {
     "float32": floats,
     "float16": lambda *shape: floats(*shape, torch.float16),
@@ -78,6 +90,8 @@ FORMATS = {
     "irregular int8": lambda *shape: integers(*shape, 8, True),
     "irregular int4": lambda *shape: integers(*shape, 4, True),
     "fp8": lambda *shape: codes_of_floats(*shape, 8),
+    "Q4_K": lambda *shape: blocks(*shape, "Q4_K", "Q4_K"),
+    "Q2_K with Q6_K": lambda *shape: blocks(*shape, "Q2_K", "Q6_K"),
     "mxfp4": lambda *shape: codes_of_floats(*shape, 4),
 }
 
@@ -92,6 +106,7 @@ def test_linear_and_lookup(kind, gated):
     assert_close(kernels.linear(x, ours, residual, None, added), expected, **CLOSE)
     if not gated:
         assert torch.equal(kernels.lookup(ours, [89, 0, 33, 33]), ORACLE.lookup(theirs, [89, 0, 33, 33]))
+    assert_close(OnTensors(DeviceReference(1, GPU)).linear(x, ours, residual, None, added), expected, **CLOSE)
 
 
 @pytest.mark.parametrize(
@@ -172,11 +187,20 @@ def test_attention_with_sinks_a_bias_and_limits_on_both_sides():
     cases.check_attention_terms(FromHost(), 24, 1e-4, 30)
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.int8, 0.05)], ids=str)
+def test_attention_maps(dtype, tolerance):
+    cases.check_attention_map(FromHost(), dtype, tolerance, 31)
+
+
 @pytest.mark.parametrize(
-    "check", [cases.check_elementwise, cases.check_scaled_routing_and_rotary_axes, cases.check_adjust_logits]
+    "check", ["elementwise", "scaled_routing_and_rotary_axes", "adjust_logits", "steer", "guide_logits"]
 )
 def test_elementwise_kernels_and_logit_edits(check):
-    check(FromHost())
+    getattr(cases, f"check_{check}")(FromHost())
+
+
+def test_new_weights_keep_their_place():
+    cases.check_repack(FromHost(), torch.bfloat16)
 
 
 @pytest.mark.parametrize("normalise", [False, True])
@@ -291,11 +315,10 @@ def test_score(top, normalise, monkeypatch):
     assert_close(FromHost().score(logits, ids, top, normalise), ORACLE.score(logits, ids, top, normalise))
 
 
-def test_padding_rows_write_nothing_and_change_nothing(stood_in, monkeypatch):
-    monkeypatch.setattr(attention, "PROGRAMS", 8)
+def test_padding_rows_write_nothing_and_change_nothing(stood_in):
     on, spec, padding = FromHost(True), AttentionSpec(2, 1, 16, 0.25), {"positions": -1, "lens": 0, "offsets": -1}
-    *columns, page_table = on.columns([0, 1, 2], [1, 2, 3], [0] * 3, [1])
-    batch = Batch(on.buffer(torch.randn(3, 64)), dict(zip(padding, columns, strict=True)), page_table)
+    columns = dict(zip(padding, np.array([[0, 1, 2], [1, 2, 3], [0] * 3], np.int32), strict=True))
+    batch = on.kernels.batch(on.buffer(torch.randn(3, 64)), columns, np.ones(1, np.int32))
     eager, replayed = (on.buffer(torch.ones(3, *page_shape(1, 16))) for _ in range(2))
 
     def forward(batch, pages=replayed):
@@ -342,6 +365,7 @@ def capture(stood_in, monkeypatch):
     monkeypatch.setattr(graphs, "CudaCapture", lambda device: recapture)
     monkeypatch.setattr(selection, "_is_interpreted", lambda: False)
     monkeypatch.setattr(attention, "PROGRAMS", 1)
+    monkeypatch.setattr(checked, "CheckedKernels", TritonKernels)  # its trials would take minutes here
     return recapture
 
 
@@ -372,6 +396,62 @@ def test_a_model_with_an_adapter_on_the_gpu_with_and_without_graphs(model, optio
     alone = generate(model, prompts[1:], None, device="cuda", enforce_eager=True, max_num_batched_tokens=1, **options)
     assert alone == (tokens[1:], scores[1:])
     assert not INTERPRETED or (capture.captures, capture.replays) == (2, 2)
+
+
+@pytest.fixture
+def checking(monkeypatch, tmp_path):
+    """Makes kernels that have remembered no verdict. In the interpreter their trials are short."""
+    monkeypatch.setattr(checked, "_versions", lambda device: (str(tmp_path),))
+    if INTERPRETED:
+        monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+        monkeypatch.setattr(trials, "BATCHES", (8, 1))
+        monkeypatch.setattr(attention, "PROGRAMS", 1)
+    return lambda: OnTensors(checked.CheckedKernels(GPU, 1, allow_low_precision=False))
+
+
+def test_every_kernel_passes_its_check(checking, caplog):
+    on, logits = checking(), torch.randn(2, 70)
+    for check in ("elementwise", "scaled_routing_and_rotary_axes", "adjust_logits", "steer", "guide_logits"):
+        getattr(cases, f"check_{check}")(on)
+    on.grouped_matmul(logits, [matrix := on.pack(integers(8, 70, 4))], torch.zeros(2, dtype=torch.int32), 8)
+    on.norm(on.moe_combine(on.linear(on.lookup(matrix, [1]), matrix), logits[:1, :2]), logits[0, :4], None, 1e-5)
+    on.sample(logits, [Draw(0, 0, 1, 0, 0)] * 2), on.score(logits, torch.zeros(2, 1).long(), 1, True)
+    spec, kv = AttentionSpec(1, 1, 16, 1), PagedKV(on.buffer(torch.zeros(1, 1, 2, 256)), *on.columns([0], [1], [0], [0]))
+    for kernel, *length in (["write_kv"], ["attend"], ["attention_map", 1]):
+        getattr(on, kernel)(logits[:1, :48], None, spec, kv, *length)
+    cases.check_causal_conv(on, 3, True)
+    cases.check_gated_delta_net(on, 1, 1, 4, 4, 2)
+    assert set(on.kernels._verdicts.values()) == {checked.RIGHT}
+    assert {key[0] for key in on.kernels._verdicts} == {name for name in vars(trials.Trials) if name[0] != "_"}
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("spoil", "said", "is_replaced"),
+    [
+        (lambda out: out.mul_(1.001), "The norm kernel fails its check", True),
+        (lambda out: out.mul_(1 + (len(out) == 1) / 1000), "The norm kernel fails its check", True),
+        (lambda out: out.mul_(1 + (len(out) == 1) * 1e-6), "its last bits depend on the batch", False),
+    ],
+    ids=["wrong", "wrong in one tile", "varies"],
+)
+def test_a_faulty_kernel_is_named_replaced_and_remembered(checking, monkeypatch, caplog, spoil, said, is_replaced):
+    x, weight, norm, calls = torch.randn(1, 40), torch.randn(40), rows.norm, []
+    monkeypatch.setattr(rows, "norm", lambda *operands: calls.append(1) or spoil(norm(*operands)))
+    for _ in range(2):
+        caplog.clear(), calls.clear()
+        assert_close(checking().norm(x, weight, None, 0.1), ORACLE.norm(x, weight, None, 0.1), atol=1e-5, rtol=1e-5)
+        assert said in caplog.text
+    assert len(calls) == (not is_replaced)  # with no second trial
+
+
+def test_a_model_runs_on_the_reference_where_attention_is_wrong(model, checking, monkeypatch, caplog):
+    expected, attend = generate(model, [[5, 6, 7]], None, dtype="float32", device="cpu"), attention.attend
+    monkeypatch.setattr(selection, "_is_interpreted", lambda: False)
+    monkeypatch.setattr(graphs, "CudaCapture", lambda device: None)
+    monkeypatch.setattr(attention, "attend", lambda *operands: attend(*operands).flip(1))
+    assert_close(generate(model, [[5, 6, 7]], None, dtype="float32", device="cuda"), expected, **CLOSE)
+    assert "The attend kernel fails its check" in caplog.text
 
 
 def assert_states_agree(folder, tolerance, **options):

@@ -17,7 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from spanwise.cache.specs import page_shape
-from spanwise.core.readout import Draw
+from spanwise.core.readout import LogitEdit
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.interface import (
     ACTIVATIONS,
@@ -29,12 +29,14 @@ from spanwise.kernels.interface import (
     PagedKV,
     RecurrentState,
     RotaryAxes,
+    RowEdits,
     ScoreTerms,
 )
-from spanwise.kernels.triton import attention, grouped, heads, linear, recurrent, rows, sampling
-from spanwise.kernels.triton.packing import DeviceMatrix
+from spanwise.kernels.logit_edits import LogitEdits
+from spanwise.kernels.triton import attention, attention_maps, grouped, heads, linear, logits, recurrent, rows, sampling
+from spanwise.kernels.triton.packing import Coding, DeviceMatrix
 
-F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
+F32, F16, BF16, I8 = torch.float32, torch.float16, torch.bfloat16, torch.int8
 
 
 def empty(*shape, dtype=F32):
@@ -50,7 +52,7 @@ def matrix(kind, extras=False, activation="identity", gated=False, size=4096):
             if extras
             else (empty(1, dtype=F16), None, None)
         )
-    return DeviceMatrix(*tensors, bias, size, size, size, bits, activation, gated)
+    return DeviceMatrix(*tensors, bias, size, size, size, Coding(bits, 8 * (not extras)), activation, gated)
 
 
 def matmul(count, weights, exact=False):
@@ -76,6 +78,7 @@ def attend(spec, dtype, exact=False, extras=False, counts=(2, 64, 2048)):
         queries = heads.query_buffer(qkv, spec, kv, exact)
         heads.prepare_heads(qkv, angles, spec, kv, norms, queries, writes=True)
         attention.attend(queries, spec, kv, terms, exact)
+    attention_maps.attention_map(heads.query_buffer(qkv, spec, kv, True), spec, kv, 2, terms)
 
 
 def row_kernels(extras):
@@ -86,13 +89,16 @@ def row_kernels(extras):
     state, weights = RecurrentState(Buffer(empty(2, 2, 4096)), 0, *columns), DeltaNetWeights(*[Buffer(x)] * 4)
     recurrent.causal_conv(x, empty(3, 4096), extra, state)
     recurrent.gated_delta_net(x, x, DeltaNetSpec(16, 32, *[32 if extras else 128] * 2, 4, 1e-6), weights, state)
+    rows.steer(x, 1, RowEdits(Buffer(x), Buffer(x), *columns[:2]))
     rows.route(empty(2, 128), 8, extras, extra)
     rows.moe_combine(x, empty(2, 2), extra)
     rows.rotary_angles(empty(2, dtype=torch.int32), empty(64), 1, RotaryAxes(*columns) if extras else None)
 
 
 def sample(vocabulary):
-    sampling.sample(empty(1, vocabulary), [Draw(1, 0, 1, 0, 0)])
+    sampling.sample(empty(1, vocabulary), empty(1, 5, dtype=torch.float64))
+    logits.guide(*[empty(1, vocabulary)] * 3)
+    logits.adjust(empty(1, vocabulary), [*map(torch.from_numpy, LogitEdits.of([LogitEdit(0)]))])
     sampling.score(empty(1, vocabulary), torch.zeros(1, 1, dtype=torch.int64), 0, True)
 
 
@@ -100,7 +106,7 @@ def representative():
     """Every kernel once, and the matmul in the tiles of decode and of prefill."""
     yield "bfloat16", lambda: [matmul(count, matrix(BF16)) for count in (1, 2048)]
     yield "chosen", lambda: picked(1, matrix(4, True, "silu", True))
-    yield "lookup", lambda: linear.lookup(matrix(8), empty(2, dtype=torch.int64))
+    yield "lookup", lambda: linear.lookup(matrix(8), 1, empty(2, dtype=torch.int32))
     yield "attention", lambda: attend(AttentionSpec(32, 8, 64, 0.1), F16)
     yield "rows", lambda: row_kernels(True)
     yield "sampling", lambda: sample(512)
@@ -114,13 +120,14 @@ def every_variant():
     for activation in ACTIVATIONS:
         yield activation, lambda name=activation: matmul(1, matrix(BF16, False, name))
     for bits in (8, 4):
-        codes = replace(matrix(bits), values=empty(4096, 4096, dtype=torch.int8))
-        yield f"float{bits}", lambda w=codes: [matmul(count, w) for count in (1, 100, 2048)]
-        yield f"chosen float{bits}", lambda w=codes: [picked(count, w) for count in (1, 2048)]
-    yield "one weight", lambda: matmul(1, DeviceMatrix(empty(16, 64), *[None] * 4, 1, 1, 64, 0, "gelu", False))
+        for coding in Coding(bits, is_float=True), Coding(bits, 0, bits // 4, has_minimums=True):
+            codes = replace(matrix(bits), coding=coding, scales=empty(1), offsets=empty(1) if coding.has_minimums else None)
+            yield str(coding), lambda w=codes: [matmul(count, w) for count in (1, 100, 2048)]
+            yield f"chosen {coding}", lambda w=codes: [picked(count, w) for count in (1, 2048)]
+    yield "one weight", lambda: matmul(1, DeviceMatrix(empty(16, 64), *[None] * 4, 1, 1, 64, Coding(), "gelu", False))
     for bits, extras in itertools.product((8, 4), (False, True)):
-        yield "lookup", lambda b=bits, e=extras: linear.lookup(matrix(b, e), empty(2, dtype=torch.int64))
-    for dim, (dtype, exact) in itertools.product((6, 64, 80, 128, 256, 512), ((F16, 0), (BF16, 0), (F32, 0), (F32, 1))):
+        yield "lookup", lambda b=bits, e=extras: linear.lookup(matrix(b, e), 1, empty(2, dtype=torch.int32))
+    for dim, (dtype, exact) in itertools.product((6, 64, 80, 128, 256, 512), ((F16, 0), (BF16, 0), (I8, 0), (F32, 0), (F32, 1))):
         heads = AttentionSpec(32, 8, dim, 0.1, *((4096, 50) if dim in (80, 256) else ()))
         yield f"attention {dim} {dtype} {exact=}", lambda h=heads, d=dtype, e=exact: attend(h, d, e, h.window)
     for queries, keys, window in ((12, 12, 1), (28, 4, 0), (71, 1, 0)):
@@ -153,7 +160,7 @@ def main(selection, architectures):
                     get_current_target=lambda target=target: target,
                 )
             )
-            compiled = kernel.warmup(*arguments, grid=grid, **settings, enable_fp_fusion=False)
+            compiled = kernel.warmup(*arguments, grid=grid, **settings, enable_fp_fusion=False, launch_pdl=architecture >= 90)
             ptx = compiled.asm["ptx"]
             # A wide instruction's name holds its count of rows, which changes no sum.
             sums = {re.sub(r"m64n\d+", "m64", name) for name in re.findall(r"\b(?:wgmma\.mma_async|mma)\.sync\S+", ptx)}
@@ -161,7 +168,7 @@ def main(selection, architectures):
             facts |= {"sums": sorted(sums), "order": sorted(set(re.findall(r"kWidth = \d+", compiled.asm["ttgir"])))}
             print(json.dumps(facts | {"prefetches": "cp.async" in ptx, **resources(compiled.asm["cubin"])}))
 
-    for module in (attention, grouped, heads, linear, recurrent, rows, sampling):
+    for module in (attention, attention_maps, grouped, heads, linear, logits, recurrent, rows, sampling):
         module.launch = compile_instead
     for case, run in {"representative": representative, "all": every_variant}[selection]():  # noqa: B007
         run()

@@ -114,6 +114,7 @@ class Recapture:
 def gpu(monkeypatch, free=6 << 30, whole=8 << 30):
     """Makes PyTorch report a GPU. Interpreted kernels insist that their tensors are on it."""
     answers = {"is_available": True, "current_device": 0, "get_device_capability": (8, 0), "empty_cache": None}
+    answers["get_device_name"] = "A stand-in"
     for name, answer in (answers | {"mem_get_info": (free, whole), "memory_reserved": 0}).items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
     monkeypatch.setattr(torch.version, "cuda", "13.0")

@@ -1,4 +1,4 @@
-"""What the back ends that compute on PyTorch tensors have in common: memory, LoRA slots and logit edits."""
+"""What the back ends that compute on PyTorch tensors have in common: memory and LoRA slots."""
 
 import gc
 import math
@@ -12,13 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spanwise.core.readout import LogitEdit
 from spanwise.kernels import memory, openmp
 from spanwise.kernels.buffer import Buffer, values_of
 from spanwise.kernels.dtypes import Array, DType
 from spanwise.kernels.formats.lazy_tensor import LazyTensor
 from spanwise.kernels.interface import Kernels, LoRASlots, LowRank, Matrix
-from spanwise.kernels.logit_edits import LogitEdits
 from spanwise.kernels.lora import fuse
 from spanwise.kernels.torch_arrays import to_array, to_tensor, torch_dtype
 
@@ -107,27 +105,6 @@ class TorchKernels(Kernels[Matrix]):
 
     def add_rows(self, x: Buffer, table: Buffer, indices: Buffer) -> Buffer:
         return Buffer(x.array + table.array.index_select(0, indices.array))
-
-    def adjust_logits(self, logits: Buffer, edits: Sequence[LogitEdit]) -> None:
-        """A few operations over the whole batch, none of which waits for the device."""
-        batch, flat, width = LogitEdits.of(edits), logits.array.view(-1), logits.width
-        rows, masks, *ends = batch.rows.T
-        bias_counts, seen_counts = (np.diff(column, prepend=0) for column in ends)
-        if len(batch.masks):
-            masked, bits = self._indices(rows[masks >= 0]), to_device(batch.masks, self.device)
-            allowed = (bits[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=self.device) & 1).flatten(1)
-            logits.array[masked] = logits.array[masked].masked_fill(allowed[:, :width] == 0, -math.inf)
-        places, is_ban = np.repeat(rows, bias_counts) * width + batch.bias_ids, batch.biases == -math.inf
-        if not is_ban.all():
-            flat.index_add_(0, self._indices(places[~is_ban]), to_device(batch.biases[~is_ban], self.device))
-        if is_ban.any():
-            flat.index_fill_(0, self._indices(places[is_ban]), -math.inf)
-        if len(batch.seen_ids):
-            repetition, frequency, presence = np.repeat(batch.penalties, seen_counts, axis=0).T
-            taken = np.where(batch.seen_counts > 0, batch.seen_counts * frequency + presence, np.float32(0))
-            seen = self._indices(np.repeat(rows, seen_counts) * width + batch.seen_ids)
-            values, (factors, taken_there) = flat[seen], to_device(np.stack([repetition, taken]), self.device)
-            flat[seen] = torch.where(values > 0, values / factors, values * factors) - taken_there
 
     def _indices(self, values: Sequence[int] | Array) -> Tensor:
         return to_device(np.array(values, np.int64), self.device)

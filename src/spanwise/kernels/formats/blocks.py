@@ -78,17 +78,22 @@ class BlockTensor:
     """The stored columns that are in use. A cut among columns may fall inside a block."""
 
     def in_use(self) -> tuple[Array, Array | None]:
-        """The run of blocks that holds those columns, and the int32 input at each of its places, or -1 for none.
+        """The blocks that hold those columns, and their order as `runs_in_use` gives it."""
+        (used, order), size = self.runs_in_use(self.type.weights), self.type.bytes
+        return self.read()[:, used.start * size : used.stop * size], order
 
-        The second is None if they lie in order from its start.
+    def runs_in_use(self, weights: int) -> tuple[slice, Array | None]:
+        """Which runs of so many `weights` hold those columns, and the int32 input at each of their places, or -1.
+
+        The second is None if the inputs lie in order from the start.
         """
-        inputs, (_, weights, size, _) = as_array(self.inputs), self.type
+        inputs = as_array(self.inputs)
         first, end = int(inputs.min()) // weights, int(inputs.max()) // weights + 1
         places, order = inputs - first * weights, None
         if not np.array_equal(places, np.arange(len(inputs))):
             order = np.full((end - first) * weights, -1, np.int32)
             order[places] = np.arange(len(inputs))
-        return self.read()[:, first * size : end * size], order
+        return slice(first, end), order
 
     def floats(self) -> Array:
         import gguf

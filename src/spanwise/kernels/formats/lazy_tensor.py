@@ -53,6 +53,15 @@ class QuantisedWeight(NamedTuple):
     bits: int
     is_float: bool = False
     """If so, the values are codes for the numbers in `float_codes(bits)`, with no zeros. Not for the native kernels."""
+    minimums: Array | None = None
+    """Subtracted last, and shaped as the scales are. Here a group may have two of each. Not for the native kernels."""
+    zero_point: int | None = None
+    """With no `zeros`, what they all are, if not `2 ** (bits - 1)`. Not for the native kernels."""
+
+    @property
+    def centre(self) -> int:
+        """What is taken from every value if there are no `zeros`."""
+        return 1 << self.bits - 1 if self.zero_point is None else self.zero_point
 
 
 @dataclass(frozen=True, eq=False)

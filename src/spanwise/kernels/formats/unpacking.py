@@ -7,7 +7,6 @@ import numpy as np
 
 from spanwise.kernels.dtypes import Array
 from spanwise.kernels.formats.blocks import BlockType
-from spanwise.kernels.formats.integer_layout import CODES
 
 
 class Unpacked(NamedTuple):
@@ -32,7 +31,7 @@ def level_range(kind: BlockType) -> tuple[int, int]:
     layout = kind.layout
     if layout.table:
         return min(layout.table), max(layout.table)
-    least = 0 if layout.offset == "minimum" else -(1 << CODES[layout.dtype][0] - 1)
+    least = 0 if layout.offset == "minimum" else -(1 << layout.bits - 1)
     return least, least + (1 << layout.bits) - 1
 
 
@@ -105,12 +104,13 @@ def _gridded(kind: BlockType, blocks: Array) -> Unpacked:
     """IQ2 and IQ3, whose points each stand for eight or four magnitudes, with a byte of signs for every eight."""
     data = np.ascontiguousarray(blocks[:, 2:])
     if kind.name.endswith("XXS"):  # a word holds four times seven signs, and then a scale
-        pairs = kind.name == "IQ2_XXS" and data.reshape(len(data), 8, 2, 4).swapaxes(0, 2).swapaxes(1, 2)
-        points, words = (data[:, :64], data[:, 64:]) if pairs is False else (own.swapaxes(0, 1) for own in pairs)
-        words = np.ascontiguousarray(words).reshape(len(data), -1).view(np.uint32)
+        if kind.name == "IQ2_XXS":
+            points, words = data.reshape(-1, 8, 8)[:, :, :4], data.view(np.uint32)[:, 1::2]
+        else:
+            points, words = data[:, :64], data.view(np.uint32)[:, 16:]
         signs, scales = _with_parity(words[:, :, None] >> np.arange(0, 28, 7, dtype=np.uint32) & 127), words >> 28
     elif kind.name == "IQ2_XS":
-        words = np.ascontiguousarray(data[:, :64]).view(np.uint16)
+        words = data.view(np.uint16)[:, :32]
         points, signs, scales = words & 511, _with_parity(words >> 9), _fields(data[:, 64:], 4, 1)
     elif kind.name == "IQ2_S":
         points = data[:, :32] | _fields(data[:, 64:72], 2, 1).astype(np.uint16) << 8

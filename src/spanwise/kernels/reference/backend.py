@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from spanwise.cache.specs import PAGE
-from spanwise.core.readout import Draw
+from spanwise.core.readout import Draw, LogitEdit
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.dtypes import Array
 from spanwise.kernels.formats.lazy_tensor import LazyTensor, QuantisedWeight
@@ -28,10 +29,11 @@ from spanwise.kernels.interface import (
     RowEdits,
     ScoreTerms,
 )
+from spanwise.kernels.logit_edits import LogitEdits
 from spanwise.kernels.reference import recurrent
 from spanwise.kernels.reference.pages import Pages
 from spanwise.kernels.torch_arrays import to_array, to_tensor
-from spanwise.kernels.torch_backend import TorchKernels, tensor_of
+from spanwise.kernels.torch_backend import TorchKernels, tensor_of, to_device
 
 WIDENED_AT_ONCE = 1 << 20  # weights, so that a 16-bit matrix never exists whole in float32
 ACTIVATE: dict[str, Callable[[Tensor], Tensor]] = {
@@ -61,10 +63,13 @@ class DenseMatrix:
         if weights.is_float:
             levels = to_tensor(float_codes(weights.bits)[weights.values[rows]])
         else:
-            zeros = 2.0 ** (weights.bits - 1) if weights.zeros is None else to_tensor(weights.zeros[rows, :, None])
+            zeros = weights.centre if weights.zeros is None else to_tensor(weights.zeros[rows, :, None])
             levels = to_tensor(weights.values[rows]).float() - zeros
-        flat = (levels * to_tensor(weights.scales[rows, :, None])).flatten(1)
-        count = weights.in_features
+        scales = to_tensor(weights.scales[rows, :, None])
+        runs = levels.view(*scales.shape[:2], -1) * scales
+        if weights.minimums is not None:
+            runs -= to_tensor(weights.minimums[rows, :, None])
+        flat, count = runs.flatten(1), weights.in_features
         return flat[:, :count] if weights.order is None else flat[:, to_tensor(weights.order.argsort()[-count:])]
 
 
@@ -72,6 +77,7 @@ class ReferenceKernels(TorchKernels[DenseMatrix]):
     """PyTorch's order of summation depends on shapes, so these results vary in their last bits with the batch."""
 
     name = "portable"
+    transposes_keys = True
 
     def __init__(self, threads: int, device: torch.device | None = None) -> None:
         super().__init__(device or torch.device("cpu"), threads)
@@ -179,6 +185,9 @@ class ReferenceKernels(TorchKernels[DenseMatrix]):
         angles = taken.float() * frequencies.array
         return Buffer(torch.cat([angles.cos(), angles.sin()], dim=1) * scale)
 
+    def pages(self, kv: PagedKV, spec: AttentionSpec) -> Pages:
+        return Pages(kv.pages.array, spec.num_kv_heads, spec.head_dim, self.transposes_keys)
+
     def write_kv(
         self, qkv: Buffer, angles: Buffer | None, spec: AttentionSpec, kv: PagedKV, norms: HeadNorms | None = None
     ) -> None:
@@ -187,7 +196,7 @@ class ReferenceKernels(TorchKernels[DenseMatrix]):
         )
         if norms is not None and norms.values:
             values = functional.rms_norm(values, [spec.head_dim], eps=norms.epsilon)
-        positions, cache = kv.cache_positions.array, Pages(kv.pages.array, spec.num_kv_heads, spec.head_dim)
+        positions, cache = kv.cache_positions.array, self.pages(kv, spec)
         slots = kv.page_table.array[kv.page_offsets.array + positions // PAGE], positions % PAGE
         cache.write(slots, _prepared(keys, 1, angles, norms), values)
 
@@ -201,7 +210,7 @@ class ReferenceKernels(TorchKernels[DenseMatrix]):
         terms: ScoreTerms = NO_TERMS,
     ) -> Buffer:
         queries = _prepared(qkv.array.unflatten(1, (-1, spec.head_dim))[:, : spec.num_heads], 0, angles, norms)
-        cache = Pages(kv.pages.array, spec.num_kv_heads, spec.head_dim)
+        cache = self.pages(kv, spec)
         offsets, counts = (each.tolist() for each in kv.page_offsets.array.unique_consecutive(return_counts=True))
         columns, outputs = (queries, kv.cache_positions.array, kv.context_lens.array), []
         for offset, query, positions, context_lens in zip(
@@ -232,7 +241,7 @@ class ReferenceKernels(TorchKernels[DenseMatrix]):
         queries = _prepared(qkv.array.unflatten(1, (-1, spec.head_dim))[:, : spec.num_heads], 0, angles, norms)
         seen, offset = int(kv.context_lens.array.max()), int(kv.page_offsets.array[0])
         pages = kv.page_table.array[offset : offset + math.ceil(seen / PAGE)]
-        keys, _ = Pages(kv.pages.array, spec.num_kv_heads, spec.head_dim).read(pages, seen)
+        keys, _ = self.pages(kv, spec).read(pages, seen)
         visible, ahead = _sight(kv.cache_positions.array, kv.context_lens.array, seen, spec)
         weights = _probabilities(queries.transpose(0, 1), keys, visible, ahead, spec, terms)
         return Buffer(functional.pad(weights, (0, length - seen)).transpose(0, 1).flatten(1))
@@ -248,6 +257,27 @@ class ReferenceKernels(TorchKernels[DenseMatrix]):
     def guide_logits(self, logits: Buffer, negative: Buffer, scales: Array) -> None:
         own, other = logits.array.log_softmax(1), negative.array.log_softmax(1)
         logits.array.copy_((own - other) * self.upload(scales).array[:, None] + other)
+
+    def adjust_logits(self, logits: Buffer, edits: Sequence[LogitEdit]) -> None:
+        """A few operations over the whole batch, none of which waits for the device."""
+        batch, flat, width = LogitEdits.of(edits), logits.array.view(-1), logits.width
+        rows, masks, *ends = batch.rows.T
+        bias_counts, seen_counts = (np.diff(column, prepend=0) for column in ends)
+        if len(batch.masks):
+            masked, bits = self._indices(rows[masks >= 0]), to_device(batch.masks, self.device)
+            allowed = (bits[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=self.device) & 1).flatten(1)
+            logits.array[masked] = logits.array[masked].masked_fill(allowed[:, :width] == 0, -math.inf)
+        places, is_ban = np.repeat(rows, bias_counts) * width + batch.bias_ids, batch.biases == -math.inf
+        if not is_ban.all():
+            flat.index_add_(0, self._indices(places[~is_ban]), to_device(batch.biases[~is_ban], self.device))
+        if is_ban.any():
+            flat.index_fill_(0, self._indices(places[is_ban]), -math.inf)
+        if len(batch.seen_ids):
+            repetition, frequency, presence = np.repeat(batch.penalties, seen_counts, axis=0).T
+            taken = np.where(batch.seen_counts > 0, batch.seen_counts * frequency + presence, np.float32(0))
+            seen = self._indices(np.repeat(rows, seen_counts) * width + batch.seen_ids)
+            values, (factors, taken_there) = flat[seen], to_device(np.stack([repetition, taken]), self.device)
+            flat[seen] = torch.where(values > 0, values / factors, values * factors) - taken_there
 
     def sample(self, logits: Buffer, draws: list[Draw]) -> list[int]:
         return [_draw_token(row, draw) for row, draw in zip(logits.array, draws, strict=True)]

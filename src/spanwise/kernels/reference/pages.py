@@ -10,10 +10,12 @@ from spanwise.cache.specs import PAGE
 class Pages:
     """In int8, each key and value has a scale, and keys are rotated first so that no one dimension sets it."""
 
-    def __init__(self, memory: Tensor, num_kv_heads: int, head_dim: int) -> None:
+    def __init__(self, memory: Tensor, num_kv_heads: int, head_dim: int, transposes_keys: bool = True) -> None:
+        """Unless it `transposes_keys`, they lie as values do."""
         self._dim, self._padded = head_dim, head_dim + -head_dim % PAGE
         keys, values = memory[:, :num_kv_heads, :, : PAGE * self._padded].unbind(2)
-        self._keys = keys.unflatten(2, (-1, PAGE)).permute(0, 3, 1, 2)
+        by_slot = keys.unflatten(2, (-1, PAGE)).mT if transposes_keys else keys.unflatten(2, (PAGE, -1))
+        self._keys = by_slot.transpose(1, 2)
         self._values = values.unflatten(2, (PAGE, -1)).transpose(1, 2)
         """Like the keys, `[pages, PAGE, heads, padded head_dim]`."""
         self._scales: Tensor | None = None

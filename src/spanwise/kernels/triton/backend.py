@@ -1,5 +1,6 @@
 """The kernel interface in Triton."""
 
+import functools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -27,6 +28,7 @@ from spanwise.kernels.interface import (
 from spanwise.kernels.logit_edits import LogitEdits
 from spanwise.kernels.torch_backend import TorchKernels, tensor_of, to_device, to_device_together
 from spanwise.kernels.triton import attention, attention_maps, graphs, grouped, heads, linear, packing, recurrent, rows, sampling
+from spanwise.kernels.triton.deferred import Deferred, DeferredRows
 from spanwise.kernels.triton.logits import adjust, guide
 from spanwise.kernels.triton.packing import DeviceMatrix
 
@@ -68,8 +70,8 @@ class TritonKernels(TorchKernels[DeviceMatrix]):
         into.values[: into.outputs, : into.inputs] = to_device(weights, self.device)
 
     def lookup(self, matrix: DeviceMatrix, ids: list[int], scale: float = 1) -> Buffer:
-        found = linear.lookup(matrix, self._indices(ids))
-        return Buffer(found if scale == 1 else found * scale)
+        upload = functools.partial(to_device, device=self.device)
+        return DeferredRows(np.array(ids, np.int32), upload, functools.partial(linear.lookup, matrix, scale))
 
     def linear(
         self,
@@ -176,6 +178,13 @@ class TritonKernels(TorchKernels[DeviceMatrix]):
     def sample(self, logits: Buffer, draws: list[Draw]) -> list[int]:
         return sampling.sample(logits.array, to_device(np.array(draws, np.float64), self.device))
 
+    def adjust_and_sample(self, logits: Buffer, edits: Sequence[LogitEdit], draws: list[Draw]) -> list[int]:
+        if not edits:
+            return self.sample(logits, draws)
+        *fields, settings = to_device_together([*LogitEdits.of(edits), np.array(draws, np.float64)], self.device)
+        adjust(logits.array, fields)
+        return sampling.sample(logits.array, settings)
+
     def score(self, logits: Buffer, ids: Array, top: int, normalise: bool) -> tuple[Array, Array, Array]:
         found, values, ranks = sampling.score(logits.array, self._indices(ids), top, normalise)
         return found.numpy(), values.numpy(), ranks.numpy()
@@ -184,8 +193,9 @@ class TritonKernels(TorchKernels[DeviceMatrix]):
         return type(self)(self.device, self.threads, allow_low_precision=False)
 
     def batch(self, embeddings: Buffer, columns: Mapping[str, Array], page_table: Array) -> Batch:
-        parts = [page_table, *columns.values()]  # in one copy
-        table, *rest = map(Buffer, to_device(np.concatenate(parts), self.device).split([len(part) for part in parts]))
+        parts = [page_table, *columns.values()]
+        upload = functools.cache(functools.partial(to_device_together, parts, self.device))
+        table, *rest = (Deferred(part, lambda at=at: upload()[at]) for at, part in enumerate(parts))  # type: ignore[misc]
         return Batch(embeddings, dict(zip(columns, rest, strict=True)), table)
 
     def compile(self, forward: Forward, width: int, padding: Mapping[str, int], max_rows: int) -> Forward:

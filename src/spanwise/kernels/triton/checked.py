@@ -5,7 +5,7 @@ A compiler or a GPU that the kernels have never met can give wrong answers with 
 
 import functools
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import triton
 from torch import Tensor
 from triton.runtime.cache import get_cache_manager
 
+from spanwise.core.readout import Draw, LogitEdit
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.interface import AttentionSpec, Batch, DeltaNetSpec, Forward
 from spanwise.kernels.triton.backend import TritonKernels
@@ -34,11 +35,9 @@ def _checked(name: str) -> Any:
     """The method that runs a kernel, or the reference if it failed its trial with such arguments."""
 
     def call(self: "CheckedKernels", *arguments: Any, **options: Any) -> Any:
-        key = name, _describe(arguments), _describe(tuple(options.items()))
-        if (verdict := self._verdicts.get(key)) is None:
-            verdict = self._verdicts[key] = self._verdict(key, arguments, options)
-        self._replaced_calls += verdict == WRONG
-        return getattr(self._reference if verdict == WRONG else super(CheckedKernels, self), name)(*arguments, **options)
+        is_wrong = self._look_up(name, arguments, options) == WRONG
+        self._replaced_calls += is_wrong
+        return getattr(self._reference if is_wrong else super(CheckedKernels, self), name)(*arguments, **options)
 
     return call
 
@@ -58,6 +57,10 @@ class CheckedKernels(TritonKernels):
         self._verdicts: dict[Any, str] = {}
         self._replaced_calls = 0
 
+    def adjust_and_sample(self, logits: Buffer, edits: Sequence[LogitEdit], draws: list[Draw]) -> list[int]:
+        verdicts = self._look_up("adjust_logits", (logits, [*edits]), {}), self._look_up("sample", (logits, draws), {})
+        return (self._reference if WRONG in verdicts else self._unchecked).adjust_and_sample(logits, edits, draws)
+
     def compile(self, forward: Forward, width: int, padding: Mapping[str, int], max_rows: int) -> Forward:
         """The first pass runs with no graph, and so do the rest if it needed the reference, which cannot be in one."""
         chosen: list[Forward] = []
@@ -71,6 +74,12 @@ class CheckedKernels(TritonKernels):
             return results
 
         return run
+
+    def _look_up(self, name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> str:
+        key = name, _describe(arguments), _describe(tuple(options.items()))
+        if (verdict := self._verdicts.get(key)) is None:
+            verdict = self._verdicts[key] = self._verdict(key, arguments, options)
+        return verdict
 
     def _verdict(self, key: tuple[Any, ...], arguments: tuple[Any, ...], options: dict[str, Any]) -> str:
         """Verdicts are kept in Triton's cache, beside the kernels that they are about."""

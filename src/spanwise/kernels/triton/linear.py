@@ -82,12 +82,12 @@ def linear(
         )
 
 
-def lookup(matrix: DeviceMatrix, ids: Tensor) -> Tensor:
-    if not matrix.coding.bits:
-        return matrix.values[:, : matrix.inputs].index_select(0, ids).float()
-    out = ids.new_empty(len(ids), matrix.inputs, dtype=torch.float32)
+def lookup(matrix: DeviceMatrix, scale: float, ids: Tensor, out: Tensor | None = None) -> Tensor:
+    """Fills the first rows of `out`, if it is given."""
+    out = ids.new_empty(len(ids), matrix.inputs, dtype=torch.float32) if out is None else out
     grid = tiles(len(ids), STRIP_ROWS), matrix.size_k // BLOCK_K
-    launch(_lookup, grid, *matrix.tensors, ids, out, len(ids), matrix.pitch, matrix.inputs, matrix.coding, STRIP_ROWS)
+    sizes = len(ids), matrix.pitch, matrix.inputs, matrix.size_k
+    launch(_lookup, grid, *matrix.tensors, ids, out, float(scale), *sizes, matrix.coding, STRIP_ROWS)
     return out
 
 
@@ -156,16 +156,19 @@ def _add_partials(
 
 @triton.jit(do_not_specialize=["row_count"])
 def _lookup(
-    values: Value, scales: Value, offsets: Value, order: Value, ids: Value, out: Value, row_count: Value, pitch: Value,
-    inputs: Value, CODING: tl.constexpr, ROWS: tl.constexpr,
+    values: Value, scales: Value, offsets: Value, order: Value, ids: Value, out: Value, scale: Value, row_count: Value,
+    pitch: Value, inputs: Value, size_k: Value, CODING: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     rows, pair = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
-    outputs = tl.load(ids + rows, rows < row_count, 0)
+    outputs = tl.load(ids + rows, rows < row_count, 0).to(tl.int64)
     for half in tl.static_range(2):
         places = (2 * pair + half) * GROUP + tl.arange(0, GROUP)
+        if CODING.bits == 0:
+            weights = tl.load(values + outputs[:, None] * size_k + places[None, :]).to(tl.float32)
+        else:
+            weights = read_group(values, scales, offsets, outputs, pitch, pair, half, CODING)
         if order is not None:
             places = tl.load(order + places)
         real = (rows < row_count)[:, None] & ((places >= 0) & (places < inputs))[None, :]
-        weights = read_group(values, scales, offsets, outputs, pitch, pair, half, CODING)
-        tl.store(out + rows[:, None] * inputs + places[None, :], weights, real)
+        tl.store(out + rows[:, None] * inputs + places[None, :], weights * scale, real)

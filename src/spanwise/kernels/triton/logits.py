@@ -11,17 +11,17 @@ from spanwise.kernels.triton.sampling import INFINITY, column_peaks, row_sizes
 
 def adjust(logits: Tensor, edits: list[Tensor]) -> None:
     """`edits` are the fields of `LogitEdits`."""
-    launch(_adjust, (len(edits[0]),), logits, *edits, **row_sizes(logits))
+    launch(_adjust, (len(edits[0]),), logits, *edits, edits[1].shape[1], **row_sizes(logits))
 
 
 def guide(logits: Tensor, negative: Tensor, scales: Tensor) -> None:
     launch(_guide, (len(logits),), logits, negative, scales, **row_sizes(logits))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["mask_bytes"])
 def _adjust(
     logits: Value, index: Value, masks: Value, bias_ids: Value, biases: Value, seen_ids: Value, seen_counts: Value,
-    penalties: Value, count: Value, AT_ONCE: tl.constexpr,
+    penalties: Value, mask_bytes: Value, count: Value, AT_ONCE: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     edit, lanes = tl.program_id(0), tl.arange(0, AT_ONCE)
@@ -29,7 +29,7 @@ def _adjust(
     row, mask = logits + tl.load(entry) * count, tl.load(entry + 1)
     for start in range(0, tl.where(mask < 0, 0, count), AT_ONCE):
         ids = start + lanes
-        bits = tl.load(masks + mask * ((count + 7) // 8) + ids // 8, ids < count, 255).to(tl.int32)
+        bits = tl.load(masks + mask * mask_bytes + ids // 8, ids < count, 255).to(tl.int32)
         tl.store(row + ids, -INFINITY, bits >> ids % 8 & 1 == 0)
     begin, end = tl.load(entry - 2, edit > 0, 0), tl.load(entry + 2)
     for BANNING in tl.static_range(2):  # a banned id may have a bias too

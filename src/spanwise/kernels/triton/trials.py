@@ -24,8 +24,7 @@ from spanwise.kernels.interface import (
     RowEdits,
     ScoreTerms,
 )
-from spanwise.kernels.reference.pages import Pages
-from spanwise.kernels.torch_backend import TorchKernels
+from spanwise.kernels.reference.backend import ReferenceKernels
 from spanwise.kernels.triton.packing import DeviceMatrix
 
 BATCHES = (300, 200, 100, 40, 9, 1)
@@ -43,7 +42,7 @@ class Trial(NamedTuple):
 
 
 class Trials:
-    def __init__(self, reference: TorchKernels[Any]) -> None:
+    def __init__(self, reference: ReferenceKernels) -> None:
         self._reference, self._random, self._rows = reference, np.random.default_rng(0), BATCHES[0]
 
     def lookup(self, matrix: DeviceMatrix, ids: list[int], scale: float = 1) -> Trial:
@@ -134,8 +133,8 @@ class Trials:
         def run(on: Any, count: int) -> Any:
             kv.pages.array.zero_()
             on.write_kv(_last(qkv, count), _last(angles, count), spec, _last_rows(kv, count), norms)
-            pages = Pages(kv.pages.array, spec.num_kv_heads, spec.head_dim, transposes_keys=False)
-            return tuple(own.transpose(0, 1)[-count:] for own in pages.read(kv.page_table.array, self._rows))
+            written = self._reference.pages(kv, spec).read(kv.page_table.array, self._rows)
+            return tuple(own.transpose(0, 1)[-count:] for own in written)
 
         return Trial(run, ROUNDED, FEW_BATCHES)
 
