@@ -8,6 +8,8 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
+import numpy as np
+
 from spanwise.core.readout import Draw, LogitEdit
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.dtypes import Array, DType
@@ -252,7 +254,8 @@ class Kernels(ABC, Generic[Matrix]):
 
     def sum_squares(self, weights: Array) -> Array:
         """float32: that of each row of a checkpoint's matrix."""
-        squares: Array = (to_float32(weights) ** 2).sum(1)
+        with np.errstate(over="ignore"):
+            squares: Array = (to_float32(weights) ** 2).sum(1)
         return squares
 
     @abstractmethod

@@ -54,8 +54,10 @@ class UpdateChecker:
     def _places(self, sent: str, values: Array) -> Iterator[tuple[str, Array]]:
         """The checkpoint's tensors that one of Transformers' stands for. It has none if it is never run."""
         registry, (module, _, role) = self._loaded.registry, sent.rpartition(".")
-        if (name := registry.saved_as.get(sent)) in registry.shapes or (name := self._base.find(module, role)):
-            yield str(name), values
+        if (name := registry.saved_as.get(sent, sent)) in registry.shapes:
+            yield name, values
+        elif found := self._base.find(module, role):
+            yield found, values
         elif sent == "lm_head.weight" and registry.head is not None:
             yield registry.head.origins[0].name, values
         elif (stack := EXPERT_STACK.fullmatch(sent)) and values.ndim == 3 and self._expert(stack, 0, 0):
@@ -92,16 +94,17 @@ class UpdateChecker:
 
     def _check_values(self, sent: str, name: str, values: Array) -> None:
         """One pass over the rows' lengths clears all but a faulty tensor."""
-        registry = self._loaded.registry
-        rows, stored = values.reshape(-1, values.shape[-1] if values.ndim else 1), registry.stored_types[name]
+        registry, rows = self._loaded.registry, values.reshape(-1, values.shape[-1] if values.ndim else 1)
+        if (squares := self._loaded.kernels.sum_squares(rows)).max() <= LARGEST_WEIGHT**2:
+            return
+        stored, peak = (
+            registry.stored_types[name],
+            float(np.abs(to_float32(rows[~(squares <= LARGEST_WEIGHT**2)])).max()),
+        )
         is_narrow = stored.bits or stored.dtype == FLOAT16 or any(own.is_rounded for own in registry.users([name]))
-        with np.errstate(over="ignore"):
-            suspects = ~(self._loaded.kernels.sum_squares(rows) <= LARGEST_WEIGHT**2)
-        if suspects.any():
-            peak = float(np.abs(to_float32(rows[suspects])).max())
-            if not peak <= (LARGEST_WEIGHT if is_narrow else 3e38):
-                cause = f"{peak:g}, which its format cannot hold" if math.isfinite(peak) else "NaN or infinity"
-                raise InvalidInputError(f"{sent} holds {cause}: send finite weights of a usual size.", FIELD)
+        if not peak <= (LARGEST_WEIGHT if is_narrow else 3e38):
+            cause = f"{peak:g}, which its format cannot hold" if math.isfinite(peak) else "NaN or infinity"
+            raise InvalidInputError(f"{sent} holds {cause}: send finite weights of a usual size.", FIELD)
 
     def _check_room(self, tensors: dict[str, Array]) -> None:
         needed = sum(values.nbytes for name, values in tensors.items() if name not in self._loaded.source.replaced)

@@ -6,6 +6,7 @@ inputs, or four bytes of adjacent inputs, as the dot product instructions take t
 csrc/codes.h describe the formats that are packed more tightly.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -36,16 +37,10 @@ class Panels:
     """Puts each row in its panel and column."""
 
     def __init__(self, rows: int, gated: bool, library: Library, threads: int, memory: Allotment) -> None:
-        self._library, self._threads, self._memory, lanes = library, threads, memory, library.lanes
-        out_features = rows // 2 if gated else rows
-        columns = np.arange(out_features)
-        if gated:
-            gate = columns + columns // lanes * lanes
-            columns = np.concatenate([gate, gate + lanes])
-        self._width, self._count = 2 * lanes, 2 * math.ceil((int(columns[-1]) + 1) / (4 * lanes))
-        self._rows = np.full(self._count * self._width, -1, np.int32)
-        self._rows[columns] = np.arange(rows)
-        self._shape = {"panels": self._count, "out_features": out_features, "gated": gated}
+        self._library, self._threads, self._memory = library, threads, memory
+        self._rows, self._width = _rows_by_column(rows, gated, library.lanes), 2 * library.lanes
+        self._count = len(self._rows) // self._width
+        self._shape = {"panels": self._count, "out_features": rows // 2 if gated else rows, "gated": gated}
         self.bytes = self.staged_features = 0
 
     def pack(self, weights: list[LazyTensor] | QuantisedWeight) -> Fields:
@@ -171,3 +166,15 @@ class Panels:
             schema.fill(listed, index * schema.sizes["Part"], "Part", own)
         source = schema.struct("Source", parts=listed, row_bytes=parts[0][0].nbytes, rows=self._rows)
         self._library.call(kernel, self._threads, rows=self._count, source=source, **fields)
+
+
+@functools.lru_cache(16)  # a model's layers have few shapes
+def _rows_by_column(rows: int, gated: bool, lanes: int) -> Array:
+    """For each column of an even number of panels, its row of the matrix, or -1."""
+    columns = np.arange(rows // 2 if gated else rows)
+    if gated:
+        gate = columns + columns // lanes * lanes
+        columns = np.concatenate([gate, gate + lanes])
+    placed = np.full(4 * lanes * math.ceil((int(columns[-1]) + 1) / (4 * lanes)), -1, np.int32)
+    placed[columns] = np.arange(rows)
+    return placed

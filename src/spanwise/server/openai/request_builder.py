@@ -58,9 +58,11 @@ def conversation_of(
     )
 
 
-def steering_of(edits: list[SteeringFields] | None) -> list[Steering] | None:
+def steering_of(service: Service, edits: list[SteeringFields] | None) -> list[Steering] | None:
     if not edits:
         return None
+    if not service.parser.takes_embeddings:  # an edit of the first layer's input is as good as an embedding
+        raise InvalidInputError("steering is turned off on this server, by --no-enable-prompt-embeds.", "steering")
     fields: list[dict[str, Any]] = [vars(edit) | {"vector": decode_tensor("steering", edit.vector)} for edit in edits]
     return [Steering(**own) for own in fields]
 
@@ -84,7 +86,7 @@ def generation_requests(
     given["stop"] = body.stop or None  # clients send "" for none
     given["logit_bias"] = {key: _clamped(bias) for key, bias in (body.logit_bias or {}).items()} or None
     given["structured_outputs"] = constraint and constraint.options
-    given["steering"], given["negative_prompt"] = steering_of(body.steering), _negative_prompt(service, body)
+    given["steering"], given["negative_prompt"] = steering_of(service, body.steering), _negative_prompt(service, body)
     given["extra_args"] = body.vllm_xargs
     given.setdefault("output_kind", RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY)
     defaults: dict[str, Any] = {"max_tokens": None, **service.input_processor.defaults}

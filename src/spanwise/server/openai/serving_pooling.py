@@ -53,7 +53,7 @@ class PoolingResponse(EngineResponse[PoolingRequest]):
         if body.normalize is not None:
             raise unsupported("normalize", "send use_activation")
         shared = {name: getattr(body, name) for name in ("use_activation", "prompt_name", "skip_reading_prefix_cache")}
-        params, requests = PoolingParams.of(params, steering=steering_of(body.steering), **shared), []
+        params, requests = PoolingParams.of(params, steering=steering_of(service, body.steering), **shared), []
         options = body.priority, tokenization_of(service, body), service.adapters.find(body.model)
         self._names = [item_name(prompt, "Input", index) for index, prompt in enumerate(prompts)]
         for index, prompt in enumerate(prompts):
