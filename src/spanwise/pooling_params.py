@@ -2,14 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from spanwise.core.errors import InvalidInputError
-from spanwise.sampling_params import checked_layers, checked_truncation, optional_steering
+from spanwise.sampling_params import checked_layers, checked_truncation
+from spanwise.steering import Steering, checked_steering
 from spanwise.utils import checks
-
-if TYPE_CHECKING:
-    from spanwise.steering import Steering
 
 TASKS = ("embed", "classify", "token_embed", "token_classify", "plugin")
 POOLING_TYPES = {"CLS": "cls", "LAST": "lasttoken", "MEAN": "mean", "MAX": "max", "ALL": "all"}
@@ -57,7 +55,7 @@ class PoolingParams:
     """The fields of `ScoreOptions`, for scoring."""
     hidden_layers: list[int] | None = None
     """The layers whose inputs fill `.outputs.hidden_states`. One past the last gives the final hidden states."""
-    steering: "list[Steering] | None" = None
+    steering: list[Steering] | None = None
 
     def __post_init__(self) -> None:
         checks.choice("task", self.task, (None, *TASKS))
@@ -67,7 +65,7 @@ class PoolingParams:
         checks.choice("aggregation_strategy", self.aggregation_strategy, (None, *AGGREGATIONS))
         _check_texts(self, "prompt_name", "input_type")
         self.hidden_layers = checked_layers("hidden_layers", self.hidden_layers)
-        self.steering = optional_steering(self.steering)
+        self.steering = checked_steering(self.steering)
         if self.prompt_name is not None and self.input_type is not None:
             raise InvalidInputError("prompt_name and input_type both pick a prompt: send one.", "prompt_name")
         if not isinstance(self.extra_kwargs, Mapping | None):

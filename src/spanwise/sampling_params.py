@@ -4,14 +4,12 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from enum import Enum
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from spanwise.core.errors import InvalidInputError, unsupported
+from spanwise.steering import Steering, checked_steering
 from spanwise.structured_outputs import GuidedDecodingParams, StructuredOutputsParams, checked_structure
 from spanwise.utils import checks
-
-if TYPE_CHECKING:
-    from spanwise.steering import Steering
 
 __all__ = [
     "BeamSearchParams",
@@ -116,7 +114,7 @@ class SamplingParams(_UnsupportedParams):
     attention_last: int | None = None
     """Keeps only this many of the maps' last rows."""
 
-    steering: "list[Steering] | None" = None
+    steering: list[Steering] | None = None
     latent_steps: int | None = None
     """How many positions come between the prompt and the first token. With a callable `latent_input`, the most."""
     latent_input: Literal["hidden", "soft"] | Callable[..., Any] = "hidden"
@@ -291,7 +289,7 @@ class SamplingParams(_UnsupportedParams):
         self.truncate_prompt_tokens = checked_truncation(self.truncate_prompt_tokens)
 
     def _check_interventions(self) -> None:
-        self.steering = optional_steering(self.steering)
+        self.steering = checked_steering(self.steering)
         self.latent_steps = checks.optional_integer("latent_steps", self.latent_steps, 0)
         self.latent_top_k = checks.integer("latent_top_k", self.latent_top_k, 1, MAX_LATENT_TOP_K)
         if not callable(self.latent_input) or isinstance(self.latent_input, type):
@@ -354,14 +352,6 @@ def checked_layers(field: str, value: Any) -> list[int] | None:
     if layers is not None and not 1 <= len(layers) <= MAX_LAYERS:
         raise checks.invalid(field, f"from 1 to {MAX_LAYERS} layers", layers)
     return layers
-
-
-def optional_steering(value: Any) -> "list[Steering] | None":
-    if value is None:
-        return None
-    from spanwise.steering import checked_steering  # which needs NumPy, and `spanwise --help` does not
-
-    return checked_steering(value)
 
 
 def _is_set(value: Any, default: Any) -> bool:

@@ -7,11 +7,8 @@ from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
-import numpy as np
-
 from spanwise.core.errors import InvalidInputError
 from spanwise.utils import checks
-from spanwise.utils.float_arrays import as_tensor, finite_copy
 
 MODES = ("add", "project_out", "replace")
 REGIONS = ("all", "prompt", "output")
@@ -83,8 +80,10 @@ class Steering:
         return f"Steering(vector of shape {list(self.vector.shape)}, {settings})"
 
 
-def checked_steering(value: Any) -> list[Steering]:
-    """Takes one edit or a list of them, in which a result of `Steering.load` may stand for its edits."""
+def checked_steering(value: Any) -> list[Steering] | None:
+    """Takes None, one edit or a list of them, in which a result of `Steering.load` may stand for its edits."""
+    if value is None:
+        return None
     items = [value] if isinstance(value, Steering) else checks.items("steering", value, "Steering objects")
     edits = [edit for item in items for edit in (item if isinstance(item, list | tuple) else [item])]
     if len(edits) > MAX_EDITS:
@@ -96,6 +95,10 @@ def checked_steering(value: Any) -> list[Steering]:
 
 
 def _checked_vector(vector: Any) -> Any:
+    import numpy as np  # `spanwise --help` imports this file, and needs none
+
+    from spanwise.utils.float_arrays import as_tensor, finite_copy
+
     if isinstance(vector, list | tuple):
         try:
             vector = np.array(vector, np.float64)

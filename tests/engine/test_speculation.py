@@ -117,7 +117,7 @@ def test_no_token_logprob_or_state_changes(llm, folder, similar, method, limits)
 def test_a_copy_takes_a_step_and_a_matmul_for_several_tokens_and_is_cached(folder, monkeypatch):
     llm, seen, matmuls = load(folder, speculative_config=NGRAM), [], []
     logits, copied = RunnerOutput.logits, list(range(100, 161))
-    monkeypatch.setattr(RunnerOutput, "logits", lambda self, x: matmuls.append(len(x)) or logits(self, x))
+    monkeypatch.setattr(RunnerOutput, "logits", lambda self, x, *own: matmuls.append(len(x)) or logits(self, x, *own))
 
     def watch(output_ids, row):
         seen.append(output_ids)
@@ -244,7 +244,7 @@ def test_a_draft_must_be_a_decoder_with_the_same_vocabulary(llm, folder, tmp_pat
 
 
 def copy_of(llm):
-    return llm._engine.speculator.proposer._runner._forward._loaded
+    return llm._engine.speculator.proposer._runner._forward.loaded
 
 
 def matrix_pairs(llm):

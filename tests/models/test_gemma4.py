@@ -139,7 +139,7 @@ def test_of_equal_rows_the_lowest_id_is_found(tmp_path):
 def test_the_per_layer_table_stays_in_the_file(small):
     llm = start(small[0])
     loaded = llm._engine.runner.loaded
-    table = loaded.model.extra_inputs._table
+    table = loaded.model.extra_inputs._table.value
     assert "_stored" not in vars(table)
     run(llm, IDS, greedy(1))
     assert isinstance(table._stored.base.base.obj, mmap.mmap)

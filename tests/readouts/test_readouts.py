@@ -25,7 +25,7 @@ IDS = random_ids(48)
 def scored_rows(monkeypatch):
     rows, logits = [], RunnerOutput.logits
     monkeypatch.setattr(
-        RunnerOutput, "logits", lambda self, states: (rows.append(len(states)), logits(self, states))[1]
+        RunnerOutput, "logits", lambda self, states, *own: (rows.append(len(states)), logits(self, states, *own))[1]
     )
     return rows
 

@@ -1,6 +1,7 @@
 """Runs a copy of the target over the target's own KV cache."""
 
 import math
+from functools import cached_property
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -43,11 +44,14 @@ class CopyRunner:
     def __init__(self, copy: LoadedModel, target: ModelRunner, enforce_eager: bool) -> None:
         self.kernels, self._lm_head, self._target = copy.kernels, cast(ComputeLogits, copy.model.lm_head), target
         self._copy, self._max_rows = copy, None if enforce_eager else target.capacity.max_rows
-        self._forward: ForwardCache | None = None
+
+    @cached_property
+    def _forward(self) -> ForwardCache:
+        return ForwardCache(self._copy, self._target.memory.layers, self._max_rows)
 
     def free_cache(self) -> None:
         """Drops its recorded passes, which hold the target's KV cache."""
-        self._forward = None
+        vars(self).pop("_forward", None)
 
     def predict(self, guesses: dict[Sequence, list[int]], scheduler: Scheduler) -> dict[Sequence, list[Prediction]]:
         """One pass: for each sequence, what follows its `draft_ids`, and then what follows each of its guesses.
@@ -63,7 +67,6 @@ class CopyRunner:
             return {}
         embeddings = self._target.embed((run.spans, run.adapter) for run in runs.values())
         inputs = batch_inputs(tuple(runs.values()), self._target.memory, self._target.loaded.shape)
-        self._forward = self._forward or ForwardCache(self._copy, self._target.memory.layers, self._max_rows)
         (states,) = self._forward(embeddings, inputs, ())
         logits = self._logits(states, [run.adapter for run in runs.values() for _ in range(run.length)])
         # With the target's own uniform numbers, so that the two pick alike wherever they predict alike.
