@@ -127,6 +127,7 @@ def test_what_comes_before_an_edit_is_shared_and_nothing_after(llm):
     assert cached(VECTOR, 0, positions=[35]) == cached(VECTORS[1], 1, positions=[35]) == 32
 
 
+@pytest.mark.native
 def test_new_vectors_record_nothing_and_may_outnumber_the_slots(folder, monkeypatch):
     monkeypatch.setattr(edit_slots, "MIN_SLOTS", 4)
     llm, record, recorded = load(folder, enable_prefix_caching=False), ForwardCache._record, []

@@ -32,6 +32,7 @@ from tests.support.tiny import (
 
 IDS = random_ids(37)
 PARAMS = greedy(4, prompt_logprobs=0, logprobs=0)
+OTHERS = {"gpt_oss": quantised.GPT_OSS, "olmoe": {"num_experts": 4, "num_experts_per_tok": 2}}
 KEY, NORM = "model.layers.1.self_attn.k_proj.weight", "model.norm.weight"
 
 
@@ -59,12 +60,12 @@ def assert_equals_a_fresh_load(folder, model, result=lambda llm: trace(run(llm, 
         assert after == result(fresh) != before
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *HYBRIDS, "gpt_oss", "gemma4 E2B", "gemma4 26B", "gpt_neox"])
+@pytest.mark.parametrize("family", [*FAMILIES, *HYBRIDS, "gpt_oss", "gemma4 E2B", "gemma4 26B", "gpt_neox", "olmoe"])
 def test_every_family_takes_all_its_tensors(tmp_path, family):
     if family.startswith("gemma4"):
         model = gemma.save_text(tmp_path, family.split()[1])
     else:
-        model = families.save(tmp_path, family, **(FAMILIES | HYBRIDS | {"gpt_oss": quantised.GPT_OSS}).get(family, {}))
+        model = families.save(tmp_path, family, **(FAMILIES | HYBRIDS | OTHERS).get(family, {}))
     assert_equals_a_fresh_load(tmp_path, model)
 
 
@@ -128,6 +129,7 @@ def test_floats_replace_a_quantised_checkpoints_weights(tmp_path, reference, tok
     assert (found - expected).norm() < (torch.tensor(before) - expected).norm() / 3
 
 
+@pytest.mark.native
 def test_adapters_and_the_self_draft_follow_the_new_weights(tmp_path):
     model = tiny.save_model(tmp_path, mlp_bias=True)
     options = {"use_dora": True, "target_modules": ["up_proj", "down_proj"], "modules_to_save": ["input_layernorm"]}
@@ -175,6 +177,7 @@ def test_a_tensor_that_was_folded_into_others_is_taken_only_unchanged():
 @pytest.mark.parametrize(
     "options", [{}, {"tensor_parallel_size": 2}, {"speculative_config": {"method": "self"}}], ids=str
 )
+@pytest.mark.native
 def test_sleep_keeps_new_weights_at_level_1_and_asks_for_them_again_at_level_2(folder, reference, on_threads, options):
     with load(folder, **options) as llm:
         original, model = trace(run(llm, IDS, PARAMS)), moved(reference)

@@ -1,8 +1,6 @@
 """Checks the tensors that are to replace a model's, and finds their names in its checkpoint."""
 
-import itertools
 import math
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -12,6 +10,7 @@ from spanwise.core.errors import InvalidInputError
 from spanwise.kernels.dtypes import FLOAT16, FLOAT_TYPES, Array
 from spanwise.loading.loader import LoadedModel
 from spanwise.loading.peft.base_model import BaseModel
+from spanwise.models.expert_stacks import stacked_matrices
 from spanwise.utils import checks, machine
 from spanwise.utils.float_arrays import as_tensor
 from spanwise.utils.narrow_floats import to_float32
@@ -19,9 +18,6 @@ from spanwise.utils.narrow_floats import to_float32
 FIELD = "weights"
 LARGEST_WEIGHT = 6e4  # float16 holds this, and so do the scales of quantised weights
 UNCOUNTED_BYTES = 64 << 20
-EXPERT_STACK = re.compile(r"(.*)\.(\w+)\.experts\.(gate_up_proj|down_proj)")
-EXPERT_PARTS = {"gate_up_proj": [("gate_proj", "w1"), ("up_proj", "w3")], "down_proj": [("down_proj", "w2")]}
-"""What the matrices in Transformers' stacks of experts are called, in checkpoints that keep each expert apart."""
 
 
 class UpdateChecker:
@@ -60,21 +56,15 @@ class UpdateChecker:
             yield found, values
         elif sent == "lm_head.weight" and registry.head is not None:
             yield registry.head.origins[0].name, values
-        elif (stack := EXPERT_STACK.fullmatch(sent)) and values.ndim == 3 and self._expert(stack, 0, 0):
-            count = next(expert for expert in itertools.count() if not self._expert(stack, expert, 0))
-            if len(values) != count or values.shape[1] % len(EXPERT_PARTS[stack[3]]):
-                raise checks.invalid(sent, f"a stack of {count} experts' matrices", list(values.shape))
-            for expert, matrix in enumerate(values):
-                for part, rows in enumerate(np.split(matrix, len(EXPERT_PARTS[stack[3]]))):
-                    yield str(self._expert(stack, expert, part)), rows
+        elif parts := stacked_matrices(sent, self._base.find):
+            rows, width = registry.shapes[parts[0]]
+            if values.ndim != 3 or values.shape[2] != width or values.size != len(parts) * rows * width:
+                expected = f"a stack of {len(parts)} matrices of the shape {[rows, width]}"
+                raise checks.invalid(sent, expected, list(values.shape))
+            yield from zip(parts, values.reshape(-1, rows, width), strict=True)
         elif not self._base.never_runs(sent):
             remedy = f"use Transformers' names or the checkpoint's, such as {next(reversed(registry.shapes))}"
             raise InvalidInputError(f"{self._name} has no tensor {checks.quoted(sent)}: {remedy}.", FIELD)
-
-    def _expert(self, stack: re.Match[str], expert: int, part: int) -> str | None:
-        blocks, parts = (stack[2], "block_sparse_moe"), EXPERT_PARTS[stack[3]][part]
-        found = (self._base.find(f"{stack[1]}.{block}.experts.{expert}.{own}") for block in blocks for own in parts)
-        return next(filter(None, found), None)
 
     def _shaped(self, sent: str, name: str, values: Array) -> Array:
         registry = self._loaded.registry

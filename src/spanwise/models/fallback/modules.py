@@ -12,6 +12,7 @@ from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.layers.linear import Embedding, Linear, LMHead, Projection
 from spanwise.layers.weights import Weights
 from spanwise.models import tying
+from spanwise.models.expert_stacks import stacked_matrices
 from spanwise.models.fallback.architecture import Architecture, UnfitError
 from spanwise.models.renaming import transposed
 from spanwise.utils import machine
@@ -38,14 +39,15 @@ class KernelLinear(nn.Module):
 
 
 class KeptParameter:
-    """A parameter that stays PyTorch's, and takes the values of a tensor that replaces it."""
+    """A parameter that stays PyTorch's, and takes new values of the tensors that it was joined from."""
 
-    def __init__(self, weights: Weights, name: str, parameter: Tensor) -> None:
-        self._weights, self._name, self._parameter = weights, name, parameter
-        weights.registry.follow([name], self.refresh)
+    def __init__(self, weights: Weights, names: list[str], parameter: Tensor) -> None:
+        self._weights, self._names, self._parameter = weights, names, parameter
+        weights.registry.follow(names, self.refresh)
 
     def refresh(self) -> bool:
-        self._parameter.data.copy_(torch.from_numpy(self._weights.floats(self._name, *self._parameter.shape)))
+        for name, part in zip(self._names, self._parameter.data.view(len(self._names), -1), strict=True):
+            part.copy_(torch.from_numpy(self._weights.floats(name, *self._weights.registry.shapes[name])).flatten())
         return False
 
 
@@ -100,9 +102,9 @@ class Modules:
             name: saved[table] for name, table in self._tied.items() if table in saved
         }
         self.kept = [
-            KeptParameter(weights, saved[name], parameter)
+            KeptParameter(weights, names, parameter)
             for name, parameter in self.model.named_parameters()
-            if name in saved and own[name] not in packed
+            if own.get(name) not in packed and (names := [saved[name]] if name in saved else self._stacked(name))
         ]
         is_tied = any(module is head and f"{name}.weight" in self._tied for name, module in matrices.items())
         self.embedding = self._embedding(table, is_tied)
@@ -155,6 +157,13 @@ class Modules:
         """A model's body is saved with or without the name that it has under a head."""
         options = name, name.removeprefix(self._prefix), self._prefix + name
         return next(filter(self._weights.has, options), name)
+
+    def _stacked(self, name: str) -> list[str]:
+        """The tensors that Transformers stacked as this parameter."""
+        taken = self._weights.registry.shapes
+        return stacked_matrices(
+            name, lambda module: own if (own := self._stored(f"{module}.weight")) in taken else None
+        )
 
     def _module_name(self, weight: Tensor) -> str:
         return self._stored(self._saved_as[weight]).removesuffix(".weight")
