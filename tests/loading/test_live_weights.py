@@ -4,6 +4,7 @@ import asyncio
 import copy
 import gc
 import math
+import random
 import re
 import shutil
 import weakref
@@ -12,8 +13,9 @@ import pytest
 import torch
 from PIL import Image
 
-from spanwise import AsyncLLM, EngineArgs, EngineAsleepError, PoolingParams
+from spanwise import AsyncLLM, EngineArgs, EngineAsleepError, PoolingParams, Steering
 from spanwise.runner.forward_cache import ForwardCache
+from spanwise.sampling_params import RequestOutputKind
 from tests.loading.test_quantisation import save_quantised
 from tests.models.test_families import FAMILIES
 from tests.models.test_qwen3_5 import FAMILIES as HYBRIDS
@@ -26,6 +28,7 @@ from tests.support.tiny import (
     reference_greedy,
     reference_scores,
     run,
+    seeded,
     tokens,
     trace,
 )
@@ -274,3 +277,51 @@ def test_a_pause_aborts_awaits_or_keeps_requests_and_holds_new_ones(folder, refe
         asyncio.run(asyncio.wait_for(main(llm), 60))
     finally:
         llm.shutdown()
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("family", ["mistral", "lfm2"])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 20))])
+def test_the_same_weights_sent_again_at_any_step_change_no_bit(tmp_path, family, seed):
+    """Under random pressure, with sleep and aborts, for requests that use all there is inside the model."""
+    model, draw = families.save(tmp_path, family, **FAMILIES[family]), random.Random(seed)
+
+    def drawn_params():
+        guided = {"guidance_scale": 2, "negative_prompt": random_ids(draw.randint(1, 60), 1)}
+        edit = Steering(torch.ones(96) / 9, 1, positions=draw.choice(["all", "output", [-1]]))
+        maps = {"attention_layers": [1], "attention_last": draw.choice([None, 3])}
+        choices = (
+            guided,
+            {"steering": [edit]},
+            maps,
+            {"latent_steps": 5},
+            {"hidden_states": "all", "prompt_logprobs": 0},
+        )
+        options = {name: value for own in choices if draw.random() < 0.6 for name, value in own.items()}
+        options |= draw.choice([{"n": 3}, {"temperature": 0}, {"temperature": 0, "use_beam_search": True, "n": 2}])
+        return seeded(12, logprobs=0, allowed_token_ids=IDS[:4], output_kind=RequestOutputKind.FINAL_ONLY, **options)
+
+    pending = {str(at): (random_ids(draw.randint(1, 60)), drawn_params()) for at in range(8)}
+    plain = families.start(tmp_path, enable_prefix_caching=False)
+    expected, found = {name: trace(run(plain, *own)) for name, own in pending.items()}, {}
+    engine = families.start(
+        tmp_path,
+        max_model_len=80,
+        num_gpu_blocks_override=draw.choice([5, 9, 99]),
+        max_num_seqs=draw.choice([1, 3, 99]),
+        max_num_batched_tokens=draw.choice([7, 64]),
+        speculative_config=draw.choice([None, {"method": "ngram", "prompt_lookup_min": 1}]),
+    )._engine
+    while pending or engine.requests:
+        if pending and (draw.random() < 0.3 or not engine.requests):
+            name, own = pending.popitem()
+            engine.add(engine.input_processor.request(name, *own))
+        if (chance := draw.random()) < 0.03:
+            engine.load_weights(model.state_dict())
+        elif chance < 0.05:
+            engine.sleep(1), engine.weights.wake_up(None)
+        found |= {output.request_id: trace(output) for output in engine.step()}
+        if draw.random() < 0.05 and engine.abort("3"):
+            del expected["3"]
+    assert found == expected
+    assert engine.scheduler.pool.held == len(engine.scheduler.queue) == len(engine.scheduler.parked) == 0
