@@ -4,6 +4,7 @@ import asyncio
 import copy
 import gc
 import math
+import random
 import re
 import shutil
 import weakref
@@ -12,8 +13,9 @@ import pytest
 import torch
 from PIL import Image
 
-from spanwise import AsyncLLM, EngineArgs, EngineAsleepError, PoolingParams
+from spanwise import AsyncLLM, EngineArgs, EngineAsleepError, PoolingParams, Steering
 from spanwise.runner.forward_cache import ForwardCache
+from spanwise.sampling_params import RequestOutputKind
 from tests.loading.test_quantisation import save_quantised
 from tests.models.test_families import FAMILIES
 from tests.models.test_qwen3_5 import FAMILIES as HYBRIDS
@@ -26,12 +28,14 @@ from tests.support.tiny import (
     reference_greedy,
     reference_scores,
     run,
+    seeded,
     tokens,
     trace,
 )
 
 IDS = random_ids(37)
 PARAMS = greedy(4, prompt_logprobs=0, logprobs=0)
+OTHERS = {"gpt_oss": quantised.GPT_OSS, "olmoe": {"num_experts": 4, "num_experts_per_tok": 2}}
 KEY, NORM = "model.layers.1.self_attn.k_proj.weight", "model.norm.weight"
 
 
@@ -59,12 +63,12 @@ def assert_equals_a_fresh_load(folder, model, result=lambda llm: trace(run(llm, 
         assert after == result(fresh) != before
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *HYBRIDS, "gpt_oss", "gemma4 E2B", "gemma4 26B", "gpt_neox"])
+@pytest.mark.parametrize("family", [*FAMILIES, *HYBRIDS, "gpt_oss", "gemma4 E2B", "gemma4 26B", "gpt_neox", "olmoe"])
 def test_every_family_takes_all_its_tensors(tmp_path, family):
     if family.startswith("gemma4"):
         model = gemma.save_text(tmp_path, family.split()[1])
     else:
-        model = families.save(tmp_path, family, **(FAMILIES | HYBRIDS | {"gpt_oss": quantised.GPT_OSS}).get(family, {}))
+        model = families.save(tmp_path, family, **(FAMILIES | HYBRIDS | OTHERS).get(family, {}))
     assert_equals_a_fresh_load(tmp_path, model)
 
 
@@ -128,6 +132,7 @@ def test_floats_replace_a_quantised_checkpoints_weights(tmp_path, reference, tok
     assert (found - expected).norm() < (torch.tensor(before) - expected).norm() / 3
 
 
+@pytest.mark.native
 def test_adapters_and_the_self_draft_follow_the_new_weights(tmp_path):
     model = tiny.save_model(tmp_path, mlp_bias=True)
     options = {"use_dora": True, "target_modules": ["up_proj", "down_proj"], "modules_to_save": ["input_layernorm"]}
@@ -175,6 +180,7 @@ def test_a_tensor_that_was_folded_into_others_is_taken_only_unchanged():
 @pytest.mark.parametrize(
     "options", [{}, {"tensor_parallel_size": 2}, {"speculative_config": {"method": "self"}}], ids=str
 )
+@pytest.mark.native
 def test_sleep_keeps_new_weights_at_level_1_and_asks_for_them_again_at_level_2(folder, reference, on_threads, options):
     with load(folder, **options) as llm:
         original, model = trace(run(llm, IDS, PARAMS)), moved(reference)
@@ -271,3 +277,51 @@ def test_a_pause_aborts_awaits_or_keeps_requests_and_holds_new_ones(folder, refe
         asyncio.run(asyncio.wait_for(main(llm), 60))
     finally:
         llm.shutdown()
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("family", ["mistral", "lfm2"])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 20))])
+def test_the_same_weights_sent_again_at_any_step_change_no_bit(tmp_path, family, seed):
+    """Under random pressure, with sleep and aborts, for requests that use all there is inside the model."""
+    model, draw = families.save(tmp_path, family, **FAMILIES[family]), random.Random(seed)
+
+    def drawn_params():
+        guided = {"guidance_scale": 2, "negative_prompt": random_ids(draw.randint(1, 60), 1)}
+        edit = Steering(torch.ones(96) / 9, 1, positions=draw.choice(["all", "output", [-1]]))
+        maps = {"attention_layers": [1], "attention_last": draw.choice([None, 3])}
+        choices = (
+            guided,
+            {"steering": [edit]},
+            maps,
+            {"latent_steps": 5},
+            {"hidden_states": "all", "prompt_logprobs": 0},
+        )
+        options = {name: value for own in choices if draw.random() < 0.6 for name, value in own.items()}
+        options |= draw.choice([{"n": 3}, {"temperature": 0}, {"temperature": 0, "use_beam_search": True, "n": 2}])
+        return seeded(12, logprobs=0, allowed_token_ids=IDS[:4], output_kind=RequestOutputKind.FINAL_ONLY, **options)
+
+    pending = {str(at): (random_ids(draw.randint(1, 60)), drawn_params()) for at in range(8)}
+    plain = families.start(tmp_path, enable_prefix_caching=False)
+    expected, found = {name: trace(run(plain, *own)) for name, own in pending.items()}, {}
+    engine = families.start(
+        tmp_path,
+        max_model_len=80,
+        num_gpu_blocks_override=draw.choice([5, 9, 99]),
+        max_num_seqs=draw.choice([1, 3, 99]),
+        max_num_batched_tokens=draw.choice([7, 64]),
+        speculative_config=draw.choice([None, {"method": "ngram", "prompt_lookup_min": 1}]),
+    )._engine
+    while pending or engine.requests:
+        if pending and (draw.random() < 0.3 or not engine.requests):
+            name, own = pending.popitem()
+            engine.add(engine.input_processor.request(name, *own))
+        if (chance := draw.random()) < 0.03:
+            engine.load_weights(model.state_dict())
+        elif chance < 0.05:
+            engine.sleep(1), engine.weights.wake_up(None)
+        found |= {output.request_id: trace(output) for output in engine.step()}
+        if draw.random() < 0.05 and engine.abort("3"):
+            del expected["3"]
+    assert found == expected
+    assert engine.scheduler.pool.held == len(engine.scheduler.queue) == len(engine.scheduler.parked) == 0
