@@ -16,7 +16,7 @@ def test_a_span_gives_its_positions_and_how_far_its_rows_attend_wherever_a_run_s
     image = Encoded(Tile(b""), range(6), grid, is_bidirectional=True)
     sequence = Sequence(Prompt((Tokens((7, 7)), image, Tokens((7,)))), [], output_ids=[7])
     runs = [Run(0, tuple(sequence.cut(at, 10)), at, 10 - at, (), sequence.positions(at, 10)) for at in (0, 4)]
-    memory = SimpleNamespace(addresses=lambda runs: ({}, None))
+    memory = SimpleNamespace(addresses=lambda runs, lengths: ({}, None))
     columns = batch_inputs(runs, memory, ModelShape(8, 8, (), 99, position_axes=3)).columns
     for name, expected in {
         "positions": [0, 1, 2, 2, 2, 2, 2, 2, 5, 6],

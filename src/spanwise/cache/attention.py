@@ -33,6 +33,9 @@ class FullAttentionManager(GroupManager[list[int]]):
         table[first:count] = found
 
     def missing(self, sequence: Sequence, stop: int) -> int:
+        table, (index, written) = sequence.block_tables[self._group], divmod(sequence.num_computed, self._block_size)
+        if written and stop == sequence.num_computed + 1 == len(sequence):
+            return self._pool.holders(table[index]) > 1  # as for most tokens: it goes in the block of the last one
         return max(0, self._needed(sequence, stop) - len(self._table(sequence))) + self._writes_shared_block(sequence)
 
     def reserve(self, sequence: Sequence, stop: int, copies: Copies) -> None:

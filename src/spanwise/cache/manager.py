@@ -53,7 +53,10 @@ class KVCacheManager:
 
     def missing(self, sequence: Sequence, stop: int) -> int:
         """How many more blocks it needs to compute the positions before `stop`."""
-        return sum([group.missing(sequence, stop) for group in self._groups])
+        count = 0
+        for group in self._groups:
+            count += group.missing(sequence, stop)
+        return count
 
     def reserve(self, sequence: Sequence, stop: int, copies: Copies) -> None:
         for group in self._groups:
@@ -61,17 +64,19 @@ class KVCacheManager:
 
     def tables_for_step(self, sequence: Sequence, start: int) -> tuple[tuple[Any, ...], ...]:
         """Its tables for a step that begins at `start`. Call it last, as it may take free blocks for snapshots."""
-        for group in self._groups if self.frees_early else ():
+        if not self.frees_early:
+            return tuple(map(tuple, sequence.block_tables))
+        for group in self._groups:
             group.reserve_spare(sequence, start)
         return tuple([group.frozen(sequence) for group in self._groups])
 
     def advance(self, sequence: Sequence, length: int) -> None:
         """Counts more positions as computed, and offers the blocks that they fill to the prefix cache."""
-        start = sequence.num_computed
+        start, size = sequence.num_computed, self._block_size
         sequence.num_computed += length
-        if self._caching and (filled := range(start // self._block_size, sequence.num_computed // self._block_size)):
+        if start % size + length >= size and self._caching:
             for group in self._groups:
-                group.publish(sequence, filled)
+                group.publish(sequence, range(start // size, sequence.num_computed // size))
 
     def trim(self, sequence: Sequence) -> None:
         for group in self._groups:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterator
 from collections.abc import Sequence as Items
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self, cast
@@ -123,14 +124,15 @@ class Readout(ABC):
 
 
 def run_readouts(sequences: list[Sequence], output: StepOutput) -> None:
-    kinds = {type(readout) for sequence in sequences for readout in sequence.readouts}
+    kinds = defaultdict(list)
+    for sequence in sequences:
+        for readout in sequence.readouts:
+            kinds[type(readout)].append((readout, sequence))
     for kind in sorted(kinds, key=lambda kind: kind.stage):
         reads = [
             (readout, sequence, positions)
-            for sequence in sequences
-            if sequence.finish_reason is None
-            for readout in sequence.readouts
-            if type(readout) is kind and (positions := readout.due(sequence))
+            for readout, sequence in kinds[kind]
+            if sequence.finish_reason is None and (positions := readout.due(sequence))
         ]
         if reads:
             kind.run(reads, output)

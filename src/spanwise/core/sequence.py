@@ -86,6 +86,8 @@ class Sequence:
     def cut(self, start: int, stop: int) -> list[Span]:
         """The spans of a range of its positions."""
         length = self._prompt_length
+        if 0 <= start - length == stop - length - 1 < len(self.output_ids):
+            return [Tokens.of(self.output_ids[start - length])]
         spans = self.prompt.cut(start, stop) if start < length else []
         generated = self.output_ids[max(start - length, 0) : max(stop - length, 0)]
         return [*spans, Tokens(tuple(generated))] if generated else spans
@@ -94,6 +96,8 @@ class Sequence:
         """The rotary positions of a range of its positions."""
         known, length = self.prompt.positions, self._prompt_length
         shift = known[-1] - length
+        if start >= length and stop == start + 1:
+            return (start + shift,)
         return (*known[start : min(stop, length)], *range(max(start, length) + shift, stop + shift))
 
     def digest(self, block: int, block_size: int) -> bytes:
@@ -121,7 +125,10 @@ class Sequence:
         self.companion, companion.leader, companion.output_ids = companion, weakref.ref(self), self.output_ids
 
     def readout(self, kind: type[R]) -> R | None:
-        return next((readout for readout in self.readouts if isinstance(readout, kind)), None)
+        for readout in self.readouts:
+            if isinstance(readout, kind):
+                return readout
+        return None
 
     def fork(self, index: int) -> None:
         """Starts a sequence that shares this one's blocks and has a copy of its state."""

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -78,6 +78,12 @@ class Span(ABC):
 class Tokens(Span):
     ids: tuple[int, ...]
     token_type: int = 0
+
+    @staticmethod
+    @cache
+    def of(token: int) -> "Tokens":
+        """The span of one token. Every decoding sequence needs one in every step, so each is made only once."""
+        return Tokens((token,))
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -20,7 +20,7 @@ class Choice:
     def __init__(
         self, sequence: Sequence, params: SamplingParams, detokenizer: Detokenizer | None, packs_logprobs: bool
     ) -> None:
-        self.sequence, self.index = sequence, sequence.index
+        self.sequence, self.index, self._sampler = sequence, sequence.index, Sampler.of(sequence)
         self._params, self._detokenizer = params, detokenizer
         self._stream = None if detokenizer is None else TextStream(detokenizer)
         self._stops = StopStrings(params)
@@ -32,21 +32,21 @@ class Choice:
 
     @property
     def cumulative_logprob(self) -> float:
-        return Sampler.of(self.sequence).cumulative if self.num_processed else 0.0
+        return self._sampler.cumulative if self.num_processed else 0.0
 
     def fork(self, sequence: Sequence) -> "Choice":
         """A copy that continues with `sequence`, which is a fork of this choice's sequence."""
         other = copy.copy(self)
         other.sequence, other._stream, other._stops = sequence, copy.copy(self._stream), copy.copy(self._stops)
+        other._sampler = Sampler.of(sequence)
         other._logprobs = self._logprobs and self._logprobs.fork()
         return other
 
     def advance(self) -> bool:
         """Processes the sequence's new tokens, which may finish it. Returns whether there is anything to report."""
-        sequence = self.sequence
+        sequence, sampler = self.sequence, self._sampler
         new = sequence.output_ids[self.num_processed :]
         for token in new:
-            sampler = Sampler.of(sequence)
             scores = sampler.scores.pop(0) if sampler.scores else None
             if self._logprobs is not None:
                 self._logprobs.write(token, scores)

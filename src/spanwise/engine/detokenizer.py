@@ -72,7 +72,8 @@ class TextStream:
 
     def add(self, token: int) -> str:
         detokenizer = self._detokenizer
-        text, self._continues = detokenizer.decode(token, self._continues), True
+        text = detokenizer.piece(token) if self._continues else detokenizer.decode(token, continues=False)
+        self._continues = True
         if not (text and (self._pending or self._is_broken or INCOMPLETE in text)):
             return text
         if detokenizer.has_byte_tokens:

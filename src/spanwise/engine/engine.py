@@ -245,10 +245,9 @@ class Engine:
         for sequence in sequences:
             request = self.requests[sequence.request_id]
             stepped[request].append(sequence)
-            for fork in sequence.forks:
-                fork.overhead = sequence.overhead  # which its parent has measured since
+            while sequence.forks:
+                (fork := sequence.forks.pop(0)).overhead = sequence.overhead  # which its parent has measured since
                 request.add_fork(fork)
-            sequence.forks.clear()
         return [output for request, own in stepped.items() if (output := self._report(request, own))]
 
     def _confirm(self, sequence: Sequence) -> bool:
@@ -270,16 +269,17 @@ class Engine:
         stepped = None if request.first.companion is None else sequences
         if stepped is not None:
             sequences = [sequence for sequence in sequences if not isinstance(sequence, Companion)]
-        if failed := next((sequence for sequence in sequences if sequence.finish_reason == "error"), None):
-            sequences = request.end("error", failed.stop_reason)
+        for sequence in sequences:
+            if sequence.finish_reason == "error":
+                sequences = request.end("error", sequence.stop_reason)
+                break
         generated, previous_time = request.generated, request.metrics.last_token_time
         output = request.update(sequences) if sequences else None
         if request.generated > generated:
             self.stat_logger.generated(request, request.generated - generated, previous_time)
-        for fork in request.unqueued:  # first, as they share their parents' blocks
-            if fork.finish_reason is None:
+        while request.unqueued:  # first, as they share their parents' blocks
+            if (fork := request.unqueued.pop(0)).finish_reason is None:
                 companions.enqueue(fork, self.scheduler)
-        request.unqueued.clear()
         for sequence in sequences:
             if sequence.finish_reason is not None:
                 self.scheduler.remove(sequence)

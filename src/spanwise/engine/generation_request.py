@@ -13,6 +13,8 @@ from spanwise.readouts.prompt_scores import PromptScorer
 from spanwise.readouts.sampling import Sampler
 from spanwise.sampling_params import RequestOutputKind, SamplingParams
 
+FINAL_ONLY = RequestOutputKind.FINAL_ONLY  # an enum's attributes are slow to read
+
 
 class GenerationRequest(Request):
     def __init__(
@@ -52,9 +54,10 @@ class GenerationRequest(Request):
         return super().end(reason, cause)
 
     def update(self, sequences: list[Sequence]) -> RequestOutput | None:
-        self._write_prompt_logprobs()
+        if self._scorer is not None:
+            self._write_prompt_logprobs(self._scorer)
         changed, kind = self._advance(sequences), self.params.output_kind
-        if not changed or (self.open and (kind is RequestOutputKind.FINAL_ONLY or self.params.is_ranked)):
+        if not changed or (self.open and (kind is FINAL_ONLY or self.params.is_ranked)):
             return None
         is_delta, is_first, self._sent = kind is RequestOutputKind.DELTA, not self._sent, True
         return RequestOutput(
@@ -79,14 +82,16 @@ class GenerationRequest(Request):
 
     def _advance(self, sequences: list[Sequence]) -> list[Choice]:
         """Processes these sequences' new tokens, and returns the choices that changed."""
-        choices = [self._choices[sequence.index] for sequence in sequences]
-        tokens = sum(len(choice.sequence.output_ids) - choice.num_processed for choice in choices)
-        changed = [choice for choice in choices if choice.advance()]
-        self._note(sequences, tokens)
+        changed, tokens = [], 0
         for sequence in sequences:
+            choice = self._choices[sequence.index]
+            tokens += len(sequence.output_ids) - choice.num_processed
+            if choice.advance():
+                changed.append(choice)
             if sequence.finish_reason is not None and (sampler := sequence.readout(Sampler)):
                 sampler.release()
                 sequence.digests = []
+        self._note(sequences, tokens)
         if self.open or not self.params.is_ranked:
             return changed
         # Aborted and failed choices sort first, or a failure could pass for a result.
@@ -100,10 +105,8 @@ class GenerationRequest(Request):
         for index, choice in self._choices.items():
             choice.index = index
 
-    def _write_prompt_logprobs(self) -> None:
+    def _write_prompt_logprobs(self, scorer: PromptScorer) -> None:
         """Converts each prefill chunk's prompt logprobs as they come, so that no step converts a whole prompt's."""
-        if (scorer := self._scorer) is None:
-            return
         ids = self.prompt.token_ids
         for position, scores in scorer.scores.items():
             self._prompt_writer.write(ids[position], scores)

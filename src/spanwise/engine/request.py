@@ -62,7 +62,9 @@ class Request(ABC):
     def _note(self, sequences: list[Sequence], tokens: int) -> None:
         """Updates the open sequences and the timings after a step that generated `tokens` tokens."""
         now, metrics = time.time(), self.metrics
-        self.open.difference_update(sequence for sequence in sequences if sequence.finish_reason is not None)
+        for sequence in sequences:
+            if sequence.finish_reason is not None:
+                self.open.discard(sequence)
         self.generated += tokens
         if tokens:
             metrics.first_token_time, metrics.last_token_time = metrics.first_token_time or now, now

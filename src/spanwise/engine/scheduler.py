@@ -106,12 +106,12 @@ class Scheduler:
 
     def _admit_decode(self, plan: StepPlan, sequence: Sequence, kept: int) -> bool:
         """Pays for its row and reserves its blocks, if that leaves `kept` rows of the budget."""
-        is_admitted = (
-            plan.left >= kept + 1 and sequence in self.running and self._reserve(plan, sequence, len(sequence))
-        )
-        if is_admitted:
-            plan.charge_decode(sequence)
-        return is_admitted
+        if plan.left < kept + 1 or sequence not in self.running:
+            return False
+        if self.cache.missing(sequence, stop := len(sequence)) and not self._reserve(plan, sequence, stop):
+            return False
+        plan.charge_decode(sequence)
+        return True
 
     def _schedule_prefill(self, plan: StepPlan, sequence: Sequence) -> bool:
         """Gives it what is left of the budget, if it is ready and has blocks. False if the step is full."""
@@ -141,19 +141,15 @@ class Scheduler:
     def _runs(self, plan: StepPlan) -> tuple[Run, ...]:
         runs, spare_rows = [], max(0, int(plan.left))
         for sequence, start in plan.starts.items():
-            spans = sequence.cut(start, sequence.num_computed)
+            spans = sequence.cut(start, stop := sequence.num_computed)
             if sequence.draft_ids:
-                self._fit_draft_tokens(sequence, spare_rows if start < sequence.num_computed == len(sequence) else 0)
-                spare_rows -= len(sequence.draft_ids)
+                self._fit_draft_tokens(sequence, spare_rows if start < stop == len(sequence) else 0)
+                spare_rows, stop = spare_rows - len(sequence.draft_ids), stop + len(sequence.draft_ids)
                 spans += [Tokens(tuple(sequence.draft_ids))] if sequence.draft_ids else []
-            if length := sequence.num_computed - start + len(sequence.draft_ids):
-                tables, positions = (
-                    self.cache.tables_for_step(sequence, start),
-                    sequence.positions(start, start + length),
-                )
-                runs.append(
-                    Run(sequence.id, tuple(spans), start, length, tables, positions, sequence.adapter, sequence.edits)
-                )
+            if stop > start:
+                tables, positions = self.cache.tables_for_step(sequence, start), sequence.positions(start, stop)
+                own = sequence.id, tuple(spans), start, stop - start, tables, positions, sequence.adapter, sequence.edits
+                runs.append(Run._make(own))
         return tuple(runs)
 
     def _fit_draft_tokens(self, sequence: Sequence, rows: int) -> None:

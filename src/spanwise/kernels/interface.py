@@ -189,7 +189,6 @@ class Kernels(ABC, Generic[Matrix]):
     on_gpu: bool = False
     has_native_formats: bool = False
     """Whether `pack` takes parts of different dtypes, keeps their `blocks` and follows their `rounding`."""
-    has_int8_cache: bool = True
     all_bfloat16: bool = False
     """Whether `pack` rounds other floating-point weights to bfloat16. Encoders then attend in it too."""
 
@@ -360,6 +359,7 @@ class Kernels(ABC, Generic[Matrix]):
     def add_rows(self, x: Buffer, table: Buffer, indices: Buffer) -> Buffer:
         """`x + table[indices]`."""
 
+    @abstractmethod
     def steer(self, x: Buffer, layer: int, edits: RowEdits) -> Buffer:
         """A copy of `x`, `[rows, width]`, in which each row has taken the edits that it lists for `layer`, in order:
 
@@ -367,7 +367,6 @@ class Kernels(ABC, Generic[Matrix]):
 
         A row with none keeps its bits. `x` is left as it was.
         """
-        raise NotImplementedError
 
     @abstractmethod
     def rotary_angles(
@@ -399,6 +398,7 @@ class Kernels(ABC, Generic[Matrix]):
         A row of `qkv` may end with its queries.
         """
 
+    @abstractmethod
     def attention_map(
         self,
         qkv: Buffer,
@@ -415,7 +415,6 @@ class Kernels(ABC, Generic[Matrix]):
         see gets exactly 0, whatever its page holds, and a sink's share is left out. A row's values do not depend on
         `length` or on the other rows. It runs after a forward pass, and never within a recorded one.
         """
-        raise NotImplementedError
 
     @abstractmethod
     def causal_conv(self, x: Buffer, weight: Buffer, bias: Buffer | None, state: RecurrentState) -> Buffer:
@@ -457,12 +456,12 @@ class Kernels(ABC, Generic[Matrix]):
 
     # Logits
 
+    @abstractmethod
     def guide_logits(self, logits: Buffer, negative: Buffer, scales: Array) -> None:
         """Classifier-free guidance, in place. Both are `[rows, vocabulary]`, and `scales` is float32 `[rows]`.
 
         With p and n the log-softmax of a row of each, that of `logits` becomes `(p - n) * scale + n`.
         """
-        raise NotImplementedError
 
     @abstractmethod
     def adjust_logits(self, logits: Buffer, edits: Sequence[LogitEdit]) -> None:
@@ -474,6 +473,12 @@ class Kernels(ABC, Generic[Matrix]):
 
         Rows that are not greedy are left divided by the temperature, with filtered tokens at minus infinity.
         """
+
+    def adjust_and_sample(self, logits: Buffer, edits: Sequence[LogitEdit], draws: list[Draw]) -> list[int]:
+        """`adjust_logits`, if there are edits, and then `sample`. A GPU is sent both their settings at once."""
+        if edits:
+            self.adjust_logits(logits, edits)
+        return self.sample(logits, draws)
 
     @abstractmethod
     def score(self, logits: Buffer, ids: Array, top: int, normalise: bool) -> tuple[Array, Array, Array]:

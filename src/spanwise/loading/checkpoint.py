@@ -1,6 +1,7 @@
 """Reads a checkpoint's tensors one at a time, as data only."""
 
 import glob
+import math
 import os
 import zlib
 from collections.abc import Collection
@@ -21,6 +22,7 @@ from spanwise.utils.narrow_floats import from_float32
 
 SAFETENSORS, PICKLED = ("model", "safetensors"), ("pytorch_model", "bin")
 FORMATS = {"safetensors": [SAFETENSORS], "pt": [PICKLED]}
+DUMMY_PERIOD = 1_048_583  # random weights repeat, as drawing billions takes minutes; a prime, so that rows differ
 
 Shards = dict[Path, list[str]]
 """Files of weights, each with the tensors that an index places in it."""
@@ -77,8 +79,9 @@ class DummyCheckpoint:
             centre = 1.0 if len(shape) == 1 and name.endswith(("weight", "var")) else 0.0  # a norm's scales
             levels = np.linspace(centre - 0.03, centre + 0.03, 256, dtype=np.float32)
             levels = from_float32(levels, self._dtype)
-            values: Array = levels[np.random.default_rng(zlib.crc32(name.encode())).integers(0, 256, shape, np.uint8)]
-            return values
+            count = min(math.prod(shape), DUMMY_PERIOD)
+            drawn = np.random.default_rng(zlib.crc32(name.encode())).integers(0, 256, count, np.uint8)
+            return np.resize(levels[drawn], shape)
 
         return LazyTensor(shape, self._dtype, read)
 

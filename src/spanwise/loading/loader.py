@@ -64,9 +64,6 @@ def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
     Under tensor parallelism, a rank gives its `shard` and holds only that, and the caller holds the rest.
     """
     kernels = select_kernels(not args.exact, args.device, prefer_bfloat16=args.dtype == "bfloat16")
-    if args.kv_cache_dtype == "int8" and not kernels.has_int8_cache:
-        message = f'The {kernels.name} kernels have no int8 KV cache: leave kv_cache_dtype out, or pass device="cpu".'
-        raise InvalidInputError(message, "kv_cache_dtype")
     held_before = kernels.gpu_bytes_held()
     files = ModelFiles(args.model, args.revision, args.download_dir, args.hf_token)
     saved = _find(files, args, args.hf_overrides if shard and isinstance(args.hf_overrides, dict) else None)

@@ -25,11 +25,11 @@ class Beam(Sampler):
 
     @classmethod
     def _choose(cls, batch: list[tuple[Self, Sequence]], logits: Buffer, output: StepOutput) -> None:
-        raw = cls._adjust(batch, logits, output)
-        likeliest = output.kernels.sample(logits, [beam.draw(sequence) for beam, sequence in batch])
+        raw, edits = cls._adjust(batch, logits, output)
+        likeliest = output.kernels.adjust_and_sample(logits, edits, [beam.draw(sequence) for beam, sequence in batch])
         counts = [min(2 * beam.plan.params.width, logits.width) for beam, _ in batch]
         ranked = output.score(logits, [[0]] * len(batch), counts)
-        reports = cls._report(batch, raw, logits, [scores.ids[1:] for scores in ranked], output)
+        reports = cls._report(batch, raw, logits, lambda row: ranked[row].ids[1:], output)
         for row, (beam, sequence) in enumerate(batch):
             if sequence.finish_reason is None:
                 sequence.finish(PROPOSED)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 GREEDY_BELOW, MIN_TEMPERATURE = 1e-5, 0.01
 FORKS_PER_STEP = 32  # each copies a block table, so thousands at once would stall a step
+GREEDY = Draw(0, 0, 1, 0, 0)
 NO_TOKEN = "no token can be drawn: every one is banned, or the logits hold NaN"
 
 
@@ -56,11 +57,11 @@ class Sampler(Readout):
 
     def due(self, sequence: Sequence) -> range:
         # Its token may end the sequence, so the other readouts must have caught up.
-        length = len(sequence)
-        if sequence.num_computed < length or any(
-            other is not self and other.due(sequence) for other in sequence.readouts
-        ):
+        if sequence.num_computed < (length := len(sequence)):
             return range(0)
+        for other in sequence.readouts:
+            if other is not self and other.due(sequence):
+                return range(0)
         return range(length - 1, length)
 
     def backlog(self, sequence: Sequence, length: int) -> float:
@@ -83,9 +84,9 @@ class Sampler(Readout):
         for sampler, sequence, _ in reads:
             if sequence.waits_for is not None:
                 sampler._resume(sequence)
-            elif sampler._prepare(sequence):
+            elif (sequence.output_ids and sampler._started) or sampler._prepare(sequence):
                 batch.append((sampler, sequence))
-        if any(sequence.draft_ids or sampler._ahead for sampler, sequence in batch):
+        if any([sequence.draft_ids or sampler._ahead for sampler, sequence in batch]):
             cls._choose(batch, cls._newest_logits(batch, output), output)
         elif batch:
             for rows, logits in cls._logits(batch, output):
@@ -95,7 +96,7 @@ class Sampler(Readout):
         """How to draw its next token, or a later one. Only the seed and the position count: there is no state."""
         params = self.plan.params
         if params.temperature < GREEDY_BELOW:
-            return Draw(0, 0, 1, 0, 0)
+            return GREEDY
         key = f"{self.plan.seed + sequence.index} {len(sequence.output_ids) + ahead}".encode()
         uniform = (int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()) >> 11) / 2**53
         temperature = max(params.temperature, MIN_TEMPERATURE)
@@ -104,7 +105,7 @@ class Sampler(Readout):
     @classmethod
     def _logits(cls, batch: list[tuple[Self, Sequence]], output: StepOutput) -> Iterator[tuple[slice, Buffer]]:
         """What to draw from, for a slice of the batch at a time."""
-        return output.logits_at([(sequence, range(len(sequence) - 1, len(sequence))) for _, sequence in batch])
+        return output.logits_at([(own, range(own.num_computed - 1, own.num_computed)) for _, own in batch])
 
     @classmethod
     def _newest_logits(cls, batch: list[tuple[Self, Sequence]], output: StepOutput) -> Buffer:
@@ -120,45 +121,52 @@ class Sampler(Readout):
 
     @classmethod
     def _choose(cls, batch: list[tuple[Self, Sequence]], logits: Buffer, output: StepOutput) -> None:
-        raw = cls._adjust(batch, logits, output)
-        tokens = output.kernels.sample(logits, [sampler.draw(sequence) for sampler, sequence in batch])
-        scores = cls._report(batch, raw, logits, [[max(token, 0)] for token in tokens], output)
+        raw, edits = cls._adjust(batch, logits, output)
+        draws = [sampler.draw(sequence) for sampler, sequence in batch]
+        tokens = output.kernels.adjust_and_sample(logits, edits, draws)
+        scores = cls._report(batch, raw, logits, lambda row: [max(tokens[row], 0)], output)
         for row, (sampler, sequence) in enumerate(batch):
             if sequence.finish_reason is None:
                 sampler._offer(sequence, tokens[row], scores.get(row))
 
     @classmethod
-    def _adjust(cls, batch: list[tuple[Self, Sequence]], logits: Buffer, output: StepOutput) -> Buffer | None:
-        """Edits the rows. If logprobs are raw, it gives a copy of those that report them, as the grammar left them."""
-        kernels = output.kernels
-        masks = {row: sampler.guide.mask() for row, (sampler, _) in enumerate(batch) if sampler.guide is not None}
+    def _adjust(
+        cls, batch: list[tuple[Self, Sequence]], logits: Buffer, output: StepOutput
+    ) -> tuple[Buffer | None, list[LogitEdit]]:
+        """Edits the rows, but for the last edits, which it gives so that they can go to a GPU with the draws.
+
+        Before those it gives, if logprobs are raw, a copy of the rows that report them, as the grammar left them.
+        """
+        kernels, masks, reporting, adjusted = output.kernels, {}, [], []
+        for row, (sampler, sequence) in enumerate(batch):
+            sequence.overhead = 0
+            if sampler.guide is not None:
+                masks[row], sequence.overhead = sampler.guide.mask(), sampler.guide.seconds
+            if sampler.plan.top_logprobs is not None:
+                reporting.append(row)
+            if sampler._adjustments.active:
+                adjusted.append((row, sampler._adjustments, sequence))
+                sequence.overhead += sampler._adjustments.seconds
         if masks:
             kernels.adjust_logits(logits, [LogitEdit(row, mask) for row, mask in masks.items()])
-        reporting = [row for row, (sampler, _) in enumerate(batch) if sampler.plan.top_logprobs is not None]
         is_raw = reporting and batch[0][0].plan.logprobs_mode.startswith("raw")
         raw = kernels.take_rows(logits, reporting) if is_raw else None
 
-        first_edits, last_edits = [], []
-        for row, (sampler, sequence) in enumerate(batch):
-            sequence.overhead = 0 if sampler.guide is None else sampler.guide.seconds
-            if (adjustments := sampler._adjustments).active:
-                first_edits.append(adjustments.first_edit(row, sequence.output_ids))
-                sequence.overhead += adjustments.seconds
-        if first_edits:
-            kernels.adjust_logits(logits, first_edits)
-        for row, (sampler, sequence) in enumerate(batch):
-            if sampler._adjustments.processors:
-                began = time.thread_time()
-                try:
-                    for processor in sampler._adjustments.processors:
-                        processor.apply(sequence, kernels.as_tensor(logits)[row])
-                except BaseException as error:
-                    fail(sequence, error)
-                last_edits.append(sampler._adjustments.last_edit(row, sequence.output_ids, masks.get(row)))
-                sequence.overhead += time.thread_time() - began
-        if last_edits:
-            kernels.adjust_logits(logits, last_edits)
-        return raw
+        edits = [adjustments.first_edit(row, sequence.output_ids) for row, adjustments, sequence in adjusted]
+        if not (processed := [own for own in adjusted if own[1].processors]):
+            return raw, edits
+        kernels.adjust_logits(logits, edits)
+        edits = []
+        for row, adjustments, sequence in processed:
+            began = time.thread_time()
+            try:
+                for processor in adjustments.processors:
+                    processor.apply(sequence, kernels.as_tensor(logits)[row])
+            except BaseException as error:
+                fail(sequence, error)
+            edits.append(adjustments.last_edit(row, sequence.output_ids, masks.get(row)))
+            sequence.overhead += time.thread_time() - began
+        return raw, edits
 
     @classmethod
     def _report(
@@ -166,14 +174,14 @@ class Sampler(Readout):
         batch: list[tuple[Self, Sequence]],
         raw: Buffer | None,
         logits: Buffer,
-        chosen: list[list[int]],
+        chosen: Callable[[int], list[int]],
         output: StepOutput,
     ) -> dict[int, Scores]:
         """For each row that reports them, the scores of its chosen tokens and then of those asked for."""
         plans = {row: sampler.plan for row, (sampler, _) in enumerate(batch) if sampler.plan.top_logprobs is not None}
         if not plans:
             return {}
-        ids = [[*chosen[row], *(plan.params.logprob_token_ids or ())] for row, plan in plans.items()]
+        ids = [[*chosen(row), *(plan.params.logprob_token_ids or ())] for row, plan in plans.items()]
         tops = [plan.top_logprobs or 0 for plan in plans.values()]
         normalise = batch[0][0].plan.logprobs_mode.endswith("logprobs")
         found = output.score(
@@ -217,7 +225,7 @@ class Sampler(Readout):
             self._accept(sequence, *held, advanced.result)
 
     def _accept(
-        self, sequence: Sequence, token: int, scores: Scores | None, completes: Callable[[], bool] = lambda: False
+        self, sequence: Sequence, token: int, scores: Scores | None, completes: Callable[[], bool] | None = None
     ) -> None:
         """`completes` tells whether the token ends the grammar."""
         plan = self.plan
@@ -233,7 +241,7 @@ class Sampler(Readout):
         if token in plan.ending_ids:
             return sequence.finish("stop", None if token == plan.eos_id else token)
         try:
-            is_complete = completes()
+            is_complete = completes is not None and completes()
         except ValueError as error:
             return fail(sequence, error)
         if is_complete:

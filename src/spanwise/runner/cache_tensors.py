@@ -1,6 +1,5 @@
 """The memory behind the KV cache's blocks, and the per-row inputs that address it."""
 
-import math
 from typing import Any, Protocol, cast
 
 import numpy as np
@@ -14,9 +13,10 @@ from spanwise.kernels.dtypes import BFLOAT16, FLOAT32, Array, DType
 from spanwise.kernels.interface import Kernels
 from spanwise.layers.attention import scratch_pages
 from spanwise.layers.context import LayerCache
+from spanwise.runner.page_table import PageTable
 
 BYTE = np.dtype(np.uint8)
-Columns = dict[str, list[int]]
+Columns = dict[str, Array]
 
 
 class LayerMemory(Protocol):
@@ -25,8 +25,8 @@ class LayerMemory(Protocol):
     layers: list[LayerCache]
     bytes: int
 
-    def addresses(self, runs: tuple[Run, ...]) -> tuple[Columns, Array]:
-        """The columns that `ForwardContext` finds each group's state by, and the page table."""
+    def addresses(self, runs: tuple[Run, ...], lengths: Array) -> tuple[Columns, Array]:
+        """The columns that `ForwardContext` finds each group's state by, and the page table. `lengths` are int32."""
 
 
 class CacheTensors:
@@ -40,7 +40,8 @@ class CacheTensors:
         block_bytes, self.bytes = layout.block_bytes, blocks * layout.block_bytes
         page_bytes, memory = block_bytes // self._pages_a_block, kernels.zeros((self.bytes + block_bytes,), BYTE)
         self._blocks = kernels.view(memory, block_bytes, 0, (block_bytes,), BYTE)
-        caches = {}
+        paged = [group for group in range(len(layout.groups)) if group not in layout.state_blocks]
+        self._page_table, caches = PageTable(paged, self._pages_a_block), {}
         for group, (spec, layers) in enumerate(layout.groups):
             for place, layer in enumerate(layers):
                 if isinstance(spec, Recurrent):
@@ -57,39 +58,32 @@ class CacheTensors:
             offset = layout.used_bytes(0) // self._pages_a_block - 4 * PAGE * layout.hidden_size
             self._hidden_states = kernels.view(memory, page_bytes, offset, (PAGE, layout.hidden_size), FLOAT32)
 
-    def addresses(self, runs: tuple[Run, ...]) -> tuple[Columns, Array]:
-        columns: Columns = {}
-        blocks, pages, recurrent = list[int](), self._pages_a_block, self._layout.state_blocks
-        for group in recurrent:
-            columns[f"read_offsets.{group}"], columns[f"write_offsets.{group}"] = _state_offsets(runs, group, blocks)
-        states = len(blocks)  # these are listed whole, and those that follow by their pages
-        for group in range(len(self._layout.groups)):
-            if group not in recurrent:
-                offsets = columns[f"page_offsets.{group}"] = []
-                for run in runs:
-                    offsets += [states + (len(blocks) - states) * pages] * run.length
-                    blocks += run.block_tables[group]
-        table = np.array(blocks, np.int32) - NULL_BLOCK
-        if pages == 1:
+    def addresses(self, runs: tuple[Run, ...], lengths: Array) -> tuple[Columns, Array]:
+        offsets, table = self._page_table.place(runs)
+        columns = {f"page_offsets.{group}": np.array(own, np.int32).repeat(lengths) for group, own in offsets.items()}
+        if not self._layout.state_blocks:
             return columns, table
-        return columns, np.append(table[:states], table[states:, None] * pages + np.arange(pages, dtype=np.int32))
+        states: list[int] = []  # their blocks follow the pages, and are listed anew in each step
+        for group in self._layout.state_blocks:
+            both = np.array(_state_offsets(runs, group, states, len(table)), np.int32)
+            columns[f"read_offsets.{group}"], columns[f"write_offsets.{group}"] = both
+        return columns, np.append(table, np.array(states, np.int32) - NULL_BLOCK)
 
     def copy(self, copies: tuple[tuple[int, int], ...]) -> None:
         """Copies blocks, each as (source, destination)."""
         for pair in copies:
             self._kernels.copy(*(self._blocks.rows(block - NULL_BLOCK, block - NULL_BLOCK + 1) for block in pair))
 
-    def store_hidden_states(self, runs: tuple[Run, ...], states: Buffer) -> None:
-        reads = [(run.block_tables[0], range(run.start, run.start + run.length)) for run in runs]
-        self._kernels.put_rows(self._hidden_states, self._slots(reads), states)
+    def store_hidden_states(self, columns: Columns, page_table: Array, states: Buffer) -> None:
+        """Keeps the final hidden states of the pass that had these inputs."""
+        pages, slots = np.divmod(columns["cache_positions"], PAGE)
+        self._kernels.put_rows(self._hidden_states, page_table[columns["page_offsets.0"] + pages] * PAGE + slots, states)
 
     def hidden_states(self, reads: list[tuple[Any, range]]) -> Buffer:
         """The final hidden states at some positions of each of the first group's block tables."""
-        return self._kernels.take_rows(self._hidden_states, self._slots(reads))
-
-    def _slots(self, reads: list[tuple[Any, range]]) -> list[int]:
         size = self._layout.block_size
-        return [(table[at // size] - NULL_BLOCK) * size + at % size for table, positions in reads for at in positions]
+        slots = [(table[at // size] - NULL_BLOCK) * size + at % size for table, positions in reads for at in positions]
+        return self._kernels.take_rows(self._hidden_states, slots)
 
 
 class EncoderScratch:
@@ -103,25 +97,22 @@ class EncoderScratch:
         pages = scratch_pages(count, cast(KeysAndValues, shape.layer_specs[0]), dtype, kernels)
         self.layers = [LayerCache(pages, 0)] * shape.num_layers
 
-    def addresses(self, runs: tuple[Run, ...]) -> tuple[Columns, Array]:
-        offsets, taken = list[int](), 0
-        for run in runs:
-            offsets += [taken] * run.length
-            taken += math.ceil(run.length / PAGE)
-        return {"page_offsets.0": offsets}, np.arange(taken, dtype=np.int32)
+    def addresses(self, runs: tuple[Run, ...], lengths: Array) -> tuple[Columns, Array]:
+        ends = np.cumsum(counts := -(-lengths // PAGE), dtype=np.int32)
+        return {"page_offsets.0": (ends - counts).repeat(lengths)}, np.arange(ends[-1], dtype=np.int32)
 
 
-def _state_offsets(runs: tuple[Run, ...], group: int, table: list[int]) -> tuple[list[int], list[int]]:
-    """Adds states' blocks to `table`. Gives where those before each row start in it, and those after, or -1."""
+def _state_offsets(runs: tuple[Run, ...], group: int, table: list[int], start: int) -> tuple[list[int], list[int]]:
+    """Adds states' blocks to `table`, which will lie at `start`. Gives where those before and after each row lie."""
     reads, writes = list[int](), list[int]()
     for run in runs:
         offsets = [-1] * (run.length + 1)
         for end, blocks in run.block_tables[group]:
             if 0 <= end - run.start <= run.length:
-                offsets[end - run.start] = len(table)
+                offsets[end - run.start] = start + len(table)
                 table += blocks
         if not run.start:
-            offsets[0] = len(table)
+            offsets[0] = start + len(table)
             table += [NULL_BLOCK] * len(run.block_tables[group][0][1])
         reads += [offsets[0], *[-1] * (run.length - 1)]
         writes += offsets[1:]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate, chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -37,31 +38,27 @@ class BatchInputs(NamedTuple):
 
 
 def batch_inputs(runs: tuple[Run, ...], memory: LayerMemory, shape: ModelShape) -> BatchInputs:
-    positions, token_types, cache_positions, context_lens, choices = (list[int]() for _ in range(5))
-    adapters: dict[LayerChanges, int] = {}
-    unusual: dict[int, Span] = {}  # by their first rows
-    edited: dict[int, Run] = {}
-    for run in runs:
-        if run.edits is not None:
-            edited[len(positions)] = run
-        stop, adapter = run.start + run.length, run.adapter and run.adapter.layers
-        positions += run.positions
-        for span in run.spans:
-            if span.offsets is not None or span.is_bidirectional:
-                unusual[len(token_types)] = span
-            token_types += [span.token_type] * len(span)
-        cache_positions += range(run.start, stop)
-        context_lens += range(run.start + 1, stop + 1) if shape.causal else [stop] * run.length
-        choices += [adapters.setdefault(adapter, len(adapters)) if adapter else -1] * run.length
-    columns, page_table = memory.addresses(runs)
-    columns |= {"positions": positions, "token_type_ids": token_types, "adapters": choices}
-    columns |= {"cache_positions": cache_positions, "context_lens": context_lens}
-    arrays = dict(zip(columns, np.array(list(columns.values()), np.int32), strict=True))
+    _, spans, starts, lengths, _, positions, adapters, edits = zip(*runs, strict=True)
+    counts = np.array(lengths, np.int32)
+    firsts = counts.cumsum(dtype=np.int32) - counts
+    columns, page_table = memory.addresses(runs, counts)
+    columns["positions"] = np.fromiter(chain.from_iterable(positions), np.int32)
+    rows, shifts = len(columns["positions"]), np.array(starts, np.int32) - firsts
+    columns["cache_positions"] = places = np.arange(rows, dtype=np.int32) + shifts.repeat(counts)
+    columns["context_lens"] = places + 1 if shape.causal else (shifts + firsts + counts).repeat(counts)
+    columns["token_type_ids"], columns["adapters"] = np.zeros(rows, np.int32), np.full(rows, -1, np.int32)
     for axis in AXES[1 : shape.position_axes]:
-        arrays[axis] = arrays["positions"].copy()
-    for first, span in unusual.items():
-        _place(span, slice(first, first + len(span)), arrays)
-    return BatchInputs(arrays, page_table, tuple(adapters), _list_edits(edited, arrays) if edited else ())
+        columns[axis] = columns["positions"].copy()
+    every_span = list(chain.from_iterable(spans))
+    if any(span.token_type or span.is_bidirectional or span.offsets is not None for span in every_span):
+        for span, stop in zip(every_span, accumulate(map(len, every_span)), strict=True):
+            _place(span, slice(stop - len(span), stop), columns)
+    listed: dict[LayerChanges, int] = {}
+    if any(adapters):
+        choices = [listed.setdefault(own.layers, len(listed)) if own and own.layers else -1 for own in adapters]
+        columns["adapters"] = np.array(choices, np.int32).repeat(counts)
+    edited = _list_edits(dict(zip(firsts.tolist(), runs, strict=True)), columns) if any(edits) else ()
+    return BatchInputs(columns, page_table, tuple(listed), edited)
 
 
 def _list_edits(runs: dict[int, Run], columns: dict[str, Array]) -> tuple[PositionEdits, ...]:
@@ -77,7 +74,8 @@ def _list_edits(runs: dict[int, Run], columns: dict[str, Array]) -> tuple[Positi
 
 
 def _place(span: Span, rows: slice, columns: dict[str, Array]) -> None:
-    """Gives a span's rows their further axes, and lets them attend up to its end."""
+    """Gives a span's rows their token type and further axes, and lets them attend up to its end."""
+    columns["token_type_ids"][rows] = span.token_type
     if span.offsets is not None:
         for axis, offsets in zip(AXES[1:], span.offsets.T[1:], strict=False):
             columns[axis][rows] += offsets - span.offsets[:, 0]
@@ -103,8 +101,9 @@ class EmbeddingBuilder:
         self._ids: list[int] = []
 
     def build(self, inputs: Iterable[tuple[Iterable[Span], Adapter | None]]) -> Buffer:
+        last: Adapter | None = None
         for spans, adapter in inputs:
-            if (embedding := self._tables.embedding(adapter)) is not self._embedding:
+            if adapter is not last and (embedding := self._tables.embedding(last := adapter)) is not self._embedding:
                 self._look_up()
                 self._embedding = embedding
             for span in spans:

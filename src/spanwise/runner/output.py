@@ -39,6 +39,8 @@ class RunnerOutput:
     """By sequence id: its position i is row `first_rows[id] + i` of `final` and of the taps."""
     pass_rows: dict[bytes | None, int] = field(default_factory=dict)
     """By `variant_of`: the first of those rows that each forward pass computed."""
+    single_rows: list[tuple[int, int]] | None = None
+    """If each run had one row, as in decoding: their sequence ids and positions."""
     encoded: Array | None = None
     """The embeddings of `Step.to_encode`, if this step finished them."""
 
@@ -60,6 +62,8 @@ class RunnerOutput:
         return self.tables.embedding(sequence.adapter).lookup(ids)
 
     def logits_at(self, reads: list[tuple[Sequence, range]]) -> Iterator[tuple[slice, Buffer]]:
+        if self.single_rows == [(sequence.id, positions.start) for sequence, positions in reads]:
+            return self.logits(cast(Buffer, self.final), [sequence.adapter for sequence, _ in reads])
         adapters = [sequence.adapter for sequence, positions in reads for _ in positions]
         return self.logits(self.hidden_states(reads), adapters)
 

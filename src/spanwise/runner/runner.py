@@ -69,13 +69,13 @@ class ModelRunner:
             passes = by_variant(step.runs)
             *tapped, output.final = self._run_passes(passes, step.taps)
             output.taps, rows = dict(zip((tap for tap in step.taps if tap.name == "residual"), tapped, strict=True)), 0
-            runs = tuple(run for own in passes for run in own)
+            runs = sum(passes, ())
             for run in runs:
                 output.first_rows[run.sequence_id], rows = rows - run.start, rows + run.length
             for first, *_ in passes if step.taps else ():
                 output.pass_rows[variant_of(first.adapter)] = output.first_rows[first.sequence_id] + first.start
-            if cache is not None:
-                cache.store_hidden_states(runs, output.final)
+            if rows == len(runs):
+                output.single_rows = [(run.sequence_id, run.start) for run in runs]
         return output
 
     def embed(self, inputs: Iterable[tuple[Iterable[Span], Adapter | None]], with_extra: bool = True) -> Buffer:
@@ -157,8 +157,10 @@ class ModelRunner:
         """The activations at the "residual" `taps` and then the final hidden states, each with all the passes' rows."""
         results = []
         for runs in passes:
-            embeddings = self.embed((run.spans, run.adapter) for run in runs)
-            results.append(self._forward(embeddings, batch_inputs(runs, self.memory, self.loaded.shape), taps))
+            embeddings = self.embed([(run.spans, run.adapter) for run in runs])
+            results.append(self._forward(embeddings, inputs := batch_inputs(runs, self.memory, self.loaded.shape), taps))
+            if self._cache is not None:
+                self._cache.store_hidden_states(inputs.columns, inputs.page_table, results[-1][-1])
         if len(results) == 1:
             return results[0]
         return [self.loaded.kernels.concat(parts) for parts in zip(*results, strict=True)]

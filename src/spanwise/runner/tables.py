@@ -43,4 +43,4 @@ class Tables:
 
 
 def changes_head(adapters: Sequence[Adapter | None]) -> bool:
-    return any(adapter and adapter.head for adapter in adapters)
+    return any(adapter.head for adapter in filter(None, adapters))

@@ -75,7 +75,9 @@ def variant_of(adapter: Adapter | None) -> bytes | None:
 
 def by_variant(runs: tuple[Run, ...]) -> list[tuple[Run, ...]]:
     """The runs of each forward pass. Those of equal adapters stay in order in one, as they may share a new prefix."""
+    if not any([run.adapter for run in runs]):
+        return [runs]
     passes = defaultdict(list)
     for run in runs:
-        passes[None if run.adapter is None else variant_of(run.adapter)].append(run)
+        passes[variant_of(run.adapter)].append(run)
     return [tuple(own) for own in passes.values()]

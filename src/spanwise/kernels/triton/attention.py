@@ -40,7 +40,7 @@ def attend(queries: Tensor, spec: AttentionSpec, kv: PagedKV, terms: ScoreTerms,
     if spec.lookahead != NO_LIMIT:
         context_lens = torch.minimum(context_lens, positions + (1 + spec.lookahead))
     line_bytes = wide * queries.element_size()
-    slots = min(MAX_SLOTS, max(16, TILE_BYTES // line_bytes))
+    slots = min(MAX_SLOTS, max(16, TILE_BYTES // line_bytes // (2 if cache.dtype == torch.int8 else 1)))
     short = max(SHORT_LINES, power_of_two(group))
     tall = short if rows <= MAX_SHORT_ROWS or exact else max(short, min(TALL_LINES, TILE_BYTES // line_bytes))
     spread = min(max(1, PROGRAMS // (rows * spec.num_kv_heads)), LANES.value) if tall == short else 1
@@ -59,7 +59,8 @@ def attend(queries: Tensor, spec: AttentionSpec, kv: PagedKV, terms: ScoreTerms,
             FEWER_ROWS=fewer_rows,
             BAND=tall // group,
             EXACT=exact,
-            num_warps=WARPS if lines * wide <= 8192 and wide < 256 else 8,
+            maxnreg=255,  # or ptxas spills a little, to fit more programs at once
+            num_warps=WARPS if lines * wide <= 8192 and wide < (128 if exact else 256) else 8,
             num_stages=STAGES if slots * line_bytes <= TILE_BYTES else 1,  # half go to reading the table of pages
         )
     if partials is not None:
