@@ -122,7 +122,9 @@ def main(options: argparse.Namespace) -> None:
                 if invariant == "1":
                     print(f"Bit-identical in every batch: {(is_identical := is_bit_identical(llm, options))}.")
         if options.transformers != "none":
-            results["Transformers"] = measure(load_transformers(folder, device, options.transformers == "compiled"), options)
+            results["Transformers"] = measure(
+                load_transformers(folder, device, options.transformers == "compiled"), options
+            )
 
     print(f"{'':22}{'tokens/s':>9}{'of bandwidth':>14}", *(f"{label:>14}" for label in results))
     for count, taken in results["ms"].items():

@@ -99,7 +99,7 @@ def on_threads(monkeypatch):
     """Engines with a `tensor_parallel_size` run their ranks on threads."""
     import torch
 
-    from spanwise.runner.distributed import group, worker
+    from spanwise.runner.distributed import exchange, group, worker
     from tests.support.ranks import Threads
 
     monkeypatch.setenv("SPANWISE_NUM_THREADS", "1")
@@ -107,6 +107,7 @@ def on_threads(monkeypatch):
     monkeypatch.setattr(group, "Actors", Threads)
     monkeypatch.setattr(worker, "TCPStore", lambda size: None)
     monkeypatch.setattr(worker, "distributed", SimpleNamespace(init_process_group=lambda *_, **__: None))
+    monkeypatch.setattr(exchange, "distributed", None)  # until a group of threads takes its place
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)

@@ -1,4 +1,4 @@
-"""What `make test-gpu` runs: the tests and the benchmark on a GPU, the most telling first, and then one short report."""
+"""What `make test-gpu` runs: the tests and the benchmark on a GPU, the most telling first, then one short report."""
 
 import os
 import platform
@@ -27,10 +27,11 @@ def describe_machine():
 
     uses_gpu("cuda")  # which says why there is none
     gpu, count = torch.cuda.get_device_properties(0), torch.cuda.device_count()
+    ptxas, transformers = triton.knobs.nvidia.ptxas.version, metadata.version("transformers")
     return [
         f"{count} x {gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB",
         f"Spanwise {__version__}, Python {platform.python_version()}, PyTorch {torch.__version__}, Triton "
-        f"{triton.__version__}, ptxas {triton.knobs.nvidia.ptxas.version}, Transformers {metadata.version('transformers')}",
+        f"{triton.__version__}, ptxas {ptxas}, Transformers {transformers}",
     ]
 
 

@@ -15,6 +15,7 @@ from spanwise.kernels.formats.blocks import BLOCK_TYPES
 from spanwise.kernels.formats.fp8 import Fp8Tensor
 from spanwise.kernels.formats.integer_layout import GROUP
 from spanwise.kernels.formats.lazy_tensor import LazyTensor, Origin
+from spanwise.kernels.formats.portable_blocks import PortableBlocksFormat
 from spanwise.kernels.formats.rounding import InputHints
 from spanwise.kernels.formats.selection import format_for
 from spanwise.kernels.torch_arrays import to_array
@@ -72,6 +73,14 @@ def test_blocks_keep_their_values(kernels, name):
     for kernels.kernels._allow_low_precision, seen in ((False, x), (True, in_bytes(x))):
         expected = (seen.double() @ weights.double().T).float()
         assert_close(assert_independent_of_the_batch(kernels, x, matrix), expected, atol=5e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_the_codes_for_a_gpu_equal_the_gguf_packages_values(name):
+    part = random_blocks(name, 6, 512)
+    codes = ORACLE.pack(PortableBlocksFormat([part]).encode([part], ORACLE.kernels))
+    expected = gguf.dequantize(part.blocks.read(), gguf.GGMLQuantizationType[name])
+    assert torch.equal(ORACLE.lookup(codes, list(range(6))), torch.from_numpy(expected))
 
 
 @every_set

@@ -16,7 +16,11 @@ from spanwise import kernels
 pytest.importorskip("triton")
 
 HERE = Path(__file__).parent
-SHARED_BYTES = {80: 99 << 10, 90: 227 << 10, 100: 227 << 10}  # sm_86 and sm_89 run what sm_80 does, with less room than it has
+SHARED_BYTES = {
+    80: 99 << 10,
+    90: 227 << 10,
+    100: 227 << 10,
+}  # sm_86 and sm_89 run what sm_80 does, with less room than it has
 
 
 def python(*arguments, **variables):
@@ -34,7 +38,9 @@ def launched_kernels():
 
 
 def test_kernels_and_models_in_the_interpreter():
-    python("-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider", HERE / "triton_cases.py", TRITON_INTERPRET="1")
+    python(
+        "-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider", HERE / "triton_cases.py", TRITON_INTERPRET="1"
+    )
 
 
 @pytest.mark.parametrize("selection", ["representative", pytest.param("all", marks=pytest.mark.slow)])
@@ -42,7 +48,7 @@ def test_every_kernel_compiles_and_fits(selection):
     variants = list(map(json.loads, python(HERE / "triton_compiling.py", selection, *SHARED_BYTES).splitlines()))
     for architecture, limit in SHARED_BYTES.items():
         own = [variant for variant in variants if variant["sm"] == architecture]
-        assert {variant["kernel"] for variant in own } == launched_kernels()
+        assert {variant["kernel"] for variant in own} == launched_kernels()
         assert [variant for variant in own if variant["shared"] > limit] == []
         # The sine's reduction of huge angles keeps a table on the stack, which is no spill.
         assert [variant for variant in own if variant["stack"] and variant["kernel"] != "_angles"] == []

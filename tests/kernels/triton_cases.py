@@ -1,7 +1,7 @@
 """The Triton kernels against the portable ones, and against themselves under other batches.
 
 test_triton.py runs this file in a process of its own, as Triton's interpreter is chosen for a whole process. There a
-GPU is stood in for, so that a tensor in the wrong place fails. Under `-m gpu` it runs on a real one.
+GPU is stood in for, so that a tensor in the wrong place fails. `make test-gpu` runs it on a real one.
 """
 
 import contextlib
@@ -18,6 +18,7 @@ from torch.testing import assert_close
 from spanwise import LLM, SamplingParams
 from spanwise.cache.specs import page_shape
 from spanwise.core.readout import Draw
+from spanwise.engine.engine import Engine
 from spanwise.kernels import selection
 from spanwise.kernels.formats.integer_layout import GROUP
 from spanwise.kernels.formats.portable_blocks import PortableBlocksFormat
@@ -121,8 +122,8 @@ def test_a_row_is_the_same_in_every_tile_and_with_split_sums(kind, allow_low_pre
     matrix = kernels.pack(weights, bias, "silu", True)
     assert linear._segment_size(matrix) < size_k
     whole = kernels.linear(x, matrix, residual)
-    for rows in (1, 17):
-        assert torch.equal(kernels.linear(x[-rows:], matrix, residual[-rows:]), whole[-rows:])
+    for count in (1, 17):
+        assert torch.equal(kernels.linear(x[-count:], matrix, residual[-count:]), whole[-count:])
 
     dtype, dense = linear.operand_type(matrix, not allow_low_precision), ORACLE.pack(weights).floats(slice(None))
     rounded = ORACLE.pack(lazy(dense.to(dtype)), bias, "silu", True)
@@ -247,7 +248,10 @@ def short_segments(monkeypatch):
         (AttentionSpec(4, 1, 48, 0.2), torch.int8, 16, True, True),
         (AttentionSpec(17, 1, 6, 0.4), torch.float16, 0, True, False),
         (AttentionSpec(1, 1, 320, 0.06), torch.float32, 320, False, False),
-        *[(AttentionSpec(4, 1, 128, 0.1), dtype, 128, False, True) for dtype in (torch.float16, torch.bfloat16) * ON_GPU],
+        *[
+            (AttentionSpec(4, 1, 128, 0.1), dtype, 128, False, True)
+            for dtype in (torch.float16, torch.bfloat16) * ON_GPU
+        ],
     ],
     ids=str,
 )
@@ -398,6 +402,25 @@ def test_a_model_with_an_adapter_on_the_gpu_with_and_without_graphs(model, optio
     assert not INTERPRETED or (capture.captures, capture.replays) == (2, 2)
 
 
+@pytest.mark.skipif(ON_GPU, reason="only the stand-in counts")
+@pytest.mark.parametrize(
+    "options", [{}, {"top_k": 5, "top_p": 0.8, "repetition_penalty": 1.2, "presence_penalty": 1, "logit_bias": {3: 1}}]
+)
+def test_a_decode_step_waits_once_and_its_uploads_do_not_follow_its_penalties(model, capture, stood_in, options):
+    counts, run_step = [], Engine.step
+
+    def step(engine):
+        before = np.array([stood_in.uploads, stood_in.reads])
+        outputs = run_step(engine)
+        counts.append(([stood_in.uploads, stood_in.reads] - before).tolist())
+        return outputs
+
+    with LLM(model, device="cuda", **SMALL) as llm:
+        llm._engine.step = lambda: step(llm._engine)
+        llm.generate([[5, 6, 7], [8]], SamplingParams(max_tokens=3, ignore_eos=True, **options), use_tqdm=False)
+    assert counts[-1] == [3, 1]  # the graph's inputs and then, while it runs, the states' slots and the draws
+
+
 @pytest.fixture
 def checking(monkeypatch, tmp_path):
     """Makes kernels that have remembered no verdict. In the interpreter their trials are short."""
@@ -416,7 +439,10 @@ def test_every_kernel_passes_its_check(checking, caplog):
     on.grouped_matmul(logits, [matrix := on.pack(integers(8, 70, 4))], torch.zeros(2, dtype=torch.int32), 8)
     on.norm(on.moe_combine(on.linear(on.lookup(matrix, [1]), matrix), logits[:1, :2]), logits[0, :4], None, 1e-5)
     on.sample(logits, [Draw(0, 0, 1, 0, 0)] * 2), on.score(logits, torch.zeros(2, 1).long(), 1, True)
-    spec, kv = AttentionSpec(1, 1, 16, 1), PagedKV(on.buffer(torch.zeros(1, 1, 2, 256)), *on.columns([0], [1], [0], [0]))
+    spec, kv = (
+        AttentionSpec(1, 1, 16, 1),
+        PagedKV(on.buffer(torch.zeros(1, 1, 2, 256)), *on.columns([0], [1], [0], [0])),
+    )
     for kernel, *length in (["write_kv"], ["attend"], ["attention_map", 1]):
         getattr(on, kernel)(logits[:1, :48], None, spec, kv, *length)
     cases.check_causal_conv(on, 3, True)

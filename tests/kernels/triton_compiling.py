@@ -121,13 +121,17 @@ def every_variant():
         yield activation, lambda name=activation: matmul(1, matrix(BF16, False, name))
     for bits in (8, 4):
         for coding in Coding(bits, is_float=True), Coding(bits, 0, bits // 4, has_minimums=True):
-            codes = replace(matrix(bits), coding=coding, scales=empty(1), offsets=empty(1) if coding.has_minimums else None)
+            codes = replace(
+                matrix(bits), coding=coding, scales=empty(1), offsets=empty(1) if coding.has_minimums else None
+            )
             yield str(coding), lambda w=codes: [matmul(count, w) for count in (1, 100, 2048)]
             yield f"chosen {coding}", lambda w=codes: [picked(count, w) for count in (1, 2048)]
     yield "one weight", lambda: matmul(1, DeviceMatrix(empty(16, 64), *[None] * 4, 1, 1, 64, Coding(), "gelu", False))
     for bits, extras in itertools.product((8, 4), (False, True)):
         yield "lookup", lambda b=bits, e=extras: linear.lookup(matrix(b, e), 1, empty(2, dtype=torch.int32))
-    for dim, (dtype, exact) in itertools.product((6, 64, 80, 128, 256, 512), ((F16, 0), (BF16, 0), (I8, 0), (F32, 0), (F32, 1))):
+    for dim, (dtype, exact) in itertools.product(
+        (6, 64, 80, 128, 256, 512), ((F16, 0), (BF16, 0), (I8, 0), (F32, 0), (F32, 1))
+    ):
         heads = AttentionSpec(32, 8, dim, 0.1, *((4096, 50) if dim in (80, 256) else ()))
         yield f"attention {dim} {dtype} {exact=}", lambda h=heads, d=dtype, e=exact: attend(h, d, e, h.window)
     for queries, keys, window in ((12, 12, 1), (28, 4, 0), (71, 1, 0)):
@@ -149,25 +153,25 @@ def resources(binary):
     return {"registers": int(registers), "stack": int(stack)}
 
 
-def main(selection, architectures):
+def main(selection, architecture):
     def compile_instead(kernel, grid, *arguments, **settings):
-        for architecture in architectures:
-            target = GPUTarget("cuda", architecture, 32)
-            triton.runtime.driver.set_active(
-                SimpleNamespace(
-                    get_current_device=lambda target=target: target.arch,
-                    get_current_stream=lambda _: 0,
-                    get_current_target=lambda target=target: target,
-                )
-            )
-            compiled = kernel.warmup(*arguments, grid=grid, **settings, enable_fp_fusion=False, launch_pdl=architecture >= 90)
-            ptx = compiled.asm["ptx"]
-            # A wide instruction's name holds its count of rows, which changes no sum.
-            sums = {re.sub(r"m64n\d+", "m64", name) for name in re.findall(r"\b(?:wgmma\.mma_async|mma)\.sync\S+", ptx)}
-            facts = {"case": case, "kernel": kernel.__name__, "sm": architecture, "shared": compiled.metadata.shared}
-            facts |= {"sums": sorted(sums), "order": sorted(set(re.findall(r"kWidth = \d+", compiled.asm["ttgir"])))}
-            print(json.dumps(facts | {"prefetches": "cp.async" in ptx, **resources(compiled.asm["cubin"])}))
+        options = {"enable_fp_fusion": False, "launch_pdl": architecture >= 90}
+        compiled = kernel.warmup(*arguments, grid=grid, **settings, **options)
+        ptx = compiled.asm["ptx"]
+        # A wide instruction's name holds its count of rows, which changes no sum.
+        sums = {re.sub(r"m64n\d+", "m64", name) for name in re.findall(r"\b(?:wgmma\.mma_async|mma)\.sync\S+", ptx)}
+        facts = {"case": case, "kernel": kernel.__name__, "sm": architecture, "shared": compiled.metadata.shared}
+        facts |= {"sums": sorted(sums), "order": sorted(set(re.findall(r"kWidth = \d+", compiled.asm["ttgir"])))}
+        print(json.dumps(facts | {"prefetches": "cp.async" in ptx, **resources(compiled.asm["cubin"])}))
 
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: architecture,
+            get_current_stream=lambda _: 0,
+            get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+        )
+    )
+    attention.capability = lambda _: architecture
     for module in (attention, attention_maps, grouped, heads, linear, logits, recurrent, rows, sampling):
         module.launch = compile_instead
     for case, run in {"representative": representative, "all": every_variant}[selection]():  # noqa: B007
@@ -175,4 +179,5 @@ def main(selection, architectures):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], [int(architecture) for architecture in sys.argv[2:]])
+    for argument in sys.argv[2:]:
+        main(sys.argv[1], int(argument))

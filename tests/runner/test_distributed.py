@@ -17,7 +17,7 @@ from spanwise.core.errors import EngineStoppedError
 from spanwise.kernels.dtypes import BFLOAT16
 from spanwise.loading.checkpoint import Checkpoint
 from spanwise.loading.hub import ModelFiles
-from spanwise.runner.distributed import worker
+from spanwise.runner.distributed import exchange, group, worker
 from spanwise.utils import machine
 from tests.loading.test_quantisation import save_quantised
 from tests.models.test_families import FAMILIES
@@ -267,3 +267,47 @@ def test_sizes_that_cannot_work_are_refused_with_those_that_can(folder, monkeypa
     monkeypatch.setattr(machine, "core_count", lambda: 4)
     with pytest.raises(ValueError, match=r"cores at hand \(4\): use one of \[1, 2\]"):
         load(folder, tensor_parallel_size=6)
+
+
+SUMS = """
+import sys, torch
+from spanwise.runner.distributed.exchange import SCATTER_BYTES, all_reduce
+rank = int(sys.argv[1])
+torch.distributed.init_process_group("gloo", f"file://{sys.argv[2]}", rank=rank, world_size=3)
+parts = torch.randn(3, SCATTER_BYTES // 12 + 1, 3, generator=torch.Generator().manual_seed(0))
+for rows in (1, len(parts[0])):
+    all_reduce(sums := parts[rank, :rows].clone(), 3)
+    assert torch.equal(sums, (parts[0] + parts[1] + parts[2])[:rows])
+"""
+
+
+def test_sums_are_added_in_rank_order_whatever_their_size(tmp_path):
+    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    ranks = [
+        subprocess.Popen([sys.executable, "-c", SUMS, str(at), tmp_path / "store"], env=variables) for at in range(3)
+    ]
+    assert [rank.wait(120) for rank in ranks] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("can_open", [True, False])
+def test_rows_that_are_shared_with_the_ranks_are_not_sent(folder, on_threads, monkeypatch, caplog, can_open):
+    """Threads stand in for processes that map the same memory of a GPU."""
+
+    def results():
+        with load(folder, tensor_parallel_size=2) as llm:
+            result = run(llm, IDS, greedy(3, logprobs=1, hidden_states="all", hidden_layers=[1, -1]))
+        return trace(result), result.outputs[0].hidden_states.tolist()
+
+    def rebuild(memory):
+        if not can_open:
+            raise RuntimeError("CUDA error: invalid resource handle")
+        return memory
+
+    expected, sent, run_pass = results(), set(), worker.Worker.run
+    monkeypatch.setattr(group, "_can_share", lambda *_: True)
+    monkeypatch.setattr(exchange, "reduce_tensor", lambda memory: (rebuild, (memory,)))
+    monkeypatch.setattr(
+        worker.Worker, "run", lambda self, work: sent.add(type(work.embeddings)) or run_pass(self, work)
+    )
+    assert results() == expected
+    assert (sent == {tuple}) == can_open == ("through the host" not in caplog.text)

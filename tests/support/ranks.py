@@ -3,7 +3,9 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from spanwise.runner.distributed import worker
+import torch
+
+from spanwise.runner.distributed import exchange, worker
 
 
 class Threads:
@@ -13,7 +15,7 @@ class Threads:
         size = args.tensor_parallel_size
         self.ranks, self._pool = [worker.Worker(at, size) for at in range(size)], ThreadPoolExecutor(size)
         self._barrier, self._sums, self._own = threading.Barrier(size, timeout=120), [None] * size, threading.local()
-        worker.distributed.all_gather = self._all_gather
+        exchange.distributed = self
 
     def listen(self):
         self.ranks[0]._store = None
@@ -35,9 +37,24 @@ class Threads:
     def close(self):
         self._pool.shutdown()
 
-    def _all_gather(self, parts, sums):
-        self._sums[self._own.rank] = sums
+    # What the ranks use of torch.distributed
+
+    def all_reduce(self, sums):
+        sums.copy_(self._gather(sums).sum(0))
+
+    def all_gather(self, parts, own):
+        for part, theirs in zip(parts, self._gather(own), strict=True):
+            part.copy_(theirs)
+
+    def all_to_all_single(self, parts, own):
+        parts.copy_(self._gather(own.view(len(self.ranks), -1))[:, self._own.rank].flatten())
+
+    def broadcast(self, rows, source):
+        rows.copy_(self._gather(rows)[source])
+
+    def _gather(self, own):
+        self._sums[self._own.rank] = own
         self._barrier.wait()
-        for part, own in zip(parts, self._sums, strict=True):
-            part.copy_(own)
+        gathered = torch.stack(self._sums)
         self._barrier.wait()
+        return gathered

@@ -24,6 +24,7 @@ class Gpu(TorchFunctionMode):
         super().__init__()
         self.reads = 0
         """Copies to the host."""
+        self.uploads = 0
         self.capturing = False
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
@@ -57,8 +58,11 @@ class Gpu(TorchFunctionMode):
         crosses = target is not None and goes_there != isinstance(next(iter(tensors), None), OnGpu)
         if is_there and (name in WAITING or not goes_there):
             self._wait(name)
-        if self.capturing and goes_there and (name == "tensor" or (crosses and tensors)):
-            raise RuntimeError(f"{name} copies from the host during a capture")
+        writes_from_host = name == "copy_" and isinstance(args[0], OnGpu) and not isinstance(args[1], OnGpu)
+        if writes_from_host or (goes_there and (name == "tensor" or (crosses and tensors))):
+            if self.capturing:
+                raise RuntimeError(f"{name} copies from the host during a capture")
+            self.uploads += 1
 
         def placed(result):
             if not isinstance(result, Tensor) or (not crosses and any(result is tensor for tensor in tensors)):

@@ -148,7 +148,16 @@ class Scheduler:
                 spans += [Tokens(tuple(sequence.draft_ids))] if sequence.draft_ids else []
             if stop > start:
                 tables, positions = self.cache.tables_for_step(sequence, start), sequence.positions(start, stop)
-                own = sequence.id, tuple(spans), start, stop - start, tables, positions, sequence.adapter, sequence.edits
+                own = (
+                    sequence.id,
+                    tuple(spans),
+                    start,
+                    stop - start,
+                    tables,
+                    positions,
+                    sequence.adapter,
+                    sequence.edits,
+                )
                 runs.append(Run._make(own))
         return tuple(runs)
 

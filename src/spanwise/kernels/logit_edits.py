@@ -1,14 +1,20 @@
-"""Lays a step's edits to logits end to end, so that one kernel call serves every row."""
+"""Lays a step's draws and its edits to logits end to end, so that one kernel call serves every row."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
-from spanwise.core.readout import LogitEdit
+from spanwise.core.readout import Draw, LogitEdit
 from spanwise.kernels.dtypes import Array
 
 _NO_IDS, _NO_VALUES = np.empty(0, np.int32), np.empty(0, np.float32)
+
+
+def draw_table(draws: list[Draw]) -> Array:
+    """float64 `[draws, 5]`."""
+    return np.fromiter(chain.from_iterable(draws), np.float64).reshape(len(draws), len(Draw._fields))
 
 
 class LogitEdits(NamedTuple):

@@ -86,7 +86,7 @@ class Sampler(Readout):
                 sampler._resume(sequence)
             elif (sequence.output_ids and sampler._started) or sampler._prepare(sequence):
                 batch.append((sampler, sequence))
-        if any([sequence.draft_ids or sampler._ahead for sampler, sequence in batch]):
+        if any(sequence.draft_ids or sampler._ahead for sampler, sequence in batch):
             cls._choose(batch, cls._newest_logits(batch, output), output)
         elif batch:
             for rows, logits in cls._logits(batch, output):

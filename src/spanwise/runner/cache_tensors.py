@@ -77,7 +77,9 @@ class CacheTensors:
     def store_hidden_states(self, columns: Columns, page_table: Array, states: Buffer) -> None:
         """Keeps the final hidden states of the pass that had these inputs."""
         pages, slots = np.divmod(columns["cache_positions"], PAGE)
-        self._kernels.put_rows(self._hidden_states, page_table[columns["page_offsets.0"] + pages] * PAGE + slots, states)
+        self._kernels.put_rows(
+            self._hidden_states, page_table[columns["page_offsets.0"] + pages] * PAGE + slots, states
+        )
 
     def hidden_states(self, reads: list[tuple[Any, range]]) -> Buffer:
         """The final hidden states at some positions of each of the first group's block tables."""

@@ -34,7 +34,7 @@ class PageTable:
         """For each group, where each run's pages start. Then the table, of which later steps rewrite only changes."""
         if self._abandoned > self._end // 2 or len(self._regions[0]) > 2 * len(runs) + SPARE_SEQUENCES:
             self._clear()
-        offsets = {}
+        offsets: dict[int, list[int]] = {}
         for group, regions in self._regions.items():
             offsets[group] = own = []
             for run in runs:

@@ -158,7 +158,9 @@ class ModelRunner:
         results = []
         for runs in passes:
             embeddings = self.embed([(run.spans, run.adapter) for run in runs])
-            results.append(self._forward(embeddings, inputs := batch_inputs(runs, self.memory, self.loaded.shape), taps))
+            results.append(
+                self._forward(embeddings, inputs := batch_inputs(runs, self.memory, self.loaded.shape), taps)
+            )
             if self._cache is not None:
                 self._cache.store_hidden_states(inputs.columns, inputs.page_table, results[-1][-1])
         if len(results) == 1:

@@ -75,7 +75,7 @@ def variant_of(adapter: Adapter | None) -> bytes | None:
 
 def by_variant(runs: tuple[Run, ...]) -> list[tuple[Run, ...]]:
     """The runs of each forward pass. Those of equal adapters stay in order in one, as they may share a new prefix."""
-    if not any([run.adapter for run in runs]):
+    if not any(run.adapter for run in runs):
         return [runs]
     passes = defaultdict(list)
     for run in runs:

@@ -55,7 +55,7 @@ def test_chat_templates_by_name_and_their_overrides(variant, folder):
     [
         ("", "Q4_K", None),
         ("", "Q2_K", "widen the Q2_K weights .* they take 0.3 MiB in place of 0.154 MiB"),
-        ("portable", "Q4_K", "portable kernels widen the Q4_K weights .* they take 1.88 MiB in place of 0.264 MiB"),
+        ("portable", "Q4_K", "portable kernels widen the Q4_K weights .* they take 0.352 MiB in place of 0.264 MiB"),
     ],
 )
 def test_a_line_says_what_widened_weights_cost(tmp_path, monkeypatch, caplog, kernels, kind, said):

@@ -41,7 +41,7 @@ from spanwise.kernels.interface import (
     RowEdits,
     ScoreTerms,
 )
-from spanwise.kernels.logit_edits import LogitEdits
+from spanwise.kernels.logit_edits import LogitEdits, draw_table
 from spanwise.kernels.memory import Allotment, Slabs, aligned_empty, lazy_zeros
 
 if TYPE_CHECKING:
@@ -352,7 +352,7 @@ class CpuKernels(Kernels[PackedMatrix]):
         self.call("AdjustLogits", logits=logits, vocab_size=logits.width, **fields)
 
     def sample(self, logits: Buffer, draws: list[Draw]) -> list[int]:
-        tokens, settings = np.empty(len(draws), np.int64), np.array(draws, np.float64)
+        tokens, settings = np.empty(len(draws), np.int64), draw_table(draws)
         self.call("Sample", rows=len(draws), logits=logits, vocab_size=logits.width, draws=settings, tokens=tokens)
         drawn: list[int] = tokens.tolist()
         return drawn

@@ -53,7 +53,7 @@ def widenings_of(parts: list[LazyTensor], bits: float) -> list[Widening]:
 
 
 class FloatFormat(Format):
-    """Floating-point weights, at the precision that they were saved in. Blocks and FP8 are widened to float32."""
+    """Floating-point weights, at the precision that they were saved in. Others among them are widened to float32."""
 
     def __init__(self, parts: list[LazyTensor]) -> None:
         dtypes = {part.dtype for part in parts}

@@ -110,8 +110,8 @@ def _gridded(kind: BlockType, blocks: Array) -> Unpacked:
             points, words = data[:, :64], data.view(np.uint32)[:, 16:]
         signs, scales = _with_parity(words[:, :, None] >> np.arange(0, 28, 7, dtype=np.uint32) & 127), words >> 28
     elif kind.name == "IQ2_XS":
-        words = data.view(np.uint16)[:, :32]
-        points, signs, scales = words & 511, _with_parity(words >> 9), _fields(data[:, 64:], 4, 1)
+        pairs = data.view(np.uint16)[:, :32]
+        points, signs, scales = pairs & 511, _with_parity(pairs >> 9), _fields(data[:, 64:], 4, 1)
     elif kind.name == "IQ2_S":
         points = data[:, :32] | _fields(data[:, 64:72], 2, 1).astype(np.uint16) << 8
         signs, scales = data[:, 32:64], _fields(data[:, 72:], 4, 1)

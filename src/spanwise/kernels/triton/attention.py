@@ -19,7 +19,7 @@ from spanwise.kernels.interface import NO_LIMIT, AttentionSpec, PagedKV, ScoreTe
 from spanwise.kernels.torch_backend import tensor_of
 from spanwise.kernels.triton.arithmetic import dot, narrow, tanh
 from spanwise.kernels.triton.heads import PAGE, hadamard_size, head_sizes, slot_scales
-from spanwise.kernels.triton.launching import await_inputs, launch, power_of_two, tiles
+from spanwise.kernels.triton.launching import await_inputs, capability, launch, power_of_two, tiles
 
 SEGMENT, LANES = tl.constexpr(256), tl.constexpr(32)
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -27,7 +27,8 @@ NO_PEAK = tl.constexpr(-1e30)  # finite, so that two of them differ by zero
 TAIL = tl.constexpr(4)  # after a lane's sums come its peak and its mass, and room to stay aligned
 PROGRAMS = 1024
 TILE_BYTES = 16 << 10
-STAGES, MAX_SLOTS, WARPS = 5, 64, 4
+MAX_SLOTS = 64
+STAGES = 5  # half go to reading the table of pages
 SHORT_LINES, TALL_LINES = 16, 64
 MAX_SHORT_ROWS = 64  # up to this many, a second launch costs more than the tall tile saves
 
@@ -40,7 +41,7 @@ def attend(queries: Tensor, spec: AttentionSpec, kv: PagedKV, terms: ScoreTerms,
     if spec.lookahead != NO_LIMIT:
         context_lens = torch.minimum(context_lens, positions + (1 + spec.lookahead))
     line_bytes = wide * queries.element_size()
-    slots = min(MAX_SLOTS, max(16, TILE_BYTES // line_bytes // (2 if cache.dtype == torch.int8 else 1)))
+    slots = max(16, min(MAX_SLOTS, TILE_BYTES // line_bytes) // (2 if cache.dtype == torch.int8 else 1))
     short = max(SHORT_LINES, power_of_two(group))
     tall = short if rows <= MAX_SHORT_ROWS or exact else max(short, min(TALL_LINES, TILE_BYTES // line_bytes))
     spread = min(max(1, PROGRAMS // (rows * spec.num_kv_heads)), LANES.value) if tall == short else 1
@@ -60,14 +61,19 @@ def attend(queries: Tensor, spec: AttentionSpec, kv: PagedKV, terms: ScoreTerms,
             BAND=tall // group,
             EXACT=exact,
             maxnreg=255,  # or ptxas spills a little, to fit more programs at once
-            num_warps=WARPS if lines * wide <= 8192 and wide < (128 if exact else 256) else 8,
-            num_stages=STAGES if slots * line_bytes <= TILE_BYTES else 1,  # half go to reading the table of pages
+            num_warps=_warps(lines, wide, exact, capability(queries)),
+            num_stages=STAGES if slots * line_bytes <= TILE_BYTES else 1,
         )
     if partials is not None:
         at_once = max(1, 512 // wide)
         grid = rows, tiles(spec.num_heads, at_once)
         launch(_merge, grid, partials, context_lens, sinks, out, spec.num_heads, spec.head_dim, wide, at_once)
     return out
+
+
+def _warps(lines: int, wide: int, exact: bool, architecture: int) -> int:
+    """Four, if their registers hold the tile. Those of sm_90 hold more, as it multiplies from shared memory."""
+    return 4 if lines * wide <= (8192 if architecture == 90 else 4096) and wide < (128 if exact else 256) else 8
 
 
 @triton.jit

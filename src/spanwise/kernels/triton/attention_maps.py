@@ -21,7 +21,8 @@ def attention_map(queries: Tensor, spec: AttentionSpec, kv: PagedKV, length: int
     launch(
         _attention_map,
         (rows, spec.num_heads),
-        *(queries, cache, cache.stride(0), *(column.array for column in kv[1:]), out, length),
+        queries,
+        *(cache, cache.stride(0), *(column.array for column in kv[1:]), out, length),
         *(spec.scale / hadamard_size(spec, kv), float(spec.softcap) or None, spec.window or NO_LIMIT, spec.lookahead),
         *(sinks, bias, None if bias is None else bias.shape[1] // 2),
         **head_sizes(spec),

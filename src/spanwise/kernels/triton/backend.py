@@ -25,9 +25,20 @@ from spanwise.kernels.interface import (
     RowEdits,
     ScoreTerms,
 )
-from spanwise.kernels.logit_edits import LogitEdits
+from spanwise.kernels.logit_edits import LogitEdits, draw_table
 from spanwise.kernels.torch_backend import TorchKernels, tensor_of, to_device, to_device_together
-from spanwise.kernels.triton import attention, attention_maps, graphs, grouped, heads, linear, packing, recurrent, rows, sampling
+from spanwise.kernels.triton import (
+    attention,
+    attention_maps,
+    graphs,
+    grouped,
+    heads,
+    linear,
+    packing,
+    recurrent,
+    rows,
+    sampling,
+)
 from spanwise.kernels.triton.deferred import Deferred, DeferredRows
 from spanwise.kernels.triton.logits import adjust, guide
 from spanwise.kernels.triton.packing import DeviceMatrix
@@ -176,12 +187,12 @@ class TritonKernels(TorchKernels[DeviceMatrix]):
         adjust(logits.array, to_device_together(LogitEdits.of(edits), self.device))
 
     def sample(self, logits: Buffer, draws: list[Draw]) -> list[int]:
-        return sampling.sample(logits.array, to_device(np.array(draws, np.float64), self.device))
+        return sampling.sample(logits.array, to_device(draw_table(draws), self.device))
 
     def adjust_and_sample(self, logits: Buffer, edits: Sequence[LogitEdit], draws: list[Draw]) -> list[int]:
         if not edits:
             return self.sample(logits, draws)
-        *fields, settings = to_device_together([*LogitEdits.of(edits), np.array(draws, np.float64)], self.device)
+        *fields, settings = to_device_together([*LogitEdits.of(edits), draw_table(draws)], self.device)
         adjust(logits.array, fields)
         return sampling.sample(logits.array, settings)
 

@@ -110,7 +110,9 @@ class CheckedKernels(TritonKernels):
             if not all(_is_close(own, other, trial.tolerance) for own, other in zip(found, expected, strict=True)):
                 return WRONG
             whole = whole or found
-            if self._invariant and not all(own.equal(other[-len(own) :]) for own, other in zip(found, whole, strict=True)):
+            if self._invariant and not all(
+                own.equal(other[-len(own) :]) for own, other in zip(found, whole, strict=True)
+            ):
                 verdict = VARIES
         return verdict
 

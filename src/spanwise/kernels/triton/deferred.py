@@ -18,7 +18,7 @@ class Deferred(Buffer):
         self._made: Tensor | None = None
 
     @property
-    def array(self) -> Tensor:  # type: ignore[override]
+    def array(self) -> Tensor:
         if self._made is None:
             self._made = self._make()
         return self._made

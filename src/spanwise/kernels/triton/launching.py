@@ -26,8 +26,8 @@ def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, /, *arguments: Any
         with _interpreter, np.errstate(all="ignore"):
             kernel[grid](first, *arguments, **settings)
     else:
-        with torch.cuda.device(device := first.get_device()):  # Triton takes the thread's, which starts as the first
-            kernel[grid](first, *arguments, **settings, enable_fp_fusion=False, launch_pdl=_starts_early(device))
+        with torch.cuda.device(first.get_device()):  # Triton takes the thread's, which starts as the first
+            kernel[grid](first, *arguments, **settings, enable_fp_fusion=False, launch_pdl=capability(first) >= 90)
 
 
 @triton.jit
@@ -46,9 +46,15 @@ def prefetch(starts: Value, size: Value) -> None:
         tl.inline_asm_elementwise(code, "=r,l,r", [starts, size], tl.int32, is_pure=False, pack=1)
 
 
+def capability(tensor: Tensor) -> int:
+    """The compute capability of its GPU, as in sm_90. The interpreter has none."""
+    return 0 if triton.knobs.runtime.interpret else _capability(tensor.get_device())
+
+
 @functools.cache
-def _starts_early(device: int) -> bool:
-    return torch.cuda.get_device_capability(device) >= (9, 0)
+def _capability(device: int) -> int:
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
 
 
 def tiles(size: int, tile: int) -> int:

@@ -76,7 +76,18 @@ def linear(
         launch(
             _linear,
             (tiles(rows, tile.rows), tiles(matrix.outputs, tile.outputs), parts),
-            *(x, matrix.values, matrix.scales, matrix.offsets, order, partials, *ending, inputs, matrix.size_k, segment),
+            *(
+                x,
+                matrix.values,
+                matrix.scales,
+                matrix.offsets,
+                order,
+                partials,
+                *ending,
+                inputs,
+                matrix.size_k,
+                segment,
+            ),
             PREFETCH=PREFETCH_BYTES if rows <= MAX_SPLIT_ROWS else 0,
             **settings_of(matrix, tile, exact),
         )

@@ -20,7 +20,7 @@ class DeviceReference(ReferenceKernels):
     def lookup(self, matrix: Any, ids: list[int], scale: float = 1) -> Buffer:
         return Buffer(_Decoded(matrix).floats(ids) * scale)
 
-    def linear(self, x: Buffer, matrix: Any, *terms: Buffer | None, **named: Buffer | None) -> Buffer:  # type: ignore[override]
+    def linear(self, x: Buffer, matrix: Any, *terms: Buffer | None, **named: Buffer | None) -> Buffer:
         decoded: Any = _Decoded(matrix)
         return super().linear(x, decoded, *terms, **named)
 

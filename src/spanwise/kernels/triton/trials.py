@@ -198,7 +198,7 @@ class Trials:
 
     def sample(self, logits: Buffer, draws: list[Draw]) -> Trial:
         settings = (0, 0, 1, 0), (1, 0, 1, 0.01), (1, 0, 0.9, 0), (0.7, 20, 0.8, 0)
-        logits, draws = self._logits(logits), [Draw(*own, uniform) for own in settings for uniform in (0.3, 0.8)]
+        logits, draws = self._logits(logits), [Draw._make([*own, at]) for own in settings for at in (0.3, 0.8)]
         return Trial(lambda on, n: np.array(on.sample(_last(logits, n), draws[-n:])), UNROUNDED, FEW_BATCHES)
 
     def score(self, logits: Buffer, ids: Array, top: int, normalise: bool) -> Trial:

@@ -4,10 +4,10 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 from cachetools import LRUCache
@@ -17,13 +17,14 @@ from spanwise.config import Capacity, ModelShape
 from spanwise.core.errors import EngineStoppedError
 from spanwise.core.step import Tap
 from spanwise.kernels.buffer import Buffer
-from spanwise.kernels.dtypes import Array
+from spanwise.kernels.dtypes import FLOAT32, Array
 from spanwise.loading.gguf.locating import absolute_name
 from spanwise.loading.loader import LoadedModel
 from spanwise.options import EngineArgs
+from spanwise.runner.distributed.exchange import SharedRows
 from spanwise.runner.distributed.processes import Processes
 from spanwise.runner.distributed.ray_actors import Actors
-from spanwise.runner.distributed.worker import SENT_ADAPTERS, WorkerInput
+from spanwise.runner.distributed.worker import SENT_ADAPTERS, Rows, WorkerInput
 from spanwise.runner.inputs import BatchInputs
 from spanwise.utils.logs import logger
 
@@ -69,6 +70,7 @@ class WorkerGroup:
                 _plan_for_gpus(args, loaded, gpus, gpu_bytes, draft) if gpus else plan_capacity(args, loaded.shape)
             )
             self.cache_bytes: int = sum(self._launcher.call("allocate", self.capacity))
+            self._shared = self._share(loaded.shape.hidden_size) if _can_share(args, loaded) else None
         watched = weakref.ref(self), self._closed
         threading.Thread(target=_watch, args=watched, name="spanwise-ranks", daemon=True).start()
 
@@ -104,9 +106,9 @@ class WorkerGroup:
             # It reads and writes this list as each worker does its own, so that both forget the same adapters.
             named = [self._sent.get(adapter.digest, adapter) for adapter in inputs.adapters]
             self._sent.update({adapter.digest: adapter.digest for adapter in inputs.adapters})
-            rows, copies, self._copies = self._kernels.download(embeddings), self._copies, []
+            rows, copies, self._copies = self._send(embeddings), self._copies, []
             work = WorkerInput(rows, inputs.columns, inputs.page_table, named, copies, taps, inputs.edits)
-            return [self._kernels.upload(result) for result in self._launcher.call("run", work)[0]]
+            return [self._receive(result) for result in self._launcher.call("run", work)[0]]
 
     def attention(self, variant: bytes | None, layer: int, rows: range, length: int) -> Array:
         """As `VariantForwards.attention`, with all the ranks' heads."""
@@ -120,6 +122,25 @@ class WorkerGroup:
         """Calls a method of every `Worker`."""
         with self._calling():
             return self._launcher.call(method, *arguments)
+
+    def _share(self, width: int) -> SharedRows | None:
+        shared = SharedRows(self._kernels.as_tensor(self._kernels.zeros((self.capacity.max_rows * width,), FLOAT32)))
+        with suppress(RuntimeError):
+            handle = shared.handle()
+            if all(self._launcher.call("share", handle)):
+                return shared
+        logger.warning("The driver cannot share GPU memory between processes, so each step's rows go through the host.")
+        return None
+
+    def _send(self, rows: Buffer) -> Rows:
+        if self._shared is not None and self._shared.fits(tensor := self._kernels.as_tensor(rows)):
+            return self._shared.write(tensor)
+        return self._kernels.download(rows)
+
+    def _receive(self, rows: Rows) -> Buffer:
+        if isinstance(rows, tuple):
+            return self._kernels.upload(cast(SharedRows, self._shared).read(rows).clone())
+        return self._kernels.upload(rows)
 
     @contextmanager
     def _calling(self) -> Iterator[None]:
@@ -145,6 +166,11 @@ class WorkerGroup:
         other = f"The ranks were stopped by {type(error).__name__}: {str(error) or 'load the model again.'}"
         self.failure = self.failure or (str(error) if isinstance(error, EngineStoppedError) else other)
         self.close()
+
+
+def _can_share(args: EngineArgs, loaded: LoadedModel) -> bool:
+    """Ray's actors may be on other machines."""
+    return loaded.kernels.on_gpu and not args.ranks_are_actors
 
 
 def _for_ranks(args: EngineArgs, loaded: LoadedModel) -> EngineArgs:

@@ -1,4 +1,4 @@
-"""One tensor-parallel rank, in a process or a Ray actor. All that it takes and gives is on the host."""
+"""One tensor-parallel rank, in a process or a Ray actor."""
 
 import os
 import socket
@@ -16,7 +16,7 @@ from spanwise.config import Capacity
 from spanwise.core.edits import PositionEdits
 from spanwise.core.step import Tap
 from spanwise.kernels.buffer import Buffer
-from spanwise.kernels.dtypes import KV_TYPES, Array
+from spanwise.kernels.dtypes import FLOAT32, KV_TYPES, Array
 from spanwise.kernels.selection import uses_gpu
 from spanwise.layers.shard import Shard
 from spanwise.loading.live_weights import LiveWeights
@@ -24,16 +24,20 @@ from spanwise.loading.loader import load_model
 from spanwise.lora.adapter import LayerChanges
 from spanwise.options import EngineArgs
 from spanwise.runner.cache_tensors import CacheTensors
+from spanwise.runner.distributed import exchange
 from spanwise.runner.inputs import BatchInputs
 from spanwise.runner.variants import VariantForwards, Variants
 
 SENT_ADAPTERS = 32  # that a worker keeps. Its caller keeps the same list, and names those by their digests
 
+Rows = Array | tuple[int, ...]
+"""Rows on the host, or the shape of those in `SharedRows`."""
+
 
 class WorkerInput(NamedTuple):
     """One forward pass. Every rank gets the same."""
 
-    embeddings: Array
+    embeddings: Rows
     columns: dict[str, Array]
     page_table: Array
     adapters: list[LayerChanges | bytes]
@@ -46,6 +50,7 @@ class Worker:
     def __init__(self, rank: int, size: int) -> None:
         self._rank, self._size = rank, size
         self._adapters: LRUCache[bytes, LayerChanges] = LRUCache(SENT_ADAPTERS)
+        self._shared: exchange.SharedRows | None = None
 
     def listen(self, host: str) -> tuple[str, int]:
         """Keeps its traffic to the interface of its own address. Gives where the first rank can be met."""
@@ -90,6 +95,14 @@ class Worker:
         )
         return self._cache.bytes
 
+    def share(self, handle: exchange.Handle) -> bool:
+        """The first rank maps the caller's `SharedRows`. False if the driver does not allow it, as under WSL."""
+        try:
+            self._shared = None if self._rank else exchange.SharedRows.open(handle)
+        except RuntimeError:
+            return False
+        return True
+
     def load_weights(self, tensors: dict[str, Array]) -> None:
         self._weights.write({name: values for name, values in tensors.items() if self._weights.uses(name)})
 
@@ -108,7 +121,7 @@ class Worker:
             self._variants.forget()
             self._loaded.kernels.trim_memory()
 
-    def run(self, work: WorkerInput) -> list[Array]:
+    def run(self, work: WorkerInput) -> list[Rows]:
         """Gives the tapped activations and the final hidden states. All ranks have the same, so only the first does."""
         kernels = self._loaded.kernels
         adapters = tuple(self._adapters[own] if isinstance(own, bytes) else own for own in work.adapters)
@@ -116,19 +129,27 @@ class Worker:
         with kernels.stepping():
             self._cache.copy(tuple(work.copies))
             inputs = BatchInputs(work.columns, work.page_table, adapters, work.edits)
-            results = self._forward(kernels.upload(work.embeddings), inputs, work.taps)
-        return [] if self._rank else [kernels.download(result) for result in results]
+            *tapped, final = self._forward(self._receive(work.embeddings), inputs, work.taps)
+        if self._rank:
+            return []
+        if self._shared is not None and isinstance(work.embeddings, tuple):
+            return [*map(kernels.download, tapped), self._shared.write(kernels.as_tensor(final))]
+        return [*map(kernels.download, (*tapped, final))]
 
     def attention(self, variant: bytes | None, layer: int, rows: range, length: int) -> Array:
         """The map of its own heads."""
         with self._loaded.kernels.stepping():
             return self._forward.attention(variant, layer, rows, length)
 
+    def _receive(self, rows: Rows) -> Buffer:
+        kernels = self._loaded.kernels
+        if not isinstance(rows, tuple):
+            return kernels.upload(rows)
+        own = kernels.as_tensor(received := kernels.zeros(rows, FLOAT32))
+        if self._shared is not None:
+            own.copy_(self._shared.read(rows))
+        exchange.broadcast(own)
+        return received
+
     def _all_reduce(self, partial_sums: Buffer) -> None:
-        """Adds in rank order. The library's own order depends on the tensor's size, and so on the batch."""
-        sums = self._loaded.kernels.as_tensor(partial_sums)
-        parts = list(sums.new_empty(self._size, *sums.shape))
-        distributed.all_gather(parts, sums)
-        torch.add(parts[0], parts[1], out=sums)
-        for part in parts[2:]:
-            sums += part
+        exchange.all_reduce(self._loaded.kernels.as_tensor(partial_sums), self._size)
