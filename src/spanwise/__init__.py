@@ -12,10 +12,12 @@ if TYPE_CHECKING:
     from spanwise.async_llm import AsyncLLM as AsyncLLM
     from spanwise.beam_search import BeamSearchOutput as BeamSearchOutput
     from spanwise.beam_search import BeamSearchSequence as BeamSearchSequence
+    from spanwise.compat.llm_engine import LLMEngine as LLMEngine
     from spanwise.core.errors import CheckpointError as CheckpointError
     from spanwise.core.errors import EngineAsleepError as EngineAsleepError
     from spanwise.core.errors import EngineStoppedError as EngineStoppedError
     from spanwise.core.errors import InvalidInputError as InvalidInputError
+    from spanwise.core.errors import SpanwiseError as SpanwiseError
     from spanwise.engine.async_llm_engine import AsyncLLMEngine as AsyncLLMEngine
     from spanwise.engine.request_logger import RequestLogger as RequestLogger
     from spanwise.inputs import EmbedsPrompt as EmbedsPrompt
@@ -53,7 +55,7 @@ _EXPORTS = {
     "lora.request": ["LoRARequest"],
     "beam_search": ["BeamSearchOutput", "BeamSearchSequence"],
     "options": ["AsyncEngineArgs", "EngineArgs"],
-    "core.errors": ["CheckpointError", "EngineAsleepError", "EngineStoppedError", "InvalidInputError"],
+    "core.errors": ["CheckpointError", "EngineAsleepError", "EngineStoppedError", "InvalidInputError", "SpanwiseError"],
     "outputs": [
         "ClassificationOutput",
         "ClassificationRequestOutput",
@@ -76,6 +78,7 @@ _EXPORTS = {
     "engine.request_logger": ["RequestLogger"],
     "readouts.dry": ["DryProcessor"],
     "llm": ["LLM"],
+    "compat.llm_engine": ["LLMEngine"],
     "inputs": ["EmbedsPrompt", "PartsPrompt", "PromptType", "TextPrompt", "TokensPrompt"],
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}

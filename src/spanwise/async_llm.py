@@ -10,6 +10,7 @@ from typing import Any, Literal, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from spanwise.compat.members import AsyncLLMMembers
 from spanwise.core.errors import EngineStoppedError
 from spanwise.core.span import Encoded, Vectors
 from spanwise.engine.background import SHUT_DOWN, BackgroundEngine
@@ -37,7 +38,7 @@ T = TypeVar("T")
 SECONDS_BETWEEN_CHECKS = 0.01  # of whether a pause's open requests have finished
 
 
-class AsyncLLM:
+class AsyncLLM(AsyncLLMMembers):
     """An engine that runs on its own thread, and serves any number of tasks and event loops.
 
     Most callers need only `generate` and `encode`. A front end such as the HTTP server builds its requests with
@@ -60,7 +61,15 @@ class AsyncLLM:
         """The ids of requests whose prompts are still being processed. `abort` removes them."""
 
     @classmethod
-    def from_engine_args(cls, engine_args: EngineArgs, *, request_logger: RequestLogger | None = None) -> Self:
+    def from_engine_args(
+        cls,
+        engine_args: EngineArgs,
+        start_engine_loop: bool = True,
+        usage_context: Any = None,
+        *,
+        request_logger: RequestLogger | None = None,
+    ) -> Self:
+        """vLLM's two further arguments change nothing: the engine's thread always starts, and no usage is reported."""
         return cls(engine_args, request_logger=request_logger)
 
     def generate(
@@ -72,8 +81,12 @@ class AsyncLLM:
         lora_request: LoRARequest | None = None,
         priority: int = 0,
         tokenization_kwargs: dict[str, Any] | None = None,
+        trace_headers: Any = None,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """Streams outputs as `sampling_params.output_kind` says. Closing or cancelling the generator aborts them."""
+        """Streams outputs as `sampling_params.output_kind` says. Closing or cancelling the generator aborts them.
+
+        Nothing is traced, so vLLM's `trace_headers` changes nothing.
+        """
         return self._run(
             InputProcessor.request, request_id, prompt, sampling_params, priority, tokenization_kwargs, lora_request
         )
@@ -83,8 +96,8 @@ class AsyncLLM:
         prompt: PromptType,
         pooling_params: PoolingParams | None,
         request_id: str,
-        *,
         lora_request: LoRARequest | None = None,
+        trace_headers: Any = None,
         priority: int = 0,
         tokenization_kwargs: dict[str, Any] | None = None,
     ) -> AsyncGenerator[PoolingRequestOutput[PoolingOutput], None]:
@@ -120,8 +133,10 @@ class AsyncLLM:
     def get_tokenizer(self) -> Tokenizer:
         return self.input_processor.parser.require_tokenizer("get_tokenizer")
 
-    async def reset_prefix_cache(self) -> bool:
-        await self._background.call(self._background.engine.forget_prefixes)
+    async def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
+        """As `LLM.reset_prefix_cache`."""
+        background = self._background
+        await background.call(lambda: background.engine.forget_prefixes(reset_running_requests))
         return True
 
     async def load_weights(self, weights: Weights) -> set[str]:
@@ -131,8 +146,14 @@ class AsyncLLM:
         """
         return await self._between_steps(lambda engine: engine.load_weights(weights))
 
-    async def sleep(self, level: int = 1) -> None:
-        """Frees memory, as `LLM.sleep` does. Open and new requests wait for `wake_up`."""
+    async def sleep(self, level: int = 1, mode: Literal["abort", "wait", "keep"] = "keep") -> None:
+        """Frees memory, as `LLM.sleep` does. Requests wait for `wake_up`, unless `mode` ends the open ones first."""
+        if checks.choice("mode", mode, ("abort", "wait", "keep")) != "keep":
+            checks.integer("level", level, 1, 2)
+            was_paused = await self.is_paused()
+            await self.pause_generation(mode=mode, clear_cache=False)
+            await self.sleep(level)
+            return None if was_paused else await self.resume_generation()
         await self._between_steps(lambda engine: engine.sleep(level))
 
     async def wake_up(self, tags: Sequence[str] | None = None) -> None:

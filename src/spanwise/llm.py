@@ -5,6 +5,7 @@ import itertools
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
@@ -13,6 +14,7 @@ from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from spanwise.beam_search import BeamSearchOutput, BeamSearchSequence
+from spanwise.compat.llm_members import LLMMembers
 from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.engine.engine import Engine
 from spanwise.engine.request import Request
@@ -44,7 +46,7 @@ from spanwise.utils.lazy_imports import torch
 R = TypeVar("R", bound=Request)
 
 
-class LLM:
+class LLM(LLMMembers):
     """A loaded model. `model` is a Hub name, a folder or a GGUF file. The keywords are those of `EngineArgs`."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
@@ -52,6 +54,10 @@ class LLM:
         self._ids = itertools.count()
         self._lock = threading.Lock()
         self._callers: set[int] = set()
+        self._stepped: set[str] = set()
+        """The unfinished requests that were added through `llm_engine`."""
+        if options.get("disable_log_stats") is False:
+            self._keep_metrics()
 
     def generate(
         self,
@@ -64,6 +70,7 @@ class LLM:
         lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         priority: int | Sequence[int] | None = None,
         tokenization_kwargs: dict[str, Any] | None = None,
+        mm_processor_kwargs: dict[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Completes the prompts as one batch, and returns their results in order.
 
@@ -71,6 +78,10 @@ class LLM:
         each. A lower priority runs first. If any prompt is invalid, this raises `ValueError` and runs none.
         """
         batch = _gather(prompts, prompt_embeds=prompt_embeds, prompt_token_ids=prompt_token_ids)
+        if mm_processor_kwargs:  # only a dictionary can hold images
+            batch = [
+                _with_image_options(each, mm_processor_kwargs) if isinstance(each, Mapping) else each for each in batch
+            ]
         options = priority, tokenization_kwargs, lora_request
         requests = self._requests(
             self._engine.input_processor.request, batch, ("sampling_params", sampling_params), *options
@@ -83,13 +94,16 @@ class LLM:
         self,
         messages: Sequence[Mapping[str, Any]] | Sequence[Sequence[Mapping[str, Any]]],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
-        *,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+        priority: int | Sequence[int] | None = None,
         chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
-        chat_template_content_format: str = "auto",
+        *,
         mm_processor_kwargs: dict[str, Any] | None = None,
         parse: bool = False,
         tool_choice: str | dict[str, Any] | None = None,
@@ -112,7 +126,9 @@ class LLM:
 
         def generate(prompts: list[Any], params: Any) -> list[RequestOutput]:
             batch: list[Any] = [{"prompt": each, "mm_processor_kwargs": mm_processor_kwargs} for each in prompts]
-            return self.generate(batch, params, **options)
+            return self.generate(
+                batch, params, use_tqdm=use_tqdm, lora_request=lora_request, priority=priority, **options
+            )
 
         if not parse and tool_choice is None and parallel_tool_calls:
             return generate(prompts, sampling_params)
@@ -128,10 +144,13 @@ class LLM:
         params: BeamSearchParams | Sequence[BeamSearchParams],
         lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         use_tqdm: bool | Callable[..., Any] = False,
+        concurrency_limit: int | None = None,
+        priority: int | Sequence[int] | None = None,
     ) -> list[BeamSearchOutput]:
         """Finds each prompt's best continuations by beam search.
 
         To combine beams with penalties or stop strings, call `generate` with `SamplingParams(use_beam_search=True)`.
+        `concurrency_limit` changes nothing, as the scheduler already bounds what runs at once.
         """
         input_processor, batch, searches = self._engine.input_processor, split_prompts(prompts), []
         for each in _broadcast("params", params, len(batch)):
@@ -139,7 +158,7 @@ class LLM:
                 raise checks.invalid("params", "a BeamSearchParams", each)
             searches.append(search := each.as_sampling_params())
             search.logprobs, search.skip_special_tokens = min(2 * search.width, input_processor.max_logprobs), False
-        results = self.generate(batch, searches, lora_request=lora_request, use_tqdm=use_tqdm)
+        results = self.generate(batch, searches, lora_request=lora_request, use_tqdm=use_tqdm, priority=priority)
         return [_beam_search_output(result, input_processor.parser.tokenizer) for result in results]
 
     def encode(
@@ -159,9 +178,15 @@ class LLM:
     ) -> list[PoolingRequestOutput[PoolingOutput]]:
         """Runs a pooling task, by default the model's own. Each result has a tensor in `.outputs.data`.
 
-        The last three keywords set those fields of `pooling_params`.
+        The last three keywords set those fields of `pooling_params`. For Prithvi, a prompt may be a whole scene.
         """
         batch, tokenization = split_prompts(prompts), tokenization_kwargs or {}
+        if batch and all(isinstance(prompt, Mapping) and "data" in prompt for prompt in batch):
+            from spanwise.compat.scenes import segment
+
+            given = {"pooling_task": pooling_task, "lora_request": lora_request, "priority": priority}
+            tiles = functools.partial(self.encode, pooling_params=pooling_params, use_tqdm=False, **given)  # type: ignore[arg-type]
+            return [segment(prompt, self._engine.input_processor.pooler, tiles) for prompt in batch]
         if truncate_prompt_tokens is not None:
             tokenization = {"truncate_prompt_tokens": truncate_prompt_tokens, **tokenization}
         fields = {"prompt_name": prompt_name, "input_type": input_type, "aggregation_strategy": aggregation_strategy}
@@ -233,9 +258,10 @@ class LLM:
         """The parameters that `generate` uses when given none, from the checkpoint's generation_config.json."""
         return SamplingParams(**self._engine.input_processor.defaults)
 
-    def reset_prefix_cache(self) -> bool:
+    def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
+        """There is no connector to reset, and open requests never stand in the way."""
         with self._locked():
-            self._engine.forget_prefixes()
+            self._engine.forget_prefixes(reset_running_requests)
         return True
 
     def load_weights(self, weights: Weights) -> set[str]:
@@ -246,13 +272,17 @@ class LLM:
         with self._locked():
             return self._engine.load_weights(weights)
 
-    def sleep(self, level: int = 1) -> None:
+    def sleep(self, level: int = 1, mode: str = "keep") -> None:
         """Frees the KV cache and a GPU's weights, until `wake_up`.
 
         Level 2 frees the weights on the host too, so those that `load_weights` replaced must then be sent again.
+        Requests that `llm_engine` has open are kept for later, unless `mode` is "abort".
         """
+        checks.choice("mode", mode, ("abort", "keep") if self._stepped else ("abort", "wait", "keep"))
         with self._locked():
             self._engine.sleep(level)
+        if mode == "abort":
+            self.llm_engine.abort_request(self._stepped)
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
         """Undoes `sleep`, for "weights", "kv_cache" or by default both."""
@@ -283,6 +313,12 @@ class LLM:
             raise RuntimeError("This LLM is closed: make a new one.")
         return self._loaded
 
+    def _keep_metrics(self) -> None:
+        from spanwise.engine.prometheus import EngineMetrics
+
+        engine = weakref.proxy(self._engine)  # a cycle would delay freeing it
+        engine.stat_logger = EngineMetrics(lambda: engine.stats(), self.model_config.served_model_name)
+
     def _requests(
         self,
         build: Callable[..., R],
@@ -305,6 +341,8 @@ class LLM:
 
     def _run(self, requests: list[R], use_tqdm: bool | Callable[..., Any]) -> list[Any]:
         """Runs the requests to the end. It empties the list, so that each request is freed as soon as it finishes."""
+        if self._stepped:
+            raise RuntimeError("llm_engine has unfinished requests: step it until they finish, or abort them.")
         by_id, tokens = {request.id: request for request in requests}, 0
         results = dict.fromkeys(by_id)
         requests.clear()
@@ -369,6 +407,10 @@ def _with_negative_chats(params: Any, chat: Conversation) -> Any:
     if not isinstance(params, SamplingParams) or not Conversation.are_messages(params.negative_prompt):
         return params
     return replace(params, negative_prompt=replace(chat, messages=params.negative_prompt))
+
+
+def _with_image_options(prompt: Mapping[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    return {**prompt, "mm_processor_kwargs": options | (prompt.get("mm_processor_kwargs") or {})}
 
 
 def _gather(prompts: Any, **keywords: Any) -> list[Any]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from spanwise.compat.engine_args import FromCommandLine, takes_vllm_options
 from spanwise.core.errors import unsupported
 from spanwise.pooling_params import PoolerConfig
 from spanwise.utils import checks
@@ -24,19 +25,18 @@ def _dictionary_or_function(name: str, value: Any) -> None:
         raise checks.invalid(name, "a dictionary or a function", value)
 
 
-def _refuse_processors(name: str, value: Any) -> None:
-    if value:
-        raise unsupported(name, "pass callables with each request, as SamplingParams(logits_processors=[...])")
-
-
 def _refuse_parallelism(name: str, value: Any) -> None:
     if value != 1:
         raise unsupported(name, "use tensor_parallel_size, or replicas")
 
 
+@takes_vllm_options
 @dataclass(frozen=True)
-class EngineArgs:
-    """The keywords of `LLM`, which are also the engine's command-line flags. See docs/configuration.md."""
+class EngineArgs(FromCommandLine):
+    """The keywords of `LLM`, which are also the engine's command-line flags. See docs/configuration.md.
+
+    It takes vLLM's other options too, as `compat/options.py` lists them.
+    """
 
     model: str
     """A Hub name, a folder or a GGUF file."""
@@ -72,6 +72,7 @@ class EngineArgs:
         None,
         "int8 and int4 quantise the weights as they load; the others name a checkpoint's own scheme",
         choices=(*QUANTISED_BITS, *CHECKPOINT_SCHEMES),
+        short_flag="-q",
     )
     kv_cache_dtype: str = option(
         "auto", "the precision of the KV cache", choices=("auto", "float16", "bfloat16", "float32", "int8")
@@ -95,7 +96,9 @@ class EngineArgs:
     enforce_eager: bool = option(False, "call kernels one by one instead of replaying them; no result changes")
     gpu_memory_utilization: float = option(0.92, "the fraction of a GPU's memory to use", above=0, high=1)
     speculative_config: dict[str, Any] | None = option(
-        None, 'speculative decoding, as in {"method": "self"}, {"method": "ngram"} or {"model": "a/draft-model"}'
+        None,
+        'speculative decoding, as in {"method": "self"}, {"method": "ngram"} or {"model": "a/draft-model"}',
+        short_flag="-sc",
     )
     max_cpu_loras: int | None = option(None, "the most LoRA adapters that are kept in memory", low=1)
     request_memory_bytes: int | None = option(
@@ -110,7 +113,9 @@ class EngineArgs:
         1, "split each layer over this many GPUs, or groups of cores", low=1, high=4096, short_flag="-tp"
     )
     distributed_executor_backend: str | None = option(
-        None, "where tensor-parallel ranks run: mp on this machine, or ray on a cluster", choices=("mp", "ray", "uni")
+        None,
+        "where tensor-parallel ranks run: mp on this machine, or ray on a cluster",
+        choices=("external_launcher", "mp", "ray", "uni"),
     )
 
     # What requests may send and ask for.
@@ -120,6 +125,11 @@ class EngineArgs:
     override_generation_config: dict[str, Any] | None = option(None, "sampling defaults to replace", check=dictionary)
     max_logprobs: int = option(20, "the most logprobs that are reported for a position, or -1 for no cap", low=-1)
     logprobs_mode: str = option("raw_logprobs", "what is reported as logprobs", choices=LOGPROBS_MODES)
+    return_sampling_mask: bool = option(False, has_flag=False)
+    """Fills `CompletionOutput.sampling_mask`, which trainers renormalise over."""
+    structured_outputs_config: Any = option(None, 'defaults for grammars, as in {"disable_any_whitespace": true}')
+    logits_processors: Any = None
+    """Classes with vLLM's interface for engine-wide processors, or their names as "module:Class"."""
     enable_prompt_embeds: bool = option(True, "accept embeddings as prompts")
     enable_mm_embeds: bool = option(True, "accept embeddings in place of images")
     limit_mm_per_prompt: dict[str, Any] | None = option(
@@ -143,13 +153,14 @@ class EngineArgs:
     convert: str = option("auto", choices=("auto", "none", "embed", "classify"))
     tokenizer_mode: str = option("auto", choices=("auto", "hf", "slow"))
     trust_remote_code: bool = False
+    served_model_name: list[str] | str | None = None
     scheduling_policy: str = option("fcfs", choices=("fcfs", "priority"))
     enable_chunked_prefill: bool | None = None
     async_scheduling: bool | None = None
     swap_space: float = 0
     cpu_offload_gb: float = 0
     enable_sleep_mode: bool = False
-    compilation_config: Any = None
+    compilation_config: Any = option(None, short_flag="-cc")
     max_seq_len_to_capture: int | None = None
     disable_custom_all_reduce: bool = False
     disable_log_stats: bool = False
@@ -163,7 +174,6 @@ class EngineArgs:
     # Refused by name unless left at their defaults.
     pipeline_parallel_size: int = option(1, check=_refuse_parallelism, short_flag="-pp")
     data_parallel_size: int = option(1, check=_refuse_parallelism, short_flag="-dp")
-    logits_processors: Any = option(None, check=_refuse_processors)
 
     @property
     def exact(self) -> bool:
@@ -187,11 +197,12 @@ class EngineArgs:
         check_options(self, EngineArgs)
         if self.language_model_only:
             object.__setattr__(self, "limit_mm_per_prompt", (self.limit_mm_per_prompt or {}) | {"image": 0})
-        if self.distributed_executor_backend == "uni" and self.tensor_parallel_size != 1:
-            expected = "1 with distributed_executor_backend='uni'"
+        if self.distributed_executor_backend in ("uni", "external_launcher") and self.tensor_parallel_size != 1:
+            expected = f"1 with distributed_executor_backend={self.distributed_executor_backend!r} (use mp or ray)"
             raise checks.invalid("tensor_parallel_size", expected, self.tensor_parallel_size)
 
 
+@takes_vllm_options
 @dataclass(frozen=True, kw_only=True)
 class AsyncEngineArgs(EngineArgs):
     """The options of `AsyncLLM`: those of `EngineArgs`, and request logging."""

@@ -33,6 +33,13 @@ class RequestMetrics:
     finished_time: float | None = None
 
 
+@dataclass
+class SamplingMask:
+    """For each generated token, the ids that it was drawn from."""
+
+    token_ids: list[list[int]]
+
+
 @tensor_field("attentions")
 @tensor_field("hidden_states")
 @dataclass
@@ -54,6 +61,8 @@ class CompletionOutput:
     """The reply as OpenAI's chat API gives it, with `reasoning` and `tool_calls`. `LLM.chat(parse=True)` sets it."""
     attentions: torch.Tensor | None = None
     """`[layers, heads, positions, positions]`, for `attention_layers`. `attention_last` keeps the last rows."""
+    sampling_mask: SamplingMask | None = None
+    """Set if the engine has `return_sampling_mask`."""
 
     @property
     def attentions_array(self) -> NDArray[np.float32] | None:

@@ -44,14 +44,12 @@ class _UnsupportedParams:
     """vLLM's fields that Spanwise lacks. Each is accepted at its default, and otherwise refused by name."""
 
     flat_logprobs: bool = False
-    stream_interval: int | None = None
     repetition_detection: Any = None
     prompt_logprob_token_ids: Any = None
     prompt_logprob_start: int | None = None
     watermarking: Any = None
     trace_decode_token_ids: Any = None
     routed_experts_prompt_start: int | None = None
-    skip_clone: bool = False
 
 
 def unsupported_defaults() -> dict[str, Any]:
@@ -136,6 +134,9 @@ class SamplingParams(_UnsupportedParams):
 
     truncate_prompt_tokens: int | None = None
     skip_reading_prefix_cache: bool | None = None
+    stream_interval: int | None = None
+    skip_clone: bool = False
+    """Neither changes a result, so both are accepted and ignored."""
 
     def __post_init__(self) -> None:
         for name, default in unsupported_defaults().items():
@@ -167,6 +168,11 @@ class SamplingParams(_UnsupportedParams):
     @property
     def is_guided(self) -> bool:
         return self.guidance_scale not in (None, 1)
+
+    @property
+    def __struct_fields__(self) -> tuple[str, ...]:
+        """The fields' names, where libraries that copy vLLM's class look for them."""
+        return tuple(field.name for field in fields(self))
 
     @classmethod
     def from_optional(cls, **values: Any) -> Self:

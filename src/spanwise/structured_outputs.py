@@ -6,10 +6,12 @@ from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any
 
-from spanwise.core.errors import InvalidInputError, unsupported
+from spanwise.core.errors import InvalidInputError
 from spanwise.utils import checks
 
 KINDS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
+BACKENDS = ("auto", "guidance", "xgrammar", "outlines", "lm-format-enforcer")
+"""vLLM's grammar engines. Whichever is named, llguidance enforces the same constraint."""
 MAX_MARKER_CHARACTERS = 64
 
 JSON_WHITESPACE = r"\x20|\n[\x20\t]{0,24}"
@@ -79,8 +81,7 @@ class GuidedDecodingParams(StructuredOutputsParams):
     backend: str | None = None
 
     def __post_init__(self) -> None:
-        if self.backend not in (None, "auto", "guidance"):
-            raise unsupported("backend", "leave it out, as llguidance runs every grammar")
+        checks.choice("backend", self.backend, (None, *BACKENDS))
         super().__post_init__()
 
 

@@ -2,16 +2,20 @@
 
 import argparse
 import json
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from spanwise.compat import options as vllm
 from spanwise.core.errors import InvalidInputError
 from spanwise.options import EngineArgs
 from spanwise.utils.declarations import Option, options_of
 
 EXAMPLE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SUFFIXES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
+JSON_SHORT_FLAGS = ("-ac", "-cc", "-dc", "-sc")
 MAX_SHOWN_BOUND = 2**32  # a larger bound only keeps a value within a machine type, so --help leaves it out
 
 
@@ -22,11 +26,21 @@ def integer(text: str) -> int:
     return int(float(text[:-1]) * SUFFIXES[text[-1]]) if text[-1:] in SUFFIXES else int(text)
 
 
+def json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError:
+        if text.lstrip().startswith(("{", "[")) and text != "[ngram]":
+            raise
+        return text
+
+
 _PARSERS: dict[Any, tuple[Callable[[str], Any], str]] = {
     int: (integer, "N"),
     float: (float, "X"),
     str: (str, "TEXT"),
     Path: (Path, "FILE"),
+    Any: (json_or_text, "JSON"),
 }
 """For each type of option, its parser and the placeholder in --help. Any other type is parsed as JSON."""
 
@@ -90,6 +104,9 @@ def add_engine_flags(parser: argparse.ArgumentParser, exclude: Collection[str] =
     parser.add_argument("-m", "--model", help="the same, as a flag")
     options = [option for name, option in options_of(EngineArgs).items() if name != "model" and name not in exclude]
     add_flags(parser, "engine (every keyword of LLM is a flag)", options)
+    taken = {*options_of(EngineArgs), *exclude, *(action.dest for action in parser._actions)}
+    add_flags(parser, "vLLM", [option for name, option in vllm.OPTIONS.items() if name not in taken])
+    parser.set_defaults(vllm_flags=vllm.OPTIONS.keys() - taken)
 
 
 def given(parsed: argparse.Namespace, names: Collection[str]) -> dict[str, Any]:
@@ -102,12 +119,38 @@ def engine_options(parsed: argparse.Namespace) -> dict[str, Any]:
     models = {parsed.named_model, parsed.model} - {None}
     if len(models) != 1:
         raise InvalidInputError(f"Name one model, such as {EXAMPLE_MODEL}.", "model")
-    return given(parsed, options_of(EngineArgs)) | {"model": models.pop()}
+    return given(parsed, {*options_of(EngineArgs), *parsed.vllm_flags}) | {"model": models.pop()}
 
 
-def with_dashes(arguments: list[str]) -> list[str]:
-    """Replaces underscores with dashes in the names of flags, so that either spelling works."""
+def with_dashes(arguments: list[str], known: Collection[str] = ()) -> list[str]:
+    """Respells flags as argparse knows them. Underscores become dashes, except in the flags that are `known`.
+
+    As in vLLM, `--flag.key value` sets one field of a JSON flag, and `--flag.key+ a,b` sets one to a list.
+    """
     end = arguments.index("--") if "--" in arguments else len(arguments)
-    split = [argument.partition("=") for argument in arguments[:end]]
-    flags = [(name.replace("_", "-") if name.startswith("--") else name) + sign + value for name, sign, value in split]
-    return flags + arguments[end:]
+    flags, objects, rest = [], dict[str, dict[str, Any]](), iter(arguments[:end])
+    for argument in rest:
+        written, sign, value = argument.partition("=")
+        if not re.fullmatch(r"--?[a-zA-Z_][\w.+-]*", written) or written in known:
+            flags.append(argument)
+            continue
+        name, *path = written.split(".")
+        name = name.replace("_", "-") if name.startswith("--") and name not in known else name
+        if not path or not (name.startswith("--") or name in JSON_SHORT_FLAGS):
+            flags.append(".".join([name, *path]) + sign + value)
+            continue
+        fields, value = objects.setdefault(name, {}), value if sign else next(rest, "true")
+        for key in path[:-1]:
+            fields = fields.setdefault(key, {})
+        if path[-1].endswith("+"):
+            fields.setdefault(path[-1][:-1], []).extend(map(_field, value.split(",")))
+        else:
+            fields[path[-1]] = _field(value)
+    return flags + [f"{name}={json.dumps(fields)}" for name, fields in objects.items()] + arguments[end:]
+
+
+def _field(text: str) -> Any:
+    for parse in (json.loads, integer):
+        with suppress(ValueError):
+            return text if text == "auto" else parse(text)
+    return text

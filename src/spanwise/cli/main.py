@@ -31,7 +31,7 @@ def main(arguments: list[str] | None = None) -> int:
 
     command = _module(name)
     parser = argparse.ArgumentParser(
-        prog=f"spanwise {name}", usage=f"%(prog)s {command.USAGE}", description=command.__doc__, allow_abbrev=False
+        prog=f"spanwise {name}", usage=f"%(prog)s {command.USAGE}", description=command.__doc__
     )
     command.add_arguments(parser)
     try:

@@ -1,1 +1,1 @@
-"""The import paths of vLLM's that have no module of their own here. `paths` lists them, and `importer` serves them."""
+"""What only vLLM's programs need: its import paths, options, helpers and internals, each a thin layer over the API."""

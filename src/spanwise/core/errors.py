@@ -1,23 +1,30 @@
 """The errors that a caller can meet."""
 
 
-class InvalidInputError(ValueError):
-    """A prompt, parameter or option that cannot be used. `field` names it."""
+class SpanwiseError(Exception):
+    """The base of them all."""
 
-    def __init__(self, message: str, field: str | None = None) -> None:
+
+class InvalidInputError(SpanwiseError, ValueError):
+    """A prompt, parameter or option that cannot be used. `field` names it, as does vLLM's `parameter`."""
+
+    def __init__(
+        self, message: str, field: str | None = None, *, parameter: str | None = None, value: object = None
+    ) -> None:
         super().__init__(message)
-        self.field = field
+        self.field = self.parameter = field or parameter
+        self.value = value
 
 
-class CheckpointError(ValueError):
+class CheckpointError(SpanwiseError, ValueError):
     """A model that cannot be found, read or run."""
 
 
-class EngineStoppedError(RuntimeError):
+class EngineStoppedError(SpanwiseError, RuntimeError):
     """The engine was shut down, or lost a rank, before the request could end."""
 
 
-class EngineAsleepError(RuntimeError):
+class EngineAsleepError(SpanwiseError, RuntimeError):
     """The model was used after `sleep`, before it was woken and had all its weights again."""
 
 

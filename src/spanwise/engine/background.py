@@ -53,14 +53,7 @@ class BackgroundEngine:
 
     def stats(self) -> SchedulerStats:
         """Reads the scheduler without waiting for the current step, so the figures may be a step apart."""
-        earlier, scheduler = self._preemptions_before_reset, self.engine.scheduler
-        running = len({sequence.request_id for sequence in scheduler.running.copy()})
-        return SchedulerStats(
-            num_running_reqs=running,
-            num_waiting_reqs=max(0, len(self.engine.requests) - running),
-            kv_cache_usage=scheduler.pool.held / max(1, self.engine.capacity.blocks),
-            num_preemptions=earlier + scheduler.preemptions,
-        )
+        return self.engine.stats(self._preemptions_before_reset)
 
     def submit(self, requests: Sequence[Request]) -> OutputStream:
         """Queues the requests as one scheduling group, and returns the stream of their outputs."""

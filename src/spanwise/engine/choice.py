@@ -6,7 +6,7 @@ from spanwise.core.sequence import Sequence
 from spanwise.engine.detokenizer import Detokenizer, TextStream
 from spanwise.engine.logprobs import LogprobWriter
 from spanwise.engine.stop_strings import StopStrings
-from spanwise.outputs import CompletionOutput
+from spanwise.outputs import CompletionOutput, SamplingMask
 from spanwise.readouts.attention_maps import AttentionMaps
 from spanwise.readouts.hidden_states import HiddenStates
 from spanwise.readouts.sampling import Sampler
@@ -78,7 +78,13 @@ class Choice:
             stop_reason=sequence.stop_reason,
             hidden_states=None if states is None else deferred_tensor(states),
             attentions=None if attentions is None else deferred_tensor(attentions),
+            sampling_mask=self._sampling_mask(first_token) if self.num_processed else None,
         )
+
+    def _sampling_mask(self, first_token: int) -> SamplingMask | None:
+        if not self._sampler.plan.reports_candidates:
+            return None
+        return SamplingMask([ids.tolist() for ids in self._sampler.candidate_ids[first_token : self.num_processed]])
 
     def _add_text(self, token: int, sampler: Sampler) -> None:
         params, sequence = self._params, self.sequence

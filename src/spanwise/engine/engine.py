@@ -1,5 +1,6 @@
 """The step loop: schedule, execute, read out, report."""
 
+import copy
 import itertools
 import time
 from collections import defaultdict
@@ -22,6 +23,7 @@ from spanwise.engine.speculation.ngram import NgramProposer
 from spanwise.engine.speculation.self_draft import SelfProposer
 from spanwise.engine.speculation.speculator import Speculator
 from spanwise.engine.stat_logger import StatLogger
+from spanwise.engine.stats import SchedulerStats
 from spanwise.engine.watchdog import Watchdog
 from spanwise.engine.weight_control import WeightControl
 from spanwise.kernels.dtypes import Array
@@ -44,7 +46,7 @@ class Engine:
 
     def __init__(self, args: EngineArgs) -> None:
         with writable_tensors():
-            self._load(args)
+            self._load(copy.copy(args))  # the caller may go on to edit them
 
     def _load(self, args: EngineArgs) -> None:
         speculation = None if args.speculative_config is None else SpeculativeConfig.read(args.speculative_config)
@@ -104,6 +106,17 @@ class Engine:
     @property
     def is_paused(self) -> bool:
         return self._held is not None
+
+    def stats(self, earlier_preemptions: int = 0) -> SchedulerStats:
+        """Any thread may call it. A `reset` starts the count of preemptions again."""
+        scheduler = self.scheduler
+        running = len({sequence.request_id for sequence in scheduler.running.copy()})
+        return SchedulerStats(
+            num_running_reqs=running,
+            num_waiting_reqs=max(0, len(self.requests) - running),
+            kv_cache_usage=scheduler.pool.held / max(1, self.capacity.blocks),
+            num_preemptions=earlier_preemptions + scheduler.preemptions,
+        )
 
     def started_ids(self) -> list[str]:
         """Those of the open requests that no pause holds back."""
@@ -204,7 +217,11 @@ class Engine:
     def sleep(self, level: int) -> None:
         self.weights.sleep(level, self._restart)
 
-    def forget_prefixes(self) -> None:
+    def forget_prefixes(self, preempts: bool = False) -> None:
+        """If it `preempts`, open requests lose their blocks too, and compute them again."""
+        if preempts:
+            self.scheduler.preempt_all()
+            companions.restart(self.scheduler)
         self._epoch += 1  # or open requests would go on to publish what they built on the forgotten blocks
         self.scheduler.pool.forget()
         if self.speculator is not None:
@@ -234,9 +251,7 @@ class Engine:
 
     def _restart(self) -> None:
         """Drops all that was computed with the weights so far. Open requests keep their tokens, and compute anew."""
-        self.scheduler.preempt_all()
-        companions.restart(self.scheduler)
-        self.forget_prefixes()
+        self.forget_prefixes(preempts=True)
         self.input_processor.forget_adapters()
 
     def _read_out(self, sequences: list[Sequence], computed: StepOutput) -> list[Output]:

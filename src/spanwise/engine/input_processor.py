@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
+from spanwise.compat.configs import VllmConfig
+from spanwise.compat.request_defaults import RequestDefaults
 from spanwise.config import Capacity
 from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.core.readout import Readout
@@ -82,6 +84,13 @@ class InputProcessor:
         self._seeds = random.Random(args.seed)
         self._grammars: Grammars | None = None
         self._grammars_lock = threading.Lock()
+        self.vllm_config = VllmConfig(args, model.config, shape, capacity)
+        self._request_defaults = RequestDefaults(args, self.vllm_config)
+
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        """What the model can do: "generate", and its pooling tasks."""
+        return (*(["generate"] if self._model.lm_head is not None else []), *self.pooler.tasks)
 
     def request(
         self,
@@ -102,6 +111,7 @@ class InputProcessor:
         if not isinstance(params, SamplingParams):
             raise checks.invalid("sampling_params", "a SamplingParams", params)
         params = params.clone()  # the caller may have edited it since it was checked, and may again
+        self._request_defaults.apply(params)
         for field, count in list_sizes(params).items():
             preparation.hold(count * LISTED_BYTES, field)
         structure = params.structured_outputs
@@ -255,6 +265,10 @@ class InputProcessor:
             if not self._args.logprobs_mode.endswith("logprobs"):
                 raise InvalidInputError("best_of ranks by logprob, and logprobs_mode gives logits: use n.", "best_of")
             top = top or 0
+        is_filtered = params.top_k > 0 or params.top_p < 1 or params.min_p or grammar or params.allowed_token_ids
+        if self._args.return_sampling_mask and not (is_filtered and params.temperature):
+            message = "return_sampling_mask needs a temperature above 0, and top_k, top_p, min_p or a grammar."
+            raise InvalidInputError(message, "return_sampling_mask")
         room = self.parser.max_model_len - taken
         plan = SamplingPlan(
             params=params,
@@ -264,6 +278,7 @@ class InputProcessor:
             ending_ids=frozenset(stop_ids if params.ignore_eos else stop_ids | self._eos_ids),
             top_logprobs=0 if params.logprob_token_ids else top,
             logprobs_mode=self._args.logprobs_mode,
+            reports_candidates=self._args.return_sampling_mask,
         )
         guide = None if grammar is None else self._guide(grammar, plan.ending_ids, bans)
         adjustments = Adjustments(params, prompt, bans, self._thinking_budget(params))

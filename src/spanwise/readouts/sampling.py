@@ -2,15 +2,19 @@
 
 import copy
 import hashlib
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
+import numpy as np
+
 from spanwise.core.readout import Draw, LogitEdit, Readout, Scores, StepOutput
 from spanwise.core.sequence import Sequence
 from spanwise.kernels.buffer import Buffer
+from spanwise.kernels.dtypes import Array
 from spanwise.readouts.adjustments import Adjustments
 from spanwise.sampling_params import SamplingParams
 from spanwise.utils.logs import logger
@@ -37,6 +41,7 @@ class SamplingPlan:
     top_logprobs: int | None
     """How many of the likeliest tokens to score, or None for no logprobs at all."""
     logprobs_mode: str
+    reports_candidates: bool = False
 
 
 class Sampler(Readout):
@@ -45,6 +50,8 @@ class Sampler(Readout):
     def __init__(self, plan: SamplingPlan, adjustments: Adjustments, guide: "Guide | None") -> None:
         self.scores: list[Scores] = []
         """Those of its newest tokens, until the request takes them."""
+        self.candidate_ids: list[Array] = []
+        """For each token, those that it was drawn from, if the plan reports them."""
         self.cumulative = 0.0
         self.plan, self._adjustments, self.guide = plan, adjustments, guide
         self._started = False
@@ -75,7 +82,7 @@ class Sampler(Readout):
     def fork(self) -> Self:
         other = copy.copy(self)
         other.scores, other._adjustments, other._ahead = list(self.scores), self._adjustments.clone(), []
-        other.guide = self.guide and self.guide.clone()
+        other.guide, other.candidate_ids = self.guide and self.guide.clone(), list(self.candidate_ids)
         return other
 
     @classmethod
@@ -125,6 +132,9 @@ class Sampler(Readout):
         draws = [sampler.draw(sequence) for sampler, sequence in batch]
         tokens = output.kernels.adjust_and_sample(logits, edits, draws)
         scores = cls._report(batch, raw, logits, lambda row: [max(tokens[row], 0)], output)
+        if batch[0][0].plan.reports_candidates:
+            for (sampler, _), is_left in zip(batch, output.kernels.download(logits) > -math.inf, strict=True):
+                sampler.candidate_ids.append(np.flatnonzero(is_left).astype(np.int32))
         for row, (sampler, sequence) in enumerate(batch):
             if sequence.finish_reason is None:
                 sampler._offer(sequence, tokens[row], scores.get(row))

@@ -36,7 +36,7 @@ class TensorParser(PromptParser):
         if not isinstance(named, Mapping):
             raise checks.invalid("multi_modal_data", "a dictionary of named tensors, with pixel_values", type(named))
 
-        tensors = {name: as_tensor(str(name)[:100], value) for name, value in named.items()}
+        tensors = {name: as_tensor(str(name)[:100], value) for name, value in named.items() if value is not None}
         length = self.measure({name: tuple(tensor.shape) for name, tensor in tensors.items()})
         if length > self.max_model_len:
             message = f"The image is too large: it takes {length} positions, and max_model_len is {self.max_model_len}"

@@ -6,28 +6,19 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from tokenizers import models
 
 from spanwise.core.errors import InvalidInputError
 from spanwise.prompts.chat.template import NO_TEMPLATE, Templates, saved_templates
+from spanwise.prompts.tokenizers.encoding import Encoding, as_tensor, padded
 from spanwise.prompts.tokenizers.files import load_backend
 from spanwise.prompts.tokenizers.settings import NO_LIMIT, named_tokens, read_settings
 from spanwise.utils import checks
-from spanwise.utils.lazy_imports import torch
 
 LONG_TEXT = 2048
+NO_PADDING = (False, "do_not_pad")
 CLEANED_UP = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 """What loses its spaces under `clean_up_tokenization_spaces`."""
-
-
-class Encoding(dict[str, Any]):
-    """`input_ids` and `attention_mask`, by key or by attribute."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(name)
-        return self[name]
 
 
 class LiteralText(str):
@@ -53,6 +44,7 @@ class Tokenizer:
         """How the checkpoint says that its replies are parsed, in Transformers' format."""
         self.model_max_length: int = config.get("model_max_length") or NO_LIMIT
         self.truncation_side: str = config.get("truncation_side") or "right"
+        self.padding_side: str = config.get("padding_side") or "right"
         self._has_token_types = "token_type_ids" in (config.get("model_input_names") or ["token_type_ids"])
         self._cleans_up = bool(config.get("clean_up_tokenization_spaces"))
         self._may_clean_up = not isinstance(backend.model, models.BPE) or bool(
@@ -62,7 +54,7 @@ class Tokenizer:
         self.bos_token, self.bos_token_id = self._special("bos_token")
         self.eos_token, self.eos_token_id = self._special("eos_token")
         self.unk_token, self.unk_token_id = self._special("unk_token")
-        self.pad_token, self.pad_token_id = self._special("pad_token")
+        self.pad_token_id = self._special("pad_token")[1]
         self.all_special_ids = [id for id, token in self._backend.get_added_tokens_decoder().items() if token.special]
 
     def __len__(self) -> int:
@@ -71,6 +63,17 @@ class Tokenizer:
     @property
     def vocab_size(self) -> int:
         return int(self._backend.get_vocab_size(with_added_tokens=False))
+
+    @property
+    def pad_token(self) -> str | None:
+        """Setting this or its id sets the other."""
+        return None if self.pad_token_id is None else str(self._backend.id_to_token(self.pad_token_id))
+
+    @pad_token.setter
+    def pad_token(self, token: str | None) -> None:
+        if (id := None if token is None else self._backend.token_to_id(token)) is None and token is not None:
+            raise checks.invalid("pad_token", "a token of the vocabulary", token)
+        self.pad_token_id = id
 
     @property
     def all_special_tokens(self) -> list[str]:
@@ -102,20 +105,20 @@ class Tokenizer:
         text: str,
         add_special_tokens: bool = True,
         return_tensors: str | None = None,
-        truncation: bool = False,
+        truncation: bool | str = False,
         max_length: int | None = None,
     ) -> Any:
         if len(checks.text("prompt", text)) < LONG_TEXT:
             ids = self._backend.encode(text, add_special_tokens=add_special_tokens).ids
         else:  # only the batch form releases the GIL
             ids = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-        if truncation and len(ids) > (most := max_length or self.model_max_length):
+        if truncation and truncation != "do_not_truncate" and len(ids) > (most := max_length or self.model_max_length):
             opening, closing = self.frame if add_special_tokens else ([], [])
             if self.truncation_side == "left":
                 ids = opening + ids[len(ids) - max(0, most - len(opening)) :]
             else:
                 ids = ids[: max(0, most - len(closing))] + closing
-        return ids if return_tensors is None else _as_tensor([ids], return_tensors)
+        return ids if return_tensors is None else as_tensor([ids], return_tensors)
 
     def split_text(self, text: str, ids: list[int]) -> list[str] | None:
         """Cuts a text into the part that each of its token ids came from, or gives None if they are not its ids.
@@ -135,14 +138,33 @@ class Tokenizer:
         text: str | list[str],
         add_special_tokens: bool = True,
         return_tensors: str | None = None,
-        **truncation: Any,
+        *,
+        truncation: bool | str = False,
+        max_length: int | None = None,
+        padding: bool | str = False,
+        padding_side: str | None = None,
+        pad_to_multiple_of: int | None = None,
+        return_attention_mask: bool | None = None,
+        return_token_type_ids: bool | None = None,
     ) -> Encoding:
-        rows = [
-            self.encode(item, add_special_tokens, **truncation) for item in ([text] if isinstance(text, str) else text)
-        ]
-        fields = {"input_ids": rows, "attention_mask": [[1] * len(ids) for ids in rows]}
+        texts = [text] if isinstance(text, str) else text
+        rows = [self.encode(item, add_special_tokens, None, truncation, max_length) for item in texts]
+        masks = [[1] * len(ids) for ids in rows]
+        if checks.choice("padding", padding, (False, "do_not_pad", True, "longest", "max_length")) not in NO_PADDING:
+            if self.pad_token_id is None:
+                raise InvalidInputError("This tokenizer has no pad_token: set it, perhaps to eos_token.", "padding")
+            length = max(map(len, rows), default=0)
+            if padding == "max_length" and (max_length or self.model_max_length < NO_LIMIT):
+                length = max_length or self.model_max_length
+            shape = length + -length % (pad_to_multiple_of or 1), padding_side or self.padding_side
+            rows, masks = padded(rows, self.pad_token_id, *shape), padded(masks, 0, *shape)
+        fields = {"input_ids": rows}
+        if return_token_type_ids:
+            fields["token_type_ids"] = [[0] * len(ids) for ids in rows]
+        if return_attention_mask is not False:
+            fields["attention_mask"] = masks
         if return_tensors is not None:
-            return Encoding({name: _as_tensor(value, return_tensors) for name, value in fields.items()})
+            return Encoding({name: as_tensor(value, return_tensors) for name, value in fields.items()})
         return Encoding({name: value[0] if isinstance(text, str) else value for name, value in fields.items()})
 
     def decode(
@@ -191,6 +213,9 @@ class Tokenizer:
         tokenize: bool = True,
         return_dict: bool = False,
         return_tensors: str | None = None,
+        padding: bool | str = False,
+        truncation: bool = False,
+        max_length: int | None = None,
         **variables: Any,
     ) -> Any:
         """Renders one conversation or a list of them, as text or as token ids."""
@@ -199,7 +224,7 @@ class Tokenizer:
             parts = self.built_in_chat(turns, add_generation_prompt)
             ids = [id for part in parts for id in (self.encode_literal(part) if isinstance(part, str) else part)]
             return (
-                (ids if return_tensors is None else _as_tensor([ids], return_tensors)) if tokenize else self.decode(ids)
+                (ids if return_tensors is None else as_tensor([ids], return_tensors)) if tokenize else self.decode(ids)
             )
         from spanwise.prompts.chat.renderer import ChatTemplate  # Jinja is slow to import
 
@@ -213,7 +238,7 @@ class Tokenizer:
         rendered = texts if many else texts[0]
         if not tokenize:
             return rendered
-        encoding = self(rendered, add_special_tokens=False, return_tensors=return_tensors)
+        encoding = self(rendered, False, return_tensors, padding=padding, truncation=truncation, max_length=max_length)
         return encoding if return_dict else encoding.input_ids
 
     def built_in_chat(self, turns: list[tuple[str, list[Any]]], add_generation_prompt: bool) -> list[Any]:
@@ -238,9 +263,3 @@ class Tokenizer:
     def _special(self, name: str) -> tuple[str | None, int | None]:
         token = self.special_tokens_map.get(name)
         return token, None if token is None else self._backend.token_to_id(token)
-
-
-def _as_tensor(rows: list[list[int]], kind: str) -> Any:
-    if checks.choice("return_tensors", kind, ("pt", "np")) == "pt":
-        return torch.tensor(rows, dtype=torch.int64)
-    return np.array(rows, np.int64)

@@ -184,6 +184,7 @@ def _for_ranks(args: EngineArgs, loaded: LoadedModel) -> EngineArgs:
         generation_config="auto",
         speculative_config=None,
         compilation_config=None,
+        logits_processors=None,
     )
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import spanwise
-from spanwise.compat.paths import EXPORTS, exports_source
+from spanwise.compat.paths import EXPORTS, TYPED, exports_source
 
 PACKAGE = Path(spanwise.__file__).parent
 RELEASED = {
@@ -63,8 +63,8 @@ def test_released_names_import(path):
 
 @pytest.mark.parametrize("path", EXPORTS)
 def test_a_path_gives_the_objects_in_the_table(path):
-    assert importlib.util.find_spec(path).name == path
-    module = importlib.import_module(path)
+    assert importlib.util.find_spec(f"spanwise.{path}").name == f"spanwise.{path}"
+    module = importlib.import_module(f"spanwise.{path}")
     assert {name: getattr(module, name) for name in module.__all__} == {
         name: pkgutil.resolve_name(target) for name, target in EXPORTS[path].items()
     }
@@ -93,7 +93,7 @@ def test_the_stubs_agree_with_the_table():
         ".".join(stub.relative_to(PACKAGE.parent).with_suffix("").parts): stub.read_text()
         for stub in PACKAGE.rglob("*.pyi")
     }
-    assert stubs == {path: exports_source(path) for path in EXPORTS}
+    assert stubs == {f"spanwise.{path}": exports_source(EXPORTS[path]) for path in TYPED}
 
 
 def test_a_users_script_type_checks(tmp_path):

@@ -1,0 +1,57 @@
+"""vLLM's argument parser, and its engine flags for a script's own command line."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from spanwise.cli.flags import add_flags, with_dashes
+from spanwise.compat.options import OPTIONS
+from spanwise.utils.declarations import options_of
+
+DEFAULT_MODEL = "Qwen/Qwen3-0.6B"
+NOT_VLLMS = {
+    *("mmproj", "chat_template", "device", "request_memory_bytes", "step_timeout", "override_pooler_config", "task"),
+    *("swap_space", "max_seq_len_to_capture", "disable_log_requests"),
+}
+"""Options that vLLM has no flag for. A script may use these names for flags of its own."""
+
+
+class FlexibleArgumentParser(argparse.ArgumentParser):
+    """Takes underscores for dashes, `--json-flag.key value`, and flags from a YAML file with `--config`."""
+
+    def __init__(self, *arguments: Any, add_json_tip: bool = True, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+
+    def add_argument(self, *names: Any, deprecated: bool = False, **options: Any) -> argparse.Action:
+        return super().add_argument(*names, **options)
+
+    def parse_known_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:  # type: ignore[override]
+        known = self._option_string_actions
+        arguments = with_dashes(list(sys.argv[1:] if args is None else args), known)
+        if "--config" in arguments[:-1] and "--config" not in known:
+            from spanwise.cli.config_file import read_flags
+
+            at = arguments.index("--config")  # its flags come first, so that the others win
+            arguments = read_flags(Path(arguments[at + 1]), self) + arguments[:at] + arguments[at + 2 :]
+        return super().parse_known_args(arguments, namespace)
+
+
+def add_vllm_flags(parser: argparse.ArgumentParser, owner: type) -> None:
+    """Those of `owner` are always in the namespace, at their defaults. vLLM's others are there only if given."""
+    own = {name: option for name, option in options_of(owner).items() if name not in NOT_VLLMS and name != "model"}
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="a Hub name, a folder or a GGUF file")
+    add_flags(parser, "engine", own.values())
+    add_flags(parser, "vLLM", _others(owner))
+    defaults = {name: option.default for name, option in own.items() if parser.get_default(name) is argparse.SUPPRESS}
+    parser.set_defaults(**defaults)
+
+
+def engine_keywords(parsed: argparse.Namespace, owner: type) -> dict[str, Any]:
+    names = options_of(owner).keys() - NOT_VLLMS | {option.name for option in _others(owner)}
+    return {name: value for name, value in vars(parsed).items() if name in names}
+
+
+def _others(owner: type) -> list[Any]:
+    return [option for name, option in OPTIONS.items() if name not in options_of(owner) and "_log_requests" not in name]

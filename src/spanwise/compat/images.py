@@ -1,0 +1,33 @@
+"""vLLM's helpers for the images that a script puts in its own prompts."""
+
+import base64
+import io
+import urllib.request
+
+from PIL import Image, ImageOps
+
+FETCH_SECONDS = 120
+
+
+def fetch_image(image_url: str) -> Image.Image:
+    """Reads an http:, https:, data: or file: URL. It is the script's own, so `allowed_media_domains` does not apply."""
+    with urllib.request.urlopen(image_url, timeout=FETCH_SECONDS) as reply:
+        return convert_image_mode(ImageOps.exif_transpose(Image.open(io.BytesIO(reply.read()))), "RGB")
+
+
+def convert_image_mode(
+    image: Image.Image, to_mode: str, background_color: tuple[int, int, int] = (255, 255, 255)
+) -> Image.Image:
+    """Where RGB loses transparency, the background shows."""
+    if to_mode == "RGB" and image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, tuple(background_color)), image.convert("RGBA"))
+    return image.convert(to_mode)
+
+
+def encode_image_base64(image: Image.Image, *, image_mode: str | None = "RGB", format: str = "PNG") -> str:
+    convert_image_mode(image, image_mode or image.mode).save(file := io.BytesIO(), format)
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def encode_image_url(image: Image.Image, *, image_mode: str | None = "RGB", format: str = "PNG") -> str:
+    return f"data:image/{format.lower()};base64,{encode_image_base64(image, image_mode=image_mode, format=format)}"

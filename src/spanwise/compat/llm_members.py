@@ -1,0 +1,42 @@
+"""The members of vLLM's `LLM` that only its programs need."""
+
+from typing import TYPE_CHECKING, Self, cast
+
+from spanwise.compat.llm_engine import LLMEngine
+from spanwise.compat.members import Members
+from spanwise.engine.input_processor import InputProcessor
+from spanwise.options import EngineArgs
+
+if TYPE_CHECKING:
+    from spanwise.compat.metrics import Metric
+    from spanwise.llm import LLM
+
+
+class LLMMembers(Members):
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(**vars(engine_args))
+
+    @property
+    def llm_engine(self) -> LLMEngine:
+        return LLMEngine(cast("LLM", self))
+
+    def get_supported_tasks(self) -> tuple[str, ...]:
+        return self.supported_tasks
+
+    def get_world_size(self, include_dp: bool = True) -> int:
+        return int(self.vllm_config.parallel_config.world_size)
+
+    def get_metrics(self) -> "list[Metric]":
+        """What a server gives at /metrics. As in vLLM, it needs `disable_log_stats=False`."""
+        from spanwise.compat.metrics import snapshot
+
+        return snapshot(cast("LLM", self)._engine.stat_logger)
+
+    def reset_mm_cache(self) -> None:
+        if (images := self._processor.parser.image_processor) is not None:
+            images.forget()
+
+    @property
+    def _processor(self) -> InputProcessor:
+        return cast("LLM", self)._engine.input_processor

@@ -1,0 +1,74 @@
+"""The helpers that vLLM's scripts import, and tokenizers as they use them."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import Image
+from spanwise.distributed.weight_transfer.base import WeightSource
+from spanwise.entrypoints.pooling.utils import build_metadata_items, decode_pooling_output
+from spanwise.multimodal.utils import encode_image_url, fetch_image
+from spanwise.renderers.hf import resolve_chat_template
+from spanwise.tokenizers import get_tokenizer
+from spanwise.utils.print_utils import print_embeddings
+
+from spanwise import InvalidInputError
+from spanwise.exceptions import VLLMError, VLLMValidationError
+
+TEXTS = ["a", "a longer text than that"]
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"padding": True},
+        {"padding": "longest", "pad_to_multiple_of": 8, "return_tensors": "np"},
+        {"padding": "max_length", "max_length": 6, "truncation": True, "return_tensors": "pt"},
+        {"padding": True, "padding_side": "left", "return_token_type_ids": True, "return_attention_mask": False},
+    ],
+)
+def test_padding_equals_transformers(llm, folder, side, options):
+    results = []
+    for tokenizer in llm.get_tokenizer(), transformers.AutoTokenizer.from_pretrained(folder):
+        tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, side
+        results.append(
+            {name: (type(own), np.asarray(own).tolist()) for name, own in tokenizer(TEXTS, **options).items()}
+        )
+    assert results[0] == results[1]
+
+
+def test_what_cannot_be_padded_is_explained(llm):
+    (tokenizer := llm.get_tokenizer()).pad_token = None
+    for options, cause in ({"padding": True}, "no pad_token"), ({"return_tensors": "pt"}, "pass padding=True"):
+        with pytest.raises(InvalidInputError, match=cause):
+            tokenizer(TEXTS, **options)
+    tokenizer.pad_token_id = tokenizer.eos_token_id
+    assert tokenizer.pad_token == tokenizer.eos_token
+    assert tokenizer(TEXTS, padding=True, return_tensors="pt").to("meta").input_ids.is_meta
+
+
+def test_a_tokenizer_with_no_engine(llm, folder):
+    tokenizer, ours = get_tokenizer(folder, tokenizer_mode="auto", trust_remote_code=False), llm.get_tokenizer()
+    assert tokenizer(TEXTS[1]).input_ids == ours.encode(TEXTS[1])
+    assert resolve_chat_template(tokenizer, None, None, model_config=llm.model_config) == tokenizer.chat_template
+
+
+def test_images_lose_their_transparency_to_white():
+    image = Image.fromarray(np.array([[[1, 2, 3, 255], [1, 2, 3, 0]]], np.uint8))
+    for url in encode_image_url(image), encode_image_url(image, image_mode=None):
+        assert np.array(fetch_image(url)).tolist() == [[[1, 2, 3], [255, 255, 255]]]
+
+
+@pytest.mark.parametrize(("endianness", "layout"), [("big", ">f2"), ("little", "<f2")])
+def test_a_reply_of_bytes_is_read(endianness, layout):
+    values, items = np.arange(6).reshape(2, 3), build_metadata_items("float16", endianness, (3,), 2)
+    assert torch.stack(decode_pooling_output(items, values.astype(layout).tobytes())).tolist() == values.tolist()
+
+
+def test_the_rest(capsys):
+    print_embeddings([1, 2, 3, 4, 5], "Reward")
+    assert capsys.readouterr().out == "Reward: [1, 2, 3, 4, ...] (size=5)\n"
+    with pytest.raises(VLLMError, match=r"call llm\.load_weights"):
+        type("Source", (WeightSource,), {})()
+    assert VLLMValidationError("wrong", parameter="n", value=0).field == "n"

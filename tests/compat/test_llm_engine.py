@@ -1,0 +1,114 @@
+"""What vLLM's scripts and trainers reach through `LLM`: the stepped engine, its configs, and masks."""
+
+import asyncio
+
+import pytest
+import torch
+import transformers
+from spanwise.v1.metrics.reader import Counter, Gauge, Histogram
+
+from spanwise import AsyncEngineArgs, AsyncLLM, InvalidInputError, PoolingParams, SamplingParams
+from tests.support import tiny
+from tests.support.tiny import greedy, random_ids, run, seeded, tokens
+
+IDS = random_ids(40)
+
+
+def test_stepping_gives_what_generate_does(llm):
+    engine, params, last = llm.llm_engine, seeded(6, n=2, logprobs=1), {}
+    engine.add_request("a", IDS, params)
+    engine.step()
+    engine.add_request("b", IDS[:5], PoolingParams(task="embed"))
+    engine.add_request("dropped", IDS, params)
+    with pytest.raises(InvalidInputError, match="in use"):
+        engine.add_request("a", IDS, params)
+    with pytest.raises(RuntimeError, match="unfinished requests"):
+        run(llm, IDS, params)
+    engine.abort_request(["dropped", "unknown"])
+    assert engine.get_num_unfinished_requests() == 2
+    while engine.has_unfinished_requests():
+        last |= {output.request_id: output for output in engine.step()}
+        assert engine.reset_prefix_cache(reset_running_requests=not last.keys() - {"a"})
+    assert (last.keys(), engine.step()) == ({"a", "b"}, [])
+    assert tiny.trace(last["a"]) == tiny.trace(run(llm, IDS, params))
+    assert last["b"].outputs.data.tolist() == llm.embed([IDS[:5]], use_tqdm=False)[0].outputs.embedding
+
+
+def test_an_interrupted_step_leaves_nothing_open(llm):
+    def interrupt(ids, logits):
+        raise KeyboardInterrupt
+
+    llm.llm_engine.add_request("a", IDS, greedy(2, logits_processors=[interrupt]))
+    with pytest.raises(KeyboardInterrupt):
+        llm.llm_engine.step()
+    assert not llm.llm_engine.has_unfinished_requests()
+
+
+def test_configs(folder):
+    llm = tiny.load(folder, max_model_len=64, served_model_name=["a", "b"], hf_overrides={"id2label": {"0": "no"}})
+    config = llm.llm_engine.vllm_config.model_config
+    assert (config.max_model_len, config.served_model_name, config.dtype) == (64, "a", torch.float32)
+    assert (config.hf_config.id2label, config.get_hidden_size(), config.seed) == ({0: "no"}, tiny.WIDTH, 0)
+    assert llm.llm_engine.cache_config.block_size == 16
+    assert {"generate", "embed"} <= set(llm.supported_tasks)
+    with pytest.raises(AttributeError, match="collective_rpc has no counterpart in Spanwise: see load_weights"):
+        llm.collective_rpc("reload_weights")
+
+
+@pytest.mark.parametrize("at_once", [False, True])
+def test_a_trainer_sends_weights(llm, tmp_path, at_once):
+    model = tiny.save_model(tmp_path, initializer_range=0.1)
+    runner = llm.llm_engine.model_executor.driver_worker.model_runner
+    if at_once:
+        runner.reload_weights(weights_iterator=model.named_parameters(), is_checkpoint_format=True)
+    for pair in () if at_once else model.named_parameters():
+        runner.model.load_weights([pair])
+    llm.llm_engine.reset_encoder_cache()
+    assert tokens(run(llm, IDS, greedy(6))) == tiny.reference_greedy(model, IDS, 6)
+
+
+@pytest.mark.parametrize("options", [{}, {"speculative_config": {"method": "ngram", "prompt_lookup_min": 1}}])
+def test_the_sampling_mask_holds_what_transformers_leaves(folder, reference, options):
+    llm = tiny.load(folder, return_sampling_mask=True, **options)
+    filters = transformers.LogitsProcessorList([transformers.TopKLogitsWarper(9), transformers.TopPLogitsWarper(0.8)])
+    for output in run(llm, IDS, seeded(8, n=2, top_k=9, top_p=0.8, temperature=1)).outputs:
+        logits = reference(torch.tensor([IDS + output.token_ids[:-1]])).logits[0, len(IDS) - 1 :]
+        assert output.sampling_mask.token_ids == [
+            row.isfinite().nonzero()[:, 0].tolist() for row in filters(None, logits)
+        ]
+    for params in (greedy(1), SamplingParams()):
+        with pytest.raises(InvalidInputError, match="return_sampling_mask needs"):
+            run(llm, IDS, params)
+
+
+def test_metrics(folder, llm):
+    counting = tiny.load(folder, disable_log_stats=False)
+    run(counting, IDS, greedy(3))
+    found, labels = {metric.name: metric for metric in counting.get_metrics()}, {"model_name": str(folder)}
+    assert found["vllm:generation_tokens"] == Counter("vllm:generation_tokens", labels, 3)
+    assert found["vllm:num_requests_running"] == Gauge("vllm:num_requests_running", labels, 0)
+    assert isinstance(sizes := found["vllm:request_prompt_tokens"], Histogram)
+    assert (sizes.count, sizes.sum, sizes.buckets["20.0"], sizes.buckets["50.0"]) == (1, 40, 0, 1)
+    with pytest.raises(RuntimeError, match="disable_log_stats=False"):
+        llm.get_metrics()
+
+
+def test_arguments_in_vllms_places(llm, capsys):
+    chat, params = [{"role": "user", "content": "a"}], greedy(2)
+    copied = SamplingParams(**{name: getattr(params, name) for name in params.__struct_fields__})
+    assert tokens(llm.chat(chat, copied, False, None, 1)[0]) == tokens(llm.chat(chat, params, use_tqdm=False)[0])
+    assert "prompt/s" not in capsys.readouterr().err
+
+
+def test_an_async_engine_may_abort_as_it_sleeps(folder):
+    async def work():
+        stream = engine.generate(IDS, greedy(400), "a")
+        await anext(stream)
+        assert (engine.get_num_unfinished_requests(), (await engine.get_model_config()).model) == (1, str(folder))
+        await engine.sleep(1, "abort")
+        assert [output async for output in stream][-1].outputs[0].finish_reason == "abort"
+        assert (await engine.is_sleeping(), await engine.is_paused()) == (True, False)
+
+    engine = AsyncLLM.from_engine_args(AsyncEngineArgs(folder, worker_use_ray=True, num_gpu_blocks_override=44))
+    asyncio.run(work())
+    engine.shutdown()
