@@ -19,7 +19,7 @@ from spanwise.kernels.interface import NO_LIMIT, AttentionSpec, PagedKV, ScoreTe
 from spanwise.kernels.torch_backend import tensor_of
 from spanwise.kernels.triton.arithmetic import dot, narrow, tanh
 from spanwise.kernels.triton.heads import PAGE, hadamard_size, head_sizes, slot_scales
-from spanwise.kernels.triton.launching import await_inputs, capability, launch, power_of_two, tiles
+from spanwise.kernels.triton.launching import MAX_REGISTERS, await_inputs, capability, launch, power_of_two, tiles
 
 SEGMENT, LANES = tl.constexpr(256), tl.constexpr(32)
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -41,7 +41,9 @@ def attend(queries: Tensor, spec: AttentionSpec, kv: PagedKV, terms: ScoreTerms,
     if spec.lookahead != NO_LIMIT:
         context_lens = torch.minimum(context_lens, positions + (1 + spec.lookahead))
     line_bytes = wide * queries.element_size()
-    slots = max(16, min(MAX_SLOTS, TILE_BYTES // line_bytes) // (2 if cache.dtype == torch.int8 else 1))
+    # Scales and biases need registers of their own, as do sums that use no tensor cores.
+    room = min(MAX_SLOTS, TILE_BYTES // line_bytes) // (1 + (cache.dtype == torch.int8)) // (1 if bias is None else 4)
+    slots = 16 if exact else max(16, room)
     short = max(SHORT_LINES, power_of_two(group))
     tall = short if rows <= MAX_SHORT_ROWS or exact else max(short, min(TALL_LINES, TILE_BYTES // line_bytes))
     spread = min(max(1, PROGRAMS // (rows * spec.num_kv_heads)), LANES.value) if tall == short else 1
@@ -60,8 +62,8 @@ def attend(queries: Tensor, spec: AttentionSpec, kv: PagedKV, terms: ScoreTerms,
             FEWER_ROWS=fewer_rows,
             BAND=tall // group,
             EXACT=exact,
-            maxnreg=255,  # or ptxas spills a little, to fit more programs at once
-            num_warps=_warps(lines, wide, exact, capability(queries)),
+            maxnreg=MAX_REGISTERS,
+            num_warps=4 if bias is None and _fits_four_warps(lines, wide, exact, capability(queries)) else 8,
             num_stages=STAGES if slots * line_bytes <= TILE_BYTES else 1,
         )
     if partials is not None:
@@ -71,9 +73,10 @@ def attend(queries: Tensor, spec: AttentionSpec, kv: PagedKV, terms: ScoreTerms,
     return out
 
 
-def _warps(lines: int, wide: int, exact: bool, architecture: int) -> int:
-    """Four, if their registers hold the tile. Those of sm_90 hold more, as it multiplies from shared memory."""
-    return 4 if lines * wide <= (8192 if architecture == 90 else 4096) and wide < (128 if exact else 256) else 8
+def _fits_four_warps(lines: int, wide: int, exact: bool, architecture: int) -> bool:
+    """Whether their registers hold the tile. Those of sm_90 hold more, as it multiplies from shared memory."""
+    most = 8192 if architecture == 90 else 4096
+    return lines <= TALL_LINES and lines * wide <= most and wide < (128 if exact else 256)
 
 
 @triton.jit

@@ -17,6 +17,8 @@ from triton.language import tensor as Value
 
 from spanwise.kernels.triton.arithmetic import INTERPRETED
 
+MAX_REGISTERS = 255  # unless it is told so, ptxas may spill a little to fit more programs at once
+
 _interpreter = threading.Lock()  # it keeps the running program's place in a global
 
 

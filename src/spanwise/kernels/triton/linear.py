@@ -13,7 +13,7 @@ from torch import Tensor
 from triton.language import tensor as Value
 
 from spanwise.kernels.triton.arithmetic import TYPES
-from spanwise.kernels.triton.launching import await_inputs, launch, prefetch, tiles
+from spanwise.kernels.triton.launching import MAX_REGISTERS, await_inputs, launch, prefetch, tiles
 from spanwise.kernels.triton.packing import BLOCK_K, DeviceMatrix
 from spanwise.kernels.triton.tiles import GROUP, finish, multiply, read_group, read_inputs
 
@@ -45,7 +45,7 @@ def settings_of(matrix: DeviceMatrix, tile: Tile, exact: bool) -> dict[str, Any]
     step = tile.blocks * BLOCK_K * 2 // dtype.itemsize
     arithmetic = {"CODING": matrix.coding, "TYPE": TYPES[dtype], "EXACT": exact, "STEP": step}
     sizes = {"ROWS": tile.rows, "OUTPUTS": tile.outputs, "num_warps": tile.warps, "num_stages": tile.stages}
-    return arithmetic | sizes | {"ACTIVATION": matrix.activation, "GATED": matrix.gated}
+    return arithmetic | sizes | {"ACTIVATION": matrix.activation, "GATED": matrix.gated, "maxnreg": MAX_REGISTERS}
 
 
 def linear(
