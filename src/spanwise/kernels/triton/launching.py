@@ -13,7 +13,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language import tensor as Value
 
 from spanwise.kernels.triton.arithmetic import INTERPRETED
 
@@ -38,14 +37,6 @@ def await_inputs() -> None:
     if not INTERPRETED and tl.target_info.cuda_capability_geq(9, 0):
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
-
-
-@triton.jit
-def prefetch(starts: Value, size: Value) -> None:
-    """Asks the L2 cache for `size` bytes from each address. Both are multiples of 16."""
-    if not INTERPRETED and tl.target_info.cuda_capability_geq(9, 0):
-        code: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0;"
-        tl.inline_asm_elementwise(code, "=r,l,r", [starts, size], tl.int32, is_pure=False, pack=1)
 
 
 def capability(tensor: Tensor) -> int:

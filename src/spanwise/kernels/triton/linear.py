@@ -13,7 +13,7 @@ from torch import Tensor
 from triton.language import tensor as Value
 
 from spanwise.kernels.triton.arithmetic import TYPES
-from spanwise.kernels.triton.launching import MAX_REGISTERS, await_inputs, launch, prefetch, tiles
+from spanwise.kernels.triton.launching import MAX_REGISTERS, await_inputs, launch, tiles
 from spanwise.kernels.triton.packing import BLOCK_K, DeviceMatrix
 from spanwise.kernels.triton.tiles import GROUP, finish, multiply, read_group, read_inputs
 
@@ -21,7 +21,6 @@ WEIGHT_PROGRAMS = {0: 256, 8: 384, 4: 512}  # by bits: enough loads in flight fo
 MIN_SEGMENT = 512
 MAX_SPLIT_ROWS = 128
 STRIP_ROWS, STRIP = 16, 128
-PREFETCH_BYTES = 0  # of each output's weights, while the kernels before a matmul still run
 
 
 class Tile(NamedTuple):
@@ -29,8 +28,6 @@ class Tile(NamedTuple):
     outputs: int
     warps: int
     stages: int
-    blocks: int = 1
-    """Those of `BLOCK_K` 16-bit weights that a step takes."""
 
 
 SMALL, MEDIUM, LARGE = Tile(16, 64, 4, 5), Tile(64, 64, 4, 3), Tile(128, 128, 8, 3)
@@ -42,8 +39,7 @@ def operand_type(matrix: DeviceMatrix, exact: bool) -> torch.dtype:
 
 def settings_of(matrix: DeviceMatrix, tile: Tile, exact: bool) -> dict[str, Any]:
     dtype = operand_type(matrix, exact)
-    step = tile.blocks * BLOCK_K * 2 // dtype.itemsize
-    arithmetic = {"CODING": matrix.coding, "TYPE": TYPES[dtype], "EXACT": exact, "STEP": step}
+    arithmetic = {"CODING": matrix.coding, "TYPE": TYPES[dtype], "EXACT": exact, "STEP": BLOCK_K * 2 // dtype.itemsize}
     sizes = {"ROWS": tile.rows, "OUTPUTS": tile.outputs, "num_warps": tile.warps, "num_stages": tile.stages}
     return arithmetic | sizes | {"ACTIVATION": matrix.activation, "GATED": matrix.gated, "maxnreg": MAX_REGISTERS}
 
@@ -88,7 +84,6 @@ def linear(
                 matrix.size_k,
                 segment,
             ),
-            PREFETCH=PREFETCH_BYTES if rows <= MAX_SPLIT_ROWS else 0,
             **settings_of(matrix, tile, exact),
         )
     if partials is not None:
@@ -136,15 +131,11 @@ def _linear(
     residual: Value, out: Value, row_count: Value, count: Value, pitch: Value, width: Value, inputs: Value,
     size_k: Value, segment: Value, CODING: tl.constexpr, TYPE: tl.constexpr, EXACT: tl.constexpr,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, STEP: tl.constexpr,
-    PREFETCH: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     rows, tile = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
     outputs, live = tile.to(tl.int64) * OUTPUTS + tl.arange(0, OUTPUTS), rows < row_count
     first = tl.program_id(2) * segment
-    if PREFETCH and CODING.bits == 0:
-        size = tl.minimum((size_k - first) * 2, PREFETCH)
-        prefetch(values + tl.minimum(outputs, pitch - 1) * size_k + first, size)
-    await_inputs()
     total = tl.full((OUTPUTS, ROWS), 0, tl.float32)
     for begin in range(first, size_k if partials is None else first + segment, segment):
         total += multiply(
