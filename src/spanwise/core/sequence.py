@@ -55,6 +55,7 @@ class Sequence:
     digests: list[bytes] = field(default_factory=list)
     num_cached: int | None = None
     """How many positions the prefix cache supplied when it first ran."""
+    num_preemptions: int = 0
     shared_prefix: int = 0
     """How many leading positions are known to be another sequence's too."""
     overhead: float = 0
@@ -144,6 +145,7 @@ class Sequence:
             block_tables=[table.copy() for table in self.block_tables],
             digests=list(self.digests),
             draft_ids=[],
+            num_preemptions=0,
             forks=[],
             finish_reason=None,
         )

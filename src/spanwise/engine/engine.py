@@ -172,6 +172,7 @@ class Engine:
             self.speculator.proposer.time_step(step, sum(checked.values()), time.perf_counter() - timer)
         for sequence in drafting:
             self._settle(sequence, checked.get(sequence, 0))
+        self.stat_logger.stepped()
         return outputs
 
     def run(self, requests: Iterable[Request]) -> Generator[Any, None, None]:

@@ -78,7 +78,7 @@ class InputProcessor:
         self.score_cache = ScoreCache(capacity.block_size) if capacity.prefix_caching else None
         self.max_logprobs = shape.vocab_size if args.max_logprobs == -1 else args.max_logprobs
         self.defaults = model.generation.defaults
-        self._args, self.shape = args, shape
+        self._args, self.shape, self.capacity = args, shape, capacity
         self._eos_id = None if tokenizer is None else tokenizer.eos_token_id
         self._eos_ids = {token for token in model.generation.ending_ids(tokenizer) if 0 <= token < shape.vocab_size}
         self._seeds = random.Random(args.seed)

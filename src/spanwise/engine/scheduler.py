@@ -180,6 +180,7 @@ class Scheduler:
                 return False
             self._release(victim)
             self.preemptions += 1
+            victim.num_preemptions += 1
         if missing:
             self.cache.reserve(sequence, stop, plan.copies)
         self.running.add(sequence)

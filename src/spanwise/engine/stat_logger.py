@@ -15,5 +15,8 @@ class StatLogger:
     def speculated(self, drafted: int, accepted: int) -> None:
         """Called when a step has verified one sequence's draft tokens, and accepted the first `accepted` of them."""
 
+    def stepped(self) -> None:
+        """Called at the end of each step."""
+
     def finished(self, request: Request) -> None:
         """Called when the last of a request's sequences has finished."""

@@ -42,6 +42,7 @@ class Tokenizer:
         self.name_or_path, self._backend, self.chat_template = str(path), backend, templates
         self.response_template: dict[str, Any] | None = config.get("response_template")
         """How the checkpoint says that its replies are parsed, in Transformers' format."""
+        self.saved_class: str | None = config.get("tokenizer_class")
         self.model_max_length: int = config.get("model_max_length") or NO_LIMIT
         self.truncation_side: str = config.get("truncation_side") or "right"
         self.padding_side: str = config.get("padding_side") or "right"
