@@ -47,4 +47,5 @@ bench: install
 
 .venv/clients-installed: tests/clients.txt .venv/installed
 	$(INSTALL) --requirement $<
+	$(INSTALL) --no-deps guidance==0.3.1
 	touch $@

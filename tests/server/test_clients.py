@@ -1,4 +1,4 @@
-"""LangChain and lm-evaluation-harness, unmodified, against a server of a real model. See clients.txt."""
+"""LangChain, lm-evaluation-harness and guidance, unmodified, against a server of a real model. See clients.txt."""
 
 import json
 import subprocess
@@ -92,3 +92,24 @@ def test_the_harness_scores_as_with_its_own_backend(tmp_path):
     assert len(served["scores"]) == 3
     assert (served["scores"], served["answers"]) == (own["scores"], own["answers"])
     assert served["choices"] == [[pytest.approx(score, abs=1e-3), is_greedy] for score, is_greedy in own["choices"]]
+
+
+def test_guidance_constrains_and_captures(server):
+    import guidance
+    from guidance.models.experimental import VLLMModel
+
+    def answered(grammar):
+        model = VLLMModel("smol", base_url=server.url + "/v1", api_key="none", echo=False)
+        with guidance.user():
+            model += "What is the weather in Oslo?"
+        with guidance.assistant():
+            return model + grammar
+
+    model = answered(
+        "It is " + guidance.select(["cold", "warm"], "feel") + ": " + guidance.gen("degrees", regex=r"\d\d")
+    )
+    assert model["feel"] in ("cold", "warm")
+    assert f"It is {model['feel']}: {int(model['degrees']):02}" in str(model)
+    Weather.model_validate_json(answered(guidance.json("found", schema=Weather))["found"])
+    assert "." not in answered(guidance.gen("sentence", regex=r"[^.]{1,40}") + ".")["sentence"]
+    assert answered("It is " + guidance.gen("rest", regex="[a-z ]+", max_tokens=5))["rest"]

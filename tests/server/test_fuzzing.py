@@ -32,6 +32,10 @@ GOOD_BODIES = {
     **{path: {"prompt": "a"} for path in ("/v1/completions", "/generate", "/tokenize")},
     **dict.fromkeys(["/v1/chat/completions", "/v1/messages", "/v1/messages/count_tokens"], HELLO),
     **{path: {"input": "a"} for path in ("/v1/embeddings", "/pooling", "/v1/responses")},
+    "/invocations": {"prompt": "a"},
+    "/v1/chat/completions/batch": HELLO | {"messages": [HELLO["messages"]] * 2},
+    "/generative_scoring": {"query": "a", "items": ["b"], "label_token_ids": [5]},
+    "/v2/embed": {"texts": ["a"]},
     "/score": {"text_1": "a", "text_2": "b"},
     "/rerank": {"query": "a", "documents": ["b"]},
 }

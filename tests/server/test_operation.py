@@ -26,7 +26,7 @@ def test_keys_tls_cors_and_a_root_path(folder, tmp_path):
 
         assert server.url.startswith("https://127.0.0.1:")
         routes = ask("GET", "/openapi.json").json()["paths"]
-        guarded = [(method, path) for path in routes.keys() - {"/health"} for method in routes[path]]
+        guarded = [(method, path) for path in routes.keys() - {"/health", "/ping"} for method in routes[path]]
         assert len(guarded) >= 9
         for method, path in [*guarded, ("GET", "/unknown"), ("GET", "/health/")]:
             for prefix, key in (("", ""), ("/llm", "Bearer on"), ("", "Basic one"), ("", "Bearer é")):

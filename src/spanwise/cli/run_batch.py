@@ -4,9 +4,10 @@ import argparse
 from pathlib import Path
 
 from spanwise.cli.flags import add_engine_flags, add_flags, engine_options, given
+from spanwise.compat import server_flags
 from spanwise.options import EngineArgs
 from spanwise.server.options import ServerArgs, split_options
-from spanwise.utils.declarations import options_of
+from spanwise.utils.declarations import Option, options_of
 
 USAGE = "MODEL -i FILE -o FILE [options]"
 SOME_LINES_FAILED = 3
@@ -19,12 +20,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--overwrite", action="store_true", help="start afresh, and replace whatever the output file holds")
     server = options_of(ServerArgs)
     add_flags(parser, "requests (as for serve)", [option for option in server.values() if not option.serve_only])
+    unused = {name: Option(name, kind) for name, kind in server_flags.UNUSED_BY_A_BATCH.items()}
+    add_flags(parser, "vLLM's server", (server_flags.OPTIONS | unused).values())
     add_engine_flags(parser, exclude=server)
     parser.epilog = f"The exit status is {SOME_LINES_FAILED} if every line has its result, but some are errors."
 
 
 def run(options: argparse.Namespace) -> int:
-    engine, server = split_options(engine_options(options) | given(options, options_of(ServerArgs)))
+    own = given(options, {*options_of(ServerArgs), *server_flags.OPTIONS} - server_flags.UNUSED_BY_A_BATCH.keys())
+    engine, server = split_options(engine_options(options) | own)
     engine_args, args = EngineArgs(**engine), ServerArgs(**server)
 
     from spanwise.server.batch.runner import run_batch

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from spanwise.cli.flags import add_engine_flags, add_flags, engine_options, given
+from spanwise.compat import server_flags
 from spanwise.core.errors import InvalidInputError
 from spanwise.options import EngineArgs
 from spanwise.server.options import ServerArgs, keys_in_environment, split_options
@@ -18,6 +19,7 @@ USAGE = "MODEL [options]"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE", help="a YAML file of these options; flags win over it")
     add_flags(parser, "server", options_of(ServerArgs).values())
+    add_flags(parser, "vLLM's server", server_flags.OPTIONS.values())
     add_engine_flags(parser, exclude=options_of(ServerArgs))
 
 
@@ -29,7 +31,8 @@ def run(options: argparse.Namespace) -> None:
         options = argparse.Namespace(
             **vars(options) | {k: v for k, v in saved.items() if getattr(options, k, None) is None}
         )
-    engine, server = split_options(engine_options(options) | given(options, options_of(ServerArgs)))
+    own = given(options, {*options_of(ServerArgs), *server_flags.OPTIONS})
+    engine, server = split_options(engine_options(options) | own)
     if "api_key" not in server:
         server["api_key"] = keys_in_environment()
     if os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in ("1", "true"):

@@ -58,7 +58,7 @@ class Front:
         start: Message | None = None  # the reply's status and headers, once they are sent
         try:
             # With no replica alive, /health times out, and other requests wait for a new replica.
-            async with asyncio.timeout(HEALTH_SECONDS if route == "/health" else None):
+            async with asyncio.timeout(HEALTH_SECONDS if route in ("/health", "/ping") else None):
                 async with aclosing(self._reply(scope, body)) as messages:
                     async for message in messages:
                         if route == "/metrics" and message.get("status") == 200:  # so the replica accepted the API key

@@ -12,10 +12,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from spanwise import __version__
 from spanwise.core.errors import EngineAsleepError, EngineStoppedError, InvalidInputError
-from spanwise.server import control
+from spanwise.server import control, sagemaker
 from spanwise.server.http.auth import STATIC_FILES, AuthenticationMiddleware
 from spanwise.server.http.errors import ApiError, json_response
 from spanwise.server.http.handler import RequestHandler
+from spanwise.server.http.headers import RequestIdMiddleware
+from spanwise.server.http.middleware import load_middleware
 from spanwise.server.openai import serving_models
 from spanwise.server.playground import pages as playground
 from spanwise.server.routes import ROUTES, Route
@@ -24,21 +26,20 @@ from spanwise.server.service import Service
 SCHEMA_PATH = "#/components/schemas/{model}"
 
 
-def build_app(service: Service) -> FastAPI:
+def build_app(service: Service) -> ASGIApp:
     args = service.args
-    app: FastAPI = FastAPIOffline(  # serves the files of /docs itself, instead of from a CDN
-        title="Spanwise",
-        version=__version__,
-        root_path=args.root_path.rstrip("/"),
-        static_url=STATIC_FILES,
-        redoc_url=None,
-    )
-    routes = ROUTES | (control.ROUTES if args.enable_control_routes else {})
+    settings: dict[str, Any] = {"title": "Spanwise", "version": __version__, "root_path": args.root_path.rstrip("/")}
+    if args.disable_fastapi_docs:
+        app = FastAPI(openapi_url=None, **settings)
+    else:  # it serves the files of /docs itself, instead of from a CDN
+        app = FastAPIOffline(static_url=STATIC_FILES, redoc_url=None, **settings)
+    routes = ROUTES | sagemaker.ROUTES | (control.ROUTES if args.enable_control_routes else {})
     for path, route in routes.items():
         _add_route(app, service, path, route)
     if args.enable_control_routes:
         control.add_routes(app, service)
     _add_status_routes(app, service)
+    sagemaker.add_routes(app, service)
     serving_models.add_routes(app, service)
     playground.add_routes(app)
     _describe_bodies(app, routes, guarded=bool(args.api_key))
@@ -56,7 +57,8 @@ def build_app(service: Service) -> FastAPI:
     )
     if app.root_path:
         app.add_middleware(_RootPathMiddleware)
-    return app
+    app.user_middleware[:0] = map(load_middleware, reversed(args.middleware))  # the last is outermost, as in vLLM
+    return RequestIdMiddleware(app) if args.enable_request_id_headers else app  # outside, so that a 500 has one too
 
 
 class _RootPathMiddleware:
@@ -91,8 +93,14 @@ def _add_route(app: FastAPI, service: Service, path: str, route: Route) -> None:
 
 def _add_status_routes(app: FastAPI, service: Service) -> None:
     @app.get("/health", summary="200 while the engine runs, and is not stuck")
+    @app.get("/ping", summary="The same as /health")
+    @app.post("/ping", summary="The same as /health")
     async def health() -> Response:
         return ApiError(503, problem).response() if (problem := service.llm.health_problem) else Response()
+
+    @app.get("/load", summary="How many requests are open")
+    async def load() -> Response:
+        return json_response({"server_load": service.load})
 
     @app.get("/version", summary="The server's version")
     async def version() -> Response:

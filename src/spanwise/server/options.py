@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from spanwise.core.errors import InvalidInputError
+from spanwise.compat import server_flags
+from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.options import EngineArgs
 from spanwise.utils import checks
 from spanwise.utils.declarations import check_options, dictionary, option, options_of
@@ -13,6 +14,12 @@ from spanwise.utils.logs import logger
 
 _USE_PROXY = "Ray's proxy takes the connections, so set it in Serve's http_options"
 _USE_LOGGING_CONFIG = "set Serve's logging_config"
+_THINK = {"reasoning_start_str": "<think>", "reasoning_end_str": "</think>"}
+
+
+def _check_effort_map(name: str, value: Any) -> None:
+    if not isinstance(value, dict) or not all(isinstance(effort, str) for effort in value.values()):
+        raise checks.invalid(name, 'a JSON object from efforts to efforts, as in {"medium": "low"}', value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +31,9 @@ class ServerArgs:
         "127.0.0.1", "the address to listen on; 0.0.0.0 serves other machines", serve_only=True, ray_remedy=_USE_PROXY
     )
     port: int = option(8000, "the port to listen on", low=0, high=65535, serve_only=True, ray_remedy=_USE_PROXY)
+    uds: str | None = option(
+        None, "listen on this Unix socket, in place of a host and port", serve_only=True, ray_remedy=_USE_PROXY
+    )
     root_path: str = option("", "the path prefix that a proxy puts in front", serve_only=True, ray_remedy=_USE_PROXY)
     served_model_name: list[str] = option([], "the names that requests may call the model by")
     api_key: list[str] = option(
@@ -45,6 +55,14 @@ class ServerArgs:
     ssl_cert_reqs: int = option(
         0, "client certificates: 0 none, 1 optional, 2 required", low=0, high=2, serve_only=True, ray_remedy=_USE_PROXY
     )
+    ssl_ciphers: str | None = option(
+        None, "OpenSSL's list of ciphers for TLS 1.2", serve_only=True, ray_remedy=_USE_PROXY
+    )
+    middleware: list[str] = option(
+        [], "ASGI middleware as module.name: a class, or an async function of (request, call_next)", serve_only=True
+    )
+    enable_request_id_headers: bool = option(False, "give each response an X-Request-Id header", serve_only=True)
+    disable_fastapi_docs: bool = option(False, "serve no /docs and no /openapi.json", serve_only=True)
 
     # What requests may do, and how replies are written.
     logits_processors: list[str] = option([], "name=module:factory, for requests to pick by name")
@@ -55,6 +73,9 @@ class ServerArgs:
     default_chat_template_kwargs: dict[str, Any] = option(
         {}, "chat template variables, which a request's own override", check=dictionary
     )
+    reasoning_effort_map: dict[str, Any] = option(
+        {}, "replace a request's reasoning effort with one that the chat template knows", check=_check_effort_map
+    )
     tool_call_parser: str | None = option(
         None,
         "the format of the model's tool calls; if unset, it is chosen from the chat template",
@@ -64,6 +85,7 @@ class ServerArgs:
         ),
     )
     enable_auto_tool_choice: bool = option(True, "let the model decide whether to call a tool")
+    exclude_tools_when_tool_choice_none: bool = option(False, "leave out of the prompt tools that may not be called")
     reasoning_parser: str | None = option(
         None,
         "name one if the model always thinks, or none to leave the reasoning in the content",
@@ -85,9 +107,14 @@ class ServerArgs:
     truncate_pooling_inputs: bool = option(
         False, "truncate a text to embed, classify or score that is too long, unless its request says otherwise"
     )
+    max_embed_len: int | None = option(
+        None, "embed a text of up to this many tokens, as the mean of chunks that fit the context", low=1
+    )
     response_role: str = option("assistant", "the role of a chat's reply")
     return_tokens_as_token_ids: bool = option(False, "name tokens by id in logprobs, unless a request says otherwise")
     enable_prompt_tokens_details: bool = option(False, "report cached tokens in usage")
+    enable_force_include_usage: bool = option(False, "report usage in every chunk of every stream")
+    enable_per_request_metrics: bool = option(False, "report a completion's timings in its response")
     enable_tokenizer_info_endpoint: bool = option(
         False, "serve /tokenizer_info, so that lm-evaluation-harness needs no tokenizer", serve_only=True
     )
@@ -111,10 +138,13 @@ class ServerArgs:
     disable_uvicorn_access_log: bool = option(
         False, "log no line for each HTTP request", serve_only=True, ray_remedy=_USE_LOGGING_CONFIG
     )
+    disable_access_log_for_endpoints: str = option(
+        "", "log no line for these paths, as in /health,/metrics", serve_only=True, ray_remedy=_USE_LOGGING_CONFIG
+    )
     uvicorn_log_level: str = option(
         "info",
         "the level of uvicorn's own log",
-        choices=("debug", "info", "warning", "error", "critical"),
+        choices=("trace", "debug", "info", "warning", "error", "critical"),
         serve_only=True,
         ray_remedy=_USE_LOGGING_CONFIG,
     )
@@ -123,6 +153,7 @@ class ServerArgs:
     disable_log_requests: bool = False
     chat_template_content_format: str = option("auto", choices=("auto", "string", "openai"))
     disable_frontend_multiprocessing: bool = False
+    reasoning_config: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         check_options(self, ServerArgs)
@@ -131,16 +162,20 @@ class ServerArgs:
         if self.enable_control_routes and not self.api_key:
             message = "--enable-control-routes lets a client replace the model, so it needs --api-key."
             raise InvalidInputError(message, "enable_control_routes")
-        if not self.ssl_certfile and (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs):
+        if not self.ssl_certfile and (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs or self.ssl_ciphers):
             raise InvalidInputError("The TLS flags need --ssl-certfile.", "ssl_certfile")
+        if self.reasoning_config and (
+            self.reasoning_config != _THINK or self.reasoning_parser not in ("qwen3", "deepseek_r1", "glm45")
+        ):
+            raise unsupported("reasoning_config", "the markers are those of --reasoning-parser, so leave it out")
 
 
 def split_options(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Splits a server's options into those for its engine (with any unknown names) and those for `ServerArgs`.
 
-    An option that both declare goes to both, except `logits_processors`: the server registers them, and the engine
-    would refuse them.
+    An option that both declare goes to both, except `logits_processors`: the server registers them by name.
     """
+    values = server_flags.translated(values)
     server = {name: value for name, value in values.items() if name in options_of(ServerArgs)}
     shared = options_of(EngineArgs).keys() - {"logits_processors"}
     return {name: value for name, value in values.items() if name in shared or name not in server}, server

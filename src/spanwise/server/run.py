@@ -2,14 +2,18 @@
 
 import asyncio
 import contextlib
+import errno
+import functools
 import gc
 import logging
 import os
 import signal
 import socket
 import ssl
+import stat
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 
 import uvicorn
 
@@ -19,6 +23,7 @@ from spanwise.engine.request_logger import RequestLogger
 from spanwise.options import EngineArgs
 from spanwise.server.app import build_app
 from spanwise.server.http.connections import Acceptor
+from spanwise.server.http.middleware import load_middleware
 from spanwise.server.options import ServerArgs
 from spanwise.server.playground import pages as playground
 from spanwise.server.processors import ProcessorRegistry
@@ -65,11 +70,16 @@ def _exit_now() -> None:
 def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
     """Runs the server until a signal stops it.
 
-    What can fail quickly (logits processors, certificates and the port) is tried before the model loads.
+    What can fail quickly (logits processors, middleware, certificates and the port) is tried before the model loads.
     """
     processors = ProcessorRegistry(args.logits_processors)
     _check_certificates(args)
-    with _bind(args) as listener, start_service(engine_args, args, processors) as service:
+    for path in args.middleware:
+        load_middleware(path)
+    with (
+        _bind_path(args.uds) if args.uds else _bind(args) as listener,
+        start_service(engine_args, args, processors) as service,
+    ):
         config = uvicorn.Config(
             build_app(service),
             log_level=args.uvicorn_log_level,
@@ -80,21 +90,32 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
             ssl_keyfile=args.ssl_keyfile,
             ssl_ca_certs=args.ssl_ca_certs,
             ssl_cert_reqs=args.ssl_cert_reqs,
+            ssl_ciphers=args.ssl_ciphers,
         )
         logging.getLogger("uvicorn.access").addFilter(playground.should_log_access)
+        logging.getLogger("uvicorn.access").addFilter(functools.partial(_is_logged, args))
         gc.freeze()  # or each full collection would walk every object made at start-up, and stall streaming
         server = _DrainingServer(config, service, listener)
         # Uvicorn drains, then raises the signal again for the previous handler. This one makes the exit status 0.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         listener.listen(config.backlog)
-        host, port = listener.getsockname()[:2]
-        logger.info(
-            "Serving on %s://%s:%d",
-            "https" if args.ssl_certfile else "http",
-            f"[{host}]" if ":" in host else host,
-            port,
-        )
+        logger.info("Serving on %s", _address(listener, args))
         server.run()
+
+
+def _address(listener: socket.socket, args: ServerArgs) -> str:
+    if args.uds:
+        return f"unix:{args.uds}"
+    host, port = listener.getsockname()[:2]
+    return f"{'https' if args.ssl_certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def _is_logged(args: ServerArgs, access: logging.LogRecord) -> bool:
+    match access.args:
+        case (_, _, str(target), _, _) if args.disable_access_log_for_endpoints:
+            path = target.partition("?")[0].removeprefix(args.root_path.rstrip("/"))
+            return path not in map(str.strip, args.disable_access_log_for_endpoints.split(","))
+    return True
 
 
 @contextlib.contextmanager
@@ -120,8 +141,38 @@ def _bind(args: ServerArgs) -> socket.socket:
     return listener
 
 
+@contextlib.contextmanager
+def _bind_path(path: str) -> Iterator[socket.socket]:
+    """Binds a Unix socket, and removes it afterwards. One that a killed server left behind is replaced."""
+    with socket.socket(socket.AF_UNIX) as listener:
+        try:
+            if _is_abandoned(path):
+                os.unlink(path)
+            listener.bind(path)
+            listener.listen()  # at once, or another server would take it for abandoned while the model loads
+        except OSError as error:
+            raise InvalidInputError(f"Cannot listen on {path} ({error}): choose another --uds.", "uds") from None
+        try:
+            yield listener
+        finally:
+            if _is_abandoned(path) or listener.fileno() >= 0:  # a successor may have bound it during the drain
+                Path(path).unlink(missing_ok=True)
+
+
+def _is_abandoned(path: str) -> bool:
+    if not os.path.exists(path) or not stat.S_ISSOCK(os.stat(path).st_mode):
+        return False
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        return probe.connect_ex(path) == errno.ECONNREFUSED
+
+
 def _check_certificates(args: ServerArgs) -> None:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.set_ciphers(args.ssl_ciphers or "DEFAULT")
+    except ssl.SSLError:
+        raise InvalidInputError("--ssl-ciphers names no cipher: see `openssl ciphers`.", "ssl_ciphers") from None
     try:
         if args.ssl_certfile:
             context.load_cert_chain(args.ssl_certfile, args.ssl_keyfile)

@@ -33,7 +33,7 @@ class Service:
         llm.set_stat_logger(self.metrics)
         self.output_logger = RequestLogger(args.max_log_len) if args.enable_log_outputs else None
         self.created = int(time.time())
-        self.open_requests = 0
+        self.open_requests = self._open_responses = 0
         self.processors, self._serials = processors, itertools.count()
         self._unqueued: set[asyncio.Timeout] = set()
 
@@ -42,11 +42,17 @@ class Service:
         """Whether requests are waiting for memory, or the queue is full."""
         return bool(self.budget.waiting) or self.open_requests >= self.args.max_queued_requests
 
+    @property
+    def load(self) -> int:
+        """How many HTTP requests are arriving, being prepared or on the engine, however many prompts each has."""
+        return self._open_responses + len(self._unqueued)
+
     def check_capacity(self) -> None:
         """Raises a 503 if the engine is unhealthy or the queue is full."""
         if problem := self.llm.health_problem:
             raise ApiError(503, problem)
         if self.open_requests >= self.args.max_queued_requests:
+            self.metrics.rejections.inc()
             raise ApiError(503, f"The queue is full, with {self.open_requests} prompts open: retry shortly.")
 
     @contextlib.contextmanager
@@ -54,10 +60,12 @@ class Service:
         """Counts `prompts` prompts as open for the duration of a `with` block, or raises a 503 if there is no room."""
         self.check_capacity()
         self.open_requests += prompts
+        self._open_responses += 1
         try:
             yield
         finally:
             self.open_requests -= prompts
+            self._open_responses -= 1
 
     @contextlib.asynccontextmanager
     async def until_closed(self) -> AsyncIterator[None]:
@@ -86,6 +94,7 @@ class Service:
         self.check_capacity()
         most = self.args.max_queued_requests + (1 if has_large_body else 3) * limits.SPARE_CONNECTIONS // 4
         if (count := self.open_requests + len(self._unqueued)) >= most:
+            self.metrics.rejections.inc()
             raise ApiError(503, f"The queue is full, with {count} requests open or arriving: retry shortly.")
 
     def request_id(self, response_id: str, index: int) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from spanwise.core.errors import InvalidInputError
 from spanwise.prompts.chat import rewrites
-from spanwise.prompts.chat.messages import Message, MessageReader, is_media, json_text
+from spanwise.prompts.chat.messages import REASONING_KEYS, Message, MessageReader, is_embedded, is_media, json_text
 from spanwise.prompts.chat.template import check_ending, chosen_source
 from spanwise.prompts.media.sources import Sources
 from spanwise.prompts.tokenizers.tokenizer import Tokenizer
@@ -95,6 +95,10 @@ class Conversation:
 
         # Each tensor passes through the template as a random marker, which no user can forge.
         source, mark = self.template(tokenizer), secrets.token_hex(16)
+        for message in messages:
+            message |= {
+                key: f"<{mark}:{message[key]['index']}>" for key in REASONING_KEYS if is_embedded(message.get(key))
+            }
         ending = {name: getattr(self, name) for name in ("add_generation_prompt", "continue_final_message")}
 
         def render(messages: list[Message], tools: list[Any] | None) -> Any:

@@ -57,6 +57,11 @@ def is_media(part: Any) -> bool:
     return isinstance(part, dict) and "role" not in part and part.get("type") in ("prompt_embeds", "file", *IMAGE_PARTS)
 
 
+def is_embedded(reasoning: Any) -> bool:
+    """Whether a message's reasoning is given as a "prompt_embeds" part, in place of text."""
+    return isinstance(reasoning, Mapping) and reasoning.get("type") == "prompt_embeds"
+
+
 @dataclass
 class MessageReader:
     """Reads messages, and collects their images (not yet opened) and tensors in order."""
@@ -82,6 +87,9 @@ class MessageReader:
         calls = fields.pop("tool_calls", None) or (older_call and [{"type": "function", "function": older_call}])
         if calls:  # templates take even an empty list as a turn of calls
             fields["tool_calls"] = [_call(call) for call in checks.items("messages", calls, "calls as tool_calls")]
+        for key in REASONING_KEYS:
+            if is_embedded(fields.get(key)):
+                fields[key] = self._part(fields[key])
         if reasoning := next(filter(None, map(fields.get, REASONING_KEYS)), None):
             fields |= {key: fields.get(key) or reasoning for key in REASONING_KEYS}
         return fields

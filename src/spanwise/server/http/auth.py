@@ -10,7 +10,7 @@ from spanwise.server.http.errors import json_response
 from spanwise.server.playground import pages as playground
 
 STATIC_FILES = "/static"
-OPEN_PATHS = ("/", "/health", "/docs", "/openapi.json")
+OPEN_PATHS = ("/", "/health", "/ping", "/docs", "/openapi.json")
 OPEN_FOLDERS = (f"{STATIC_FILES}/", f"{playground.FILES}/")
 
 

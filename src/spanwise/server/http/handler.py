@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from spanwise.server.http import limits
+from spanwise.server.http import headers, limits
 from spanwise.server.http.bodies import read_body
 from spanwise.server.http.uploads import declared_length
 from spanwise.server.routes import Route
@@ -33,18 +33,27 @@ class RequestHandler(Response):
                 reply = await service.preparer.run(claim, route.prepare, service, name, body)
             claim.settle()
             self._on_prepared()
-            await reply(scope, receive, send)
+            await reply(scope, receive, _reporting_load(service, request, send))
 
         service.check_arrival(has_large_body=declared_length(request) > FREE_BYTES)
         with service.budget.claim() as claim:
             async with service.until_closed():
                 body = await read_body(request, route.schema, service.args, claim, service.preparer)
+            if route.model_header:
+                body.model = request.headers.get(route.model_header) or body.model
             service.adapters.find(body.model)
             await _while_connected(receive, answer())
 
 
+def _reporting_load(service: Service, request: Request, send: Send) -> Send:
+    """Adds the load, as it is when the response starts, if the request asks for it."""
+    if (form := request.headers.get(headers.LOAD_FORMAT, "").upper()) not in headers.LOAD_FORMS:
+        return send
+    return headers.with_header(send, headers.LOAD, lambda: headers.load_report(form, service.llm.get_stats()))
+
+
 def _response_id(prefix: str, request: Request, chosen: str | None) -> str:
-    return prefix + (request.headers.get("x-request-id") or chosen or uuid.uuid4().hex)[: limits.MAX_ID_CHARACTERS]
+    return prefix + (request.headers.get(headers.REQUEST_ID) or chosen or uuid.uuid4().hex)[: limits.MAX_ID_CHARACTERS]
 
 
 async def _while_connected(receive: Receive, work: Coroutine[Any, Any, None]) -> None:

@@ -50,6 +50,8 @@ def plan_chat(service: Service, body: ChatBody) -> ChatPlan:
     if tools.is_forced and answer is not None and answer.field == format_field_of(body):
         _check_unused(service, answer)
         answer = None
+    if body.tool_choice == "none" and service.args.exclude_tools_when_tool_choice_none:
+        shown = []
     conversation = replace(conversation_of(service, body.messages, body), tools=shown or None)
     return service.chat_planner.plan(conversation, tools, answer, body.thinking_token_budget)
 

@@ -51,6 +51,19 @@ def logprobs_json(entries: list[Any], detokenizer: Detokenizer | None, top: int 
     return array(items(entry and position(entry) for entry in entries))
 
 
+def position_json(entry: Any, detokenizer: Detokenizer | None, as_ids: bool, top: int | None) -> Json:
+    """A generated token's logprob in the chat APIs' form, with the first `top` (or all) of those that it has."""
+    tokens: list[Json] = [
+        {
+            "token": f"token_id:{token}" if as_ids or value.decoded_token is None else value.decoded_token,
+            "logprob": clamped_logprob(value.logprob),
+            "bytes": None if detokenizer is None else list(detokenizer.bytes_of(token)),
+        }
+        for token, value in unpacked(entry, detokenizer).items()
+    ]
+    return tokens[0] | {"top_logprobs": tokens[:top]}
+
+
 def encoded_tensor(values: NDArray[np.float32] | None, encoding_format: str) -> Any:
     """As nested lists, or as base64 of a .npy file."""
     if values is None:
@@ -75,6 +88,8 @@ class ChoicesResponse(EngineResponse[GenerationRequest]):
             "model": service.adapters.served_name(body.model),
         }
         self._options = body.stream_options or StreamOptions()
+        if service.args.enable_force_include_usage:
+            self._options = StreamOptions(include_usage=True, continuous_usage_stats=True)
         as_ids = body.return_tokens_as_token_ids
         self._tokens_as_ids = service.args.return_tokens_as_token_ids if as_ids is None else as_ids
         self._generated: dict[int, int] = {}
@@ -108,7 +123,7 @@ class ChoicesResponse(EngineResponse[GenerationRequest]):
     def full_body(self, results: list[RequestOutput]) -> Json:
         choices = array(items(self._choice(at, output) for at, each in enumerate(results) for output in each.outputs))
         usage = self._usage(self.requests, sum(len(output.token_ids) for each in results for output in each.outputs))
-        return {**self._envelope, "object": self.response_object, "choices": choices, "usage": usage}
+        return {**self._envelope, "object": self.response_object, "choices": choices, "usage": usage, **self._metrics()}
 
     def is_light(self, prompt_index: int, result: RequestOutput) -> bool:
         fields, first = self.fields, prompt_index * self.requests[prompt_index].params.n
@@ -128,7 +143,7 @@ class ChoicesResponse(EngineResponse[GenerationRequest]):
 
     def last_events(self) -> list[Json]:
         usage = self._usage(self.requests, sum(self._generated.values()))
-        last = {**self._envelope, "object": self.chunk_object, "choices": [], "usage": usage}
+        last = {**self._envelope, "object": self.chunk_object, "choices": [], "usage": usage, **self._metrics()}
         return [last] if self._options.include_usage else []
 
     def _choice(self, prompt_index: int, output: CompletionOutput) -> Json:
@@ -149,6 +164,23 @@ class ChoicesResponse(EngineResponse[GenerationRequest]):
         if self._options.include_usage:
             chunk["usage"] = self._usage([request], generated) if self._options.continuous_usage_stats else None
         return chunk
+
+    def _metrics(self) -> Json:
+        """The timings of a finished response. With several choices they would be no one's, and so are left out."""
+        request, *others = self.requests
+        if not self.service.args.enable_per_request_metrics or others or request.params.n > 1:
+            return {}
+        times, tokens = request.metrics, request.generated
+        scheduled = times.first_scheduled_time or times.arrival_time
+        metrics = {"queue_time_ms": 1000 * (scheduled - times.arrival_time)}
+        if (first := times.first_token_time) and (last := times.last_token_time):
+            metrics |= {
+                "time_to_first_token_ms": 1000 * (first - scheduled),
+                "generation_time_ms": 1000 * (last - first),
+            }
+            metrics |= {"mean_itl_ms": 1000 * (last - first) / (tokens - 1)} if tokens > 1 else {}
+            metrics |= {"tokens_per_second": tokens / (last - scheduled)} if last > scheduled else {}
+        return {"metrics": metrics}
 
     def _usage(self, requests: list[GenerationRequest], generated: int) -> Json:
         prompt = sum(len(request.prompt) for request in requests)

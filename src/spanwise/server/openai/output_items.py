@@ -17,6 +17,7 @@ from spanwise.server.http.bodies import validated
 from spanwise.server.http.json_writer import Json
 from spanwise.server.openai.chat_request import build_chat_request
 from spanwise.server.openai.protocol import ChatBody, TranslatedBody, TranslatedChat
+from spanwise.server.openai.scored_text import ScoredText
 from spanwise.server.openai.serving_engine import EngineResponse
 from spanwise.server.service import Service
 from spanwise.utils import checks
@@ -33,6 +34,8 @@ class OutputItem:
     tool: str
     id: str = field(default_factory=new_call_id)
     parts: list[str] = field(default_factory=list)
+    logprobs: list[list[Any]] = field(default_factory=list)
+    """Those of each part's tokens, if they were asked for."""
 
     @property
     def text(self) -> str:
@@ -95,6 +98,7 @@ class OutputItemsResponse(EngineResponse[GenerationRequest]):
         self.ending: CompletionOutput | None = None
         self.prompt_tokens, self.cached_tokens, self.output_tokens = len(request.prompt), 0, 0
         self._parser, self.has_begun = ReplyParser(form), False
+        self._scored = ScoredText() if chat.logprobs else None
 
     @abstractmethod
     def summary(self) -> Json:
@@ -135,6 +139,8 @@ class OutputItemsResponse(EngineResponse[GenerationRequest]):
         self.cached_tokens = result.num_cached_tokens if self.service.args.enable_prompt_tokens_details else 0
         yield from self.begin_once()
         self.output_tokens += len(output.token_ids)
+        if self._scored is not None:
+            self._scored.add(output.logprobs or ())
         for kind, text in self._parser.feed(output.text, output.finished()):
             if kind == "call" or (kind != "arguments" and (not items or items[-1].kind != kind)):
                 yield from self.closed(items[-1]) if items else ()
@@ -142,6 +148,8 @@ class OutputItemsResponse(EngineResponse[GenerationRequest]):
                 yield from self.opened(items[-1])
             if kind != "call":
                 items[-1].parts.append(text)
+                if self._scored is not None:
+                    items[-1].logprobs.append(self._scored.take(text))
                 yield from self.grown(items[-1], text)
         if output.finished():
             self.ending = output

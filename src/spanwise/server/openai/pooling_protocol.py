@@ -2,12 +2,21 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, Field
+from pydantic import AliasChoices, BaseModel, Field, StrictInt
 
 from spanwise.pooling_params import SCORE_OPTIONS
 from spanwise.sampling_params import MAX_LAYERS
 from spanwise.server.http import limits
-from spanwise.server.openai.protocol import Body, Edits, Messages, Prompts, TemplateFields, Tensors, TokenizationFields
+from spanwise.server.openai.protocol import (
+    Body,
+    Edits,
+    Items,
+    Messages,
+    Prompts,
+    TemplateFields,
+    Tensors,
+    TokenizationFields,
+)
 
 
 class PoolingFields(Body, TokenizationFields):
@@ -19,7 +28,7 @@ class PoolingFields(Body, TokenizationFields):
         "encoding_format": "float",
         # vLLM's.
         **dict.fromkeys(("step_tag_id", "returned_token_ids", "max_length", "pad_prompt_tokens", "do_lower_case")),
-        "extra_kwargs": {},
+        **{"extra_kwargs": {}, "late_chunking_params": None},
         # Cohere's.
         **dict.fromkeys(("texts", "images", "inputs")),
         **{"embedding_types": ["float"], "output_dtype": "float", "rank_fields": ["text"], "max_chunks_per_doc": 1},
@@ -62,7 +71,7 @@ class ClassifyBody(PoolingFields, TemplateFields):
     hidden_layers: list[int] | None = Field(None, max_length=MAX_LAYERS)
 
 
-class EmbeddingBody(ClassifyBody):
+class TensorsBody(ClassifyBody):
     refused = _refused_but(ClassifyBody, "dimensions", "output_dimension", "task", "input_type", "encoding_format")
 
     dimensions: int | None = Field(None, validation_alias=AliasChoices("dimensions", "output_dimension"))
@@ -71,6 +80,27 @@ class EmbeddingBody(ClassifyBody):
     endianness: Literal["native", "little", "big"] = "native"
     input_type: str | None = Field(None, description='What the texts are, such as "query" or "document".')
     task: str | None = Field(None, description="On /pooling, the pooling task. Elsewhere, Jina's name for input_type.")
+
+
+class LateChunking(BaseModel, extra="forbid"):
+    chunk_size: StrictInt = Field(ge=1, lt=1 << 63, description="In tokens.")
+
+
+class EmbeddingBody(TensorsBody):
+    refused = _refused_but(TensorsBody, "late_chunking_params")
+
+    late_chunking_params: LateChunking | None = None
+
+
+class CohereEmbedBody(PoolingFields):
+    refused = _refused_but(PoolingFields, "texts", "inputs", "input_type", "output_dimension", "embedding_types")
+
+    texts: Items[str] | None = None
+    inputs: Items[dict[str, Any]] | None = None
+    input_type: str | None = None
+    output_dimension: int | None = None
+    embedding_types: Items[Literal["float", "base64", "binary", "ubinary"]] = Field(["float"], min_length=1)
+    max_tokens: int | None = Field(None, ge=1)
 
 
 class SceneData(BaseModel):
@@ -84,8 +114,8 @@ class SceneData(BaseModel):
     out_path: str | None = None
 
 
-class PoolingBody(EmbeddingBody):
-    refused = _refused_but(EmbeddingBody, "aggregation_strategy")
+class PoolingBody(TensorsBody):
+    refused = _refused_but(TensorsBody, "aggregation_strategy")
 
     aggregation_strategy: str | None = None
     data: SceneData | None = None

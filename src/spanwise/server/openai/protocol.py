@@ -244,6 +244,24 @@ class ChatBody(GenerationBody, TemplateFields):
     web_search_options: Any = Field(None, description="Skipped: the server runs no tools.")
 
 
+class ChatBatchBody(ChatBody):
+    refused = ChatBody.refused | {"stream": False, "n": 1}
+
+    messages: Annotated[SkipValidation[list[Any]], Field(description="A list of conversations.")]
+
+
+class LabelScoresBody(Body):
+    query: SkipValidation[str | list[int]]
+    items: SkipValidation[list[str] | list[list[int]]]
+    label_token_ids: Ids = Field(min_length=1, description="The first is the one that is scored.")
+    apply_softmax: bool = Field(True, description="Whether the probability is among the labels, or among all tokens.")
+    item_first: bool = False
+    add_special_tokens: bool = True
+    priority: int = 0
+    cache_salt: str | None = Field(None, min_length=1, max_length=limits.MAX_SALT_CHARACTERS)
+    request_id: str | None = Field(None, max_length=limits.MAX_ID_CHARACTERS)
+
+
 class TranslatedBody(Body, CommonSamplingFields):
     """The fields that the Responses and Messages APIs pass to a chat body unchanged."""
 

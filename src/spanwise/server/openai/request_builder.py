@@ -18,7 +18,7 @@ from spanwise.server.openai.protocol import (
     TokenizationFields,
 )
 from spanwise.server.openai.response_format import blaming
-from spanwise.server.openai.response_size import claim_generation_memory
+from spanwise.server.openai.response_size import generation_size
 from spanwise.server.service import Service
 from spanwise.steering import Steering
 from spanwise.utils import checks, preparation
@@ -45,7 +45,7 @@ def conversation_of(
     """Builds a body's chat prompt. `add_generation_prompt` is the route's default for that field."""
     check_template_allowed(service, body.chat_template)
     variables: dict[str, Any] = {name: value for name in ("documents", "verbosity") if (value := getattr(body, name))}
-    if effort := body.reasoning_effort:
+    if effort := service.args.reasoning_effort_map.get(body.reasoning_effort or "", body.reasoning_effort):
         variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
     by_default = add_generation_prompt and not body.continue_final_message
     return Conversation(
@@ -96,10 +96,7 @@ def generation_requests(
             defaults |= {"length_norm": "output", "early_stopping": given["max_tokens"] is not None and "never"}
     with blaming(constraint):
         params = SamplingParams(**defaults | {name: value for name, value in given.items() if value is not None})
-    if len(prompts) * params.width > limits.MAX_CHOICES:
-        field = "best_of" if body.best_of else "n"
-        raise checks.invalid(field, f"at most {limits.MAX_CHOICES} over all the prompts", params.width)
-    _check_list_sizes(params, len(prompts))
+    _check_counts(params, body, len(prompts))
 
     requests, adapter = [], service.adapters.find(body.model)
     for index, prompt in enumerate(prompts):
@@ -110,10 +107,14 @@ def generation_requests(
         with blaming(constraint):
             options = body.priority, tokenization_kwargs(body), adapter
             requests.append(service.input_processor.request(name, salted, params, *options, packs_logprobs=True))
-    claim_generation_memory(
-        requests, body, service.input_processor.shape, service.llm.max_num_seqs, max_text=service.budget.size
-    )
+    generation_size(requests, body, service.input_processor.shape, service.llm.max_num_seqs).claim(service.budget.size)
     return requests
+
+
+def check_request_set(service: Service, requests: list[GenerationRequest], body: GenerationBody) -> None:
+    """Applies the limits on a whole response to requests that were built, and claimed for, one at a time."""
+    _check_counts(requests[0].params, body, len(requests))
+    generation_size(requests, body, service.input_processor.shape, service.llm.max_num_seqs).check(service.budget.size)
 
 
 def _negative_prompt(service: Service, body: GenerationBody) -> Any:
@@ -130,7 +131,10 @@ def _negative_prompt(service: Service, body: GenerationBody) -> Any:
     return given
 
 
-def _check_list_sizes(params: SamplingParams, prompts: int) -> None:
+def _check_counts(params: SamplingParams, body: GenerationBody, prompts: int) -> None:
+    if prompts * params.width > limits.MAX_CHOICES:
+        field = "best_of" if body.best_of else "n"
+        raise checks.invalid(field, f"at most {limits.MAX_CHOICES} over all the prompts", params.width)
     for name, size in list_sizes(params).items():
         if size * prompts > limits.MAX_LISTED_OVER_PROMPTS:
             raise InvalidInputError(f"{name} is too long for {prompts} prompts: send fewer of either.", name)

@@ -32,7 +32,7 @@ class _Size:
     def __init__(self) -> None:
         self.memory, self.text = Counter[str](), Counter[str]()
 
-    def claim(self, max_text: int) -> None:
+    def check(self, max_text: int) -> None:
         if (length := self.text.total()) > max_text:
             field = self.text.most_common(1)[0][0]
             raise InvalidInputError(
@@ -40,13 +40,14 @@ class _Size:
                 f"{max_text >> 20}: ask for less, or raise --request-memory-bytes.",
                 field,
             )
+
+    def claim(self, max_text: int) -> None:
+        self.check(max_text)
         preparation.hold(self.memory.total(), self.memory.most_common(1)[0][0])
 
 
-def claim_generation_memory(
-    requests: list[GenerationRequest], body: GenerationBody, shape: ModelShape, slots: int, max_text: int
-) -> None:
-    """Claims memory as if every choice ran to its `max_tokens`. `slots` is how many sequences can run at once."""
+def generation_size(requests: list[GenerationRequest], body: GenerationBody, shape: ModelShape, slots: int) -> _Size:
+    """A response's size if every choice ran to its `max_tokens`. `slots` is how many sequences can run at once."""
     size, tensor_values, live = _Size(), Counter[str](), 0
     for request in requests:
         params, prompt, sampler = request.params, request.prompt, Sampler.of(request.first)
@@ -74,7 +75,7 @@ def claim_generation_memory(
             message = f"{field} would hold up to {count} numbers, and the limit is {limits.MAX_HIDDEN_VALUES}"
             remedy = ", or set attention_last" if field == "attention_layers" else ""
             raise InvalidInputError(f"{message}: ask for fewer tokens, layers or samples{remedy}.", field)
-    size.claim(max_text)
+    return size
 
 
 def claim_pooling_memory(requests: list[PoolingRequest], hidden_size: int) -> None:

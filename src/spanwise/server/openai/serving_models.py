@@ -26,19 +26,21 @@ def add_routes(app: FastAPI, service: Service) -> None:
         async def tokenizer_info() -> Response:
             tokenizer = service.parser.require_tokenizer("/tokenizer_info", "load a tokenizer on the client")
             template = chosen_source(tokenizer.chat_template, None, with_tools=False) or None
-            return json_response(tokenizer.special_tokens_map | {"chat_template": template})
+            return json_response(
+                tokenizer.special_tokens_map | {"chat_template": template, "tokenizer_class": tokenizer.saved_class}
+            )
 
 
 def load_adapter(service: Service, response_id: str, body: LoadAdapterBody) -> Response:
     _check_allowed(service)
     service.adapters.load(body.lora_name, body.lora_path, body.load_inplace)
-    return PlainTextResponse(f"Success: the adapter {body.lora_name!r} is loaded.")
+    return PlainTextResponse(f"Success: the adapter {body.lora_name!r} was loaded successfully.")
 
 
 def unload_adapter(service: Service, response_id: str, body: UnloadAdapterBody) -> Response:
     _check_allowed(service)
     service.adapters.unload(body.lora_name)
-    return PlainTextResponse(f"Success: the adapter {body.lora_name!r} is unloaded.")
+    return PlainTextResponse(f"Success: the adapter {body.lora_name!r} was unloaded successfully.")
 
 
 def _check_allowed(service: Service) -> None:

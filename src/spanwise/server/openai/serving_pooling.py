@@ -1,4 +1,4 @@
-"""/v1/embeddings, /pooling and /classify."""
+"""/pooling and /classify, and the responses that the other pooling routes build on."""
 
 import json
 import sys
@@ -19,13 +19,12 @@ from spanwise.server.http.json_writer import NUMBERS_PER_PIECE, Json, array, bas
 from spanwise.server.http.responses import PiecesResponse
 from spanwise.server.openai.choices import encoded_tensor
 from spanwise.server.openai.pooling_inputs import inputs_of, tokenization_of
-from spanwise.server.openai.pooling_protocol import ClassifyBody, EmbeddingBody, PoolingBody, PoolingFields
+from spanwise.server.openai.pooling_protocol import ClassifyBody, PoolingBody, PoolingFields, TensorsBody
 from spanwise.server.openai.request_builder import steering_of
 from spanwise.server.openai.response_size import claim_pooling_memory
 from spanwise.server.openai.serving_engine import EngineResponse
 from spanwise.server.openai.serving_scenes import SceneResponse
 from spanwise.server.service import Service
-from spanwise.utils import checks
 from spanwise.utils.narrow_floats import BFLOAT16, FP8_E4M3, FP8_E5M2, from_float32
 
 Results = list[PoolingRequestOutput[PoolingOutput]]
@@ -55,17 +54,21 @@ class PoolingResponse(EngineResponse[PoolingRequest]):
         shared = {name: getattr(body, name) for name in ("use_activation", "prompt_name", "skip_reading_prefix_cache")}
         params, requests = PoolingParams.of(params, steering=steering_of(service, body.steering), **shared), []
         options = body.priority, tokenization_of(service, body), service.adapters.find(body.model)
-        self._names = [item_name(prompt, "Input", index) for index, prompt in enumerate(prompts)]
+        self.names = [item_name(prompt, "Input", index) for index, prompt in enumerate(prompts)]
         for index, prompt in enumerate(prompts):
             request_id = service.request_id(response_id, index)
-            with naming_item(self._names[index], len(prompts)):
-                requests.append(service.input_processor.pooling_request(request_id, prompt, params, *options))
+            with naming_item(self.names[index], len(prompts)):
+                own = self.params_for(prompt, params)
+                requests.append(service.input_processor.pooling_request(request_id, prompt, own, *options))
         claim_pooling_memory(requests, service.input_processor.shape.hidden_size)
         super().__init__(service, requests)
         self._id, self._fields, self._model = response_id, fields, service.adapters.served_name(body.model)
 
+    def params_for(self, prompt: Any, params: PoolingParams) -> PoolingParams:
+        return params
+
     def full_body(self, results: Results) -> Json:
-        for name, result in zip(self._names, results, strict=True):
+        for name, result in zip(self.names, results, strict=True):
             with naming_item(name, len(results)):
                 if not np.isfinite(result.outputs.array).all():
                     raise InvalidInputError("The result is not finite: the input's values are too large.", "input")
@@ -79,12 +82,20 @@ class TensorsResponse(PoolingResponse):
     """Returns each prompt's tensor as JSON numbers, base64 or raw bytes, as `encoding_format` says."""
 
     def __init__(
-        self, service: Service, response_id: str, body: EmbeddingBody, params: PoolingParams, kind: str, key: str
+        self,
+        service: Service,
+        response_id: str,
+        body: TensorsBody,
+        prompts: list[Json],
+        params: PoolingParams,
+        kind: str,
+        key: str,
     ) -> None:
         def data(results: Results) -> Json:
             rows = (
                 {"index": at, "object": kind, key: self._encoded(result.outputs.array), **_tags(result.outputs)}
                 | _states(result.outputs, body.encoding_format)
+                | self.row_fields(at)
                 for at, result in enumerate(results)
             )
             return {"data": array(items(rows))}
@@ -92,8 +103,12 @@ class TensorsResponse(PoolingResponse):
         if body.hidden_layers is not None and body.encoding_format.startswith("bytes"):
             raise unsupported("hidden_layers", "their states come only with an encoding_format of float or base64")
         params = PoolingParams.of(params, hidden_layers=body.hidden_layers)
-        super().__init__(service, response_id, body, inputs_of(service, body), params, data)
+        super().__init__(service, response_id, body, prompts, params, data)
         self._format = body
+
+    def row_fields(self, index: int) -> Json:
+        """What else a row of `data` holds."""
+        return {}
 
     def respond(self, results: Results) -> Response:
         body = self._format
@@ -120,16 +135,6 @@ class TensorsResponse(PoolingResponse):
             yield (values if self._format.endianness in ("native", sys.byteorder) else values[:, ::-1]).tobytes()
 
 
-def embed(service: Service, response_id: str, body: EmbeddingBody) -> Response:
-    task = None if body.task == "embed" else body.task
-    if task is not None and body.input_type is not None:
-        raise InvalidInputError("task and input_type both pick a prompt: send one.", "task")
-    if task is not None:
-        checks.choice("task", task, service.input_processor.pooler.format.input_types)
-    params = PoolingParams(task="embed", dimensions=body.dimensions, input_type=task or body.input_type)
-    return TensorsResponse(service, response_id, body, params, "embedding", "embedding")
-
-
 def pool(service: Service, response_id: str, body: PoolingBody) -> Response:
     if body.dimensions is not None:
         raise unsupported("dimensions", "use /v1/embeddings")
@@ -140,7 +145,7 @@ def pool(service: Service, response_id: str, body: PoolingBody) -> Response:
     if body.aggregation_strategy is not None and body.encoding_format.startswith("bytes"):
         raise unsupported("aggregation_strategy", "entities come only with an encoding_format of float or base64")
     params = PoolingParams(task=body.task, input_type=body.input_type, aggregation_strategy=body.aggregation_strategy)
-    return TensorsResponse(service, response_id, body, params, "pooling", "data")
+    return TensorsResponse(service, response_id, body, inputs_of(service, body), params, "pooling", "data")
 
 
 def classify(service: Service, response_id: str, body: ClassifyBody) -> Response:

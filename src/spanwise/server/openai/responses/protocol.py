@@ -48,7 +48,7 @@ class ResponsesBody(TranslatedBody, Settings):
     truncation: Literal["auto", "disabled"] = "disabled"
     metadata: dict[str, Any] = Field({})
     include: Items[str] = Field([])
-    top_logprobs: int = Field(0, description="Refused: use /v1/chat/completions.")
+    top_logprobs: int = Field(0, ge=0)
     previous_response_id: Any = Field(None, description="Refused: nothing is stored.")
     conversation: Any = Field(None, description="Refused: nothing is stored.")
     prompt: Any = Field(None, description="Refused: nothing is stored.")
@@ -62,8 +62,6 @@ def to_chat_body(body: ResponsesBody) -> tuple[ChatBody, ResponseTools]:
             raise unsupported(
                 name, "this server stores nothing, so wait for the reply" if name == "background" else STATELESS
             )
-    if body.top_logprobs or "message.output_text.logprobs" in body.include:
-        raise unsupported("top_logprobs" if body.top_logprobs else "include", "ask /v1/chat/completions for logprobs")
     tools = ResponseTools(body.tools)
     items = InputItems(tools)
     given = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
@@ -82,6 +80,8 @@ def to_chat_body(body: ResponsesBody) -> tuple[ChatBody, ResponseTools]:
         messages=items.messages,
         max_tokens=checks.optional_integer("max_output_tokens", body.max_output_tokens, 0),
         stop=body.stop,
+        logprobs=bool(body.top_logprobs) or "message.output_text.logprobs" in body.include,
+        top_logprobs=body.top_logprobs,
         tools=tools.as_chat(),
         tool_choice=tools.choice(body.tool_choice),
         parallel_tool_calls=body.parallel_tool_calls,

@@ -2,10 +2,12 @@
 
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from spanwise.server.http.errors import ApiError
-from spanwise.server.http.json_writer import Json
+from spanwise.server.http.json_writer import Json, array, items
+from spanwise.server.openai.choices import position_json
 from spanwise.server.openai.output_items import OutputItem, OutputItemsResponse
 from spanwise.server.openai.responses.protocol import ResponsesBody, to_chat_body
 from spanwise.server.service import Service
@@ -21,6 +23,7 @@ class ResponsesResponse(OutputItemsResponse):
         chat, self._tools = to_chat_body(body)
         super().__init__(service, response_id, chat)
         params, self._numbers = self.requests[0].params, itertools.count()
+        self._top_logprobs = body.top_logprobs
         self._envelope = {
             **{"id": response_id, "object": "response", "created_at": int(time.time()), "model": self.model},
             **{name: getattr(body, name) for name in sorted(ECHOED)},
@@ -50,7 +53,7 @@ class ResponsesResponse(OutputItemsResponse):
         )
         yield {"type": "response.output_item.added", "output_index": item.index, "item": fields}
         if item.kind != "call":
-            yield self._event(item, "content_part.added", part=_part(item))
+            yield self._event(item, "content_part.added", part=self._part(item))
 
     def grown(self, item: OutputItem, text: str) -> Iterator[Json]:
         if name := self._event_name(item):
@@ -65,7 +68,7 @@ class ResponsesResponse(OutputItemsResponse):
                 )
         else:
             yield self._event(item, f"{EVENTS[item.kind]}.done", text=item.text)
-            yield self._event(item, "content_part.done", part=_part(item))
+            yield self._event(item, "content_part.done", part=self._part(item))
         yield {"type": "response.output_item.done", "output_index": item.index, "item": self._item_json(item)}
 
     def last_events(self) -> Iterator[Json]:
@@ -106,14 +109,27 @@ class ResponsesResponse(OutputItemsResponse):
         return (
             common
             | (own if item.kind == "reasoning" else {"type": "message", "role": "assistant"})
-            | {"content": [_part(item)]}
+            | {"content": [self._part(item)]}
         )
 
     def _event(self, item: OutputItem, name: str, /, **fields: object) -> Json:
         event = {"type": f"response.{name}", "item_id": _item_id(item), "output_index": item.index, **fields}
         if item.kind != "call":
             event["content_index"] = 0
-        return event | {"logprobs": []} if name.startswith("output_text") else event
+        if name.startswith("output_text"):
+            event["logprobs"] = self._logprobs(item.logprobs[-1:] if name.endswith("delta") else item.logprobs)
+        return event
+
+    def _part(self, item: OutputItem) -> Json:
+        part = {"type": EVENTS[item.kind], "text": item.text}
+        if item.kind != "content":
+            return part
+        return part | {"annotations": []} | ({"logprobs": self._logprobs(item.logprobs)} if item.logprobs else {})
+
+    def _logprobs(self, parts: Iterable[list[Any]]) -> Any:
+        options = self.service.input_processor.detokenizer, self.service.args.return_tokens_as_token_ids
+        entries = [entry for part in parts for entry in part]
+        return entries and array(items(position_json(entry, *options, self._top_logprobs) for entry in entries))
 
     def _usage(self) -> Json:
         thought = "".join(item.text for item in self.items if item.kind == "reasoning")
@@ -129,8 +145,3 @@ class ResponsesResponse(OutputItemsResponse):
 
 def _item_id(item: OutputItem) -> str:
     return ID_PREFIXES[item.kind] + item.id
-
-
-def _part(item: OutputItem) -> Json:
-    part = {"type": EVENTS[item.kind], "text": item.text}
-    return part | {"annotations": []} if item.kind == "content" else part
