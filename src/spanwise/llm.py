@@ -11,7 +11,7 @@ from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from importlib import import_module
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 from spanwise.beam_search import BeamSearchOutput, BeamSearchSequence
 from spanwise.compat.llm_members import LLMMembers
@@ -196,7 +196,16 @@ class LLM(LLMMembers):
         return self._run(self._requests(build, batch, *options), use_tqdm)
 
     def embed(self, prompts: PromptType | Sequence[PromptType], **options: Any) -> list[EmbeddingRequestOutput]:
-        """Embeds each prompt as one vector, in `.outputs.embedding`. The keywords are those of `encode`."""
+        """Embeds each prompt as one vector, in `.outputs.embedding`. The keywords are those of `encode`.
+
+        As in vLLM, with `late_chunking_params` it gives what `encode` does for `token_embed`.
+        """
+        params = options.get("pooling_params")
+        if any(
+            getattr(own, "late_chunking_params", None)
+            for own in (params if isinstance(params, list | tuple) else [params])
+        ):
+            return cast(list[Any], self.encode(prompts, pooling_task="token_embed", **options))
         results = self.encode(prompts, pooling_task="embed", **options)
         return [EmbeddingRequestOutput.of(r, EmbeddingOutput(r.outputs.array.tolist())) for r in results]
 

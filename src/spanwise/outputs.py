@@ -148,6 +148,21 @@ class ScoringOutput:
     score: float
 
 
+@dataclass
+class LateChunk:
+    """Both ranges are `[start, end)`. A chunk has no characters if it holds none of the prompt's own text."""
+
+    token_range: tuple[int, int]
+    char_range: tuple[int, int] | None
+
+
+@dataclass
+class LateChunkingMetadata:
+    chunk_size: int
+    input_tokens: int
+    chunks: list[LateChunk]
+
+
 Pooled = TypeVar("Pooled")
 
 
@@ -158,6 +173,7 @@ class PoolingRequestOutput(Generic[Pooled]):
     prompt_token_ids: list[int | None]
     num_cached_tokens: int = 0
     finished: bool = True
+    late_chunking: LateChunkingMetadata | None = field(default=None, repr=False)
 
     @classmethod
     def of(cls, result: PoolingRequestOutput[PoolingOutput], outputs: Pooled) -> Self:

@@ -36,6 +36,12 @@ class ScoreOptions:
 SCORE_OPTIONS = tuple(option.name for option in fields(ScoreOptions))
 
 
+@dataclass
+class LateChunkingParams:
+    chunk_size: int
+    """How many positions each vector is the mean of, special tokens included."""
+
+
 @dataclass(kw_only=True)
 class PoolingParams:
     task: str | None = None
@@ -56,6 +62,8 @@ class PoolingParams:
     hidden_layers: list[int] | None = None
     """The layers whose inputs fill `.outputs.hidden_states`. One past the last gives the final hidden states."""
     steering: list[Steering] | None = None
+    late_chunking_params: LateChunkingParams | None = None
+    """For `token_embed`: one vector for each chunk of a document, which the model reads whole."""
 
     def __post_init__(self) -> None:
         checks.choice("task", self.task, (None, *TASKS))
@@ -66,6 +74,10 @@ class PoolingParams:
         _check_texts(self, "prompt_name", "input_type")
         self.hidden_layers = checked_layers("hidden_layers", self.hidden_layers)
         self.steering = checked_steering(self.steering)
+        if (chunking := self.late_chunking_params) is not None:
+            if not isinstance(chunking, LateChunkingParams):
+                raise checks.invalid("late_chunking_params", "a LateChunkingParams", chunking)
+            checks.integer("chunk_size", chunking.chunk_size, 1, 2**63 - 1)
         if self.prompt_name is not None and self.input_type is not None:
             raise InvalidInputError("prompt_name and input_type both pick a prompt: send one.", "prompt_name")
         if not isinstance(self.extra_kwargs, Mapping | None):
@@ -100,8 +112,16 @@ class PoolerConfig:
     task: str | None = None
     pooling_type: str | None = None
     use_activation: bool | None = None
+    seq_pooling_type: str | None = None
+    """Another name for `pooling_type`."""
+    tok_pooling_type: str | None = None
+    """Token tasks always give every position, so this can only be "ALL"."""
 
     def __post_init__(self) -> None:
+        checks.choice("tok_pooling_type", self.tok_pooling_type, (None, "ALL"))
+        if self.seq_pooling_type is not None:
+            checks.choice("pooling_type", self.pooling_type, (None, self.seq_pooling_type))
+            object.__setattr__(self, "pooling_type", self.seq_pooling_type)
         checks.choice("pooler_config's task", self.task, (None, *TASKS))
         checks.choice("pooling_type", self.pooling_type, (None, *POOLING_TYPES))
         checks.choice("use_activation", self.use_activation, (None, True, False))

@@ -61,7 +61,7 @@ import importlib.util, spanwise.as_vllm
 from vllm.config import PoolerConfig, VllmConfig
 from vllm.lora.request import LoRARequest
 assert (LoRARequest, vllm.LLMEngine) == (spanwise.LoRARequest, vllm.v1.engine.llm_engine.LLMEngine)
-assert importlib.util.find_spec("vllm.assets") is None
+assert importlib.util.find_spec("vllm.assets.audio") is None
 for line in "import vllm.engine.scheduler", "from vllm.config import CacheConfig", "from vllm import ModelRegistry":
     try:
         exec(line)

@@ -13,6 +13,7 @@ from spanwise.tokenizers import get_tokenizer
 from spanwise.utils.print_utils import print_embeddings
 
 from spanwise import InvalidInputError
+from spanwise.compat import images
 from spanwise.exceptions import VLLMError, VLLMValidationError
 
 TEXTS = ["a", "a longer text than that"]
@@ -58,6 +59,12 @@ def test_images_lose_their_transparency_to_white():
     image = Image.fromarray(np.array([[[1, 2, 3, 255], [1, 2, 3, 0]]], np.uint8))
     for url in encode_image_url(image), encode_image_url(image, image_mode=None):
         assert np.array(fetch_image(url)).tolist() == [[[1, 2, 3], [255, 255, 255]]]
+
+
+def test_a_sample_picture(tmp_path, monkeypatch):
+    Image.new("L", (3, 2)).save(tmp_path / "stop sign.jpg")
+    monkeypatch.setattr(images, "SAMPLES_URL", tmp_path.as_uri())
+    assert np.array(images.ImageAsset("stop sign").pil_image).shape == (2, 3, 3)
 
 
 @pytest.mark.parametrize(("endianness", "layout"), [("big", ">f2"), ("little", "<f2")])

@@ -35,7 +35,10 @@ def test_lm_evals_vllm_backend_scores_as_its_hf_one(tmp_path):
     tasks = {
         "multiple_choice": {"doc_to_choice": "choices", "doc_to_target": 0},
         "loglikelihood_rolling": {"doc_to_target": "text"},
-        "generate_until": {"doc_to_target": "text", "generation_kwargs": {"until": ["."], "max_gen_toks": 12}},
+        "generate_until": {
+            "doc_to_target": "text",
+            "generation_kwargs": {"until": ["."], "max_gen_toks": 12, "temperature": 0},
+        },
     }
     for kind, fields in tasks.items():
         task = {"task": kind, "output_type": kind, "doc_to_text": "text", **source, **fields}
@@ -66,15 +69,19 @@ def test_lm_evals_vllm_backend_scores_as_its_hf_one(tmp_path):
 
 
 GRPO = """
-import datasets, trl
+import datasets, transformers, trl
+class AsTheEngineHoldsThem(transformers.TrainerCallback):
+    def on_step_end(self, *_, model, **__):
+        for weights in model.parameters():
+            weights.data = weights.data.bfloat16().float()
 def reward(completions, **_):
     return [float(sum(map(str.isdigit, text))) for text in completions]
-sizes = dict(max_steps=3, per_device_train_batch_size=4, num_generations=4, max_completion_length=8, learning_rate=1e-4)
+sizes = dict(max_steps=3, per_device_train_batch_size=4, num_generations=4, max_completion_length=8, learning_rate=1e-3)
 settings = dict(use_cpu=True, bf16=False, logging_steps=1, report_to=[], save_strategy="no")
 settings["model_init_kwargs"] = {"dtype": "float32"}
 args = trl.GRPOConfig("out", use_vllm=True, vllm_mode="colocate", **sizes, **settings, **json.loads(sys.argv[1]))
 data = datasets.Dataset.from_dict({"prompt": ["The year was", "It costs", "Chapter"]})
-(trainer := trl.GRPOTrainer(MODEL, reward, args, train_dataset=data)).train()
+(trainer := trl.GRPOTrainer(MODEL, reward, args, train_dataset=data, callbacks=[AsTheEngineHoldsThem])).train()
 steps = trainer.state.log_history[:-1]
 print(json.dumps([[step["grad_norm"], step["sampling/sampling_logp_difference/max"]] for step in steps]))
 """
@@ -84,10 +91,10 @@ print(json.dumps([[step["grad_norm"], step["sampling/sampling_logp_difference/ma
     "options", [{}, {"vllm_enable_sleep_mode": True, "top_k": 20}], ids=["plain", "sleep and mask"]
 )
 def test_trls_grpo_trains_with_the_engine_in_step(tmp_path, options):
-    """Were the new weights or the masks not used, the engine's logprobs would differ from the trainer's by over 0.1."""
+    """Were the new weights or the masks not used, the engine's logprobs would be far from the trainer's."""
     gradients, differences = zip(*result_of(GRPO, json.dumps(options), cwd=tmp_path), strict=True)
     assert (len(gradients), any(gradients[:-1])) == (3, True)
-    assert max(differences) < 0.1
+    assert max(differences) < 0.05
 
 
 def test_offline_outlines():
@@ -98,10 +105,10 @@ class City(pydantic.BaseModel):
     is_capital: bool
 model, params = outlines.from_vllm_offline(vllm.LLM(MODEL)), vllm.SamplingParams(temperature=0, max_tokens=40)
 city = City.model_validate_json(model("Describe Paris in JSON.", City, sampling_params=params))
-print(json.dumps([city.name, model.batch(["Two and two?"] * 2, outlines.types.Regex("[0-9]"), sampling_params=params)]))
+print(json.dumps([city.name, model("Two and two?", outlines.types.Regex("[0-9]{2}"), sampling_params=params)]))
 """
     name, digits = result_of(script)
-    assert (name, "".join(digits).isdigit(), len(digits)) == ("Paris", True, 2)
+    assert (name, digits.isdigit(), len(digits)) == ("Paris", True, 2)
 
 
 def test_langchains_vllm():

@@ -13,6 +13,9 @@ from torch.nn.functional import normalize
 from torch.testing import assert_close
 
 from spanwise import AsyncEngineArgs, AsyncLLM, PoolerConfig, PoolingParams
+from spanwise.engine.late_chunking import describe_chunks
+from spanwise.pooling_params import LateChunkingParams
+from spanwise.prompts.tokenizers.offsets import Piece
 from tests.support import tiny
 from tests.support.tiny import STORY, greedy, load, random_ids, run
 
@@ -231,3 +234,31 @@ def test_async_encoding_shares_steps_with_generation(folder, llm, tmp_path):
     engine.shutdown()
     assert_close(pooled.outputs.data, data(llm, [STORY], "embed")[0])
     assert generated.outputs == run(llm, STORY, greedy(1)).outputs
+
+
+def test_late_chunks_are_means_of_a_whole_documents_states_and_know_their_text():
+    llm, text, reference = (
+        load(MINILM),
+        "The RIVER rose, and a café flooded.",
+        sentence_transformers.SentenceTransformer(MINILM),
+    )
+    params, states = (
+        PoolingParams(late_chunking_params=LateChunkingParams(5)),
+        reference.encode(text, output_value="token_embeddings"),
+    )
+    (result,) = llm.embed(text, pooling_params=params, use_tqdm=False)
+    assert_close(result.outputs.data, normalize(torch.stack([rows.mean(0) for rows in states.split(5)])), **CLOSE)
+    assert [
+        (own.token_range, own.char_range and text[slice(*own.char_range)]) for own in result.late_chunking.chunks
+    ] == [
+        ((0, 5), "The RIVER rose,"),
+        ((5, 10), "and a café flooded."),
+        ((10, 11), None),
+    ]
+    with pytest.raises(ValueError, match="it is for the token_embed task"):
+        llm.encode(text, params, pooling_task="embed")
+
+
+def test_late_chunks_leave_out_a_saved_prompts_characters():
+    pieces = [None, *(Piece("", start, end, False) for start, end in [(0, 5), (5, 6), (6, 9), (10, 12)])]
+    assert [own.char_range for own in describe_chunks(5, 3, pieces, len("query: ")).chunks] == [None, (0, 5)]

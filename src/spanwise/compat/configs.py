@@ -29,6 +29,7 @@ class StructuredOutputsConfig:
     def __post_init__(self) -> None:
         checks.choice("structured_outputs_config's backend", self.backend, BACKENDS)
         checks.choice("disable_any_whitespace", self.disable_any_whitespace, (True, False))
+        self.disable_any_whitespace |= self.backend == "outlines"  # which writes JSON on one line
         for name in ("reasoning_parser", "reasoning_parser_plugin", "enable_in_reasoning"):
             if getattr(self, name):
                 remedy = "a chat's grammar starts after its reasoning, and any other after the marker in `after`"
@@ -83,7 +84,9 @@ class VllmConfig:
             gpu_memory_utilization=args.gpu_memory_utilization,
         )
         self.scheduler_config = SimpleNamespace(
-            max_num_seqs=capacity.max_num_seqs, max_num_batched_tokens=capacity.max_num_batched_tokens
+            max_num_seqs=capacity.max_num_seqs,
+            max_num_batched_tokens=capacity.max_num_batched_tokens,
+            enable_chunked_prefill=shape.causal,
         )
         ranks = args.tensor_parallel_size
         self.parallel_config = SimpleNamespace(

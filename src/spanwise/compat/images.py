@@ -2,11 +2,35 @@
 
 import base64
 import io
+import urllib.parse
 import urllib.request
+from dataclasses import dataclass
+from typing import Any
 
 from PIL import Image, ImageOps
 
+from spanwise.core.errors import unsupported
+
 FETCH_SECONDS = 120
+SAMPLES_URL = "https://vllm-public-assets.s3.us-west-2.amazonaws.com/vision_model_images"
+
+
+@dataclass(frozen=True)
+class ImageAsset:
+    """One of the sample pictures that vLLM publishes. It is downloaded whenever it is read."""
+
+    name: str
+
+    @property
+    def pil_image(self) -> Image.Image:
+        return fetch_image(f"{SAMPLES_URL}/{urllib.parse.quote(self.name)}.jpg")
+
+
+class VideoAsset:
+    """Scripts that take either images or video import it as they load."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        raise unsupported("VideoAsset", "send a video's frames as images")
 
 
 def fetch_image(image_url: str) -> Image.Image:

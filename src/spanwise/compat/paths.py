@@ -45,6 +45,8 @@ EXPORTS = {
     "transformers_utils.repo_utils": {"hf_api": "huggingface_hub:HfApi"},
     "renderers.hf": _from("compat.tokenizers", "resolve_chat_template"),
     "renderers.chat_utils": _CHAT_UTILS,
+    "assets.image": _from("compat.images", "ImageAsset"),
+    "assets.video": _from("compat.images", "VideoAsset"),
     "multimodal.utils": _from("compat.images", "encode_image_base64 encode_image_url fetch_image"),
     "multimodal.image": _from("compat.images", "convert_image_mode"),
     "utils.argparse_utils": _from("compat.arguments", "FlexibleArgumentParser"),

@@ -21,6 +21,7 @@ from spanwise.engine.edit_resolver import fits_any_prompt, resolve_edits
 from spanwise.engine.entities import TAGGED_BYTES, Tagger
 from spanwise.engine.generation_request import GenerationRequest
 from spanwise.engine.inspection import attention_readout, hidden_states_readout
+from spanwise.engine.late_chunking import describe_chunks
 from spanwise.engine.request import PoolingRequest
 from spanwise.loading.loader import LoadedModel
 from spanwise.loading.peft.classifiers import AdapterPoolers
@@ -174,13 +175,20 @@ class InputProcessor:
             preparation.hold(len(parsed) * TAGGED_BYTES, "prompt")
         elif params.aggregation_strategy is not None:
             raise unsupported("aggregation_strategy", "it is for a token classifier's token_classify task")
+        chunks = None
+        if params.late_chunking_params is not None:
+            if not isinstance(readout, Pooling) or task != "token_embed":
+                raise unsupported("late_chunking_params", f"it is for the token_embed task, and this is {task}")
+            readout.chunk_size = size = params.late_chunking_params.chunk_size
+            preparation.hold(len(parsed) * TAGGED_BYTES, "prompt")
+            chunks = describe_chunks(len(parsed), size, *parser.sentence_pieces(prompt, parsed, options))
         reads_cache = not params.skip_reading_prefix_cache
         readouts: list[Readout] = [readout]
         if params.hidden_layers is not None:
             readouts.append(hidden_states_readout(params.hidden_layers, True, self.shape))
         sequence = self._sequence(request_id, parsed, readouts, priority, reads_cache, options.adapter, Sequence)
         self._steer(sequence, params.steering, len(parsed))
-        return PoolingRequest(sequence, params, readout, adapter, tagger)
+        return PoolingRequest(sequence, params, readout, adapter, tagger, chunks)
 
     def forget_adapters(self) -> None:
         """Has adapters fitted to the model again, once its weights have changed."""

@@ -9,7 +9,7 @@ import numpy as np
 from spanwise.core.sequence import Sequence
 from spanwise.engine.entities import Tagger
 from spanwise.lora.request import LoRARequest
-from spanwise.outputs import Output, PoolingOutput, PoolingRequestOutput, RequestMetrics
+from spanwise.outputs import LateChunkingMetadata, Output, PoolingOutput, PoolingRequestOutput, RequestMetrics
 from spanwise.pooling_params import PoolingParams
 from spanwise.readouts.hidden_states import HiddenStates
 from spanwise.readouts.pooling import TensorReadout
@@ -82,9 +82,10 @@ class PoolingRequest(Request):
         readout: TensorReadout,
         lora_request: LoRARequest | None,
         tagger: Tagger | None = None,
+        chunks: LateChunkingMetadata | None = None,
     ) -> None:
         super().__init__(sequence, lora_request)
-        self.params, self.readout, self._tagger = params, readout, tagger
+        self.params, self.readout, self._tagger, self._chunks = params, readout, tagger, chunks
 
     def update(self, sequences: list[Sequence]) -> PoolingRequestOutput[PoolingOutput] | None:
         self._note(sequences, 0)
@@ -95,4 +96,6 @@ class PoolingRequest(Request):
         output = PoolingOutput(data) if self._tagger is None or result is None else self._tagger.output(data)
         if (states := self.first.readout(HiddenStates)) and (layers := states.result()) is not None:
             output.hidden_states = deferred_tensor(layers)
-        return PoolingRequestOutput(self.id, output, self.prompt.token_ids, self.num_cached_tokens)
+        return PoolingRequestOutput(
+            self.id, output, self.prompt.token_ids, self.num_cached_tokens, late_chunking=self._chunks
+        )

@@ -74,6 +74,15 @@ class PoolingParser:
         own = offsets.pieces_of(tokenizer, text, max(0, len(parsed) - before - closing), from_end)
         return [*[None] * before, *own, *[None] * closing][: len(parsed)]
 
+    def sentence_pieces(
+        self, prompt: Any, parsed: Prompt, options: TokenizeOptions
+    ) -> tuple[list[offsets.Piece | None] | None, int]:
+        """As `pieces`, for a text to embed. Then how many characters a saved prompt put before it."""
+        text, written = _text_of(prompt), parsed.text
+        if not (text and written and written.endswith(text)) or self.format.message_format:
+            return None, 0
+        return self.pieces(written, parsed, options), len(written) - len(text)
+
     def _sentence(self, prompt: Any, params: PoolingParams, options: TokenizeOptions) -> tuple[Any, int]:
         """Writes a text to embed as sentence-transformers does. Token ids and embeddings are used as given."""
         prefix = self.format.prompt_for(params)

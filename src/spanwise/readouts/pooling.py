@@ -83,6 +83,8 @@ class TensorReadout(Readout):
 class Pooling(TensorReadout):
     start = 0
     """The first position that a sequence's pooling takes in."""
+    chunk_size: int | None = None
+    """For late chunking: each run of this many rows is averaged before the finish."""
 
     def __init__(self, recipe: Recipe, finishes: bool, dimensions: int | None) -> None:
         self.recipe, self._finish, self._dimensions = recipe, recipe.finish if finishes else "identity", dimensions
@@ -114,6 +116,9 @@ class Pooling(TensorReadout):
         return np.concatenate(parts, 1, dtype=np.float32)
 
     def _keep(self, rows: Array) -> None:
+        if size := self.chunk_size:
+            means = [POOLINGS["mean"](rows[at : at + size], at) for at in range(0, len(rows), size)]
+            rows = np.concatenate(means, dtype=np.float32)
         values = rows[:, : self._dimensions].copy()
         for at in range(0, len(values), FINISHED_ROWS):
             part = values[at : at + FINISHED_ROWS]

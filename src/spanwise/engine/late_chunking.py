@@ -1,0 +1,14 @@
+"""Says which tokens and characters of a document each of its late chunks stands for."""
+
+from spanwise.outputs import LateChunk, LateChunkingMetadata
+from spanwise.prompts.tokenizers.offsets import Piece
+
+
+def describe_chunks(length: int, size: int, pieces: list[Piece | None] | None, added: int) -> LateChunkingMetadata:
+    """`pieces` are of a text whose first `added` characters are a saved prompt's, and not the document's."""
+    chunks = []
+    for start in range(0, length, size):
+        stop = min(start + size, length)
+        own = [piece for piece in (pieces or [])[start:stop] if piece and piece.end > max(piece.start, added)]
+        chunks.append(LateChunk((start, stop), (max(0, own[0].start - added), own[-1].end - added) if own else None))
+    return LateChunkingMetadata(size, length, chunks)
