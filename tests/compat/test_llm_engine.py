@@ -1,17 +1,19 @@
 """What vLLM's scripts and trainers reach through `LLM`: the stepped engine, its configs, and masks."""
 
 import asyncio
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from PIL import Image
 from spanwise.v1.metrics.reader import Counter, Gauge, Histogram
 
-from spanwise import AsyncEngineArgs, AsyncLLM, InvalidInputError, PoolingParams, SamplingParams
+from spanwise import AsyncEngineArgs, AsyncLLM, AsyncLLMEngine, InvalidInputError, PoolingParams, SamplingParams
 from tests.support import tiny
 from tests.support.tiny import greedy, random_ids, run, seeded, tokens
 
-IDS = random_ids(40)
+IDS, GLM = random_ids(40), Path(__file__).parents[1] / "data/glm4v-tiny"
 
 
 def test_stepping_gives_what_generate_does(llm):
@@ -98,6 +100,21 @@ def test_arguments_in_vllms_places(llm, capsys):
     copied = SamplingParams(**{name: getattr(params, name) for name in params.__struct_fields__})
     assert tokens(llm.chat(chat, copied, False, None, 1)[0]) == tokens(llm.chat(chat, params, use_tqdm=False)[0])
     assert "prompt/s" not in capsys.readouterr().err
+
+
+def test_as_cogagents_published_server_calls_it():
+    async def reply(image):
+        prompt, params = (
+            {"prompt": "Open it", "multi_modal_data": {"image": image}},
+            SamplingParams(best_of=1, top_k=-1, max_tokens=2),
+        )
+        return [output async for output in engine.generate(prompt=prompt, sampling_params=params, request_id="1.5")][-1]
+
+    options = {"dtype": "bfloat16", "trust_remote_code": True, "worker_use_ray": True, "disable_log_requests": True}
+    engine = AsyncLLMEngine.from_engine_args(AsyncEngineArgs(model=GLM, tensor_parallel_size=1, **options))
+    plain, pictured = (asyncio.run(reply(image)) for image in (None, Image.new("RGB", (9, 9))))
+    assert (None in plain.prompt_token_ids, None in pictured.prompt_token_ids) == (False, True)
+    engine.shutdown()
 
 
 def test_an_async_engine_may_abort_as_it_sleeps(folder):
