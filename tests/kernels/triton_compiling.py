@@ -171,7 +171,7 @@ def main(selection, architecture):
             get_current_target=lambda: GPUTarget("cuda", architecture, 32),
         )
     )
-    attention.capability = lambda _: architecture
+    attention.capability = linear.capability = lambda _: architecture
     for module in (attention, attention_maps, grouped, heads, linear, logits, recurrent, rows, sampling):
         module.launch = compile_instead
     for case, run in {"representative": representative, "all": every_variant}[selection]():  # noqa: B007

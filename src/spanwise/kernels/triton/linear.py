@@ -13,7 +13,7 @@ from torch import Tensor
 from triton.language import tensor as Value
 
 from spanwise.kernels.triton.arithmetic import TYPES
-from spanwise.kernels.triton.launching import MAX_REGISTERS, await_inputs, launch, tiles
+from spanwise.kernels.triton.launching import MAX_REGISTERS, await_inputs, capability, launch, tiles
 from spanwise.kernels.triton.packing import BLOCK_K, DeviceMatrix
 from spanwise.kernels.triton.tiles import GROUP, finish, multiply, read_group, read_inputs
 
@@ -55,6 +55,8 @@ def linear(
 ) -> None:
     rows, dtype, order, inputs = len(x), operand_type(matrix, exact), matrix.order, matrix.inputs
     tile = SMALL if rows <= SMALL.rows else MEDIUM if rows <= MAX_SPLIT_ROWS or exact else LARGE
+    if tile is LARGE and capability(x) < 90:  # there, a third stage's addresses would not fit in the registers
+        tile = tile._replace(stages=2)
     if order is not None or (tile is not SMALL and dtype != torch.float32):
         # Once, and not again for every tile of outputs.
         staged = x.new_empty(rows, matrix.size_k, dtype=dtype)
