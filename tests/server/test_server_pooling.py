@@ -239,3 +239,15 @@ def test_scenes_from_the_sources_that_the_operator_opened(tmp_path):
         ):
             assert named in refusal(server, "/pooling", data=data)
         assert not denied_visits
+
+
+def test_an_encoder_is_healthy_in_the_middle_of_a_step(tmp_path, monkeypatch):
+    save(tmp_path)
+    with load(tmp_path, skip_tokenizer_init=True) as llm:
+        engine, complaints = llm._engine, []
+        execute = engine.runner.execute
+        monkeypatch.setattr(
+            engine.runner, "execute", lambda step: complaints.append(engine.watchdog.complaint) or execute(step)
+        )
+        llm.embed([[5, 6, 7]])
+    assert complaints == [None]

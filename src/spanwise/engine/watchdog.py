@@ -35,7 +35,7 @@ class Watchdog:
     def allow(self, step: Step) -> None:
         """Gives the step in hand time for its work."""
         if self._step is not None and not self._is_fixed:
-            rows = sum([run.length * (self._break_even + run.start) for run in step.runs]) / self._break_even
+            rows = sum([run.length * (1 + run.start / self._break_even) for run in step.runs])  # inf for an encoder
             extra = rows * self._seconds_a_row + (step.to_encode is not None) * TOWER_SECONDS
             self._step = self._step[0], self._least + extra
 
