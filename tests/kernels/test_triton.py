@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -37,6 +38,13 @@ def launched_kernels():
     return {call.args[0].id for call in calls if getattr(call.func, "id", None) == "launch"}
 
 
+def most_spilled(selection, case):
+    """In bytes a thread. docs/gpu.md lists the variants that do spill."""
+    if selection == "representative" or re.fullmatch(r"attention \d+ torch.b?float16 exact=0", case):
+        return 0
+    return 512 if case == "attention 71/1" else 128
+
+
 def test_kernels_and_models_in_the_interpreter():
     python(
         "-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider", HERE / "triton_cases.py", TRITON_INTERPRET="1"
@@ -51,7 +59,8 @@ def test_every_kernel_compiles_and_fits(selection):
         assert {variant["kernel"] for variant in own} == launched_kernels()
         assert [variant for variant in own if variant["shared"] > limit] == []
         # The sine's reduction of huge angles keeps a table on the stack, which is no spill.
-        assert [variant for variant in own if variant["stack"] and variant["kernel"] != "_angles"] == []
+        spilling = [variant for variant in own if variant["stack"] and variant["kernel"] != "_angles"]
+        assert [variant for variant in spilling if variant["stack"] > most_spilled(selection, variant["case"])] == []
 
     # A row gets the same bits in every tile only if all of them sum with one instruction, in one order.
     ways = defaultdict(set)

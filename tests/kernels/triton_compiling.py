@@ -107,7 +107,7 @@ def representative():
     yield "bfloat16", lambda: [matmul(count, matrix(BF16)) for count in (1, 2048)]
     yield "chosen", lambda: picked(1, matrix(4, True, "silu", True))
     yield "lookup", lambda: linear.lookup(matrix(8), 1, empty(2, dtype=torch.int32))
-    yield "attention", lambda: attend(AttentionSpec(32, 8, 64, 0.1), F16)
+    yield "attention", lambda: attend(AttentionSpec(32, 8, 128, 0.1), F16)
     yield "rows", lambda: row_kernels(True)
     yield "sampling", lambda: sample(512)
 

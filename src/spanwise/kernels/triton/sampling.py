@@ -29,7 +29,7 @@ def score(logits: Tensor, ids: Tensor, top: int, normalise: bool) -> tuple[Tenso
     (rows, given), sizes = ids.shape, row_sizes(logits)
     keys, ranks = torch.empty_like(logits, dtype=torch.int64), torch.empty_like(ids, dtype=torch.int64)
     summary = logits.new_empty(rows, 2)
-    launch(_summarise, (rows,), logits, keys, summary, **sizes)
+    launch(_summarise, (rows,), logits, keys, summary, **sizes, maxnreg=128)  # all that 16 warps can have
     if given:
         launch(_rank, (rows * given,), keys, ids, ranks, given, **sizes)
     ids = torch.cat([ids, keys.topk(top).indices], dim=1)
