@@ -1,6 +1,7 @@
 """The routes and headers that vLLM's clients and platforms expect, beyond OpenAI's."""
 
 import base64
+import itertools
 import json
 import math
 
@@ -9,6 +10,11 @@ import pytest
 import requests
 import torch
 
+from spanwise import InvalidInputError
+from spanwise.prompts.chat.messages import MessageReader
+from spanwise.prompts.media.sources import Sources
+from spanwise.server.openai.pooling_protocol import CohereEmbedBody, EmbeddingBody, PoolingBody
+from spanwise.server.openai.protocol import LabelScoresBody
 from tests.support import serving
 from tests.support.serving import CHAT, COMPLETE, saying, wait_for, wire
 
@@ -166,6 +172,12 @@ def test_reasoning_may_be_embeddings(server, reference, tokenizer):
     assert answer({"type": "prompt_embeds", "data": "?"})["error"]["code"] == 400
 
 
+def test_an_image_cannot_be_named_by_its_uuid_alone():
+    part = {"type": "image_url", "image_url": {}, "uuid": "seen before"}
+    with pytest.raises(InvalidInputError, match=r"uuid is not supported: .* send the image each time"):
+        MessageReader(True, Sources()).read({"role": "user", "content": [part]})
+
+
 def test_a_batch_of_chats(server):
     chats, route = [HELLO, [{"role": "user", "content": "Goodbye now"}]], CHAT + "/batch"
     batch = server.post(route, messages=chats, logprobs=True, **GREEDY)
@@ -245,3 +257,17 @@ def test_a_responses_logprobs_are_those_of_its_text(server):
     assert {len(token.top_logprobs) for token in whole.logprobs} == {2}
     deltas = [event for event in responses.create(stream=True, **options) if event.type == "response.output_text.delta"]
     assert [token.logprob for event in deltas for token in event.logprobs] == [each.logprob for each in whole.logprobs]
+
+
+@pytest.mark.parametrize(
+    ("route", "schema", "plain"),
+    [
+        ("/generative_scoring", LabelScoresBody, {"query": "a", "items": ["b"], "label_token_ids": [5]}),
+        ("/v2/embed", CohereEmbedBody, {"texts": ["a"]}),
+        ("/invocations", PoolingBody, {"input": "a"}),
+        ("/v1/embeddings", EmbeddingBody, {"input": "a", "late_chunking_params": {"chunk_size": 1}}),
+    ],
+)
+def test_no_value_in_any_field_gives_a_500(server, route, schema, plain):
+    for name, value in itertools.product(schema.model_fields, [True, -1, 10**400, "", [], [[1]], [{}], {"a": []}]):
+        assert server.send(route, **plain | {name: value}).status_code in (200, 400, 404), (name, value)

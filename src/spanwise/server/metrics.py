@@ -34,7 +34,7 @@ class PrometheusStatLogger(EngineMetrics):
         self._samples = self._histogram("request_params_n", "A request's n.", COUNTS[1:])
         self._max_tokens = self._histogram("request_params_max_tokens", "A request's max_tokens.", TOKENS)
         self._step_sizes = self._histogram("iteration_tokens_total", "Tokens that a step began or generated.", TOKENS)
-        self._step_tokens = 0
+        self._step_tokens, self._max_model_len = 0, llm.input_processor.parser.max_model_len
 
     def started(self, request: Request) -> None:
         super().started(request)
@@ -59,8 +59,8 @@ class PrometheusStatLogger(EngineMetrics):
         self._preempted.observe(sum(sequence.num_preemptions for sequence in request.sequences))
         if isinstance(request, GenerationRequest):
             self._samples.observe(request.params.n)
-            if request.params.max_tokens is not None:
-                self._max_tokens.observe(request.params.max_tokens)
+            room, asked = self._max_model_len - len(request.prompt), request.params.max_tokens
+            self._max_tokens.observe(room if asked is None else min(asked, room))
 
     def _describe_cache(self, llm: AsyncLLM) -> None:
         cache, capacity = vars(llm.vllm_config.cache_config), llm.input_processor.capacity

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from spanwise.core.errors import InvalidInputError
+from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.prompts.media.documents import document_text
 from spanwise.prompts.media.sources import Sources
 from spanwise.utils import checks
@@ -110,7 +110,9 @@ class MessageReader:
             self.tensors.append(_tensor(kind, part.get("data")))
             return {"type": kind, "index": len(self.tensors) - 1}
         if kind in IMAGE_PARTS and self.takes_images:
-            self.images.append(_image(kind, part.get(kind)))
+            if (image := _image(kind, part.get(kind))) is None and part.get("uuid"):
+                raise unsupported("uuid", "images are cached by their content, so send the image each time")
+            self.images.append(image)
             return {"type": "image"}
         if kind in REFUSED_PARTS:
             raise InvalidInputError(f"A part of type {kind!r} is not supported: {REFUSED_PARTS[kind]}.", "messages")
