@@ -8,7 +8,7 @@ import pickle
 import pytest
 
 from spanwise import AsyncEngineArgs, EngineArgs, InvalidInputError
-from spanwise.cli import serve
+from spanwise.cli import main, serve
 from spanwise.cli.flags import engine_options, with_dashes
 from spanwise.compat.options import NO_EFFECT, OPTIONS, REMEDIES
 from spanwise.utils.argparse_utils import FlexibleArgumentParser
@@ -116,3 +116,10 @@ def test_a_default_for_grammars(folder):
     assert texts[0] != texts[1] == json.dumps([1] * 9, separators=",:")
     with pytest.raises(InvalidInputError, match="structured_outputs_config"):
         tiny.load(folder, structured_outputs_config={"whitespace": False})
+
+
+@pytest.mark.parametrize("command", main.COMMANDS)
+def test_no_command_loses_a_short_flag_to_vllms(command):
+    main._module(command).add_arguments(parser := argparse.ArgumentParser())
+    meanings = {"chat": "quick", "bench serve": None}
+    assert getattr(parser._option_string_actions.get("-q"), "dest", None) == meanings.get(command, "quantization")

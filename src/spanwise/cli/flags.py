@@ -8,7 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from spanwise.compat import options as vllm
 from spanwise.core.errors import InvalidInputError
 from spanwise.options import EngineArgs
 from spanwise.utils.declarations import Option, options_of
@@ -51,11 +50,13 @@ def add_flags(
     """Adds a group with a flag for each option. A flag that is not given is absent from the parsed namespace.
 
     `syntax` maps an option's name to keywords of `add_argument`, which replace those that its type implies.
+    A short flag that the command already has keeps its meaning.
     """
     group = parser.add_argument_group(title)
     for option in options:
         if option.has_flag:
             names = ["--" + option.name.replace("_", "-"), *filter(None, [option.short_flag])]
+            names = [name for name in names if name.startswith("--") or name not in parser._option_string_actions]
             shown = describe(option).replace("%", "%%") if option.help else argparse.SUPPRESS
             settings = syntax.get(option.name) or _syntax(option)
             group.add_argument(*names, default=argparse.SUPPRESS, help=shown, **settings)
@@ -104,9 +105,15 @@ def add_engine_flags(parser: argparse.ArgumentParser, exclude: Collection[str] =
     parser.add_argument("-m", "--model", help="the same, as a flag")
     options = [option for name, option in options_of(EngineArgs).items() if name != "model" and name not in exclude]
     add_flags(parser, "engine (every keyword of LLM is a flag)", options)
-    taken = {*options_of(EngineArgs), *exclude, *(action.dest for action in parser._actions)}
-    add_flags(parser, "vLLM", [option for name, option in vllm.OPTIONS.items() if name not in taken])
-    parser.set_defaults(vllm_flags=vllm.OPTIONS.keys() - taken)
+
+
+def add_vllm_engine_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds, unlisted, those of vLLM's other engine options that the parser does not have yet."""
+    from spanwise.compat.options import OPTIONS
+
+    others = OPTIONS.keys() - {action.dest for action in parser._actions}
+    add_flags(parser, "vLLM's engine", [option for name, option in OPTIONS.items() if name in others])
+    parser.set_defaults(vllm_options=others)
 
 
 def given(parsed: argparse.Namespace, names: Collection[str]) -> dict[str, Any]:
@@ -119,7 +126,7 @@ def engine_options(parsed: argparse.Namespace) -> dict[str, Any]:
     models = {parsed.named_model, parsed.model} - {None}
     if len(models) != 1:
         raise InvalidInputError(f"Name one model, such as {EXAMPLE_MODEL}.", "model")
-    return given(parsed, {*options_of(EngineArgs), *parsed.vllm_flags}) | {"model": models.pop()}
+    return given(parsed, {*options_of(EngineArgs), *getattr(parsed, "vllm_options", ())}) | {"model": models.pop()}
 
 
 def with_dashes(arguments: list[str], known: Collection[str] = ()) -> list[str]:

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from spanwise.cli.flags import add_engine_flags, add_flags, engine_options, given
+from spanwise.cli.flags import add_engine_flags, add_flags, add_vllm_engine_flags, engine_options, given
 from spanwise.compat import server_flags
 from spanwise.options import EngineArgs
 from spanwise.server.options import ServerArgs, split_options
@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     unused = {name: Option(name, kind) for name, kind in server_flags.UNUSED_BY_A_BATCH.items()}
     add_flags(parser, "vLLM's server", (server_flags.OPTIONS | unused).values())
     add_engine_flags(parser, exclude=server)
+    add_vllm_engine_flags(parser)
     parser.epilog = f"The exit status is {SOME_LINES_FAILED} if every line has its result, but some are errors."
 
 

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from spanwise.cli.flags import add_engine_flags, add_flags, engine_options, given
+from spanwise.cli.flags import add_engine_flags, add_flags, add_vllm_engine_flags, engine_options, given
 from spanwise.compat import server_flags
 from spanwise.core.errors import InvalidInputError
 from spanwise.options import EngineArgs
@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, "server", options_of(ServerArgs).values())
     add_flags(parser, "vLLM's server", server_flags.OPTIONS.values())
     add_engine_flags(parser, exclude=options_of(ServerArgs))
+    add_vllm_engine_flags(parser)
 
 
 def run(options: argparse.Namespace) -> None:

@@ -7,7 +7,15 @@ def _from(module: str, names: str) -> dict[str, str]:
     return {theirs: f"spanwise.{module}:{ours or theirs}" for theirs, _, ours in pairs}
 
 
-_MAIN = _from("cli.main", "main")
+COMMANDS = {
+    "entrypoints.cli.main": [],
+    "entrypoints.openai.api_server": ["serve"],
+    "entrypoints.launchers.api_server.entry": ["serve"],
+    "entrypoints.openai.run_batch": ["run-batch"],
+    "entrypoints.launchers.run_batch": ["run-batch"],
+}
+"""The paths that `python -m` runs, and the arguments of `spanwise` that each stands for. They export its `main`."""
+
 _REQUEST_LOGGER = _from("engine.request_logger", "RequestLogger")
 _LLM_ENGINE = _from("compat.llm_engine", "LLMEngine")
 _TOKENIZERS = _from("compat.tokenizers", "TokenizerLike cached_get_tokenizer get_tokenizer")
@@ -28,9 +36,7 @@ EXPORTS = {
     ),
     "v1.sample.logits_processor.builtin": _from("compat.logits_processors", "process_dict_updates"),
     "entrypoints.llm": _from("llm", "LLM"),
-    "entrypoints.cli.main": _MAIN,
-    "entrypoints.openai.api_server": _MAIN,
-    "entrypoints.openai.run_batch": _MAIN,
+    **dict.fromkeys(COMMANDS, _from("cli.main", "main")),
     "entrypoints.logger": _REQUEST_LOGGER,
     "entrypoints.serve.utils.request_logger": _REQUEST_LOGGER,
     "entrypoints.chat_utils": _CHAT_UTILS,
@@ -80,13 +86,6 @@ MIRRORED = {
     | _from("compat.arguments", "FlexibleArgumentParser"),
 }
 """Spanwise's own modules that vLLM has too, each with the further names that it has under `vllm`."""
-
-COMMANDS = {
-    "entrypoints.cli.main": [],
-    "entrypoints.openai.api_server": ["serve"],
-    "entrypoints.openai.run_batch": ["run-batch"],
-}
-"""The paths that `python -m` runs, and the arguments of `spanwise` that each stands for. They export its `main`."""
 
 PACKAGES = {path.rsplit(".", depth)[0] for path in EXPORTS | MIRRORED for depth in range(1, path.count(".") + 1)}
 """The paths that have others below them."""

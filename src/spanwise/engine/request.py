@@ -85,7 +85,7 @@ class PoolingRequest(Request):
         chunks: LateChunkingMetadata | None = None,
     ) -> None:
         super().__init__(sequence, lora_request)
-        self.params, self.readout, self._tagger, self._chunks = params, readout, tagger, chunks
+        self.params, self.readout, self._tagger, self.chunks = params, readout, tagger, chunks
 
     def update(self, sequences: list[Sequence]) -> PoolingRequestOutput[PoolingOutput] | None:
         self._note(sequences, 0)
@@ -97,5 +97,5 @@ class PoolingRequest(Request):
         if (states := self.first.readout(HiddenStates)) and (layers := states.result()) is not None:
             output.hidden_states = deferred_tensor(layers)
         return PoolingRequestOutput(
-            self.id, output, self.prompt.token_ids, self.num_cached_tokens, late_chunking=self._chunks
+            self.id, output, self.prompt.token_ids, self.num_cached_tokens, late_chunking=self.chunks
         )

@@ -1,8 +1,8 @@
 """/v1/embeddings: a vector for each input, which may be longer than the context, or for each chunk of a text."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,10 +10,9 @@ from starlette.responses import Response
 
 from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.outputs import PoolingOutput, PoolingRequestOutput
-from spanwise.pooling_params import PoolingParams
+from spanwise.pooling_params import LateChunkingParams, PoolingParams
 from spanwise.prompts.batches import naming_item
 from spanwise.prompts.parser import TokenizeOptions
-from spanwise.prompts.tokenizers.offsets import pieces_of
 from spanwise.readouts.pooling import FINISHES
 from spanwise.server.http import limits
 from spanwise.server.http.json_writer import Json
@@ -120,7 +119,7 @@ class _LongTextsResponse(TensorsResponse):
 
 
 class _LateChunksResponse(TensorsResponse):
-    """Reads each text whole, then gives the mean state of each run of `size` tokens, with where it is in the text."""
+    """Gives a vector for each run of `size` tokens of a text, with where it is in the text."""
 
     def __init__(
         self,
@@ -137,40 +136,10 @@ class _LateChunksResponse(TensorsResponse):
             raise unsupported(name, "leave it out with late_chunking_params")
         if body.encoding_format != "float":
             raise unsupported("encoding_format", 'late_chunking_params needs "float"')
-        raw = body.model_copy(update={"use_activation": False})
-        params = PoolingParams.of(params, task="token_embed")
-        super().__init__(service, response_id, raw, prompts, params, "embedding", "embedding")
-        self._size, self._normalises = size, _normalises(service, body)
+        body = body.model_copy(update={"use_activation": _normalises(service, body)})
+        params = PoolingParams.of(params, task="token_embed", late_chunking_params=LateChunkingParams(size))
+        super().__init__(service, response_id, body, prompts, params, "embedding", "embedding")
         preparation.hold(sum(len(each.prompt) // size + 1 for each in self.requests) * BYTES_PER_CHUNK, "input")
-        self._layouts = [
-            self._layout(body, prompt["prompt"], params, len(request.prompt))
-            for prompt, request in zip(prompts, self.requests, strict=True)
-        ]
 
     def row_fields(self, index: int) -> Json:
-        return {"late_chunking": self._layouts[index]}
-
-    def respond(self, results: Results) -> Response:
-        return super().respond([_with_rows([result], self._means(result.outputs.array)) for result in results])
-
-    def _means(self, states: NDArray[np.float32]) -> NDArray[np.float32]:
-        means = np.stack([states[at : at + self._size].mean(0) for at in range(0, len(states), self._size)])
-        return FINISHES["normalise"](means) if self._normalises else means
-
-    def _layout(self, body: EmbeddingBody, text: str, params: PoolingParams, length: int) -> Json:
-        tokenizer = self.service.parser.require_tokenizer("late_chunking_params")
-        whole, is_framed = _as_embedded(self.service, body, text, params)
-        pieces, shift = pieces_of(tokenizer, whole, length), len(whole) - len(text)
-        opening = length - len(pieces) - len(tokenizer.frame[1]) * is_framed
-        if opening < 0:
-            raise unsupported("late_chunking_params", "the checkpoint cuts this text short, so send less")
-        chunks = []
-        for start in range(0, length, self._size):
-            end = min(start + self._size, length)
-            own = pieces[max(0, start - opening) : max(0, end - opening)]
-            spans = [
-                (max(0, each.start - shift), each.end - shift) for each in own if each.end > max(each.start, shift)
-            ]
-            characters = [min(first for first, _ in spans), max(last for _, last in spans)] if spans else None
-            chunks.append({"token_range": [start, end], "char_range": characters})
-        return {"strategy": "fixed_tokens", "chunk_size": self._size, "input_tokens": length, "chunks": chunks}
+        return {"late_chunking": {"strategy": "fixed_tokens", **asdict(cast(Any, self.requests[index].chunks))}}
