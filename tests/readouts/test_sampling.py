@@ -57,7 +57,7 @@ IDS = random_ids(21)
         {"best_of": 0},
         {"length_penalty": 2},
         {"structured_outputs": "a"},
-        {"stream_interval": 5},
+        {"flat_logprobs": True},
     ],
     ids=lambda options: str(options)[:40],
 )

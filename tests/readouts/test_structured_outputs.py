@@ -227,7 +227,7 @@ def test_structural_tags(llm, parts, admitted):
         ({"regex": ""}, "empty string"),
         ({"regex": "a", "whitespace_pattern": " "}, "whitespace_pattern"),
         ({"regex": "a", "after": ""}, "after"),
-        ({"regex": "a", "backend": "outlines"}, "backend"),
+        ({"regex": "a", "backend": "other"}, "backend"),
         ({"choice": []}, "at least one"),
         ({"choice": ["a" * (1 << 20)]}, "smaller"),
         ({"grammar": "start: missing"}, "missing"),

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, Field, StrictInt
+from pydantic import AliasChoices, BaseModel, Field, StrictInt, model_validator
 
 from spanwise.pooling_params import SCORE_OPTIONS
 from spanwise.sampling_params import MAX_LAYERS
@@ -82,8 +82,16 @@ class TensorsBody(ClassifyBody):
     task: str | None = Field(None, description="On /pooling, the pooling task. Elsewhere, Jina's name for input_type.")
 
 
-class LateChunking(BaseModel, extra="forbid"):
+class LateChunking(BaseModel):
     chunk_size: StrictInt = Field(ge=1, lt=1 << 63, description="In tokens.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_other_key(cls, fields: Any) -> Any:
+        """`extra="forbid"` would make an error for each of them, however many."""
+        if isinstance(fields, dict) and fields.keys() - {"chunk_size"}:
+            raise ValueError("its only key is chunk_size")
+        return fields
 
 
 class EmbeddingBody(TensorsBody):
