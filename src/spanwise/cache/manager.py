@@ -65,7 +65,9 @@ class KVCacheManager:
     def tables_for_step(self, sequence: Sequence, start: int) -> tuple[tuple[Any, ...], ...]:
         """Its tables for a step that begins at `start`. Call it last, as it may take free blocks for snapshots."""
         if not self.frees_early:
-            return tuple(map(tuple, sequence.block_tables))
+            if (tables := sequence.block_tables) != sequence.last_tables[0]:  # far cheaper than a copy
+                sequence.last_tables = list(map(list, tables)), tuple(map(tuple, tables))
+            return sequence.last_tables[1]
         for group in self._groups:
             group.reserve_spare(sequence, start)
         return tuple([group.frozen(sequence) for group in self._groups])
@@ -98,7 +100,7 @@ class KVCacheManager:
     def release(self, sequence: Sequence) -> None:
         for group in self._groups if sequence.block_tables else ():
             group.release(sequence)
-        sequence.block_tables, sequence.num_computed = [], 0
+        sequence.block_tables, sequence.last_tables, sequence.num_computed = [], ([], ()), 0
 
     def blocks(self, sequence: Sequence) -> list[int]:
         """Every block that the sequence holds."""

@@ -52,6 +52,8 @@ class Sequence:
     """If set, the positions from here on may yet be rewound, as a draft sequence's are."""
     block_tables: list[Any] = field(default_factory=list)
     """One for each cache group, or none while it holds no blocks."""
+    last_tables: tuple[list[Any], tuple[Any, ...]] = ([], ())
+    """Its block tables at its last step, as lists to compare and as the tuples that the step got."""
     digests: list[bytes] = field(default_factory=list)
     num_cached: int | None = None
     """How many positions the prefix cache supplied when it first ran."""
