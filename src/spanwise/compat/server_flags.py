@@ -25,6 +25,7 @@ REFUSED: dict[str, tuple[Any, tuple[Any, ...], str]] = {
     "grpc": (bool, (), _HTTP_ONLY),
     "grpc_port": (int, (), _HTTP_ONLY),
     "enable_scale_out": (bool, (), "call /tokenize, then /v1/completions with the ids and return_token_ids"),
+    "return_sampling_mask": (bool, (), "only LLM and AsyncLLM give the masks, so use those"),
     "enable_ssl_refresh": (bool, (), "restart the server when its certificate changes, or end TLS at a proxy"),
     "h11_max_incomplete_event_size": (int, (4 << 20,), _FIXED_HEADERS),
     "h11_max_header_count": (int, (256,), _FIXED_HEADERS),
