@@ -70,6 +70,19 @@ def test_assigning_is_checked_and_leaves_a_running_engine_alone(folder):
     assert args.max_num_seqs is None
 
 
+def test_a_programs_subclasses_keep_working():
+    class Labelled(EngineArgs):
+        pass
+
+    class Singleton(type):
+        pass
+
+    args = Labelled("m")
+    args.label, args.seed = "mine", 3
+    assert (args.label, args.seed) == ("mine", 3)
+    assert issubclass(Singleton("Shared", (tiny.LLM,), {}), tiny.LLM)
+
+
 def test_a_scripts_own_parser(tmp_path):
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
     parser.set_defaults(model="m", enforce_eager=True)

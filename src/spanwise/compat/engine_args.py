@@ -41,7 +41,9 @@ def takes_vllm_options(kind: T) -> T:
         initialise(self, *arguments, **options)
 
     def assign(self: Any, name: str, value: Any) -> None:
-        vars(self).update(vars(type(self)(**vars(self) | {name: value})))
+        if name not in declared and type(self) is not kind:  # a subclass's own attribute
+            return object.__setattr__(self, name, value)
+        vars(self).update(vars(kind(**{own: getattr(self, own) for own in declared} | {name: value})))
 
     kind.__init__, kind.__setattr__ = construct, assign  # type: ignore[assignment]
     return kind

@@ -6,6 +6,7 @@ from spanwise.compat.llm_engine import LLMEngine
 from spanwise.compat.members import Members
 from spanwise.engine.input_processor import InputProcessor
 from spanwise.options import EngineArgs
+from spanwise.utils.declarations import options_of
 
 if TYPE_CHECKING:
     from spanwise.compat.metrics import Metric
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 class LLMMembers(Members):
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
-        return cls(**vars(engine_args))
+        return cls(**{name: getattr(engine_args, name) for name in options_of(EngineArgs)})
 
     @property
     def llm_engine(self) -> LLMEngine:

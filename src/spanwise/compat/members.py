@@ -1,6 +1,5 @@
 """The members of vLLM's `AsyncLLM` that only its programs need, and those that its `LLM` shares."""
 
-from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, cast
 
 from spanwise.compat.configs import ModelConfig, VllmConfig
@@ -18,10 +17,10 @@ REMEDIES = {
 }
 
 
-class Members(ABC):
+class Members:
     @property
-    @abstractmethod
-    def _processor(self) -> InputProcessor: ...
+    def _processor(self) -> InputProcessor:
+        raise NotImplementedError  # as an ABC, its metaclass would clash with that of a program's subclass
 
     @property
     def vllm_config(self) -> VllmConfig:
