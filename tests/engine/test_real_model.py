@@ -48,11 +48,14 @@ def test_the_default_precision_chats_and_takes_embeddings():
         assert embedded.outputs == answer.outputs
 
 
-@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
-def test_the_examples_run(example):
+@pytest.mark.parametrize(
+    "example",
+    [pytest.param(path, id=path.stem, marks=[pytest.mark.slow] * (path.stem == "reinforce")) for path in EXAMPLES],
+)
+def test_the_examples_run(example, tmp_path):
     with serving.serve(SMOL) if example.stem == "call_tools" else contextlib.nullcontext() as server:
         arguments = [f"{server.url}/v1"] if server else []
-        finished = subprocess.run([sys.executable, example, *arguments], capture_output=True, text=True)
+        finished = subprocess.run([sys.executable, example, *arguments], capture_output=True, text=True, cwd=tmp_path)
     assert finished.returncode == 0, finished.stderr
     assert finished.stdout.strip()
     assert "WARNING" not in finished.stderr

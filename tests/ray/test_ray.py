@@ -415,6 +415,7 @@ class TestOnACluster:
     def test_requests_that_share_a_prefix_share_a_cache(self, server):
         check_affinity(server)
 
+    @pytest.mark.slow
     def test_a_popular_prefix_spreads_and_clients_that_leave_stop_their_work(self, server):
         body = {"prompt": random_ids(96), "max_tokens": 600, "ignore_eos": True, "logits_processors": ["slow"]}
         clients = [socket.create_connection(("127.0.0.1", int(re.search(r":(\d+)", server.url)[1]))) for _ in range(12)]
