@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from spanwise.cli.flags import add_flags, with_dashes
+from spanwise.cli.flags import add_flags, given, with_dashes
 from spanwise.compat.options import OPTIONS
 from spanwise.utils.declarations import options_of
 
@@ -50,7 +50,7 @@ def add_vllm_flags(parser: argparse.ArgumentParser, owner: type) -> None:
 
 def engine_keywords(parsed: argparse.Namespace, owner: type) -> dict[str, Any]:
     names = options_of(owner).keys() - NOT_VLLMS | {option.name for option in _others(owner)}
-    return {name: value for name, value in vars(parsed).items() if name in names}
+    return given(parsed, names)
 
 
 def _others(owner: type) -> list[Any]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from spanwise.compat.images import FETCH_SECONDS
 from spanwise.core.errors import InvalidInputError
 from spanwise.geo import require_extra
 from spanwise.geo.options import SceneOptions
@@ -19,7 +20,6 @@ from spanwise.outputs import PoolingRequestOutput
 from spanwise.prompts.media.base64_text import decode_base64
 from spanwise.utils import checks
 
-FETCH_SECONDS = 120
 KEYS = ("data", "data_format", "image_format", "indices", "out_data_format", "out_path")
 
 

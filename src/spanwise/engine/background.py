@@ -38,7 +38,6 @@ class BackgroundEngine:
         self._awaited: weakref.WeakSet[OutputStream | Future[Any]] = weakref.WeakSet()
         """Every stream and future that a caller may be waiting on, including those of commands not yet run."""
         self._accepting = threading.Lock()
-        self._preemptions_before_reset = 0
         self._thread = threading.Thread(target=self._work, name="spanwise-engine", daemon=True)
         self._thread.start()
 
@@ -53,7 +52,7 @@ class BackgroundEngine:
 
     def stats(self) -> SchedulerStats:
         """Reads the scheduler without waiting for the current step, so the figures may be a step apart."""
-        return self.engine.stats(self._preemptions_before_reset)
+        return self.engine.stats()
 
     def submit(self, requests: Sequence[Request]) -> OutputStream:
         """Queues the requests as one scheduling group, and returns the stream of their outputs."""
@@ -153,9 +152,7 @@ class BackgroundEngine:
                     logger.error("The engine has stopped: %s", error)
                     return str(error)
                 logger.exception("A step failed, and with it every open request.")
-                preemptions = self.engine.scheduler.preemptions
-                self.engine.reset()  # replaces the scheduler
-                self._preemptions_before_reset += preemptions
+                self.engine.reset()
                 _send([(stream, RuntimeError(_failure(error))) for stream in set(self._streams.values())])
                 self._streams.clear()
 

@@ -107,15 +107,15 @@ class Engine:
     def is_paused(self) -> bool:
         return self._held is not None
 
-    def stats(self, earlier_preemptions: int = 0) -> SchedulerStats:
-        """Any thread may call it. A `reset` starts the count of preemptions again."""
+    def stats(self) -> SchedulerStats:
+        """Any thread may call it."""
         scheduler = self.scheduler
         running = len({sequence.request_id for sequence in scheduler.running.copy()})
         return SchedulerStats(
             num_running_reqs=running,
             num_waiting_reqs=max(0, len(self.requests) - running),
             kv_cache_usage=scheduler.pool.held / max(1, self.capacity.blocks),
-            num_preemptions=earlier_preemptions + scheduler.preemptions,
+            num_preemptions=scheduler.preemptions,
         )
 
     def started_ids(self) -> list[str]:
@@ -238,7 +238,7 @@ class Engine:
         An interrupt can land anywhere, even between publishing a block and computing it, so
         nothing is repaired: the bookkeeping is made anew.
         """
-        self.scheduler = Scheduler(self.capacity)
+        self.scheduler = Scheduler(self.capacity, self.scheduler.preemptions)
         self.forget_prefixes()
         self.requests = {}
 

@@ -22,7 +22,8 @@ class Scheduler:
     in the queue, and the pool holds a whole context, so the first is never short of blocks.
     """
 
-    def __init__(self, capacity: Capacity) -> None:
+    def __init__(self, capacity: Capacity, preemptions: int = 0) -> None:
+        """`preemptions` are those of the scheduler that it replaces, so that the count only grows."""
         self.capacity = capacity
         self.cache = KVCacheManager(capacity)
         self.pool = self.cache.pool
@@ -31,7 +32,7 @@ class Scheduler:
         """The sequences that hold blocks."""
         self.parked: set[Sequence] = set()
         """Those that have left the queue to wait for another. They keep their blocks, but are preempted first."""
-        self.preemptions = 0
+        self.preemptions = preemptions
         self._encoding: tuple[Sequence, Tile] | None = None
         self._to_trim: set[Sequence] = set()
 
@@ -148,17 +149,8 @@ class Scheduler:
                 spans += [Tokens(tuple(sequence.draft_ids))] if sequence.draft_ids else []
             if stop > start:
                 tables, positions = self.cache.tables_for_step(sequence, start), sequence.positions(start, stop)
-                own = (
-                    sequence.id,
-                    tuple(spans),
-                    start,
-                    stop - start,
-                    tables,
-                    positions,
-                    sequence.adapter,
-                    sequence.edits,
-                )
-                runs.append(Run._make(own))
+                place = start, stop - start, tables, positions
+                runs.append(Run(sequence.id, tuple(spans), *place, sequence.adapter, sequence.edits))
         return tuple(runs)
 
     def _fit_draft_tokens(self, sequence: Sequence, rows: int) -> None:

@@ -31,10 +31,11 @@ class StepPlan:
 
     def charge_decode(self, sequence: Sequence) -> None:
         """Charges at most a share, so that every group's first sequence has a row in every step."""
-        cost = 1.0
         if self.is_shared and self.share > 1:
-            cost += DECODE_ATTENTION * sequence.num_computed / self._break_even + sequence.overhead / SECONDS_A_ROW
-        self.left -= cost if cost == 1 or cost < self.share else self.share
+            extra = DECODE_ATTENTION * sequence.num_computed / self._break_even + sequence.overhead / SECONDS_A_ROW
+            self.left -= min(1 + extra, self.share)
+        else:
+            self.left -= 1
 
     def prefill_length(self, sequence: Sequence) -> int:
         """How many of its positions fit in what is left of the budget. What cannot be cut may overdraw it."""
