@@ -1,6 +1,7 @@
 """Tensor parallelism: the arithmetic of every family on threads, and the rest over real processes."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import subprocess
@@ -271,22 +272,29 @@ def test_sizes_that_cannot_work_are_refused_with_those_that_can(folder, monkeypa
 
 SUMS = """
 import sys, torch
+from datetime import timedelta
 from spanwise.runner.distributed.exchange import SCATTER_BYTES, all_reduce
 rank = int(sys.argv[1])
-torch.distributed.init_process_group("gloo", f"file://{sys.argv[2]}", rank=rank, world_size=3)
+torch.distributed.init_process_group("gloo", f"file://{sys.argv[2]}", timedelta(minutes=2), 3, rank)
 parts = torch.randn(3, SCATTER_BYTES // 12 + 1, 3, generator=torch.Generator().manual_seed(0))
 for rows in (1, len(parts[0])):
     all_reduce(sums := parts[rank, :rows].clone(), 3)
-    assert torch.equal(sums, (parts[0] + parts[1] + parts[2])[:rows])
+    print(torch.equal(sums, (parts[0] + parts[1] + parts[2])[:rows]), flush=True)
+sys.stdin.read()
 """
 
 
 def test_sums_are_added_in_rank_order_whatever_their_size(tmp_path):
+    """The ranks are killed, as the engine's are: Gloo's threads can abort an interpreter that exits by itself."""
     variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    ranks = [
-        subprocess.Popen([sys.executable, "-c", SUMS, str(at), tmp_path / "store"], env=variables) for at in range(3)
-    ]
-    assert [rank.wait(120) for rank in ranks] == [0, 0, 0]
+    with contextlib.ExitStack() as stack:
+        ranks = []
+        for at in range(3):
+            command = [sys.executable, "-c", SUMS, str(at), tmp_path / "store"]
+            process = subprocess.Popen(command, env=variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+            ranks.append(stack.enter_context(process))
+            stack.callback(process.kill)
+        assert [rank.stdout.readline() for rank in ranks * 2] == ["True\n"] * 6
 
 
 @pytest.mark.parametrize("can_open", [True, False])
