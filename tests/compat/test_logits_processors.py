@@ -69,6 +69,42 @@ class WrittenForVllm(transformers.LogitsProcessor):
         return scores + 1e4 * (torch.arange(len(scores)) == 30 + len(input_ids))
 
 
+class UnannotatedForVllm(transformers.LogitsProcessor):
+    def __call__(self, input_ids, scores):
+        scores[..., 30 + len(input_ids)] = 1e4
+        return scores
+
+
+class MisannotatedForVllm(transformers.LogitsProcessor):
+    def __call__(self, input_ids: torch.LongTensor, scores: torch.FloatTensor):
+        scores[30 + len(input_ids)] = 1e4
+        return scores
+
+
+class CountsItsCalls(transformers.LogitsProcessor):
+    def __init__(self):
+        self.token = 29
+
+    def __call__(self, ids, logits):
+        self.token += 1
+        logits[:, self.token] = 1e4
+        return logits
+
+
+class DeclaresTensors(transformers.LogitsProcessor):
+    def __call__(self, input_ids: torch.LongTensor, scores):
+        for row, ids in enumerate(input_ids):
+            scores[row, 30 + len(ids) - len(IDS)] = 1e4
+        return scores
+
+
+@pytest.mark.parametrize(
+    "kind", [WrittenForVllm, UnannotatedForVllm, MisannotatedForVllm, CountsItsCalls, DeclaresTensors]
+)
+def test_a_subclass_of_transformers_class_is_called_as_it_was_written(llm, kind):
+    assert tokens(run(llm, IDS, greedy(3, logits_processors=[kind()]))) == [30, 31, 32]
+
+
 def test_transformers_processors_do_what_they_do_there(llm, reference):
     each = [
         transformers.NoRepeatNGramLogitsProcessor(1),
@@ -83,4 +119,3 @@ def test_transformers_processors_do_what_they_do_there(llm, reference):
         for given in (processors, [processors]):
             assert tokens(run(llm, IDS, greedy(30, logits_processors=given))) == expected
         assert expected != tiny.reference_greedy(reference, IDS, 30)
-    assert tokens(run(llm, IDS, greedy(2, logits_processors=[WrittenForVllm()]))) == [30, 31]
