@@ -109,6 +109,11 @@ def test_a_scripts_own_parser(tmp_path):
             "--hf_overrides.text_config.sliding_window=1K --hf-overrides.architectures+ A,B --hf-overrides.pad -1",
             {"hf_overrides": {"text_config": {"sliding_window": 1024}, "architectures": ["A", "B"], "pad": -1}},
         ),
+        (
+            '--hf-overrides.a.c 3 --hf_overrides {"a":{"b":1,"c":2},"d":["x"],"e":5} --hf-overrides.d+ y',
+            {"hf_overrides": {"a": {"b": 1, "c": 3}, "d": ["x", "y"], "e": 5}},
+        ),
+        ('--hf-overrides={"a":1,"b":2} --hf-overrides.a.c=3', {"hf_overrides": {"a": {"c": 3}, "b": 2}}),
         ("--speculative-model [ngram]", {"speculative_config": {"model": "[ngram]"}}),
     ],
 )

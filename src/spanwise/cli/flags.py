@@ -132,10 +132,11 @@ def engine_options(parsed: argparse.Namespace) -> dict[str, Any]:
 def with_dashes(arguments: list[str], known: Collection[str] = ()) -> list[str]:
     """Respells flags as argparse knows them. Underscores become dashes, except in the flags that are `known`.
 
-    As in vLLM, `--flag.key value` sets one field of a JSON flag, and `--flag.key+ a,b` sets one to a list.
+    As in vLLM, `--flag.key value` sets one field of a JSON flag, and `--flag.key+ a,b` adds to a list. They apply on
+    top of the flag's whole value, if that is given too.
     """
     end = arguments.index("--") if "--" in arguments else len(arguments)
-    flags, objects, rest = [], dict[str, dict[str, Any]](), iter(arguments[:end])
+    flags, dotted, rest = list[str](), list[tuple[str, list[str], str]](), iter(arguments[:end])
     for argument in rest:
         written, sign, value = argument.partition("=")
         if not re.fullmatch(r"--?[a-zA-Z_][\w.+-]*", written) or written in known:
@@ -143,17 +144,36 @@ def with_dashes(arguments: list[str], known: Collection[str] = ()) -> list[str]:
             continue
         name, *path = written.split(".")
         name = name.replace("_", "-") if name.startswith("--") and name not in known else name
-        if not path or not (name.startswith("--") or name in JSON_SHORT_FLAGS):
-            flags.append(".".join([name, *path]) + sign + value)
-            continue
-        fields, value = objects.setdefault(name, {}), value if sign else next(rest, "true")
-        for key in path[:-1]:
-            fields = fields.setdefault(key, {})
-        if path[-1].endswith("+"):
-            fields.setdefault(path[-1][:-1], []).extend(map(_field, value.split(",")))
+        if path and (name.startswith("--") or name in JSON_SHORT_FLAGS):
+            dotted.append((name, path, value if sign else next(rest, "true")))
         else:
-            fields[path[-1]] = _field(value)
+            flags.append(".".join([name, *path]) + sign + value)
+    objects = {name: _whole_value(flags, name) for name, _, _ in dotted}
+    for name, path, value in dotted:
+        _set_field(objects[name], path, value)
     return flags + [f"{name}={json.dumps(fields)}" for name, fields in objects.items()] + arguments[end:]
+
+
+def _whole_value(flags: list[str], name: str) -> dict[str, Any]:
+    """The JSON object that a flag was last given. One that is malformed is left for argparse to refuse."""
+    whole: Any = {}
+    for flag, following in zip(flags, [*flags[1:], ""], strict=False):
+        written, sign, value = flag.partition("=")
+        if written == name:
+            whole = _field(value if sign else following)
+    return whole if isinstance(whole, dict) else {}
+
+
+def _set_field(fields: dict[str, Any], path: list[str], value: str) -> None:
+    key = path[0].removesuffix("+")
+    if path[1:]:
+        fields[key] = inner if isinstance(inner := fields.get(key), dict) else {}
+        _set_field(fields[key], path[1:], value)
+    elif path[0].endswith("+"):
+        earlier = fields.get(key, [])
+        fields[key] = [*(earlier if isinstance(earlier, list) else [earlier]), *map(_field, value.split(","))]
+    else:
+        fields[key] = _field(value)
 
 
 def _field(text: str) -> Any:
