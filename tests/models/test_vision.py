@@ -22,6 +22,7 @@ from spanwise.kernels.reference.backend import ReferenceKernels
 from spanwise.layers.weights import Weights
 from spanwise.models.text.chatglm import ChatGlm
 from spanwise.models.vision.eva import Eva
+from spanwise.models.vision.smolvlm import TiledImages
 from spanwise.prompts.chat.conversation import Conversation
 from spanwise.prompts.media.images import ImageOpener, as_shown
 from spanwise.prompts.media.sources import Sources
@@ -376,3 +377,10 @@ def test_smolvlm_equals_transformers_with_several_images(edge):
     for sides in ((640, 480), (333, 1000), (1000, 7), (1001, 750)):
         theirs = processor.image_processor([image := noise(*sides)], return_tensors="pt").pixel_values[0]
         assert_close(torch.tensor(np.stack(tiling.tiles(image))).permute(0, 3, 1, 2) / 127.5 - 1, theirs)
+
+
+def test_smolvlm_takes_only_its_own_tile_as_max_image_size():
+    images = TiledImages({"vision_config": {"image_size": 384, "patch_size": 16}, "preprocessor_config": {}})
+    assert images.configured({"max_image_size": {"longest_edge": 384}}).grid(800, 600) == (3, 4)
+    with pytest.raises(ValueError, match=r"max_image_size must be \{'longest_edge': 384\}"):
+        images.configured({"max_image_size": {"longest_edge": 512}})

@@ -27,7 +27,7 @@ def siglip_of(config: dict[str, Any]) -> tuple[SiglipConfig, int]:
 
 
 class TiledImages(SquareTiles):
-    placeholder, options, size_option = "<image>", ("size", "do_image_splitting"), "size"
+    placeholder, options, size_option = "<image>", ("size", "do_image_splitting", "max_image_size"), "size"
 
     def __init__(self, config: dict[str, Any]) -> None:
         (siglip, shuffle), saved = siglip_of(config), config["preprocessor_config"]
@@ -40,6 +40,8 @@ class TiledImages(SquareTiles):
         longest = size.get("longest_edge") if isinstance(size, Mapping) else None
         self._longest = checks.integer("size's longest_edge", longest, 1, MAX_TILES_A_SIDE * self.side)
         self._splits = checks.choice(splits, options.get(splits, self._splits), (True, False))
+        if (tile := options.get("max_image_size", own := {"longest_edge": self.side})) != own:
+            raise checks.invalid("max_image_size", f"{own}, this model's tile (size gives fewer tiles)", tile)
 
     def grid(self, width: int, height: int) -> Grid:
         columns, rows = self._tiles(*self._scaled(width, height))
