@@ -41,7 +41,7 @@ def test_keys_tls_cors_and_a_root_path(folder, tmp_path):
 
 
 def test_no_tokenizer_a_full_queue_and_a_drain(folder):
-    flags = ["--skip-tokenizer-init", "--max-queued-requests", "2", *serving.PROCESSORS]
+    flags = ["--skip-tokenizer-init", "--max-queued-requests", "2", "--logprobs-mode=raw_logits", *serving.PROCESSORS]
     with serving.serve(folder, *flags) as server, ThreadPoolExecutor(2) as pool:
         choice = server.post(COMPLETE, prompt_embeds=[[0.5] * 72], max_tokens=2, logprobs=0)["choices"][0]
         assert choice["logprobs"]["tokens"] == [f"token_id:{token}" for token in choice["token_ids"]]
@@ -56,6 +56,8 @@ def test_no_tokenizer_a_full_queue_and_a_drain(folder):
             assert error["code"] == 400
             assert f"{folder} was loaded with" in error["message"]
             assert "--skip-tokenizer-init" in error["message"]
+        scored = server.send("/generative_scoring", query=[5], items=[[6]], label_token_ids=[7], apply_softmax=False)
+        assert "without --logprobs-mode raw_logits" in scored.json()["error"]["message"]
 
         plain = pool.submit(server.post, COMPLETE, max_tokens=40, **SLOW)
         streamed = pool.submit(server.stream, COMPLETE, max_tokens=40, **SLOW)

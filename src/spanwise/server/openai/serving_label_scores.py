@@ -4,6 +4,7 @@ import math
 import time
 from typing import Any
 
+from spanwise.core.errors import InvalidInputError
 from spanwise.engine.generation_request import GenerationRequest
 from spanwise.outputs import RequestOutput
 from spanwise.prompts.parser import TokenizeOptions
@@ -21,6 +22,9 @@ BYTES_PER_ID = 8
 
 class LabelScoresResponse(EngineResponse[GenerationRequest]):
     def __init__(self, service: Service, response_id: str, body: LabelScoresBody) -> None:
+        if (mode := service.llm.engine_args.logprobs_mode) != "raw_logprobs":
+            message = f"/generative_scoring needs raw logprobs: start the server without --logprobs-mode {mode}."
+            raise InvalidInputError(message, "logprobs_mode")
         if not isinstance(body.items, list) or not 1 <= len(body.items) <= limits.MAX_PROMPTS:
             raise checks.invalid("items", f"from 1 to {limits.MAX_PROMPTS} texts or lists of token ids", body.items)
         self._labels = list(checks.token_ids("label_token_ids", body.label_token_ids, service.parser.vocab_size))
