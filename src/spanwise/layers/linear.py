@@ -108,10 +108,8 @@ class Linear:
                 bits = bits or (4 if max(own or 16 for own in stored) <= 4 and self.rounds_to(4) else 8)
                 parts = [part.widened() for part in parts]
             feeders = [registry.read_again(origin) for origin in self._feeder_origins if bits == 4]
-            self._parts, self.format = (
-                parts,
-                format_for(parts, bits, self.kernels, InputHints(feeders, self._value_rows)),
-            )
+            self._parts = parts
+            self.format = format_for(parts, bits, self.kernels, InputHints(feeders, self._value_rows))
             self.pack()
         if had_bare := self.bare_matrix is not None:
             self.bare_matrix = None

@@ -87,10 +87,8 @@ class UpdateChecker:
         registry, rows = self._loaded.registry, values.reshape(-1, values.shape[-1] if values.ndim else 1)
         if (squares := self._loaded.kernels.sum_squares(rows)).max() <= LARGEST_WEIGHT**2:
             return
-        stored, peak = (
-            registry.stored_types[name],
-            float(np.abs(to_float32(rows[~(squares <= LARGEST_WEIGHT**2)])).max()),
-        )
+        stored = registry.stored_types[name]
+        peak = float(np.abs(to_float32(rows[~(squares <= LARGEST_WEIGHT**2)])).max())
         is_narrow = stored.bits or stored.dtype == FLOAT16 or any(own.is_rounded for own in registry.users([name]))
         if not peak <= (LARGEST_WEIGHT if is_narrow else 3e38):
             cause = f"{peak:g}, which its format cannot hold" if math.isfinite(peak) else "NaN or infinity"

@@ -80,11 +80,8 @@ class Adjustments:
     """One sequence's bias, bans, logits processors and penalties, which apply in that order."""
 
     def __init__(self, params: SamplingParams, prompt: Prompt, bans: Bans, budget: ThinkingBudget | None) -> None:
-        self._budget = budget
-        self._bans, self._penalties = (
-            bans,
-            (params.repetition_penalty, params.frequency_penalty, params.presence_penalty),
-        )
+        self._bans, self._budget = bans, budget
+        self._penalties = params.repetition_penalty, params.frequency_penalty, params.presence_penalty
         self.processors: list[Processor] = []
         if params.logits_processors:
             from spanwise.readouts import processors  # which needs PyTorch

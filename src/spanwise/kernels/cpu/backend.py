@@ -294,10 +294,8 @@ class CpuKernels(Kernels[PackedMatrix]):
         norms: HeadNorms | None = None,
         terms: ScoreTerms = NO_TERMS,
     ) -> Buffer:
-        out, inputs = (
-            self._buffer(len(qkv), spec.num_heads * length),
-            self._attention_inputs(qkv, angles, spec, kv, norms),
-        )
+        out = self._buffer(len(qkv), spec.num_heads * length)
+        inputs = self._attention_inputs(qkv, angles, spec, kv, norms)
         self.call(
             "AttentionMap", rows=len(qkv), inputs=inputs, length=length, output=out, **_score_fields(spec, kv, terms)
         )

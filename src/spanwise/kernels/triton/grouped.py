@@ -129,21 +129,7 @@ def _grouped_matmul(
     pitch = (count + OUTPUT_UNIT - 1) // OUTPUT_UNIT * OUTPUT_UNIT
     starts = x + picked // choices_an_input * stride
     total = multiply(
-        starts,
-        live,
-        values,
-        scales,
-        offsets,
-        order,
-        outputs,
-        pitch,
-        size_k,
-        inputs,
-        0,
-        size_k,
-        CODING,
-        TYPE,
-        EXACT,
-        STEP,
-    )
+        starts, live, values, scales, offsets, order, outputs, pitch, size_k, inputs,
+        0, size_k, CODING, TYPE, EXACT, STEP,
+    )  # fmt: skip
     finish(tl.trans(total), bias, None, None, out, picked, live, tile, count, width, ACTIVATION, GATED)

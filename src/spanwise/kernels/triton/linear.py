@@ -74,18 +74,8 @@ def linear(
         launch(
             _linear,
             (tiles(rows, tile.rows), tiles(matrix.outputs, tile.outputs), parts),
-            *(
-                x,
-                matrix.values,
-                matrix.scales,
-                matrix.offsets,
-                order,
-                partials,
-                *ending,
-                inputs,
-                matrix.size_k,
-                segment,
-            ),
+            *(x, matrix.values, matrix.scales, matrix.offsets, order, partials, *ending),
+            *(inputs, matrix.size_k, segment),
             **settings_of(matrix, tile, exact),
         )
     if partials is not None:

@@ -186,10 +186,8 @@ class PerLayerBranch:
 class Gemma4Layer(GemmaLayer):
     def __init__(self, config: Gemma4Config, weights: Weights, index: int) -> None:
         super().__init__(config, weights, index)
-        self._kernels, self._scalar = (
-            weights.kernels,
-            weights.derived(lambda: float(weights.floats("layer_scalar", 1)[0])),
-        )
+        self._kernels = weights.kernels
+        self._scalar = weights.derived(lambda: float(weights.floats("layer_scalar", 1)[0]))
         self.experts = ExpertBranch(config, weights) if config.expert_count else None
         self.per_layer = PerLayerBranch(config, weights) if config.per_layer_width else None
         if index in config.sources:  # files and adapters may still hold these
