@@ -1,5 +1,6 @@
 """A model's config, with the overrides that were asked for and what other files add to it."""
 
+import copy
 from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
@@ -7,6 +8,7 @@ from typing import Any
 
 from spanwise.core.errors import CheckpointError
 from spanwise.loading.gguf.model import GgufModel
+from spanwise.loading.rotary_overrides import with_rotary_overrides
 from spanwise.models.vision.tower import image_limit
 from spanwise.options import EngineArgs
 from spanwise.utils.files import read_json
@@ -45,7 +47,7 @@ def read_config(saved: Path | GgufModel, args: EngineArgs) -> dict[str, Any]:
 def _overridden(saved: dict[str, Any], overrides: Any) -> dict[str, Any]:
     """Overrides are merged into the configs of a multimodal model's parts. Outer ones reach its text model too."""
     if callable(overrides):
-        editable = _EditableConfig(**saved)
+        editable = _EditableConfig(**copy.deepcopy(saved))  # so that what it edits can be told from what was saved
         config, nested = vars(overrides(editable) or editable), {}
     else:
         nested = {name: overrides[name] for name in PARTS if name in overrides}
@@ -53,7 +55,10 @@ def _overridden(saved: dict[str, Any], overrides: Any) -> dict[str, Any]:
     if isinstance(text := config.get("text_config"), Mapping) and text:
         changed = (name for name in config if name not in saved or config[name] != saved[name])
         config["text_config"] = _merged(text, {name: config[name] for name in changed if name not in OUTER_ONLY})
-    return config | {name: _merged(config.get(name), changes) for name, changes in nested.items()}
+    config = config | {name: _merged(config.get(name), changes) for name, changes in nested.items()}
+    if isinstance(text := saved.get("text_config"), Mapping) and isinstance(config.get("text_config"), dict):
+        config["text_config"] = with_rotary_overrides(text, config["text_config"])
+    return with_rotary_overrides(saved, config)
 
 
 def _merged(saved: Any, changes: Any) -> Any:
