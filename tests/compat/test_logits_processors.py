@@ -98,11 +98,29 @@ class DeclaresTensors(transformers.LogitsProcessor):
         return scores
 
 
+class LoopsOverRows(transformers.LogitsProcessor):
+    def __call__(self, input_ids, scores):
+        for ids, row in zip(input_ids, scores, strict=False):
+            row[30 + len(ids) - len(IDS)] = 1e4
+        return scores
+
+
+class InheritsNothing:
+    def __call__(self, input_ids: torch.LongTensor, scores):
+        scores[:, 30 + input_ids.shape[1] - len(IDS)] = 1e4
+        return scores
+
+
 @pytest.mark.parametrize(
-    "kind", [WrittenForVllm, UnannotatedForVllm, MisannotatedForVllm, CountsItsCalls, DeclaresTensors]
+    "kind",
+    [
+        *(WrittenForVllm, UnannotatedForVllm, MisannotatedForVllm),
+        *(CountsItsCalls, DeclaresTensors, LoopsOverRows, InheritsNothing),
+    ],
 )
-def test_a_subclass_of_transformers_class_is_called_as_it_was_written(llm, kind):
+def test_a_class_is_called_in_the_form_that_it_was_written_for(llm, kind, caplog):
     assert tokens(run(llm, IDS, greedy(3, logits_processors=[kind()]))) == [30, 31, 32]
+    assert ("gets a list" in caplog.text) == (kind is UnannotatedForVllm)  # which runs in both
 
 
 def test_transformers_processors_do_what_they_do_there(llm, reference):

@@ -1,9 +1,10 @@
 """Calls users' logits processors."""
 
+import copy
 import inspect
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -11,17 +12,21 @@ from torch import Tensor
 from spanwise.core.sequence import Sequence
 from spanwise.sampling_params import LogitsProcessor
 from spanwise.utils import checks
+from spanwise.utils.logs import logger
+
+_IS_BATCHED: WeakKeyDictionary[type, bool] = WeakKeyDictionary()
+"""By class, what `Processor._try_both_forms` found."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Processor:
     function: LogitsProcessor
     takes_prompt: bool
     keywords: dict[str, Any]
     is_batched: bool = False
-    """Whether it is Transformers' kind: `f(input_ids, scores)`, of `[1, length]` and `[1, vocabulary]`."""
+    """Whether it has Transformers' form: `f(input_ids, scores)`, of `[1, length]` and `[1, vocabulary]`."""
     may_be_either: bool = False
-    """Users subclass Transformers' class for both kinds. If the first call of such a one fails, it is the other."""
+    """People subclass Transformers' class, and copy its annotations, for vLLM's form too."""
 
     @classmethod
     def bind(cls, function: LogitsProcessor, extra_args: dict[str, Any] | None) -> "Processor":
@@ -30,18 +35,21 @@ class Processor:
             signature = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
         except ValueError:  # compiled code may have none
             return cls(function, False, {})
-        keywords = {"extra_args": extra_args or {}} if "extra_args" in signature.parameters else {}
         if _is_from_transformers(type(function).__call__):
             return cls(function, False, {}, is_batched=True)
+        keywords = {"extra_args": extra_args or {}} if "extra_args" in signature.parameters else {}
         for count in (2, 3):
             try:
                 signature.bind(*[None] * count, **keywords)
             except TypeError:
                 continue
-            if count == 2 and any(map(_is_from_transformers, type(function).__mro__)):
-                declared = str(next(iter(signature.parameters.values())).annotation)
-                return cls(function, False, keywords, is_batched="Tensor" in declared, may_be_either=True)
-            return cls(function, count == 3, keywords)
+            if count == 3 or not inspect.isfunction(type(function).__call__):
+                return cls(function, count == 3, keywords)
+            inherits = any(map(_is_from_transformers, type(function).__mro__))
+            declared = str(next(iter(signature.parameters.values())).annotation).lower()
+            if "list[" in declared:
+                return cls(function, False, keywords)
+            return cls(function, False, keywords, inherits and "tensor" in declared, inherits or "tensor" in declared)
         expected = "callables of the form f(output_ids, logits) or f(prompt_ids, output_ids, logits)"
         raise checks.invalid("logits_processors", expected, function)
 
@@ -50,31 +58,43 @@ class Processor:
         return replace(self, function=clone()) if callable(clone) else self
 
     def apply(self, sequence: Sequence, logits: Tensor) -> None:
-        if not self.may_be_either:
-            return self._call(sequence, logits)
-        self.may_be_either, attributes = False, vars(self.function).copy()
-        try:
-            self._call(sequence, logits)
-        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
-            vars(self.function).update(attributes)  # it may have counted that call
-            self.is_batched = not self.is_batched
-            with suppress(Exception):  # if both ways fail, the first error is the one to report
-                return self._call(sequence, logits)
-            raise
+        kind, prompt = type(self.function), sequence.prompt.token_ids
+        if self.may_be_either and kind not in _IS_BATCHED:
+            _IS_BATCHED[kind] = self._try_both_forms(prompt, logits)
+        is_batched = _IS_BATCHED[kind] if self.may_be_either else self.is_batched
+        logits.copy_(self._call(is_batched, prompt, sequence.output_ids, logits))
 
-    def _call(self, sequence: Sequence, logits: Tensor) -> None:
+    def _call(self, is_batched: bool, prompt: list[int | None], output: list[int], logits: Tensor) -> Tensor:
         """It gets copies, so it may edit or keep anything that it is given."""
-        ids: list[Any] = [list(sequence.prompt.token_ids)] if self.takes_prompt else []
-        if self.is_batched:
-            known = [token for token in sequence.prompt.token_ids if token is not None] + sequence.output_ids
+        ids: list[Any] = [list(prompt)] if self.takes_prompt else []
+        if is_batched:
+            known = [token for token in prompt if token is not None] + output
             ids, logits = [torch.tensor([known], dtype=torch.int64, device=logits.device)], logits[None]
         else:
-            ids.append(list(sequence.output_ids))
+            ids.append(list(output))
         result = self.function(*ids, logits.clone(), **self.keywords)
         if not isinstance(result, Tensor) or result.shape != logits.shape:
             returned = f"shape {list(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
             raise TypeError(f"a logits processor must return a tensor of shape {list(logits.shape)}, not {returned}")
-        logits.copy_(result.detach())
+        return result.detach().reshape(-1)
+
+    def _try_both_forms(self, prompt: list[int | None], logits: Tensor) -> bool:
+        """Whether it is batched. Copies are tried after one token, since a loop over no ids fails in neither form."""
+
+        def runs(is_batched: bool) -> bool:
+            try:
+                models = {id(own): own for own in vars(self.function).values() if isinstance(own, torch.nn.Module)}
+                twin = replace(self, function=copy.deepcopy(self.function, models))  # which shares those
+                twin._call(is_batched, prompt, [int(logits.argmax())], logits)
+            except Exception:
+                return False
+            return True
+
+        forms = [is_batched for is_batched in (False, True) if runs(is_batched)]
+        if len(forms) == 2 and not self.is_batched:
+            message = "%s gets a list of the output's ids. For Transformers' form, subclass its class and %s."
+            logger.warning(message, type(self.function).__name__, "annotate input_ids as a torch.Tensor")
+        return forms[0] if len(forms) == 1 else self.is_batched
 
 
 def _is_from_transformers(defined: Any) -> bool:
