@@ -2,6 +2,7 @@
 
     python -m spanwise.as_vllm SCRIPT [arguments]
     python -m spanwise.as_vllm -m MODULE [arguments]
+    python -m spanwise.as_vllm COMMAND [arguments]
 
 In a notebook, `import spanwise.as_vllm` before anything that imports vllm.
 """
@@ -17,6 +18,7 @@ from spanwise.utils.logs import logger
 
 SITE = str(Path(__file__).with_name("compat") / "site")
 """Holds a package and a distribution that are named vllm. Children find it through PYTHONPATH."""
+MAX_SHEBANG_BYTES = 512
 
 
 def _put_on_path() -> None:
@@ -38,13 +40,32 @@ def _run(arguments: list[str]) -> None:
         sys.exit(0 if arguments else 2)
     if sys.flags.ignore_environment:
         sys.exit("spanwise.as_vllm works through PYTHONPATH: run it without -I and -E.")
-    program, *rest = arguments
-    if not (program.startswith("-") or os.path.exists(program)):
-        program = shutil.which(program) or program  # a library's command, such as lm_eval
-    own = sys.orig_argv[1 : -len(arguments)]  # the interpreter's flags, and then this module
-    flags = own[:-2] if own[-2:-1] == ["-m"] else own[:-1]
     _put_on_path()
-    os.execv(sys.executable, [sys.executable, *flags, program, *rest])
+    program, *rest = ["-m", "vllm.entrypoints.cli.main", *arguments[1:]] if arguments[0] == "vllm" else arguments
+    is_command = not (program.startswith("-") or os.path.exists(program))
+    if is_command and (command := shutil.which(program)):
+        if not _is_python_script(command):  # such as bash or python itself, whose children are what import vllm
+            os.execv(command, arguments)
+        program = command
+    folder = Path.cwd() if program.startswith("-") else Path(program).resolve().parent
+    if not sys.flags.safe_path and any(path.is_file() for path in (folder / "vllm.py", folder / "vllm/__init__.py")):
+        sys.exit(f"Python would import the vllm in {folder}, and not Spanwise: run it from elsewhere, or with -P.")
+    os.execv(sys.executable, [sys.executable, *_interpreter_flags(len(arguments)), program, *rest])
+
+
+def _is_python_script(path: str) -> bool:
+    with open(path, "rb") as file:
+        return (line := file.readline(MAX_SHEBANG_BYTES)).startswith(b"#!") and b"python" in line
+
+
+def _interpreter_flags(argument_count: int) -> list[str]:
+    """Those before this module's name, without the -m, which may end a run of flags as in -um."""
+    *flags, module = sys.orig_argv[1:-argument_count]
+    if module.startswith("-"):  # as in -mspanwise.as_vllm
+        flags.append(module.partition("m")[0] + "m")
+    if flags and flags[-1].endswith("m"):  # and not if this file was named by its path
+        flags[-1] = flags[-1].removesuffix("m")
+    return [flag for flag in flags if flag != "-"]
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from typing import Any, Literal, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from spanwise.compat.keywords import takes_vllm_keywords
 from spanwise.compat.members import AsyncLLMMembers
 from spanwise.core.errors import EngineStoppedError
 from spanwise.core.span import Encoded, Vectors
@@ -61,6 +62,7 @@ class AsyncLLM(AsyncLLMMembers):
         """The ids of requests whose prompts are still being processed. `abort` removes them."""
 
     @classmethod
+    @takes_vllm_keywords
     def from_engine_args(
         cls,
         engine_args: EngineArgs,
@@ -72,6 +74,7 @@ class AsyncLLM(AsyncLLMMembers):
         """vLLM's two further arguments change nothing: the engine's thread always starts, and no usage is reported."""
         return cls(engine_args, request_logger=request_logger)
 
+    @takes_vllm_keywords
     def generate(
         self,
         prompt: PromptType,
@@ -91,6 +94,7 @@ class AsyncLLM(AsyncLLMMembers):
             InputProcessor.request, request_id, prompt, sampling_params, priority, tokenization_kwargs, lora_request
         )
 
+    @takes_vllm_keywords
     def encode(
         self,
         prompt: PromptType,
@@ -105,6 +109,7 @@ class AsyncLLM(AsyncLLMMembers):
         options = pooling_params, priority, tokenization_kwargs, lora_request
         return self._run(InputProcessor.pooling_request, request_id, prompt, *options)
 
+    @takes_vllm_keywords
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Aborts requests, each of which yields a last output with `finish_reason="abort"`. Unknown ids are ignored."""
         ids, background = [request_id] if isinstance(request_id, str) else list(request_id), self._background

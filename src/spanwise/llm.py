@@ -14,6 +14,8 @@ from types import TracebackType
 from typing import Any, Self, TypeVar, cast
 
 from spanwise.beam_search import BeamSearchOutput, BeamSearchSequence
+from spanwise.compat.keywords import takes_vllm_keywords
+from spanwise.compat.llm_engine import LLMEngine
 from spanwise.compat.llm_members import LLMMembers
 from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.engine.engine import Engine
@@ -59,6 +61,7 @@ class LLM(LLMMembers):
         if options.get("disable_log_stats") is False:
             self._keep_metrics()
 
+    @takes_vllm_keywords
     def generate(
         self,
         prompts: PromptType | Sequence[PromptType] | None = None,
@@ -103,8 +106,9 @@ class LLM(LLMMembers):
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
-        *,
+        tokenization_kwargs: dict[str, Any] | None = None,
         mm_processor_kwargs: dict[str, Any] | None = None,
+        *,
         parse: bool = False,
         tool_choice: str | dict[str, Any] | None = None,
         parallel_tool_calls: bool = True,
@@ -123,6 +127,7 @@ class LLM(LLMMembers):
             for conversation in (items if items and isinstance(items[0], list | tuple) else [items])
         ]
         sampling_params = _with_negative_chats(sampling_params, prompts[0])
+        options |= {} if tokenization_kwargs is None else {"tokenization_kwargs": tokenization_kwargs}
 
         def generate(prompts: list[Any], params: Any) -> list[RequestOutput]:
             batch: list[Any] = [{"prompt": each, "mm_processor_kwargs": mm_processor_kwargs} for each in prompts]
@@ -157,9 +162,12 @@ class LLM(LLMMembers):
             if not isinstance(each, BeamSearchParams):
                 raise checks.invalid("params", "a BeamSearchParams", each)
             searches.append(search := each.as_sampling_params())
-            search.logprobs, search.skip_special_tokens = min(2 * search.width, input_processor.max_logprobs), False
+            search.logprobs = min(2 * search.width, input_processor.max_logprobs)
         results = self.generate(batch, searches, lora_request=lora_request, use_tqdm=use_tqdm, priority=priority)
-        return [_beam_search_output(result, input_processor.parser.tokenizer) for result in results]
+        return [
+            _beam_search_output(result, input_processor.parser.tokenizer, search.skip_special_tokens)
+            for result, search in zip(results, searches, strict=True)
+        ]
 
     def encode(
         self,
@@ -220,6 +228,7 @@ class LLM(LLMMembers):
         """Runs the classifier at every position. `.outputs.data` is `[tokens, labels]`."""
         return self.encode(prompts, pooling_task="token_classify", **options)
 
+    @takes_vllm_keywords
     def score(
         self, data_1: PromptType | Sequence[PromptType], data_2: PromptType | Sequence[PromptType], **options: Any
     ) -> list[ScoringRequestOutput]:
@@ -291,7 +300,7 @@ class LLM(LLMMembers):
         with self._locked():
             self._engine.sleep(level)
         if mode == "abort":
-            self.llm_engine.abort_request(self._stepped)
+            LLMEngine(self).abort_request(self._stepped)
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
         """Undoes `sleep`, for "weights", "kv_cache" or by default both."""
@@ -326,7 +335,8 @@ class LLM(LLMMembers):
         from spanwise.engine.prometheus import EngineMetrics
 
         engine = weakref.proxy(self._engine)  # a cycle would delay freeing it
-        engine.stat_logger = EngineMetrics(lambda: engine.stats(), self.model_config.served_model_name)
+        name = engine.input_processor.vllm_config.model_config.served_model_name
+        engine.stat_logger = EngineMetrics(lambda: engine.stats(), name)
 
     def _requests(
         self,
@@ -391,8 +401,8 @@ def _progress_bar(use_tqdm: bool | Callable[..., Any], total: int) -> Any:
     return use_tqdm(total=total, unit="prompt", disable=False)
 
 
-def _beam_search_output(result: RequestOutput, tokenizer: Tokenizer | None) -> BeamSearchOutput:
-    prompt_text = None if tokenizer is None else tokenizer.decode(result.prompt_token_ids)
+def _beam_search_output(result: RequestOutput, tokenizer: Tokenizer | None, skips_special: bool) -> BeamSearchOutput:
+    prompt_text = None if tokenizer is None else tokenizer.decode(result.prompt_token_ids, skips_special)
     return BeamSearchOutput(
         [
             BeamSearchSequence(

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
+from spanwise.compat.keywords import takes_vllm_keywords
 from spanwise.core.errors import InvalidInputError
 from spanwise.sampling_params import checked_layers, checked_truncation
 from spanwise.steering import Steering, checked_steering
@@ -42,6 +43,7 @@ class LateChunkingParams:
     """How many positions each vector is the mean of, special tokens included."""
 
 
+@takes_vllm_keywords
 @dataclass(kw_only=True)
 class PoolingParams:
     task: str | None = None
@@ -105,6 +107,7 @@ class PoolingParams:
         return replace(self, task=task or self.task)
 
 
+@takes_vllm_keywords
 @dataclass(frozen=True, kw_only=True)
 class PoolerConfig:
     """Overrides the pooling that a checkpoint declares."""

@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass, fields, replace
 from enum import Enum
 from typing import Any, Literal, Self
 
+from spanwise.compat.keywords import takes_vllm_keywords
 from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.steering import Steering, checked_steering
 from spanwise.structured_outputs import GuidedDecodingParams, StructuredOutputsParams, checked_structure
@@ -248,8 +249,8 @@ class SamplingParams(_UnsupportedParams):
                 raise InvalidInputError("Pass structured_outputs or guided_decoding, not both.", "guided_decoding")
             self.structured_outputs = checked_structure("structured_outputs", self.structured_outputs)
         elif self.guided_decoding is not None:
-            self.structured_outputs = checked_structure("guided_decoding", self.guided_decoding)
-            self.guided_decoding = None
+            given, self.guided_decoding = self.guided_decoding, None
+            self.structured_outputs = checked_structure("guided_decoding", given)
 
     def _check_stops(self) -> None:
         self.max_tokens = checks.optional_integer("max_tokens", self.max_tokens, 0)
@@ -311,6 +312,19 @@ class SamplingParams(_UnsupportedParams):
             raise InvalidInputError("negative_prompt needs guidance_scale: set it, or leave it out.", "guidance_scale")
 
 
+class _GuidedDecoding:
+    """Assigning to `guided_decoding` drops the earlier value, which has moved to `structured_outputs`."""
+
+    def __set__(self, params: SamplingParams, value: StructuredOutputsParams | None) -> None:
+        if "guided_decoding" in vars(params) and isinstance(params.structured_outputs, GuidedDecodingParams):
+            params.structured_outputs = None
+        vars(params)["guided_decoding"] = value
+
+
+SamplingParams.guided_decoding = _GuidedDecoding()  # type: ignore[assignment]
+
+
+@takes_vllm_keywords
 @dataclass
 class BeamSearchParams:
     """The parameters of `LLM.beam_search`."""
@@ -323,6 +337,8 @@ class BeamSearchParams:
     include_stop_str_in_output: bool = False
     _: KW_ONLY
     structured_outputs: StructuredOutputsParams | None = None
+    allowed_token_ids: list[int] | None = None
+    skip_special_tokens: bool = False
 
     def __post_init__(self) -> None:
         self.as_sampling_params()

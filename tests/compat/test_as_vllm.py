@@ -56,7 +56,8 @@ def test_a_real_vllm_is_shadowed_only_when_asked(with_real_vllm):
 def test_in_a_notebook_every_path_imports_and_a_missing_one_is_named():
     imports = "".join(f"import vllm.{path}\n" for path in EXPORTS | MIRRORED)
     code = f"""
-import importlib.util, spanwise.as_vllm
+import importlib.util, spanwise.as_vllm, vllm
+assert vllm.lora.request.LoRARequest and vllm.sampling_params.GuidedDecodingParams and vllm.version.__version__
 {imports}
 from vllm.config import PoolerConfig, VllmConfig
 from vllm.lora.request import LoRARequest
@@ -72,6 +73,23 @@ for line in "import vllm.engine.scheduler", "from vllm.config import CacheConfig
     assert (done := python("-c", code)).stdout == "refused\n" * 3, done.stderr
 
 
-def test_vllms_command_runs_as_a_module():
-    done = python("-m", "spanwise.as_vllm", "-m", "vllm.entrypoints.cli.main", "serve", "--help")
+@pytest.mark.parametrize("command", [["-m", "vllm.entrypoints.cli.main"], ["vllm"]])
+def test_vllms_command_runs(command):
+    done = python("-m", "spanwise.as_vllm", *command, "serve", "--help=all")
     assert done.stdout.startswith("usage: spanwise serve")
+
+
+@pytest.mark.parametrize("start", [["-Om", "spanwise.as_vllm"], ["-Omspanwise.as_vllm"], ["-O", "-mspanwise.as_vllm"]])
+def test_the_interpreters_flags_may_be_run_together(start):
+    assert python(*start, "-c", "import sys, vllm; print(sys.flags.optimize)").stdout == "1\n"
+
+
+def test_any_command_runs_and_its_children_get_spanwise():
+    line = f"{sys.executable} -c 'import vllm; print(vllm.__version__)'"
+    assert python("-m", "spanwise.as_vllm", "sh", "-c", line).stdout == f"{VERSION}\n"
+
+
+def test_a_vllm_beside_the_script_is_named(with_real_vllm, tmp_path):
+    (tmp_path / "site/script.py").write_text("import vllm")
+    done = python("-m", "spanwise.as_vllm", "site/script.py", **with_real_vllm)
+    assert (done.returncode, f"would import the vllm in {tmp_path / 'site'}" in done.stderr) == (1, True)

@@ -19,11 +19,14 @@ from spanwise.exceptions import VLLMError, VLLMValidationError
 TEXTS = ["a", "a longer text than that"]
 
 
+@pytest.mark.filterwarnings("ignore:`max_length` is ignored")
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize(
     "options",
     [
         {"padding": True},
+        {"padding": True, "max_length": 3},
+        {"padding": "max_length", "max_length": 40, "truncation": True},
         {"padding": "longest", "pad_to_multiple_of": 8, "return_tensors": "np"},
         {"padding": "max_length", "max_length": 6, "truncation": True, "return_tensors": "pt"},
         {"padding": True, "padding_side": "left", "return_token_type_ids": True, "return_attention_mask": False},
@@ -37,6 +40,40 @@ def test_padding_equals_transformers(llm, folder, side, options):
             {name: (type(own), np.asarray(own).tolist()) for name, own in tokenizer(TEXTS, **options).items()}
         )
     assert results[0] == results[1]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda own: own(TEXTS[1], max_length=4).input_ids,
+        lambda own: own.encode("a", padding="max_length", max_length=6),
+        lambda own: dict(own.pad([own(text) for text in TEXTS], pad_to_multiple_of=4)),
+        lambda own: own.pad({"input_ids": [[5], [6, 7]]}, return_tensors="pt").attention_mask.tolist(),
+        lambda own: own.convert_ids_to_tokens(own.encode("a"), skip_special_tokens=True),
+        lambda own: (own.vocab, own.get_added_vocab(), own.sep_token_id),
+        lambda own: own.apply_chat_template(
+            [[{"role": "user", "content": text}] for text in TEXTS],
+            padding=True,
+            return_dict=False,
+            tokenizer_kwargs={"padding_side": "left"},
+        ),
+    ],
+)
+def test_further_methods_equal_transformers(llm, folder, call):
+    ours, theirs = llm.get_tokenizer(), transformers.AutoTokenizer.from_pretrained(folder)
+    ours.pad_token = theirs.pad_token = ours.eos_token
+    assert call(ours) == call(theirs)
+
+
+def test_what_the_tokenizer_lacks_points_to_transformers_own(llm):
+    tokenizer = llm.get_tokenizer()
+    for call in (
+        lambda: tokenizer("a", "b"),
+        lambda: tokenizer("a", return_offsets_mapping=True),
+        lambda: tokenizer.add_tokens,
+    ):
+        with pytest.raises((AttributeError, InvalidInputError), match="get_tokenizer gives Transformers' own"):
+            call()
 
 
 def test_what_cannot_be_padded_is_explained(llm):

@@ -9,8 +9,18 @@ import transformers
 from PIL import Image
 from spanwise.v1.metrics.reader import Counter, Gauge, Histogram
 
-from spanwise import AsyncEngineArgs, AsyncLLM, AsyncLLMEngine, InvalidInputError, PoolingParams, SamplingParams
-from tests.support import tiny
+from spanwise import (
+    AsyncEngineArgs,
+    AsyncLLM,
+    AsyncLLMEngine,
+    BeamSearchParams,
+    GuidedDecodingParams,
+    InvalidInputError,
+    LoRARequest,
+    PoolingParams,
+    SamplingParams,
+)
+from tests.support import serving, tiny
 from tests.support.tiny import greedy, random_ids, run, seeded, tokens
 
 IDS, GLM = random_ids(40), Path(__file__).parents[1] / "data/glm4v-tiny"
@@ -102,6 +112,61 @@ def test_arguments_in_vllms_places(llm, capsys):
     assert "prompt/s" not in capsys.readouterr().err
 
 
+def test_a_program_may_set_attributes_of_vllms_names(folder):
+    class Wrapped(tiny.LLM):
+        def __init__(self):
+            self.model_config = self.llm_engine = self.vllm_config = self.supported_tasks = self._processor = "mine"
+            super().__init__(folder, disable_log_stats=False, num_gpu_blocks_override=44)
+
+    (llm := Wrapped()).sleep(mode="abort")
+    assert (llm.model_config, llm.llm_engine, llm.is_sleeping()) == ("mine", "mine", True)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "del llm.llm_engine.model_executor.driver_worker; del llm.llm_engine.model_executor",
+        "del llm.llm_engine",
+        "llm.llm_engine.engine_core.shutdown()",
+    ],
+)
+def test_the_ways_that_scripts_free_a_model(folder, line):
+    exec(line, {"llm": (llm := tiny.load(folder))})
+    with pytest.raises(RuntimeError, match="is closed"):
+        run(llm, IDS, greedy(1))
+
+
+def test_vllms_further_keywords(llm):
+    def prompt_ids(**options):
+        return llm.generate([IDS], greedy(1), tokenization_kwargs=options, guided_options_request=None)[
+            0
+        ].prompt_token_ids
+
+    assert prompt_ids(truncation=True, max_length=5) == IDS[-5:]
+    assert llm.score(text_1="a", text_2="b")[0].outputs.score == llm.score("a", "b")[0].outputs.score
+    assert LoRARequest("a", 1, lora_local_path="here", base_model_name="any").lora_path == "here"
+    (found,) = llm.beam_search("a", BeamSearchParams(2, 3, allowed_token_ids=[9], skip_special_tokens=True))
+    assert (found.sequences[0].tokens[-3:], found.sequences[0].text[0]) == ([9] * 3, "a")
+    assert llm.model_config.hf_config.to_dict()["hidden_size"] == tiny.WIDTH
+    for call, cause in (
+        (lambda: prompt_ids(max_length=5), "needs truncation=True"),
+        (lambda: llm.generate("a", guided_options_request={"guided_regex": "a"}), "set structured_outputs"),
+        (lambda: PoolingParams(normalize=False), "normalize is not supported: set use_activation"),
+        (lambda: tiny.load(llm.model_config.model, pooler_config={"softmax": True}), "set use_activation"),
+    ):
+        with pytest.raises(InvalidInputError, match=cause):
+            call()
+
+
+def test_guided_decoding_may_be_assigned_again():
+    params = SamplingParams(guided_decoding=GuidedDecodingParams(regex="a"))
+    params.guided_decoding = GuidedDecodingParams(regex="b")
+    moved = params.clone()
+    assert moved.structured_outputs.regex == moved.clone().structured_outputs.regex == "b"
+    moved.guided_decoding = None
+    assert moved.clone() == SamplingParams()
+
+
 def test_as_cogagents_published_server_calls_it():
     async def reply(image):
         prompt, params = (
@@ -119,9 +184,11 @@ def test_as_cogagents_published_server_calls_it():
 
 def test_an_async_engine_may_abort_as_it_sleeps(folder):
     async def work():
-        stream = engine.generate(IDS, greedy(400), "a")
+        stream = engine.generate(IDS, greedy(400, logits_processors=[serving.slow()]), "a")
         await anext(stream)
         assert (engine.get_num_unfinished_requests(), (await engine.get_model_config()).model) == (1, str(folder))
+        assert await engine.get_tokenizer() is engine.tokenizer
+        await engine.abort("unknown", internal=False), await engine.reset_mm_cache()
         await engine.sleep(1, "abort")
         assert [output async for output in stream][-1].outputs[0].finish_reason == "abort"
         assert (await engine.is_sleeping(), await engine.is_paused()) == (True, False)

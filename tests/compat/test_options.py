@@ -43,7 +43,12 @@ def test_the_others_are_refused_by_name_unless_they_ask_for_nothing():
     [
         ({"spec_model": "d", "spec_tokens": 2}, {"speculative_config": {"model": "d", "num_speculative_tokens": 2}}),
         ({"rope_theta": 5.0, "hf_overrides": {"a": 1}}, {"hf_overrides": {"a": 1, "rope_theta": 5.0}}),
-        ({"worker_use_ray": True}, {}),
+        ({"worker_use_ray": True, "speculative_model": None, "num_speculative_tokens": 5}, {}),
+        ({"guided_decoding_backend": "xgrammar"}, {}),
+        *(
+            ({"guided_decoding_backend": name}, {"structured_outputs_config": {"disable_any_whitespace": True}})
+            for name in ("outlines", "xgrammar:disable-any-whitespace")
+        ),
         (
             {"worker_use_ray": True, "tensor_parallel_size": 2},
             {"distributed_executor_backend": "ray", "tensor_parallel_size": 2},
@@ -96,6 +101,16 @@ def test_a_scripts_own_parser(tmp_path):
     assert EngineArgs.from_cli_args(parsed) == EngineArgs("m", max_model_len=2000, max_num_seqs=5, seed=3)
 
 
+def test_a_scripts_parser_has_the_flags_that_a_server_lacks():
+    parser = AsyncEngineArgs.add_cli_args(EngineArgs.add_cli_args(FlexibleArgumentParser()), async_args_only=True)
+    parser.add_argument_group("own").add_argument("--old", deprecated=True)
+    flags = "--logits-processors a:B c:D --return-sampling-mask --enable-log-requests"
+    args = AsyncEngineArgs.from_cli_args(parser.parse_args(flags.split()))
+    assert (args.logits_processors, args.return_sampling_mask, args.enable_log_requests) == (["a:B", "c:D"], True, True)
+    with pytest.raises(AttributeError, match="read its model_config"):
+        args.create_engine_config()
+
+
 @pytest.mark.parametrize(
     ("flags", "meant"),
     [
@@ -114,6 +129,11 @@ def test_a_scripts_own_parser(tmp_path):
             {"hf_overrides": {"a": {"b": 1, "c": 3}, "d": ["x", "y"], "e": 5}},
         ),
         ('--hf-overrides={"a":1,"b":2} --hf-overrides.a.c=3', {"hf_overrides": {"a": {"c": 3}, "b": 2}}),
+        ("--quantization None --max-model-len= --hf-token", {"hf_token": True}),
+        (
+            "--enable-chunked-prefill True --limit-mm-per-prompt image=5,video=0",
+            {"enable_chunked_prefill": True, "limit_mm_per_prompt": {"image": 5, "video": 0}},
+        ),
         ("--speculative-model [ngram]", {"speculative_config": {"model": "[ngram]"}}),
     ],
 )

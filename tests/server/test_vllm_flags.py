@@ -44,6 +44,20 @@ def test_the_others_are_refused_with_advice(started, capsys):
     assert not started
 
 
+@pytest.mark.parametrize(
+    ("flags", "name", "value"),
+    [
+        ("--enable-reasoning --reasoning-parser deepseek_r1", "reasoning_parser", "deepseek_r1"),
+        ("--structured-outputs-config.reasoning_parser qwen3", "reasoning_parser", "qwen3"),
+        ("--pooler-config.enable_chunked_processing true", "max_embed_len", 1 << 20),
+        ('--override-pooler-config {"enable_chunked_processing":true,"max_embed_len":9}', "max_embed_len", 9),
+    ],
+)
+def test_some_stand_for_a_servers_own(started, flags, name, value):
+    assert main(["serve", "any", *flags.split()]) == 0
+    assert getattr(started[0][1], name) == value
+
+
 def test_the_queues_other_name(started):
     assert main(["serve", "any", "--max-num-queued-reqs=7"]) == 0
     assert started[0][1].max_queued_requests == 7

@@ -1,8 +1,10 @@
 """Turns declared options into command-line flags, and parsed flags back into keywords."""
 
 import argparse
+import functools
 import json
 import re
+import types
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +17,7 @@ from spanwise.utils.declarations import Option, options_of
 EXAMPLE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SUFFIXES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 JSON_SHORT_FLAGS = ("-ac", "-cc", "-dc", "-sc")
+VALUED_SWITCH = "--enable-chunked-prefill"
 MAX_SHOWN_BOUND = 2**32  # a larger bound only keeps a value within a machine type, so --help leaves it out
 
 
@@ -32,6 +35,13 @@ def json_or_text(text: str) -> Any:
         if text.lstrip().startswith(("{", "[")) and text != "[ngram]":
             raise
         return text
+
+
+def json_object(text: str) -> Any:
+    """It also takes vLLM's older `image=4,video=0`."""
+    if re.fullmatch(r"\w+=\d+(,\w+=\d+)*", text):
+        return {name: int(count) for name, count in (pair.split("=") for pair in text.split(","))}
+    return json.loads(text)
 
 
 _PARSERS: dict[Any, tuple[Callable[[str], Any], str]] = {
@@ -68,8 +78,19 @@ def _syntax(option: Option) -> dict[str, Any]:
         return {"action": argparse.BooleanOptionalAction}
     if list in option.classes:
         return {"action": "extend", "nargs": "+" if first is list else 1, "metavar": "TEXT"}
-    parse, placeholder = _PARSERS.get(first, (json.loads, "JSON"))
-    return {"type": parse, "metavar": placeholder}
+    parse, placeholder = _PARSERS.get(first, (json_object, "JSON"))
+    syntax = {"type": _or_none(parse) if types.NoneType in option.classes else parse, "metavar": placeholder}
+    return syntax | ({"nargs": "?", "const": True} if bool in option.classes else {})
+
+
+def _or_none(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """As in vLLM, "None" and "" leave an optional flag unset."""
+
+    @functools.wraps(parse, updated=())  # argparse's error names the parser
+    def optional(text: str) -> Any:
+        return None if text in ("None", "") else parse(text)
+
+    return optional
 
 
 def describe(option: Option) -> str:
@@ -147,11 +168,21 @@ def with_dashes(arguments: list[str], known: Collection[str] = ()) -> list[str]:
         if path and (name.startswith("--") or name in JSON_SHORT_FLAGS):
             dotted.append((name, path, value if sign else next(rest, "true")))
         else:
-            flags.append(".".join([name, *path]) + sign + value)
+            flags.append(name if name == "--help" else ".".join([name, *path]) + sign + value)
+    _drop_switch_value(flags)
     objects = {name: _whole_value(flags, name) for name, _, _ in dotted}
     for name, path, value in dotted:
         _set_field(objects[name], path, value)
     return flags + [f"{name}={json.dumps(fields)}" for name, fields in objects.items()] + arguments[end:]
+
+
+def _drop_switch_value(flags: list[str]) -> None:
+    """Older commands give one switch a value, as in `--enable-chunked-prefill False`. It has no effect either way."""
+    for at, flag in enumerate(flags):
+        if flag.startswith(f"{VALUED_SWITCH}="):
+            flags[at] = VALUED_SWITCH
+        elif flag == VALUED_SWITCH and "".join(flags[at + 1 : at + 2]).lower() in ("true", "false"):
+            del flags[at + 1]
 
 
 def _whole_value(flags: list[str], name: str) -> dict[str, Any]:

@@ -3,11 +3,13 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from spanwise.cli.flags import add_flags, given, with_dashes
 from spanwise.compat.options import OPTIONS
+from spanwise.options import EngineArgs
 from spanwise.utils.declarations import options_of
 
 DEFAULT_MODEL = "Qwen/Qwen3-0.6B"
@@ -27,6 +29,12 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
     def add_argument(self, *names: Any, deprecated: bool = False, **options: Any) -> argparse.Action:
         return super().add_argument(*names, **options)
 
+    def add_argument_group(self, *arguments: Any, **options: Any) -> Any:
+        group = super().add_argument_group(*arguments, **options)
+        add = group.add_argument
+        group.add_argument = lambda *names, deprecated=False, **own: add(*names, **own)  # type: ignore[method-assign]
+        return group
+
     def parse_known_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:  # type: ignore[override]
         known = self._option_string_actions
         arguments = with_dashes(list(sys.argv[1:] if args is None else args), known)
@@ -38,12 +46,14 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
         return super().parse_known_args(arguments, namespace)
 
 
-def add_vllm_flags(parser: argparse.ArgumentParser, owner: type) -> None:
+def add_vllm_flags(parser: argparse.ArgumentParser, owner: type, async_args_only: bool) -> None:
     """Those of `owner` are always in the namespace, at their defaults. vLLM's others are there only if given."""
-    own = {name: option for name, option in options_of(owner).items() if name not in NOT_VLLMS and name != "model"}
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="a Hub name, a folder or a GGUF file")
-    add_flags(parser, "engine", own.values())
-    add_flags(parser, "vLLM", _others(owner))
+    skipped = {*NOT_VLLMS, "model", *(options_of(EngineArgs) if async_args_only else ())}
+    own = {name: replace(option, has_flag=True) for name, option in options_of(owner).items() if name not in skipped}
+    add_flags(parser, "engine", own.values(), logits_processors={"nargs": "+"})
+    if not async_args_only:
+        parser.add_argument("--model", default=DEFAULT_MODEL, help="a Hub name, a folder or a GGUF file")
+        add_flags(parser, "vLLM", _others(owner))
     defaults = {name: option.default for name, option in own.items() if parser.get_default(name) is argparse.SUPPRESS}
     parser.set_defaults(**defaults)
 

@@ -94,10 +94,15 @@ class VllmConfig:
         )
 
 
+class _HfConfig(SimpleNamespace):
+    def to_dict(self) -> dict[str, Any]:
+        return {name: own.to_dict() if isinstance(own, _HfConfig) else own for name, own in vars(self).items()}
+
+
 def _as_attributes(config: dict[str, Any]) -> SimpleNamespace:
     """As Transformers holds a config: its parts nest, and labels are keyed by number."""
     parts = {name: _as_attributes(own) for name, own in config.items() if name in PARTS and own}
     labels = (
         {"id2label": {int(id): label for id, label in config["id2label"].items()}} if config.get("id2label") else {}
     )
-    return SimpleNamespace(**config | parts | labels)
+    return _HfConfig(**config | parts | labels)

@@ -2,12 +2,14 @@
 
 import os
 import sys
+from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import CodeType, ModuleType
 
 from spanwise.compat.paths import COMMANDS, EXPORTS, MIRRORED, PACKAGES, exports_source
 
 _MAIN = '\nif __name__ == "__main__":\n    import sys\n\n    sys.exit(main([*{command!r}, *sys.argv[1:]]))\n'
+_SUBMODULES = f"import {__name__} as _importer\n__getattr__ = lambda name: _importer.submodule(__name__, name)\n"
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _FOLDERS = {"spanwise": _PACKAGE, "vllm": os.path.join(_PACKAGE, "compat", "site", "vllm")}
 
@@ -41,9 +43,9 @@ class VllmPathImporter:
     def get_source(self, name: str) -> str:
         path = name.partition(".")[2]
         if path in MIRRORED:  # a package's own submodules are not vLLM's
-            real = "" if path in PACKAGES else f"from spanwise.{path} import *\n"
+            real = _SUBMODULES if path in PACKAGES else f"from spanwise.{path} import *\n"
             return f"{real}{exports_source(MIRRORED[path])}del __all__\n"
-        source = exports_source(EXPORTS.get(path, {}))
+        source = exports_source(EXPORTS.get(path, {})) + (_SUBMODULES if path in PACKAGES else "")
         return source + _MAIN.format(command=COMMANDS[path]) if path in COMMANDS else source
 
 
@@ -55,6 +57,13 @@ def install(root: str = "spanwise") -> None:
     _IMPORTER.roots.add(root)
     if _IMPORTER not in sys.meta_path:
         sys.meta_path.insert(0, _IMPORTER)
+
+
+def submodule(package: str, name: str) -> ModuleType:
+    """A package's `__getattr__`. Importing vLLM imports its modules too, so scripts reach them as attributes."""
+    if _IMPORTER.find_spec(f"{package}.{name}") is None:
+        raise AttributeError(f"module {package!r} has no attribute {name!r}, as Spanwise has no counterpart")
+    return import_module(f"{package}.{name}")
 
 
 def _location(name: str) -> str:

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Self
 
 from spanwise.compat.configs import ModelConfig, VllmConfig
+from spanwise.compat.keywords import takes_vllm_keywords
+from spanwise.compat.remedies import missing_member
 from spanwise.inputs import PromptType, Weights
 from spanwise.lora.request import LoRARequest
 from spanwise.options import EngineArgs
@@ -19,7 +21,7 @@ _OF_THE_LLM = {
     *("get_metrics", "get_supported_tasks", "get_tokenizer", "is_sleeping", "load_weights", "reset_mm_cache"),
     *("reset_prefix_cache", "sleep", "wake_up"),
 }
-_ON_THE_WAY_TO_THE_MODEL = {"model_executor", "driver_worker", "worker", "model_runner", "model"}
+_ON_THE_WAY_TO_THE_MODEL = {"engine_core", "model_executor", "driver_worker", "worker", "model_runner", "model"}
 
 
 class LLMEngine:
@@ -29,11 +31,13 @@ class LLMEngine:
         self._llm = llm
 
     @classmethod
+    @takes_vllm_keywords
     def from_engine_args(cls, engine_args: EngineArgs, usage_context: Any = None) -> Self:
         from spanwise.llm import LLM
 
         return cls(LLM.from_engine_args(engine_args))
 
+    @takes_vllm_keywords
     def add_request(
         self,
         request_id: str,
@@ -72,6 +76,7 @@ class LLMEngine:
             finally:
                 llm._stepped &= engine.requests.keys()
 
+    @takes_vllm_keywords
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         """Drops requests, which give no further output. Unknown ids are ignored."""
         with self._llm._locked():
@@ -104,6 +109,13 @@ class LLMEngine:
     def reset_encoder_cache(self) -> None:
         self._llm.reset_mm_cache()
 
+    def shutdown(self, timeout: float | None = None) -> None:
+        self._llm.close()
+
+    def __delattr__(self, name: str) -> None:
+        """Scripts free a model by deleting what leads to it."""
+        return self.shutdown() if name in _ON_THE_WAY_TO_THE_MODEL else super().__delattr__(name)
+
     def __getattr__(self, name: str) -> Any:
         """Trainers send weights through `model_executor.driver_worker.model_runner.model`, which all lead here."""
         if name in _ON_THE_WAY_TO_THE_MODEL:
@@ -112,4 +124,4 @@ class LLMEngine:
             return getattr(self._llm, name)
         if name.endswith("_config") and name in vars(self.vllm_config):
             return getattr(self.vllm_config, name)
-        raise AttributeError(f"LLMEngine has no {name} in Spanwise: see docs/from-vllm.md.")
+        raise missing_member(name) or AttributeError(f"LLMEngine has no {name} in Spanwise: see docs/from-vllm.md.")

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Self, cast
 
 from spanwise.compat.llm_engine import LLMEngine
-from spanwise.compat.members import Members
+from spanwise.compat.members import Members, Overridable
 from spanwise.engine.input_processor import InputProcessor
 from spanwise.options import EngineArgs
 from spanwise.utils.declarations import options_of
@@ -18,7 +18,7 @@ class LLMMembers(Members):
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
         return cls(**{name: getattr(engine_args, name) for name in options_of(EngineArgs)})
 
-    @property
+    @Overridable
     def llm_engine(self) -> LLMEngine:
         return LLMEngine(cast("LLM", self))
 
@@ -35,9 +35,13 @@ class LLMMembers(Members):
         return snapshot(cast("LLM", self)._engine.stat_logger)
 
     def reset_mm_cache(self) -> None:
-        if (images := self._processor.parser.image_processor) is not None:
-            images.forget()
+        self._forget_images()
 
-    @property
-    def _processor(self) -> InputProcessor:
+    def __delattr__(self, name: str) -> None:
+        """Scripts free a model with `del llm.llm_engine`."""
+        if name == "llm_engine" and name not in vars(self):
+            return cast("LLM", self).close()
+        super().__delattr__(name)
+
+    def _get_input_processor(self) -> InputProcessor:
         return cast("LLM", self)._engine.input_processor

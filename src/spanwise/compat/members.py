@@ -1,53 +1,62 @@
 """The members of vLLM's `AsyncLLM` that only its programs need, and those that its `LLM` shares."""
 
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from spanwise.compat.configs import ModelConfig, VllmConfig
+from spanwise.compat.remedies import missing_member
 from spanwise.engine.input_processor import InputProcessor
 
 if TYPE_CHECKING:
     from spanwise.async_llm import AsyncLLM
 
-REMEDIES = {
-    **dict.fromkeys(("collective_rpc", "apply_model"), "see load_weights, steering and hidden_layers"),
-    **dict.fromkeys(("start_profile", "stop_profile"), "profile the process with py-spy or torch.profiler"),
-    **dict.fromkeys(("enqueue", "enqueue_chat", "wait_for_completion"), "use llm_engine.add_request and step"),
-    **dict.fromkeys(("add_lora", "remove_lora", "list_loras", "pin_lora"), "pass a lora_request with each request"),
-    "release_kv_cache_memory": "call sleep, and then wake_up with the tag weights",
-}
+T = TypeVar("T")
+
+
+class Overridable(Generic[T]):
+    """A property that an instance's own attribute hides, since programs' subclasses set attributes of these names."""
+
+    def __init__(self, read: Callable[[Any], T]) -> None:
+        self._read = read
+
+    def __get__(self, instance: Any, owner: type | None = None) -> T:
+        return cast(T, self) if instance is None else self._read(instance)
 
 
 class Members:
-    @property
-    def _processor(self) -> InputProcessor:
+    def _get_input_processor(self) -> InputProcessor:
         raise NotImplementedError  # as an ABC, its metaclass would clash with that of a program's subclass
 
-    @property
+    @Overridable
     def vllm_config(self) -> VllmConfig:
-        return self._processor.vllm_config
+        return self._get_input_processor().vllm_config
 
-    @property
+    @Overridable
     def model_config(self) -> ModelConfig:
-        return self.vllm_config.model_config
+        return self._get_input_processor().vllm_config.model_config
 
-    @property
+    @Overridable
     def supported_tasks(self) -> tuple[str, ...]:
-        return self._processor.tasks
+        return self._get_input_processor().tasks
+
+    def _forget_images(self) -> None:
+        if (images := self._get_input_processor().parser.image_processor) is not None:
+            images.forget()
 
     if not TYPE_CHECKING:  # which would then accept any name
 
         def __getattr__(self, name: str) -> Any:
-            if name in REMEDIES:
-                raise AttributeError(f"vLLM's {name} has no counterpart in Spanwise: {REMEDIES[name]}.")
+            if error := missing_member(name):
+                raise error
             return object.__getattribute__(self, name)
 
 
 class AsyncLLMMembers(Members):
-    @property
+    @Overridable
     def tokenizer(self) -> Any:
-        return self._processor.parser.tokenizer
+        return self._get_input_processor().parser.tokenizer
 
-    @property
+    @Overridable
     def is_stopped(self) -> bool:
         return cast("AsyncLLM", self).errored
 
@@ -61,6 +70,10 @@ class AsyncLLMMembers(Members):
         stats = cast("AsyncLLM", self).get_stats()
         return stats.num_running_reqs + stats.num_waiting_reqs
 
-    @property
-    def _processor(self) -> InputProcessor:
+    async def reset_mm_cache(self) -> None:
+        await cast("AsyncLLM", self)._between_steps(lambda _: self._forget_images())
+
+    reset_encoder_cache = reset_mm_cache
+
+    def _get_input_processor(self) -> InputProcessor:
         return cast("AsyncLLM", self).input_processor

@@ -39,10 +39,11 @@ NO_EFFECT = {
         "max_cudagraph_capture_size max_context_len_to_capture ir_op_priority moe_backend linear_backend kernel_config "
         "sparse_indexer_topk_backend attention_backend attention_config mm_encoder_attn_backend gdn_prefill_backend "
         "kda_prefill_backend kda_decode_backend mamba_backend mamba_ssu_algorithm replayssm_buffer_len "
-        "performance_mode optimization_level additional_config guided_decoding_backend",
+        "performance_mode optimization_level additional_config",
         "enable_flashinfer_autotune monokernel disable_cascade_attn use_replayssm use_fp64_gumbel "
-        "specialize_active_lora kv_sharing_fast_prefill swa_bounded_replay guided_decoding_disable_fallback",
-        "cudagraph_capture_sizes",
+        "specialize_active_lora kv_sharing_fast_prefill swa_bounded_replay guided_decoding_disable_fallback "
+        "guided_decoding_disable_additional_properties",
+        "cudagraph_capture_sizes cuda_graph_sizes",
     ),
     # Scheduling, which never changes a result here.
     **_options(
@@ -70,7 +71,8 @@ NO_EFFECT = {
         "master_addr master_port distributed_timeout_seconds cpu_distributed_timeout_seconds dcp_comm_backend "
         "dcp_kv_cache_interleave_size cp_kv_cache_interleave_size data_parallel_address data_parallel_rpc_port "
         "data_parallel_backend dp_sync_interval all2all_backend elastic_ep_max_dp_size eplb_config mm_encoder_tp_mode "
-        "expert_placement_strategy _api_process_count _api_process_rank fault_tolerance_config watchdog_config",
+        "expert_placement_strategy _api_process_count _api_process_rank fault_tolerance_config watchdog_config "
+        "speculative_draft_tensor_parallel_size",
         "dcp_q_replicate enable_hc_sp enable_expert_parallel enable_batch_sharded_sampling enable_eplb "
         "disable_nccl_for_dp_synchronization ray_workers_use_nsight",
     ),
@@ -159,7 +161,7 @@ _FIELDS = {
 OPTIONS = {
     **NO_EFFECT,
     **{name: option for options in _REFUSALS.values() for name, option in options.items()},
-    **_options(" ".join(_FIELDS) + " device_memory_utilization"),
+    **_options(" ".join(_FIELDS) + " device_memory_utilization guided_decoding_backend"),
     **_options(switches="worker_use_ray guided_decoding_disable_any_whitespace"),
 }
 
@@ -168,6 +170,10 @@ def translated(given: dict[str, Any], declared: Collection[str]) -> dict[str, An
     """Keywords for a class that has the `declared` options, and none of vLLM's others."""
     own = {name: value for name, value in given.items() if name in declared}
     others = {name: value for name, value in given.items() if name not in declared}
+    if _is_compact(others.get("guided_decoding_backend")):
+        others["guided_decoding_disable_any_whitespace"] = True
+    if "speculative_model" in others and others["speculative_model"] is None:  # scripts switch speculation off so
+        others = {name: value for name, value in others.items() if not name.startswith(("num_spec", "ngram_prompt"))}
     for name, value in others.items():
         if name not in OPTIONS:
             likely = "".join(f" Did you mean {own}?" for own in difflib.get_close_matches(name, declared, 1))
@@ -186,3 +192,9 @@ def translated(given: dict[str, Any], declared: Collection[str]) -> dict[str, An
     if idle := [name for name, value in others.items() if name in NO_EFFECT and value]:
         logger.info("These options of vLLM's have no effect here: %s.", ", ".join(idle))
     return own
+
+
+def _is_compact(backend: Any) -> bool:
+    """Whether a grammar engine, named as in "xgrammar:disable-any-whitespace", writes JSON with no whitespace."""
+    name, _, settings = str(backend).partition(":")
+    return name == "outlines" or "disable-any-whitespace" in settings

@@ -6,9 +6,11 @@ from typing import Any
 from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.utils.declarations import Option
 
+DEFAULT_EMBED_LENGTH = 1 << 20
+
 NO_EFFECT = {
     # Always on.
-    **dict.fromkeys(("enable_server_load_tracking", "enable_offline_docs"), bool),
+    **dict.fromkeys(("enable_server_load_tracking", "enable_offline_docs", "enable_reasoning"), bool),
     # How the work is divided and logged.
     **{"api_server_count": int, "max_inflight": int, "output_tmp_dir": str, "enable_flash_late_interaction": bool},
     **dict.fromkeys(("enable_log_deltas", "log_error_stack"), bool),
@@ -65,11 +67,21 @@ def translated(given: Mapping[str, Any]) -> dict[str, Any]:
     for alias, name in _ALIASES.items():
         if given.get(alias) is not None and own.setdefault(name, given[alias]) != given[alias]:
             raise InvalidInputError(f"{alias} is another name for {name}: set one of them.", alias)
-    if isinstance(pooler := own.get("pooler_config"), dict):  # vLLM keeps the server's chunking there
-        own["pooler_config"] = pooler = dict(pooler)
-        is_chunked, length = pooler.pop("enable_chunked_processing", False), pooler.pop("max_embed_len", None)
-        if length is not None and not is_chunked:
-            raise InvalidInputError("max_embed_len in pooler_config needs enable_chunked_processing.", "pooler_config")
-        if length is not None:
-            own.setdefault("max_embed_len", length)
+    for name in ("pooler_config", "override_pooler_config"):
+        if isinstance(own.get(name), dict):
+            _move_chunking(own, name)
+    if isinstance(structure := own.get("structured_outputs_config"), dict) and structure.get("reasoning_parser"):
+        own["structured_outputs_config"] = structure = dict(structure)
+        if own.setdefault("reasoning_parser", parser := structure.pop("reasoning_parser")) != parser:
+            raise InvalidInputError("structured_outputs_config names another reasoning_parser.", "reasoning_parser")
     return own
+
+
+def _move_chunking(options: dict[str, Any], name: str) -> None:
+    """vLLM keeps the server's chunking of long texts in the pooler's config."""
+    options[name] = pooler = dict(options[name])
+    is_chunked, length = pooler.pop("enable_chunked_processing", False), pooler.pop("max_embed_len", None)
+    if length is not None and not is_chunked:
+        raise InvalidInputError(f"max_embed_len in {name} needs enable_chunked_processing.", name)
+    if is_chunked:
+        options.setdefault("max_embed_len", DEFAULT_EMBED_LENGTH if length is None else length)

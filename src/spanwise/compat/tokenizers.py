@@ -16,6 +16,7 @@ def get_tokenizer(
     *arguments: Any,
     tokenizer_mode: str = "auto",
     download_dir: str | None = None,
+    runner_type: str = "generate",
     **options: Any,
 ) -> TokenizerLike:
     """Transformers' own tokenizer, since libraries that call this go on to change it and hand it to Transformers."""
@@ -24,7 +25,7 @@ def get_tokenizer(
         loader = import_module("transformers").AutoTokenizer
     except ModuleNotFoundError as error:
         raise ImportError("get_tokenizer needs Transformers: pip install it, or call llm.get_tokenizer().") from error
-    defaults = {"cache_dir": download_dir, "truncation_side": "left"}  # as vLLM's, which keep a prompt's end
+    defaults = {"cache_dir": download_dir, "truncation_side": "right" if runner_type == "pooling" else "left"}
     return loader.from_pretrained(tokenizer_name, *arguments, **defaults | options)
 
 

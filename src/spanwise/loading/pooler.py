@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, cast
 
+from spanwise.compat.keywords import KEYWORDS, own_keywords
 from spanwise.config import ModelShape
 from spanwise.core.errors import CheckpointError, InvalidInputError
 from spanwise.layers.weights import Weights
@@ -132,8 +133,8 @@ def _override(given: Any) -> PoolerConfig:
         return given or PoolerConfig()
     if not isinstance(given, Mapping):
         raise checks.invalid("pooler_config", "a PoolerConfig or a dictionary", given)
-    known = [field.name for field in fields(PoolerConfig)]
-    return PoolerConfig(**{checks.choice("pooler_config's keys", key, known): value for key, value in given.items()})
+    known, own = [field.name for field in fields(PoolerConfig)], own_keywords(KEYWORDS["PoolerConfig"], dict(given))
+    return PoolerConfig(**{checks.choice("pooler_config's keys", key, known): value for key, value in own.items()})
 
 
 def _finish(labels: int, config: dict[str, Any], saved: str | None) -> str:

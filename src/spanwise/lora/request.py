@@ -3,9 +3,11 @@
 import os
 from dataclasses import dataclass, field
 
+from spanwise.compat.keywords import takes_vllm_keywords
 from spanwise.utils import checks
 
 
+@takes_vllm_keywords
 @dataclass(frozen=True)
 class LoRARequest:
     lora_name: str

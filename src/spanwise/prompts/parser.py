@@ -29,7 +29,8 @@ from spanwise.utils.lazy_imports import is_image, is_tensor
 if TYPE_CHECKING:
     from spanwise.prompts.media.image_processor import ImageProcessor
 
-OPTIONS = ("add_special_tokens", "truncate_prompt_tokens", "truncation_side", "padding")
+OPTIONS = ("add_special_tokens", "truncate_prompt_tokens", "truncation_side", "padding", "truncation", "max_length")
+TRUNCATES = (True, "longest_first")
 BYTES_PER_ID = 32
 
 
@@ -61,6 +62,12 @@ class TokenizeOptions:
         for name in options:
             checks.choice("tokenization_kwargs", name, OPTIONS)
         checks.choice("padding", options.get("padding"), (None, False, "do_not_pad"))
+        length = checks.optional_integer("max_length", options.get("max_length"), 1)
+        cuts = checks.choice("truncation", options.get("truncation"), (None, False, "do_not_truncate", *TRUNCATES))
+        if cuts in TRUNCATES:
+            truncate_prompt_tokens = length or -1
+        elif length is not None:
+            raise InvalidInputError("max_length in tokenization_kwargs needs truncation=True.", "max_length")
         return cls(
             checks.choice("add_special_tokens", options.get("add_special_tokens"), (None, True, False)),
             checked_truncation(options.get("truncate_prompt_tokens")) or truncate_prompt_tokens,

@@ -1,6 +1,5 @@
 """A checkpoint's tokenizer, with the methods of a Transformers tokenizer that scripts commonly use."""
 
-from collections.abc import Iterable
 from functools import cached_property
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -10,13 +9,13 @@ from tokenizers import models
 
 from spanwise.core.errors import InvalidInputError
 from spanwise.prompts.chat.template import NO_TEMPLATE, Templates, saved_templates
-from spanwise.prompts.tokenizers.encoding import Encoding, as_tensor, padded
+from spanwise.prompts.tokenizers.encoding import as_tensor
 from spanwise.prompts.tokenizers.files import load_backend
 from spanwise.prompts.tokenizers.settings import NO_LIMIT, named_tokens, read_settings
+from spanwise.prompts.tokenizers.transformers_methods import TransformersMethods
 from spanwise.utils import checks
 
 LONG_TEXT = 2048
-NO_PADDING = (False, "do_not_pad")
 CLEANED_UP = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 """What loses its spaces under `clean_up_tokenization_spaces`."""
 
@@ -25,7 +24,7 @@ class LiteralText(str):
     """Text in which the spelling of a special token is tokenised as ordinary text."""
 
 
-class Tokenizer:
+class Tokenizer(TransformersMethods):
     """Wraps a `tokenizers.Tokenizer`. No call changes its settings, so threads may share it."""
 
     max_characters = 1 << 22
@@ -45,7 +44,7 @@ class Tokenizer:
         self.saved_class: str | None = config.get("tokenizer_class")
         self.model_max_length: int = config.get("model_max_length") or NO_LIMIT
         self.truncation_side: str = config.get("truncation_side") or "right"
-        self.padding_side: str = config.get("padding_side") or "right"
+        self.padding_side = config.get("padding_side") or "right"
         self._has_token_types = "token_type_ids" in (config.get("model_input_names") or ["token_type_ids"])
         self._cleans_up = bool(config.get("clean_up_tokenization_spaces"))
         self._may_clean_up = not isinstance(backend.model, models.BPE) or bool(
@@ -55,7 +54,10 @@ class Tokenizer:
         self.bos_token, self.bos_token_id = self._special("bos_token")
         self.eos_token, self.eos_token_id = self._special("eos_token")
         self.unk_token, self.unk_token_id = self._special("unk_token")
-        self.pad_token_id = self._special("pad_token")[1]
+        self.sep_token, self.sep_token_id = self._special("sep_token")
+        self.cls_token, self.cls_token_id = self._special("cls_token")
+        self.mask_token, self.mask_token_id = self._special("mask_token")
+        self._pad = self._special("pad_token")
         self.all_special_ids = [id for id, token in self._backend.get_added_tokens_decoder().items() if token.special]
 
     def __len__(self) -> int:
@@ -64,17 +66,6 @@ class Tokenizer:
     @property
     def vocab_size(self) -> int:
         return int(self._backend.get_vocab_size(with_added_tokens=False))
-
-    @property
-    def pad_token(self) -> str | None:
-        """Setting this or its id sets the other."""
-        return None if self.pad_token_id is None else str(self._backend.id_to_token(self.pad_token_id))
-
-    @pad_token.setter
-    def pad_token(self, token: str | None) -> None:
-        if (id := None if token is None else self._backend.token_to_id(token)) is None and token is not None:
-            raise checks.invalid("pad_token", "a token of the vocabulary", token)
-        self.pad_token_id = id
 
     @property
     def all_special_tokens(self) -> list[str]:
@@ -98,17 +89,20 @@ class Tokenizer:
             previous = text
         return layout
 
-    def get_vocab(self) -> dict[str, int]:
-        return dict(self._backend.get_vocab())
-
     def encode(
         self,
         text: str,
         add_special_tokens: bool = True,
         return_tensors: str | None = None,
-        truncation: bool | str = False,
+        truncation: bool | str | None = None,
         max_length: int | None = None,
+        **padding: Any,
     ) -> Any:
+        """As in Transformers, a `max_length` alone truncates."""
+        if padding:
+            options = {"truncation": truncation, "max_length": max_length, **padding}
+            return self(text, add_special_tokens, return_tensors, **options).input_ids
+        truncation = max_length is not None if truncation is None else truncation
         if len(checks.text("prompt", text)) < LONG_TEXT:
             ids = self._backend.encode(text, add_special_tokens=add_special_tokens).ids
         else:  # only the batch form releases the GIL
@@ -134,44 +128,17 @@ class Tokenizer:
         parts = [text[start:end] for start, end in pairwise([0, *accumulate(cuts, max), len(text)])]
         return [""] * len(opening) + parts + [""] * len(closing)
 
-    def __call__(
-        self,
-        text: str | list[str],
-        add_special_tokens: bool = True,
-        return_tensors: str | None = None,
-        *,
-        truncation: bool | str = False,
-        max_length: int | None = None,
-        padding: bool | str = False,
-        padding_side: str | None = None,
-        pad_to_multiple_of: int | None = None,
-        return_attention_mask: bool | None = None,
-        return_token_type_ids: bool | None = None,
-    ) -> Encoding:
-        texts = [text] if isinstance(text, str) else text
-        rows = [self.encode(item, add_special_tokens, None, truncation, max_length) for item in texts]
-        masks = [[1] * len(ids) for ids in rows]
-        if checks.choice("padding", padding, (False, "do_not_pad", True, "longest", "max_length")) not in NO_PADDING:
-            if self.pad_token_id is None:
-                raise InvalidInputError("This tokenizer has no pad_token: set it, perhaps to eos_token.", "padding")
-            length = max(map(len, rows), default=0)
-            if padding == "max_length" and (max_length or self.model_max_length < NO_LIMIT):
-                length = max_length or self.model_max_length
-            shape = length + -length % (pad_to_multiple_of or 1), padding_side or self.padding_side
-            rows, masks = padded(rows, self.pad_token_id, *shape), padded(masks, 0, *shape)
-        fields = {"input_ids": rows}
-        if return_token_type_ids:
-            fields["token_type_ids"] = [[0] * len(ids) for ids in rows]
-        if return_attention_mask is not False:
-            fields["attention_mask"] = masks
-        if return_tensors is not None:
-            return Encoding({name: as_tensor(value, return_tensors) for name, value in fields.items()})
-        return Encoding({name: value[0] if isinstance(text, str) else value for name, value in fields.items()})
-
     def decode(
-        self, token_ids: Any, skip_special_tokens: bool = False, clean_up_tokenization_spaces: bool | None = None
+        self,
+        token_ids: Any,
+        skip_special_tokens: bool = False,
+        clean_up_tokenization_spaces: bool | None = None,
+        spaces_between_special_tokens: bool = True,
     ) -> str:
-        """Decodes token ids. It skips ids that the tokenizer lacks, and the None that stands for an embedding."""
+        """Decodes token ids. It skips ids that the tokenizer lacks, and the None that stands for an embedding.
+
+        As with Transformers' fast tokenizers, `spaces_between_special_tokens` changes nothing.
+        """
         ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
         known = [ids] if isinstance(ids, int) else [id for id in ids if id is not None]
         if len(known) >= LONG_TEXT:
@@ -182,26 +149,6 @@ class Tokenizer:
         for spaced in CLEANED_UP if cleans_up and self._may_clean_up else ():
             text = text.replace(spaced, spaced.strip())
         return text
-
-    def batch_decode(self, sequences: Iterable[Any], skip_special_tokens: bool = False, **options: Any) -> list[str]:
-        return [self.decode(ids, skip_special_tokens, **options) for ids in sequences]
-
-    def tokenize(self, text: str, add_special_tokens: bool = False) -> list[str]:
-        return list(self._backend.encode(text, add_special_tokens=add_special_tokens).tokens)
-
-    def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
-        if not isinstance(tokens, str):
-            return [self.convert_tokens_to_ids(token) for token in tokens]
-        found = self._backend.token_to_id(tokens)
-        return self.unk_token_id if found is None else found
-
-    def convert_ids_to_tokens(self, ids: int | Iterable[int]) -> Any:
-        if isinstance(ids, int):
-            return self._backend.id_to_token(ids)
-        return [self._backend.id_to_token(int(id)) for id in ids]
-
-    def convert_tokens_to_string(self, tokens: list[str]) -> str:
-        return self.decode(self.convert_tokens_to_ids(tokens))
 
     def apply_chat_template(
         self,
@@ -217,6 +164,7 @@ class Tokenizer:
         padding: bool | str = False,
         truncation: bool = False,
         max_length: int | None = None,
+        tokenizer_kwargs: dict[str, Any] | None = None,
         **variables: Any,
     ) -> Any:
         """Renders one conversation or a list of them, as text or as token ids."""
@@ -239,7 +187,8 @@ class Tokenizer:
         rendered = texts if many else texts[0]
         if not tokenize:
             return rendered
-        encoding = self(rendered, False, return_tensors, padding=padding, truncation=truncation, max_length=max_length)
+        options = {"padding": padding, "truncation": truncation, "max_length": max_length, **(tokenizer_kwargs or {})}
+        encoding = self(rendered, False, return_tensors, **options)
         return encoding if return_dict else encoding.input_ids
 
     def built_in_chat(self, turns: list[tuple[str, list[Any]]], add_generation_prompt: bool) -> list[Any]:

@@ -3,14 +3,13 @@
 from typing import Any
 
 import spanwise
-from spanwise.compat import importer, version
+from spanwise.compat import importer
+from spanwise.compat.version import VERSION, VERSION_TUPLE
 
-__version__, __version_tuple__, __all__ = version.VERSION, version.VERSION_TUPLE, spanwise.__all__
+__version__, __version_tuple__, __all__ = VERSION, VERSION_TUPLE, spanwise.__all__
 
 importer.install("vllm")
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'vllm' has no attribute {name!r}, as Spanwise has no counterpart")
-    return getattr(spanwise, name)
+    return getattr(spanwise, name) if name in __all__ else importer.submodule(__name__, name)
