@@ -109,8 +109,9 @@ class Sequence:
             chain = hashlib.sha256(self.digests[-1] if done else self._root())
             for span in self.cut(done * block_size, (done + 1) * block_size):
                 chain.update(span.identity())
-            if self.edits is not None:
-                chain.update(self.edits.identity(done * block_size, (done + 1) * block_size))
+            if self.edits is not None:  # a bidirectional span's rows see the edits of its later ones too
+                stop = (done + 1) * block_size
+                chain.update(self.edits.identity(done * block_size, self.prompt.chunk_end(stop - 1, stop)))
             self.digests.append(chain.digest())
         return self.digests[block]
 
