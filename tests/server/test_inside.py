@@ -19,6 +19,7 @@ from tests.support.tiny import WIDTH, greedy, random_ids, reference_greedy, run
 IDS, VECTOR = random_ids(20), torch.linspace(-2, 2, WIDTH)
 KEY, MESSAGES = {"Authorization": "Bearer secret"}, [{"role": "user", "content": "Hello"}]
 GREEDY = {"temperature": 0, "max_tokens": 4, "ignore_eos": True, "return_token_ids": True}
+SCORED = {"query": IDS, "items": [[]], "label_token_ids": [7], "apply_softmax": False}
 EDIT = {"vector": wire(VECTOR), "layer": 1}
 
 
@@ -71,6 +72,12 @@ def test_each_chat_api_is_steered_and_guided(server, llm):
     assert texts == [result.outputs[0].text] * 3
 
 
+def test_label_scores_are_steered(server, llm):
+    (output,) = run(llm, IDS, greedy(1, logprob_token_ids=[7], steering=Steering(VECTOR, 1))).outputs
+    (found,) = server.post("/generative_scoring", steering=[EDIT], **SCORED)["data"]
+    assert found["score"] == pytest.approx(math.exp(output.logprobs[0][7].logprob))
+
+
 def test_pooling_gives_layers_that_unembed_reads(server, llm):
     (result,) = llm.embed([IDS], pooling_params=PoolingParams(hidden_layers=[1], steering=[Steering(VECTOR, 1)]))
     (found,) = server.post("/v1/embeddings", input=IDS, hidden_layers=[1], steering=[EDIT])["data"]
@@ -95,6 +102,11 @@ def test_pooling_gives_layers_that_unembed_reads(server, llm):
         ("/v1/embeddings", {"input": IDS, "hidden_layers": [0], "encoding_format": "bytes"}, "hidden_layers"),
         ("/score", {"text_1": "a", "text_2": "b", "hidden_layers": [0]}, "hidden_layers"),
         ("/v1/responses", {"input": "a", "attention_layers": [0]}, "attention_layers"),
+        ("/v1/responses", {"input": "a", "hidden_states": "last"}, "hidden_states"),
+        ("/v1/embeddings", {"input": "a", "latent_steps": 1}, "latent_steps"),
+        ("/generative_scoring", SCORED | {"guidance_scale": 2}, "guidance_scale"),
+        ("/pause", {"mode": "keep"}, "takes no body"),
+        ("/reset_prefix_cache?all=1", {}, "all"),
         ("/unembed", {"states": [1.0]}, "states must be of shape"),
         ("/load_weights", {"weights": {"model.norm.weight": [1.0]}}, "model.norm.weight must have the shape"),
         ("/sleep?level=3", {}, "level"),

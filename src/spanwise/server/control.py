@@ -8,9 +8,11 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 
+from spanwise.core.errors import InvalidInputError
 from spanwise.prompts.media.wire import decode_tensor
 from spanwise.server.http.errors import json_response
 from spanwise.server.http.responses import AwaitedResponse
+from spanwise.server.http.uploads import declared_length
 from spanwise.server.openai.protocol import LoadWeightsBody
 from spanwise.server.routes import Route
 from spanwise.server.service import Service
@@ -36,9 +38,10 @@ ROUTES = {"/load_weights": Route(LoadWeightsBody, load_weights, "Replace some of
 def add_routes(app: FastAPI, service: Service) -> None:
     llm = service.llm
 
-    @app.post("/sleep", summary="Free memory until /wake_up. The query may have level=1 or 2")
+    @app.post("/sleep", summary="Free memory until /wake_up. The query may have level=1 or 2, and a mode")
     async def sleep(request: Request) -> Response:
-        await llm.sleep(int(checks.choice("level", _query(request, "level").get("level", "1"), ("1", "2"))))
+        query: dict[str, Any] = _query(request, "level", "mode")
+        await llm.sleep(int(checks.choice("level", query.get("level", "1"), ("1", "2"))), query.get("mode", "keep"))
         return Response()
 
     @app.post("/wake_up", summary="Undo /sleep. The query may have tags=weights or tags=kv_cache")
@@ -54,8 +57,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
     async def pause(request: Request) -> Response:
         query = _query(request, "mode", "wait_for_inflight_requests", "clear_cache")
         options: dict[str, Any] = {
-            name: value if name == "mode" else BOOLEANS[checks.choice(name, value.lower(), BOOLEANS)]
-            for name, value in query.items()
+            name: value if name == "mode" else _boolean(name, value) for name, value in query.items()
         }
         await llm.pause_generation(**options)
         return json_response({"status": "paused"})
@@ -70,10 +72,20 @@ def add_routes(app: FastAPI, service: Service) -> None:
         return json_response({"is_paused": await llm.is_paused()})
 
     @app.post("/reset_prefix_cache", summary="Forget every cached prefix")
-    async def reset_prefix_cache() -> Response:
-        await llm.reset_prefix_cache()
-        return Response()
+    async def reset_prefix_cache(request: Request) -> Response:
+        query = _query(request, "reset_running_requests", "reset_external")
+        await llm.reset_prefix_cache(_boolean("reset_running_requests", query.get("reset_running_requests", "0")))
+        return json_response({"success": True})
 
 
 def _query(request: Request, *known: str) -> dict[str, str]:
-    return {checks.choice("The query's names", name, known): value for name, value in request.query_params.items()}
+    """A route's options. One in a body would be lost, so any body but an empty object is refused."""
+    if declared_length(request) > len("{}"):
+        raise InvalidInputError(f"This route takes no body: put its options in the URL, as in ?{known[0]}=...", "body")
+    for name in request.query_params.keys() - known:
+        raise InvalidInputError(f"{checks.quoted(name)} is not an option here: use {' or '.join(known)}.", name[:100])
+    return dict(request.query_params)
+
+
+def _boolean(name: str, value: str) -> bool:
+    return BOOLEANS[checks.choice(name, value.lower(), BOOLEANS)]

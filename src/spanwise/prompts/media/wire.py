@@ -166,7 +166,7 @@ def _from_torch_archive(data: bytes) -> NDArray[Any]:
         raise ValueError("the archive is big-endian")
     description = archive.read(entries["data.pkl"])
     if len(description) > MAX_PICKLE_BYTES or any(op.name not in OPCODES for op, *_ in pickletools.genops(description)):
-        raise ValueError("it holds more than a plain tensor")
+        raise ValueError("it holds more than a plain tensor; of a parameter, save its .data")
     if not isinstance(saved := _DescriptionUnpickler(io.BytesIO(description)).load(), _SavedTensor):
         raise ValueError("it holds no tensor")
 

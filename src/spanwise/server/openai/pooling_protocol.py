@@ -8,6 +8,8 @@ from spanwise.pooling_params import SCORE_OPTIONS
 from spanwise.sampling_params import MAX_LAYERS
 from spanwise.server.http import limits
 from spanwise.server.openai.protocol import (
+    BEFORE_TOKENS,
+    GENERATION_TENSORS,
     Body,
     Edits,
     Items,
@@ -23,7 +25,8 @@ class PoolingFields(Body, TokenizationFields):
     # The first rows are fields that only some of the routes take.
     refused = Body.refused | {
         **dict.fromkeys(("dimensions", "output_dimension", "task", "input_type", "aggregation_strategy")),
-        **dict.fromkeys(("instruction", "messages", "hidden_layers")),
+        **dict.fromkeys(("instruction", "messages")),
+        **GENERATION_TENSORS | BEFORE_TOKENS,
         **dict.fromkeys(("max_tokens_per_query", "max_tokens_per_doc"), 0),
         "encoding_format": "float",
         # vLLM's.

@@ -35,6 +35,10 @@ Tensors = Annotated[
 Messages = SkipValidation[list[dict[str, Any]]]
 Ids = Annotated[list[StrictInt], Field(max_length=limits.MAX_LISTED_IDS, fail_fast=True)]
 
+GENERATION_TENSORS = dict.fromkeys(("hidden_states", "hidden_layers", "attention_layers", "attention_last"))
+BEFORE_TOKENS = dict.fromkeys(("latent_steps", "latent_input", "latent_top_k", "guidance_scale", "negative_prompt"))
+"""Both hold fields of generation that only some routes take. The others refuse them."""
+
 OPENAI_HARMLESS = frozenset(
     {"metadata", "store", "service_tier", "safety_identifier"}
     | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
@@ -251,11 +255,14 @@ class ChatBatchBody(ChatBody):
 
 
 class LabelScoresBody(Body):
+    refused = Body.refused | GENERATION_TENSORS | BEFORE_TOKENS
+
     query: SkipValidation[str | list[int]]
     items: SkipValidation[list[str] | list[list[int]]]
     label_token_ids: Ids = Field(min_length=1, description="The first is the one that is scored.")
     apply_softmax: bool = Field(True, description="Whether the probability is among the labels, or among all tokens.")
     item_first: bool = False
+    steering: Edits | None = None
     add_special_tokens: bool = True
     priority: int = 0
     cache_salt: str | None = Field(None, min_length=1, max_length=limits.MAX_SALT_CHARACTERS)
@@ -265,7 +272,7 @@ class LabelScoresBody(Body):
 class TranslatedBody(Body, CommonSamplingFields):
     """The fields that the Responses and Messages APIs pass to a chat body unchanged."""
 
-    refused = GenerationBody.refused | {"n": 1, "use_beam_search": False, "attention_layers": None}
+    refused = GenerationBody.refused | GENERATION_TENSORS | {"n": 1, "use_beam_search": False}
     harmless = Body.harmless | {"session_id"}
 
     stream: bool = False

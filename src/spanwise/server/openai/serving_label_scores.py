@@ -33,7 +33,7 @@ class LabelScoresResponse(EngineResponse[GenerationRequest]):
             item = _ids(service, "items", given, add_special_tokens=False)
             preparation.hold((len(query) + len(item)) * BYTES_PER_ID, "items")
             prompts.append({"prompt_token_ids": item + query if body.item_first else query + item})
-        shared = {name: getattr(body, name) for name in ("model", "priority", "cache_salt")}
+        shared = {name: getattr(body, name) for name in ("model", "priority", "cache_salt", "steering")}
         sampling = GenerationBody(logprob_token_ids=self._labels, temperature=0, **shared)
         super().__init__(service, generation_requests(service, response_id, prompts, sampling, None, max_tokens=1))
         self._id, self._model = response_id, service.adapters.served_name(body.model)
