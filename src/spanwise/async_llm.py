@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from spanwise.compat.keywords import takes_vllm_keywords
 from spanwise.compat.members import AsyncLLMMembers
-from spanwise.core.errors import EngineStoppedError
+from spanwise.core.errors import EngineAsleepError, EngineStoppedError
 from spanwise.core.span import Encoded, Vectors
 from spanwise.engine.background import SHUT_DOWN, BackgroundEngine
 from spanwise.engine.engine import Engine
@@ -58,6 +58,8 @@ class AsyncLLM(AsyncLLMMembers):
         """How many sequences may run at once, after defaults were applied."""
         self._stop = weakref.finalize(self, background.stop)
         self._budget, self._preparer = Budget(self.input_processor.request_memory_bytes, refuses=False), Preparer()
+        self._is_paused = False
+        """By `pause_generation`, which outlasts the pause that `sleep` makes for itself."""
         self._parsing: dict[object, str] = {}
         """The ids of requests whose prompts are still being processed. `abort` removes them."""
 
@@ -153,13 +155,15 @@ class AsyncLLM(AsyncLLMMembers):
 
     async def sleep(self, level: int = 1, mode: Literal["abort", "wait", "keep"] = "keep") -> None:
         """Frees memory, as `LLM.sleep` does. Requests wait for `wake_up`, unless `mode` ends the open ones first."""
-        if checks.choice("mode", mode, ("abort", "wait", "keep")) != "keep":
-            checks.integer("level", level, 1, 2)
-            was_paused = await self.is_paused()
-            await self.pause_generation(mode=mode, clear_cache=False)
-            await self.sleep(level)
-            return None if was_paused else await self.resume_generation()
-        await self._between_steps(lambda engine: engine.sleep(level))
+        checks.integer("level", level, 1, 2)
+        holds, background = checks.choice("mode", mode, ("abort", "wait", "keep")) != "keep", self._background
+        try:
+            if holds:
+                await self._pause(mode)
+            await self._between_steps(lambda engine: engine.sleep(level))
+        finally:
+            if holds and not self._is_paused and background.alive:
+                await background.call(background.engine.resume)
 
     async def wake_up(self, tags: Sequence[str] | None = None) -> None:
         await self._between_steps(lambda engine: engine.weights.wake_up(tags))
@@ -179,14 +183,17 @@ class AsyncLLM(AsyncLLMMembers):
         `wait_for_inflight_requests` is vLLM's older way to ask for "wait". `clear_cache` resets the prefix cache.
         """
         checks.choice("mode", mode, ("abort", "wait") if wait_for_inflight_requests else ("abort", "wait", "keep"))
-        background = self._background
-        await background.call(lambda: background.pause("wait" if wait_for_inflight_requests else mode))
-        while await background.call(lambda: background.engine.is_paused and background.engine.has_work):
-            await asyncio.sleep(SECONDS_BETWEEN_CHECKS)
+        was_paused, self._is_paused = self._is_paused, True
+        try:
+            await self._pause("wait" if wait_for_inflight_requests else mode)
+        except EngineAsleepError:
+            self._is_paused = was_paused
+            raise
         if clear_cache:
             await self.reset_prefix_cache()
 
     async def resume_generation(self) -> None:
+        self._is_paused = False
         await self._background.call(self._background.engine.resume)
 
     async def is_paused(self) -> bool:
@@ -259,6 +266,12 @@ class AsyncLLM(AsyncLLMMembers):
         if (running := self._running) is None or not running.alive:
             raise EngineStoppedError((running and running.stop_cause) or "This AsyncLLM has stopped: make a new one.")
         return running
+
+    async def _pause(self, mode: str) -> None:
+        background, engine = self._background, self._background.engine
+        await background.call(lambda: background.pause(mode), may_refuse=True)
+        while mode == "wait" and await background.call(lambda: engine.is_paused and bool(engine.started_ids())):
+            await asyncio.sleep(SECONDS_BETWEEN_CHECKS)
 
     async def _between_steps(self, command: Callable[[Engine], T]) -> T:
         background = self._background

@@ -98,10 +98,11 @@ def _checked_vector(vector: Any) -> Any:
     import numpy as np  # `spanwise --help` imports this file, and needs none
 
     from spanwise.utils.float_arrays import as_tensor, finite_copy
+    from spanwise.utils.lazy_imports import is_tensor
 
     if isinstance(vector, list | tuple):
         try:
-            vector = np.array(vector, np.float64)
+            vector = np.array([row.tolist() if is_tensor(row) else row for row in vector], np.float64)
         except (TypeError, ValueError):
             raise checks.invalid("steering's vector", "numbers, in rows of one length", vector) from None
     shape = (vector := as_tensor("steering's vector", vector)).shape

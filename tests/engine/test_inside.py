@@ -11,6 +11,7 @@ import peft
 import pytest
 import torch
 import transformers
+from PIL import Image
 from torch.testing import assert_close
 
 from spanwise import LLM, PoolingParams, SamplingParams, Steering
@@ -125,6 +126,32 @@ def test_what_comes_before_an_edit_is_shared_and_nothing_after(llm):
     for changed in ({"scale": 2}, {"mode": "replace"}, {"mode": "project_out"}, {"positions": [36]}):
         assert cached(VECTOR, 1, **{"positions": [35]} | changed) == 32
     assert cached(VECTOR, 0, positions=[35]) == cached(VECTORS[1], 1, positions=[35]) == 32
+
+
+@pytest.mark.native
+def test_an_edit_within_an_image_that_attends_both_ways_is_part_of_its_earlier_blocks(tmp_path):
+    width = gemma.save_with_images(tmp_path, "gemma3")[0].config.text_config.hidden_size
+    chat = [{"role": "user", "content": [{"type": "image", "image": Image.effect_noise((20, 20), 60)}, "Is it a cat?"]}]
+
+    def answer(**options):
+        return llm.chat(chat, greedy(2, logprobs=0, **options), use_tqdm=False)[0]
+
+    llm = load(tmp_path)
+    plain = answer()
+    rows = [at for at, token in enumerate(plain.prompt_token_ids) if token is None]
+    assert rows[0] < 16 <= rows[-1]
+    steered = answer(steering=Steering(torch.linspace(-30, 30, width), 0, positions=rows[-1:]))
+    assert (steered.num_cached_tokens, trace(answer())) == (0, trace(plain))
+
+
+def test_a_vector_may_be_a_list_of_tensors():
+    rows = [VECTORS[0].bfloat16(), VECTORS[1].clone().requires_grad_()]
+    assert np.array_equal(Steering(rows, 0).vector, torch.stack([VECTORS[0].bfloat16().float(), VECTORS[1]]))
+
+
+def test_truncation_leaves_room_for_latent_steps(folder):
+    result = run(load(folder, max_model_len=32), IDS, greedy(4, latent_steps=3, truncate_prompt_tokens=-1))
+    assert (result.prompt_token_ids, len(tokens(result))) == (IDS[-25:], 4)
 
 
 @pytest.mark.native

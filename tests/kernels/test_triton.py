@@ -17,11 +17,8 @@ from spanwise import kernels
 pytest.importorskip("triton")
 
 HERE = Path(__file__).parent
-SHARED_BYTES = {
-    80: 99 << 10,
-    90: 227 << 10,
-    100: 227 << 10,
-}  # sm_86 and sm_89 run what sm_80 does, with less room than it has
+# sm_86 and sm_89 run what sm_80 does, with less room than it has.
+SHARED_BYTES = {80: 99 << 10, 90: 227 << 10, 100: 227 << 10}
 
 
 def python(*arguments, **variables):

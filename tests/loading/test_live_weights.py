@@ -7,6 +7,7 @@ import math
 import random
 import re
 import shutil
+import threading
 import weakref
 
 import pytest
@@ -14,6 +15,7 @@ import torch
 from PIL import Image
 
 from spanwise import AsyncLLM, EngineArgs, EngineAsleepError, PoolingParams, Steering
+from spanwise.prompts.chat.conversation import Conversation
 from spanwise.runner.forward_cache import ForwardCache
 from spanwise.sampling_params import RequestOutputKind
 from tests.loading.test_quantisation import save_quantised
@@ -153,6 +155,8 @@ def test_adapters_and_the_self_draft_follow_the_new_weights(tmp_path):
     ("bad", "cause"),
     [
         (("model.layers.9.mlp.up_proj.weight", torch.ones(3)), "has no tensor 'model.layers.9.mlp.up_proj.weight'"),
+        ((f"ref_model.{NORM}", torch.ones(72)), f"has no tensor 'ref_model.{NORM}'"),
+        ((f"base_model.model.{NORM}", torch.ones(72)), "after merge_and_unload"),
         ((KEY, torch.ones(72, 24)), f"{KEY} must have the shape [24, 72], not [72, 24]"),
         ((KEY, torch.full((24, 72), math.nan)), f"{KEY} holds NaN or infinity"),
         ((KEY, torch.full((24, 72), 1e6)), f"{KEY} holds 1e+06, which its format cannot hold"),
@@ -169,9 +173,87 @@ def test_a_refused_call_changes_nothing(folder, bad, cause):
     assert again.num_cached_tokens == 32
 
 
+def test_a_generator_may_reuse_its_memory_and_wrap_its_names(llm, reference):
+    model, staging = moved(reference, 0.1), torch.empty(tiny.VOCABULARY * tiny.WIDTH)
+
+    def gathered():
+        for name, weight in model.named_parameters():
+            wrapped = "module._orig_mod." + name.replace(".mlp.", "._fsdp_wrapped_module.mlp.")
+            yield wrapped, staging[: weight.numel()].view(weight.shape).copy_(weight)
+
+    llm.load_weights(gathered())
+    assert tokens(run(llm, IDS, greedy(6))) == reference_greedy(model, IDS, 6)
+
+
+def test_the_other_parts_of_a_fused_matrix_are_asked_for_if_the_checkpoint_is_gone(folder, reference, tmp_path):
+    llm, model = load(shutil.copytree(folder, tmp_path / "copy")), moved(reference, 0.1)
+    shutil.rmtree(tmp_path / "copy")
+    llm.load_weights({KEY: model.get_parameter(KEY)})
+    with pytest.raises(EngineAsleepError, match=r"2 tensors are missing, such as .*q_proj.* can no longer be read"):
+        run(llm, IDS, PARAMS)
+    send_singly(llm, model)
+    assert tokens(run(llm, IDS, greedy(6))) == reference_greedy(model, IDS, 6)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("moment", ["open", "held", "being built", "asleep"])
+def test_a_request_from_before_the_new_weights_has_its_adapter_fitted_to_them(folder, reference, tmp_path, moment):
+    adapter, _ = save_trained(reference, tmp_path, use_dora=True)
+    llm, weights = load(folder), moved(reference).state_dict()
+    engine = llm._engine
+    if moment == "held":
+        engine.pause(freezes=False)
+    if moment == "asleep":
+        llm.load_weights(weights), llm.sleep(2)
+    params = greedy(4, logprobs=0, guidance_scale=2, negative_prompt=IDS[:5], output_kind=RequestOutputKind.FINAL_ONLY)
+    request = engine.input_processor.request("early", IDS, params, adapter=adapter)
+    engine.add(*[request] * (moment != "being built"))
+    llm.load_weights(weights), llm.wake_up(), engine.resume()
+    engine.add(*[request] * (moment == "being built"))
+    (found,) = [output for _ in range(4) for output in engine.step()]
+    llm.reset_prefix_cache()
+    assert trace(found) == trace(run(llm, IDS, params, lora_request=adapter))
+
+
+def test_a_request_whose_adapter_is_gone_by_then_fails_alone(llm, reference, tmp_path):
+    adapter, _ = save_trained(reference, tmp_path / "adapter")
+    for name, own in ("tuned", adapter), ("plain", None):
+        llm.llm_engine.add_request(name, IDS, greedy(1), lora_request=own)
+    shutil.rmtree(tmp_path / "adapter")
+    llm.load_weights(reference.state_dict())
+    failed, plain = (output.outputs[0] for _ in range(2) for output in llm.llm_engine.step())
+    assert (failed.finish_reason, "cannot be used" in failed.stop_reason, plain.finish_reason) == (
+        "error",
+        True,
+        "length",
+    )
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("moment", ["held", "being built"])
+def test_an_image_that_the_old_tower_encoded_reaches_no_later_request(tmp_path, moment):
+    model, image = gemma.save_with_images(tmp_path, "gemma3")[0], Image.effect_noise((20, 20), 60)
+    chat = Conversation([{"role": "user", "content": [{"type": "image", "image": image}, "The keeper climbed " * 9]}])
+    llm, params = load(tmp_path), greedy(2, logprobs=0, output_kind=RequestOutputKind.FINAL_ONLY)
+    run(llm, chat, params)
+    engine = llm._engine
+    if moment == "held":
+        engine.pause(freezes=False)
+    request = engine.input_processor.request("early", chat, params)
+    llm.load_weights(moved(model).state_dict())
+    engine.add(request), engine.resume()
+    (early,) = [output for _ in iter(lambda: engine.has_work, False) for output in engine.step()]
+    later = run(llm, chat, params)
+    llm.reset_prefix_cache()
+    assert trace(later) == trace(run(llm, chat, params))
+    assert (trace(early) == trace(later)) == (moment == "held")
+
+
 def test_a_tensor_that_was_folded_into_others_is_taken_only_unchanged():
     llm, saved = load(scenes.PRITHVI), torch.load(scenes.PRITHVI / "weights.pt")
-    name, tensor = next(item for item in saved.get("state_dict", saved).items() if item[0].endswith("running_var"))
+    whole = saved.get("state_dict", saved)
+    assert 0 < len(llm.load_weights(whole)) < len(whole)  # some are never read
+    name, tensor = next(item for item in whole.items() if item[0].endswith("running_var"))
     assert llm.load_weights({name: tensor}) == {name}
     with pytest.raises(ValueError, match=f"{name} cannot be replaced"):
         llm.load_weights({name: tensor + 1})
@@ -197,7 +279,7 @@ def test_sleep_keeps_new_weights_at_level_1_and_asks_for_them_again_at_level_2(f
         assert again.num_cached_tokens == 0
         llm.sleep(2), llm.wake_up()
         for use in (lambda: run(llm, IDS, PARAMS), lambda: llm.embed_tokens(IDS), lambda: llm.unembed(torch.ones(72))):
-            with pytest.raises(EngineAsleepError, match="discarded 16 tensors"):
+            with pytest.raises(EngineAsleepError, match=r"16 tensors are missing.*sleep\(level=2\) discarded"):
                 use()
         send_singly(llm, model)
         assert trace(run(llm, IDS, PARAMS)) == expected
@@ -272,9 +354,48 @@ def test_a_pause_aborts_awaits_or_keeps_requests_and_holds_new_ones(folder, refe
         torch.testing.assert_close(await llm.unembed(torch.ones(72)), model.lm_head(torch.ones(72)))
 
     llm = AsyncLLM(EngineArgs(folder, dtype="float32", kv_cache_memory_bytes=8 << 20))
-    long.logits_processors = [serving.slow(0.001)]
+    long.logits_processors = [serving.slow(0.003)]
     try:
         asyncio.run(asyncio.wait_for(main(llm), 60))
+    finally:
+        llm.shutdown()
+
+
+def test_a_sleep_that_waits_leaves_pauses_as_their_callers_set_them(folder):
+    gate = threading.Event()
+
+    async def until_paused():
+        while not await llm.is_paused():
+            await asyncio.sleep(0.001)
+
+    def held_open(ids, logits):
+        """The request goes on until the gate opens."""
+        return serving.slow(0.02)(ids, logits) + 1e4 * (2 * gate.is_set() - 1) * (torch.arange(len(logits)) == 5)
+
+    async def main():
+        await anext(outputs := llm.generate(IDS, greedy(600, logits_processors=[held_open], stop_token_ids=[5]), "a"))
+        sleeping = asyncio.create_task(llm.sleep(1, "wait"))
+        await until_paused()
+        sleeping.cancel()
+        await asyncio.wait([sleeping])
+        assert (await llm.is_paused(), await llm.is_sleeping()) == (False, False)
+
+        await llm.sleep(1)
+        with pytest.raises(EngineAsleepError):
+            await llm.pause_generation(mode="wait")
+        await llm.wake_up()
+        sleeping = asyncio.create_task(llm.sleep(1, "wait"))
+        await until_paused()
+        pausing = asyncio.create_task(llm.pause_generation(mode="wait"))
+        await asyncio.sleep(0)
+        gate.set()
+        await asyncio.gather(sleeping, pausing)
+        assert [output async for output in outputs][-1].outputs[0].stop_reason == 5
+        assert (await llm.is_paused(), await llm.is_sleeping()) == (True, True)
+
+    llm = AsyncLLM(EngineArgs(folder, dtype="float32", kv_cache_memory_bytes=8 << 20))
+    try:
+        asyncio.run(asyncio.wait_for(main(), 60))
     finally:
         llm.shutdown()
 

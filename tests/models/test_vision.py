@@ -344,7 +344,7 @@ def test_images_over_http_and_in_the_terminal(glm, tmp_path, capsys):
     assert capsys.readouterr().out == expected + "\n"
 
 
-@pytest.mark.parametrize("edge", [512, pytest.param(700, marks=pytest.mark.slow)], ids=["one tile", "three tiles"])
+@pytest.mark.parametrize("edge", [512, 700], ids=["one tile", "three tiles"])
 @pytest.mark.slow
 def test_smolvlm_equals_transformers_with_several_images(edge):
     """At a fraction of its usual resolution, to be quick. Its tiles and tokens are checked at the usual one too."""

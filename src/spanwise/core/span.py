@@ -227,6 +227,10 @@ class Prompt:
     def token_ids(self) -> list[int | None]:
         return [token for span in self.spans for token in span.token_ids]
 
+    @property
+    def tiles(self) -> list[Tile]:
+        return [span.tile for span in self.spans if isinstance(span, Encoded)]
+
     @cached_property
     def positions(self) -> Sequence[int]:
         """Each position's rotary position on the first axis, and then that of the first token after the prompt."""

@@ -95,6 +95,8 @@ class BackgroundEngine:
         """As a command. Requests that were already held back by a pause are not aborted."""
         if mode == "abort":
             self.abort(self.engine.started_ids())
+        elif mode == "wait" and self.engine.started_ids():
+            self.engine.weights.require()  # or they could never finish
         self.engine.pause(freezes=mode == "keep")
 
     def stop(self, seconds: float = math.inf) -> None:

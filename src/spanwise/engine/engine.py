@@ -36,8 +36,9 @@ from spanwise.prompts.parser import TokenizeOptions
 from spanwise.runner.runner import ModelRunner
 from spanwise.utils import checks, float_arrays
 from spanwise.utils.lazy_imports import torch
-from spanwise.utils.logs import logger
+from spanwise.utils.logs import logger, warn_once
 
+STALE_EPOCH = -1  # no request that is built under the current weights shares its blocks
 SECONDS_TO_IDLE = 0.005  # when every sequence waits for another thread: new requests wait no longer than this
 
 
@@ -70,10 +71,12 @@ class Engine:
             self.runner.close()
             raise
         self.requests: dict[str, Request] = {}
-        self.weights = WeightControl(args.model, self.runner, self.speculator)
+        self.weights = WeightControl(args.model, self.runner, self.speculator, self.input_processor.note_new_weights)
         self._held: list[Request] | None = None
         """While it is paused, the requests that have come since."""
         self._is_frozen = False
+        self._fitted_version = 0
+        """No started request is behind this `weights_version`."""
         self.stat_logger = StatLogger()
         self.watchdog = Watchdog(args, model, capacity)
         self._arrivals, self._epoch = itertools.count(), 0
@@ -97,6 +100,8 @@ class Engine:
                 self._start(request)
             else:
                 self._held.append(request)
+        if not self.weights.asleep and not self.is_paused and (obstacle := self.weights.obstacle()):
+            warn_once("Requests are waiting. %s", obstacle)
 
     @property
     def has_work(self) -> bool:
@@ -126,6 +131,7 @@ class Engine:
     def pause(self, freezes: bool) -> None:
         """Holds back new requests until `resume`. If it `freezes`, those that are open wait too."""
         self._held, self._is_frozen = self._held or [], freezes
+        self._forget_images()  # or those that it holds back would take embeddings that new weights may outdate
 
     def resume(self) -> None:
         held, self._held, self._is_frozen = self._held or [], None, False
@@ -140,6 +146,8 @@ class Engine:
 
     def step(self) -> list[Output]:
         self.runner.settle()
+        if self._fitted_version != self.input_processor.weights_version and (failed := self._refit()):
+            return failed
         with self.runner.loaded.kernels.stepping(), self.watchdog:
             return self._step()
 
@@ -227,8 +235,7 @@ class Engine:
         self.scheduler.pool.forget()
         if self.speculator is not None:
             self.speculator.reset()
-        if self.input_processor.parser.image_processor is not None:
-            self.input_processor.parser.image_processor.forget()
+        self._forget_images()
         if self.input_processor.score_cache is not None:
             self.input_processor.score_cache.clear()
 
@@ -247,13 +254,35 @@ class Engine:
         self.runner.close()
 
     def _start(self, request: Request) -> None:
-        request.first.epoch = self._epoch
+        self._fitted_version = min(self._fitted_version, request.weights_version)
+        request.first.epoch = STALE_EPOCH if self._has_stale_images(request) else self._epoch
         companions.enqueue(request.first, self.scheduler)
 
     def _restart(self) -> None:
         """Drops all that was computed with the weights so far. Open requests keep their tokens, and compute anew."""
         self.forget_prefixes(preempts=True)
-        self.input_processor.forget_adapters()
+
+    def _refit(self) -> list[Output]:
+        """Fits open requests' adapters to new weights. Gives the last outputs of those for which that fails."""
+        failed, version = [], self.input_processor.weights_version
+        for request in [own for id in self.started_ids() if (own := self.requests[id]).weights_version != version]:
+            try:
+                self.input_processor.refit(request)
+            except InvalidInputError as error:
+                failed.append(self._report(request, request.end("error", str(error))))
+        self._fitted_version = version
+        return [output for output in failed if output]
+
+    def _has_stale_images(self, request: Request) -> bool:
+        """Whether it was being built as the weights changed, and so may hold embeddings from the old ones."""
+        if request.weights_version == self.input_processor.weights_version:
+            return False
+        sequences = (own for own in (request.first, request.first.companion) if own is not None)
+        return any(tile.embeddings is not None for own in sequences for tile in own.prompt.tiles)
+
+    def _forget_images(self) -> None:
+        if (images := self.input_processor.parser.image_processor) is not None:
+            images.forget()
 
     def _read_out(self, sequences: list[Sequence], computed: StepOutput) -> list[Output]:
         run_readouts(sequences, computed)

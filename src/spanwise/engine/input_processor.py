@@ -2,6 +2,7 @@
 
 import random
 import threading
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -22,7 +23,7 @@ from spanwise.engine.entities import TAGGED_BYTES, Tagger
 from spanwise.engine.generation_request import GenerationRequest
 from spanwise.engine.inspection import attention_readout, hidden_states_readout
 from spanwise.engine.late_chunking import describe_chunks
-from spanwise.engine.request import PoolingRequest
+from spanwise.engine.request import PoolingRequest, Request
 from spanwise.loading.loader import LoadedModel
 from spanwise.loading.peft.classifiers import AdapterPoolers
 from spanwise.loading.pooler import Pooler
@@ -63,6 +64,13 @@ def _default_budget(parser: PromptParser) -> int:
     return max(preparation.DEFAULT_BUDGET_BYTES, min(wanted, machine.available_memory() // 4))
 
 
+def _added_positions(params: SamplingParams) -> int | None:
+    """Those that follow the prompt, which `truncate_prompt_tokens=-1` leaves room for."""
+    if not params.latent_steps:
+        return params.max_tokens
+    return params.latent_steps + (1 if params.max_tokens is None else params.max_tokens)
+
+
 class InputProcessor:
     """Builds requests. It queues nothing and touches no block, so any thread may use it."""
 
@@ -83,6 +91,8 @@ class InputProcessor:
         self._eos_id = None if tokenizer is None else tokenizer.eos_token_id
         self._eos_ids = {token for token in model.generation.ending_ids(tokenizer) if 0 <= token < shape.vocab_size}
         self._seeds = random.Random(args.seed)
+        self.weights_version = 0
+        """Counts the changes of the model's weights. A request keeps the count at which its building began."""
         self._grammars: Grammars | None = None
         self._grammars_lock = threading.Lock()
         self.vllm_config = VllmConfig(args, model.config, shape, capacity)
@@ -108,7 +118,7 @@ class InputProcessor:
             raise InvalidInputError(
                 f"{self.parser.model} cannot generate text, as it has no lm_head: {remedy}.", "model"
             )
-        params = SamplingParams(**self.defaults) if params is None else params
+        version, params = self.weights_version, SamplingParams(**self.defaults) if params is None else params
         if not isinstance(params, SamplingParams):
             raise checks.invalid("sampling_params", "a SamplingParams", params)
         params = params.clone()  # the caller may have edited it since it was checked, and may again
@@ -120,10 +130,12 @@ class InputProcessor:
         grammar = None if structure is None else self.grammars().compile(structure)
         options = TokenizeOptions.from_options(tokenization or {}, params.truncate_prompt_tokens)
         options = replace(options, adapter=self.adapters.load(adapter))
-        parsed = self.parser.parse(prompt, options, params.max_tokens)
+        parsed = self.parser.parse(prompt, options, _added_positions(params))
         preparation.hold(REQUEST_BYTES + len(parsed) * POSITION_BYTES, "prompt")
         reads_cache = not params.skip_reading_prefix_cache
-        negative, latent_steps = self._negative_prompt(params, parsed, options), self._latent_steps(params, parsed)
+        image_options = prompt.get("mm_processor_kwargs") if isinstance(prompt, Mapping) else None
+        negative = self._negative_prompt(params, parsed, options, image_options)
+        latent_steps = self._latent_steps(params, parsed)
         fixed_length = len(parsed) + (0 if callable(params.latent_input) else latent_steps)
         sampler = self._sampler(params, parsed, grammar, max(fixed_length, len(negative or ())))
         max_length = min(len(parsed) + latent_steps + sampler.plan.max_tokens, self.parser.max_model_len)
@@ -146,7 +158,9 @@ class InputProcessor:
             self._steer(companion, shared, self.parser.max_model_len)
         kind = BeamRequest if params.use_beam_search else GenerationRequest
         detokenizer = self.detokenizer if params.detokenize else None
-        return kind(sequence, params, detokenizer, adapter, packs_logprobs)
+        request = kind(sequence, params, detokenizer, adapter, packs_logprobs)
+        request.weights_version = version
+        return request
 
     def pooling_request(
         self,
@@ -158,7 +172,7 @@ class InputProcessor:
         adapter: Any = None,
         task: str | None = None,
     ) -> PoolingRequest:
-        params = PoolingParams.of(params).for_task(task)
+        version, params = self.weights_version, PoolingParams.of(params).for_task(task)
         pooler = self._poolers.of(loaded := self.adapters.load(adapter))
         readout, task = pooler.readout(params), params.task or pooler.default_task
         # An adapter's classifier changes how texts are written for it, and not for embedding.
@@ -188,12 +202,24 @@ class InputProcessor:
             readouts.append(hidden_states_readout(params.hidden_layers, True, self.shape))
         sequence = self._sequence(request_id, parsed, readouts, priority, reads_cache, options.adapter, Sequence)
         self._steer(sequence, params.steering, len(parsed))
-        return PoolingRequest(sequence, params, readout, adapter, tagger, chunks)
+        request = PoolingRequest(sequence, params, readout, adapter, tagger, chunks)
+        request.weights_version = version
+        return request
 
-    def forget_adapters(self) -> None:
-        """Has adapters fitted to the model again, once its weights have changed."""
+    def note_new_weights(self) -> None:
+        """Has adapters fitted to the model again."""
         self.adapters.forget()
         self._poolers.forget()
+        self.weights_version += 1
+
+    def refit(self, request: Request) -> None:
+        """Gives a request that was built before the weights changed its adapter as it fits them now."""
+        request.weights_version = self.weights_version
+        if (adapter := self.adapters.load(request.lora_request)) is not None:
+            for sequence in (own for each in request.open for own in (each, each.companion) if own is not None):
+                sequence.adapter, sequence.digests = adapter, []
+                for tile in sequence.prompt.tiles:
+                    tile.adapter = tile.adapter and adapter
 
     def pooler_for(self, adapter: Any) -> Pooler:
         """The pooling tasks under a `LoRARequest` or None. An adapter may bring a classifier of its own."""
@@ -242,8 +268,10 @@ class InputProcessor:
         preparation.hold(8 * (steps or 0) * self.shape.hidden_size, "latent_steps")
         return steps or 0
 
-    def _negative_prompt(self, params: SamplingParams, prompt: Prompt, options: TokenizeOptions) -> Prompt | None:
-        """The prompt of guidance's other branch, or None if it needs none."""
+    def _negative_prompt(
+        self, params: SamplingParams, prompt: Prompt, options: TokenizeOptions, image_options: Any
+    ) -> Prompt | None:
+        """The prompt of guidance's other branch, or None if it needs none. Its images are processed as `prompt`'s."""
         if (given := params.negative_prompt) is None:
             if not params.is_guided:
                 return None
@@ -253,6 +281,9 @@ class InputProcessor:
             return Prompt((last,), cache_salt=prompt.cache_salt)
         try:
             given = Conversation(given) if Conversation.are_messages(given) else given
+            if image_options and isinstance(given, Mapping | Conversation):
+                own = given if isinstance(given, Mapping) else {"prompt": given}
+                given = {"mm_processor_kwargs": image_options, **own}
             parsed = self.parser.parse(given, options, params.max_tokens)
         except InvalidInputError as error:
             raise InvalidInputError(f"negative_prompt cannot be used. {error}", "negative_prompt") from error

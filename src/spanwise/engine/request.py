@@ -32,6 +32,8 @@ class Request(ABC):
         """Forks that have not yet been added to the scheduler."""
         self.metrics = RequestMetrics(arrival_time=time.time())
         self.generated = 0
+        self.weights_version = 0
+        """As `InputProcessor` counts them: the weights that its adapter was fitted to."""
 
     @property
     def num_cached_tokens(self) -> int:

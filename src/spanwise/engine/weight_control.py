@@ -19,8 +19,11 @@ TAGS = ("weights", "kv_cache")
 class WeightControl:
     """A method's `restart` drops all that was computed so far. It is called once the arguments are known to be good."""
 
-    def __init__(self, name: str, runner: ModelRunner, speculator: Speculator | None) -> None:
-        self._name, self._runner, self._speculator = name, runner, speculator
+    def __init__(
+        self, name: str, runner: ModelRunner, speculator: Speculator | None, on_change: Callable[[], None]
+    ) -> None:
+        """`on_change` is called after the weights have changed."""
+        self._name, self._runner, self._speculator, self._on_change = name, runner, speculator, on_change
         self.asleep: set[str] = set()
         """Those of `TAGS` that have not been woken."""
 
@@ -29,8 +32,8 @@ class WeightControl:
         if tags := self.asleep and [tag for tag in TAGS[: 1 + needs_cache] if tag in self.asleep]:
             return f"The engine is asleep: call wake_up, for the tags {tags}."
         if missing := self._runner.weights.missing:
-            discarded = f"{len(missing)} tensors that load_weights had replaced, such as {min(missing)}"
-            return f"sleep(level=2) discarded {discarded}: send them again."
+            cause = self._runner.weights.why_missing
+            return f"{len(missing)} tensors are missing, such as {min(missing)}. {cause}: send them to load_weights."
         return None
 
     def require(self, needs_cache: bool = True) -> None:
@@ -41,13 +44,18 @@ class WeightControl:
         tensors, names = self._checker.check(pairs)
         if tensors:
             restart()
-            self._runner.load_weights(tensors)
+            try:
+                self._runner.load_weights(tensors)
+            finally:
+                self._on_change()
         return names
 
     def sleep(self, level: int, restart: Callable[[], None]) -> None:
         checks.integer("level", level, 1, 2)
         restart()
         self._runner.drop_weights(forgets=level == 2)
+        if level == 2:
+            self._on_change()
         self.asleep.add("weights")
         if "kv_cache" not in self.asleep:
             self.asleep.add("kv_cache")

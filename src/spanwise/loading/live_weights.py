@@ -42,7 +42,8 @@ class LiveWeights:
         self._stale: set[_User] = set()
         self._is_dropped = False
         self.missing: set[str] = set()
-        """The replaced tensors that `drop` discarded, and that have not been sent again."""
+        """The tensors that must be sent before the model can run."""
+        self.why_missing = ""
 
     def uses(self, name: str) -> bool:
         """Whether this process holds anything that was made from a tensor."""
@@ -58,6 +59,7 @@ class LiveWeights:
                 user.arrived.add(name)
             ready = [user for user in users if user.arrived == user.names and user.registry is self._loaded.registry]
             self._refresh(() if self._is_dropped else ready)
+        self._require_other_parts({user for name in tensors for user in self._users_of[name]} & self._stale)
 
     def settle(self) -> None:
         """Packs what still waits for other parts, but for what needs a missing tensor."""
@@ -80,6 +82,7 @@ class LiveWeights:
                 user.matrix.matrix, user.arrived = None, set()
         for name in replaced if forgets else ():
             self.missing.add(name)
+            self.why_missing = "sleep(level=2) discarded the copies that load_weights had made"
             del source.replaced[keys[name]]
 
     @cached_property
@@ -101,6 +104,16 @@ class LiveWeights:
             for name in user.names:
                 users[name].append(user)
         return users
+
+    def _require_other_parts(self, users: set[_User]) -> None:
+        """Opens the checkpoint for the parts of fused matrices that have not come. If it is gone, they are missing."""
+        source, aliases = self._loaded.source, self._loaded.registry.aliases
+        if others := {name for user in users for name in user.names if aliases.get(name, name) not in source.replaced}:
+            try:
+                source.open()
+            except (CheckpointError, OSError):
+                self.missing |= others
+                self.why_missing = "They are fused with new ones, and the checkpoint can no longer be read"
 
     def _keep(self, name: str, values: Array) -> None:
         registry, replaced = self._loaded.registry, self._loaded.source.replaced

@@ -1,12 +1,14 @@
 """Checks the tensors that are to replace a model's, and finds their names in its checkpoint."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from spanwise.core.errors import InvalidInputError
+from spanwise.core.errors import CheckpointError, InvalidInputError
 from spanwise.kernels.dtypes import FLOAT16, FLOAT_TYPES, Array
 from spanwise.loading.loader import LoadedModel
 from spanwise.loading.peft.base_model import BaseModel
@@ -18,6 +20,10 @@ from spanwise.utils.narrow_floats import to_float32
 FIELD = "weights"
 LARGEST_WEIGHT = 6e4  # float16 holds this, and so do the scales of quantised weights
 UNCOUNTED_BYTES = 64 << 20
+WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+"""What DDP, `torch.compile`, FSDP and activation checkpointing add to a name."""
+BODIES = ("model", "language_model", "transformer", "bert", "roberta")
+"""The names that a model has under a head, beside its `model_type`. A checkpoint may leave them out."""
 
 
 class UpdateChecker:
@@ -26,14 +32,21 @@ class UpdateChecker:
     def __init__(self, name: str, loaded: LoadedModel) -> None:
         self._name, self._loaded, self._base = name, loaded, BaseModel(name, registry := loaded.registry)
         uses = *(matrix.sources for matrix in registry.matrices), *(names for names, _ in registry.followers)
+        self._bodies = (*BODIES, loaded.config.get("model_type"))
         self._replaceable = frozenset[str]().union(*uses)
 
     def check(self, pairs: Any) -> tuple[dict[str, Array], set[str]]:
         """Gives contiguous host arrays by the checkpoint's names, and the names that they were sent under."""
         tensors, senders = dict[str, Array](), dict[str, str]()
-        names = set[str]()
+        names, may_change = set[str](), _may_reuse_memory(pairs)
         for sent, given in _listed(pairs):
-            for name, values in self._places(sent, _on_host(sent, given)):
+            if not (found := self._names_of(WRAPPERS.sub("", sent))):
+                continue
+            whole = _on_host(sent, given)
+            if may_change and not getattr(given, "is_cuda", False):
+                _check_room(whole.nbytes)
+                whole = whole.copy()
+            for name, values in zip(found, self._parts(sent, found, whole), strict=True):
                 values = self._shaped(sent, name, values)
                 if name in tensors and not _are_equal(values, tensors[name]):
                     message = f"{senders[name]} and {sent} are one tensor of {self._name}, and differ: send one."
@@ -44,27 +57,44 @@ class UpdateChecker:
                     self._check_values(sent, name, values)
                     tensors[name], senders[name] = values, sent
                 names.add(sent)
-        self._check_room(tensors)
+        _check_room(sum(values.nbytes for name, values in tensors.items() if name not in self._loaded.source.replaced))
         return tensors, names
 
-    def _places(self, sent: str, values: Array) -> Iterator[tuple[str, Array]]:
-        """The checkpoint's tensors that one of Transformers' stands for. It has none if it is never run."""
+    def _names_of(self, sent: str) -> list[str]:
+        """The checkpoint's tensors that one of Transformers' stands for. It has none if it is never used."""
         registry, (module, _, role) = self._loaded.registry, sent.rpartition(".")
         if (name := registry.saved_as.get(sent, sent)) in registry.shapes:
-            yield name, values
-        elif found := self._base.find(module, role):
-            yield found, values
-        elif sent == "lm_head.weight" and registry.head is not None:
-            yield registry.head.origins[0].name, values
-        elif parts := stacked_matrices(sent, self._base.find):
-            rows, width = registry.shapes[parts[0]]
-            if values.ndim != 3 or values.shape[2] != width or values.size != len(parts) * rows * width:
-                expected = f"a stack of {len(parts)} matrices of the shape {[rows, width]}"
-                raise checks.invalid(sent, expected, list(values.shape))
-            yield from zip(parts, values.reshape(-1, rows, width), strict=True)
-        elif not self._base.never_runs(sent):
-            remedy = f"use Transformers' names or the checkpoint's, such as {next(reversed(registry.shapes))}"
-            raise InvalidInputError(f"{self._name} has no tensor {checks.quoted(sent)}: {remedy}.", FIELD)
+            return [name]
+        prefix, _, rest = sent.partition(".")
+        if (found := self._base.find(module, role)) and (found != rest or prefix in self._bodies):
+            return [found]
+        if sent == "lm_head.weight" and registry.head is not None:
+            return [registry.head.origins[0].name]
+        if parts := stacked_matrices(sent, self._base.find):
+            return parts
+        if self._base.never_runs(sent) or self._is_unread(sent):
+            return []
+        remedy = f"use Transformers' names or the checkpoint's, such as {next(reversed(registry.shapes))}"
+        if sent.startswith("base_model.") or ".lora_" in sent:
+            remedy = "send a PEFT model's weights after merge_and_unload, or pass its adapter as a lora_request"
+        raise InvalidInputError(f"{self._name} has no tensor {checks.quoted(sent)}: {remedy}.", FIELD)
+
+    def _is_unread(self, name: str) -> bool:
+        """Whether it is in the checkpoint, and loading skipped it. A quantised matrix's parts were read."""
+        if not any(own.bits for own in self._loaded.registry.stored_types.values()):
+            with suppress(CheckpointError, OSError):
+                return name in self._loaded.source
+        return False
+
+    def _parts(self, sent: str, names: list[str], values: Array) -> Iterable[Array]:
+        """A stack of experts is cut into the checkpoint's matrices."""
+        if len(names) == 1:
+            return [values]
+        rows, width = self._loaded.registry.shapes[names[0]]
+        if values.ndim != 3 or values.shape[2] != width or values.size != len(names) * rows * width:
+            expected = f"a stack of {len(names)} matrices of the shape {[rows, width]}"
+            raise checks.invalid(sent, expected, list(values.shape))
+        return list(values.reshape(-1, rows, width))
 
     def _shaped(self, sent: str, name: str, values: Array) -> Array:
         registry = self._loaded.registry
@@ -94,11 +124,16 @@ class UpdateChecker:
             cause = f"{peak:g}, which its format cannot hold" if math.isfinite(peak) else "NaN or infinity"
             raise InvalidInputError(f"{sent} holds {cause}: send finite weights of a usual size.", FIELD)
 
-    def _check_room(self, tensors: dict[str, Array]) -> None:
-        needed = sum(values.nbytes for name, values in tensors.items() if name not in self._loaded.source.replaced)
-        if needed > UNCOUNTED_BYTES and needed > (available := machine.available_memory()):
-            sizes = f"{needed >> 20} MiB, and {available >> 20} MiB of memory is available"
-            raise InvalidInputError(f"A copy of these weights needs {sizes}: make the KV cache smaller.", FIELD)
+
+def _check_room(needed: int) -> None:
+    if needed > UNCOUNTED_BYTES and needed > (available := machine.available_memory()):
+        sizes = f"{needed >> 20} MiB, and {available >> 20} MiB of memory is available"
+        raise InvalidInputError(f"A copy of these weights needs {sizes}: make the KV cache smaller.", FIELD)
+
+
+def _may_reuse_memory(pairs: Any) -> bool:
+    """A generator may overwrite one tensor to make the next, as trainers that gather shards into a buffer do."""
+    return not isinstance(pairs, Collection) and getattr(pairs, "__qualname__", "") != "Module.named_parameters"
 
 
 def _listed(pairs: Any) -> Iterator[tuple[str, Any]]:

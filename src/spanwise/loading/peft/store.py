@@ -60,8 +60,7 @@ class AdapterStore:
 
     def forget(self) -> None:
         """Has each adapter read again when it is next named, as it was fitted to the model's weights."""
-        with self._lock:
-            self._known.clear()
+        self._known = LRUCache(self._known.maxsize)  # a read that is under way then lands in the old one
 
     def _kept(self, cache: LRUCache[Any, T], key: Any, make: Callable[[], T]) -> T:
         with self._lock:
