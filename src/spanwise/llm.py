@@ -385,7 +385,7 @@ class LLM(LLMMembers):
     def _locked(self) -> Iterator[None]:
         """Locks the engine against other threads, and refuses a re-entrant call, which would deadlock."""
         if (caller := threading.get_ident()) in self._callers:
-            raise RuntimeError("A logits processor or a latent function cannot call the LLM that it runs in.")
+            raise RuntimeError("A logits processor or latent function cannot call its own LLM: load a second one.")
         try:
             self._callers.add(caller)
             with self._lock:

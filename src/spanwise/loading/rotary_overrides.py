@@ -25,7 +25,7 @@ def with_rotary_overrides(saved: Mapping[str, Any], config: dict[str, Any]) -> d
     if changed.keys() & SPELLINGS and (not new or new.keys() & {"type", "rope_type"}):
         old = {name: value for name, value in old.items() if name in UNSCALED}
     merged = (old | outer | new) if old or new else None
-    return config | dict.fromkeys(SPELLINGS, merged)
+    return config | {name: merged for name in SPELLINGS if name in config}
 
 
 def _differs(saved: Mapping[str, Any], config: Mapping[str, Any], name: str) -> bool:

@@ -83,8 +83,8 @@ class Processor:
 
         def runs(is_batched: bool) -> bool:
             try:
-                models = {id(own): own for own in vars(self.function).values() if isinstance(own, torch.nn.Module)}
-                twin = replace(self, function=copy.deepcopy(self.function, models))  # which shares those
+                shared = {id(own): own for own in vars(self.function).values() if _is_model(own)}
+                twin = replace(self, function=copy.deepcopy(self.function, shared))
                 twin._call(is_batched, prompt, [int(logits.argmax())], logits)
             except Exception:
                 return False
@@ -95,6 +95,11 @@ class Processor:
             message = "%s gets a list of the output's ids. For Transformers' form, subclass its class and %s."
             logger.warning(message, type(self.function).__name__, "annotate input_ids as a torch.Tensor")
         return forms[0] if len(forms) == 1 else self.is_batched
+
+
+def _is_model(value: Any) -> bool:
+    """A network or an engine, which is too large to copy."""
+    return isinstance(value, torch.nn.Module) or hasattr(type(value), "generate")
 
 
 def _is_from_transformers(defined: Any) -> bool:
