@@ -8,7 +8,7 @@ from typing import Any
 
 from spanwise.core.errors import CheckpointError
 from spanwise.loading.gguf.model import GgufModel
-from spanwise.loading.rotary_overrides import with_rotary_overrides
+from spanwise.loading.rotary_overrides import SPELLINGS, with_rotary_overrides
 from spanwise.models.vision.tower import image_limit
 from spanwise.options import EngineArgs
 from spanwise.utils.files import read_json
@@ -25,6 +25,10 @@ class _EditableConfig(SimpleNamespace):
 
     def update(self, fields: dict[str, Any]) -> None:
         vars(self).update(fields)
+
+
+class WholeConfig(dict[str, Any]):
+    """As `hf_overrides`, takes the place of the saved config: a rank runs exactly what its caller read."""
 
 
 def read_config(saved: Path | GgufModel, args: EngineArgs) -> dict[str, Any]:
@@ -46,6 +50,8 @@ def read_config(saved: Path | GgufModel, args: EngineArgs) -> dict[str, Any]:
 
 def _overridden(saved: dict[str, Any], overrides: Any) -> dict[str, Any]:
     """Overrides are merged into the configs of a multimodal model's parts. Outer ones reach its text model too."""
+    if isinstance(overrides, WholeConfig):
+        return dict(overrides)
     if callable(overrides):
         editable = _EditableConfig(**copy.deepcopy(saved))  # so that what it edits can be told from what was saved
         config, nested = vars(overrides(editable) or editable), {}
@@ -64,7 +70,8 @@ def _overridden(saved: dict[str, Any], overrides: Any) -> dict[str, Any]:
 def _merged(saved: Any, changes: Any) -> Any:
     if not (isinstance(saved, Mapping) and isinstance(changes, Mapping)):
         return changes
-    return {**saved, **{name: _merged(saved.get(name), value) for name, value in changes.items()}}
+    merged = {name: own if name in SPELLINGS else _merged(saved.get(name), own) for name, own in changes.items()}
+    return {**saved, **merged}
 
 
 def _complete_config(config: dict[str, Any], folder: Path) -> None:

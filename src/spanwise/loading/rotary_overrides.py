@@ -4,29 +4,64 @@ from collections.abc import Mapping
 from typing import Any
 
 SPELLINGS = ("rope_parameters", "rope_scaling")
+TYPE_NAMES = ("type", "rope_type")
 OUTER = ("rope_theta", "partial_rotary_factor")
 """The settings that older configs keep beside `rope_scaling`, and newer ones within `rope_parameters`."""
 UNSCALED = (*OUTER, "mrope_section", "mrope_interleaved")
 """Those that describe the trained model, and so outlast a change of scaling."""
 
-
-def with_rotary_overrides(saved: Mapping[str, Any], config: dict[str, Any]) -> dict[str, Any]:
-    """`config` is `saved` with its overrides. A scaling that names its type, or is None, replaces the saved one."""
-    changed = {name: config[name] for name in (*OUTER, *SPELLINGS) if name in config and _differs(saved, config, name)}
-    given = [own.get(name) or {} for own in (saved, changed) for name in SPELLINGS]
-    if not changed or not all(isinstance(own, Mapping) for own in given):
-        return config
-    old, new = {**given[0], **given[1]}, {**given[2], **given[3]}
-    outer = {name: changed[name] for name in OUTER if changed.get(name) is not None}
-    if any(isinstance(value, Mapping) for value in (*old.values(), *new.values())):  # a set for each type of layer
-        if "rope_parameters" in changed or "full_attention" not in given[0]:
-            return config
-        return config | {"rope_parameters": {**given[0], "full_attention": {**old["full_attention"], **outer}}}
-    if changed.keys() & SPELLINGS and (not new or new.keys() & {"type", "rope_type"}):
-        old = {name: value for name, value in old.items() if name in UNSCALED}
-    merged = (old | outer | new) if old or new else None
-    return config | {name: merged for name in SPELLINGS if name in config}
+Settings = Mapping[str, Any]
 
 
-def _differs(saved: Mapping[str, Any], config: Mapping[str, Any], name: str) -> bool:
-    return name not in saved or saved[name] != config[name]
+def with_rotary_overrides(saved: Settings, config: dict[str, Any]) -> dict[str, Any]:
+    """`config` is `saved` with its overrides. The result spells them as the checkpoint does."""
+    changed = [name for name in (*OUTER, *SPELLINGS) if (saved.get(name) or None) != (config.get(name) or None)]
+    if not all(isinstance(own.get(name) or {}, Mapping) for own in (saved, config) for name in SPELLINGS):
+        return config  # the model's own checks name the cause
+    parameters, scaling = (saved.get(name) or {} for name in SPELLINGS)
+    outer = {name: config[name] for name in OUTER if name in changed and config.get(name) is not None}
+    given = [config.get(name) or {} for name in SPELLINGS if name in changed]
+    new = {name: value for own in given for name, value in own.items()} if given else None
+
+    if _is_per_layer_type(parameters) or _is_per_layer_type(new or {}):
+        parameters, scaling = _per_layer_type(parameters, scaling, outer, new)
+    elif new is not None or (outer and (parameters or scaling)):
+        old = {**parameters, **scaling}
+        merged = {**_rescaled(old, new)}
+        merged |= {name: value for name, value in outer.items() if merged.get(name) == old.get(name)}
+        parameters, scaling = (merged, {}) if parameters else ({}, merged)
+    rest = {name: value for name, value in config.items() if name not in SPELLINGS}
+    spelled = {name: own for name, own in zip(SPELLINGS, (parameters, scaling), strict=True) if own}
+    return rest | spelled if changed else config
+
+
+def _is_per_layer_type(settings: Settings) -> bool:
+    return any(isinstance(value, Mapping) for value in settings.values())
+
+
+def _per_layer_type(
+    parameters: Settings, scaling: Settings, outer: Settings, new: Settings | None
+) -> tuple[Settings, Settings]:
+    """The new `rope_parameters` and `rope_scaling`. Each family knows which layers one scaling for all is meant for."""
+    types = dict(parameters) if _is_per_layer_type(parameters) else {}
+    if outer and types.get("full_attention"):
+        types["full_attention"] = {**types["full_attention"], **outer}
+    if new is None:
+        return types, scaling
+    if not new:
+        return {name: own and _rescaled(own, {}) for name, own in types.items()}, {}
+    if not _is_per_layer_type(new):
+        return types, new
+    types |= {name: _rescaled(types.get(name) or {}, own) for name, own in new.items() if isinstance(own, Mapping)}
+    if flat := {name: value for name, value in new.items() if not isinstance(value, Mapping)}:
+        return types, flat
+    return types, {} if "full_attention" in new else scaling
+
+
+def _rescaled(old: Settings, new: Settings | None) -> Settings:
+    """A scaling that names its type replaces the old one, an empty one removes it, and any other edits it."""
+    if new is None or (new and not new.keys() & TYPE_NAMES):
+        return {**old, **(new or {})}
+    if len({str(new[name]) for name in TYPE_NAMES if name in new}) > 1:  # edited in place, under the other name
+        new = {name: value for name, value in new.items() if name not in TYPE_NAMES or value != old.get(name)}
+    return {name: value for name, value in old.items() if name in UNSCALED} | dict(new or {"rope_type": "default"})

@@ -33,8 +33,7 @@ class GemmaConfig(LlamaConfig):
     value_norms = False
 
     def __init__(self, text: dict[str, Any]) -> None:
-        rotations = section(text, "rope_parameters")  # one set for all is the global layers', as rope_scaling is
-        full = rotations.get("full_attention", None if "sliding_attention" in rotations else rotations)
+        full = section(text, "rope_parameters").get("full_attention")
         super().__init__(text | {"rope_parameters": full, "hidden_act": "silu"})
         self.activation = activation_of(text, "hidden_activation", "gelu_pytorch_tanh")
         self.heads = replace(self.heads, softcap=_softcap(text, "attn_logit_softcapping"))

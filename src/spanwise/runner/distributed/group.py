@@ -20,6 +20,7 @@ from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.dtypes import FLOAT32, Array
 from spanwise.loading.gguf.locating import absolute_name
 from spanwise.loading.loader import LoadedModel
+from spanwise.loading.model_config import WholeConfig
 from spanwise.options import EngineArgs
 from spanwise.runner.distributed.exchange import SharedRows
 from spanwise.runner.distributed.processes import Processes
@@ -179,7 +180,7 @@ def _for_ranks(args: EngineArgs, loaded: LoadedModel) -> EngineArgs:
         args,
         model=absolute_name(args.model),
         download_dir=args.download_dir and str(Path(args.download_dir).expanduser().absolute()),
-        hf_overrides=loaded.config,
+        hf_overrides=WholeConfig(loaded.config),
         skip_tokenizer_init=True,
         generation_config="auto",
         speculative_config=None,
