@@ -42,8 +42,8 @@ def _run(arguments: list[str]) -> None:
         sys.exit("spanwise.as_vllm works through PYTHONPATH: run it without -I and -E.")
     _put_on_path()
     program, *rest = ["-m", "vllm.entrypoints.cli.main", *arguments[1:]] if arguments[0] == "vllm" else arguments
-    is_command = not (program.startswith("-") or os.path.exists(program))
-    if is_command and (command := shutil.which(program)):
+    is_script = program.endswith(".py") or (os.path.exists(program) and os.sep not in program)
+    if not (is_script or program.startswith("-")) and (command := shutil.which(program)):
         if not _is_python_script(command):  # such as bash or python itself, whose children are what import vllm
             os.execv(command, arguments)
         program = command

@@ -160,6 +160,8 @@ class AsyncLLM(AsyncLLMMembers):
         try:
             if holds:
                 await self._pause(mode)
+            while mode == "wait" and await background.call(background.engine.started_ids):  # another caller resumed
+                await self._pause(mode)
             await self._between_steps(lambda engine: engine.sleep(level))
         finally:
             if holds and not self._is_paused and background.alive:

@@ -313,10 +313,11 @@ class SamplingParams(_UnsupportedParams):
 
 
 class _GuidedDecoding:
-    """Assigning to `guided_decoding` drops the earlier value, which has moved to `structured_outputs`."""
+    """A new value of `guided_decoding` drops the earlier value, which has moved to `structured_outputs`."""
 
     def __set__(self, params: SamplingParams, value: StructuredOutputsParams | None) -> None:
-        if "guided_decoding" in vars(params) and isinstance(params.structured_outputs, GuidedDecodingParams):
+        is_new = value is not None and "guided_decoding" in vars(params)
+        if is_new and isinstance(params.structured_outputs, GuidedDecodingParams):
             params.structured_outputs = None
         vars(params)["guided_decoding"] = value
 

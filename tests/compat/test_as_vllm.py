@@ -84,9 +84,10 @@ def test_the_interpreters_flags_may_be_run_together(start):
     assert python(*start, "-c", "import sys, vllm; print(sys.flags.optimize)").stdout == "1\n"
 
 
-def test_any_command_runs_and_its_children_get_spanwise():
+@pytest.mark.parametrize("shell", ["sh", "/bin/sh"])
+def test_any_command_runs_and_its_children_get_spanwise(shell):
     line = f"{sys.executable} -c 'import vllm; print(vllm.__version__)'"
-    assert python("-m", "spanwise.as_vllm", "sh", "-c", line).stdout == f"{VERSION}\n"
+    assert python("-m", "spanwise.as_vllm", shell, "-c", line).stdout == f"{VERSION}\n"
 
 
 def test_a_vllm_beside_the_script_is_named(with_real_vllm, tmp_path):

@@ -48,6 +48,7 @@ def test_padding_equals_transformers(llm, folder, side, options):
         lambda own: own(TEXTS[1], max_length=4).input_ids,
         lambda own: own.encode("a", padding="max_length", max_length=6),
         lambda own: dict(own.pad([own(text) for text in TEXTS], pad_to_multiple_of=4)),
+        lambda own: dict(own.pad(own("a"), padding="max_length", max_length=6)),
         lambda own: own.pad({"input_ids": [[5], [6, 7]]}, return_tensors="pt").attention_mask.tolist(),
         lambda own: own.convert_ids_to_tokens(own.encode("a"), skip_special_tokens=True),
         lambda own: (own.vocab, own.get_added_vocab(), own.sep_token_id),

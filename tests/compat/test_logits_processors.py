@@ -1,5 +1,7 @@
 """Logits processors that were written for vLLM's engine, or for Transformers."""
 
+import threading
+
 import pytest
 import torch
 import transformers
@@ -81,9 +83,15 @@ class MisannotatedForVllm(transformers.LogitsProcessor):
         return scores
 
 
+class AnnotatedAndRunsInBoth(transformers.LogitsProcessor):
+    def __call__(self, input_ids: torch.LongTensor, scores):
+        scores[..., 30 + len(input_ids)] = 1e4
+        return scores
+
+
 class CountsItsCalls(transformers.LogitsProcessor):
     def __init__(self):
-        self.token = 29
+        self.token, self.lock = 29, threading.Lock()  # which cannot be copied
 
     def __call__(self, ids, logits):
         self.token += 1
@@ -114,13 +122,18 @@ class InheritsNothing:
 @pytest.mark.parametrize(
     "kind",
     [
-        *(WrittenForVllm, UnannotatedForVllm, MisannotatedForVllm),
+        *(WrittenForVllm, UnannotatedForVllm, MisannotatedForVllm, AnnotatedAndRunsInBoth),
         *(CountsItsCalls, DeclaresTensors, LoopsOverRows, InheritsNothing),
     ],
 )
 def test_a_class_is_called_in_the_form_that_it_was_written_for(llm, kind, caplog):
     assert tokens(run(llm, IDS, greedy(3, logits_processors=[kind()]))) == [30, 31, 32]
-    assert ("gets a list" in caplog.text) == (kind is UnannotatedForVllm)  # which runs in both
+    assert ("gets a list" in caplog.text) == (kind in (UnannotatedForVllm, AnnotatedAndRunsInBoth))
+
+
+def test_a_list_of_processors_settles_the_form(llm):
+    wrapped = transformers.LogitsProcessorList([AnnotatedAndRunsInBoth()])
+    assert tokens(run(llm, IDS, greedy(3, logits_processors=[wrapped]))) == [31] * 3  # the batch has one row
 
 
 def test_transformers_processors_do_what_they_do_there(llm, reference):

@@ -134,6 +134,14 @@ def test_a_scripts_parser_has_the_flags_that_a_server_lacks():
             "--enable-chunked-prefill True --limit-mm-per-prompt image=5,video=0",
             {"enable_chunked_prefill": True, "limit_mm_per_prompt": {"image": 5, "video": 0}},
         ),
+        (
+            "--limit-mm-per-prompt image=5 --limit-mm-per-prompt.video 0",
+            {"limit_mm_per_prompt": {"image": 5, "video": 0}},
+        ),
+        (
+            '-sc {"method":"ngram"} --speculative-config.num_speculative_tokens 2',
+            {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
+        ),
         ("--speculative-model [ngram]", {"speculative_config": {"model": "[ngram]"}}),
     ],
 )

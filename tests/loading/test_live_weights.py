@@ -10,11 +10,13 @@ import shutil
 import threading
 import weakref
 
+import peft
 import pytest
 import torch
+import transformers
 from PIL import Image
 
-from spanwise import AsyncLLM, EngineArgs, EngineAsleepError, PoolingParams, Steering
+from spanwise import LLM, AsyncLLM, EngineArgs, EngineAsleepError, PoolingParams, Steering
 from spanwise.prompts.chat.conversation import Conversation
 from spanwise.runner.forward_cache import ForwardCache
 from spanwise.sampling_params import RequestOutputKind
@@ -178,7 +180,7 @@ def test_a_generator_may_reuse_its_memory_and_wrap_its_names(llm, reference):
 
     def gathered():
         for name, weight in model.named_parameters():
-            wrapped = "module._orig_mod." + name.replace(".mlp.", "._fsdp_wrapped_module.mlp.")
+            wrapped = "_fsdp_wrapped_module.module._orig_mod." + name.replace(".mlp.", "._fsdp_wrapped_module.mlp.")
             yield wrapped, staging[: weight.numel()].view(weight.shape).copy_(weight)
 
     llm.load_weights(gathered())
@@ -215,11 +217,23 @@ def test_a_request_from_before_the_new_weights_has_its_adapter_fitted_to_them(fo
     assert trace(found) == trace(run(llm, IDS, params, lora_request=adapter))
 
 
+def test_a_held_request_has_its_adapters_classifier_fitted_to_the_new_weights(tmp_path):
+    model = families.save(tmp_path, "bert", transformers.AutoModelForSequenceClassification, num_labels=3)
+    tuning = peft.LoraConfig(task_type="SEQ_CLS", r=3, target_modules=["query"])
+    adapter, _ = save_trained(model, tmp_path / "adapter", config=tuning)
+    with LLM(str(tmp_path), skip_tokenizer_init=True, dtype="float32") as llm:
+        engine, prompt = llm._engine, {"prompt_token_ids": IDS}
+        engine.add(engine.input_processor.pooling_request("early", prompt, None, adapter=adapter, task="classify"))
+        llm.load_weights(moved(model, 0.2).state_dict())
+        (early,), (later,) = engine.step(), llm.classify(prompt, lora_request=adapter, use_tqdm=False)
+    assert early.outputs.data.tolist() == later.outputs.probs
+
+
 def test_a_request_whose_adapter_is_gone_by_then_fails_alone(llm, reference, tmp_path):
-    adapter, _ = save_trained(reference, tmp_path / "adapter")
-    for name, own in ("tuned", adapter), ("plain", None):
-        llm.llm_engine.add_request(name, IDS, greedy(1), lora_request=own)
-    shutil.rmtree(tmp_path / "adapter")
+    for name in "dora", "lora":  # only the first is fitted to the weights
+        adapter, _ = save_trained(reference, tmp_path / "gone" / name, use_dora=name == "dora")
+        llm.llm_engine.add_request(name, IDS, greedy(1), lora_request=adapter)
+    shutil.rmtree(tmp_path / "gone")
     llm.load_weights(reference.state_dict())
     failed, plain = (output.outputs[0] for _ in range(2) for output in llm.llm_engine.step())
     assert (failed.finish_reason, "cannot be used" in failed.stop_reason, plain.finish_reason) == (

@@ -16,7 +16,12 @@ from spanwise.utils.declarations import Option, options_of
 
 EXAMPLE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SUFFIXES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
-JSON_SHORT_FLAGS = ("-ac", "-cc", "-dc", "-sc")
+JSON_SHORT_FLAGS = {
+    "-ac": "--attention-config",
+    "-cc": "--compilation-config",
+    "-dc": "--diffusion-config",
+    "-sc": "--speculative-config",
+}
 VALUED_SWITCH = "--enable-chunked-prefill"
 MAX_SHOWN_BOUND = 2**32  # a larger bound only keeps a value within a machine type, so --help leaves it out
 
@@ -166,7 +171,7 @@ def with_dashes(arguments: list[str], known: Collection[str] = ()) -> list[str]:
         name, *path = written.split(".")
         name = name.replace("_", "-") if name.startswith("--") and name not in known else name
         if path and (name.startswith("--") or name in JSON_SHORT_FLAGS):
-            dotted.append((name, path, value if sign else next(rest, "true")))
+            dotted.append((JSON_SHORT_FLAGS.get(name, name), path, value if sign else next(rest, "true")))
         else:
             flags.append(name if name == "--help" else ".".join([name, *path]) + sign + value)
     _drop_switch_value(flags)
@@ -190,8 +195,9 @@ def _whole_value(flags: list[str], name: str) -> dict[str, Any]:
     whole: Any = {}
     for flag, following in zip(flags, [*flags[1:], ""], strict=False):
         written, sign, value = flag.partition("=")
-        if written == name:
-            whole = _field(value if sign else following)
+        if JSON_SHORT_FLAGS.get(written, written) == name:
+            with suppress(ValueError):
+                whole = json_object(value if sign else following)
     return whole if isinstance(whole, dict) else {}
 
 

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, cast
 
-from spanwise.core.errors import unsupported
+from spanwise.core.errors import InvalidInputError, unsupported
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -84,5 +84,11 @@ def own_keywords(rules: Keywords, given: dict[str, Any]) -> dict[str, Any]:
     for name, remedy in rules.refused.items():
         if given.get(name) not in (None, _HARMLESS.get(name)):
             raise unsupported(name, remedy)
-    kept = (name for name in given if name not in rules.refused and name not in rules.no_effect)
-    return {rules.renamed.get(name, name): given[name] for name in kept}
+    dropped = (*rules.refused, *rules.no_effect, *rules.renamed)
+    own = {name: value for name, value in given.items() if name not in dropped}
+    for older, name in rules.renamed.items():
+        if given.get(older) is not None:
+            if own.get(name) is not None and own[name] != given[older]:
+                raise InvalidInputError(f"Pass {name} or its older name {older}, not both.", older)
+            own[name] = given[older]
+    return own

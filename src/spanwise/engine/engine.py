@@ -38,7 +38,6 @@ from spanwise.utils import checks, float_arrays
 from spanwise.utils.lazy_imports import torch
 from spanwise.utils.logs import logger, warn_once
 
-STALE_EPOCH = -1  # no request that is built under the current weights shares its blocks
 SECONDS_TO_IDLE = 0.005  # when every sequence waits for another thread: new requests wait no longer than this
 
 
@@ -255,7 +254,8 @@ class Engine:
 
     def _start(self, request: Request) -> None:
         self._fitted_version = min(self._fitted_version, request.weights_version)
-        request.first.epoch = STALE_EPOCH if self._has_stale_images(request) else self._epoch
+        # Negative epochs keep old embeddings' blocks from every request that was built under other weights.
+        request.first.epoch = -1 - request.weights_version if self._has_stale_images(request) else self._epoch
         companions.enqueue(request.first, self.scheduler)
 
     def _restart(self) -> None:

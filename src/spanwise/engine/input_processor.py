@@ -215,11 +215,19 @@ class InputProcessor:
     def refit(self, request: Request) -> None:
         """Gives a request that was built before the weights changed its adapter as it fits them now."""
         request.weights_version = self.weights_version
-        if (adapter := self.adapters.load(request.lora_request)) is not None:
-            for sequence in (own for each in request.open for own in (each, each.companion) if own is not None):
-                sequence.adapter, sequence.digests = adapter, []
-                for tile in sequence.prompt.tiles:
-                    tile.adapter = tile.adapter and adapter
+        if (adapter := request.first.adapter) is None:
+            return
+        try:
+            adapter = self.adapters.load(request.lora_request)
+        except InvalidInputError:  # trainers delete old checkpoints
+            if not adapter.is_plain_lora:
+                raise
+        for sequence in (own for each in request.open for own in (each, each.companion) if own is not None):
+            sequence.adapter, sequence.digests = adapter, []
+            for tile in sequence.prompt.tiles:
+                tile.adapter = tile.adapter and adapter
+        if isinstance(request, PoolingRequest) and isinstance(request.readout, Pooling):
+            request.readout.recipe = cast(Pooling, self._poolers.of(adapter).readout(request.params)).recipe
 
     def pooler_for(self, adapter: Any) -> Pooler:
         """The pooling tasks under a `LoRARequest` or None. An adapter may bring a classifier of its own."""

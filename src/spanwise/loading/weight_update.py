@@ -12,7 +12,7 @@ from spanwise.core.errors import CheckpointError, InvalidInputError
 from spanwise.kernels.dtypes import FLOAT16, FLOAT_TYPES, Array
 from spanwise.loading.loader import LoadedModel
 from spanwise.loading.peft.base_model import BaseModel
-from spanwise.models.expert_stacks import stacked_matrices
+from spanwise.models.expert_stacks import STACK, stacked_matrices
 from spanwise.utils import checks, machine
 from spanwise.utils.float_arrays import as_tensor
 from spanwise.utils.narrow_floats import to_float32
@@ -20,7 +20,8 @@ from spanwise.utils.narrow_floats import to_float32
 FIELD = "weights"
 LARGEST_WEIGHT = 6e4  # float16 holds this, and so do the scales of quantised weights
 UNCOUNTED_BYTES = 64 << 20
-WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_WRAPPER = "_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module"
+WRAPPERS = re.compile(rf"^((module|{_WRAPPER})\.)+|\b({_WRAPPER})\.")
 """What DDP, `torch.compile`, FSDP and activation checkpointing add to a name."""
 BODIES = ("model", "language_model", "transformer", "bert", "roberta")
 """The names that a model has under a head, beside its `model_type`. A checkpoint may leave them out."""
@@ -88,7 +89,7 @@ class UpdateChecker:
 
     def _parts(self, sent: str, names: list[str], values: Array) -> Iterable[Array]:
         """A stack of experts is cut into the checkpoint's matrices."""
-        if len(names) == 1:
+        if len(names) == 1 and not (STACK.fullmatch(sent) and len(self._loaded.registry.shapes[names[0]]) == 2):
             return [values]
         rows, width = self._loaded.registry.shapes[names[0]]
         if values.ndim != 3 or values.shape[2] != width or values.size != len(names) * rows * width:

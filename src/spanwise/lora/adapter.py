@@ -74,3 +74,9 @@ class Adapter:
     classifier: SavedClassifier | None = None
     soft_prompt: Vectors | None = None
     """Tuned embeddings that go before the prompt."""
+
+    @property
+    def is_plain_lora(self) -> bool:
+        """Whether it holds nothing that was computed from the model's own weights."""
+        changes_more = self.layers is not None and (self.layers.replaced or self.layers.scales_or_shifts)
+        return not (changes_more or self.embedding or self.head or self.classifier)

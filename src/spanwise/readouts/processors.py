@@ -15,10 +15,10 @@ from spanwise.utils import checks
 from spanwise.utils.logs import logger
 
 _IS_BATCHED: WeakKeyDictionary[type, bool] = WeakKeyDictionary()
-"""By class, what `Processor._try_both_forms` found."""
+"""By class, the form that `Processor._find_form` found to run."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Processor:
     function: LogitsProcessor
     takes_prompt: bool
@@ -58,11 +58,10 @@ class Processor:
         return replace(self, function=clone()) if callable(clone) else self
 
     def apply(self, sequence: Sequence, logits: Tensor) -> None:
-        kind, prompt = type(self.function), sequence.prompt.token_ids
-        if self.may_be_either and kind not in _IS_BATCHED:
-            _IS_BATCHED[kind] = self._try_both_forms(prompt, logits)
-        is_batched = _IS_BATCHED[kind] if self.may_be_either else self.is_batched
-        logits.copy_(self._call(is_batched, prompt, sequence.output_ids, logits))
+        prompt = sequence.prompt.token_ids
+        if self.may_be_either:
+            self.is_batched, self.may_be_either = self._find_form(prompt, logits), False
+        logits.copy_(self._call(self.is_batched, prompt, sequence.output_ids, logits))
 
     def _call(self, is_batched: bool, prompt: list[int | None], output: list[int], logits: Tensor) -> Tensor:
         """It gets copies, so it may edit or keep anything that it is given."""
@@ -78,23 +77,31 @@ class Processor:
             raise TypeError(f"a logits processor must return a tensor of shape {list(logits.shape)}, not {returned}")
         return result.detach().reshape(-1)
 
-    def _try_both_forms(self, prompt: list[int | None], logits: Tensor) -> bool:
+    def _find_form(self, prompt: list[int | None], logits: Tensor) -> bool:
         """Whether it is batched. Copies are tried after one token, since a loop over no ids fails in neither form."""
 
         def runs(is_batched: bool) -> bool:
             try:
-                shared = {id(own): own for own in vars(self.function).values() if _is_model(own)}
-                twin = replace(self, function=copy.deepcopy(self.function, shared))
-                twin._call(is_batched, prompt, [int(logits.argmax())], logits)
+                replace(self, function=_copied(self.function))._call(is_batched, prompt, [int(logits.argmax())], logits)
             except Exception:
                 return False
             return True
 
-        forms = [is_batched for is_batched in (False, True) if runs(is_batched)]
-        if len(forms) == 2 and not self.is_batched:
-            message = "%s gets a list of the output's ids. For Transformers' form, subclass its class and %s."
-            logger.warning(message, type(self.function).__name__, "annotate input_ids as a torch.Tensor")
-        return forms[0] if len(forms) == 1 else self.is_batched
+        if (kind := type(self.function)) not in _IS_BATCHED:
+            if not (forms := [is_batched for is_batched in (False, True) if runs(is_batched)]):
+                return self.is_batched  # the real call then says what is wrong with it
+            if len(forms) == 2:
+                remedy = "wrap it in transformers.LogitsProcessorList"
+                logger.warning("%s gets a list of the output's ids. For Transformers' form, %s.", kind.__name__, remedy)
+            _IS_BATCHED[kind] = forms[0]
+        return _IS_BATCHED[kind]
+
+
+def _copied(processor: LogitsProcessor) -> LogitsProcessor:
+    try:
+        return copy.deepcopy(processor, {id(own): own for own in vars(processor).values() if _is_model(own)})
+    except Exception:  # it holds a lock, a file or the like
+        return copy.copy(processor)
 
 
 def _is_model(value: Any) -> bool:

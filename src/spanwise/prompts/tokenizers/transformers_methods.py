@@ -3,6 +3,8 @@
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
+
 from spanwise.core.errors import InvalidInputError
 from spanwise.prompts.tokenizers.encoding import Encoding, as_tensor, padded
 from spanwise.prompts.tokenizers.settings import NO_LIMIT
@@ -92,9 +94,13 @@ class TransformersMethods:
         return_attention_mask: bool | None = None,
         return_tensors: str | None = None,
     ) -> Encoding:
-        """Pads a batch: a list of encodings, or one encoding whose fields have a row for each text."""
+        """Pads one text's encoding, a list of such, or one encoding whose fields have a row for each text."""
         if not isinstance(encoded_inputs, Mapping):
-            encoded_inputs = {name: [own[name] for own in encoded_inputs] for name in encoded_inputs[0]}
+            names = encoded_inputs[0] if encoded_inputs else ["input_ids"]
+            encoded_inputs = {name: [own[name] for own in encoded_inputs] for name in names}
+        elif len(first := encoded_inputs.get("input_ids", ())[:1]) and np.ndim(first[0]) == 0:
+            options = padding, max_length, pad_to_multiple_of, padding_side, return_attention_mask, return_tensors
+            return Encoding({name: rows[0] for name, rows in self.pad([encoded_inputs], *options).items()})
         fillers = {"input_ids": self.pad_token_id, "token_type_ids": 0, "attention_mask": 0}
         fields = {
             checks.choice("each field to pad", name, fillers): [checks.items(name, row, "integers") for row in rows]
