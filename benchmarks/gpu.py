@@ -5,6 +5,7 @@ and the keys and values.
 """
 
 import argparse
+import contextlib
 import functools
 import json
 import os
@@ -102,6 +103,17 @@ def load_transformers(folder: str, device: torch.device, compiled: bool) -> Gene
     return run
 
 
+def print_table(results: dict[str, dict[int, float]], options: argparse.Namespace, bandwidth: float) -> None:
+    print(f"{'':22}{'tokens/s':>9}{'of bandwidth':>14}", *(f"{label:>14}" for label in results))
+    for count, taken in results["ms"].items():
+        positions = count * (options.context + options.tokens // 2)
+        read = step_bytes(options.model, QUANTISED_BITS.get(options.quantization), positions)
+        label = f"decode, batch {count}" if count else f"prefill, {options.prefill} tokens"
+        share = f"{read / taken / bandwidth:.0%}" if count else ""
+        times = (f"{own[count] * 1e3:14.2f}" for own in results.values())
+        print(f"{label:22}{(count or options.prefill) / taken:9.0f}{share:>14}", *times)
+
+
 def main(options: argparse.Namespace) -> None:
     device = torch.device("cuda" if uses_gpu(options.device) else "cpu")
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "The CPU"
@@ -112,28 +124,20 @@ def main(options: argparse.Namespace) -> None:
     config |= {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16"}
     config["max_position_embeddings"] = max(options.prefill, options.context + options.tokens) + 16
     settings = {"load_format": "dummy", "skip_tokenizer_init": True, "enable_prefix_caching": False}
-    results = {}
-    with tempfile.TemporaryDirectory() as folder:
+    results: dict[str, dict[int, float]] = {}
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as ending:
         Path(folder, "config.json").write_text(json.dumps(config))
         for label, invariant in (("ms", "1"), ("not invariant", "0"))[: 1 if options.quantization else 2]:
             os.environ["SPANWISE_BATCH_INVARIANT"] = invariant
             with LLM(folder, device=options.device, quantization=options.quantization, **settings) as llm:
                 results[label] = measure(functools.partial(generate, llm), options)
                 if invariant == "1":
+                    ending.callback(print_table, results, options, bandwidth)  # even if the rest is interrupted
                     print(f"Bit-identical in every batch: {(is_identical := is_bit_identical(llm, options))}.")
         if options.transformers != "none":
             results["Transformers"] = measure(
                 load_transformers(folder, device, options.transformers == "compiled"), options
             )
-
-    print(f"{'':22}{'tokens/s':>9}{'of bandwidth':>14}", *(f"{label:>14}" for label in results))
-    for count, taken in results["ms"].items():
-        positions = count * (options.context + options.tokens // 2)
-        read = step_bytes(options.model, QUANTISED_BITS.get(options.quantization), positions)
-        label = f"decode, batch {count}" if count else f"prefill, {options.prefill} tokens"
-        share = f"{read / taken / bandwidth:.0%}" if count else ""
-        times = (f"{own[count] * 1e3:14.2f}" for own in results.values())
-        print(f"{label:22}{(count or options.prefill) / taken:9.0f}{share:>14}", *times)
     if not is_identical:
         raise SystemExit("A result depended on its batch.")
 

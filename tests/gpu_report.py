@@ -24,10 +24,11 @@ def describe_machine():
 
     from spanwise import __version__
     from spanwise.kernels.selection import uses_gpu
+    from spanwise.kernels.triton.checked import ptxas_versions
 
     uses_gpu("cuda")  # which says why there is none
     gpu, count = torch.cuda.get_device_properties(0), torch.cuda.device_count()
-    ptxas, transformers = triton.knobs.nvidia.ptxas.version, metadata.version("transformers")
+    ptxas, transformers = ptxas_versions(), metadata.version("transformers")
     return [
         f"{count} x {gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB",
         f"Spanwise {__version__}, Python {platform.python_version()}, PyTorch {torch.__version__}, Triton "
@@ -77,7 +78,8 @@ def main():
         sys.exit(f"The GPU tests cannot run: {error}")
     with tempfile.TemporaryDirectory() as name:
         folder, deadline = Path(name), began + LIMIT_SECONDS
-        results = [run_tests(*stage, deadline - BENCHMARK_SECONDS, folder) for stage in STAGES.items()]
+        share = (LIMIT_SECONDS - BENCHMARK_SECONDS) / len(STAGES)  # what a stage leaves of its share goes to the next
+        results = [run_tests(*stage, began + share * at, folder) for at, stage in enumerate(STAGES.items(), 1)]
         results.append(run_benchmark(deadline, folder))
     has_failed = any(status for status, _ in results)
     ending = f"{'FAILED' if has_failed else 'Passed'} in {time.monotonic() - began:.0f} s."

@@ -160,8 +160,8 @@ class AsyncLLM(AsyncLLMMembers):
         try:
             if holds:
                 await self._pause(mode)
-            while mode == "wait" and await background.call(background.engine.started_ids):  # another caller resumed
-                await self._pause(mode)
+            while mode == "wait" and await background.call(lambda: bool(background.engine.started_ids())):
+                await self._pause(mode)  # another caller resumed meanwhile
             await self._between_steps(lambda engine: engine.sleep(level))
         finally:
             if holds and not self._is_paused and background.alive:

@@ -149,6 +149,16 @@ def test_other_families_and_the_fallback(any_gpu, tmp_path, family, config):
     families.assert_equals_reference(llm, model)
 
 
+def test_the_fallback_probes_a_mask_where_its_tensors_are(any_gpu, tmp_path, monkeypatch):
+    def chunked(position_ids, **options):
+        return transformers.masking_utils.create_chunked_causal_mask(**options)
+
+    families.save(tmp_path, "olmo2")
+    monkeypatch.setattr("transformers.models.olmo2.modeling_olmo2.create_causal_mask", chunked)
+    with pytest.raises(ValueError, match="bidirectional, chunked"):
+        families.start(tmp_path, hf_overrides={"attention_chunk_size": 500})
+
+
 def test_an_encoder_with_a_classifier(any_gpu, tmp_path):
     families.save(tmp_path, "bert", transformers.AutoModelForSequenceClassification)
 

@@ -20,10 +20,11 @@ from spanwise.cache.specs import page_shape
 from spanwise.core.readout import Draw
 from spanwise.engine.engine import Engine
 from spanwise.kernels import selection
+from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.formats.integer_layout import GROUP
 from spanwise.kernels.formats.portable_blocks import PortableBlocksFormat
 from spanwise.kernels.interface import ACTIVATIONS, AttentionSpec, PagedKV
-from spanwise.kernels.triton import attention, checked, graphs, linear, rows, sampling, trials
+from spanwise.kernels.triton import attention, checked, graphs, grouped, linear, rows, sampling, trials
 from spanwise.kernels.triton.backend import TritonKernels
 from spanwise.kernels.triton.reference import DeviceReference
 from spanwise.lora.request import LoRARequest
@@ -469,6 +470,44 @@ def test_a_faulty_kernel_is_named_replaced_and_remembered(checking, monkeypatch,
         assert_close(checking().norm(x, weight, None, 0.1), ORACLE.norm(x, weight, None, 0.1), atol=1e-5, rtol=1e-5)
         assert said in caplog.text
     assert len(calls) == (not is_replaced)  # with no second trial
+
+
+def test_a_kernel_that_cannot_be_built_is_replaced_and_tried_again_at_the_next_start(checking, monkeypatch, caplog):
+    def fail(*operands):
+        raise RuntimeError("Failed to find C compiler")
+
+    x, weight = torch.randn(1, 40), torch.randn(40)
+    with monkeypatch.context() as patch:
+        patch.setattr(rows, "norm", fail)
+        assert_close(checking().norm(x, weight, None, 0.1), ORACLE.norm(x, weight, None, 0.1), atol=1e-5, rtol=1e-5)
+    assert "find C compiler" in caplog.text
+    (on := checking()).norm(x, weight, None, 0.1)
+    assert [*on.kernels._verdicts.values()] == [checked.RIGHT]
+
+
+def test_rounding_passes_the_check_though_a_row_has_one_output():
+    x, weight = torch.randn(300, 768), torch.randn(768, 1)
+    assert checked._is_close(x.bfloat16().float() @ weight, x @ weight, trials.ROUNDED)
+    assert not checked._is_close(x[:, 16:] @ weight[16:], x @ weight, trials.ROUNDED)
+
+
+def test_the_check_of_many_experts_reaches_the_tile_for_prefill(monkeypatch):
+    tiles, on = set(), FromHost()
+    monkeypatch.setattr(grouped, "launch", lambda *operands, ROWS=None, **settings: tiles.add(ROWS))
+    x, choices = on.buffer(torch.randn(1, 64)), on.buffer(torch.zeros(1, 4, dtype=torch.int32))
+    trial = trials.Trials(DeviceReference(1, GPU)).grouped_matmul(x, [on.pack(floats(16, 64))] * 128, choices, 16)
+    for count in trial.batches:
+        trial.run(on.kernels, count)
+    assert tiles == {None, linear.SMALL.rows, linear.MEDIUM.rows}
+
+
+def test_a_graph_takes_embeddings_as_they_were_edited(capture):
+    kernels = FromHost().kernels
+    rows = kernels.lookup(kernels.pack(floats(8, 32)), [1, 2])
+    kernels.put_rows(rows, [1], kernels.upload(np.ones((1, 32), np.float32)))  # as an adapter's trained tokens do
+    replay = kernels.compile(lambda batch: [Buffer(batch.embeddings.array * 2)], 32, {"positions": 0}, 2)
+    (found,) = replay(kernels.batch(rows, {"positions": np.arange(2, dtype=np.int32)}, np.zeros(1, np.int32)))
+    assert found.array[1].tolist() == [2] * 32
 
 
 def test_a_model_runs_on_the_reference_where_attention_is_wrong(model, checking, monkeypatch, caplog):

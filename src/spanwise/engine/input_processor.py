@@ -215,13 +215,14 @@ class InputProcessor:
     def refit(self, request: Request) -> None:
         """Gives a request that was built before the weights changed its adapter as it fits them now."""
         request.weights_version = self.weights_version
-        if (adapter := request.first.adapter) is None:
+        if (earlier := request.first.adapter) is None:
             return
         try:
             adapter = self.adapters.load(request.lora_request)
         except InvalidInputError:  # trainers delete old checkpoints
-            if not adapter.is_plain_lora:
+            if not earlier.is_plain_lora:
                 raise
+            return
         for sequence in (own for each in request.open for own in (each, each.companion) if own is not None):
             sequence.adapter, sequence.digests = adapter, []
             for tile in sequence.prompt.tiles:

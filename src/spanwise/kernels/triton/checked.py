@@ -7,6 +7,7 @@ import functools
 import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from subprocess import CalledProcessError
 from typing import Any
 
 import torch
@@ -23,10 +24,12 @@ from spanwise.kernels.triton.reference import DeviceReference
 from spanwise.kernels.triton.trials import Trial, Trials
 from spanwise.utils.logs import logger
 
-RIGHT, WRONG, VARIES, UNKNOWN = "right", "wrong", "varies", "unknown"
+RIGHT, WRONG, UNBUILT, VARIES, UNKNOWN = "right", "wrong", "unbuilt", "varies", "unknown"
+REPLACED = {WRONG, UNBUILT}
+INSTEAD = "so the reference kernel runs in its place: slower, and not bit-identical across batches"
 WARNINGS = {
-    WRONG: "fails its check on this GPU, so the reference kernel runs in its place: slower, and not bit-identical "
-    "across batches",
+    WRONG: f"fails its check on this GPU, {INSTEAD}",
+    UNBUILT: f"cannot be built for this GPU, {INSTEAD}",
     VARIES: "is right on this GPU, but its last bits depend on the batch",
 }
 
@@ -35,7 +38,7 @@ def _checked(name: str) -> Any:
     """The method that runs a kernel, or the reference if it failed its trial with such arguments."""
 
     def call(self: "CheckedKernels", *arguments: Any, **options: Any) -> Any:
-        is_wrong = self._look_up(name, arguments, options) == WRONG
+        is_wrong = self._look_up(name, arguments, options) in REPLACED
         self._replaced_calls += is_wrong
         return getattr(self._reference if is_wrong else super(CheckedKernels, self), name)(*arguments, **options)
 
@@ -59,7 +62,8 @@ class CheckedKernels(TritonKernels):
 
     def adjust_and_sample(self, logits: Buffer, edits: Sequence[LogitEdit], draws: list[Draw]) -> list[int]:
         verdicts = self._look_up("adjust_logits", (logits, [*edits]), {}), self._look_up("sample", (logits, draws), {})
-        return (self._reference if WRONG in verdicts else self._unchecked).adjust_and_sample(logits, edits, draws)
+        kernels = self._unchecked if REPLACED.isdisjoint(verdicts) else self._reference
+        return kernels.adjust_and_sample(logits, edits, draws)
 
     def compile(self, forward: Forward, width: int, padding: Mapping[str, int], max_rows: int) -> Forward:
         """The first pass runs with no graph, and so do the rest if it needed the reference, which cannot be in one."""
@@ -89,7 +93,7 @@ class CheckedKernels(TritonKernels):
             verdict = Path(path).read_text()
         else:
             verdict = self._judge(getattr(Trials(self._reference), name)(*arguments, **options))
-            if verdict != UNKNOWN:
+            if verdict not in (UNKNOWN, UNBUILT):  # other weights, or a C compiler, may change those
                 cache.put(verdict, "verdict", binary=False)
         if verdict in WARNINGS:
             message = "The %s kernel %s. Please report it, with the end of `make test-gpu`. Its arguments are %s."
@@ -104,9 +108,11 @@ class CheckedKernels(TritonKernels):
         for count in trial.batches:
             try:
                 found = _tensors(trial.run(self._unchecked, count))
-            except triton.TritonError as error:
+            except (torch.OutOfMemoryError, torch.AcceleratorError):
+                raise
+            except (triton.TritonError, RuntimeError, CalledProcessError) as error:
                 logger.warning("Triton cannot build a kernel for this GPU: %s", error)
-                return WRONG
+                return UNBUILT
             if not all(_is_close(own, other, trial.tolerance) for own, other in zip(found, expected, strict=True)):
                 return WRONG
             whole = whole or found
@@ -138,15 +144,22 @@ def _tensors(results: Any) -> list[Tensor]:
 
 def _is_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
     """`found` stands for the last rows of `expected`. Integers must be equal."""
-    expected = expected[-len(found) :]
     if not expected.is_floating_point():
-        return found.equal(expected.to(found.dtype))
-    return bool(((found - expected).abs() <= tolerance * expected.abs().amax(-1, keepdim=True)).all())
+        return found.equal(expected[-len(found) :].to(found.dtype))
+    largest = expected.abs().amax(-1, keepdim=True)
+    scale = largest.maximum(largest.mean())  # a row of few values may be near zero by chance, and its rounding is not
+    return bool(((found - expected[-len(found) :]).abs() <= tolerance * scale[-len(found) :]).all())
+
+
+def ptxas_versions() -> str:
+    """From 3.6 on, Triton bundles a second one for newer GPUs."""
+    tools = (getattr(triton.knobs.nvidia, name, None) for name in ("ptxas", "ptxas_blackwell"))
+    return " and ".join(tool.version for tool in tools if tool is not None)
 
 
 @functools.cache
 def _versions(device: torch.device) -> tuple[str, ...]:
     """All that a verdict depends on, beside the kernel's arguments."""
     source = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
-    tools = torch.__version__, triton.__version__, triton.knobs.nvidia.ptxas.version
+    tools = torch.__version__, triton.__version__, ptxas_versions()
     return torch.cuda.get_device_name(device), *tools, source.hexdigest()

@@ -23,6 +23,11 @@ class Deferred(Buffer):
             self._made = self._make()
         return self._made
 
+    @property
+    def is_made(self) -> bool:
+        """Once it is, its array may have been written to, and `host` no longer says what it holds."""
+        return self._made is not None
+
     def __len__(self) -> int:
         return len(self.host)
 

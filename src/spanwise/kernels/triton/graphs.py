@@ -57,11 +57,12 @@ class Graphs:
         bucket = self._buckets[bisect_left(self._buckets, rows)]
         columns = self._padding.repeat(bucket, 1)
         columns[1:, :rows] = [cast(Deferred, batch.columns[name]).host for name in self._names]
-        if isinstance(embeddings, DeferredRows):
-            columns[0, :rows] = embeddings.host
+        tokens = embeddings if isinstance(embeddings, DeferredRows) and not embeddings.is_made else None
+        if tokens is not None:
+            columns[0, :rows] = tokens.host
         self._upload(columns, cast(Deferred, batch.page_table).host)
-        if isinstance(embeddings, DeferredRows):
-            embeddings.look_up(self._inputs[:bucket], self._x)
+        if tokens is not None:
+            tokens.look_up(self._inputs[:bucket], self._x)
         else:
             self._x[:rows] = embeddings.array
             self._x[rows:bucket].zero_()  # padding rows are all alike, so that they wake few experts

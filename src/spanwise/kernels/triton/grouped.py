@@ -41,6 +41,11 @@ def tables_of(matrices: Sequence[DeviceMatrix], device: torch.device) -> list[Ta
     return [_table(alike, device) for alike in kinds.values()]
 
 
+def most_rows_in_small_tiles(experts: int, top_k: int) -> int:
+    """Up to here, an expert's even share of the rows fits in one."""
+    return SMALL.rows * experts // top_k
+
+
 def grouped_matmul(
     x: Tensor,
     matrices: Sequence[DeviceMatrix],
@@ -54,7 +59,7 @@ def grouped_matmul(
     out = x.new_zeros(rows, top_k * width)
     members, counts = choices.new_empty(len(matrices), rows), choices.new_empty(len(matrices))
     launch(_find_members, (len(matrices),), choices, members, counts, rows, top_k, SCANNED_AT_ONCE)
-    tile = SMALL if rows * top_k <= SMALL.rows * len(matrices) else MEDIUM
+    tile = SMALL if rows <= most_rows_in_small_tiles(len(matrices), top_k) else MEDIUM
     for table in tables:
         first = matrices[table.first]
         launch(

@@ -25,6 +25,7 @@ from spanwise.kernels.interface import (
     ScoreTerms,
 )
 from spanwise.kernels.reference.backend import ReferenceKernels
+from spanwise.kernels.triton.grouped import most_rows_in_small_tiles
 from spanwise.kernels.triton.packing import DeviceMatrix
 
 BATCHES = (300, 200, 100, 40, 9, 1)
@@ -37,7 +38,7 @@ class Trial(NamedTuple):
     run: Callable[[Any, int], Any]
     """Gives what some kernels make of the last so many rows: arrays whose last rows belong to those."""
     tolerance: float
-    """As a share of the largest value in a row."""
+    """As a share of the largest value in a row, or of the rows' mean of that if it is more."""
     batches: tuple[int, ...]
 
 
@@ -65,10 +66,12 @@ class Trials:
     def grouped_matmul(
         self, x: Buffer, matrices: Sequence[DeviceMatrix], choices: Buffer, width: int, split: bool = False
     ) -> Trial:
+        top_k = choices.array[0].numel()
+        self._rows = max(self._rows, most_rows_in_small_tiles(len(matrices), top_k) + 1)
         x, order = self._like(x), self._random.random((self._rows, len(matrices))).argsort()
-        choices = self._integers(order[:, : choices.array[0].numel()])
+        choices, batches = self._integers(order[:, :top_k]), (self._rows, *BATCHES[1:])
         return Trial(
-            lambda on, n: on.grouped_matmul(_last(x, n), matrices, _last(choices, n), width, split), ROUNDED, BATCHES
+            lambda on, n: on.grouped_matmul(_last(x, n), matrices, _last(choices, n), width, split), ROUNDED, batches
         )
 
     def route(self, logits: Buffer, top_k: int, normalise: bool, scales: Buffer | None = None) -> Trial:

@@ -33,13 +33,13 @@ class Mask:
     allows: Callable[..., Tensor]
     window: int
 
-    def check(self, positions: int) -> None:
+    def check(self, positions: int, device: torch.device) -> None:
         """Also far beyond any prompt that could be tried at load."""
-        zero = torch.tensor(0)
+        zero = torch.tensor(0, device=device)
         for row in {min(row, positions - 1) for row in (0, 1, self.window, self.window + 1, positions)}:
-            columns = torch.arange(row + 2)
+            columns = torch.arange(row + 2, device=device)
             expected = (columns <= row) & (columns > row - (self.window or positions))
-            if (self.allows(zero, zero, torch.tensor(row), columns) != expected).any():
+            if (self.allows(zero, zero, zero + row, columns) != expected).any():
                 raise UnfitError("its attention mask is bidirectional, chunked or otherwise not a causal window")
 
     def __getattr__(self, name: str) -> Any:
@@ -78,7 +78,7 @@ class Paging:
                 raise UnfitError(f"its attention takes {EXPLAINED.get(name, name)}")
         if not isinstance(mask, Mask):
             raise UnfitError("its attention is not causal, or it makes its own mask")
-        mask.check(self.shape.max_positions)
+        mask.check(self.shape.max_positions, queries.device)
         if len(self.windows) == self.shape.num_layers:
             raise UnfitError("it attends more than once in a layer")
         if any(part.shape[::2] != (len(self.context.embeddings), 1) for part in (queries, keys, values)):
