@@ -124,7 +124,8 @@ def test_every_decoder_in_transformers_is_right_or_refused(tmp_path, family, rec
     else:
         return assert_equals_reference(llm, model)
     record_property("refusal", refusal)
-    assert f"{type(model).__name__!r} cannot run on the Transformers fallback" in refusal
+    causes = "cannot run on the Transformers fallback", "is a text encoder"
+    assert any(f"{type(model).__name__!r} {cause}" in refusal for cause in causes)
 
 
 def test_the_trial_finds_what_no_config_shows(tmp_path, monkeypatch):

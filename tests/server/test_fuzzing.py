@@ -64,7 +64,7 @@ def test_no_request_made_from_the_openapi_description_gets_a_5xx(folder, example
     with serving.serve(folder, "--max-model-len=64") as server, requests.Session() as session:
         modes = list(schemathesis.GenerationMode)[: 1 if examples < 100 else 2]
         for found in schemathesis.openapi.from_url(server.url + "/openapi.json").get_all_operations():
-            for mode in modes if found.ok().method == "post" else modes[:1]:
+            for mode in modes if found.ok().body else modes[:1]:  # with no body, no request is invalid
                 fuzz(found.ok().as_strategy(generation_mode=mode))
         assert min(statuses[200], statuses[400]) > 5 * examples, statuses
         assert "Traceback" not in server.log.read_text()
