@@ -313,7 +313,7 @@ class SamplingParams(_UnsupportedParams):
 
 
 class _GuidedDecoding:
-    """A new value of `guided_decoding` drops the earlier value, which has moved to `structured_outputs`."""
+    """A new value of `guided_decoding` drops the earlier one, which has moved to `structured_outputs`."""
 
     def __set__(self, params: SamplingParams, value: StructuredOutputsParams | None) -> None:
         is_new = value is not None and "guided_decoding" in vars(params)

@@ -76,6 +76,11 @@ def test_every_family_takes_all_its_tensors(tmp_path, family):
     assert_equals_a_fresh_load(tmp_path, model)
 
 
+def test_a_stack_of_one_expert(tmp_path):
+    sizes = {"num_local_experts": 1, "num_experts_per_tok": 1}
+    assert_equals_a_fresh_load(tmp_path, families.save(tmp_path, "mixtral", **sizes))
+
+
 @pytest.mark.parametrize("family", ["qwen3_vl_moe", "gemma3", "E2B"])
 def test_a_tower_takes_its_tensors_and_its_images_are_encoded_again(tmp_path, family):
     model = qwen_vl.save(tmp_path, family) if "qwen" in family else gemma.save_with_images(tmp_path, family)[0]
