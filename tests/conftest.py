@@ -1,6 +1,7 @@
 """Fixtures, and how the suite runs. PyTorch is imported late, since xdist's controller has no use for it."""
 
 import os
+import signal
 from types import SimpleNamespace
 
 import pytest
@@ -22,6 +23,7 @@ def pytest_configure(config):
         os.environ["OMP_NUM_THREADS"] = "1"
     if config.getoption("markexpr") != "gpu":  # the other tests are of the CPU, and device="auto" would leave it
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
 
 
 def pytest_collection_modifyitems(items):
