@@ -48,9 +48,12 @@ def test_the_default_precision_chats_and_takes_embeddings():
         assert embedded.outputs == answer.outputs
 
 
+SLOW_EXAMPLES = {"call_tools", "chat", "describe_image", "reinforce", "steer", "streaming"}
+
+
 @pytest.mark.parametrize(
     "example",
-    [pytest.param(path, id=path.stem, marks=[pytest.mark.slow] * (path.stem == "reinforce")) for path in EXAMPLES],
+    [pytest.param(path, id=path.stem, marks=[pytest.mark.slow] * (path.stem in SLOW_EXAMPLES)) for path in EXAMPLES],
 )
 def test_the_examples_run(example, tmp_path):
     with serving.serve(SMOL) if example.stem == "call_tools" else contextlib.nullcontext() as server:
