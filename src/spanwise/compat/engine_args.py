@@ -4,7 +4,7 @@ import functools
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from spanwise.compat.remedies import missing_member
+from spanwise.compat.remedies import WithRemedies
 
 if TYPE_CHECKING:
     import argparse
@@ -13,7 +13,7 @@ T = TypeVar("T", bound=type[Any])
 P = TypeVar("P", bound="argparse.ArgumentParser")
 
 
-class FromCommandLine:
+class FromCommandLine(WithRemedies):
     @classmethod
     def add_cli_args(cls, parser: P, async_args_only: bool = False) -> P:
         """Adds vLLM's engine flags to a script's parser. With `async_args_only`, it has those of `EngineArgs`."""
@@ -28,13 +28,6 @@ class FromCommandLine:
         from spanwise.compat.arguments import engine_keywords
 
         return cls(**engine_keywords(args, cls))
-
-    if not TYPE_CHECKING:  # which would then accept any name
-
-        def __getattr__(self, name: str) -> Any:
-            if error := missing_member(name):
-                raise error
-            return object.__getattribute__(self, name)
 
 
 def takes_vllm_options(kind: T) -> T:

@@ -35,7 +35,7 @@ class LLMMembers(Members):
         return snapshot(cast("LLM", self)._engine.stat_logger)
 
     def reset_mm_cache(self) -> None:
-        self._forget_images()
+        self._get_input_processor().forget_images()
 
     def __delattr__(self, name: str) -> None:
         """Scripts free a model with `del llm.llm_engine`."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from spanwise.compat.configs import ModelConfig, VllmConfig
-from spanwise.compat.remedies import missing_member
+from spanwise.compat.remedies import WithRemedies
 from spanwise.engine.input_processor import InputProcessor
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ class Overridable(Generic[T]):
         return cast(T, self) if instance is None else self._read(instance)
 
 
-class Members:
+class Members(WithRemedies):
     def _get_input_processor(self) -> InputProcessor:
         raise NotImplementedError  # as an ABC, its metaclass would clash with that of a program's subclass
 
@@ -38,17 +38,6 @@ class Members:
     @Overridable
     def supported_tasks(self) -> tuple[str, ...]:
         return self._get_input_processor().tasks
-
-    def _forget_images(self) -> None:
-        if (images := self._get_input_processor().parser.image_processor) is not None:
-            images.forget()
-
-    if not TYPE_CHECKING:  # which would then accept any name
-
-        def __getattr__(self, name: str) -> Any:
-            if error := missing_member(name):
-                raise error
-            return object.__getattribute__(self, name)
 
 
 class AsyncLLMMembers(Members):
@@ -71,7 +60,7 @@ class AsyncLLMMembers(Members):
         return stats.num_running_reqs + stats.num_waiting_reqs
 
     async def reset_mm_cache(self) -> None:
-        await cast("AsyncLLM", self)._between_steps(lambda _: self._forget_images())
+        await cast("AsyncLLM", self)._between_steps(lambda engine: engine.input_processor.forget_images())
 
     reset_encoder_cache = reset_mm_cache
 

@@ -1,5 +1,7 @@
 """What to do in place of the members of vLLM's engines that Spanwise lacks."""
 
+from typing import TYPE_CHECKING, Any
+
 _MISSING = {
     "see load_weights, steering and hidden_layers": "collective_rpc apply_model compute_weight_checksums",
     "profile the process with py-spy or torch.profiler": "start_profile stop_profile",
@@ -24,3 +26,14 @@ def missing_member(name: str) -> AttributeError | None:
     """The error for a member that has a remedy."""
     remedy = REMEDIES.get(name)
     return AttributeError(f"vLLM's {name} has no counterpart in Spanwise: {remedy}.") if remedy else None
+
+
+class WithRemedies:
+    """A base class whose `AttributeError` for one of those members says what to do instead."""
+
+    if not TYPE_CHECKING:  # which would then accept any name
+
+        def __getattr__(self, name: str) -> Any:
+            if error := missing_member(name):
+                raise error
+            return object.__getattribute__(self, name)

@@ -130,7 +130,7 @@ class Engine:
     def pause(self, freezes: bool) -> None:
         """Holds back new requests until `resume`. If it `freezes`, those that are open wait too."""
         self._held, self._is_frozen = self._held or [], freezes
-        self._forget_images()  # or those that it holds back would take embeddings that new weights may outdate
+        self.input_processor.forget_images()  # or held requests would take embeddings that new weights may outdate
 
     def resume(self) -> None:
         held, self._held, self._is_frozen = self._held or [], None, False
@@ -234,7 +234,7 @@ class Engine:
         self.scheduler.pool.forget()
         if self.speculator is not None:
             self.speculator.reset()
-        self._forget_images()
+        self.input_processor.forget_images()
         if self.input_processor.score_cache is not None:
             self.input_processor.score_cache.clear()
 
@@ -279,10 +279,6 @@ class Engine:
             return False
         sequences = (own for own in (request.first, request.first.companion) if own is not None)
         return any(tile.embeddings is not None for own in sequences for tile in own.prompt.tiles)
-
-    def _forget_images(self) -> None:
-        if (images := self.input_processor.parser.image_processor) is not None:
-            images.forget()
 
     def _read_out(self, sequences: list[Sequence], computed: StepOutput) -> list[Output]:
         run_readouts(sequences, computed)

@@ -206,6 +206,10 @@ class InputProcessor:
         request.weights_version = version
         return request
 
+    def forget_images(self) -> None:
+        if (images := self.parser.image_processor) is not None:
+            images.forget()
+
     def note_new_weights(self) -> None:
         """Has adapters fitted to the model again."""
         self.adapters.forget()

@@ -16,6 +16,8 @@ Settings = Mapping[str, Any]
 def with_rotary_overrides(saved: Settings, config: dict[str, Any]) -> dict[str, Any]:
     """`config` is `saved` with its overrides. The result spells them as the checkpoint does."""
     changed = [name for name in (*OUTER, *SPELLINGS) if (saved.get(name) or None) != (config.get(name) or None)]
+    if not changed:
+        return config
     if not all(isinstance(own.get(name) or {}, Mapping) for own in (saved, config) for name in SPELLINGS):
         return config  # the model's own checks name the cause
     parameters, scaling = (saved.get(name) or {} for name in SPELLINGS)
@@ -32,7 +34,7 @@ def with_rotary_overrides(saved: Settings, config: dict[str, Any]) -> dict[str, 
         parameters, scaling = (merged, {}) if parameters else ({}, merged)
     rest = {name: value for name, value in config.items() if name not in SPELLINGS}
     spelled = {name: own for name, own in zip(SPELLINGS, (parameters, scaling), strict=True) if own}
-    return rest | spelled if changed else config
+    return rest | spelled
 
 
 def _is_per_layer_type(settings: Settings) -> bool:
