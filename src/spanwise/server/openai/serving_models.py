@@ -4,6 +4,7 @@ from fastapi import FastAPI, Response
 from starlette.responses import PlainTextResponse
 
 from spanwise.prompts.chat.template import chosen_source
+from spanwise.server.abilities import Abilities
 from spanwise.server.http.errors import ApiError, json_response
 from spanwise.server.http.json_writer import Json
 from spanwise.server.openai.protocol import LoadAdapterBody, UnloadAdapterBody
@@ -49,7 +50,8 @@ def _check_allowed(service: Service) -> None:
 
 
 def _card(service: Service, name: str) -> Json:
-    adapter = service.adapters.find(name)
+    adapter, engine_args = service.adapters.find(name), service.llm.engine_args
+    abilities = Abilities.of(service.input_processor, service.input_processor.pooler)
     return {
         "id": name,
         "object": "model",
@@ -59,4 +61,9 @@ def _card(service: Service, name: str) -> Json:
         "parent": service.names[0] if adapter else None,
         "max_model_len": service.parser.max_model_len,
         "permission": [],
+        "tasks": abilities.tasks,
+        "inputs": abilities.inputs,
+        "max_logprobs": service.input_processor.max_logprobs,
+        "logprobs_mode": engine_args.logprobs_mode,
+        "loaded": True,
     }

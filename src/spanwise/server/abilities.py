@@ -1,0 +1,35 @@
+"""What a served model can do, as its card in /v1/models tells clients."""
+
+from dataclasses import dataclass
+
+from spanwise.engine.input_processor import InputProcessor
+from spanwise.loading.pooler import Pooler
+
+
+@dataclass(frozen=True)
+class Abilities:
+    tasks: tuple[str, ...]
+    """"generate" and the pooling tasks, beginning with the one that the model was made for."""
+    inputs: tuple[str, ...]
+    """Of "text", "image" and "scene"."""
+    max_model_len: int
+
+    @classmethod
+    def of(cls, processor: InputProcessor, pooler: Pooler) -> "Abilities":
+        """`pooler` is the model's own, or an adapter's."""
+        tasks = [*(task for task in processor.tasks if task == "generate"), *pooler.tasks]
+        inputs = ["text", *["image"] * (processor.parser.image_processor is not None)]
+        return cls(
+            tuple(dict.fromkeys([_main_task(pooler), *tasks])),
+            tuple(inputs) if pooler.model.reads_text else ("scene",),
+            processor.parser.max_model_len,
+        )
+
+
+def _main_task(pooler: Pooler) -> str:
+    """A pooler's default is that of /pooling, which is token_embed for any model without a classifier."""
+    if pooler.default_task == "token_classify" and "classify" in pooler.tasks:
+        return "classify"
+    if pooler.default_task != "token_embed" or pooler.late_interaction:
+        return pooler.default_task
+    return "generate" if pooler.is_chat_model else "embed"
