@@ -24,19 +24,27 @@ BUILT_IN = {
 
 class ToolChoice(Fields):
     type: Literal["auto", "any", "tool", "none"] = "auto"
+    """The model may call a tool, must call any tool, must call the one in `name`, or may call none."""
     name: str | None = None
+    """The tool to call, if `type` is "tool"."""
     disable_parallel_tool_use: bool | None = None
+    """Allows at most one call in a reply."""
 
 
 class ThinkingOptions(Fields):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"] | None = None
+    """ "disabled" turns the chat template's thinking off, and any other value turns it on."""
     budget_tokens: int | None = Field(default=None, ge=0)
+    """The most tokens of thinking."""
     display: Literal["summarized", "omitted", "updates", "titles"] | None = None
+    """ "omitted" leaves the thinking out of the response."""
 
 
 class OutputConfig(Fields):
     effort: str | None = None
+    """As `reasoning_effort` in a chat completion."""
     format: dict[str, Any] | None = None
+    """Constrains the output: `{"type": "json_schema", "schema": ...}`."""
 
 
 class CountTokensBody(TranslatedBody):
@@ -44,11 +52,17 @@ class CountTokensBody(TranslatedBody):
     harmless = TranslatedBody.harmless | {"metadata", "cache_control", "service_tier", "speed", "inference_geo"}
 
     messages: Messages
+    """The conversation. If the last message is the assistant's, the model continues it."""
     system: SkipValidation[str | list[dict[str, Any]] | None] = None
+    """The system prompt, as a string or as text blocks."""
     tools: Items[dict[str, Any]] = Field([])
+    """The tools that the model may call, each with a `name`, a `description` and an `input_schema`."""
     tool_choice: ToolChoice = ToolChoice()
+    """Whether the model must call a tool."""
     thinking: ThinkingOptions = ThinkingOptions()
+    """Whether the model thinks first, and for how long."""
     output_config: OutputConfig = OutputConfig()
+    """The effort and the form of the answer."""
     output_format: dict[str, Any] | None = Field(None, description="Deprecated alias of output_config.format.")
     container: Any = Field(None, description="Refused: nothing is stored.")
     mcp_servers: Any = Field(None, description="Refused: the server runs no tools.")
@@ -56,7 +70,9 @@ class CountTokensBody(TranslatedBody):
 
 class MessagesBody(CountTokensBody):
     max_tokens: int
+    """The most tokens to generate."""
     stop_sequences: Items[str] | None = None
+    """The output ends before the first of these strings."""
 
 
 def to_chat_body(body: CountTokensBody, **fields: object) -> ChatBody:

@@ -19,6 +19,7 @@ from spanwise.server.openai.protocol import (
     Tensors,
     TokenizationFields,
 )
+from spanwise.server.openai.scene_protocol import SceneData
 
 
 class PoolingFields(Body, TokenizationFields):
@@ -48,6 +49,7 @@ class PoolingFields(Body, TokenizationFields):
     )
     normalize: Any = Field(None, description="Refused: send use_activation.")
     padding: Literal[False, "do_not_pad"] | None = None
+    """Inputs are never padded, so this can only turn padding off."""
     truncate: bool | Literal["NONE", "START", "END"] | None = Field(
         None,
         validation_alias=AliasChoices("truncate", "truncation"),
@@ -69,8 +71,11 @@ class ClassifyBody(PoolingFields, TemplateFields):
     refused = _refused_but(PoolingFields, "messages", "hidden_layers") | {"task": "classify"}
 
     input: Prompts = None
+    """One input or several."""
     prompt_embeds: Tensors = None
+    """Further inputs, which come before those in `input`."""
     messages: Messages | None = None
+    """A conversation, in place of `input`."""
     hidden_layers: list[int] | None = Field(None, max_length=MAX_LAYERS)
 
 
@@ -79,8 +84,11 @@ class TensorsBody(ClassifyBody):
 
     dimensions: int | None = Field(None, validation_alias=AliasChoices("dimensions", "output_dimension"))
     encoding_format: Literal["float", "base64", "bytes", "bytes_only"] = "float"
+    """JSON numbers, base64, or a binary body. With "bytes", a `metadata` header gives its layout."""
     embed_dtype: Literal["float32", "float16", "bfloat16", "fp8_e4m3", "fp8_e5m2"] = "float32"
+    """The dtype of the values in base64 or bytes."""
     endianness: Literal["native", "little", "big"] = "native"
+    """The byte order of the values in base64 or bytes."""
     input_type: str | None = Field(None, description='What the texts are, such as "query" or "document".')
     task: str | None = Field(None, description="On /pooling, the pooling task. Elsewhere, Jina's name for input_type.")
 
@@ -101,28 +109,23 @@ class EmbeddingBody(TensorsBody):
     refused = _refused_but(TensorsBody, "late_chunking_params")
 
     late_chunking_params: LateChunking | None = None
+    """Gives a vector for each chunk of a text, after the model has read the whole text."""
 
 
 class CohereEmbedBody(PoolingFields):
     refused = _refused_but(PoolingFields, "texts", "inputs", "input_type", "output_dimension", "embedding_types")
 
     texts: Items[str] | None = None
+    """The texts to embed."""
     inputs: Items[dict[str, Any]] | None = None
+    """In place of `texts`: items of the form `{"content": [{"type": "text", "text": ...}]}`."""
     input_type: str | None = None
     output_dimension: int | None = None
+    """Cohere's name for the `dimensions` of /v1/embeddings."""
     embedding_types: Items[Literal["float", "base64", "binary", "ubinary"]] = Field(["float"], min_length=1)
+    """The forms in which to return each embedding. The binary ones pack its signs, eight to a number."""
     max_tokens: int | None = Field(None, ge=1)
-
-
-class SceneData(BaseModel):
-    """A GeoTIFF to segment."""
-
-    data: str
-    data_format: Literal["b64_json", "path", "url"]
-    out_data_format: Literal["b64_json", "path"] = "b64_json"
-    indices: list[int] | None = Field(None, max_length=64)
-    image_format: Literal["tiff", "tif", "geotiff", ""] | None = None
-    out_path: str | None = None
+    """The most tokens of a text. A longer one is cut or refused, as `truncate` says."""
 
 
 class PoolingBody(TensorsBody):
@@ -130,6 +133,7 @@ class PoolingBody(TensorsBody):
 
     aggregation_strategy: str | None = None
     data: SceneData | None = None
+    """A scene to segment, in place of `input`."""
 
 
 Texts = Annotated[Any, Field(description='A string, token ids or {"prompt_embeds": ...}, or a list of those.')]
@@ -139,19 +143,28 @@ class ScoringFields(PoolingFields):
     refused = _refused_but(PoolingFields, *SCORE_OPTIONS) | {"task": "score"}
 
     max_tokens_per_query: int | None = None
+    """Keeps this many tokens from the start of each query. 0 is no limit."""
     max_tokens_per_doc: int | None = None
+    """Keeps this many tokens from the start of each document. 0 is no limit."""
     instruction: str | None = None
+    """The task, for a reranker whose template takes one."""
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
 
 class ScoreBody(ScoringFields):
     text_1: Texts = Field(validation_alias=AliasChoices("text_1", "queries", "data_1"))
+    """One query, or one for each document."""
     text_2: Texts = Field(validation_alias=AliasChoices("text_2", "documents", "items", "data_2"))
+    """The documents."""
 
 
 class RerankBody(ScoringFields):
     query: Texts
+    """One query."""
     documents: Texts
+    """The documents to rank."""
     top_n: int = Field(0, ge=0, validation_alias=AliasChoices("top_n", "top_k"))
+    """How many of the best documents to return. 0 is all."""
     return_documents: bool = True
+    """Whether each result repeats its document's text."""

@@ -17,6 +17,7 @@ NEEDS_STORAGE = ("previous_response_id", "conversation", "prompt", "background",
 
 class TextOptions(Fields):
     format: dict[str, Any] | None = None
+    """Constrains the output. Its `type` is "text", "json_object", or "json_schema" with a `schema`."""
     verbosity: str | None = None
 
 
@@ -24,13 +25,16 @@ class ReasoningOptions(Fields):
     harmless = frozenset({"summary", "generate_summary"})  # the reasoning comes back in full
 
     effort: str | None = None
+    """As `reasoning_effort` in a chat completion."""
 
 
 class Settings(Fields):
     """The fields that an item of the input can update."""
 
     text: TextOptions = TextOptions()
+    """The form of the answer."""
     reasoning: ReasoningOptions = ReasoningOptions()
+    """How much the model reasons."""
 
 
 class ResponsesBody(TranslatedBody, Settings):
@@ -39,16 +43,24 @@ class ResponsesBody(TranslatedBody, Settings):
     harmless = TranslatedBody.harmless | OPENAI_HARMLESS | {"stream_options", "max_tool_calls", "client_metadata"}
 
     input: str | Messages
+    """A user's message, or the whole conversation as items: messages, tool calls and their outputs."""
     instructions: str | None = None
+    """A system message, which comes first."""
     max_output_tokens: int | None = None
+    """The most tokens to generate. The default is the rest of the context."""
     stop: str | Items[str] | None = None
     tools: Items[dict[str, Any]] = Field([])
+    """The tools that the model may call, such as `{"type": "function", "name", "parameters", ...}`."""
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     truncation: Literal["auto", "disabled"] = "disabled"
+    """With "auto", a prompt that is too long loses its start instead of being refused."""
     metadata: dict[str, Any] = Field({})
+    """Repeated in the response."""
     include: Items[str] = Field([])
+    """With "message.output_text.logprobs", the text comes with its logprobs. Other values have no effect."""
     top_logprobs: int = Field(0, ge=0)
+    """Returns the text's logprobs, each with this many of the likeliest alternatives."""
     previous_response_id: Any = Field(None, description="Refused: nothing is stored.")
     conversation: Any = Field(None, description="Refused: nothing is stored.")
     prompt: Any = Field(None, description="Refused: nothing is stored.")
