@@ -13,6 +13,7 @@ FULL_SIZE = {
             "backbone": "prithvi_eo_v2_300_tl",
             "decoder": "UperNetDecoder",
             "decoder_channels": 256,
+            "decoder_scale_modules": True,
             "num_classes": 2,
             "necks": [{"name": "SelectIndices", "indices": [5, 11, 17, 23]}, {"name": "ReshapeTokensToImage"}],
         }

@@ -1,5 +1,6 @@
 """Convolutions over `[height, width, channels]` tensors, as matmuls, with batch norms folded in."""
 
+from collections.abc import Callable
 from itertools import product
 
 import numpy as np
@@ -14,6 +15,11 @@ BATCH_NORM_EPSILON = 1e-5
 STRIP = 768  # pixels that meet the whole kernel while they are in the CPU's caches
 
 
+def on_map(operation: Callable[..., Tensor], x: Tensor, *arguments: object, **options: object) -> Tensor:
+    """Applies one of PyTorch's poolings or resizes, which take a batch with channels first."""
+    return operation(x.contiguous()[None].permute(0, 3, 1, 2), *arguments, **options)[0].permute(1, 2, 0)
+
+
 def _folded(norm: Weights, weight: Array, bias: Array | float) -> tuple[Array, Array]:
     """A weight `[..., outputs, inputs]` and a bias that also do the batch norm after them."""
     gain, shift, mean, variance = (
@@ -23,12 +29,16 @@ def _folded(norm: Weights, weight: Array, bias: Array | float) -> tuple[Array, A
     return weight * scale[:, None], (bias - mean) * scale + shift
 
 
-class ConvNormRelu:
-    """Keeps the map's size. Each offset of the kernel is a matmul over the shifted map, so nothing is unfolded."""
+class ConvRelu:
+    """Keeps the map's size. Each offset of the kernel is a matmul over the shifted map, so nothing is unfolded.
 
-    def __init__(self, weights: Weights, inputs: int, outputs: int, size: int) -> None:
-        weight = weights.floats("conv.weight", outputs, inputs, size, size).transpose(2, 3, 0, 1)
-        weight, bias = _folded(weights.under("norm"), weight.reshape(-1, outputs, inputs), 0.0)
+    The convolution has either a bias or a batch `norm` after it.
+    """
+
+    def __init__(self, weights: Weights, inputs: int, outputs: int, size: int, norm: Weights | None = None) -> None:
+        weight = weights.floats("weight", outputs, inputs, size, size).transpose(2, 3, 0, 1)
+        weight = weight.reshape(-1, outputs, inputs)
+        weight, bias = (weight, weights.floats("bias", outputs)) if norm is None else _folded(norm, weight, 0.0)
         self._kernels, self._size, self._outputs = weights.kernels, size, outputs
         self._matrices = [
             self._kernels.pack([LazyTensor.of(own)], None if at else bias) for at, own in enumerate(weight)

@@ -22,6 +22,7 @@ from spanwise.utils.narrow_floats import from_float32
 
 SAFETENSORS, PICKLED = ("model", "safetensors"), ("pytorch_model", "bin")
 FORMATS = {"safetensors": [SAFETENSORS], "pt": [PICKLED]}
+OTHER_SUFFIXES = {"safetensors": ["safetensors"], "pt": ["pt", "ckpt"]}
 DUMMY_PERIOD = 1_048_583  # random weights repeat, as drawing billions takes minutes; a prime, so that rows differ
 
 Shards = dict[Path, list[str]]
@@ -99,10 +100,18 @@ def _shards(files: ModelFiles, load_format: str, subfolder: str) -> Shards:
         if paths := sorted(fetch(f"{stem}[-.]*.{suffix}").glob(f"{stem}*.{suffix}")):
             return _unindexed(paths)
     # Otherwise they have names of their own, as a Lightning checkpoint has.
-    for suffix in {"safetensors": ["safetensors"], "pt": ["pt"]}.get(load_format, ["pt", "safetensors"]):
+    rivals: list[Path] = []
+    for suffix in OTHER_SUFFIXES.get(load_format, ["pt", "safetensors", "ckpt"]):
         paths = sorted(fetch(f"*.{suffix}").glob(f"*.{suffix}"))
         if len(paths) == 1 or (paths and suffix == "safetensors"):
             return _unindexed(paths)
+        rivals += paths
+    if rivals:
+        raise CheckpointError(
+            f"{files.name} has no weights under a usual name, and several files that may hold them "
+            f"({', '.join(checks.quoted(path.name) for path in rivals[:8])}): keep one, or choose it with "
+            'hf_overrides={"transformers_weights": NAME}.'
+        )
     raise CheckpointError(
         f"{files.name} has no weights for load_format={load_format!r}: add model.safetensors or pytorch_model.bin, "
         'or pass load_format="dummy" for random ones.'

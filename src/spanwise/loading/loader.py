@@ -23,7 +23,7 @@ from spanwise.loading.gguf.locating import absolute_name, find_gguf, holds_only_
 from spanwise.loading.gguf.model import MMPROJ, GgufModel
 from spanwise.loading.hub import SIDE_FILES, TOKENIZER_FILES, VOCABULARY_FILES, ModelFiles
 from spanwise.loading.live_source import LiveSource
-from spanwise.loading.model_config import CONFIG_FILES, read_config
+from spanwise.loading.model_config import CONFIG_FILES, YAML_FILES, read_config
 from spanwise.loading.packing import pack_all
 from spanwise.loading.peft import AdapterStore
 from spanwise.loading.pooler import Pooler, build_pooler
@@ -79,6 +79,8 @@ def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
         scheme = scheme_of(config)
     except InvalidInputError as error:
         place = "the config that its metadata gives" if gguf else "its config.json"
+        if isinstance(saved, Path) and not (saved / "config.json").exists():
+            place = "its YAML config"
         raise CheckpointError(f"{args.model} cannot be run. In {place}, {error}") from error
     if not gguf:
         check_quantization(args, scheme)
@@ -161,7 +163,7 @@ def _find(files: ModelFiles, args: EngineArgs, settled: dict[str, Any] | None) -
             if args.mmproj is not None:
                 message = f"mmproj is for a GGUF model, and {files.name} is none: leave it out."
                 raise InvalidInputError(message, "mmproj")
-            return folder
+            return folder if (folder / "config.json").exists() else files.fetch(list(YAML_FILES))
     if load_format not in ("auto", "gguf", "dummy"):
         message = f"load_format is {load_format!r}, and {files.name} names a GGUF file: leave it out."
         raise InvalidInputError(message, "load_format")

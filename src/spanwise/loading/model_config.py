@@ -16,6 +16,8 @@ from spanwise.utils.files import read_json
 OLDER_SCHEME_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 CONFIG_FILES = ("config.json", "model_index.json", "generation_config.json", *PROCESSOR_FILES, *OLDER_SCHEME_FILES)
+YAML_FILES = ("*.yaml", "*.yml")
+"""Fetched only if there is no config.json."""
 PARTS = ("text_config", "vision_config")
 OUTER_ONLY = ("model_type", "architectures", *PARTS)
 
@@ -33,7 +35,7 @@ class WholeConfig(dict[str, Any]):
 
 def read_config(saved: Path | GgufModel, args: EngineArgs) -> dict[str, Any]:
     if isinstance(saved, Path):  # a Diffusers pipeline has only the second, by which it is told what it is
-        config = read_json(saved / "config.json") or read_json(saved / "model_index.json")
+        config = read_json(saved / "config.json") or read_json(saved / "model_index.json") or _yaml_config(saved)
     else:
         config = dict(saved.config)
     if not config:
@@ -46,6 +48,12 @@ def read_config(saved: Path | GgufModel, args: EngineArgs) -> dict[str, Any]:
         config["skip_tower"] = True
     # Some rotary scalings depend on it.
     return config | {"max_model_len": None if args.max_model_len == -1 else args.max_model_len}
+
+
+def _yaml_config(folder: Path) -> dict[str, Any]:
+    from spanwise.loading.terratorch_config import read_terratorch_config  # so that other models start without PyYAML
+
+    return read_terratorch_config(sorted(path for pattern in YAML_FILES for path in folder.glob(pattern)))
 
 
 def _overridden(saved: dict[str, Any], overrides: Any) -> dict[str, Any]:

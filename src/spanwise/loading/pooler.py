@@ -12,6 +12,7 @@ from spanwise.loading.sentence_transformers import SentenceModules
 from spanwise.loading.token_head import declared_tokens, token_recipe
 from spanwise.models.model import Model, Segmenter, labels_of
 from spanwise.models.registry import is_embedding_gemma
+from spanwise.models.vision.tower import TensorTower
 from spanwise.options import EngineArgs
 from spanwise.pooling_params import POOLING_TYPES, PoolerConfig, PoolingParams
 from spanwise.prompts.sentence_format import SentenceFormat
@@ -45,7 +46,7 @@ class Pooler:
 
     @property
     def tasks(self) -> list[str]:
-        return list(self.recipes or SEGMENTATION_TASKS)
+        return [*self.recipes, *(SEGMENTATION_TASKS if self.model.segmenter else ())]
 
     def readout(self, params: PoolingParams) -> TensorReadout:
         if (task := params.task or self.default_task) not in self.tasks:
@@ -77,10 +78,10 @@ def build_pooler(
     weights: Callable[[str], Weights],
     tokenizer: Tokenizer | None = None,
 ) -> Pooler:
-    if model.segmenter is not None:
-        return Pooler(args.model, model, SEGMENTATION_TASKS[0])
     override = _override(args.pooler_config or args.override_pooler_config)
     forced = POOLING_TYPES[override.pooling_type] if override.pooling_type not in (None, "ALL") else None
+    if isinstance(model.tower, TensorTower):
+        return _patch_pooler(args.model, model, shape.hidden_size, override, forced)
     poolings = (forced,) if forced else modules.poolings or ("lasttoken" if shape.causal else "cls",)
     dense, width = modules.dense_layers(len(poolings) * shape.hidden_size, weights)
     embed = Recipe(poolings, dense, width, "normalise", modules.normalises or not modules.poolings)
@@ -126,6 +127,15 @@ def build_pooler(
             expects_template=bool(config.get("is_original_qwen3_reranker")),
         ),
     )
+
+
+def _patch_pooler(name: str, model: Model, width: int, override: PoolerConfig, forced: str | None) -> Pooler:
+    """For a vision transformer, whose rows are a class token and patches. Embeddings are normalised only on request."""
+    pooling = "patch_mean" if forced is None or forced == "mean" else forced
+    embed = Recipe((pooling,), [], width, "normalise", bool(override.use_activation))
+    pooler = Pooler(name, model, "token_embed", {"embed": embed, "token_embed": replace(embed, poolings=("all",))})
+    default = override.task or (SEGMENTATION_TASKS[0] if model.segmenter else pooler.default_task)
+    return replace(pooler, default_task=checks.choice("pooler_config's task", default, pooler.tasks))
 
 
 def _override(given: Any) -> PoolerConfig:

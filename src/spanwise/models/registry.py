@@ -86,6 +86,8 @@ def family_of(config: dict[str, Any], implementation: str = "auto") -> type[Mode
     name = _name_of(config)
     if is_embedding_gemma(config):
         family: str | None = ENCODERS["EmbeddingGemma"]
+    elif not config.get("architectures") and name.startswith("prithvi_eo"):  # the bare backbone, in timm's layout
+        family = OTHERS["Prithvi"][0]
     elif config.get("architectures"):
         family = ARCHITECTURES.get(name)
     else:

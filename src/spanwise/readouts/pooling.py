@@ -23,6 +23,7 @@ POOLINGS: dict[str, Callable[[Array, int], Array]] = {
     "cls": lambda rows, _: rows[:1],
     "max": lambda rows, _: rows.max(0, keepdims=True),
     "mean": lambda rows, _: rows.mean(0, np.float64, keepdims=True),
+    "patch_mean": lambda rows, _: rows[1:].mean(0, np.float64, keepdims=True),  # without the class token
     "mean_sqrt_len_tokens": lambda rows, _: rows.sum(0, np.float64, keepdims=True) / np.sqrt(len(rows)),
     "weightedmean": lambda rows, first: np.average(rows, 0, np.arange(1.0, len(rows) + 1) + first, keepdims=True),
     "lasttoken": lambda rows, _: rows[-1:],
