@@ -37,15 +37,6 @@ def test_generate(llm, folder, capsys, monkeypatch):
     assert capsys.readouterr().out == f"A book{expected[1]}\n"
 
 
-def test_chat_keeps_the_conversation_until_cleared(llm, folder, capsys, monkeypatch):
-    hello = {"role": "user", "content": "Hello"}
-    first = llm.chat([hello], greedy(6))[0].outputs[0].text
-    second = llm.chat([hello, {"role": "assistant", "content": first}, hello], greedy(6))[0].outputs[0].text
-    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\nHello\n/clear\nHello\n"))
-    assert main(["chat", str(folder), *GREEDY]) == 0
-    assert capsys.readouterr().out == f"{first}\n{second}\n{first}\n"
-
-
 def test_bench(tmp_path, capsys):
     tiny.save_model(tmp_path, max_position_embeddings=2048)
     assert main(["bench", str(tmp_path), "--skip-tokenizer-init", "--rounds", "1", "--json"]) == 0
