@@ -10,6 +10,8 @@ from typing import Any, Literal, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from spanwise.cache.capacity import cache_bytes
+from spanwise.cache.sharing import Footprint
 from spanwise.compat.keywords import takes_vllm_keywords
 from spanwise.compat.members import AsyncLLMMembers
 from spanwise.core.errors import EngineAsleepError, EngineStoppedError
@@ -23,6 +25,7 @@ from spanwise.engine.request import Request
 from spanwise.engine.request_logger import RequestLogger
 from spanwise.engine.stat_logger import StatLogger
 from spanwise.engine.stats import SchedulerStats
+from spanwise.engine.turns import Turns
 from spanwise.inputs import PromptType, Weights
 from spanwise.kernels.memory import release_gpu_memory
 from spanwise.lora.request import LoRARequest
@@ -47,10 +50,13 @@ class AsyncLLM(AsyncLLMMembers):
     `health_problem`.
     """
 
-    def __init__(self, engine_args: EngineArgs, *, request_logger: RequestLogger | None = None) -> None:
+    def __init__(
+        self, engine_args: EngineArgs, *, request_logger: RequestLogger | None = None, turns: Turns | None = None
+    ) -> None:
+        """Engines that are given the same `turns` never step at once."""
         logs = getattr(engine_args, "enable_log_requests", False)
         self._request_logger = request_logger or (RequestLogger() if logs else None)
-        background = BackgroundEngine(engine_args)
+        background = BackgroundEngine(engine_args, turns)
         self._running: BackgroundEngine | None = background
         self._stop_cause = SHUT_DOWN
         self.engine_args = engine_args
@@ -159,9 +165,7 @@ class AsyncLLM(AsyncLLMMembers):
         holds, background = checks.choice("mode", mode, ("abort", "wait", "keep")) != "keep", self._background
         try:
             if holds:
-                await self._pause(mode)
-            while mode == "wait" and await background.call(lambda: bool(background.engine.started_ids())):
-                await self._pause(mode)  # another caller resumed meanwhile
+                await self._pause(mode, insists=True)
             await self._between_steps(lambda engine: engine.sleep(level))
         finally:
             if holds and not self._is_paused and background.alive:
@@ -230,6 +234,25 @@ class AsyncLLM(AsyncLLMMembers):
         self._background.engine.stat_logger = stat_logger
 
     @property
+    def footprint(self) -> Footprint:
+        """The memory of the weights and the KV cache, apart from what Ray's ranks hold."""
+        args, engine = self.engine_args, self._background.engine
+        loaded, ranks = engine.runner.loaded, 0 if args.ranks_are_actors else args.tensor_parallel_size
+        cache, context = cache_bytes(args, engine.capacity) if ranks else (0, 0)
+        if loaded.kernels.on_gpu:
+            return Footprint(loaded.gpu_bytes, cache, context, gpu_total=loaded.kernels.gpu_bytes()[1])
+        weights = sum(matrix.format.size * (ranks if matrix.is_shard else 1) for matrix in loaded.registry.matrices)
+        return Footprint(weights, cache, context)
+
+    @property
+    def is_as_loaded(self) -> bool:
+        """Whether a new engine could take its place: it runs, is not paused or asleep, and has its first weights."""
+        if (running := self._running) is None or not running.alive:
+            return False
+        engine = running.engine
+        return not (engine.is_paused or engine.weights.asleep or engine.input_processor.weights_version)
+
+    @property
     def health_problem(self) -> str | None:
         """Why the engine cannot take requests (it has stopped, or is stuck in a step), or None if it can."""
         if (running := self._running) is None:
@@ -269,10 +292,17 @@ class AsyncLLM(AsyncLLMMembers):
             raise EngineStoppedError((running and running.stop_cause) or "This AsyncLLM has stopped: make a new one.")
         return running
 
-    async def _pause(self, mode: str) -> None:
+    async def _pause(self, mode: str, insists: bool = False) -> None:
+        """A wait ends early if another caller resumes, unless it `insists`, and pauses again."""
         background, engine = self._background, self._background.engine
+
+        def is_waiting() -> bool:
+            if insists and not engine.is_paused:
+                background.pause(mode)
+            return engine.is_paused and bool(engine.started_ids())
+
         await background.call(lambda: background.pause(mode), may_refuse=True)
-        while mode == "wait" and await background.call(lambda: engine.is_paused and bool(engine.started_ids())):
+        while mode == "wait" and await background.call(is_waiting, may_refuse=True):
             await asyncio.sleep(SECONDS_BETWEEN_CHECKS)
 
     async def _between_steps(self, command: Callable[[Engine], T]) -> T:

@@ -27,7 +27,7 @@ from spanwise.readouts.grammars import Grammars
 from spanwise.server.app import build_app
 from spanwise.server.options import ServerArgs
 from spanwise.server.processors import ProcessorRegistry
-from spanwise.server.run import start_service
+from spanwise.server.registry import start_models
 from spanwise.utils import machine
 from tests.models.test_vision import GLM, asking, noise, saved, url_part
 from tests.server.test_server_pooling import mock_site
@@ -44,12 +44,12 @@ def served(model, server=None, **options):
     """The application in this process. Whatever the test did, it must end idle and usable."""
     engine_args = AsyncEngineArgs(model, **{"dtype": "float32", "kv_cache_memory_bytes": 8 << 20} | options)
     with (
-        start_service(engine_args, ServerArgs(**server or {}), ProcessorRegistry([])) as service,
-        TestClient(build_app(service), headers={"Authorization": "Bearer key"}) as client,
+        start_models([(engine_args, ServerArgs(**server or {}))], ProcessorRegistry([])) as registry,
+        TestClient(build_app(registry), headers={"Authorization": "Bearer key"}) as client,
     ):
         yield client
-        engine = service.llm._background.engine
-        wait_for(lambda: not (engine.requests or engine.scheduler.pool.held or service.open_requests))
+        engine = registry.models[0].llm._background.engine
+        wait_for(lambda: not (engine.requests or engine.scheduler.pool.held or registry.admission.open_requests))
         assert post(client, COMPLETE, prompt=[5], **GREEDY)["usage"]["completion_tokens"] == 4
 
 

@@ -54,7 +54,7 @@ def slow(path=os.devnull):
     return lambda ids, logits: time.sleep(0.1) or logits
 
 def stop():
-    serve.get_replica_context().servable_object._service.llm.shutdown()
+    serve.get_replica_context().servable_object._llm.shutdown()
     return slow()
 """
 """For the replicas, which would be slow to import `serving`."""

@@ -606,7 +606,7 @@ def test_a_tuned_prompt_composes_with_beams_a_grammar_and_scores(server, offline
 @pytest.mark.parametrize("entry", ["tuned", "=path", '{"name": "a"}', "{", "tiny=path"])
 def test_a_bad_entry_of_lora_modules_is_refused(offline, entry):
     with pytest.raises(ValueError, match=r"--lora-modules|already served"):
-        ServedAdapters(offline._engine.input_processor.adapters, ["tiny"], [entry])
+        ServedAdapters(["tiny"], [entry], "tiny".__eq__).attach(offline._engine.input_processor)
 
 
 def test_tokenizer_info_gives_what_a_remote_tokenizer_needs(server):

@@ -118,6 +118,16 @@ def plan_capacity(
     )
 
 
+def cache_bytes(args: EngineArgs, capacity: Capacity) -> tuple[int, int]:
+    """The size of a planned cache, as `kv_cache_memory_bytes` counts it on a CPU, and of one context in it."""
+    if not capacity.blocks:
+        return 0, 0
+    chunk = max(capacity.max_num_batched_tokens, capacity.max_bidirectional_rows)
+    context = min(capacity.blocks, capacity.layout.blocks_for(capacity.max_model_len, chunk))
+    block_bytes = _block_bytes(capacity.layout, args, None)
+    return capacity.blocks * block_bytes, context * block_bytes
+
+
 class _Plan(NamedTuple):
     layout: CacheLayout
     blocks: int

@@ -16,12 +16,6 @@ from spanwise.utils.declarations import Option, options_of
 
 EXAMPLE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SUFFIXES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
-JSON_SHORT_FLAGS = {
-    "-ac": "--attention-config",
-    "-cc": "--compilation-config",
-    "-dc": "--diffusion-config",
-    "-sc": "--speculative-config",
-}
 VALUED_SWITCH = "--enable-chunked-prefill"
 MAX_SHOWN_BOUND = 2**32  # a larger bound only keeps a value within a machine type, so --help leaves it out
 
@@ -59,6 +53,10 @@ _PARSERS: dict[Any, tuple[Callable[[str], Any], str]] = {
 """For each type of option, its parser and the placeholder in --help. Any other type is parsed as JSON."""
 
 
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 def add_flags(
     parser: argparse.ArgumentParser, title: str, options: Iterable[Option], **syntax: Mapping[str, Any]
 ) -> None:
@@ -70,7 +68,7 @@ def add_flags(
     group = parser.add_argument_group(title)
     for option in options:
         if option.has_flag:
-            names = ["--" + option.name.replace("_", "-"), *filter(None, [option.short_flag])]
+            names = [flag_of(option.name), *filter(None, [option.short_flag])]
             names = [name for name in names if name.startswith("--") or name not in parser._option_string_actions]
             shown = describe(option).replace("%", "%%") if option.help else argparse.SUPPRESS
             settings = syntax.get(option.name) or _syntax(option)
@@ -125,9 +123,14 @@ def _shown(value: Any) -> str:
     return f"{value:g}" if isinstance(value, float) else str(value)
 
 
-def add_engine_flags(parser: argparse.ArgumentParser, exclude: Collection[str] = ()) -> None:
-    """Adds the options of `EngineArgs`. The model may be the first positional argument, or be given as --model."""
+def add_engine_flags(parser: argparse.ArgumentParser, exclude: Collection[str] = (), several: bool = False) -> None:
+    """Adds the options of `EngineArgs`. The model may be the first positional argument, or be given as --model.
+
+    If the command takes `several` models, those after the first are `more_models`.
+    """
     parser.add_argument("named_model", nargs="?", metavar="MODEL", help="a Hub name, a folder or a GGUF file")
+    if several:
+        parser.add_argument("more_models", nargs="*", metavar="MODEL ...", help="more models for the same port")
     parser.add_argument("-m", "--model", help="the same, as a flag")
     options = [option for name, option in options_of(EngineArgs).items() if name != "model" and name not in exclude]
     add_flags(parser, "engine (every keyword of LLM is a flag)", options)
@@ -170,8 +173,8 @@ def with_dashes(arguments: list[str], known: Collection[str] = ()) -> list[str]:
             continue
         name, *path = written.split(".")
         name = name.replace("_", "-") if name.startswith("--") and name not in known else name
-        if path and (name.startswith("--") or name in JSON_SHORT_FLAGS):
-            dotted.append((JSON_SHORT_FLAGS.get(name, name), path, value if sign else next(rest, "true")))
+        if path and (name := _long_json_flags().get(name, name)).startswith("--"):
+            dotted.append((name, path, value if sign else next(rest, "true")))
         else:
             flags.append(name if name == "--help" else ".".join([name, *path]) + sign + value)
     _drop_switch_value(flags)
@@ -179,6 +182,15 @@ def with_dashes(arguments: list[str], known: Collection[str] = ()) -> list[str]:
     for name, path, value in dotted:
         _set_field(objects[name], path, value)
     return flags + [f"{name}={json.dumps(fields)}" for name, fields in objects.items()] + arguments[end:]
+
+
+@functools.cache
+def _long_json_flags() -> dict[str, str]:
+    """From the short flag of each option that holds a JSON config to its long one, as from -sc."""
+    from spanwise.compat.options import OPTIONS
+
+    configs = [option for name, option in {**OPTIONS, **options_of(EngineArgs)}.items() if name.endswith("_config")]
+    return {option.short_flag: flag_of(option.name) for option in configs if option.short_flag}
 
 
 def _drop_switch_value(flags: list[str]) -> None:
@@ -195,7 +207,7 @@ def _whole_value(flags: list[str], name: str) -> dict[str, Any]:
     whole: Any = {}
     for flag, following in zip(flags, [*flags[1:], ""], strict=False):
         written, sign, value = flag.partition("=")
-        if JSON_SHORT_FLAGS.get(written, written) == name:
+        if _long_json_flags().get(written, written) == name:
             with suppress(ValueError):
                 whole = json_object(value if sign else following)
     return whole if isinstance(whole, dict) else {}

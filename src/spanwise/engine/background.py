@@ -17,6 +17,7 @@ from spanwise.engine.engine import Engine
 from spanwise.engine.output_stream import OutputStream
 from spanwise.engine.request import Request
 from spanwise.engine.stats import SchedulerStats
+from spanwise.engine.turns import Turns
 from spanwise.options import EngineArgs
 from spanwise.outputs import Output
 from spanwise.utils.lazy_imports import is_gpu_fault
@@ -29,8 +30,8 @@ SHUT_DOWN = "The engine was shut down."
 class BackgroundEngine:
     """An `Engine` and the thread that steps it. Other threads send commands, which that thread runs between steps."""
 
-    def __init__(self, args: EngineArgs) -> None:
-        self.engine = Engine(args)
+    def __init__(self, args: EngineArgs, turns: Turns | None = None) -> None:
+        self.engine, self._turns = Engine(args), turns
         self._commands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._streams: dict[str, OutputStream] = {}
         self._ending: str | None = None
@@ -148,7 +149,7 @@ class BackgroundEngine:
                     with self.engine.watchdog:
                         command()
                     del command  # or an idle engine would keep its last request alive
-                self._deliver(self.engine.step())
+                self._deliver(self._step())
             except BaseException as error:  # a panic in a compiled library is not an `Exception`
                 if _is_fatal(error):
                     logger.error("The engine has stopped: %s", error)
@@ -157,6 +158,10 @@ class BackgroundEngine:
                 self.engine.reset()
                 _send([(stream, RuntimeError(_failure(error))) for stream in set(self._streams.values())])
                 self._streams.clear()
+
+    def _step(self) -> list[Output]:
+        with contextlib.nullcontext() if self._turns is None else self._turns.take(self.engine.watchdog):
+            return self.engine.step()
 
     def _add(self, requests: Sequence[Request], stream: OutputStream) -> None:
         try:

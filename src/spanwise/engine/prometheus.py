@@ -40,14 +40,8 @@ class EngineMetrics(StatLogger):
         self._output_sizes = self._histogram("request_generation_tokens", "A request's generated tokens.", TOKENS)
 
     def collect(self) -> Iterable[prometheus.Metric]:
-        if (new := self._stats().num_preemptions - self._counted_preemptions) > 0:
-            self._counted_preemptions += new
-            self._preemptions.inc(new)
+        self._count_preemptions()
         return self.registry.collect()
-
-    def exposition(self) -> bytes:
-        """Every metric, in Prometheus' text format."""
-        return prometheus.generate_latest(self)
 
     def started(self, request: Request) -> None:
         times, length = request.metrics, len(request.prompt)
@@ -71,6 +65,11 @@ class EngineMetrics(StatLogger):
         self._output_sizes.observe(request.generated)
         for sequence in request.sequences:
             self._ended[sequence.finish_reason or "abort"].inc()
+
+    def _count_preemptions(self) -> None:
+        if (new := self._stats().num_preemptions - self._counted_preemptions) > 0:
+            self._counted_preemptions += new
+            self._preemptions.inc(new)
 
     def _gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
         gauge = prometheus.Gauge(f"vllm:{name}", meaning, ["model_name"], registry=self.registry)

@@ -6,6 +6,8 @@ import os
 import sys
 from typing import Any
 
+SOFT_PAUSE = 1  # omp_pause_soft, which keeps the settings
+
 _is_forked = False
 
 
@@ -26,6 +28,13 @@ def parallel_region() -> int | None:
     """The address of the function that runs work on those threads, or None if they cannot be used."""
     runtime = None if _is_forked or loaded_torch() is None else _runtime()
     return None if runtime is None else ctypes.cast(runtime.GOMP_parallel, ctypes.c_void_p).value
+
+
+def release_threads() -> None:
+    """Ends the calling thread's team, which would spin for milliseconds on the cores that another is about to use."""
+    runtime = None if _is_forked or loaded_torch() is None else _runtime()
+    if runtime is not None and hasattr(runtime, "omp_pause_resource_all"):
+        runtime.omp_pause_resource_all(SOFT_PAUSE)
 
 
 class ThreadLimit:

@@ -21,12 +21,12 @@ class Replica:
         replicas.set_thread_count()
         from spanwise.server.app import build_app
         from spanwise.server.processors import ProcessorRegistry
-        from spanwise.server.run import start_service
+        from spanwise.server.registry import start_models
 
         self._closing = contextlib.ExitStack()
         processors = ProcessorRegistry(args.logits_processors)
-        self._service = self._closing.enter_context(start_service(replicas.engine_args, args, processors))
-        self._app = build_app(self._service)
+        self._registry = self._closing.enter_context(start_models([(replicas.engine_args, args)], processors))
+        self._app, self._llm = build_app(self._registry), self._registry.models[0].llm
         self._name = serve.get_replica_context().replica_id.unique_id
         gc.freeze()
 
@@ -34,7 +34,7 @@ class Replica:
         """Yields the reply's ASGI messages, as many at a time as are ready. `prefixes` is for the router."""
         from spanwise.server.http.json_writer import PIECE
 
-        if not self._service.llm.is_running:
+        if not self._llm.is_running:
             # A stopped engine looks idle, so it would draw every request. If the process exits, Ray replaces the
             # replica, and the front sends this request to another.
             logger.error("The engine has stopped, so its replica exits.")
@@ -68,10 +68,10 @@ class Replica:
 
     async def metrics(self) -> tuple[str, bytes]:
         """This replica's name, and its metrics in Prometheus' text format."""
-        return self._name, self._service.metrics.exposition()
+        return self._name, self._registry.exposition()
 
     async def check_health(self) -> None:
-        await self._service.llm.check_health()
+        await self._llm.check_health()
 
     def __del__(self) -> None:
         self._closing.close()

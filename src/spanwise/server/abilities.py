@@ -1,6 +1,8 @@
 """What a served model can do, as its card in /v1/models tells clients."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from spanwise.engine.input_processor import InputProcessor
 from spanwise.loading.pooler import Pooler
@@ -13,6 +15,10 @@ class Abilities:
     inputs: tuple[str, ...]
     """Of "text", "image" and "scene"."""
     max_model_len: int
+    max_logprobs: int
+    hidden_size: int
+    num_labels: int
+    """Of the classify task, or 0. With one label, it scores pairs."""
 
     @classmethod
     def of(cls, processor: InputProcessor, pooler: Pooler) -> "Abilities":
@@ -23,7 +29,19 @@ class Abilities:
             tuple(dict.fromkeys([_main_task(pooler), *tasks])),
             tuple(inputs) if pooler.model.reads_text else ("scene",),
             processor.parser.max_model_len,
+            processor.max_logprobs,
+            processor.shape.hidden_size,
+            pooler.recipes["classify"].width if "classify" in pooler.recipes else 0,
         )
+
+
+class Purpose(NamedTuple):
+    """What a request needs of a model."""
+
+    action: str
+    """For an error, as in "no model can embed"."""
+    preferences: tuple[Callable[[Abilities], bool], ...]
+    """Tests of a model, the most telling first."""
 
 
 def _main_task(pooler: Pooler) -> str:

@@ -1,12 +1,14 @@
 """Builds the FastAPI application from the routes, the middleware and the error handlers."""
 
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST
-from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -19,30 +21,37 @@ from spanwise.server.http.handler import RequestHandler
 from spanwise.server.http.headers import RequestIdMiddleware
 from spanwise.server.http.middleware import load_middleware
 from spanwise.server.openai import serving_models
+from spanwise.server.openapi import ExampleModel, describe_api
 from spanwise.server.playground import pages as playground
+from spanwise.server.purposes import GENERATING
+from spanwise.server.registry import ModelRegistry
 from spanwise.server.routes import ROUTES, Route
-from spanwise.server.service import Service
-
-SCHEMA_PATH = "#/components/schemas/{model}"
 
 
-def build_app(service: Service) -> ASGIApp:
-    args = service.args
+def build_app(registry: ModelRegistry) -> ASGIApp:
+    @contextlib.asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        sweeping = asyncio.create_task(registry.residency.sweep())
+        yield
+        sweeping.cancel()
+
+    args = registry.args
     settings: dict[str, Any] = {"title": "Spanwise", "version": __version__, "root_path": args.root_path.rstrip("/")}
     if args.disable_fastapi_docs:
-        app = FastAPI(openapi_url=None, **settings)
+        app = FastAPI(openapi_url=None, lifespan=lifespan, **settings)
     else:  # it serves the files of /docs itself, instead of from a CDN
-        app = FastAPIOffline(static_url=STATIC_FILES, redoc_url=None, **settings)
+        app = FastAPIOffline(static_url=STATIC_FILES, redoc_url=None, lifespan=lifespan, **settings)
     routes = ROUTES | sagemaker.ROUTES | (control.ROUTES if args.enable_control_routes else {})
     for path, route in routes.items():
-        _add_route(app, service, path, route)
+        _add_route(app, registry, path, route)
     if args.enable_control_routes:
-        control.add_routes(app, service)
-    _add_status_routes(app, service)
-    sagemaker.add_routes(app, service)
-    serving_models.add_routes(app, service)
+        control.add_routes(app, registry)
+    _add_status_routes(app, registry)
+    sagemaker.add_routes(app, registry)
+    serving_models.add_routes(app, registry)
     playground.add_routes(app)
-    _describe_bodies(app, routes, guarded=bool(args.api_key))
+    example = registry.suited_to(GENERATING) or registry.models[0]
+    describe_api(app, routes, bool(args.api_key), lambda: ExampleModel(example.name, example.abilities.hidden_size))
 
     for kind in (ApiError, InvalidInputError, EngineAsleepError, EngineStoppedError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
@@ -73,34 +82,23 @@ class _RootPathMiddleware:
         await self._app(scope, receive, send)
 
 
-def _add_route(app: FastAPI, service: Service, path: str, route: Route) -> None:
+def _add_route(app: FastAPI, registry: ModelRegistry, path: str, route: Route) -> None:
     async def endpoint() -> Response:
-        return RequestHandler(service, route)
+        return RequestHandler(registry, route)
 
-    content = {"application/json": {"schema": {"$ref": SCHEMA_PATH.format(model=route.schema.__name__)}}}
-    app.post(
-        path,
-        summary=route.summary,
-        responses={
-            400: {"description": "Bad input"},
-            404: {"description": "Unknown model"},
-            408: {"description": "The body stalled"},
-            503: {"description": "Full"},
-        },
-        openapi_extra={"requestBody": {"required": True, "content": content}},
-    )(endpoint)
+    app.post(path, summary=route.summary)(endpoint)
 
 
-def _add_status_routes(app: FastAPI, service: Service) -> None:
-    @app.get("/health", summary="200 while the engine runs, and is not stuck")
+def _add_status_routes(app: FastAPI, registry: ModelRegistry) -> None:
+    @app.get("/health", summary="200 while every engine runs, and is not stuck")
     @app.get("/ping", summary="The same as /health")
     @app.post("/ping", summary="The same as /health")
     async def health() -> Response:
-        return ApiError(503, problem).response() if (problem := service.llm.health_problem) else Response()
+        return ApiError(503, problem).response() if (problem := registry.health_problem) else Response()
 
     @app.get("/load", summary="How many requests are open")
     async def load() -> Response:
-        return json_response({"server_load": service.load})
+        return json_response({"server_load": registry.admission.load})
 
     @app.get("/version", summary="The server's version")
     async def version() -> Response:
@@ -108,25 +106,7 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
 
     @app.get("/metrics", summary="Prometheus metrics")
     async def metrics() -> Response:
-        return Response(service.metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
-
-
-def _describe_bodies(app: FastAPI, routes: dict[str, Route], guarded: bool) -> None:
-    """Adds the request schemas to /openapi.json. FastAPI does not know them, as the routes read their own bodies."""
-    describe_paths = app.openapi
-
-    def describe() -> dict[str, Any]:
-        bodies = dict.fromkeys(route.schema for route in routes.values())
-        _, found = models_json_schema([(body, "validation") for body in bodies], ref_template=SCHEMA_PATH)
-        description = describe_paths()
-        components = description.setdefault("components", {})
-        components.setdefault("schemas", {}).update(found["$defs"])
-        if guarded:
-            components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-            description["security"] = [{"key": []}]
-        return description
-
-    app.openapi = describe  # type: ignore[method-assign]
+        return Response(registry.exposition(), media_type=CONTENT_TYPE_LATEST)
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

@@ -14,6 +14,7 @@ from spanwise.utils.logs import logger
 
 _USE_PROXY = "Ray's proxy takes the connections, so set it in Serve's http_options"
 _USE_LOGGING_CONFIG = "set Serve's logging_config"
+_HELD_BY_REPLICAS = "a replica holds its model for as long as it runs, so leave it out"
 _THINK = {"reasoning_start_str": "<think>", "reasoning_end_str": "</think>"}
 
 
@@ -119,6 +120,21 @@ class ServerArgs:
         False, "serve /tokenizer_info, so that lm-evaluation-harness needs no tokenizer", serve_only=True
     )
 
+    # When the model is in memory.
+    load_on_demand: bool = option(
+        False,
+        "check the model at start-up, but keep it out of memory until a request needs it",
+        serve_only=True,
+        ray_remedy=_HELD_BY_REPLICAS,
+    )
+    unload_after_idle: float | None = option(
+        None,
+        "seconds with no request after which the model leaves memory, until one needs it",
+        above=0,
+        serve_only=True,
+        ray_remedy=_HELD_BY_REPLICAS,
+    )
+
     # Limits.
     max_queued_requests: int = option(2048, "answer 503 once this many prompts are open", low=1, serve_only=True)
     max_body_bytes: int = option(256 << 20, "the size of the largest request body", low=1)
@@ -168,6 +184,19 @@ class ServerArgs:
             self.reasoning_config != _THINK or self.reasoning_parser not in ("qwen3", "deepseek_r1", "glm45")
         ):
             raise unsupported("reasoning_config", "the markers are those of --reasoning-parser, so leave it out")
+
+
+ModelOptions = tuple[EngineArgs, ServerArgs]
+"""All the options of one served model."""
+
+SERVER_WIDE = frozenset(
+    {name for name, declared in options_of(ServerArgs).items() if declared.serve_only}
+    - {"load_on_demand", "unload_after_idle"}
+    | {"logits_processors", "max_body_bytes", "request_memory_bytes", *server_flags.OPTIONS}
+)
+"""The options that a server has once, however many models it serves."""
+OF_ONE_MODEL = frozenset({"served_model_name", "lora_modules", "tokenizer", "mmproj", "revision", "tokenizer_revision"})
+"""The options that cannot be a default for several models."""
 
 
 def split_options(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -17,29 +17,27 @@ from pathlib import Path
 
 import uvicorn
 
-from spanwise.async_llm import AsyncLLM
 from spanwise.core.errors import InvalidInputError
-from spanwise.engine.request_logger import RequestLogger
 from spanwise.options import EngineArgs
 from spanwise.server.app import build_app
 from spanwise.server.http.connections import Acceptor
 from spanwise.server.http.middleware import load_middleware
-from spanwise.server.options import ServerArgs
+from spanwise.server.options import ModelOptions, ServerArgs
 from spanwise.server.playground import pages as playground
 from spanwise.server.processors import ProcessorRegistry
-from spanwise.server.service import Service
+from spanwise.server.registry import ModelRegistry, start_models
 from spanwise.utils.logs import logger
 
-SECONDS_FOR_A_STEP, SECONDS_FOR_LAST_ERRORS, SECONDS_TO_EXIT = 1, 3, 5  # after --shutdown-timeout
+SECONDS_FOR_LAST_ERRORS, SECONDS_TO_EXIT = 3, 5  # after --shutdown-timeout
 
 
 class _DrainingServer(uvicorn.Server):
-    """Lets open requests finish for `--shutdown-timeout`, then stops the engine, so that the rest get an error."""
+    """Lets open requests finish for `--shutdown-timeout`, then stops the engines, so that the rest get an error."""
 
-    def __init__(self, config: uvicorn.Config, service: Service, listener: socket.socket) -> None:
+    def __init__(self, config: uvicorn.Config, registry: ModelRegistry, listener: socket.socket) -> None:
         super().__init__(config)
-        self._service, self._listener = service, listener
-        self._acceptor = Acceptor(self, service)
+        self._registry, self._listener = registry, listener
+        self._acceptor = Acceptor(self, registry.args, registry.admission)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup([])
@@ -47,19 +45,19 @@ class _DrainingServer(uvicorn.Server):
         self._sweeping = asyncio.create_task(self._acceptor.sweep())
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        seconds = self._service.args.shutdown_timeout
+        seconds = self._registry.args.shutdown_timeout
         last_resort = threading.Timer(seconds + SECONDS_TO_EXIT, _exit_now)
         last_resort.daemon = True
         last_resort.start()
         self._accepting.cancel()
         await asyncio.wait([self._accepting])
-        asyncio.get_running_loop().call_later(seconds, self._stop_engine)
+        asyncio.get_running_loop().call_later(seconds, self._stop_engines)
         await super().shutdown([self._listener])
-        self._stop_engine()
+        self._stop_engines()
 
-    def _stop_engine(self) -> None:
-        self._service.refuse_unqueued()
-        self._service.llm.shutdown(SECONDS_FOR_A_STEP)
+    def _stop_engines(self) -> None:
+        self._registry.admission.refuse_unqueued()
+        self._registry.shutdown()
 
 
 def _exit_now() -> None:
@@ -67,10 +65,10 @@ def _exit_now() -> None:
     os._exit(0)
 
 
-def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
-    """Runs the server until a signal stops it.
+def serve(engine_args: EngineArgs, args: ServerArgs, *others: ModelOptions) -> None:
+    """Serves a model, and any `others`, until a signal stops the server. `args` has the server-wide options.
 
-    What can fail quickly (logits processors, middleware, certificates and the port) is tried before the model loads.
+    What can fail quickly (logits processors, middleware, certificates and the port) is tried before a model loads.
     """
     processors = ProcessorRegistry(args.logits_processors)
     _check_certificates(args)
@@ -78,10 +76,10 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
         load_middleware(path)
     with (
         _bind_path(args.uds) if args.uds else _bind(args) as listener,
-        start_service(engine_args, args, processors) as service,
+        start_models([(engine_args, args), *others], processors) as registry,
     ):
         config = uvicorn.Config(
-            build_app(service),
+            build_app(registry),
             log_level=args.uvicorn_log_level,
             access_log=not args.disable_uvicorn_access_log,
             timeout_graceful_shutdown=args.shutdown_timeout + SECONDS_FOR_LAST_ERRORS,
@@ -95,7 +93,7 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
         logging.getLogger("uvicorn.access").addFilter(playground.should_log_access)
         logging.getLogger("uvicorn.access").addFilter(functools.partial(_is_logged, args))
         gc.freeze()  # or each full collection would walk every object made at start-up, and stall streaming
-        server = _DrainingServer(config, service, listener)
+        server = _DrainingServer(config, registry, listener)
         # Uvicorn drains, then raises the signal again for the previous handler. This one makes the exit status 0.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         listener.listen(config.backlog)
@@ -116,17 +114,6 @@ def _is_logged(args: ServerArgs, access: logging.LogRecord) -> bool:
             path = target.partition("?")[0].removeprefix(args.root_path.rstrip("/"))
             return path not in map(str.strip, args.disable_access_log_for_endpoints.split(","))
     return True
-
-
-@contextlib.contextmanager
-def start_service(engine_args: EngineArgs, args: ServerArgs, processors: ProcessorRegistry) -> Iterator[Service]:
-    """Loads the model, and shuts its engine down when the `with` block ends."""
-    request_logger = RequestLogger(args.max_log_len) if args.enable_log_requests else None
-    llm = AsyncLLM(engine_args, request_logger=request_logger)
-    try:
-        yield Service(llm, args, processors)
-    finally:
-        llm.shutdown(SECONDS_FOR_A_STEP)
 
 
 def _bind(args: ServerArgs) -> socket.socket:

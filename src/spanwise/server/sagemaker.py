@@ -12,6 +12,7 @@ from spanwise.server.http import limits
 from spanwise.server.http.bodies import validated
 from spanwise.server.openai.protocol import Body, LoadAdapterBody, UnloadAdapterBody
 from spanwise.server.openai.serving_models import load_adapter, unload_adapter
+from spanwise.server.registry import ModelRegistry
 from spanwise.server.service import Service
 
 
@@ -73,7 +74,7 @@ ROUTES = {
 }
 
 
-def add_routes(app: FastAPI, service: Service) -> None:
+def add_routes(app: FastAPI, registry: ModelRegistry) -> None:
     @app.delete("/adapters/{name:path}", summary="Stop serving an adapter")
     async def unregister(name: str) -> Response:
-        return unload_adapter(service, "", UnloadAdapterBody(lora_name=name))
+        return unload_adapter(registry.owner_of(name), "", UnloadAdapterBody(lora_name=name))

@@ -28,9 +28,8 @@ from spanwise.server.http.errors import ApiError, encode_json
 from spanwise.server.http.handler import RequestHandler
 from spanwise.server.options import ServerArgs
 from spanwise.server.processors import ProcessorRegistry
+from spanwise.server.registry import ModelRegistry, start_models
 from spanwise.server.routes import ROUTES
-from spanwise.server.run import start_service
-from spanwise.server.service import Service
 from spanwise.utils import checks
 from spanwise.utils.logs import logger
 
@@ -68,8 +67,8 @@ def run_batch(
                 # No client waits on a batch, so its queue is never full, and a slow step is no reason to stop.
                 engine_args = replace(engine_args, step_timeout=engine_args.step_timeout or math.inf)
                 args = replace(args, max_queued_requests=sys.maxsize, served_model_name=served)
-                with start_service(engine_args, args, processors) as service, _progress(total, results) as progress:
-                    batch = _Batch(service, results, progress, seed)
+                with start_models([(engine_args, args)], processors) as registry, _progress(total, results) as progress:
+                    batch = _Batch(registry, results, progress, seed)
                     asyncio.run(batch.run(itertools.chain([first], lines), may_pause=not source.is_file()))
             elif not results.written:
                 raise InvalidInputError(f"{source} holds no requests: write one on each line.", "input_file")
@@ -127,8 +126,9 @@ class _Result(NamedTuple):
 class _Batch:
     """Reads ahead only as far as keeps the engine full, and writes results in the order of their lines."""
 
-    def __init__(self, service: Service, results: ResultsFile, progress: "tqdm[Any]", seed: int | None) -> None:
-        self._service, self._results, self._progress, self._seed = service, results, progress, seed
+    def __init__(self, registry: ModelRegistry, results: ResultsFile, progress: "tqdm[Any]", seed: int | None) -> None:
+        self._registry, self._results, self._progress, self._seed = registry, results, progress, seed
+        self._llm = registry.models[0].llm
         self._unwritten: deque[asyncio.Task[_Result]] = deque()
         self._parsing: set[int] = set()
         self._held_bytes = 0
@@ -153,7 +153,7 @@ class _Batch:
         return reading.result()
 
     def _is_full(self) -> bool:
-        waiting = self._service.open_requests - self._service.llm.get_stats().num_running_reqs
+        waiting = self._registry.admission.open_requests - self._llm.get_stats().num_running_reqs
         return len(self._parsing) >= MAX_PARSING or waiting >= MAX_WAITING or self._held_bytes >= MAX_HELD_BYTES
 
     async def _wait(self) -> None:
@@ -227,7 +227,7 @@ class _Batch:
             route = ROUTES[checks.choice("url", line.url, ROUTES)]
             incoming.put_nowait({"type": "http.request", "body": to_json(self._seeded(line))})
             line.body = {}
-            await RequestHandler(self._service, route, prepared)(scope, incoming.get, send)
+            await RequestHandler(self._registry, route, prepared)(scope, incoming.get, send)
         except Exception as error:
             # The line is not at fault, so it is left for the next run.
             if (refusal := ApiError.of(error)).status == 503:

@@ -11,8 +11,9 @@ from typing import Any
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from spanwise.server.admission import Admission
 from spanwise.server.http import limits
-from spanwise.server.service import Service
+from spanwise.server.options import ServerArgs
 from spanwise.utils.logs import logger
 
 SPARE_DESCRIPTORS = 64
@@ -86,10 +87,10 @@ class Acceptor:
     Without a limit, the event loop would drop clients once the process ran out of file descriptors.
     """
 
-    def __init__(self, server: uvicorn.Server, service: Service) -> None:
-        self._server, self._service, self._timeout = server, service, service.args.client_timeout
+    def __init__(self, server: uvicorn.Server, args: ServerArgs, admission: Admission) -> None:
+        self._server, self._admission, self._timeout = server, admission, args.client_timeout
         # A request may need a second descriptor, for a URL or a file.
-        most = min(service.args.max_queued_requests + limits.SPARE_CONNECTIONS, _raise_descriptor_limit() // 2)
+        most = min(args.max_queued_requests + limits.SPARE_CONNECTIONS, _raise_descriptor_limit() // 2)
         self._room = asyncio.Semaphore(max(1, most - SPARE_DESCRIPTORS // 2))
         self._openings: dict[asyncio.Task[None], float] = {}
         """The connections that are in their TLS handshake, each with the time at which it began."""
@@ -113,7 +114,7 @@ class Acceptor:
         while True:
             await asyncio.sleep(SECONDS_BETWEEN_SWEEPS)
             now, is_full = time.monotonic(), self._room.locked()
-            is_saturated = is_full or self._service.is_saturated
+            is_saturated = is_full or self._admission.is_saturated
             for opening, since in self._openings.items():
                 if is_full and now - since > IDLE_SECONDS:
                     opening.cancel()

@@ -12,7 +12,11 @@ from starlette.types import Receive, Scope, Send
 from spanwise.server.http import headers, limits
 from spanwise.server.http.bodies import read_body
 from spanwise.server.http.uploads import declared_length
+from spanwise.server.openai.protocol import Body, UnloadAdapterBody
+from spanwise.server.purposes import purpose_of
+from spanwise.server.registry import ModelRegistry
 from spanwise.server.routes import Route
+from spanwise.server.served_model import ServedModel
 from spanwise.server.service import Service
 from spanwise.utils.budget import FREE_BYTES
 
@@ -20,29 +24,37 @@ from spanwise.utils.budget import FREE_BYTES
 class RequestHandler(Response):
     """Reads the body, builds the engine requests and sends the response. All of it stops if the client disconnects."""
 
-    def __init__(self, service: Service, route: Route, on_prepared: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, registry: ModelRegistry, route: Route, on_prepared: Callable[[], None] = lambda: None) -> None:
         super().__init__()
-        self._service, self._route, self._on_prepared = service, route, on_prepared
+        self._registry, self._route, self._on_prepared = registry, route, on_prepared
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service, route, request = self._service, self._route, Request(scope, receive)
+        registry, route, request = self._registry, self._route, Request(scope, receive)
+        admission = registry.admission
 
-        async def answer() -> None:
+        async def answer(model: ServedModel) -> None:
             name = _response_id(route.id_prefix, request, getattr(body, "request_id", None))
-            async with service.until_closed():
-                reply = await service.preparer.run(claim, route.prepare, service, name, body)
-            claim.settle()
-            self._on_prepared()
-            await reply(scope, receive, _reporting_load(service, request, send))
+            async with registry.using(model) as service:
+                service.check_health()
+                async with admission.until_closed():
+                    reply = await admission.preparer.run(claim, route.prepare, service, name, body)
+                claim.settle()
+                self._on_prepared()
+                await reply(scope, receive, _reporting_load(service, request, send))
 
-        service.check_arrival(has_large_body=declared_length(request) > FREE_BYTES)
-        with service.budget.claim() as claim:
-            async with service.until_closed():
-                body = await read_body(request, route.schema, service.args, claim, service.preparer)
+        registry.check_arrival(has_large_body=declared_length(request) > FREE_BYTES)
+        with admission.budget.claim() as claim:
+            async with admission.until_closed():
+                body = await read_body(request, route.schema, registry.args, claim, admission.preparer)
             if route.model_header:
                 body.model = request.headers.get(route.model_header) or body.model
-            service.adapters.find(body.model)
-            await _while_connected(receive, answer())
+            await _while_connected(receive, answer(_model_for(registry, body)))
+
+
+def _model_for(registry: ModelRegistry, body: Body) -> ServedModel:
+    if type(body) is UnloadAdapterBody and not body.model:
+        return registry.owner_of(body.lora_name)
+    return registry.choose(body.model, None if body.model else purpose_of(body))
 
 
 def _reporting_load(service: Service, request: Request, send: Send) -> Send:

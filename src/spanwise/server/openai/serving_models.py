@@ -1,31 +1,35 @@
 """/v1/models, /tokenizer_info, and the routes that load and unload LoRA adapters."""
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Request, Response
 from starlette.responses import PlainTextResponse
 
 from spanwise.prompts.chat.template import chosen_source
-from spanwise.server.abilities import Abilities
 from spanwise.server.http.errors import ApiError, json_response
 from spanwise.server.http.json_writer import Json
 from spanwise.server.openai.protocol import LoadAdapterBody, UnloadAdapterBody
+from spanwise.server.purposes import TOKENIZING
+from spanwise.server.registry import ModelRegistry
+from spanwise.server.served_model import ServedModel
 from spanwise.server.service import Service
 
 
-def add_routes(app: FastAPI, service: Service) -> None:
-    @app.get("/v1/models", summary="The names that the model and its adapters are served under")
+def add_routes(app: FastAPI, registry: ModelRegistry) -> None:
+    @app.get("/v1/models", summary="The names that the models and their adapters are served under")
     async def models() -> Response:
-        cards = [_card(service, name) for name in [*service.names, *service.adapters.named]]
+        cards = [_card(model, name, registry.created) for model in registry.models for name in model.names]
         return json_response({"object": "list", "data": cards})
 
     @app.get("/v1/models/{name:path}", summary="One served model or adapter")
     async def model(name: str) -> Response:
-        return json_response(_card(service, name or service.names[0]))
+        name = name or registry.models[0].name
+        return json_response(_card(registry.choose(name), name, registry.created))
 
-    if service.args.enable_tokenizer_info_endpoint:
+    if registry.args.enable_tokenizer_info_endpoint:
 
         @app.get("/tokenizer_info", summary="The tokenizer's special tokens and chat template")
-        async def tokenizer_info() -> Response:
-            tokenizer = service.parser.require_tokenizer("/tokenizer_info", "load a tokenizer on the client")
+        async def tokenizer_info(request: Request) -> Response:
+            async with registry.using(registry.choose(request.query_params.get("model"), TOKENIZING)) as service:
+                tokenizer = service.parser.require_tokenizer("/tokenizer_info", "load a tokenizer on the client")
             template = chosen_source(tokenizer.chat_template, None, with_tools=False) or None
             return json_response(
                 tokenizer.special_tokens_map | {"chat_template": template, "tokenizer_class": tokenizer.saved_class}
@@ -38,32 +42,31 @@ def load_adapter(service: Service, response_id: str, body: LoadAdapterBody) -> R
     return PlainTextResponse(f"Success: the adapter {body.lora_name!r} was loaded successfully.")
 
 
-def unload_adapter(service: Service, response_id: str, body: UnloadAdapterBody) -> Response:
+def unload_adapter(service: Service | ServedModel, response_id: str, body: UnloadAdapterBody) -> Response:
     _check_allowed(service)
     service.adapters.unload(body.lora_name)
     return PlainTextResponse(f"Success: the adapter {body.lora_name!r} was unloaded successfully.")
 
 
-def _check_allowed(service: Service) -> None:
+def _check_allowed(service: Service | ServedModel) -> None:
     if not service.args.allow_runtime_lora_updating:
         raise ApiError(404, "Adapters can change only on a server started with --allow-runtime-lora-updating.")
 
 
-def _card(service: Service, name: str) -> Json:
-    adapter, engine_args = service.adapters.find(name), service.llm.engine_args
-    abilities = Abilities.of(service.input_processor, service.input_processor.pooler)
+def _card(model: ServedModel, name: str, created: int) -> Json:
+    adapter, abilities = model.adapters.find(name), model.adapters.abilities.get(name, model.abilities)
     return {
         "id": name,
         "object": "model",
-        "created": service.created,
+        "created": created,
         "owned_by": "vllm",
-        "root": adapter.lora_path if adapter else service.parser.model,
-        "parent": service.names[0] if adapter else None,
-        "max_model_len": service.parser.max_model_len,
+        "root": adapter.lora_path if adapter else model.engine_args.model,
+        "parent": model.name if adapter else None,
+        "max_model_len": abilities.max_model_len,
         "permission": [],
         "tasks": abilities.tasks,
         "inputs": abilities.inputs,
-        "max_logprobs": service.input_processor.max_logprobs,
-        "logprobs_mode": engine_args.logprobs_mode,
-        "loaded": True,
+        "max_logprobs": abilities.max_logprobs,
+        "logprobs_mode": model.engine_args.logprobs_mode,
+        "loaded": model.service is not None,
     }
