@@ -11,7 +11,7 @@ from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from importlib import import_module
 from types import TracebackType
-from typing import Any, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from spanwise.beam_search import BeamSearchOutput, BeamSearchSequence
 from spanwise.compat.keywords import takes_vllm_keywords
@@ -43,6 +43,9 @@ from spanwise.prompts.parser import split_prompts
 from spanwise.prompts.tokenizers.tokenizer import Tokenizer
 from spanwise.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
 from spanwise.utils import checks
+
+if TYPE_CHECKING:
+    from spanwise.geo.result import SceneResult
 from spanwise.utils.lazy_imports import torch
 
 R = TypeVar("R", bound=Request)
@@ -190,11 +193,11 @@ class LLM(LLMMembers):
         """
         batch, tokenization = split_prompts(prompts), tokenization_kwargs or {}
         if batch and all(isinstance(prompt, Mapping) and "data" in prompt for prompt in batch):
-            from spanwise.compat.scenes import segment
+            from spanwise.compat.scenes import encode_scene
 
-            given = {"pooling_task": pooling_task, "lora_request": lora_request, "priority": priority}
-            tiles = functools.partial(self.encode, pooling_params=pooling_params, use_tqdm=False, **given)  # type: ignore[arg-type]
-            return [segment(prompt, self._engine.input_processor.pooler, tiles) for prompt in batch]
+            shared, pooler = PoolingParams.of(pooling_params), self._engine.input_processor.pooler
+            tiles = functools.partial(self.encode, use_tqdm=False, lora_request=lora_request, priority=priority)
+            return [encode_scene(prompt, pooling_task or shared.task, shared, pooler, tiles) for prompt in batch]
         if truncate_prompt_tokens is not None:
             tokenization = {"truncate_prompt_tokens": truncate_prompt_tokens, **tokenization}
         fields = {"prompt_name": prompt_name, "input_type": input_type, "aggregation_strategy": aggregation_strategy}
@@ -216,6 +219,22 @@ class LLM(LLMMembers):
             return cast(list[Any], self.encode(prompts, pooling_task="token_embed", **options))
         results = self.encode(prompts, pooling_task="embed", **options)
         return [EmbeddingRequestOutput.of(r, EmbeddingOutput(r.outputs.array.tolist())) for r in results]
+
+    def segment(
+        self,
+        scene: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+        mask: str | os.PathLike[str],
+        *,
+        use_tqdm: bool = True,
+        lora_request: LoRARequest | None = None,
+        **options: Any,
+    ) -> "SceneResult":
+        """Maps a satellite scene with Prithvi, and writes `mask`. `options` are the flags of `spanwise segment`."""
+        from spanwise.geo.options import SceneOptions
+        from spanwise.geo.running import map_scene
+
+        tiles = functools.partial(self.encode, use_tqdm=False, lora_request=lora_request)
+        return map_scene(self._engine.input_processor.pooler, scene, mask, SceneOptions(**options), tiles, use_tqdm)
 
     def classify(self, prompts: PromptType | Sequence[PromptType], **options: Any) -> list[ClassificationRequestOutput]:
         """Classifies each prompt, with the probability of each label in `.outputs.probs`."""

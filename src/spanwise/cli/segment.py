@@ -1,67 +1,67 @@
-"""Segment a satellite scene into a mask, such as a flood map."""
+"""Map a satellite scene into classes, such as a flood map, or into embeddings."""
 
 import argparse
 import contextlib
+import re
 import signal
 import sys
 from pathlib import Path
 
 from spanwise.cli.flags import add_engine_flags, add_flags, engine_options, given
 from spanwise.geo.options import SceneOptions
+from spanwise.geo.result import ClassArea
 from spanwise.utils.declarations import options_of
-from spanwise.utils.logs import logger
 
-USAGE = "MODEL SCENE MASK [options]"
+USAGE = "MODEL SCENE [SCENE ...] MASK [options]"
+DEFAULT_SUFFIXES = {"probabilities": ".probabilities.tif", "preview": ".png", "polygons": ".geojson"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser._negative_number_matcher = re.compile(r"-\.?\d")  # as in Python 3.14, so that --bbox -70.1,48,... parses
     add_engine_flags(parser)
     add = parser.add_argument
-    add("scene", type=Path, metavar="SCENE", help="a GeoTIFF of 6, 12 or 13 bands")
+    scenes = "a GeoTIFF, JPEG 2000 or VRT file, a file for each band, or a product's folder, .zip or .tar"
+    add("scene", type=Path, nargs="+", metavar="SCENE", help=scenes)
     add("mask", type=Path, metavar="MASK", help="the GeoTIFF to write: class numbers, and 255 where there is no data")
+    lists = {"bands": "B2,B3,...", "dates": "DATE,...", "bbox": "W,S,E,N"}
     add_flags(
         parser,
         "scene",
         options_of(SceneOptions).values(),
-        bands={"nargs": "+", "type": band_numbers, "metavar": "N,N,..."},
-        probabilities={"nargs": "?", "const": True, "type": Path, "metavar": "TIF"},
+        **{name: {"nargs": "+", "metavar": shown} for name, shown in lists.items()},
+        **{name: {"nargs": "?", "const": True, "type": Path, "metavar": "FILE"} for name in DEFAULT_SUFFIXES},
     )
-
-
-def band_numbers(text: str) -> list[int]:
-    return [int(number) for number in text.split(",") if number.strip()]
 
 
 def run(options: argparse.Namespace) -> None:
     from spanwise.geo import require_extra
 
     require_extra()
-    scene = given(options, options_of(SceneOptions))
-    if scene.get("probabilities") is True:  # the flag was given without a file name
-        scene["probabilities"] = options.mask.with_suffix(".probabilities.tif")
-    if "bands" in scene:
-        scene["bands"] = [band for group in scene["bands"] for band in group]
-    settings, engine = SceneOptions(**scene), engine_options(options)
+    if options.model and options.named_model:  # the model came as a flag, so this is the first of several files
+        options.scene, options.named_model = [Path(options.named_model), *options.scene], None
+    settings, engine = given(options, options_of(SceneOptions)), engine_options(options)
+    for name, suffix in DEFAULT_SUFFIXES.items():
+        if settings.get(name) is True:  # the flag was given without a file name
+            settings[name] = options.mask.with_suffix(suffix)
 
-    from tqdm import tqdm
-
-    from spanwise.geo.job import Job
     from spanwise.geo.output_files import check_destinations
     from spanwise.llm import LLM
 
-    check_destinations(options.scene, options.mask, settings)
+    check_destinations(options.scene, options.mask, SceneOptions(**settings))  # before the model takes time to load
     with contextlib.ExitStack() as stack:
         previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that partial outputs are removed
         stack.callback(signal.signal, signal.SIGTERM, previous)
-        llm = stack.enter_context(LLM(**engine))
-        job = stack.enter_context(
-            contextlib.closing(Job(llm._engine.input_processor.pooler, options.scene, options.mask, settings))
-        )
-        job.open()
-        logger.info("%s", job.decisions)
-        with tqdm(total=job.total, unit="tile") as bar:
-            while prompts := job.next_prompts():
-                job.write([result.outputs.data for result in llm.encode(prompts, use_tqdm=False)])
-                bar.update(job.done - bar.n)
-            bar.update(job.done - bar.n)
-        job.commit()
+        result = stack.enter_context(LLM(**engine)).segment(options.scene, options.mask, **settings)
+    if result.classes:
+        print(area_table(result.classes))
+
+
+def area_table(classes: list[ClassArea]) -> str:
+    """Each class's pixels, share of the pixels with data, and area."""
+    names = [own.name if own.name.isprintable() else repr(own.name) for own in classes]
+    total, width = sum(own.pixels for own in classes) or 1, max(map(len, [*names, "class"]))
+    lines = [f"value  {'class':{width}}  {'pixels':>13}   share  {'km²':>14}"]
+    for own, name in zip(classes, names, strict=True):
+        area = "unknown" if own.square_km is None else f"{own.square_km:,.4f}"
+        lines.append(f"{own.value:5}  {name:{width}}  {own.pixels:13,}  {own.pixels / total:6.1%}  {area:>14}")
+    return "\n".join(lines)

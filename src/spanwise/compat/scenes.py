@@ -1,78 +1,83 @@
-"""vLLM's IO processor plugin for Prithvi: a GeoTIFF goes into `LLM.encode`, and its mask comes out."""
+"""vLLM's IO processor plugin for Prithvi: a scene goes into `LLM.encode`, and its mask comes out."""
 
 import base64
 import contextlib
+import json
 import shutil
-import tempfile
 import urllib.request
 import uuid
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from pydantic import ValidationError
+
 from spanwise.compat.images import FETCH_SECONDS
 from spanwise.core.errors import InvalidInputError
-from spanwise.geo import require_extra
-from spanwise.geo.options import SceneOptions
+from spanwise.geo.request import SceneFiles, SceneRequest, unknown_fields
+from spanwise.geo.result import SceneResult
+from spanwise.geo.running import map_scene
 from spanwise.loading.pooler import Pooler
-from spanwise.outputs import PoolingRequestOutput
-from spanwise.prompts.media.base64_text import decode_base64
-from spanwise.utils import checks
-
-KEYS = ("data", "data_format", "image_format", "indices", "out_data_format", "out_path")
+from spanwise.outputs import PoolingOutput, PoolingRequestOutput
+from spanwise.pooling_params import PoolingParams
 
 
-@dataclass
-class SceneOutput:
-    """A mask, in vLLM's encoding. `data` is a GeoTIFF in base64, or its path."""
+@dataclass(kw_only=True)
+class SceneOutput(SceneResult):
+    """The fields of the HTTP reply. Each file is in base64, or is a path if `data_format` says so."""
 
     data: str
     data_format: str
     type: str
     format: str = "tiff"
+    probabilities: str | None = None
+    preview: str | None = None
+    polygons: dict[str, Any] | str | None = None
 
 
-def segment(prompt: Mapping[str, Any], pooler: Pooler, encode: Callable[[list[Any]], list[Any]]) -> Any:
+def encode_scene(
+    prompt: Mapping[str, Any], task: str | None, params: PoolingParams, pooler: Pooler, encode: Callable[..., list[Any]]
+) -> Any:
     """`prompt` has the fields of the HTTP form, or holds them as its "data". Paths and URLs are the script's own."""
-    require_extra()
-    from spanwise.geo.job import Job
-
-    fields = prompt["data"] if prompt.keys() == {"data"} and isinstance(prompt["data"], Mapping) else prompt
-    for name in fields:
-        checks.choice("a scene's field", name, KEYS)
-    checks.choice("image_format", fields.get("image_format"), (None, "", "tiff", "tif", "geotiff"))
-    form = checks.choice("out_data_format", fields.get("out_data_format", "b64_json"), ("b64_json", "path"))
-    if not (folder := Path(fields.get("out_path") or ".")).is_dir():
+    is_wrapped = prompt.keys() == {"data"} and isinstance(prompt["data"], Mapping)
+    request, name = _request(dict(prompt["data"] if is_wrapped else prompt)), uuid.uuid4().hex
+    if not (folder := Path(request.out_path or ".").absolute()).is_dir():
         raise InvalidInputError("out_path must be a folder that exists.", "out_path")
-    with tempfile.TemporaryDirectory(prefix="spanwise-") as scratch:
-        source, mask = _source(fields, Path(scratch, "scene.tif")), Path(scratch, "mask.tif")
-        options = SceneOptions(bands=fields.get("indices"), vllm_encoding=True)
-        with contextlib.closing(Job(pooler, source, mask, options, name="The scene in data")) as job:
-            job.open()
-            while prompts := job.next_prompts():
-                job.write([result.outputs.data for result in encode(prompts)])
-            job.commit()
-        name = uuid.uuid4().hex
-        if form == "path":
-            data = str(shutil.move(mask, folder.absolute() / f"{name}.tiff"))
-        else:
-            data = base64.b64encode(mask.read_bytes()).decode()
-    return PoolingRequestOutput(name, SceneOutput(data, form, form), [])
+
+    def encode_tiles(tiles: list[Any], own: PoolingParams) -> list[Any]:
+        return encode(tiles, replace(params, task=own.task))
+
+    with contextlib.ExitStack() as closing:
+        files = SceneFiles(request, task, closing)
+        result = map_scene(pooler, files.sources(Path, _fetch), files.outputs["data"], files.options, encode_tiles)
+        if task == "embed":
+            return PoolingRequestOutput(name, PoolingOutput(np.array(result.embedding, np.float32)), [])  # type: ignore[arg-type]
+        outputs: dict[str, Any] = files.move_outputs(folder) if request.out_data_format == "path" else _inline(files)
+    form = request.out_data_format
+    return PoolingRequestOutput(name, SceneOutput(**vars(result), **outputs, data_format=form, type=form), [])
 
 
-def _source(fields: Mapping[str, Any], copy: Path) -> Path:
-    """The scene's own file, or else `copy`, which this writes."""
-    form = checks.choice("data_format", fields.get("data_format"), ("b64_json", "path", "url"))
-    if form == "path":
-        return Path(fields.get("data", ""))
-    data = checks.text("data", fields.get("data"))
+def _request(fields: dict[str, Any]) -> SceneRequest:
+    if unknown := unknown_fields(fields):
+        known = ", ".join(SceneRequest.model_fields)
+        raise InvalidInputError(f"A scene has no field {unknown[0]}: use those of {known}.", "data")
     try:
-        if form == "b64_json":
-            copy.write_bytes(decode_base64("data", data))
-        else:
-            with urllib.request.urlopen(data, timeout=FETCH_SECONDS) as reply, copy.open("wb") as file:
-                shutil.copyfileobj(reply, file)
+        return SceneRequest.model_validate_json(json.dumps(fields, default=str))  # paths and dates become text
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InvalidInputError(f"{first['loc'][0]} is not valid: {first['msg']}.", str(first["loc"][0])) from None
+
+
+def _fetch(url: str, copy: Path) -> None:
+    try:
+        with urllib.request.urlopen(url, timeout=FETCH_SECONDS) as reply, copy.open("wb") as file:
+            shutil.copyfileobj(reply, file)
     except (OSError, ValueError) as error:
-        raise InvalidInputError(f"data cannot be read as {form}: {error}.", "data") from error
-    return copy
+        raise InvalidInputError(f"data cannot be fetched ({error}): check its URL.", "data") from error
+
+
+def _inline(files: SceneFiles) -> dict[str, Any]:
+    contents = ((name, path.read_bytes()) for name, path in files.outputs.items())
+    return {name: json.loads(own) if name == "polygons" else base64.b64encode(own).decode() for name, own in contents}

@@ -1,152 +1,233 @@
-"""Segments one scene tile by tile. The caller runs each tile through the model, offline or in a server."""
+"""Maps one scene tile by tile. The caller runs each tile through the model, offline or in a server."""
 
 import contextlib
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import rasterio
 import torch
+from numpy.typing import NDArray
+from rasterio._err import CPLE_BaseError
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
 from torch import Tensor
 from torch.nn import functional
 
 from spanwise.core.errors import InvalidInputError
-from spanwise.geo.options import SceneOptions
-from spanwise.geo.output_files import OutputFiles
+from spanwise.geo.bands import describe_bands
+from spanwise.geo.embeddings import EmbeddingWriter
+from spanwise.geo.finding import find_rasters
+from spanwise.geo.mask import MaskWriter
+from spanwise.geo.metadata import Products
+from spanwise.geo.opening import ConfinedOpener, Opener
+from spanwise.geo.options import OUTPUT_FILES, SceneOptions
+from spanwise.geo.output_files import OutputFiles, check_destinations, is_output
+from spanwise.geo.reflectance import Reflectance
+from spanwise.geo.result import SceneResult
 from spanwise.geo.scene import Scene
-from spanwise.geo.tiling import Stretch, stretches
+from spanwise.geo.selection import Selector, wanted_bands
+from spanwise.geo.tiling import SceneTile, stretches
 from spanwise.loading.pooler import Pooler
-from spanwise.models.vision.prithvi import LONGEST_SIDE, Prithvi
+from spanwise.models.vision.prithvi import Prithvi
+from spanwise.models.vision.prithvi_config import PrithviConfig
+from spanwise.pooling_params import PoolingParams
 
 TILES_PER_BATCH = 2
-WORKING_BYTES = 96 << 20  # for one window of the scene and one batch of tiles
-GDAL_SETTINGS = {"GDAL_CACHEMAX": 64 << 20}  # by default its cache grows to 5% of the machine's memory
-SEALED_SETTINGS = {"GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR", "GDAL_PAM_ENABLED": "NO"}  # read no sidecar files
+WORKING_BYTES = 64 << 20  # beside the tiles
+COPIES_OF_A_TILE = 4
+GDAL_SETTINGS = {"GDAL_CACHEMAX": 96 << 20}  # by default its cache grows to 5% of the machine's memory
+TYPICAL_REFLECTANCE = 0.1
 
-warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)  # `Job.decisions` reports it instead
+warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)  # the summary reports it instead
 
 
 class Job:
-    """The segmentation of one scene into a mask.
+    """One scene on its way to a mask or to embeddings. Making it reads only headers, and it must be closed.
 
-    Call `open`. Then, until `next_prompts` returns none, encode those prompts and pass the results to `write`. Finish
-    with `commit`, and always call `close`. `done` and `total` count tiles.
+    Call `start`. Then, until `next_prompts` returns none, encode those with `params` and pass the results to `write`.
+    Finish with `commit`. `done` and `total` count tiles. A server passes the one `folder` that GDAL may read in.
     """
 
     def __init__(
-        self, pooler: Pooler, source: Path, mask: Path, options: SceneOptions, name: str | None = None
+        self, pooler: Pooler, sources: Sequence[Path], output: Path, options: SceneOptions, folder: Path | None = None
     ) -> None:
         if not isinstance(pooler.model, Prithvi):
-            raise InvalidInputError(f"{pooler.name} does not segment scenes: use a Prithvi checkpoint.", "model")
-        self._config, self._options, self._paths = pooler.model.config, options, (source, mask)
-        self._name = name or str(source)
-        self._closing = contextlib.ExitStack()
-        self._pending: list[tuple[Stretch, Stretch, Any, Any]] = []
-        self.done = 0
+            raise InvalidInputError(f"{pooler.name} does not take scenes: use a Prithvi checkpoint.", "model")
+        self._config = config = pooler.model.config
+        self._options = options = _settled(options, config)
+        self._output, self._tile = output, options.tile or config.tile
+        self.params = PoolingParams(task=options.pooling_task and "token_embed")
+        self._wanted = wanted_bands(config.band_names, config.bands)
+        self._selector = Selector(self._wanted, config.dates, options)
+        self._pending: list[SceneTile] = []
+        with contextlib.ExitStack() as closing, _gdal():
+            opener = ConfinedOpener(closing, folder, options.max_pixels or 0) if folder else Opener(closing)
+            self._scene = self._open(sources, opener)
+            self._files = OutputFiles()
+            closing.callback(self._files.discard)
+            self._plan_tiles()
+            self._closing = closing.pop_all()
 
+    @property
     def memory_needed(self) -> int:
-        """The job's peak memory in bytes, from the scene's header. GDAL holds a TIFF block both compressed and not."""
-        with self._gdal():
-            scene = Scene(self._paths[0], self._name, self._options, self._config.bands)
-            scene.file.close()
-        return WORKING_BYTES + 2 * scene.block_bytes
+        """The job's peak memory in bytes. GDAL holds a file's block both compressed and not."""
+        planes = len(self._scene.frames) * self._config.bands + self._config.classes
+        return WORKING_BYTES + COPIES_OF_A_TILE * 4 * planes * self._tile**2 + 2 * self._scene.block_bytes
 
-    def open(self) -> None:
-        """Opens the scene, decides its bands and scale, creates the outputs, and describes all that in `decisions`."""
-        options, config = self._options, self._config
-        if len(config.means) != config.bands:
-            raise InvalidInputError("The checkpoint gives no means and stds for its bands.", "model")
-        if options.tile > LONGEST_SIDE:
-            raise InvalidInputError(f"tile is too large: make it at most {LONGEST_SIDE}.", "tile")
-        with self._gdal():
-            self._scene = scene = Scene(self._paths[0], self._name, options, config.bands)
-            self._closing.callback(scene.file.close)
-            self._scale, why = scene.decide_scale()
-            self._centre = scene.centre() if config.located else None
-            self._outputs = OutputFiles(scene, options)
-            self._closing.callback(self._outputs.discard)
-            self._outputs.open(self._paths[1], config.classes)
-        axes = [stretches(side, options.tile, options.overlap) for side in (scene.height, scene.width)]
-        self._tiles, self.total = itertools.product(*axes), len(axes[0]) * len(axes[1])
-        place = (
-            "centre at longitude {:.3f}, latitude {:.3f}".format(*self._centre) if self._centre else "no location used"
-        )
-        self.decisions = (
-            f"{scene.width} × {scene.height} pixels in {self.total} tiles; bands {','.join(map(str, scene.bands))}; "
-            f"scale {self._scale:g}, {why}; offset {options.offset:g}; {place}"
-        )
+    def start(self) -> None:
+        """Decides the scale, creates the outputs, and describes all that was decided in `result.summary`."""
+        config, options, scene = self._config, self._options, self._scene
+        with _gdal():
+            self._reflectance = Reflectance(scene, options, config)
+            self._coordinates, words = self._where_and_when()
+        with _gdal(f"{self._output.name} cannot be written"):
+            where, per_patch = (self._files, self._output, scene.grid), options.pooling_task == "token_embed"
+            self._writer = (
+                EmbeddingWriter(*where, config, len(scene.frames), per_patch)
+                if options.pooling_task
+                else MaskWriter(*where, config.class_names, options)
+            )
+        labels = ",".join(band.label if band.name else str(band.index - 1) for band in scene.frames[0].bands)
+        parts = [
+            f"{scene.grid.width} × {scene.grid.height} pixels in {self.total} tile{'s' * (self.total > 1)}",
+            f"bands {labels} {self._selector.how}",
+            self._reflectance.decisions,
+            f"statistics {config.statistics_source}",
+            *words,
+        ]
+        if clouds := scene.frames[0].clouds:
+            parts.append(f"clouds masked by {clouds.label}" if options.clouds else "clouds not masked, as not asked")
+        self.result = SceneResult("; ".join(parts), list(dict.fromkeys(self._selector.warnings)))
+        self._has_warned = False
 
     def next_prompts(self) -> list[Any]:
         """Prompts for the next tiles that hold data, or none at the end. Empty tiles are written without the model."""
-        scene, tile, self._pending = self._scene, self._options.tile, []
-        with self._gdal():
-            for down, across in self._tiles:
-                values, valid = scene.read(down.pixels(tile, scene.height), across.pixels(tile, scene.width))
-                reflectance = values * np.float32(self._scale) + np.float32(self._options.offset)
-                if valid[down.kept, across.kept].any():
-                    self._pending.append((down, across, reflectance, valid))
-                else:
-                    self._write_tile(
-                        down, across, reflectance, valid, np.zeros((self._config.classes, tile, tile), np.float32)
-                    )
-                if len(self._pending) == TILES_PER_BATCH:
-                    break
-        return [
-            {"multi_modal_data": self._model_inputs(reflectance, valid)} for _, _, reflectance, valid in self._pending
-        ]
+        grid, prompts, self._pending = self._scene.grid, [], []
+        for down, across in self._tiles:
+            with _gdal():
+                pixels = self._scene.read(down.pixels(self._tile, grid.height), across.pixels(self._tile, grid.width))
+            reflectance = self._reflectance.of(pixels)
+            tile = SceneTile(down, across, pixels.valid, pixels.cloudy, self._colours(reflectance[-1]))
+            if not (tile.valid & ~tile.cloudy)[tile.kept].any():
+                self._write(tile, None)
+                continue
+            self._pending.append(tile)
+            prompts.append({"multi_modal_data": {"pixel_values": self._input(reflectance, tile), **self._coordinates}})
+            if len(prompts) == TILES_PER_BATCH:
+                break
+        if not self._has_warned and (warning := self._reflectance.warning(is_final=not prompts)):
+            self.result.warnings.append(warning)
+            self._has_warned = True
+        return prompts
 
     def write(self, results: list[Tensor]) -> None:
-        """Writes the model's logits, `[1, classes, height, width]` for each of the last `next_prompts`."""
-        with self._gdal():
-            for waiting, logits in zip(self._pending, results, strict=True):
-                if not logits.isfinite().all():
-                    raise InvalidInputError(
-                        f"{self._name} holds values too large for the model: check the scale.", "scale"
-                    )
-                self._write_tile(
-                    *waiting, functional.interpolate(logits, self._options.tile, mode="nearest")[0].numpy()
-                )
+        """Writes the model's result for each of the last `next_prompts`."""
+        for tile, result in zip(self._pending, results, strict=True):
+            _check_finite(result)
+            self._write(tile, result)
 
     def commit(self) -> None:
-        """Moves the finished outputs to their destinations."""
-        with self._gdal("The mask cannot be written"):
-            self._outputs.commit()
+        """Completes `result` and the outputs, and moves those to their destinations."""
+        with _gdal(f"{self._output.name} cannot be written"):
+            self._writer.finish(self.result)
+            self._files.commit()
 
     def close(self) -> None:
         """Closes the scene, and removes any outputs that were not committed."""
         self._closing.close()
 
-    def _model_inputs(self, reflectance: Any, valid: Any) -> dict[str, Tensor]:
-        """Normalises a tile's reflectance, `[bands, tile, tile]`, and adds the scene's location."""
-        config = self._config
-        means, deviations = (
-            np.array(values, np.float32)[:, None, None] for values in (config.means, config.deviations)
-        )
-        pixels = torch.from_numpy((reflectance - means) / deviations * valid)  # missing pixels get the mean
-        if config.resize:
-            pixels = functional.interpolate(pixels[None], config.resize, mode="bilinear")
-        # Longitude first, in float16, as the publishers' inference code sends it.
-        location = {"location_coords": torch.tensor([self._centre], dtype=torch.float16)} if self._centre else {}
-        return {"pixel_values": pixels, **location}
+    def _open(self, sources: Sequence[Path], opener: Opener) -> Scene:
+        files = {path: opener.open(path) for path in find_rasters(sources, opener)}
+        files = {path: file for path, file in files.items() if not is_output(file)} or files  # left in its folder
+        products, count = Products(opener.may_read), self._config.bands
+        bands = [band for path, file in files.items() for band in describe_bands(file, path, products, count)]
+        check_destinations([*sources, *opener.paths], self._output, self._options)
+        return Scene(self._selector.frames(bands), self._options)
 
-    def _write_tile(self, down: Stretch, across: Stretch, reflectance: Any, valid: Any, logits: Any) -> None:
-        """Writes the part of a tile that its neighbours do not cover. `logits` is `[classes, tile, tile]`."""
-        kept = np.s_[..., down.kept, across.kept]
-        self._outputs.write(down.first, across.first, logits[kept], valid[kept], reflectance[kept])
+    def _plan_tiles(self) -> None:
+        grid, options, tile = self._scene.grid, self._options, self._tile
+        axes = [stretches(side, tile, options.overlap) for side in (grid.height, grid.width)]
+        self._tiles, self.done, self.total = itertools.product(*axes), 0, len(axes[0]) * len(axes[1])
+        if options.max_pixels and self.total * tile**2 * len(self._scene.frames) > options.max_pixels:
+            message = f"The scene is too large: send at most {options.max_pixels} pixels, in whole tiles of all dates."
+            raise InvalidInputError(message, "data")
+
+    def _where_and_when(self) -> tuple[dict[str, Tensor], list[str]]:
+        """The coordinates that every tile gets, as the publishers' inference code sends them, and the same in words."""
+        config, coordinates = self._config, {}
+        words = ["no location used", "no date known" if config.dated else "no date used by this model"]
+        if config.located and (centre := self._scene.grid.centre()):
+            coordinates["location_coords"] = torch.tensor([centre], dtype=torch.float16)  # longitude first
+            words[0] = "centre at longitude {:.3f}, latitude {:.3f}".format(*centre)
+        dates = [frame.date for frame in self._scene.frames if frame.date]
+        if config.dated and len(dates) == len(self._scene.frames):
+            days = [(date.year, date.timetuple().tm_yday) for date in dates]
+            coordinates["temporal_coords"] = torch.tensor([days], dtype=torch.float32)
+            words[1] = "taken on " + ", ".join(map(str, dates))
+        return coordinates, words
+
+    def _input(self, reflectance: NDArray[np.float32], tile: SceneTile) -> Tensor:
+        """Normalises a tile's reflectance, `[dates, bands, tile, tile]`, into `[1, bands, dates, height, width]`."""
+        config = self._config
+        means, deviations = (np.array(own, np.float32)[:, None, None] for own in (config.means, config.deviations))
+        with np.errstate(over="ignore", invalid="ignore"):
+            normalised = (reflectance * np.float32(config.reflectance_unit or 1) - means) / deviations
+        _check_finite(pixels := torch.from_numpy(normalised * tile.valid))  # missing pixels get the mean
+        if config.resize and not self._options.pooling_task:
+            pixels = functional.interpolate(pixels, config.resize, mode="bilinear")
+        return pixels.transpose(0, 1)[None].contiguous()
+
+    def _colours(self, reflectance: NDArray[np.float32]) -> NDArray[np.float32]:
+        """The bands to draw a preview in. Values that are not reflectance are scaled by their means."""
+        wanted, config = self._wanted, self._config
+        shown = [wanted.index(name) if name in wanted else 0 for name in ("RED", "GREEN", "BLUE")]
+        if config.reflectance_unit is not None:
+            return reflectance[shown]
+        means = np.abs(np.array(config.means, np.float32))[shown, None, None]
+        return np.asarray(reflectance[shown] * TYPICAL_REFLECTANCE / np.maximum(means, 1e-6))
+
+    def _write(self, tile: SceneTile, result: Tensor | None) -> None:
+        with _gdal(f"{self._output.name} cannot be written"):
+            self._writer.write(tile, result)
         self.done += 1
 
-    @contextlib.contextmanager
-    def _gdal(self, failure: str | None = None) -> Iterator[None]:
-        """Applies GDAL's settings and turns its errors into `InvalidInputError`. A server reads no sidecar files."""
-        try:
-            with rasterio.Env(**GDAL_SETTINGS, **(SEALED_SETTINGS if self._options.max_pixels else {})):
-                yield
-        except (RasterioError, OSError) as error:
-            cause = str(error.__cause__ or error).replace(str(self._paths[0].resolve()), self._paths[0].name)
-            raise InvalidInputError(
-                f"{failure or f'{self._name} cannot be read as a whole GeoTIFF'}: {cause}", "data"
-            ) from error
+
+def _settled(options: SceneOptions, config: PrithviConfig) -> SceneOptions:
+    """The options with the checkpoint's task and tile size in place of any that are unset. Refuses what cannot be."""
+    if config.means is None:
+        raise InvalidInputError(
+            f"The statistics that the model was trained with are unknown, as {config.statistics_source}"
+            ': pass them in hf_overrides, as {"means": [...], "stds": [...]}.',
+            "model",
+        )
+    task = options.pooling_task or (None if config.classes else "token_embed")
+    options = replace(options, pooling_task=task, tile=options.tile or config.tile)
+    if (options.tile or 0) > config.longest_side:
+        raise InvalidInputError(f"tile is too large: make it at most {config.longest_side}.", "tile")
+    if task is None:
+        return options
+    for name in (name for name in OUTPUT_FILES if getattr(options, name)):
+        raise InvalidInputError(f"{name} needs classes, and this run gives embeddings: leave it out.", name)
+    for name, unit in (("tile", config.side_unit), ("overlap", 2 * config.patch)):
+        if getattr(options, name) % unit:
+            raise InvalidInputError(f"{name} would cut patches in two: make it a multiple of {unit}.", name)
+    return options
+
+
+def _check_finite(tensor: Tensor) -> None:
+    if not tensor.isfinite().all():
+        raise InvalidInputError("The scene holds values too large for the model: check scale and nodata.", "scale")
+
+
+@contextlib.contextmanager
+def _gdal(failure: str = "The scene cannot be read as a whole GeoTIFF, JPEG 2000 or VRT file") -> Iterator[None]:
+    """Applies GDAL's settings, and turns its errors into `InvalidInputError`."""
+    try:
+        with rasterio.Env(**GDAL_SETTINGS):
+            yield
+    except (RasterioError, CPLE_BaseError, OSError) as error:
+        raise InvalidInputError(f"{failure}: {error.__cause__ or error}", "data") from error

@@ -1,39 +1,32 @@
-"""Writes a scene's mask, probabilities and preview, which replace their destinations only once all are complete."""
+"""A scene's output files, which replace their destinations only once all of them are complete."""
 
 import contextlib
-import math
 import os
 import secrets
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import rasterio
-from numpy.typing import NDArray
+import rasterio.shutil
 from PIL import Image
-from PIL.PngImagePlugin import PngInfo
-from rasterio.crs import CRS
 from rasterio.errors import RasterioError
-from rasterio.windows import Window
 
 from spanwise.core.errors import InvalidInputError
-from spanwise.geo.options import SceneOptions
-from spanwise.geo.scene import Scene
+from spanwise.geo.grid import Grid
+from spanwise.geo.options import OUTPUT_FILES, SceneOptions
 
-NO_DATA = 255
 SOFTWARE = "spanwise segment"
 """The Software tag of every output, by which a later run knows that it may replace the file."""
+GEOJSON_START = f'{{"type": "FeatureCollection", "software": "{SOFTWARE}"'
 SIDECARS = (".aux.xml", ".ovr", ".msk")
-PREVIEW_SIDE = 1024
-BRIGHT_REFLECTANCE = 0.3
-TINTS = np.array([(0, 110, 255), (255, 140, 0), (230, 0, 160), (0, 200, 90)])  # for classes from 1 on
 
 
-def check_destinations(source: Path, mask: Path, options: SceneOptions) -> None:
+def check_destinations(sources: Iterable[Path], mask: Path, options: SceneOptions) -> None:
     """Refuses an output that cannot be written, or that would replace the scene, another output or a user's file."""
-    taken = {source.resolve()}
-    for path in filter(None, (mask, options.probabilities, options.preview)):
-        if path.resolve() in taken or (path.exists() and source.exists() and path.samefile(source)):
+    taken = [source.resolve() for source in sources]
+    for path in filter(None, (mask, *(getattr(options, name) for name in OUTPUT_FILES))):
+        if path.resolve() in taken or (path.exists() and any(own.exists() and path.samefile(own) for own in taken)):
             raise InvalidInputError(f"{path} is also the scene or another output: choose another name.", "output")
         if (path.exists() and not path.is_file()) or not os.access(path.resolve().parent, os.W_OK | os.X_OK):
             raise InvalidInputError(f"{path} cannot be written: name a file in a folder that exists.", "output")
@@ -42,108 +35,84 @@ def check_destinations(source: Path, mask: Path, options: SceneOptions) -> None:
                 f"{path} exists, and is not marked as an earlier output: choose another name, or pass --overwrite."
             )
             raise InvalidInputError(message, "output")
-        taken.add(path.resolve())
+        taken.append(path.resolve())
+
+
+def is_output(raster: Any) -> bool:
+    return bool(raster.tags().get("TIFFTAG_SOFTWARE") == SOFTWARE)
 
 
 def _is_earlier_output(path: Path) -> bool:
     with contextlib.suppress(RasterioError), rasterio.open(path.resolve(), driver="GTiff") as file:
-        return bool(file.tags().get("TIFFTAG_SOFTWARE") == SOFTWARE)
+        return is_output(file)
     with contextlib.suppress(OSError, Image.DecompressionBombError), Image.open(path, formats=["PNG"]) as picture:
         return picture.info.get("Software") == SOFTWARE
+    with contextlib.suppress(OSError), path.open("rb") as text:
+        return text.read(len(GEOJSON_START)) == GEOJSON_START.encode()
     return False
 
 
 class OutputFiles:
-    """One scene's outputs, each written to a temporary file beside its destination."""
+    """Temporary files beside their destinations. `commit` moves them there, and `discard` removes what is left."""
 
-    def __init__(self, scene: Scene, options: SceneOptions) -> None:
-        self._scene, self._options = scene, options
-        self._temporaries: dict[Path, Path] = {}
-        self._mask: Any = None
-        self._probabilities: Any = None
-        self._stride = math.ceil(max(scene.height, scene.width) / PREVIEW_SIDE)
-        self._preview = np.zeros((-(-scene.height // self._stride), -(-scene.width // self._stride), 3), np.uint8)
+    def __init__(self) -> None:
+        self._closing = contextlib.ExitStack()
+        self._finished: dict[Path, Path] = {}
 
-    def open(self, mask: Path, classes: int) -> None:
-        self._mask = self._create(mask, 1, "uint8", 0 if self._options.vllm_encoding else NO_DATA)
-        if self._options.probabilities:
-            self._probabilities = self._create(self._options.probabilities, classes, "float32", math.nan)
+    def temporary(self, destination: Path) -> Path:
+        """The path to write a finished file to."""
+        self._finished[destination.resolve()] = path = self._scratch(destination)
+        return path
 
-    def write(
-        self,
-        top: int,
-        left: int,
-        logits: NDArray[np.float32],
-        valid: NDArray[np.bool_],
-        reflectance: NDArray[np.float32],
-    ) -> None:
-        """Writes one window: `logits` is `[classes, h, w]`, `valid` `[h, w]` and `reflectance` `[bands, h, w]`."""
-        window, classes = Window(left, top, *valid.shape[::-1]), logits.argmax(0)
-        coded = (
-            np.where(valid & (classes > 0), 255, 0)
-            if self._options.vllm_encoding
-            else np.where(valid, classes, NO_DATA)
+    def draft(self, beside: Path, grid: Grid, count: int, dtype: str, nodata: float | None, **layout: Any) -> Any:
+        """Opens a tiled GeoTIFF that can be written in any order, and read."""
+        layout = {"tiled": True, "compress": "lzw", "bigtiff": "if_safer", "interleave": "band"} | layout
+        file = rasterio.open(
+            self._scratch(beside),
+            "w+",
+            driver="GTiff",
+            count=count,
+            dtype=dtype,
+            nodata=nodata,
+            **grid.profile,
+            **layout,
         )
-        self._mask.write(coded.astype(np.uint8), 1, window=window)
-        if self._probabilities is not None:
-            probabilities = np.exp(logits - np.logaddexp.reduce(logits, 0))
-            self._probabilities.write(np.where(valid, probabilities, np.nan).astype(np.float32), window=window)
-        if self._options.preview:
-            stride = self._stride
-            picked = np.s_[-top % stride :: stride, -left % stride :: stride]
-            colours = 255 * np.sqrt(np.clip(np.dstack(list(reflectance[[2, 1, 0]]))[picked] / BRIGHT_REFLECTANCE, 0, 1))
-            tinted = 0.4 * colours + 0.6 * TINTS[(classes[picked] - 1) % len(TINTS)]
-            shown = np.where(classes[picked][..., None] > 0, tinted, colours) * valid[picked][..., None]
-            self._preview[-(-top // stride) :, -(-left // stride) :][: shown.shape[0], : shown.shape[1]] = shown
+        self._closing.callback(_close_quietly, file)
+        file.update_tags(TIFFTAG_SOFTWARE=SOFTWARE)
+        return file
+
+    def finish(self, draft: Any, destination: Path, cloud_optimised: Mapping[str, str] | None) -> None:
+        """Closes a draft. It is the finished file, or is copied to a COG with these creation options."""
+        draft.close()
+        path = self._finished[destination.resolve()] = Path(draft.name)
+        if cloud_optimised is not None:
+            path = self.temporary(destination)
+            rasterio.shutil.copy(draft.name, path, driver="COG", bigtiff="if_safer", **cloud_optimised)
+        with rasterio.open(path, driver="GTiff") as file:  # GDAL only logs a write that fails at closing
+            for _, window in file.block_windows():
+                file.read(window=window)
 
     def commit(self) -> None:
-        """Finishes every file, checks that it reads back, and moves it to its destination."""
-        if self._options.preview:
-            tags = PngInfo()
-            tags.add_text("Software", SOFTWARE)
-            Image.fromarray(self._preview).save(self._temporary(self._options.preview), "PNG", pnginfo=tags)
-        for file in filter(None, (self._mask, self._probabilities)):
-            file.close()
-            _read_back(Path(file.name))  # GDAL only logs a write that fails at closing, as on a full disk
-        for destination, temporary in self._temporaries.items():
+        for destination, temporary in self._finished.items():
             temporary.replace(destination)
             for suffix in SIDECARS:  # GDAL keeps some CRSs in a sidecar, so a stale one must not remain
                 beside, own = (path.with_name(path.name + suffix) for path in (destination, temporary))
                 own.replace(beside) if own.exists() else beside.unlink(missing_ok=True)
 
     def discard(self) -> None:
-        """Removes the temporary files that remain."""
-        for file in filter(None, (self._mask, self._probabilities)):
-            with contextlib.suppress(Exception):
-                file.close()
-        for temporary in self._temporaries.values():
-            for suffix in ("", *SIDECARS):
-                temporary.with_name(temporary.name + suffix).unlink(missing_ok=True)
+        self._closing.close()
 
-    def _temporary(self, destination: Path) -> Path:
-        destination = destination.resolve()
-        self._temporaries[destination] = destination.with_name(f".spanwise-{secrets.token_hex(8)}.part")
-        return self._temporaries[destination]
-
-    def _create(self, path: Path, bands: int, dtype: str, nodata: float) -> Any:
-        """Opens a temporary GeoTIFF with the scene's size and georeferencing."""
-        source = self._scene.file
-        points, points_crs = source.gcps
-        place = (
-            {"gcps": points, "crs": points_crs or CRS()}
-            if points
-            else {"transform": source.transform, "crs": source.crs}
-        )
-        layout = {"tiled": True, "compress": "lzw", "bigtiff": "if_safer"}
-        size = {"width": source.width, "height": source.height, "count": bands}
-        file = rasterio.open(
-            self._temporary(path), "w", driver="GTiff", dtype=dtype, nodata=nodata, **size, **place, **layout
-        )
-        file.update_tags(TIFFTAG_SOFTWARE=SOFTWARE)
-        return file
+    def _scratch(self, beside: Path) -> Path:
+        path = beside.resolve().with_name(f".spanwise-{secrets.token_hex(8)}.part")
+        self._closing.callback(_remove, path)
+        return path
 
 
-def _read_back(path: Path) -> None:
-    with rasterio.open(path, driver="GTiff") as file:
-        for _, window in file.block_windows():
-            file.read(window=window)
+def _close_quietly(file: Any) -> None:
+    with contextlib.suppress(Exception):
+        file.close()
+
+
+def _remove(path: Path) -> None:
+    for own in path.parent.glob(f"{path.name}*"):  # with GDAL's sidecars and temporary overviews
+        own.unlink(missing_ok=True)

@@ -1,117 +1,132 @@
-"""Reads a GeoTIFF window by window, and works out its bands, valid pixels, scale and location."""
+"""Reads a scene window by window: the model's bands, from however many files, on one grid."""
 
-import math
-import os
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
-import rasterio
 import rasterio.warp
 from numpy.typing import NDArray
-from rasterio.enums import MaskFlags
+from rasterio.crs import CRS
 from rasterio.windows import Window
 
 from spanwise.core.errors import InvalidInputError
+from spanwise.geo.bands import Band
+from spanwise.geo.grid import Grid
+from spanwise.geo.opening import block_bytes
 from spanwise.geo.options import SceneOptions
-from spanwise.utils import checks
+from spanwise.geo.selection import Frame
 
-# Blue, green, red, narrow near infrared and both short-wave infrareds. Level 2A lacks Sentinel-2's band 10.
-SENTINEL_BANDS = {12: [1, 2, 3, 8, 10, 11], 13: [1, 2, 3, 8, 11, 12]}
-USUAL_NODATA = -9999
-SCALED_REFLECTANCE = 1e-4
-PIXELS_PER_READ = 1 << 20
-MAX_BLOCK_BYTES = 1 << 30
+ROWS_PER_READ = 128  # so that a wide file's strips stay in GDAL's cache while each band and mask is read
+SAMPLE_SIDE = 1024
+LEAST_OVERLAP = 0.9
+SCL_CLOUDS = (3, 8, 9, 10)  # shadow, cloud of medium and of high probability, and cirrus
+CLOUD_BITS = {"FMASK": 0b1010, "QA_PIXEL": 0b11000}  # cloud and shadow, in HLS and in Landsat's Collection 2
+PLANE = CRS.from_wkt('LOCAL_CS["plane"]')  # lets GDAL warp between grids that have no CRS
+
+
+class Pixels(NamedTuple):
+    values: NDArray[np.float32]
+    """`[dates, bands, height, width]`, and 0 where `valid` is false."""
+    valid: NDArray[np.bool_]
+    """`[height, width]`: where every date has data."""
+    cloudy: NDArray[np.bool_]
+    """`[height, width]`: where there is data, and any date has a cloud. It is all false unless clouds are masked."""
 
 
 class Scene:
-    """An open GeoTIFF. `name` stands for it in errors, and `band_count` is the number of bands that the model takes."""
+    """A scene's frames, on the grid of its finest band or on the part of that grid that `bbox` asks for."""
 
-    def __init__(self, path: Path, name: str, options: SceneOptions, band_count: int) -> None:
-        if not os.path.isfile(path):
-            raise InvalidInputError(f"{name} is not a file: check the path.", "data")
-        self._name, self._options = name, options
-        # Only the GeoTIFF driver is allowed, since formats such as VRT can name other files and URLs.
-        self.file = rasterio.open(path.resolve(), driver="GTiff")
-        try:
-            self.height, self.width = self.file.shape
-            self.block_bytes = self._checked_block_bytes()
-            self.bands = self._choose_bands(band_count)
-        except BaseException:
-            self.file.close()
-            raise
+    def __init__(self, frames: list[Frame], options: SceneOptions) -> None:
+        self.frames, self._options = frames, options
+        if options.clouds and not all(frame.clouds for frame in frames):
+            message = "The scene has no SCL, Fmask or QA_PIXEL band for each date: add it, or leave clouds out."
+            raise InvalidInputError(message, "clouds")
+        self._clouds = [frame.clouds for frame in frames if frame.clouds and options.clouds]
+        self._bands = [band for frame in frames for band in frame.bands] + self._clouds
+        finest = max(frames[0].bands, key=lambda band: band.grid.width)
+        for band in self._bands:
+            _check_same_place(band, finest)
+        self._whole = whole = finest.grid
+        self._is_aligned = {band: band.grid.matches(whole) for band in self._bands}
+        self._window = whole.window_of(options.bbox) if options.bbox else Window(0, 0, whole.width, whole.height)
+        self.grid = whole.part(self._window)
 
-    def read(self, rows: NDArray[np.intp], columns: NDArray[np.intp]) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
-        """The pixels at these indices, `[bands, rows, columns]`, and a `[rows, columns]` mask of those with data."""
+    @property
+    def block_bytes(self) -> int:
+        """The decoded size of one block of each file."""
+        return sum(map(block_bytes, {band.path: band.file for band in self._bands}.values()))
+
+    def read(self, rows: NDArray[np.intp], columns: NDArray[np.intp]) -> Pixels:
+        """The stored values at these indices of `grid`."""
         top, left = int(rows.min()), int(columns.min())
-        values, valid = self._window(Window(left, top, int(columns.max()) + 1 - left, int(rows.max()) + 1 - top))
+        pixels = self._read(top, left, int(rows.max()) + 1 - top, int(columns.max()) + 1 - left)
         down, across = np.ix_(rows - top, columns - left)
-        return values[:, down, across], valid[down, across]
+        return Pixels(pixels.values[..., down, across], pixels.valid[down, across], pixels.cloudy[down, across])
 
-    def decide_scale(self) -> tuple[float, str]:
-        """The factor that converts stored values to reflectance, and the reason for it in words."""
-        if self._options.scale is not None:
-            return self._options.scale, "as given"
-        width = min(self.width, max(self.file.block_shapes[0][1], 1024))  # whole strips, or a few tiles
-        height, total, count = max(1, PIXELS_PER_READ // width), 0.0, 0
-        for top in range(0, self.height, height):
-            for left in range(0, self.width, width):
-                values, valid = self._window(
-                    Window(left, top, min(width, self.width - left), min(height, self.height - top))
-                )
-                total += float(values.sum(where=valid, dtype=np.float64))
-                count += int(valid.sum()) * len(values)
-        if not count:
-            return 1.0, "as no pixel holds data"
-        return SCALED_REFLECTANCE if total / count > 1 else 1.0, f"as the valid pixels average {total / count:.4g}"
+    def strips(self) -> Iterator[Pixels]:
+        """All of the scene, in small pieces."""
+        height, width = self.grid.height, self.grid.width
+        for top in range(0, height, ROWS_PER_READ):
+            for left in range(0, width, SAMPLE_SIDE):
+                yield self._read(top, left, min(ROWS_PER_READ, height - top), min(SAMPLE_SIDE, width - left))
 
-    def centre(self) -> tuple[float, float] | None:
-        """The longitude and latitude of the scene's centre, or None if it is not georeferenced."""
-        crs = self.file.crs
-        if not crs or not (crs.is_geographic or crs.is_projected):
-            return None
-        x, y = self.file.xy(self.height / 2, self.width / 2, offset="ul")
-        try:
-            (longitude,), (latitude,) = rasterio.warp.transform(crs, "EPSG:4326", [x], [y])
-        except Exception:  # GDAL's error classes are private
-            return None
-        return (longitude, latitude) if abs(longitude) <= 360 and abs(latitude) <= 90 else None
+    def _read(self, top: int, left: int, height: int, width: int) -> Pixels:
+        stored = np.empty((len(self._bands), height, width), np.float32)
+        top, left = top + self._window.row_off, left + self._window.col_off
+        for start in range(0, height, ROWS_PER_READ):
+            window = Window(left, top + start, width, min(ROWS_PER_READ, height - start))
+            for band, plane in zip(self._bands, stored, strict=True):
+                plane[start : start + ROWS_PER_READ] = self._read_band(band, window)
+        values, flags = np.split(stored, [len(stored) - len(self._clouds)])
+        values = values.reshape(len(self.frames), -1, height, width)
+        valid = (np.isfinite(values).all(1) & values.any(1)).all(0)  # a swath's edge is 0 in every band
+        cloudy = np.zeros_like(valid)
+        for band, plane in zip(self._clouds, flags, strict=True):
+            codes = np.nan_to_num(plane).astype(np.int64)
+            cloudy |= np.isin(codes, SCL_CLOUDS) if band.name == "SCL" else codes & CLOUD_BITS[str(band.name)] > 0
+        return Pixels(np.where(valid, values, np.float32(0)), valid, cloudy & valid)
 
-    def _window(self, window: Any) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
-        indexes = [band + 1 for band in self.bands]
-        stored = self.file.read(indexes, window=window)
-        valid = (np.isfinite(stored) & (stored != USUAL_NODATA)).all(0)
-        if (nodata := self.file.nodata if self._options.nodata is None else self._options.nodata) is not None:
-            # Clear water can be 0 in one band, so only 0 in all of them is no data.
-            valid &= (stored != nodata).any(0) if nodata == 0 else (stored != nodata).all(0)
-        if MaskFlags.per_dataset in self.file.mask_flag_enums[self.bands[0]]:
-            valid &= self.file.read_masks(indexes[0], window=window) > 0
-        return np.where(valid, stored, 0).astype(np.float32), valid
-
-    def _checked_block_bytes(self) -> int:
-        """The decoded size of one TIFF block (a strip or an internal tile). Refuses a scene that is too large."""
-        limit, dtype = self._options.max_pixels, self.file.dtypes[0]
-        if dtype.startswith("complex"):
-            raise InvalidInputError(f"{self._name} holds complex numbers: use integer or float reflectances.", "data")
-        block = math.prod(self.file.block_shapes[0]) * self.file.count * np.dtype(dtype).itemsize
-        padded = math.prod(side + -side % self._options.tile for side in (self.height, self.width))
-        if limit and (padded > limit or block > MAX_BLOCK_BYTES):
-            raise InvalidInputError(
-                f"{self._name} is too large: send at most {limit} pixels in whole tiles, and TIFF blocks of 1 GiB.",
-                "data",
+    def _read_band(self, band: Band, window: Any) -> NDArray[np.float32]:
+        """A band's values in a window of the whole grid. A coarser band's pixels are repeated."""
+        options = self._options
+        nodata = None if band in self._clouds else options.nodata
+        # Clear water can have a reflectance of 0 in one band. Under an offset, a stored 0 is no reflectance at all.
+        zero_is_data = not (band.scaling.offset if options.offset is None else options.offset)
+        if self._is_aligned[band]:
+            return band.read(window, nodata, zero_is_data)
+        target = self._whole.part(window)
+        warped = np.full((target.height, target.width), np.nan, np.float32)
+        if own := band.grid.covering(target):
+            rasterio.warp.reproject(
+                band.read(own, nodata, zero_is_data),
+                warped,
+                src_transform=band.grid.part(own).transform,
+                src_crs=band.grid.crs or PLANE,
+                dst_transform=target.transform,
+                dst_crs=target.crs or PLANE,
+                src_nodata=np.nan,
+                dst_nodata=np.nan,
             )
-        return int(block)
+        return warped
 
-    def _choose_bands(self, wanted: int) -> list[int]:
-        count, bands = self.file.count, self._options.bands
-        if bands is None:
-            bands = list(range(count)) if count == wanted else SENTINEL_BANDS.get(count, [])
-            if len(bands) != wanted:
-                raise InvalidInputError(
-                    f"{self._name} has {count} bands, and {wanted}, 12 (Sentinel-2 L2A) or 13 were expected: "
-                    f"name the {wanted} to use with --bands, or indices over HTTP.",
-                    "bands",
-                )
-        if len(bands) != wanted or not all(0 <= band < count for band in bands):
-            raise checks.invalid("bands (indices)", f"{wanted} numbers from 0 to {count - 1}", bands)
-        return bands
+
+def _check_same_place(band: Band, finest: Band) -> None:
+    grid, whole = band.grid, finest.grid
+    if grid.matches(whole):
+        return
+    are_placed = not (grid.transform.is_identity or whole.transform.is_identity)
+    if are_placed and (grid.crs == whole.crs or (grid.is_on_earth and whole.is_on_earth)):
+        shared = whole.covering(grid)
+        if shared and shared.width * shared.height >= LEAST_OVERLAP * whole.width * whole.height:
+            return
+    raise InvalidInputError(
+        f"{band.label} in {band.path.name} and {finest.label} in {finest.path.name} do not cover the same place. "
+        f"One has {_extent(grid)}, and the other {_extent(whole)}: give bands of one scene.",
+        "data",
+    )
+
+
+def _extent(grid: Grid) -> str:
+    centre = grid.centre()
+    place = "around longitude {:.3f}, latitude {:.3f}".format(*centre) if centre else "with no known place"
+    return f"{grid.width} × {grid.height} pixels {place}"

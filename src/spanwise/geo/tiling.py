@@ -1,6 +1,6 @@
-"""Divides one axis of a scene into tiles."""
+"""Divides a scene into tiles."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,22 @@ class Stretch(NamedTuple):
         period = max(1, 2 * side - 2)
         places = np.arange(self.start, self.start + tile) % period
         return np.minimum(places, period - places)
+
+
+class SceneTile(NamedTuple):
+    """A tile's place in its scene, and what the writers need of its pixels."""
+
+    down: Stretch
+    across: Stretch
+    valid: NDArray[np.bool_]
+    cloudy: NDArray[np.bool_]
+    colours: NDArray[np.float32]
+    """The last date's red, green and blue reflectance, `[3, tile, tile]`."""
+
+    @property
+    def kept(self) -> tuple[Any, slice, slice]:
+        """Indexes the part of `[..., tile, tile]` that its neighbours do not cover."""
+        return ..., self.down.kept, self.across.kept
 
 
 def stretches(side: int, tile: int, overlap: int) -> list[Stretch]:

@@ -82,12 +82,14 @@ def segment(
     mask: Column = "mask",
     preview: Column | None = None,
     probabilities: Column | None = None,
+    polygons: Column | None = None,
     **options: Any,
 ) -> Dataset:
-    """Writes a mask of each row's GeoTIFF with Prithvi. `options` also takes those of `spanwise segment`."""
+    """Maps each row's scene with Prithvi. `options` also takes those of `spanwise segment`, or functions of the row."""
     settings = {name: options.pop(name) for name in options_of(SceneOptions) if name in options}
-    paths = {"scene": scene, "mask": mask, "preview": preview, "probabilities": probabilities}
-    work = Segmentation({name: column for name, column in paths.items() if column}, SceneOptions(**settings))
+    columns = {"scene": scene, "mask": mask, "preview": preview, "probabilities": probabilities, "polygons": polygons}
+    columns |= {name: settings.pop(name) for name in list(settings) if callable(settings[name])}
+    work = Segmentation({name: column for name, column in columns.items() if column}, SceneOptions(**settings))
     return _apply(dataset, work, model, 1, options)
 
 

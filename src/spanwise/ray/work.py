@@ -8,14 +8,13 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from spanwise.core.errors import CheckpointError, InvalidInputError
 from spanwise.geo import require_extra
-from spanwise.geo.options import SceneOptions
+from spanwise.geo.options import SceneOptions, path_of, paths_of
 from spanwise.options import EngineArgs
 from spanwise.outputs import RequestOutput
 from spanwise.pooling_params import PoolingParams
@@ -193,42 +192,50 @@ class Embedding(Work):
 
 @dataclass
 class Segmentation(Work):
-    """Segments a scene. `paths` has the columns of the scene, the mask and any other output file."""
+    """Maps a scene. `columns` has the scene, the mask, and each of `options` that differs from row to row."""
 
-    paths: dict[str, Column]
+    columns: dict[str, Column]
     options: SceneOptions
 
     def __post_init__(self) -> None:
         require_extra()
 
     def inputs(self) -> Iterable[Column]:
-        return self.paths.values()
+        return self.columns.values()
 
     def outputs(self) -> dict[str, Any]:
         import pyarrow as pa
 
-        return {"decisions": pa.string()}
+        area = {"value": pa.int32(), "name": pa.string(), "pixels": pa.int64(), "square_km": pa.float64()}
+        return {
+            "decisions": pa.string(),
+            "scene_warnings": pa.list_(pa.string()),
+            "scene_classes": pa.list_(pa.struct(area)),
+            "scene_embedding": pa.list_(pa.float32()),
+        }
 
     def rows_at_once(self, args: EngineArgs) -> int:
         return 1
 
     async def run(self, llm: AsyncLLM, row: Row) -> Row:
         from spanwise.geo.job import Job
-        from spanwise.geo.output_files import check_destinations
+        from spanwise.geo.running import in_thread, run_async
 
-        paths: Row = {name: _path(name, await _cell(column, row)) for name, column in self.paths.items()}
-        scene, mask = paths.pop("scene"), paths.pop("mask")
-        options = replace(self.options, **paths)
-        check_destinations(scene, mask, options)
-        with contextlib.closing(Job(llm.input_processor.pooler, scene, mask, options)) as job:
-            await asyncio.to_thread(job.open)
-            while prompts := await asyncio.to_thread(job.next_prompts):
-                tiles = await asyncio.gather(
-                    *(_single_output(llm.encode(each, None, uuid.uuid4().hex)) for each in prompts)
-                )
-                await asyncio.to_thread(job.write, [tile.outputs.data for tile in tiles])
-            await asyncio.to_thread(job.commit)
-        return {"decisions": job.decisions}
+        async def encode(prompts: list[Any]) -> list[Any]:
+            outputs = (llm.encode(prompt, job.params, uuid.uuid4().hex) for prompt in prompts)
+            return await asyncio.gather(*map(_single_output, outputs))
+
+        cells: Row = {name: await _cell(column, row) for name, column in self.columns.items()}
+        scene, mask = paths_of("scene", cells.pop("scene")), path_of("mask", cells.pop("mask"))
+        job = await in_thread(Job, llm.input_processor.pooler, scene, mask, replace(self.options, **cells))
+        with contextlib.closing(job):
+            result = await run_async(job, encode)
+        return {
+            "decisions": result.summary,
+            "scene_warnings": result.warnings,
+            "scene_classes": list(map(vars, result.classes)),
+            "scene_embedding": result.embedding,
+        }
 
 
 async def _single_output(outputs: AsyncIterator[T]) -> T:
@@ -274,9 +281,3 @@ def _without_nulls(value: Any) -> Any:
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     holds_dictionaries = isinstance(value, list) and value and isinstance(value[0], dict)
     return [_without_nulls(item) for item in value] if holds_dictionaries else value
-
-
-def _path(name: str, value: Any) -> Path:
-    if not isinstance(value, str | Path) or "\0" in str(value):
-        raise checks.invalid(name, "a path", value)
-    return Path(value)

@@ -133,7 +133,17 @@ class PoolingBody(TensorsBody):
 
     aggregation_strategy: str | None = None
     data: SceneData | None = None
-    """A scene to segment, in place of `input`."""
+    """A scene to segment or to embed, in place of `input`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_scene_options(cls, fields: Any) -> Any:
+        """A scene's options belong in `data`, but are as easily written beside it."""
+        if not isinstance(fields, dict) or not isinstance(data := fields.get("data"), dict):
+            return fields
+        names = SceneData.model_fields.keys() - cls.model_fields.keys() - data.keys()
+        beside = {name: fields[name] for name in names if name in fields}
+        return {name: value for name, value in fields.items() if name not in beside} | {"data": data | beside}
 
 
 Texts = Annotated[Any, Field(description='A string, token ids or {"prompt_embeds": ...}, or a list of those.')]

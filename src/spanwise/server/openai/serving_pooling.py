@@ -141,7 +141,7 @@ def pool(service: Service, response_id: str, body: PoolingBody) -> Response:
     if body.data is not None:
         for field in (name for name in ("steering", "hidden_layers") if getattr(body, name) is not None):
             raise unsupported(field, "a scene is cut into many tiles, so send one tile's tensors as input")
-        return SceneResponse(service, response_id, body.data, body.priority, service.adapters.find(body.model))
+        return SceneResponse(service, response_id, body, body.data)
     if body.aggregation_strategy is not None and body.encoding_format.startswith("bytes"):
         raise unsupported("aggregation_strategy", "entities come only with an encoding_format of float or base64")
     params = PoolingParams(task=body.task, input_type=body.input_type, aggregation_strategy=body.aggregation_strategy)

@@ -1,0 +1,120 @@
+"""Describes each band of a file by what the file, its name and its product declare."""
+
+import datetime
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from rasterio.enums import ColorInterp, MaskFlags
+
+from spanwise.geo import metadata
+from spanwise.geo.band_names import band_name, declared_sensor, only_counts
+from spanwise.geo.grid import Grid
+from spanwise.geo.metadata import Products, Scaling
+from spanwise.geo.opening import read_vrt, vrt_source
+
+NAME_TAGS = ("BANDNAME", "BAND_NAME", "COMMON_NAME", "LONG_NAME", "NAME", "DESCRIPTION")
+USUAL_NODATA = -9999
+MAX_LABEL = 40
+
+
+@dataclass(frozen=True, eq=False)
+class Band:
+    file: Any
+    path: Path
+    index: int
+    """Counted from 1, as GDAL does."""
+    alpha: int | None
+    """The index of the file's alpha band."""
+    grid: Grid
+    label: str
+    """Its name as the file spells it, for messages."""
+    name: str | None
+    """Its normalised name, if it has one that is known."""
+    sensor: str | None
+    date: datetime.date | None
+    scaling: Scaling
+    nodata: float | None
+
+    def read(self, window: Any, nodata: float | None, zero_is_data: bool) -> NDArray[np.float32]:
+        """The stored values in a window of the band's own grid, with NaN where there are none.
+
+        `nodata` replaces the declared value. With `zero_is_data`, a no-data value of 0 is left for the caller to judge.
+        """
+        file, value = self.file, self.nodata if nodata is None else nodata
+        stored = file.read(self.index, window=window)
+        missing = ~np.isfinite(stored) | (stored == USUAL_NODATA)
+        flags, skips_value = file.mask_flag_enums[self.index - 1], value == 0 and zero_is_data
+        is_declared_mask = MaskFlags.nodata in flags and nodata is None and not skips_value
+        if is_declared_mask or not {MaskFlags.all_valid, MaskFlags.nodata} & set(flags):
+            missing |= file.read_masks(self.index, window=window) == 0
+        with np.errstate(over="ignore"):
+            if value is not None and not is_declared_mask and not skips_value:  # GDAL's mask does not know of it
+                missing |= stored == value
+            if self.alpha:  # GDAL's mask heeds it only in files of two or four bands
+                missing |= file.read(self.alpha, window=window) == 0
+            return np.where(missing, np.float32(np.nan), stored.astype(np.float32))
+
+
+def describe_bands(file: Any, path: Path, products: Products, wanted: int) -> list[Band]:
+    """A file's bands, but for its alpha band. `wanted` is the number of bands that the model takes."""
+    shared = _upper(file.tags())
+    tags = {index: _upper(file.tags(index)) for index in file.indexes}
+    texts = {
+        index: description or next((tags[index][key] for key in NAME_TAGS if key in tags[index]), "")
+        for index, description in zip(file.indexes, file.descriptions, strict=True)
+    }
+    alphas = (index for index, colour in enumerate(file.colorinterp, 1) if colour == ColorInterp.alpha)
+    alpha = next((index for index in alphas if file.count > 1 and not band_name(texts[index])), None)
+    texts = {index: text for index, text in texts.items() if index != alpha}
+    if only_counts(list(texts.values()), wanted):
+        texts = dict.fromkeys(texts, "")
+    origins, grid, bands = _origins(path, list(texts)), Grid.of(file), []
+    for index, text in texts.items():
+        origin, is_as_delivered = origins.get(index, (None, False))
+        name, own = band_name(text, origin.stem if origin else ""), shared | tags[index]
+        is_delivered_band = is_as_delivered and np.issubdtype(file.dtypes[index - 1], np.integer)
+        product = products.of(origin) if origin and is_delivered_band and band_name(origin.stem) else None
+        scaling = metadata.tagged_scaling(file.scales[index - 1], file.offsets[index - 1], own)
+        if product and not scaling.source:
+            scaling = product.scalings.get(name or "", scaling)
+        names = [path.name, *([origin.name, metadata.product_folder(origin).name] if origin else [])]
+        tagged_date = metadata.first_date([text, *(own.get(key, "") for key in metadata.DATE_TAGS)])
+        nodata = file.nodatavals[index - 1]
+        bands.append(
+            Band(
+                *(file, path, index, alpha, grid),
+                label=_label(text, name),
+                name=name,
+                sensor=declared_sensor(*(own.get(key, "") for key in metadata.SENSOR_TAGS), *names),
+                date=tagged_date or (product and product.date) or metadata.first_date(names),
+                scaling=scaling,
+                nodata=0 if product and nodata is None else nodata,
+            )
+        )
+    return bands
+
+
+def _origins(path: Path, indexes: list[int]) -> dict[int, tuple[Path, bool]]:
+    """For each band that came from a file of its own: that file, and whether the values are still that file's."""
+    if (vrt := read_vrt(path)) is None:
+        return {indexes[0]: (path, True)} if len(indexes) == 1 else {}
+    origins = {}
+    for index, band in enumerate(vrt.findall("VRTRasterBand"), 1):
+        if (source := band.find("*/SourceFilename")) is not None:
+            is_rescaled = any(element.tag in ("ScaleRatio", "ScaleOffset", "LUT") for element in band.iter())
+            origins[index] = vrt_source(path, source), not is_rescaled
+    return origins if len({origin for origin, _ in origins.values()}) == len(indexes) else {}
+
+
+def _label(text: str, name: str | None) -> str:
+    if text.isprintable() and 0 < len(text) <= MAX_LABEL and "," not in text and band_name(text) == name:
+        return text
+    return name or "unnamed"
+
+
+def _upper(tags: Mapping[str, str]) -> dict[str, str]:
+    return {key.upper(): value for key, value in tags.items()}
