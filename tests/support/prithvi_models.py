@@ -1,4 +1,4 @@
-"""Tiny Prithvi checkpoints in the published layouts. Their weights come from a seed, and their shapes from terratorch."""
+"""Tiny Prithvi checkpoints in the published layouts, with weights from a seed in the shapes that terratorch gave."""
 
 import json
 import math

@@ -22,7 +22,8 @@ from spanwise.utils.narrow_floats import from_float32
 
 SAFETENSORS, PICKLED = ("model", "safetensors"), ("pytorch_model", "bin")
 FORMATS = {"safetensors": [SAFETENSORS], "pt": [PICKLED]}
-OTHER_SUFFIXES = {"safetensors": ["safetensors"], "pt": ["pt", "ckpt"]}
+LIGHTNING = ["*.ckpt", "checkpoints/*.ckpt"]  # the second is where a training run leaves them
+OTHER_NAMES = {"safetensors": ["*.safetensors"], "pt": ["*.pt", *LIGHTNING]}
 DUMMY_PERIOD = 1_048_583  # random weights repeat, as drawing billions takes minutes; a prime, so that rows differ
 
 Shards = dict[Path, list[str]]
@@ -100,16 +101,16 @@ def _shards(files: ModelFiles, load_format: str, subfolder: str) -> Shards:
         if paths := sorted(fetch(f"{stem}[-.]*.{suffix}").glob(f"{stem}*.{suffix}")):
             return _unindexed(paths)
     # Otherwise they have names of their own, as a Lightning checkpoint has.
-    rivals: list[Path] = []
-    for suffix in OTHER_SUFFIXES.get(load_format, ["pt", "safetensors", "ckpt"]):
-        paths = sorted(fetch(f"*.{suffix}").glob(f"*.{suffix}"))
-        if len(paths) == 1 or (paths and suffix == "safetensors"):
+    rivals: list[str] = []
+    for pattern in OTHER_NAMES.get(load_format, ["*.pt", "*.safetensors", *LIGHTNING]):
+        paths = sorted((folder := fetch(pattern)).glob(pattern))
+        if len(paths) == 1 or (paths and pattern.endswith("safetensors")):
             return _unindexed(paths)
-        rivals += paths
+        rivals += [path.relative_to(folder).as_posix() for path in paths]
     if rivals:
         raise CheckpointError(
             f"{files.name} has no weights under a usual name, and several files that may hold them "
-            f"({', '.join(checks.quoted(path.name) for path in rivals[:8])}): keep one, or choose it with "
+            f"({', '.join(map(checks.quoted, rivals[:8]))}): keep one, or choose it with "
             'hf_overrides={"transformers_weights": NAME}.'
         )
     raise CheckpointError(

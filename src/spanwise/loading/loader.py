@@ -161,7 +161,7 @@ def _find(files: ModelFiles, args: EngineArgs, settled: dict[str, Any] | None) -
         folder = files.fetch([*CONFIG_FILES, *SentenceModules.FILES])
         if load_format != "auto" or not holds_only_gguf(files):
             if args.mmproj is not None:
-                message = f"mmproj is for a GGUF model, and {files.name} is none: leave it out."
+                message = f"mmproj is for a GGUF model, and {files.name} is not one: leave it out."
                 raise InvalidInputError(message, "mmproj")
             return folder if (folder / "config.json").exists() else files.fetch(list(YAML_FILES))
     if load_format not in ("auto", "gguf", "dummy"):

@@ -21,15 +21,19 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.
 
 def read_terratorch_config(paths: list[Path]) -> dict[str, Any]:
     """The config.json that vLLM would need for the model in one of these files. It is empty if none has a model."""
-    found = {path.name: saved for path in paths if (saved := _sections(path))}
-    if len(found) > 1 and USUAL_NAME not in found:
+    usual = [path for path in paths if path.name == USUAL_NAME]
+    if not (found := _models_in(usual) or _models_in(paths)):
+        return {}
+    if len(found) > 1:
         raise CheckpointError(
             f"{paths[0].parent} has several terratorch configs ({', '.join(found)}): "
             f"name the one that fits the weights {USUAL_NAME}."
         )
-    if not found:
-        return {}
-    return {"architectures": ["Terratorch"], "pretrained_cfg": found.get(USUAL_NAME) or next(iter(found.values()))}
+    return {"architectures": ["Terratorch"], "pretrained_cfg": found.popitem()[1]}
+
+
+def _models_in(paths: list[Path]) -> dict[str, dict[str, Any]]:
+    return {path.name: saved for path in paths if (saved := _sections(path))}
 
 
 def _sections(path: Path) -> dict[str, Any] | None:
@@ -41,6 +45,6 @@ def _sections(path: Path) -> dict[str, Any] | None:
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         problem = " ".join(str(error).split())
         raise CheckpointError(f"{path} is not valid YAML ({problem}): repair it, or download it again.") from error
-    if not isinstance(saved, dict) or "model" not in saved:  # such as Lightning's hparams.yaml
+    if not isinstance(saved, dict) or not saved.get("model"):  # such as Lightning's hparams.yaml
         return None
     return {name: saved[name] for name in ("model", "data") if name in saved}

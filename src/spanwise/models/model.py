@@ -52,6 +52,8 @@ class Segmenter:
     taps: tuple[Tap, ...]
     decode: Callable[[Tile, list[Buffer]], Array]
     """From a tile and its activations at `taps` to class logits, `[1, classes, height, width]`."""
+    logits_per_position: int
+    """The most that it gives for each position of the prompt."""
 
 
 class ExtraInputs:

@@ -154,6 +154,7 @@ class Segmentation(TensorReadout):
 
     def __init__(self, segmenter: Segmenter) -> None:
         self.taps, self._decode = segmenter.taps, segmenter.decode
+        self.logits_per_position = segmenter.logits_per_position
 
     @classmethod
     def run(cls, reads: list[tuple[Self, Sequence, range]], output: StepOutput) -> None:

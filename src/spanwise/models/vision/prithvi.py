@@ -1,5 +1,6 @@
 """Prithvi-EO-2.0: a vision transformer over satellite bands and dates, bare or under a segmentation decoder."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -76,10 +77,7 @@ class PatchEmbedding(TensorTower):
         padded = np.pad(pixels.reshape(-1, *sides), [(0, 0), *map(config.margins, sides)], mode="reflect")
         patches = padded.reshape(config.bands, dates, rows, patch, columns, patch).transpose(1, 2, 4, 0, 3, 5)
 
-        places = functional.interpolate(self.positions, (rows, columns), mode="bicubic", align_corners=True)
-        places = places[0].flatten(1).T.expand(dates, -1, -1)
-        order = _waves(config.width // 4, np.arange(dates)).to(places.device)
-        added = torch.cat([places, order[:, None].expand(-1, rows * columns, -1)], dim=2)
+        added = torch.stack([self._position_rows(date, rows, columns) for date in range(dates)])
         for name, scale in self.scales.items():
             if name in inputs:  # two numbers for each date, or for all of them
                 waves = _waves(config.width // 2, inputs[name].ravel()).view(-1, 1, config.width)
@@ -87,6 +85,12 @@ class PatchEmbedding(TensorTower):
         yield
         flat = kernels.upload(patches.reshape(dates * rows * columns, -1))
         return kernels.concat([self.class_row, self.patches(flat, residual=kernels.upload(added.flatten(0, 1)))])
+
+    def _position_rows(self, date: int, rows: int, columns: int) -> Tensor:
+        """`[rows × columns, width]`: the table for the date with this index, resized to a tile's grid."""
+        grid, order = self.config.grid, _waves(self.config.width // 4, [date]).to(self.positions.device)
+        table = torch.cat([self.positions, order[..., None, None].expand(-1, -1, grid, grid)], dim=1)
+        return functional.interpolate(table, (rows, columns), mode="bicubic", align_corners=True)[0].flatten(1).T
 
     def _dates_in(self, shape: tuple[int, ...]) -> int:
         """Checks the shape of `pixel_values`, which may have a leading 1, and needs no axis for a single date."""
@@ -109,7 +113,6 @@ class Prithvi(Model):
 
     def __init__(self, config: dict[str, Any], weights: Weights) -> None:
         self.config = prithvi = PrithviConfig(config)
-        weights.kernels.share_threads_with_torch()
         # The bare backbone's file also has the decoder that it was pretrained with, which is not read.
         root = weights.holding("encoder.cls_token", "model", "")
         encoder = weights if weights.has("cls_token") else root.under("encoder")
@@ -117,7 +120,8 @@ class Prithvi(Model):
         self.layers = [PrithviLayer(prithvi, encoder.under(f"blocks.{at}")) for at in range(prithvi.depth)]
         self.norm = LayerNorm(encoder.under("norm"), prithvi.width, EPSILON)
         if prithvi.decoder is not None:
-            self.segmenter = Segmenter(prithvi.decoder.taps, PrithviDecoder(prithvi, prithvi.decoder, root))
+            logits = math.ceil(prithvi.classes * prithvi.patch**2 / (prithvi.dates or 1))
+            self.segmenter = Segmenter(prithvi.decoder.taps, PrithviDecoder(prithvi, prithvi.decoder, root), logits)
 
     @classmethod
     def shape(cls, config: dict[str, Any]) -> ModelShape:

@@ -152,7 +152,7 @@ class PrithviConfig:
 
     def _read_tuned(self, config: Settings, saved: Settings) -> None:
         task, args = _task_and_model_args(saved)
-        self._read_backbone(checks.choice("backbone", args.get("backbone"), BACKBONES), args, "backbone_")
+        self._read_backbone(args["backbone"], args, "backbone_")
         listed = _band_list(args, "backbone_bands") or list(HLS_BANDS)
         self.bands, self.dates = len(listed), checks.size(args, "backbone_num_frames", 1)
         self.decoder, self.classes = _decoder(args, self.depth, self.dates), checks.size(args, "num_classes")
@@ -243,7 +243,7 @@ def _check_settings(settings: Settings, known: set[str], place: str) -> None:
 
 def _decoder(args: Settings, depth: int, dates: int) -> DecoderConfig:
     necks = entries(args, "necks")
-    names = [checks.choice("necks", neck.get("name"), NECKS) for neck in necks]
+    names = [checks.choice("necks", str(neck.get("name")), NECKS) for neck in necks]
     if len(set(names)) != len(names) or PYRAMID in names[:-1]:
         raise checks.invalid("necks", f"without repeats, and with {PYRAMID} last", names)
     blocks = _chosen(args, "backbone_out_indices", list(range(depth)))

@@ -36,6 +36,7 @@ class FeaturePyramid:
 class PrithviDecoder:
     def __init__(self, config: PrithviConfig, own: DecoderConfig, weights: Weights) -> None:
         self._config, self._kernels = config, weights.kernels
+        self._kernels.share_threads_with_torch()
         width = config.width * (config.dates or 1)  # a patch's dates lie side by side
         # terratorch moved the pyramid from the decoder to a neck, and a config may be newer than its weights.
         holder = weights.holding("fpn1.0.weight", own.pyramid or "decoder", "decoder", "neck.2")

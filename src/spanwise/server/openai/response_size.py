@@ -1,6 +1,7 @@
 """Estimates a response's peak memory and its length as JSON before its requests are queued, and claims the memory."""
 
 from collections import Counter
+from typing import cast
 
 from spanwise.config import ModelShape
 from spanwise.core.errors import InvalidInputError
@@ -8,7 +9,7 @@ from spanwise.engine.generation_request import GenerationRequest
 from spanwise.engine.inspection import attention_values
 from spanwise.engine.request import PoolingRequest
 from spanwise.readouts.latent import LatentSteps
-from spanwise.readouts.pooling import Pooling
+from spanwise.readouts.pooling import Pooling, Segmentation
 from spanwise.readouts.sampling import FORKS_PER_STEP, Sampler
 from spanwise.sampling_params import SamplingParams
 from spanwise.server.http import limits
@@ -121,7 +122,7 @@ def _logprob_bytes(positions: int, scores: int, rows: int) -> int:
 
 
 def _pooled_values(request: PoolingRequest) -> int:
-    if not isinstance(request.readout, Pooling):
-        return 0  # a segmentation map is no larger than its image, whose memory was claimed
-    recipe = request.readout.recipe
+    if isinstance(request.readout, Segmentation):
+        return request.readout.logits_per_position * len(request.prompt)
+    recipe = cast(Pooling, request.readout).recipe
     return recipe.width * (len(request.prompt) if recipe.poolings == ("all",) else 1)
