@@ -198,8 +198,10 @@ class EngineArgs(FromCommandLine):
         if self.language_model_only:
             object.__setattr__(self, "limit_mm_per_prompt", (self.limit_mm_per_prompt or {}) | {"image": 0})
         if self.distributed_executor_backend in ("uni", "external_launcher") and self.tensor_parallel_size != 1:
-            expected = f"1 with distributed_executor_backend={self.distributed_executor_backend!r} (use mp or ray)"
-            raise checks.invalid("tensor_parallel_size", expected, self.tensor_parallel_size)
+            problem = f"distributed_executor_backend={self.distributed_executor_backend!r} runs only one rank"
+            raise checks.refusal(
+                "tensor_parallel_size", problem, 'use "mp" or "ray", or leave tensor_parallel_size out'
+            )
 
 
 @takes_vllm_options

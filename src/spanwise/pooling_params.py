@@ -103,7 +103,9 @@ class PoolingParams:
     def for_task(self, task: str | None) -> Self:
         """A validated copy that names `task`. Raises if these parameters name a different task."""
         if task and self.task and task != self.task:
-            raise InvalidInputError(f"pooling_params has the task {self.task!r}, and this is {task!r}.", "task")
+            raise checks.refusal(
+                "task", f"pooling_params has the task {self.task!r}, and this is {task!r}", "leave its task out"
+            )
         return replace(self, task=task or self.task)
 
 

@@ -211,7 +211,11 @@ class SamplingParams(_UnsupportedParams):
         if self.use_beam_search:
             checks.integer(counted, self.width, 1, MAX_BEAMS)
             if self.temperature != 0:
-                raise checks.invalid("temperature", "0 for beam search", self.temperature)
+                raise checks.refusal(
+                    "temperature",
+                    f"temperature is {self.temperature:g}, and beam search does not sample",
+                    "set it to 0",
+                )
             return
         if self.temperature == 0 and self.width > 1:
             message = f"{counted} must be 1 at temperature 0, not {self.width}: raise the temperature, or use beams."
@@ -231,7 +235,11 @@ class SamplingParams(_UnsupportedParams):
         if self.allowed_token_ids is not None:
             self.allowed_token_ids = checks.token_ids("allowed_token_ids", self.allowed_token_ids)
             if not self.allowed_token_ids:
-                raise checks.invalid("allowed_token_ids", "None or at least one token id", [])
+                raise checks.refusal(
+                    "allowed_token_ids",
+                    "allowed_token_ids is empty, which allows no token",
+                    "list some, or leave it out",
+                )
         self.bad_words = [] if self.bad_words is None else checks.strings("bad_words", self.bad_words)
         if self.logits_processors is not None:
             self.logits_processors = checks.items("logits_processors", self.logits_processors, "callables")
@@ -256,7 +264,11 @@ class SamplingParams(_UnsupportedParams):
         self.max_tokens = checks.optional_integer("max_tokens", self.max_tokens, 0)
         self.min_tokens = checks.integer("min_tokens", self.min_tokens, 0)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise checks.invalid("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
+            raise checks.refusal(
+                "min_tokens",
+                f"min_tokens ({checks.shown(self.min_tokens)}) is above max_tokens ({checks.shown(self.max_tokens)})",
+                "lower it, or raise max_tokens",
+            )
         self.stop = [] if self.stop is None else checks.strings("stop", self.stop)
         if self.stop and not self.detokenize:
             raise InvalidInputError("stop strings need detokenize=True: set it, or use stop_token_ids.", "stop")
@@ -277,7 +289,11 @@ class SamplingParams(_UnsupportedParams):
         if self.logprob_token_ids is not None:
             self.logprob_token_ids = checks.token_ids("logprob_token_ids", self.logprob_token_ids)
             if len(self.logprob_token_ids) > MAX_LOGPROB_IDS:
-                raise checks.invalid("logprob_token_ids", f"at most {MAX_LOGPROB_IDS} ids", self.logprob_token_ids)
+                raise checks.refusal(
+                    "logprob_token_ids",
+                    f"logprob_token_ids holds {len(self.logprob_token_ids)} ids",
+                    f"send at most {MAX_LOGPROB_IDS}",
+                )
         checks.choice("hidden_states", self.hidden_states, (None, "last", "all"))
         if self.hidden_layers is not None:
             self.hidden_layers = checks.items("hidden_layers", self.hidden_layers, "layer numbers")
@@ -305,7 +321,9 @@ class SamplingParams(_UnsupportedParams):
             if self.latent_input == "soft" and self.latent_steps is None:
                 raise InvalidInputError('latent_input="soft" needs latent_steps: say how many.', "latent_steps")
         if self.latent_top_k != SamplingParams.latent_top_k and self.latent_input != "soft":
-            raise InvalidInputError('latent_top_k applies only to latent_input="soft".', "latent_top_k")
+            raise checks.refusal(
+                "latent_top_k", 'latent_top_k applies only to latent_input="soft"', "set that, or leave it out"
+            )
         if (scale := self.guidance_scale) is not None:
             self.guidance_scale = checks.number("guidance_scale", scale, -MAX_GUIDANCE_SCALE, MAX_GUIDANCE_SCALE)
         elif self.negative_prompt is not None:
@@ -373,7 +391,7 @@ def checked_layers(field: str, value: Any) -> list[int] | None:
     """Validates None, or a list of layers. Their numbers are checked against the model later."""
     layers = None if value is None else checks.items(field, value, "layer numbers")
     if layers is not None and not 1 <= len(layers) <= MAX_LAYERS:
-        raise checks.invalid(field, f"from 1 to {MAX_LAYERS} layers", layers)
+        raise checks.refusal(field, f"{field} lists {len(layers)} layers", f"list from 1 to {MAX_LAYERS}")
     return layers
 
 

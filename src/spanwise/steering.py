@@ -72,7 +72,9 @@ class Steering:
         directions, positions = _read_directions(path), _checked_positions(positions)
         chosen = sorted(directions) if layers is None else checks.items("layers", layers, "layer numbers")
         for layer in chosen:
-            checks.choice(f"layers, for {os.fspath(path)},", layer, sorted(directions))
+            if layer not in (held := sorted(directions)):
+                problem = f"{os.fspath(path)} has no direction for layer {checks.shown(layer)}"
+                raise checks.refusal("layers", problem, f"choose layers among {held}")
         return [cls(directions[layer], layer, scale, mode, positions, before_norm=True) for layer in chosen]
 
     def __repr__(self) -> str:
@@ -118,7 +120,7 @@ def _checked_positions(positions: Any) -> Any:
     if isinstance(positions, str):
         return checks.choice(field, positions, REGIONS)
     if not (listed := checks.items(field, positions, f"positions, or one of {', '.join(REGIONS)}")):
-        raise checks.invalid(field, "at least one position", listed)
+        raise checks.refusal(field, f"{field} are an empty list", "list at least one position")
     return tuple(checks.integer(field, position, -(2**31), 2**31) for position in listed)
 
 
@@ -132,6 +134,6 @@ def _read_directions(path: str | os.PathLike[str]) -> dict[int, Any]:
         raise InvalidInputError(f"{os.fspath(path)} cannot be read as a GGUF file: {error}", "path") from error
     numbers = [re.fullmatch(r"direction\.(\d+)", tensor.name) for tensor in tensors]
     if not tensors or not all(numbers):
-        message = f"{os.fspath(path)} is not a control vector, whose tensors are all named direction.N."
+        message = f"{os.fspath(path)} is not a control vector: name a file whose tensors are all called direction.N."
         raise InvalidInputError(message, "path")
     return {int(number[1]) + 1: tensor.data for number, tensor in zip(numbers, tensors, strict=True) if number}

@@ -43,8 +43,8 @@ class StructuredOutputsParams:
         self.json_object = checks.choice("json_object", self.json_object, (None, True, False)) or None
         given = [kind for kind in KINDS if getattr(self, kind) is not None]
         if len(given) != 1:
-            message = f"structured_outputs needs exactly one of {', '.join(KINDS)}, and has {given or 'none'}."
-            raise InvalidInputError(message, "structured_outputs")
+            problem = f"structured_outputs has {' and '.join(given) or 'no constraint'}"
+            raise checks.refusal("structured_outputs", problem, f"give it exactly one of {', '.join(KINDS)}")
         if hasattr(self.json, "model_json_schema"):
             self.json = self.json.model_json_schema()
         for name in ("regex", "grammar", "whitespace_pattern", "after"):
@@ -53,7 +53,7 @@ class StructuredOutputsParams:
         if self.choice is not None:
             self.choice = [checks.text("choice", item) for item in checks.items("choice", self.choice, "strings")]
             if not self.choice:
-                raise checks.invalid("choice", "at least one string", [])
+                raise checks.refusal("choice", "choice is empty", "list at least one string")
         if self.after is not None and not 0 < len(self.after) <= MAX_MARKER_CHARACTERS:
             raise checks.invalid("after", f"a marker of 1 to {MAX_MARKER_CHARACTERS} characters", self.after)
         self._check_json_options(given[0])
@@ -94,7 +94,7 @@ def checked_structure(field: str, value: Any) -> StructuredOutputsParams:
     known = [each.name for each in fields(GuidedDecodingParams)]
     given = {name: item for name, item in value.items() if item is not None}
     for name in given.keys() - known:
-        raise checks.invalid(field, f"a dictionary with keys among {', '.join(known)}", name)
+        raise checks.refusal(field, f"{field} has the unknown key {checks.shown(name)}", f"use {', '.join(known)}")
     return (GuidedDecodingParams if "backend" in given else StructuredOutputsParams)(**given)
 
 

@@ -56,7 +56,7 @@ def test_an_engine_wide_processor(folder, reference, kind):
 def test_what_cannot_run_is_refused(folder):
     with pytest.raises(InvalidInputError, match="start must be an integer"):
         run(tiny.load(folder, logits_processors=[Counting]), IDS, greedy(1, extra_args={"start": "a"}))
-    for given, cause in (["no_such:Class"], "cannot load"), ([print], "a function goes in SamplingParams"):
+    for given, cause in (["no_such:Class"], "cannot load"), ([print], "not a subclass .* a function in SamplingParams"):
         with pytest.raises(InvalidInputError, match=cause):
             tiny.load(folder, logits_processors=given)
 

@@ -174,7 +174,7 @@ def test_a_control_vector_edits_each_blocks_output(folder, reference, tmp_path, 
         expected = reference_scores(reference, IDS)
     params = greedy(0, prompt_logprobs=0, steering=Steering.load(path, scale=-2))
     assert prompt_scores(run(load(folder, model_impl=model_impl), IDS, params)) == pytest.approx(expected, abs=5e-4)
-    with pytest.raises(ValueError, match="one of 2, not 1"):
+    with pytest.raises(ValueError, match=r"no direction for layer 1: choose layers among \[2\]"):
         Steering.load(path, layers=[1])
     with pytest.raises(ValueError, match="cannot be read as a GGUF"):
         Steering.load(folder / "config.json")
@@ -383,13 +383,13 @@ def test_the_callers_vector_may_change_afterwards(llm):
     ("options", "cause"),
     [
         (lambda: {"steering": [Steering(VECTOR, 3)]}, "steering's layer must be an integer from -3 to 2, not 3"),
-        (lambda: {"steering": [Steering(VECTOR[:5], 0)]}, "width, 72, not 5"),
+        (lambda: {"steering": [Steering(VECTOR[:5], 0)]}, "width of 5, and the model's is 72"),
         (lambda: {"steering": [Steering(VECTOR * math.nan, 0)]}, "steering's vector holds NaN"),
         (lambda: {"steering": [Steering(VECTOR, 0, math.inf)]}, "steering's scale"),
         (lambda: {"steering": [Steering(VECTOR * 0, 0, mode="project_out")]}, "vector of zeros"),
         (lambda: {"steering": [Steering(VECTOR, 0, mode="clamp")]}, "steering's mode"),
         (lambda: {"steering": [Steering(VECTOR, 0, positions=[45])]}, "positions must be an integer from -37 to 44"),
-        (lambda: {"steering": [Steering(VECTOR, 0, positions=[36, -1])]}, "positions must be distinct"),
+        (lambda: {"steering": [Steering(VECTOR, 0, positions=[36, -1])]}, "positions name one position twice"),
         (lambda: {"steering": [Steering(VECTOR, 0, positions="last")]}, "steering's positions"),
         (lambda: {"steering": [Steering(VECTORS[:3], 0, positions=[1, 2])]}, "has 3 rows, and it lists 2 positions"),
         (lambda: {"steering": [Steering(VECTORS[:3], 0)]}, "has 3 rows, and 'all' has from 37 to 45 positions"),
@@ -397,10 +397,10 @@ def test_the_callers_vector_may_change_afterwards(llm):
         (lambda: {"steering": [VECTOR]}, "a list of Steering objects"),
         (lambda: {"steering": [Steering(VECTOR, 0)] * 1025}, "at most 1024"),
         (lambda: {"attention_layers": [2]}, "attention_layers must be an integer from -2 to 1"),
-        (lambda: {"attention_layers": []}, "attention_layers must be from 1 to 256 layers"),
+        (lambda: {"attention_layers": []}, "attention_layers lists 0 layers: list from 1 to 256"),
         (lambda: {"attention_layers": [0] * 200, "max_tokens": 600}, "attention_layers would give up to"),
         (lambda: {"attention_last": 1}, "attention_last needs attention_layers"),
-        (lambda: {"latent_steps": 663}, "latent_steps must be at most 662"),
+        (lambda: {"latent_steps": 663}, "latent_steps is 663, and the prompt leaves room for 662"),
         (lambda: {"latent_input": "soft"}, "needs latent_steps"),
         (lambda: {"latent_steps": 1, "latent_input": "hard"}, "latent_input must be"),
         (lambda: {"latent_steps": 1, "latent_top_k": 3}, "latent_top_k applies only"),

@@ -351,7 +351,7 @@ ROWS = torch.zeros(4, 288)
     ("change", "named"),
     [
         ({"image": noise(603, 3)}, "200 to 1"),
-        ({"video": [IMAGES]}, "no video, so send its frames"),
+        ({"video": [IMAGES]}, "no video, .*: send its frames"),
         ({"image": ROWS}, "image_grid_thw"),
         ({"image": {"image_embeds": ROWS, "image_grid_thw": [2, 4, 2]}}, "image_grid_thw"),
         ({"image": {"image_embeds": ROWS, "image_grid_thw": [1, 4, 3]}}, "image_grid_thw"),

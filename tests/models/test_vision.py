@@ -277,15 +277,15 @@ def test_images_as_people_save_them():
 @pytest.mark.parametrize(
     ("prompt", "named"),
     [
-        (asking(b"not an image"), "none of PNG"),
+        (asking(b"not an image"), "unknown format: send one of PNG"),
         (asking(saved(noise(64, 64))[:300]), "cut off"),
-        (asking(saved(IMAGE, "PPM")), "none of PNG"),
+        (asking(saved(IMAGE, "PPM")), "unknown format: send one of PNG"),
         (asking(saved(Image.new("1", (9000, 9000)))[:200]), "9000 × 9000"),
         (asking([IMAGE, IMAGE]), "2 images"),
         (asking(text=PLACEHOLDER * 2), "2 placeholders"),
         (PLACEHOLDER, "0 images"),
         (asking(prompt_embeds=torch.zeros(3, 128)), "0 placeholders"),
-        ({"parts": [IMAGE], "multi_modal_data": {"image": IMAGE}}, "either"),
+        ({"parts": [IMAGE], "multi_modal_data": {"image": IMAGE}}, "Both parts and multi_modal_data"),
         (asking(5), "Pillow image"),
         (asking(str(GLM / "case.png")), "URL"),
         (asking((GLM / "case.png").as_uri()), "--allowed-local-media-path"),
@@ -308,7 +308,7 @@ def test_every_header_is_checked_before_any_image_is_decoded(monkeypatch):
         kv_cache_memory_bytes=1 << 26,
     )
     monkeypatch.setattr("spanwise.prompts.media.image_processor.as_shown", lambda image: pytest.fail("it was decoded"))
-    with pytest.raises(ValueError, match="none of PNG"):
+    with pytest.raises(ValueError, match="unknown format: send one of PNG"):
         llm.generate(asking([noise(99, 9), b"junk"], "a"))
 
 
@@ -382,5 +382,5 @@ def test_smolvlm_equals_transformers_with_several_images(edge):
 def test_smolvlm_takes_only_its_own_tile_as_max_image_size():
     images = TiledImages({"vision_config": {"image_size": 384, "patch_size": 16}, "preprocessor_config": {}})
     assert images.configured({"max_image_size": {"longest_edge": 384}}).grid(800, 600) == (3, 4)
-    with pytest.raises(ValueError, match=r"max_image_size must be \{'longest_edge': 384\}"):
+    with pytest.raises(ValueError, match=r"max_image_size is .* always \{'longest_edge': 384\}"):
         images.configured({"max_image_size": {"longest_edge": 512}})

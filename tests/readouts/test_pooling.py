@@ -255,7 +255,7 @@ def test_late_chunks_are_means_of_a_whole_documents_states_and_know_their_text()
         ((5, 10), "and a café flooded."),
         ((10, 11), None),
     ]
-    with pytest.raises(ValueError, match="it is for the token_embed task"):
+    with pytest.raises(ValueError, match="is only for the token_embed task"):
         llm.encode(text, params, pooling_task="embed")
 
 

@@ -211,7 +211,7 @@ def test_structural_tags(llm, parts, admitted):
     [
         ({}, "exactly one"),
         ({"regex": "a", "choice": ["a"]}, "exactly one"),
-        ({"schema": {}}, "structured_outputs must be .* keys among"),
+        ({"schema": {}}, "structured_outputs has the unknown key 'schema': use json"),
         ({"json": "{"}, "not valid JSON"),
         ({"json": [1]}, "a JSON schema"),
         ({"json": {"type": "float"}}, "float"),

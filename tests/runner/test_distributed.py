@@ -266,7 +266,7 @@ def test_sizes_that_cannot_work_are_refused_with_those_that_can(folder, monkeypa
     with pytest.raises(ValueError, match=r"6 query heads and 2 KV heads: use one of \[1, 2, 6\]"):
         load(folder, tensor_parallel_size=3)
     monkeypatch.setattr(machine, "core_count", lambda: 4)
-    with pytest.raises(ValueError, match=r"cores at hand \(4\): use one of \[1, 2\]"):
+    with pytest.raises(ValueError, match=r"cores available \(4\): use one of \[1, 2\]"):
         load(folder, tensor_parallel_size=6)
 
 

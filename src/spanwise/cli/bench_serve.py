@@ -38,7 +38,9 @@ def run(options: argparse.Namespace) -> None:
         checks.optional_integer("--" + name.replace("_", "-"), getattr(options, name), 1)
     checks.number("--request-rate", options.request_rate, 0, math.inf, above_low=True)
     if options.workload and "chat" in options.endpoint:
-        raise InvalidInputError("--workload sends token ids, which need --endpoint /v1/completions.", "workload")
+        raise InvalidInputError(
+            "--workload sends token ids, which a chat cannot take: use --endpoint /v1/completions.", "workload"
+        )
     seed = random.getrandbits(32) if options.seed is None else options.seed
 
     from spanwise.bench.load import Load, run_load

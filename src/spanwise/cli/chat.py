@@ -28,7 +28,7 @@ def run(options: argparse.Namespace) -> None:
     try:
         images = [path.read_bytes() for path in options.image]
     except OSError as error:
-        raise InvalidInputError(f"--image cannot be read: {error}.", "image") from None
+        raise InvalidInputError(f"--image cannot be read ({error}): check the path.", "image") from None
 
     from spanwise.cli.chat_session import ChatSession
     from spanwise.engine.engine import Engine

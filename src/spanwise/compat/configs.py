@@ -32,7 +32,7 @@ class StructuredOutputsConfig:
         self.disable_any_whitespace |= self.backend == "outlines"  # which writes JSON on one line
         for name in ("reasoning_parser", "reasoning_parser_plugin", "enable_in_reasoning"):
             if getattr(self, name):
-                remedy = "a chat's grammar starts after its reasoning, and any other after the marker in `after`"
+                remedy = "leave it out, as a chat's grammar starts after its reasoning. For other prompts, set `after`"
                 raise unsupported(f"structured_outputs_config's {name}", remedy)
 
 

@@ -126,8 +126,10 @@ def _resolved(given: Any) -> type[LogitsProcessor]:
     try:
         kind = pkgutil.resolve_name(given) if isinstance(given, str) else given
     except (ImportError, AttributeError, ValueError) as error:
-        raise InvalidInputError(f"logits_processors cannot load {given!r}: {error}.", "logits_processors") from error
+        raise checks.refusal(
+            "logits_processors", f"logits_processors cannot load {given!r} ({error})", "name a class as module:name"
+        ) from error
     if not (isinstance(kind, type) and issubclass(kind, LogitsProcessor)):
-        expected = "subclasses of vLLM's LogitsProcessor (a function goes in SamplingParams)"
-        raise checks.invalid("logits_processors", expected, given)
+        problem = f"logits_processors holds {checks.shown(given)}, which is not a subclass of vLLM's LogitsProcessor"
+        raise checks.refusal("logits_processors", problem, "pass such a class here, or a function in SamplingParams")
     return kind

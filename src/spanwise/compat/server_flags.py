@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from spanwise.core.errors import InvalidInputError, unsupported
+from spanwise.utils import checks
 from spanwise.utils.declarations import Option
 
 DEFAULT_EMBED_LENGTH = 1 << 20
@@ -73,7 +74,9 @@ def translated(given: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(structure := own.get("structured_outputs_config"), dict) and structure.get("reasoning_parser"):
         own["structured_outputs_config"] = structure = dict(structure)
         if own.setdefault("reasoning_parser", parser := structure.pop("reasoning_parser")) != parser:
-            raise InvalidInputError("structured_outputs_config names another reasoning_parser.", "reasoning_parser")
+            raise checks.refusal(
+                "reasoning_parser", "reasoning_parser differs from the one in structured_outputs_config", "set only one"
+            )
     return own
 
 
@@ -82,6 +85,6 @@ def _move_chunking(options: dict[str, Any], name: str) -> None:
     options[name] = pooler = dict(options[name])
     is_chunked, length = pooler.pop("enable_chunked_processing", False), pooler.pop("max_embed_len", None)
     if length is not None and not is_chunked:
-        raise InvalidInputError(f"max_embed_len in {name} needs enable_chunked_processing.", name)
+        raise checks.refusal(name, f"max_embed_len in {name} needs enable_chunked_processing", "set both, or neither")
     if is_chunked:
         options.setdefault("max_embed_len", DEFAULT_EMBED_LENGTH if length is None else length)

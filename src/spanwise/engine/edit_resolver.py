@@ -19,8 +19,8 @@ def resolve_edits(steering: list[Steering], shape: ModelShape, prompt_length: in
     """`max_length` is the most positions that the sequence may come to feed to the model."""
     count = sum(_listed_rows(own) for own in steering)
     if count > MAX_EDITED_ROWS:
-        message = f"steering names {count} positions over all its edits, and the limit is {MAX_EDITED_ROWS}."
-        raise InvalidInputError(message, "steering")
+        problem = f"steering names {count} positions over all its edits, and the limit is {MAX_EDITED_ROWS}"
+        raise checks.refusal("steering", problem, "edit fewer")
     preparation.hold(count * EDITED_ROW_BYTES, "steering")
     edits = [_edit(own, shape, prompt_length, max_length) for own in steering]
     return Edits(edits) if edits else None
@@ -41,7 +41,8 @@ def _edit(steering: Steering, shape: ModelShape, prompt_length: int, max_length:
     count, vectors, digest, scale = shape.num_layers + 1, steering.vector, steering.digest, steering.scale
     place = checks.integer("steering's layer", steering.layer, -count, count - 1) % count
     if vectors.shape[-1] != shape.hidden_size:
-        raise checks.invalid("steering's vector", f"of the model's width, {shape.hidden_size}", vectors.shape[-1])
+        problem = f"steering's vector has a width of {vectors.shape[-1]}, and the model's is {shape.hidden_size}"
+        raise checks.refusal("steering's vector", problem, "use a vector that was made for this model")
     vectors = vectors[0] if vectors.shape[:-1] == (1,) else vectors
     if steering.mode == "project_out":
         preparation.hold(vectors.nbytes, "steering")
@@ -60,12 +61,14 @@ def _positions(steering: Steering, rows: int | None, prompt_length: int, max_len
         listed = [checks.integer(field, position, -prompt_length, max_length - 1) for position in given]
         places = {position + prompt_length * (position < 0): row for row, position in enumerate(listed)}
         if len(places) < len(listed):
-            raise checks.invalid(field, "distinct", listed)
+            raise checks.refusal(field, f"{field} name one position twice, in {checks.shown(listed)}", "list each once")
         _check_rows(rows, len(places), len(places), "it lists")
         return places
     region = range(prompt_length if given == "output" else 0, prompt_length if given == "prompt" else max_length)
     if given == "output" and not region:
-        raise InvalidInputError('steering has positions="output", and this request generates nothing.', "steering")
+        raise checks.refusal(
+            "steering", 'steering has positions="output", and this request generates nothing', 'use "prompt"'
+        )
     _check_rows(rows, 1 if given == "output" else prompt_length, len(region), f"{given!r} has")
     return region[:rows]
 

@@ -208,7 +208,11 @@ class Engine:
         """From `[..., hidden size]` to `[..., vocabulary]`."""
         loaded, given = self.runner.loaded, float_arrays.as_tensor("states", states)
         if loaded.model.lm_head is None:
-            raise InvalidInputError(f"{self.input_processor.parser.model} has no lm_head to unembed with.", "model")
+            raise checks.refusal(
+                "model",
+                f"{self.input_processor.parser.model} has no lm_head to unembed with",
+                "use a model that generates",
+            )
         if given.shape[-1:] != (width := loaded.shape.hidden_size,):
             raise checks.invalid("states", f"of shape [..., {width}]", list(given.shape))
         checks.choice("norm", norm, (True, False))

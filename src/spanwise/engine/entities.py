@@ -5,12 +5,12 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from spanwise.core.errors import unsupported
 from spanwise.kernels.dtypes import Array
 from spanwise.outputs import PoolingOutput
 from spanwise.prompts.tokenizers.offsets import Piece, spelled
 from spanwise.prompts.tokenizers.tokenizer import Tokenizer
 from spanwise.readouts.pooling import Pooling
+from spanwise.utils import checks
 
 T = TypeVar("T")
 OUTSIDE = "O"
@@ -41,7 +41,11 @@ class Tagger:
         self, readout: Pooling, tokenizer: Tokenizer | None, pieces: list[Piece | None] | None, strategy: str | None
     ) -> None:
         if pieces is None and strategy is not None:
-            raise unsupported("aggregation_strategy", "entities are found only in plain text, so send that")
+            raise checks.refusal(
+                "aggregation_strategy",
+                "aggregation_strategy finds entities only in plain text",
+                "send text, or leave it out",
+            )
         self._readout, self._labels, self._tokenizer = readout, readout.recipe.labels, cast(Tokenizer, tokenizer)
         self._pieces, self._strategy = pieces, strategy or "simple"
 

@@ -12,7 +12,7 @@ import numpy as np
 from spanwise.compat.configs import VllmConfig
 from spanwise.compat.request_defaults import RequestDefaults
 from spanwise.config import Capacity
-from spanwise.core.errors import InvalidInputError, unsupported
+from spanwise.core.errors import InvalidInputError
 from spanwise.core.readout import Readout
 from spanwise.core.sequence import Companion, Sequence
 from spanwise.core.span import Encoded, Prompt
@@ -188,11 +188,19 @@ class InputProcessor:
             tagger = Tagger(readout, self.parser.tokenizer, pieces, params.aggregation_strategy)
             preparation.hold(len(parsed) * TAGGED_BYTES, "prompt")
         elif params.aggregation_strategy is not None:
-            raise unsupported("aggregation_strategy", "it is for a token classifier's token_classify task")
+            raise checks.refusal(
+                "aggregation_strategy",
+                "aggregation_strategy is only for a token classifier's token_classify task",
+                "leave it out",
+            )
         chunks = None
         if params.late_chunking_params is not None:
             if not isinstance(readout, Pooling) or task != "token_embed":
-                raise unsupported("late_chunking_params", f"it is for the token_embed task, and this is {task}")
+                raise checks.refusal(
+                    "late_chunking_params",
+                    f"late_chunking_params is only for the token_embed task, and this is {task}",
+                    "leave it out",
+                )
             readout.chunk_size = size = params.late_chunking_params.chunk_size
             preparation.hold(len(parsed) * TAGGED_BYTES, "prompt")
             chunks = describe_chunks(len(parsed), size, *parser.sentence_pieces(prompt, parsed, options))
@@ -264,8 +272,10 @@ class InputProcessor:
     def _steer(self, sequence: Sequence, steering: list[Steering] | None, max_length: int) -> None:
         if steering:
             if not self._model.takes_steering:
-                raise unsupported(
-                    "steering", f"the Transformers fallback cannot find the layers of {self.parser.model}"
+                raise checks.refusal(
+                    "steering",
+                    f"The Transformers fallback cannot find the layers of {self.parser.model} to steer",
+                    "leave it out",
                 )
             sequence.edits = resolve_edits(steering, self.shape, len(sequence), max_length)
 
@@ -275,8 +285,10 @@ class InputProcessor:
         if callable(params.latent_input):
             return room if steps is None else min(steps, room)
         if steps is not None and steps > room:
-            raise checks.invalid(
-                "latent_steps", f"at most {room}, which is what the prompt leaves of max_model_len", steps
+            raise checks.refusal(
+                "latent_steps",
+                f"latent_steps is {checks.shown(steps)}, and the prompt leaves room for {room} in max_model_len",
+                "ask for fewer, or shorten the prompt",
             )
         preparation.hold(8 * (steps or 0) * self.shape.hidden_size, "latent_steps")
         return steps or 0
@@ -290,7 +302,11 @@ class InputProcessor:
                 return None
             (last,) = prompt.cut(len(prompt) - 1, len(prompt))
             if isinstance(last, Encoded):
-                raise InvalidInputError("A prompt that ends in an image needs a negative_prompt.", "negative_prompt")
+                raise checks.refusal(
+                    "negative_prompt",
+                    "guidance_scale has no default negative_prompt for a prompt that ends in an image",
+                    "send one",
+                )
             return Prompt((last,), cache_salt=prompt.cache_salt)
         try:
             given = Conversation(given) if Conversation.are_messages(given) else given
@@ -389,5 +405,9 @@ class InputProcessor:
         vocab_size, cap = self.shape.vocab_size, self._args.max_logprobs
         count = vocab_size if asked == -1 else asked
         if cap != -1 and count > cap:
-            raise InvalidInputError(f"{field} asks for {count} tokens: ask for {cap} or raise max_logprobs.", field)
+            raise checks.refusal(
+                field,
+                f"{field} asks for {count} tokens, and the limit is {cap}",
+                "ask for fewer, or raise max_logprobs",
+            )
         return min(count, vocab_size)

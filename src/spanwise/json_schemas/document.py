@@ -28,7 +28,7 @@ class Document:
             self._index()
         except ValueError as error:
             raise InvalidInputError(
-                f"{field} has a malformed $id or $ref: {checks.quoted(str(error))}.", field
+                f"{field} has a malformed $id or $ref ({checks.quoted(str(error))}): correct it.", field
             ) from None
         if "x-guidance" in root:
             self.give_up("x-guidance (use whitespace_pattern)")

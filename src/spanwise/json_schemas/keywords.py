@@ -98,7 +98,9 @@ def modernised(field: str, schema: Part) -> Part:
     for keyword, value in part.items():
         expected, test = _EXPECTED[keyword]
         if not test(value):
-            raise checks.invalid(field, f"a schema whose {keyword} is {expected}", value)
+            raise checks.refusal(
+                field, f"{field} has a schema whose {keyword} is {checks.shown(value)}", f"it must be {expected}"
+            )
     if isinstance(part.get("type"), str):
         part["type"] = [part["type"]]
     _read_exclusive_bounds(part)

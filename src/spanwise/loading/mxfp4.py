@@ -31,7 +31,9 @@ class Mxfp4Checkpoint:
             return self._checkpoint.find(name, shape)
         count, inputs, outputs = shape
         if inputs % MXFP4.weights:
-            raise CheckpointError(f"config.json gives {name} {inputs} inputs, and MXFP4 needs a multiple of 32.")
+            raise CheckpointError(
+                f"config.json gives {name} {inputs} inputs, and MXFP4 needs a multiple of 32: correct it."
+            )
         grid = count, outputs, inputs // MXFP4.weights
         codes = self._checkpoint.find(f"{name}_blocks", (*grid, 16), [BYTE])
         scales = self._checkpoint.find(f"{name}_scales", grid, [BYTE])

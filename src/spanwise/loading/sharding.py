@@ -21,7 +21,9 @@ def check_split(args: EngineArgs, shape: ModelShape) -> None:
 def check_devices(args: EngineArgs, shape: ModelShape, count: int, kind: str) -> None:
     if args.tensor_parallel_size > count:
         sizes = [size for size in _sizes(shape) if size <= max(1, count)]
-        message = f"{FIELD}={args.tensor_parallel_size} is more than the {kind} at hand ({count}): use one of {sizes}."
+        message = (
+            f"{FIELD}={args.tensor_parallel_size} is more than the {kind} available ({count}): use one of {sizes}."
+        )
         raise InvalidInputError(message, FIELD)
 
 

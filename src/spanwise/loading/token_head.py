@@ -55,10 +55,18 @@ def _from_tokens(config: dict[str, Any], tokens: list[str], tokenizer: Tokenizer
     ids = tokenizer.convert_tokens_to_ids(tokens)
     for token, found in zip(tokens, ids, strict=True):
         if found is None or tokenizer.convert_ids_to_tokens(found) != token:
-            raise checks.invalid("classifier_from_token", "tokens as the vocabulary spells them", token)
+            raise checks.refusal(
+                "classifier_from_token",
+                f"classifier_from_token names {checks.shown(token)}, which is not a token",
+                "spell it as the vocabulary does",
+            )
     method = checks.choice("method", config.get("method"), (None, DIFFERENCE, EACH))
     if not config.get("is_original_qwen3_reranker") and (method == EACH or (method is None and len(ids) != 2)):
         return TokenHead(tuple(ids))
     if len(ids) != 2:
-        raise checks.invalid("classifier_from_token", f"a false and a true token, for {DIFFERENCE}", tokens)
+        raise checks.refusal(
+            "classifier_from_token",
+            f"classifier_from_token has {len(ids)} tokens, and the method {DIFFERENCE} takes two",
+            "list the false token, and then the true one",
+        )
     return TokenHead((ids[1],), ids[0])

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from spanwise import inputs
-from spanwise.core.errors import InvalidInputError, unsupported
+from spanwise.core.errors import InvalidInputError
 from spanwise.core.span import Prompt, Span, Tokens
 from spanwise.lora.adapter import Adapter
 from spanwise.prompts import truncation
@@ -85,7 +85,7 @@ def split_prompts(prompts: Any) -> list[Any]:
     if isinstance(prompts, str | Mapping):
         return [prompts]
     if hasattr(prompts, "columns"):  # iterating over a table gives its columns' names
-        raise checks.invalid("prompts", 'one column of a table, such as table["text"]', type(prompts))
+        raise checks.refusal("prompts", "prompts is a whole table", 'pass one column of it, such as table["text"]')
     items = checks.items("prompts", prompts, "prompts, or one prompt")
     return [items] if items and isinstance(items[0], Number) else items
 
@@ -183,7 +183,11 @@ class PromptParser:
             prompt = {"prompt_embeds" if float_arrays.holds_floats(prompt) else key: prompt}
         form = {key: value for key, value in prompt.items() if value is not None}
         if unknown := [key for key in form if key not in inputs.KEYS]:
-            raise checks.invalid("prompt", f"a dictionary with keys among {sorted(inputs.KEYS)}", unknown[0])
+            raise checks.refusal(
+                "prompt",
+                f"prompt has the unknown key {checks.shown(unknown[0])}",
+                f"use {', '.join(sorted(inputs.KEYS))}",
+            )
         text, images = form.get("prompt"), self._images(form.get("multi_modal_data"))
         placeholder = self.image_processor.placeholder if self.image_processor else None
         content = form.keys() & {"parts", "prompt_embeds", "prompt_token_ids", "prompt_is_token_ids"}
@@ -205,7 +209,9 @@ class PromptParser:
             parts = checks.items("parts", form["parts"], "strings, token id lists and tensors")
             own = self._images({"image": [part for part in parts if is_image(part)]})
             if own and images:
-                raise InvalidInputError("Send images either in parts or in multi_modal_data.", "parts")
+                raise checks.refusal(
+                    "parts", "Both parts and multi_modal_data hold images", "put them all in one of the two"
+                )
             images += own
             parts = [placeholder if is_image(part) else part for part in parts]
             spans = self._parts(parts, add_special_tokens is not False, _for_images(images, options))
@@ -242,7 +248,9 @@ class PromptParser:
                 raise self._without_tower("multi_modal_data")
             if kind != "image" or self.image_processor is None:
                 remedy = "its frames as images" if kind == "video" and self.image_processor else "text or embeddings"
-                raise unsupported("multi_modal_data", f"{self.model} takes no {kind}, so send {remedy}")
+                raise checks.refusal(
+                    "multi_modal_data", f"{self.model} takes no {kind}, which multi_modal_data holds", f"send {remedy}"
+                )
         return list(given.get("image", ()))
 
     def _without_tower(self, field: str) -> InvalidInputError:

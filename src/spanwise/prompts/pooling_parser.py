@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from spanwise.core.errors import InvalidInputError, unsupported
+from spanwise.core.errors import InvalidInputError
 from spanwise.core.span import Prompt, Tokens
 from spanwise.lora.adapter import Adapter
 from spanwise.pooling_params import PoolingParams, ScoreOptions
@@ -45,17 +45,17 @@ class PoolingParser:
         if isinstance(prompt, Pair):
             prompt = self._pair(prompt, self.format.prompt_for(params), scoring, options)
         elif isinstance(prompt, Side):
-            _refuse_given(scoring, TEMPLATE_OPTIONS, "it is for a cross-encoder, and this model compares embeddings")
+            _refuse_given(scoring, TEMPLATE_OPTIONS, "is for a cross-encoder, and this model compares embeddings")
             most = scoring.max_tokens_per_query if prompt.is_query else scoring.max_tokens_per_doc
             if params.prompt_name == "query":
                 params = replace(params, prompt_name=None, input_type="query" if prompt.is_query else "document")
             prompt, start = self._sentence(self._cut(prompt.prompt, most, options), params, options)
         else:
-            _refuse_given(scoring, tuple(vars(scoring)), "it is for scoring")
+            _refuse_given(scoring, tuple(vars(scoring)), "is only for scoring")
             if task.endswith("embed"):
                 prompt, start = self._sentence(prompt, params, options)
             else:
-                _refuse_given(params, ("prompt_name", "input_type"), "it is for embedding and scoring")
+                _refuse_given(params, ("prompt_name", "input_type"), "is only for embedding and scoring")
         if length := self.format.lengths.get(role_of(params.input_type) or ""):
             room = self.parser.kept_length(options, 0) or self.parser.max_model_len
             options = replace(options, truncate_prompt_tokens=min(length, room))
@@ -120,7 +120,12 @@ class PoolingParser:
         if (text := _text_of(query)) is not None:
             query = _with_text(query, text.removeprefix(prefix))
         if not (source := self._pair_source(scoring.chat_template)):
-            _refuse_given(scoring, TEMPLATE_OPTIONS, f"{self.parser.model} has no score template, so pass one")
+            _refuse_given(
+                scoring,
+                TEMPLATE_OPTIONS,
+                f"needs a score template, which {self.parser.model} lacks",
+                "pass one as chat_template",
+            )
             if self.format.expects_template:
                 warn_once(NO_TEMPLATE_WARNING, self.parser.model)
             if self.format.separates_pairs:
@@ -151,7 +156,11 @@ class PoolingParser:
         self, source: str, variables: Mapping[str, Any], system: str, is_framed: bool, options: TokenizeOptions
     ) -> SentenceTemplate:
         if reserved := sorted(RESERVED_VARIABLES & set(variables) - {"add_generation_prompt"}):
-            raise unsupported("chat_template_kwargs", f"{reserved[0]!r} belongs to the renderer, so leave it out")
+            raise checks.refusal(
+                "chat_template_kwargs",
+                f"chat_template_kwargs sets {reserved[0]!r}, which Spanwise passes itself",
+                "leave it out",
+            )
         is_framed = is_framed if options.add_special_tokens is None else options.add_special_tokens
         variables = {**self.format.template_variables, **variables}
         is_structured = self.format.message_format == "structured"
@@ -194,6 +203,6 @@ def _with_system(conversation: Conversation, text: str) -> Conversation:
     return replace(conversation, messages=[system, *messages]) if text and messages[:1] != [system] else conversation
 
 
-def _refuse_given(options: object, names: tuple[str, ...], remedy: str) -> None:
+def _refuse_given(options: object, names: tuple[str, ...], problem: str, remedy: str = "leave it out") -> None:
     if given := [name for name in names if getattr(options, name)]:
-        raise unsupported(given[0], remedy)
+        raise checks.refusal(given[0], f"{given[0]} {problem}", remedy)

@@ -17,7 +17,7 @@ def truncated(whole: Prompt, keep: int, side: str, opening: Sequence[int] = (), 
     spans = [*whole.cut(0, prefix), *whole.cut(len(whole) - keep + prefix, len(whole))]
     kept = replace(whole, spans=tuple(span for span in spans if len(span)), truncated=True)
     if _image_positions(kept) != _image_positions(whole):
-        raise InvalidInputError("truncate_prompt_tokens would cut an image: keep more.", "truncate_prompt_tokens")
+        raise InvalidInputError("truncate_prompt_tokens would cut an image: raise it.", "truncate_prompt_tokens")
     return kept
 
 

@@ -75,7 +75,11 @@ def _tagged(params: StructuredOutputsParams, special_ids: Mapping[str, int]) -> 
     for index, structure in enumerate(structures):
         begin, end = (checks.text(f"structural_tag's {key}", structure.get(key)) for key in ("begin", "end"))
         if (trigger := next(filter(begin.startswith, triggers), None)) is None:
-            raise checks.invalid("structural_tag's begin", "text that starts with one of the triggers", begin)
+            raise checks.refusal(
+                "structural_tag's begin",
+                f"structural_tag's begin, {checks.shown(begin)}, starts with none of the triggers",
+                "add a trigger for it",
+            )
         rules.append(f"trigger_{index}[lazy]: TEXT {quoted(trigger)}")
         openings = [f"trigger_{index} {literal(begin[len(trigger) :])}"]
         if special := names.match(begin):

@@ -98,7 +98,11 @@ def _custom_as_function(tool: Mapping[str, Any]) -> tuple[Schema, dict[str, str]
         case None | {"type": "text"}:
             pass
         case other:
-            raise checks.invalid("tools", 'given a format of type "text", or "grammar" in lark or regex', other)
+            raise checks.refusal(
+                "tools",
+                f"A custom tool in tools has the unknown format {checks.shown(other)}",
+                'use the type "text", or "grammar" with the syntax lark or regex',
+            )
     parameters = {"type": "object", "properties": {CUSTOM_INPUT: text}, "required": [CUSTOM_INPUT]}
     function = {"name": tool["name"], "description": tool.get("description") or "", "parameters": parameters}
     return {"type": "function", "function": function}, grammar
@@ -106,12 +110,24 @@ def _custom_as_function(tool: Mapping[str, Any]) -> tuple[Schema, dict[str, str]
 
 def _checked_name(tool: Any) -> str:
     if not isinstance(tool, Mapping) or not isinstance(function := tool.get("function"), Mapping):
-        raise checks.invalid("tools", 'a list of {"type": "function", "function": {...}}', tool)
+        raise checks.refusal(
+            "tools",
+            f"tools holds {checks.shown(tool)}, which is not a tool",
+            'write each as {"type": "function", "function": {"name": ...}}',
+        )
     name, schema = function.get("name"), function.get("parameters")
     if not isinstance(name, str) or not re.fullmatch(NAME, name):
-        raise checks.invalid("tools", f"named with up to {MAX_NAME_CHARACTERS} letters, digits and _-.:/", name)
+        raise checks.refusal(
+            "tools",
+            f"A tool in tools has the invalid name {checks.shown(name)}",
+            f"use 1 to {MAX_NAME_CHARACTERS} letters, digits and _-.:/",
+        )
     if schema is not None and (not isinstance(schema, dict) or schema.get("type", "object") != "object"):
-        raise checks.invalid("tools", f'given parameters that are a schema of type "object" (see {name!r})', schema)
+        raise checks.refusal(
+            "tools",
+            f"In tools, the parameters of {name!r} are {checks.shown(schema)}",
+            'send a JSON schema of type "object"',
+        )
     return name
 
 

@@ -16,9 +16,21 @@ class OutOfVocabularyError(InvalidInputError):
 
 
 def invalid(field: str, expected: str, value: Any) -> InvalidInputError:
-    """The error that says "`field` must be `expected`, not `value`"."""
-    shown = "a huge integer" if isinstance(value, int) and value.bit_length() > 256 else reprlib.repr(value)
-    return InvalidInputError(f"{field} must be {expected}, not {shown}.", field)
+    """The error that says "`field` must be `expected`, not `value`".
+
+    It is for a value of the wrong type or range, where `expected` is a few words. For anything else, use `refusal`.
+    """
+    return InvalidInputError(f"{field} must be {expected}, not {shown(value)}.", field)
+
+
+def refusal(field: str, problem: str, remedy: str) -> InvalidInputError:
+    """The error that says what is wrong, and then what to do."""
+    return InvalidInputError(f"{problem}: {remedy}.", field)
+
+
+def shown(value: Any) -> str:
+    """A caller's value, shortened for a message."""
+    return "a huge integer" if isinstance(value, int) and value.bit_length() > 256 else reprlib.repr(value)
 
 
 def quoted(value: Any) -> str:
@@ -30,7 +42,7 @@ def quoted(value: Any) -> str:
 
 def integer(field: str, value: Any, low: int, high: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
-        raise invalid(field, f"an integer from {low}" + ("" if high == math.inf else f" to {high}"), value)
+        raise invalid(field, f"an integer from {low}" + (" up" if high == math.inf else f" to {high}"), value)
     return int(value)
 
 
@@ -46,13 +58,17 @@ def size(config: Mapping[str, Any], name: str, default: int | None = None) -> in
 def number(field: str, value: Any, low: float, high: float, *, above_low: bool = False) -> float:
     is_real = isinstance(value, Real) and not isinstance(value, bool)
     if not is_real or not low <= value <= high or (above_low and value == low):
-        raise invalid(field, f"a number in {'(' if above_low else '['}{low:g}, {high:g}]", value)
+        start, to, unbounded = ("above", "and at most", "") if above_low else ("from", "to", " up")
+        end = unbounded if high == math.inf else f" {to} {high:g}"
+        raise invalid(field, f"a number {start} {low:g}{end}", value)
     return float(value)
 
 
 def choice(field: str, value: T, options: Collection[Any]) -> T:
     if not any(value == option for option in options):
-        raise invalid(field, "one of " + ", ".join(map(repr, options)), value)
+        if not options:
+            raise refusal(field, f"{field} is {shown(value)}, and no value is allowed here", "leave it out")
+        raise invalid(field, "one of " * (len(options) > 1) + ", ".join(map(repr, options)), value)
     return value
 
 
@@ -62,6 +78,14 @@ def items(field: str, value: Any, expected: str) -> list[Any]:
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
         raise invalid(field, f"a list of {expected}", value)
     return list(value)
+
+
+def member_items(field: str, member: str, value: Any, expected: str) -> list[Any]:
+    """As `items`, for a `member` of an object within `field`."""
+    try:
+        return items(field, value, expected)
+    except InvalidInputError:
+        raise refusal(field, f"In {field}, {member} is {shown(value)}", f"send a list of {expected}") from None
 
 
 def text(field: str, value: Any) -> str:
@@ -104,9 +128,10 @@ def token_ids(field: str, value: Any, vocab_size: int | None = None) -> list[int
     for index, token in enumerate(ids):
         if type(token) is not int:
             if isinstance(token, bool) or not isinstance(token, Integral):
-                raise invalid(field, "a list of integer token ids", token)
+                raise refusal(field, f"{field} holds {shown(token)}, which is not a token id", "send integers")
             ids[index] = token = int(token)
         if token < 0 or (vocab_size is not None and token >= vocab_size):
-            last = "" if vocab_size is None else f" to {vocab_size - 1}"
-            raise OutOfVocabularyError(str(invalid(field, f"token ids in the vocabulary, from 0{last}", token)), field)
+            last = "up" if vocab_size is None else f"to {vocab_size - 1}"
+            problem = f"{field} holds the token id {shown(token)}, which is not in the vocabulary"
+            raise OutOfVocabularyError(f"{problem}: use ids from 0 {last}.", field)
     return ids

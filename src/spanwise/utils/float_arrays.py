@@ -27,7 +27,7 @@ def as_tensor(field: str, value: Any) -> Floats:
     if isinstance(value, np.ndarray):
         return np.asarray(value)
     if value.layout != torch.strided or value.is_nested or value.is_meta:
-        raise InvalidInputError(f"{field} must be a dense tensor with data, not a sparse, nested or meta one.", field)
+        raise checks.refusal(field, f"{field} is a sparse, nested or meta tensor", "pass a dense tensor with data")
     tensor: torch.Tensor = value.detach()
     return tensor
 

@@ -52,7 +52,7 @@ def test_each_splits_and_takes_an_adapter(tmp_path, on_threads, size):
 @pytest.mark.parametrize(
     ("settings", "tensors", "cause"),
     [
-        ({"rope.dimension_count_swa": 8}, {}, "dimension_count_swa must be one of 16"),
+        ({"rope.dimension_count_swa": 8}, {}, "dimension_count_swa must be 16, not 8"),
         ({"rope.scaling.factor": 8.0}, {}, "'gemma4.rope.scaling.factor', which is not supported"),
         ({"attention.sliding_window_pattern": 6}, {}, "a list that ends with a global layer"),
         ({}, {"rope_freqs.weight": np.full(16, 2, np.float32)}, "16 divisors: ones, and then 1e30"),

@@ -124,7 +124,7 @@ def test_settings_that_change_nothing_are_accepted(variant, reference):
         ({"llama.block_count": 3}, "lacks the tensor blk.2"),
         ({"llama.block_count": 1}, "'blk.1.attn_q.weight'.* and 5 more, which its family does not use"),
         ({"llama.attention.key_length": 2**30}, "key_length must be an integer from 1 to 330"),
-        ({"llama.attention.value_length": 6}, "value_length must be one of 12"),
+        ({"llama.attention.value_length": 6}, "value_length must be 12, not 6"),
         ({"llama.attention.head_count_kv": [2, 3]}, "head_count_kv must be"),
         ({"llama.attention.head_count_kv": 3}, r"attn_k.weight .* \[24, 72\], and its settings imply \[36, 72\]"),
         ({"llama.attention.causal": False}, "attention.causal must be"),

@@ -52,7 +52,7 @@ def test_other_weights_come_first_unless_gguf_is_asked_for(file, folder, tmp_pat
     runs(both)
     with pytest.raises(CheckpointError, match=r"empty\.gguf is cut off"):
         start(both, load_format="gguf")
-    with pytest.raises(CheckpointError, match="no model in a GGUF file"):
+    with pytest.raises(CheckpointError, match="no GGUF file of a model"):
         start(folder, load_format="gguf")
     with pytest.raises(ValueError, match="load_format is 'safetensors'"):
         start(file, load_format="safetensors")

@@ -69,7 +69,7 @@ def test_a_folder_or_a_tag_names_one(tmp_path):
         "mmproj-F32.gguf",
     ]
     touch(tmp_path, ["mmproj-Other-F16.gguf", "empty/README"])
-    with pytest.raises(CheckpointError, match=r"picks no one tower.*'mmproj-F32.gguf', 'mmproj-Other-F16.gguf'"):
+    with pytest.raises(CheckpointError, match=r"no single mmproj file.*'mmproj-F32.gguf', 'mmproj-Other-F16.gguf'"):
         find_mmproj(files, f"{tmp_path}:F16")
     with pytest.raises(CheckpointError, match="empty has no mmproj file"):
         find_mmproj(files, str(tmp_path / "empty"))

@@ -65,5 +65,9 @@ class SpeculativeConfig:
         longest, shortest = (checks.integer(key, getattr(self, key), 1, MAX_LOOKUP) for key in sorted(LOOKUP_KEYS))
         if shortest > longest:
             if given >= LOOKUP_KEYS:
-                raise checks.invalid("prompt_lookup_min", f"at most prompt_lookup_max ({longest})", shortest)
+                raise checks.refusal(
+                    "prompt_lookup_min",
+                    f"prompt_lookup_min ({shortest}) is above prompt_lookup_max ({longest})",
+                    "lower it",
+                )
             self.prompt_lookup_max = self.prompt_lookup_min = longest if "prompt_lookup_max" in given else shortest

@@ -67,7 +67,7 @@ def _choose(place: str, tag: str | None, names: list[str]) -> list[str]:
         return part_names(tag)
     firsts = {PART.sub(r"-00001-of-\2", name) for name in files if not COMPANION.search(name)}
     if not (labels := _labels(sorted(firsts))):
-        raise CheckpointError(f"{place} has no model in a GGUF file: name a folder or a repository that does.")
+        raise CheckpointError(f"{place} has no GGUF file of a model: name a folder or a repository that has one.")
     picked = list(labels)
     if tag is not None:
         exact = [name for name, label in labels.items() if label.lower() == tag.lower()]

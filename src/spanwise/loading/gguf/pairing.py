@@ -70,7 +70,9 @@ def _choose(place: str, tag: str | None, names: list[str]) -> list[str]:
     if not projectors:
         raise CheckpointError(f"{place} has no mmproj file: name a file, or a folder or repository that has one.")
     choices = ", ".join(map(quoted, projectors))
-    raise CheckpointError(f"mmproj picks no one tower in {place}: pass {place + ':FILE'!r}, with one of {choices}.")
+    raise CheckpointError(
+        f"{place} has no single mmproj file that fits: pass {place + ':FILE'!r}, with one of {choices}."
+    )
 
 
 def _words(name: str) -> tuple[str, ...]:

@@ -102,7 +102,7 @@ class AdapterStore:
 
     def _soft_prompt(self, rows: LazyTensor | None) -> Vectors:
         if rows is None or rows.shape[1:] != (self._width,) or not rows.shape[0]:
-            raise CheckpointError(f"It is for another model: prompt_embeddings must be [tokens, {self._width}].")
+            raise CheckpointError(f"It is for another model: its prompt_embeddings are not [tokens, {self._width}].")
         return Vectors(to_float32(read_finite("prompt_embeddings", rows)))
 
     def _check_room(self, adapter: Adapter) -> None:

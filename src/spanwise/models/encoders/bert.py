@@ -3,7 +3,7 @@
 from typing import Any, ClassVar, NamedTuple
 
 from spanwise.config import ModelShape
-from spanwise.core.errors import InvalidInputError, unsupported
+from spanwise.core.errors import unsupported
 from spanwise.core.span import Span
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.interface import AttentionSpec, PagedKV
@@ -137,7 +137,11 @@ class Bert(Model):
 
     def check_span(self, span: Span) -> None:
         if self.token_types is not None and span.token_type >= len(self.token_types):
-            raise InvalidInputError("The tokenizer marks a pair's texts with more types than the model has.", "model")
+            raise checks.refusal(
+                "model",
+                "The tokenizer marks a pair's texts with more types than the model has",
+                "use the model's own tokenizer",
+            )
 
     def forward(self, context: ForwardContext) -> Buffer:
         x, positions = context.embeddings, context.inputs["positions"]

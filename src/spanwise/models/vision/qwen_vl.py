@@ -108,14 +108,18 @@ class AnyShape(WholeImage):
 
     def given_grids(self, fields: Mapping[str, Any], rows: int) -> list[Grid]:
         name, merge = "image_grid_thw", self._merge
-        expected = f"[1, height, width] for each image, in patches and multiples of {merge}"
+        expected = "[1, height, width], one for each image"
         given = checks.items(name, fields.get(name), expected)
         triples = [given] if np.isscalar(next(iter(given), 0)) else given
         grids = []
         for triple in triples:
             sizes = [checks.integer(name, size, 1) for size in checks.items(name, triple, expected)]
             if len(sizes) != 3 or sizes[0] != 1 or sizes[1] % merge or sizes[2] % merge:
-                raise checks.invalid(name, expected, sizes)
+                raise checks.refusal(
+                    name,
+                    f"{name} has {checks.shown(sizes)} for an image",
+                    f"give [1, height, width] in patches, with both sides multiples of {merge}",
+                )
             grids.append((sizes[1] // merge, sizes[2] // merge))
         return grids
 

@@ -41,7 +41,11 @@ class TiledImages(SquareTiles):
         self._longest = checks.integer("size's longest_edge", longest, 1, MAX_TILES_A_SIDE * self.side)
         self._splits = checks.choice(splits, options.get(splits, self._splits), (True, False))
         if (tile := options.get("max_image_size", own := {"longest_edge": self.side})) != own:
-            raise checks.invalid("max_image_size", f"{own}, this model's tile (size gives fewer tiles)", tile)
+            raise checks.refusal(
+                "max_image_size",
+                f"max_image_size is {checks.shown(tile)}, and this model's tiles are always {own}",
+                "leave it out, and lower size to get fewer tiles",
+            )
 
     def grid(self, width: int, height: int) -> Grid:
         columns, rows = self._tiles(*self._scaled(width, height))

@@ -115,7 +115,9 @@ class SquareTiles(ImageFormat):
         sides = [*checks.items("grid", fields.get("grid", ()), "two sizes"), 0, 0][:2]
         down, across = (checks.integer("grid", side, 0, MAX_TILES_A_SIDE) for side in sides)
         if bool(down) != bool(across):
-            raise checks.invalid("grid", "[rows, columns], for an image that has tiles", sides)
+            raise checks.refusal(
+                "grid", f"This image has tiles, and its grid is {checks.shown(sides)}", "give it as [rows, columns]"
+            )
         return [(down, across)]
 
     def tiling(self, grid: Grid) -> Tiling:

@@ -67,7 +67,7 @@ def with_results_inside(messages: list[Message], text_of: Callable[[list[Part]],
             result = {"name": call["function"]["name"], "response": text_of(message["content"])}
             changed[-1]["tool_responses"].append(result)
         elif "tool_calls" in message:
-            given = checks.items("messages", message.get("tool_responses") or [], "results as tool_responses")
+            given = checks.member_items("messages", "tool_responses", message.get("tool_responses") or [], "results")
             changed.append(message | {"tool_responses": list(given)})
         else:
             changed.append(message)

@@ -67,7 +67,7 @@ class Conversation:
     def render(self, tokenizer: Tokenizer, placeholder: str | None, sources: Sources) -> RenderedChat:
         """`placeholder` is the model's text for an image, or None if it takes none."""
         if reserved := sorted(RESERVED_VARIABLES & set(self.variables)):
-            message = f"chat_template_kwargs may not set {reserved[0]!r}: it belongs to the renderer."
+            message = f"chat_template_kwargs sets {reserved[0]!r}, which Spanwise passes itself: leave it out."
             raise InvalidInputError(message, "chat_template_kwargs")
         check_ending(self.add_generation_prompt, self.continue_final_message)
         reader = MessageReader(placeholder is not None, sources)
@@ -133,8 +133,8 @@ def image_tensors(messages: Any) -> dict[str, Any]:
     reader = MessageReader(True, Sources())
     contents = [reader.read(message)["content"] for message in checks.items("messages", messages, "messages")]
     if contents != [[{"type": "image"}]] or not isinstance(reader.images[0], dict):
-        expected = 'one "image_embeds" part that maps names to tensors, as this model has no tokenizer'
-        raise InvalidInputError(f"messages must hold {expected} and reads no text.", "messages")
+        remedy = 'send one message, whose one part is "image_embeds" that maps names to tensors'
+        raise checks.refusal("messages", "This model has no tokenizer, and reads no text", remedy)
     return reader.images[0]
 
 

@@ -109,14 +109,18 @@ class Fitter:
         try:
             tagged = [tags.message(each) if self._reads_messages else each for each in messages]
             if not tags.all_in(self._rendered(tagged, tools and [*tools[:-1], tags.tool(tools[-1])])):
-                raise InvalidInputError("The chat template drops the text of messages: use another.", "messages")
+                raise InvalidInputError(
+                    "The chat template drops the text of messages: use another template.", "messages"
+                )
             text = self._rendered(messages, tools)
         except InvalidInputError as error:
             return error
         media = [part["type"] for message in messages for part in message["content"] if part["type"] != "text"]
         images = text.count(self.placeholder) if self.placeholder else 0
         if images < media.count("image") or text.count(self.tensor_mark) < media.count("prompt_embeds"):
-            return InvalidInputError("The chat template drops an image or prompt_embeds: use another.", "messages")
+            return InvalidInputError(
+                "The chat template drops an image or prompt_embeds: use another template.", "messages"
+            )
         return text
 
     def _rendered(self, messages: list[Message], tools: Tools) -> str:

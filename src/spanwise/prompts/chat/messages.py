@@ -49,7 +49,11 @@ def json_text(value: Any) -> str:
     try:
         return json.dumps(value, ensure_ascii=False)
     except (TypeError, ValueError):
-        raise checks.invalid("tools", "described, called and answered in JSON's types", value) from None
+        raise checks.refusal(
+            "tools",
+            f"A tool, a call or a result holds {checks.shown(value)}, which cannot be written as JSON",
+            "use only strings, numbers, lists and dictionaries",
+        ) from None
 
 
 def is_media(part: Any) -> bool:
@@ -73,7 +77,11 @@ class MessageReader:
 
     def read(self, message: Any) -> Message:
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise checks.invalid("messages", 'dictionaries with a "role" and a "content"', message)
+            raise checks.refusal(
+                "messages",
+                f'messages holds {checks.shown(message)}, which has no "role"',
+                'write each message as {"role": "user", "content": "..."}',
+            )
         fields = {key: value for key, value in message.items() if value is not None or key not in REASONING_KEYS}
         if fields["role"] == "function":  # this role and function_call are OpenAI's older form of tools
             fields["role"] = "tool"
@@ -81,12 +89,12 @@ class MessageReader:
             content = [text for text in (content, fields.pop("refusal", None)) if text]
         elif fields["role"] == "tool" and isinstance(content, Mapping):
             content = [json_text(content)]
-        parts = checks.items("messages", content, "content parts, or a string, as each content")
+        parts = checks.member_items("messages", "content", content, "content parts, or a string")
         fields["content"] = [self._part(part) for part in parts]
         older_call = fields.pop("function_call", None)
         calls = fields.pop("tool_calls", None) or (older_call and [{"type": "function", "function": older_call}])
         if calls:  # templates take even an empty list as a turn of calls
-            fields["tool_calls"] = [_call(call) for call in checks.items("messages", calls, "calls as tool_calls")]
+            fields["tool_calls"] = list(map(_call, checks.member_items("messages", "tool_calls", calls, "calls")))
         for key in REASONING_KEYS:
             if is_embedded(fields.get(key)):
                 fields[key] = self._part(fields[key])
@@ -116,8 +124,13 @@ class MessageReader:
             return {"type": "image"}
         if kind in REFUSED_PARTS:
             raise InvalidInputError(f"A part of type {kind!r} is not supported: {REFUSED_PARTS[kind]}.", "messages")
-        kinds = ", and images" if self.takes_images else ", as this model takes no images"
-        raise checks.invalid("messages", f'made of "text", "file" and "prompt_embeds" parts{kinds}', kind or part)
+        if kind in IMAGE_PARTS:
+            problem = f"This model takes no images, and messages holds a part of type {kind!r}"
+            raise checks.refusal("messages", problem, "remove it, or use a vision model")
+        is_typed = isinstance(part, Mapping) and "type" in part
+        found = f"of the unknown type {checks.shown(kind)}" if is_typed else f'with no "type", {checks.shown(part)}'
+        kinds = '"text", ' + '"image_url", ' * self.takes_images + '"file" or "prompt_embeds"'
+        raise checks.refusal("messages", f"messages holds a content part {found}", f"use {kinds}")
 
 
 def _call(call: Any) -> Message:
@@ -129,7 +142,11 @@ def _call(call: Any) -> Message:
         case {"name": str(name)}:
             function = _function(name, call.get("arguments"))
             return {"type": "function", **call, **function, "function": function}
-    raise checks.invalid("messages", 'given tool_calls that each have a "function" with a "name"', call)
+    raise checks.refusal(
+        "messages",
+        f"In messages, tool_calls holds {checks.shown(call)}, which names no function",
+        'write each call as {"function": {"name": ..., "arguments": ...}}',
+    )
 
 
 def _function(name: str, arguments: Any) -> Message:

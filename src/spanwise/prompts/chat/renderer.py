@@ -55,7 +55,7 @@ class ChatTemplate:
             return text
         before, found, after = text.partition(mark)
         if not found:
-            message = "continue_final_message needs a template that keeps the final message."
+            message = "The chat template drops the final message: leave continue_final_message out, or use another."
             raise InvalidInputError(message, "continue_final_message")
         return before if after.startswith(" ") else before.rstrip()
 

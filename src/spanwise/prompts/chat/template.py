@@ -68,5 +68,5 @@ def chosen_source(saved: Templates, requested: str | None, with_tools: bool) -> 
 
 def check_ending(add_generation_prompt: bool, continue_final_message: bool) -> None:
     if add_generation_prompt and continue_final_message:
-        message = "continue_final_message needs add_generation_prompt to be false."
+        message = "continue_final_message and add_generation_prompt are both true: set one to false."
         raise InvalidInputError(message, "continue_final_message")

@@ -18,7 +18,7 @@ def document_text(file: Any, sources: Sources) -> str:
     if not isinstance(file, Mapping) or not isinstance(url := file.get("file_data") or file.get("file_url"), str):
         if isinstance(file, Mapping) and file.get("file_id"):
             raise unsupported("file_id", "this server stores nothing, so send the content itself")
-        raise checks.invalid("file", "given file_data or file_url", file)
+        raise checks.refusal("file", "A file part has no content", "give its file a file_data or a file_url")
     is_bare = bool(file.get("file_data")) and not url.startswith("data:")
     data = sources.read(f"data:;base64,{url}" if is_bare else url, MAX_BYTES, "file")
     text = preparation.once(lambda: _pdf_text(data) if data.startswith(b"%PDF") else _plain_text(data, url))
@@ -55,7 +55,9 @@ def _pdf_text(data: bytes) -> str:
             if (length := length + len(texts[-1])) > MAX_CHARACTERS:
                 break
     except Exception as error:  # a damaged file can fail in any way
-        raise InvalidInputError(f"file is a damaged or locked PDF ({str(error)[:200]}).", "file") from None
+        raise checks.refusal(
+            "file", f"file is a damaged or locked PDF ({str(error)[:200]})", "send an unlocked copy, or its text"
+        ) from None
     if len(pages) > MAX_PAGES or length > MAX_CHARACTERS:
         raise InvalidInputError(f"file has over {MAX_PAGES} pages or {MAX_CHARACTERS} characters: split it.", "file")
     if not any(text.strip() for text in texts):

@@ -14,10 +14,10 @@ def shaped_rows(field: str, value: Any, width: int) -> Floats:
     """Checks that `value` is `[tokens, width]` or `[1, tokens, width]`, and returns it as `[tokens, width]`."""
     rows = as_tensor(field, value)
     if rows.ndim < 2 or rows.shape[:-2] not in ((), (1,)) or rows.shape[-1] != width or not rows.shape[-2]:
-        expected = f"of shape [tokens, {width}] or [1, tokens, {width}], with at least one token"
+        remedy = f"send [tokens, {width}] or [1, tokens, {width}], with at least one token"
         if rows.ndim == 3 and rows.shape[0] > 1:
-            expected += " (send each item of a batch as a prompt of its own)"
-        raise checks.invalid(field, expected, list(rows.shape))
+            remedy += ", and each item of a batch as a prompt of its own"
+        raise checks.refusal(field, f"{field} has the wrong shape, {list(rows.shape)}", remedy)
     return rows if rows.ndim == 2 else rows[0]
 
 

@@ -11,6 +11,7 @@ from aiohttp.abc import ResolveResult
 from yarl import URL
 
 from spanwise.core.errors import InvalidInputError
+from spanwise.utils import checks
 from spanwise.utils.budget import Claim
 
 MAX_REDIRECTS, MAX_SECONDS = 5, 120
@@ -52,7 +53,11 @@ async def fetch(url: str, domains: list[str], max_bytes: int, field: str, claim:
             for _ in range(1 + MAX_REDIRECTS):
                 target = URL(url)  # the very object that is checked is the one that is fetched
                 if target.scheme not in ("http", "https") or target.raw_host not in allowed:
-                    raise InvalidInputError(f"{field} names a URL whose host is not in --allowed-media-domains.", field)
+                    raise checks.refusal(
+                        field,
+                        f"{field} names a URL whose host is not in --allowed-media-domains",
+                        "add the host there, or send the data itself",
+                    )
                 async with session.get(target, allow_redirects=False, headers={"Accept-Encoding": "identity"}) as reply:
                     if reply.status in (301, 302, 303, 307, 308):
                         url = urljoin(url, reply.headers.get("Location", ""))
@@ -65,7 +70,9 @@ async def fetch(url: str, domains: list[str], max_bytes: int, field: str, claim:
         raise
     except (aiohttp.ClientError, TimeoutError, ValueError) as error:
         cause = str(error) if type(error) is ValueError else type(error).__name__
-        raise InvalidInputError(f"The URL in {field} cannot be fetched: {cause}.", field) from None
+        raise InvalidInputError(
+            f"The URL in {field} cannot be fetched: {cause}. Check it, or send the data itself.", field
+        ) from None
 
 
 async def _read(

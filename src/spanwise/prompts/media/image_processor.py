@@ -95,7 +95,9 @@ class ImageProcessor:
 
     def _check_count(self, count: int, placeholders: int) -> None:
         if count > self._most:
-            remedy = "this model takes one" if self._format.max_images == 1 else "send fewer, or raise it"
+            remedy = (
+                "send one, as this model takes no more" if self._format.max_images == 1 else "send fewer, or raise it"
+            )
             message = f"The prompt has {count} images, and limit_mm_per_prompt allows {self._most}: {remedy}."
             raise InvalidInputError(message, "image")
         if placeholders != count:
@@ -218,9 +220,17 @@ class ImageProcessor:
         elif tensor.shape == tiled and len(set(lengths)) == 1:
             parts = [tensor[at : at + tilings[0].tiles] for at in range(0, len(tensor), tilings[0].tiles)]
         else:
-            raise checks.invalid("image_embeds", f"of shape {list(flat)}, for its grid", list(tensor.shape))
+            raise checks.refusal(
+                "image_embeds",
+                f"image_embeds has the shape {list(tensor.shape)}, and its grid implies {list(flat)}",
+                "send the grid that came with it",
+            )
         if 0 < form.max_bidirectional_rows < max(tiling.rows for tiling in tilings):
-            raise checks.invalid("image_embeds", f"of at most {form.max_bidirectional_rows} rows", list(tensor.shape))
+            raise checks.refusal(
+                "image_embeds",
+                f"image_embeds has an image of over {form.max_bidirectional_rows} rows",
+                "send at most that many for each",
+            )
         return [GivenRows(grid, part) for grid, part in zip(grids, parts, strict=True)]
 
     def _copied(self, image: GivenRows) -> list[Tile]:

@@ -51,7 +51,9 @@ class ImageOpener:
             try:
                 source = Image.open(io.BytesIO(source), formats=FORMATS)
             except UnidentifiedImageError:
-                raise InvalidInputError(f"The image is damaged, or is none of {', '.join(FORMATS)}.", "image") from None
+                raise checks.refusal(
+                    "image", "The image is damaged, or is in an unknown format", f"send one of {', '.join(FORMATS)}"
+                ) from None
             except Exception as error:
                 raise _damaged(error) from None
         elif isinstance(source, np.ndarray):
@@ -160,4 +162,8 @@ def _from_array(array: np.ndarray) -> Image.Image:
 
 
 def _damaged(error: Exception) -> InvalidInputError:
-    return InvalidInputError(f"The image is cut off, damaged or too large ({str(error)[:150]}).", "image")
+    return checks.refusal(
+        "image",
+        f"The image is cut off, damaged or too large ({str(error)[:150]})",
+        "save it again, or send a smaller one",
+    )

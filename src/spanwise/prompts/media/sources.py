@@ -37,7 +37,9 @@ def _read_data_url(url: str, field: str) -> bytes:
     except InvalidInputError:
         raise
     except ValueError as error:
-        raise InvalidInputError(f"{field} is not a valid data URL: {error}.", field) from None
+        raise checks.refusal(
+            field, f"{field} is not a valid data URL ({error})", "write it as data:TYPE;base64,DATA"
+        ) from None
 
 
 def confined(path: str, root: str, flag: str, field: str) -> Path:
@@ -57,7 +59,11 @@ def read_file(path: Path, max_bytes: int, field: str) -> bytes:
             return path.read_bytes()
     except OSError:
         pass
-    raise InvalidInputError(f"{field} must name a readable file of at most {max_bytes} bytes.", field)
+    raise checks.refusal(
+        field,
+        f"{field} names a file that is missing, unreadable or over {max_bytes} bytes",
+        "check the path and the size",
+    )
 
 
 def read_url(url: str, domains: list[str], max_bytes: int, field: str) -> bytes:

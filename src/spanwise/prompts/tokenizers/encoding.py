@@ -30,7 +30,7 @@ def padded(rows: list[list[Any]], value: Any, length: int, side: str) -> list[li
 
 def as_tensor(rows: list[list[Any]], kind: str) -> Any:
     if len(set(map(len, rows))) > 1:
-        raise InvalidInputError("Texts of different lengths make no tensor: pass padding=True.", "padding")
+        raise InvalidInputError("Texts of different lengths cannot form one tensor: pass padding=True.", "padding")
     if checks.choice("return_tensors", kind, ("pt", "np")) == "pt":
         return torch.tensor(rows, dtype=torch.int64)
     return np.array(rows, np.int64)

@@ -36,7 +36,9 @@ class GlmTokenizer(Tokenizer):
             opening = [(name, backend.token_to_id(name)) for name in OPENING]
             backend.post_processor = processors.TemplateProcessing([*OPENING, "$A"], special_tokens=opening)
         except Exception as error:
-            raise CheckpointError(f"{path} is missing, cut off, or not GLM-4's tiktoken file ({error}).") from error
+            raise CheckpointError(
+                f"{path} is missing, cut off, or not GLM-4's tiktoken file ({error}): download it again."
+            ) from error
         backend.pre_tokenizer = self._ordinary.pre_tokenizer = GLM4.pre_tokenizer()
         backend.decoder = decoders.ByteLevel()
         return backend

@@ -200,7 +200,9 @@ class Tokenizer(TransformersMethods):
 
     def checked_text(self, text: Any) -> str:
         if isinstance(text, str) and len(text) > self.max_characters:
-            raise InvalidInputError(f"The prompt is too long: it has over {self.max_characters} characters.", "prompt")
+            raise InvalidInputError(
+                f"The prompt is too long: it has over {self.max_characters} characters. Shorten it.", "prompt"
+            )
         return checks.text("prompt", text)
 
     def encode_literal(self, text: str) -> list[int]:

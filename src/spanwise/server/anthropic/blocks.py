@@ -44,7 +44,9 @@ def turn_messages(role: str, blocks: list[Any]) -> Iterator[Json]:
 
 
 def blocks_of(field: str, content: Any) -> list[Any]:
-    return [content] if isinstance(content, str) else checks.items(field, content, "blocks, or a string, as content")
+    return (
+        [content] if isinstance(content, str) else checks.member_items(field, "content", content, "blocks, or a string")
+    )
 
 
 def _parts(field: str, content: Any) -> list[Any]:
@@ -72,7 +74,11 @@ def _block_parts(field: str, block: Any) -> list[Any]:
         case {"type": str(kind)} if kind in UNREAD:
             return []
     shown = block.get("type") if isinstance(block, dict) else block
-    raise checks.invalid(field, "made of whole blocks of the Messages API", shown)
+    raise checks.refusal(
+        field,
+        f"{field} holds a block that is unknown or lacks a field, {checks.shown(shown)}",
+        "send blocks as the Messages API defines them",
+    )
 
 
 def _document(field: str, block: Json) -> list[Any]:

@@ -110,9 +110,13 @@ def _turns(messages: Any) -> list[tuple[str, list[Any]]]:
                     turns.append((role, []))
                 turns[-1][1].extend(blocks_of("messages", content))
             case _:
-                raise checks.invalid("messages", 'given a "role" of user or assistant, and a "content"', message)
+                raise checks.refusal(
+                    "messages",
+                    f"messages holds {checks.shown(message)}, which is not a message",
+                    'give each a "role" of user or assistant, and a "content"',
+                )
     if not turns:
-        raise checks.invalid("messages", "at least one message", [])
+        raise checks.refusal("messages", "messages is empty", "send at least one")
     return turns
 
 

@@ -20,7 +20,7 @@ def build_chat_request(service: Service, response_id: str, body: ChatBody) -> tu
     if body.prompt_embeds is not None:
         raise unsupported("prompt_embeds", 'send them in a message, as {"type": "prompt_embeds", "data": ...}')
     if body.top_logprobs and not body.logprobs:
-        raise InvalidInputError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        raise checks.refusal("top_logprobs", "top_logprobs needs logprobs to be true", "set that, or leave it out")
     service.input_processor.top_count("top_logprobs", checks.integer("top_logprobs", body.top_logprobs, -1))
     checks.optional_integer("max_completion_tokens", body.max_completion_tokens, 0)
     plan = plan_chat(service, body)

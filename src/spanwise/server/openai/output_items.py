@@ -60,7 +60,11 @@ def _response_format(format_field: str, shape: Json | None) -> Json | None:
     if shape is None or shape.get("type") in ("text", "json_object"):
         return shape
     if shape.get("type") != "json_schema" or not isinstance(shape.get("schema"), dict):
-        raise checks.invalid(format_field, 'of type "text" or "json_object", or "json_schema" with a schema', shape)
+        raise checks.refusal(
+            format_field,
+            f"{format_field} has an unknown type, or lacks its schema",
+            'use the type "text", "json_object", or "json_schema" with a "schema"',
+        )
     return {"type": "json_schema", "json_schema": shape}
 
 

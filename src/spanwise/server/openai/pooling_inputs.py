@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from spanwise.core.errors import InvalidInputError, unsupported
+from spanwise.core.errors import InvalidInputError
 from spanwise.prompts.batches import naming_item
 from spanwise.prompts.media.wire import decode_tensor, split_tensors
 from spanwise.prompts.parser import split_prompts
@@ -32,11 +32,15 @@ def inputs_of(service: Service, body: ClassifyBody) -> list[Json]:
     """Lists a body's prompts, with those in `prompt_embeds` first. An empty input beside embeddings is ignored."""
     if body.messages is not None:
         if body.input or body.prompt_embeds:
-            raise InvalidInputError("Send either input or messages.", "input")
+            raise checks.refusal(
+                "input", "The body has messages as well as input or prompt_embeds", "send only one kind"
+            )
         conversation = conversation_of(service, body.messages, body, add_generation_prompt=False)
         return [{"prompt": conversation, "cache_salt": body.cache_salt}]
     if given := [name for name in TemplateFields.model_fields if getattr(body, name)]:
-        raise unsupported(given[0], "it applies to messages, so send those in place of input")
+        raise checks.refusal(
+            given[0], f"{given[0]} applies only to messages", "leave it out, or send messages in place of input"
+        )
     tensors = [] if body.prompt_embeds is None else split_tensors(body.prompt_embeds)
     others = [] if body.input is None or (tensors and body.input in ("", [""])) else items_of("input", body.input)
     return prompts_of(service, body, "input", "Input", [{"prompt_embeds": tensor} for tensor in tensors] + others)
@@ -68,7 +72,11 @@ def _prompt(service: Service, field: str, item: Any) -> Json:
         except checks.OutOfVocabularyError as error:
             raise InvalidInputError(f"{error} {FOREIGN_IDS}", field) from None
     if isinstance(item, dict) and (item.keys() & {"image", "content"} or item.keys() >= {"text", "prompt_embeds"}):
-        raise checks.invalid(field, "text, token ids or prompt_embeds, one to an item", sorted(item))
+        raise checks.refusal(
+            field,
+            f"An item of {field} has the keys {checks.shown(sorted(item))}",
+            "give each item only text, token ids or prompt_embeds",
+        )
     if isinstance(item, dict) and "prompt_embeds" in item:
         return {"prompt_embeds": decode_tensor("prompt_embeds", item["prompt_embeds"])}
     return {"prompt": checks.text(field, item.get("text") if isinstance(item, dict) else item)}

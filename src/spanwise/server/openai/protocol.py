@@ -119,7 +119,8 @@ class SteeringFields(BaseModel):
     @classmethod
     def _refuse_unknown(cls, fields: Any) -> Any:
         for name in fields if isinstance(fields, dict) else ():
-            checks.choice("each key", name, cls.model_fields)
+            if name not in cls.model_fields:
+                raise ValueError(f"an edit has the unknown key {checks.shown(name)}: use {', '.join(cls.model_fields)}")
         return fields
 
 

@@ -35,7 +35,7 @@ def check_stops(service: Service, field: str, stops: str | list[str] | None) -> 
 
 def check_template_allowed(service: Service, chat_template: str | None) -> None:
     if chat_template is not None and not service.args.trust_request_chat_template:
-        message = "chat_template in a request needs a server started with --trust-request-chat-template."
+        message = "This server takes no chat_template: leave it out, or restart with --trust-request-chat-template."
         raise InvalidInputError(message, "chat_template")
 
 
@@ -62,7 +62,11 @@ def steering_of(service: Service, edits: list[SteeringFields] | None) -> list[St
     if not edits:
         return None
     if not service.parser.takes_embeddings:  # an edit of the first layer's input is as good as an embedding
-        raise InvalidInputError("steering is turned off on this server, by --no-enable-prompt-embeds.", "steering")
+        raise checks.refusal(
+            "steering",
+            "steering is turned off on this server",
+            "leave it out, or restart without --no-enable-prompt-embeds",
+        )
     fields: list[dict[str, Any]] = [vars(edit) | {"vector": decode_tensor("steering", edit.vector)} for edit in edits]
     return [Steering(**own) for own in fields]
 
@@ -80,7 +84,7 @@ def generation_requests(
     `fields` are the sampling parameters that each route derives in its own way.
     """
     if body.stream_options and not body.stream:
-        raise InvalidInputError("stream_options needs stream to be true.", "stream_options")
+        raise checks.refusal("stream_options", "stream_options needs stream to be true", "set that, or leave it out")
     check_stops(service, "stop", body.stop)
     given = {name: getattr(body, name) for name in SamplingFields.model_fields} | fields
     given["stop"] = body.stop or None  # clients send "" for none
@@ -134,10 +138,16 @@ def _negative_prompt(service: Service, body: GenerationBody) -> Any:
 def _check_counts(params: SamplingParams, body: GenerationBody, prompts: int) -> None:
     if prompts * params.width > limits.MAX_CHOICES:
         field = "best_of" if body.best_of else "n"
-        raise checks.invalid(field, f"at most {limits.MAX_CHOICES} over all the prompts", params.width)
+        raise checks.refusal(
+            field,
+            f"{field} asks for {prompts * params.width} outputs in all, and the limit is {limits.MAX_CHOICES}",
+            "lower it, or send fewer prompts",
+        )
     for name, size in list_sizes(params).items():
         if size * prompts > limits.MAX_LISTED_OVER_PROMPTS:
-            raise InvalidInputError(f"{name} is too long for {prompts} prompts: send fewer of either.", name)
+            raise InvalidInputError(
+                f"{name} is too long for {prompts} prompts: shorten it, or send fewer prompts.", name
+            )
 
 
 def _clamped(bias: float) -> float:

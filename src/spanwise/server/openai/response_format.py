@@ -33,7 +33,9 @@ def constraint_of(body: GenerationBody) -> Constraint | None:
     ]
     if not found:
         if body.structured_outputs is not None:
-            raise checks.invalid("structured_outputs", f"given one of {', '.join(KINDS)}", body.structured_outputs)
+            raise checks.refusal(
+                "structured_outputs", "structured_outputs holds no constraint", f"give it one of {', '.join(KINDS)}"
+            )
         return None
     # A field that holds only options, such as a whitespace pattern, adjusts the field that gives the constraint.
     first, *others = [each for each in found if each.options.keys() & KINDS] or found[:1]
@@ -88,5 +90,5 @@ def _options(response_format: dict[str, Any] | None) -> dict[str, Any]:
             return {"json": schema}
         case {"type": "structural_tag"}:
             return {"structural_tag": response_format}
-    expected = 'of type "text", "json_object" or "structural_tag", or "json_schema" with json_schema.schema'
-    raise checks.invalid("response_format", expected, response_format)
+    remedy = 'use the type "text", "json_object", "structural_tag", or "json_schema" with json_schema.schema'
+    raise checks.refusal("response_format", "response_format has an unknown type, or lacks its schema", remedy)

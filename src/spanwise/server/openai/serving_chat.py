@@ -78,5 +78,9 @@ class ChatCompletionResponse(ChoicesResponse):
 def chat_batch(service: Service, response_id: str, body: ChatBatchBody) -> ChatCompletionResponse:
     given = body.messages
     if not isinstance(given, list) or not 1 <= len(given) <= limits.MAX_PROMPTS or not isinstance(given[0], list):
-        raise checks.invalid("messages", f"from 1 to {limits.MAX_PROMPTS} conversations, each a list", given)
+        raise checks.refusal(
+            "messages",
+            "messages is not a batch of conversations, or has too many",
+            f"send a list of 1 to {limits.MAX_PROMPTS} lists of messages",
+        )
     return ChatCompletionResponse(service, response_id, body, given)

@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from spanwise.core.errors import InvalidInputError, unsupported
+from spanwise.core.errors import InvalidInputError
 from spanwise.pooling_params import PoolingParams
 from spanwise.server.http.json_writer import Json, array, base64_json, items, tensor_json
 from spanwise.server.openai.pooling_inputs import prompts_of
 from spanwise.server.openai.pooling_protocol import CohereEmbedBody
 from spanwise.server.openai.serving_pooling import PoolingResponse, Results
 from spanwise.server.service import Service
+from spanwise.utils import checks
 
 
 class CohereEmbedResponse(PoolingResponse):
@@ -54,7 +55,7 @@ def _encoded(kind: str, row: NDArray[np.float32]) -> Any:
 
 def _texts(body: CohereEmbedBody) -> list[str]:
     if (body.texts is None) == (body.inputs is None):
-        raise InvalidInputError("Send either texts or inputs.", "texts")
+        raise checks.refusal("texts", "The body has both texts and inputs, or neither", "send one of them")
     return [_text(each) for each in body.inputs or ()] if body.texts is None else body.texts
 
 
@@ -62,4 +63,8 @@ def _text(given: Json) -> str:
     match given:
         case {"content": [{"type": "text", "text": str(text)}]}:
             return text
-    raise unsupported("inputs", "give each one text part, or send images to /v1/embeddings as messages")
+    raise checks.refusal(
+        "inputs",
+        "An item of inputs is not a single text part",
+        "give each one text part, or send images to /v1/embeddings as messages",
+    )

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from starlette.responses import Response
 
-from spanwise.core.errors import InvalidInputError, unsupported
+from spanwise.core.errors import InvalidInputError
 from spanwise.outputs import PoolingOutput, PoolingRequestOutput
 from spanwise.pooling_params import LateChunkingParams, PoolingParams
 from spanwise.prompts.batches import naming_item
@@ -36,7 +36,11 @@ def embed(service: Service, response_id: str, body: EmbeddingBody) -> Response:
     prompts, truncates = inputs_of(service, body), tokenization_of(service, body)["truncate_prompt_tokens"] is not None
     if body.late_chunking_params is not None:
         if truncates:
-            raise unsupported("late_chunking_params", 'it needs whole texts, so send "truncate": false and no limit')
+            raise checks.refusal(
+                "late_chunking_params",
+                "late_chunking_params needs whole texts, and truncation is on",
+                'send "truncate": false, and no truncate_prompt_tokens',
+            )
         return _LateChunksResponse(service, response_id, body, prompts, params, body.late_chunking_params.chunk_size)
     if service.args.max_embed_len and not truncates:
         chunks = []
@@ -93,7 +97,11 @@ class _LongTextsResponse(TensorsResponse):
         self, service: Service, response_id: str, body: EmbeddingBody, chunks: list[list[Json]], params: PoolingParams
     ) -> None:
         if body.hidden_layers is not None:
-            raise unsupported("hidden_layers", "an input is longer than the context, so send it in parts")
+            raise checks.refusal(
+                "hidden_layers",
+                "hidden_layers cannot be given for an input that is longer than the context",
+                "send it in parts",
+            )
         if sum(map(len, chunks)) > limits.MAX_POOLED_PROMPTS:
             raise InvalidInputError(f"input makes over {limits.MAX_POOLED_PROMPTS} chunks: send less.", "input")
         self._chunked = {id(prompt) for own in chunks if len(own) > 1 for prompt in own}
@@ -131,11 +139,17 @@ class _LateChunksResponse(TensorsResponse):
         size: int,
     ) -> None:
         if not all(_is_text(service, prompt) and prompt["prompt"] for prompt in prompts):
-            raise unsupported("late_chunking_params", "send texts that are not empty, to a model that has no template")
+            raise checks.refusal(
+                "late_chunking_params",
+                "late_chunking_params needs texts that are not empty, and a model with no template",
+                "send such texts, or leave it out",
+            )
         for name in (name for name in ("dimensions", "hidden_layers") if getattr(body, name) is not None):
-            raise unsupported(name, "leave it out with late_chunking_params")
+            raise checks.refusal(name, f"{name} cannot be used with late_chunking_params", "leave one out")
         if body.encoding_format != "float":
-            raise unsupported("encoding_format", 'late_chunking_params needs "float"')
+            raise checks.refusal(
+                "encoding_format", "late_chunking_params gives only floats", 'set encoding_format to "float"'
+            )
         body = body.model_copy(update={"use_activation": _normalises(service, body)})
         params = PoolingParams.of(params, task="token_embed", late_chunking_params=LateChunkingParams(size))
         super().__init__(service, response_id, body, prompts, params, "embedding", "embedding")

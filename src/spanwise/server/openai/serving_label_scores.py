@@ -26,7 +26,11 @@ class LabelScoresResponse(EngineResponse[GenerationRequest]):
             message = f"/generative_scoring needs raw logprobs: start the server without --logprobs-mode {mode}."
             raise InvalidInputError(message, "logprobs_mode")
         if not isinstance(body.items, list) or not 1 <= len(body.items) <= limits.MAX_PROMPTS:
-            raise checks.invalid("items", f"from 1 to {limits.MAX_PROMPTS} texts or lists of token ids", body.items)
+            raise checks.refusal(
+                "items",
+                "items is not a list, is empty or has too many",
+                f"send from 1 to {limits.MAX_PROMPTS} texts or lists of token ids",
+            )
         self._labels = list(checks.token_ids("label_token_ids", body.label_token_ids, service.parser.vocab_size))
         query, prompts = _ids(service, "query", body.query, body.add_special_tokens), []
         for given in body.items:

@@ -28,7 +28,7 @@ def rerank(service: Service, response_id: str, body: RerankBody) -> Response:
     queries = prompts_of(service, body, "query", "Query", items_of("query", body.query))
     documents = prompts_of(service, body, "documents", "Document", items_of("documents", body.documents))
     if len(queries) != 1:
-        raise checks.invalid("query", "one query", body.query)
+        raise checks.refusal("query", f"query holds {len(queries)} queries", "send one, or use /score")
 
     def result(at: int, score: float) -> Json:
         document = {"document": {"text": documents[at].get("prompt")}} if body.return_documents else {}

@@ -2,7 +2,6 @@
 
 from starlette.responses import Response
 
-from spanwise.core.errors import InvalidInputError
 from spanwise.prompts.parser import TokenizeOptions
 from spanwise.server.http.json_writer import array, json_pieces, scalar_items
 from spanwise.server.http.responses import PiecesResponse
@@ -16,7 +15,11 @@ BYTES_PER_STRING = 200  # for each token that is turned into text
 
 def tokenize(service: Service, response_id: str, body: TokenizeBody) -> Response:
     if (body.prompt is None) == (body.messages is None) or isinstance(body.prompt, dict):
-        raise InvalidInputError("Send either a prompt, as text or token ids, or messages.", "prompt")
+        raise checks.refusal(
+            "prompt",
+            "The body does not have exactly one prompt",
+            "send either prompt, as text or token ids, or messages",
+        )
     parser = service.parser
     prompt = body.prompt if body.messages is None else conversation_of(service, body.messages, body)
     ids = parser.read_truncated(prompt, TokenizeOptions.from_options(tokenization_kwargs(body)), max_tokens=0).token_ids

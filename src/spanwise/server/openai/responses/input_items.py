@@ -47,7 +47,11 @@ class InputItems:
             case {"type": str(kind)}:
                 self._add_built_in(kind, item)
             case _:
-                raise checks.invalid("input", 'made of messages, and of items that have a "type"', item)
+                raise checks.refusal(
+                    "input",
+                    f"input holds {checks.shown(item)}, which is not an item",
+                    'give a message a "role" and a "content", and any other item a "type"',
+                )
 
     def _add_built_in(self, kind: str, item: Json) -> None:
         if kind in NEEDS_SERVICE:
@@ -66,7 +70,11 @@ class InputItems:
         elif kind in RECORDED or (kind.endswith(RECORDED_ENDINGS) and not kind.startswith(("function", "custom"))):
             self._turn("assistant")["content"].append(as_record(item))  # what a hosted tool did for another server
         else:
-            raise checks.invalid("input", "made of whole messages, reasoning, tool calls and their outputs", item)
+            raise checks.refusal(
+                "input",
+                f"input holds an item of type {checks.shown(kind)} that is unknown or lacks a field",
+                "send messages, reasoning, tool calls and their outputs, as the Responses API defines them",
+            )
 
     def _update(self, item: Json) -> None:
         self.settings |= {key: item[key] for key in ("reasoning", "text") if item.get(key)}
@@ -80,7 +88,7 @@ class InputItems:
 
     def _reasoning(self, parts: Any) -> None:
         """Adds to the turn's reasoning, since a model may reason again between its text and its calls."""
-        turn, parts = self._turn("assistant"), checks.items("input", parts, "parts in reasoning")
+        turn, parts = self._turn("assistant"), checks.member_items("input", "reasoning", parts, "parts")
         said = [checks.text("input", part.get("text") if isinstance(part, dict) else part) for part in parts]
         turn["reasoning"] = "\n".join(filter(None, [turn.get("reasoning"), *said]))
 
@@ -103,7 +111,9 @@ def _call_id(item: Json) -> str:
 
 
 def _parts(content: Any) -> list[Any]:
-    return [content] if isinstance(content, str) else list(map(_part, checks.items("input", content, "content parts")))
+    if isinstance(content, str):
+        return [content]
+    return list(map(_part, checks.member_items("input", "content", content, "content parts, or a string")))
 
 
 def _part(part: Any) -> Any:

@@ -82,7 +82,7 @@ def to_chat_body(body: ResponsesBody) -> tuple[ChatBody, ResponseTools]:
     for item in checks.items("input", given, "items, or a string"):
         items.add(item)
     if not items.messages:
-        raise checks.invalid("input", "a string or at least one item", [])
+        raise checks.refusal("input", "input is empty", "send a string, or at least one item")
     settings = validated(Settings, {"text": body.text, "reasoning": body.reasoning} | items.settings)
     chat = as_chat(
         body,

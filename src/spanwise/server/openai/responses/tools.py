@@ -59,7 +59,11 @@ class ResponseTools:
                 case {"type": str(kind)} if kind not in ("namespace", "function", "custom"):
                     self._add_built_in(_built_in_name(kind), tool)
                 case _:
-                    raise checks.invalid("tools", 'given a "type", and a "name" if they are the client\'s own', tool)
+                    raise checks.refusal(
+                        "tools",
+                        f"tools holds {checks.shown(tool)}, which is not a whole tool",
+                        'give each a "type", and a function or a custom tool a "name" too',
+                    )
         check_tool_count(len(self._tools))
 
     def clear(self) -> None:
@@ -122,7 +126,11 @@ class ResponseTools:
             case {"type": str(kind)}:
                 name = _built_in_name(kind)
             case _:
-                raise checks.invalid("tool_choice", 'given tools that each have a "type"', reference)
+                raise checks.refusal(
+                    "tool_choice",
+                    f"tool_choice holds {checks.shown(reference)}, which names no tool",
+                    'give each a "type"',
+                )
         return [name] if name in self._tools else []
 
 
