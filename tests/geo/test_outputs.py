@@ -12,9 +12,10 @@ import rasterio.features
 import rasterio.warp
 import torch
 
-from spanwise import LLM, InvalidInputError
+from spanwise import InvalidInputError
 from spanwise.cli.main import main
 from spanwise.geo import polygons
+from spanwise.geo.grid import Grid
 from tests.support.scenes import COUNTS, PRITHVI, expected_chances, write_raster
 
 
@@ -41,7 +42,11 @@ def test_the_mask_is_a_cog_with_names_colours_and_areas(tmp_path, capsys, model)
         assert (mask.tags(ns="IMAGE_STRUCTURE")["LAYOUT"], mask.overviews(1), mask.nodata) == ("COG", [2, 4], 255)
         assert (tags["CLASS_0"], tags["CLASS_1"], mask.colormap(1)[1]) == ("land", "water", (0, 110, 255, 255))
         assert set(np.unique(mask.read(1, out_shape=(150, 275)))) <= {0, 1, 255}
-    assert float(tags["CLASS_1_SQUARE_KM"]) == pytest.approx(water * 1e-4)
+    outlined = [
+        own["properties"]["square_km"] for own in json.loads((tmp_path / "mask.geojson").read_text())["features"]
+    ]
+    assert [float(tags["CLASS_1_SQUARE_KM"]), sum(outlined)] == pytest.approx([water * 1e-4] * 2)
+    assert 1000 < water < 3000
     assert capsys.readouterr().out.split()[-5:] == [
         "1",
         "water",
@@ -70,17 +75,21 @@ def test_areas_are_those_on_the_ground(tmp_path, mapped, crs, side, corner, squa
 
 
 @pytest.mark.parametrize("window", [1024, 16])
-def test_polygons_are_the_masks_whole_regions(tmp_path, model, monkeypatch, window):
+def test_polygons_are_the_masks_whole_regions(tmp_path, monkeypatch, window):
     monkeypatch.setattr(polygons, "WINDOW_SIDE", window)
-    scene, path = write_raster(tmp_path / "a.tif", COUNTS), tmp_path / "water.geojson"
-    result = LLM(model).segment(scene, tmp_path / "mask.tif", tile=64, polygons=path, use_tqdm=False)
+    noise, path = np.random.default_rng(0).choice([0, 1, 255], (50, 40), p=[0.3, 0.6, 0.1]), tmp_path / "water.geojson"
+    drafts = (
+        write_raster(tmp_path / name, own.astype(np.uint8)) for name, own in (("mask.tif", noise), ("b", 0 * noise))
+    )
+    with rasterio.open(next(drafts)) as mask, rasterio.open(next(drafts), "r+") as seams:
+        polygons.write_polygons(path, mask, seams, Grid.of(mask), {1: "water"})
     features = json.loads(path.read_text())["features"]
     with rasterio.open(tmp_path / "mask.tif") as mask:
         water = mask.read(1) == 1
         shapes = rasterio.warp.transform_geom("EPSG:4326", mask.crs, [feature["geometry"] for feature in features])
         assert np.array_equal(rasterio.features.rasterize(shapes, water.shape, transform=mask.transform), water)
     assert len(features) == len(list(rasterio.features.shapes(water.astype(np.uint8), water))) > 3
-    assert sum(own["properties"]["square_km"] for own in features) == pytest.approx(result.classes[1].square_km)
+    assert sum(own["properties"]["square_km"] for own in features) == pytest.approx(water.sum() * 1e-4)
     for feature in features:
         for at, ring in enumerate(feature["geometry"]["coordinates"]):
             x, y = (np.array(ring) - ring[0]).T

@@ -19,6 +19,7 @@ from spanwise.geo.opening import read_vrt, vrt_source
 NAME_TAGS = ("BANDNAME", "BAND_NAME", "COMMON_NAME", "LONG_NAME", "NAME", "DESCRIPTION")
 USUAL_NODATA = -9999
 MAX_LABEL = 40
+UNNAMED = "unnamed"
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,7 +114,7 @@ def _origins(path: Path, indexes: list[int]) -> dict[int, tuple[Path, bool]]:
 def _label(text: str, name: str | None) -> str:
     if text.isprintable() and 0 < len(text) <= MAX_LABEL and "," not in text and band_name(text) == name:
         return text
-    return name or "unnamed"
+    return name or UNNAMED
 
 
 def _upper(tags: Mapping[str, str]) -> dict[str, str]:

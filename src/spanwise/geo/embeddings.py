@@ -40,7 +40,7 @@ class EmbeddingWriter:
         clear = np.zeros_like(tile.valid)
         clear[tile.kept] = (tile.valid & ~tile.cloudy)[tile.kept]
         kept = tuple(slice(own.kept.start // patch, -(-own.kept.stop // patch)) for own in (tile.down, tile.across))
-        has_data = clear.reshape(side, patch, side, patch).any((1, 3))[kept]
+        has_data = np.asarray(clear.reshape(side, patch, side, patch).any((1, 3)))[kept]
         patches = result.numpy()[1:].reshape(-1, side, side, width)[:, *kept]
         self._total += patches[:, has_data].sum((0, 1), dtype=np.float64)
         self._count += len(patches) * int(has_data.sum())

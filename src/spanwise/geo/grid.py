@@ -113,7 +113,7 @@ class Grid(NamedTuple):
         if not (self.is_on_earth and self.crs.is_projected):
             return np.asarray(areas)
         nominal = abs(self.transform.determinant) * self.crs.linear_units_factor[1] ** 2
-        return np.where(abs(areas / nominal - 1) > 0.01, areas, nominal)
+        return np.asarray(np.where(abs(areas / nominal - 1) > 0.01, areas, nominal))
 
     def _degrees(self, points: NDArray[Any]) -> NDArray[np.float64]:
         """`[2, points]`: longitudes and latitudes, or NaN."""

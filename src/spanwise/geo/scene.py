@@ -79,7 +79,7 @@ class Scene:
                 plane[start : start + ROWS_PER_READ] = self._read_band(band, window)
         values, flags = np.split(stored, [len(stored) - len(self._clouds)])
         values = values.reshape(len(self.frames), -1, height, width)
-        valid = (np.isfinite(values).all(1) & values.any(1)).all(0)  # a swath's edge is 0 in every band
+        valid = np.asarray((np.isfinite(values).all(1) & values.any(1)).all(0))  # a swath's edge is 0 in every band
         cloudy = np.zeros_like(valid)
         for band, plane in zip(self._clouds, flags, strict=True):
             codes = np.nan_to_num(plane).astype(np.int64)

@@ -4,7 +4,6 @@ import datetime
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import cast
 
 from spanwise.core.errors import InvalidInputError
 from spanwise.geo.band_names import (
@@ -17,7 +16,7 @@ from spanwise.geo.band_names import (
     guessed_sensor,
     spectrum,
 )
-from spanwise.geo.bands import Band
+from spanwise.geo.bands import UNNAMED, Band
 from spanwise.geo.metadata import product_folder
 from spanwise.geo.options import SceneOptions
 from spanwise.utils import checks
@@ -47,8 +46,8 @@ class Selector:
 
     def frames(self, bands: list[Band]) -> list[Frame]:
         flags = [band for band in bands if band.name in CLOUD_BANDS]
-        if self.options.bands and isinstance(self.options.bands[0], int):
-            frames = self._by_position(bands, cast(list[int], self.options.bands))
+        if positions := [band for band in self.options.bands or () if isinstance(band, int)]:
+            frames = self._by_position(bands, positions)
         else:
             groups = _by_date([band for band in bands if band not in flags] or bands)
             frames = [Frame(chosen) for group in groups for chosen in self._by_name(group)]
@@ -77,14 +76,15 @@ class Selector:
 
     def _by_name(self, group: list[Band]) -> list[list[Band]]:
         """The model's bands from one date's files. A stack that repeats its names gives several dates."""
-        asked = [_normalised(name) for name in cast(list[str], self.options.bands or [])]
+        asked = [_normalised(str(name)) for name in self.options.bands or ()]
         if not any(band.name for band in group):
             if len(asked) == len(group):  # they name the file's bands
-                names, asked, self.how = asked, [], "as given"
-            elif (names := self._usual_names(len(group), bool(asked))) is None:
+                group, asked, self.how = _named(group, asked), [], "as given"
+            elif usual := self._usual_names(len(group), bool(asked)):
+                group = _named(group, usual)
+            else:
                 return _runs(group, len(self.wanted))
-            group = [replace(band, name=name, label=name) for band, name in zip(group, names, strict=True)]
-        elif not asked and self.wanted[0] == "unnamed" and len(group) == len(self.wanted):
+        if not asked and self.wanted[0] == UNNAMED and len(group) == len(self.wanted):
             self.how = "in their order (a guess, as the checkpoint names none)"
             return [group]
         if asked and len(asked) != len(self.wanted):
@@ -93,8 +93,9 @@ class Selector:
         if asked:
             self._check_distinct(asked)
             self.how = "as given"
-        sensor = next((band.sensor for band in group if band.sensor), None)
-        if sensor is None and (sensor := guessed_sensor([band.name for band in group])) != SENTINEL_2 and not asked:
+        declared = next((band.sensor for band in group if band.sensor), None)
+        sensor = declared or guessed_sensor([band.name for band in group])
+        if not declared and not asked and sensor != SENTINEL_2:
             self.how = f"by their names, as those of {sensor} (a guess)"
         matches = [_finest(self._matching(group, name, sensor)) for name in asked or self.wanted]
         if missing := [name for name, found in zip(asked or self.wanted, matches, strict=True) if not found]:
@@ -167,7 +168,7 @@ class Selector:
 def wanted_bands(listed: Sequence[str] | None, count: int) -> list[str]:
     """The words for a checkpoint's bands. Six that it does not name are those that Prithvi was pretrained on."""
     if listed is None:
-        return list(PRETRAINING_BANDS) if count == len(PRETRAINING_BANDS) else ["unnamed"] * count
+        return list(PRETRAINING_BANDS) if count == len(PRETRAINING_BANDS) else [UNNAMED] * count
     return [spectrum(_normalised(name), SENTINEL_2) for name in listed]
 
 
@@ -205,6 +206,10 @@ def _finest(bands: list[Band]) -> list[Band]:
     widest = max((band.grid.width for band in bands), default=0)
     finest = [band for band in bands if band.grid.width == widest]
     return finest if all(band.grid.bounds == finest[0].grid.bounds for band in bands) else bands
+
+
+def _named(bands: list[Band], names: list[str]) -> list[Band]:
+    return [replace(band, name=name, label=name) for band, name in zip(bands, names, strict=True)]
 
 
 def _runs(bands: list[Band], size: int) -> list[list[Band]]:

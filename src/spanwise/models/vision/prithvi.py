@@ -22,7 +22,6 @@ from spanwise.layers.mlp import Mlp
 from spanwise.layers.norm import LayerNorm
 from spanwise.layers.weights import Weights
 from spanwise.models.model import Model, Segmenter
-from spanwise.models.vision.prithvi_config import LONGEST_SIDE as LONGEST_SIDE
 from spanwise.models.vision.prithvi_config import PrithviConfig
 from spanwise.models.vision.prithvi_decoder import PrithviDecoder
 from spanwise.models.vision.tower import Stages, TensorTower

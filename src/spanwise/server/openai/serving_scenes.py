@@ -73,7 +73,9 @@ class SceneResponse(Response):
         service, build = self._service, self._service.input_processor.pooling_request
         names = [service.request_id(self._id, index) for index in range(len(prompts))]
         settings = self._job.params, self._priority, None, self._adapter
-        requests = await in_thread(lambda: [build(*own, *settings) for own in zip(names, prompts, strict=True)])
+        requests = await in_thread(
+            lambda: [build(name, own, *settings) for name, own in zip(names, prompts, strict=True)]
+        )
         with service.llm.submit(requests) as outputs:
             results = {output.request_id: output async for output in outputs}
         return [results[name] for name in names]
