@@ -138,9 +138,11 @@ def test_an_entry_wins_over_flags_and_the_top_level(parsed):
         load-on-demand: true
         max-model-len: 1k
         seed: 5
+        unload-after-idle: 9
         models:
           - 007
-          - {model: b, served_model_name: [x, y], max-model-len: 2k, load-on-demand: false, seed: 7}
+          - {model: b, served_model_name: [x, y], max-model-len: 2k, load-on-demand: false, seed: 7,
+             unload-after-idle: None}
           - model: c
             hf-overrides: {rope_theta: 5e0}
             unload-after-idle: 1.5
@@ -151,7 +153,7 @@ def test_an_entry_wins_over_flags_and_the_top_level(parsed):
     ]
     assert [own.hf_overrides for own in engines] == [None, None, {"rope_theta": 5}]
     assert [(own.served_model_name, own.load_on_demand, own.unload_after_idle) for own in servers] == [
-        *(([], True, None), (["x", "y"], False, None), ([], True, 1.5))
+        *(([], True, 9), (["x", "y"], False, None), ([], True, 1.5))
     ]
 
 

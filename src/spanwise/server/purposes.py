@@ -1,6 +1,7 @@
 """Which model suits a request that names none. One that was made for the task comes before one that can do it."""
 
 from collections.abc import Callable
+from typing import Any
 
 from spanwise.server.abilities import Abilities, Purpose
 from spanwise.server.openai import pooling_protocol, protocol
@@ -14,13 +15,17 @@ def _can(*tasks: str) -> Callable[[Abilities], bool]:
     return lambda model: any(task in model.tasks for task in tasks) and "text" in model.inputs
 
 
+def _any(model: Abilities) -> bool:
+    return True
+
+
 _EMBEDS = _made_for("embed", "token_embed")
 
 GENERATING = Purpose("generate text", (_made_for("generate"), _can("generate")))
 EMBEDDING = Purpose("embed", (_made_for("embed"), _EMBEDS, _made_for("generate"), _can("embed")))
 CLASSIFYING = Purpose("classify", (lambda model: model.num_labels > 1, _can("classify")))
 SCORING = Purpose("score pairs", (lambda model: model.num_labels == 1, _EMBEDS, _made_for("generate")))
-POOLING = Purpose("pool", (_made_for("embed", "token_embed", "classify", "token_classify"), _can("embed"), bool))
+POOLING = Purpose("pool", (_made_for("embed", "token_embed", "classify", "token_classify"), _can("embed"), _any))
 SEGMENTING = Purpose("segment a scene", (lambda model: "scene" in model.inputs,))
 TOKENIZING = Purpose("read text", (_made_for("generate"), lambda model: "text" in model.inputs))
 
@@ -43,17 +48,16 @@ def purpose_of(body: protocol.Body) -> Purpose | None:
     return next((_BY_BODY[kind] for kind in type(body).__mro__ if kind in _BY_BODY), None)
 
 
-def _of_pooling(task: object, has_scene: bool) -> Purpose:
+def _of_pooling(task: Any, has_scene: bool) -> Purpose:
     if has_scene or task == "plugin":
         return SEGMENTING
-    if task in ("embed", "token_embed"):
-        return Purpose("embed", (_made_for(task), *EMBEDDING.preferences))
-    if task in ("classify", "token_classify"):
-        return Purpose(f"do the task {task}", (_made_for(task), _can(task), lambda model: task in model.tasks))
+    if task in ("embed", "token_embed", "classify", "token_classify"):
+        embedders = EMBEDDING.preferences if task.endswith("embed") else ()
+        return Purpose(f"do the task {task}", (_made_for(task), *embedders, _can(task), lambda own: task in own.tasks))
     return POOLING
 
 
-def _of_invocation(fields: dict[str, object]) -> Purpose:
+def _of_invocation(fields: dict[str, Any]) -> Purpose:
     if fields.keys() & {"query", "text_1", "queries", "data_1"}:
         return SCORING
     if fields.keys() & {"data", "task", "input"}:

@@ -66,7 +66,7 @@ class Residency:
             for model, seconds in limits.items():
                 async with self._changing:
                     if model.may_unload and time.monotonic() - model.last_used >= seconds:
-                        await _unload(model, f"it has been idle for {seconds:g} seconds")
+                        await _unload(model, f"it has been idle for {seconds:g} s")
 
     async def _load(self, model: ServedModel) -> Service:
         try:

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from typing import cast
 
 from spanwise.async_llm import AsyncLLM
 from spanwise.cache.sharing import Footprint
@@ -52,8 +53,7 @@ class ServedModel:
     @property
     def llm(self) -> AsyncLLM:
         """The engine of a model that is known to be loaded."""
-        assert self.service is not None
-        return self.service.llm
+        return cast(Service, self.service).llm
 
     @property
     def may_unload(self) -> bool:

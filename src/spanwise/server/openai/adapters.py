@@ -4,6 +4,7 @@ import itertools
 import json
 import threading
 from collections.abc import Callable
+from typing import cast
 
 from spanwise.core.errors import InvalidInputError
 from spanwise.engine.input_processor import InputProcessor
@@ -58,8 +59,7 @@ class ServedAdapters:
         """Loads an adapter and serves it as `name`. It reads files, so call it off the event loop."""
         self._check_name(name, replaces)
         adapter = LoRARequest(name, next(self._ids), path)
-        processor = self._processor
-        assert processor is not None
+        processor = cast(InputProcessor, self._processor)  # whoever calls this keeps the model loaded
         abilities = Abilities.of(processor, processor.pooler_for(adapter))
         with _NAMING:
             self._check_name(name, replaces)  # another load may have taken it meanwhile
