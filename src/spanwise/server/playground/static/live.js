@@ -1,43 +1,45 @@
-// The server's models, throughput and cache use, read once a second while the page is in view.
+// The server's throughput and cache use, read once a second while the page is in view.
 
-import { call, json, KeyError } from "./api.js";
-import { byId, percent, showError } from "./page.js";
+import { call, KeyError, UnreachableError } from "./api.js";
+import { listModels, model, onModel } from "./models.js";
+import { byId, percent, showError, shownError } from "./page.js";
 import { settings } from "./settings.js";
 
-const rates = Array(60).fill(0);
+const READING_TIME_MS = 3000;
+const rates = Array(60).fill({ output: 0, prompt: 0 });
 let previous = null;
 let refusedKey = null;
 
-/** The models are listed again whenever the server was out of reach, since it may have restarted with others. */
-async function listModels() {
-  const chosen = settings.model.value;
-  const options = (await json("v1/models")).data.map(({ id, max_model_len }) => {
-    const option = new Option(id, id, false, id === chosen);
-    option.dataset.context = max_model_len;
-    return option;
-  });
-  settings.model.replaceChildren(...options);
-}
-
+/** Each metric's values, one for each loaded model. */
 async function sample() {
   const text = await (await call("metrics?playground")).text();
-  const pairs = [...text.matchAll(/^vllm:(\w+)\{.*\} (\S+)$/gm)].map(([, name, value]) => [name, Number(value)]);
-  return { ...Object.fromEntries(pairs), seconds: performance.now() / 1000 };
+  const values = {};
+  for (const [, name, value] of text.matchAll(/^vllm:(\w+)\{.*\} (\S+)$/gm)) (values[name] ??= []).push(Number(value));
+  const total = (name) => (values[name] ?? []).reduce((sum, value) => sum + value, 0);
+  return { total, cache: Math.max(0, ...(values.kv_cache_usage_perc ?? [])), seconds: performance.now() / 1000 };
 }
 
 function show(now, before) {
-  const rate = (name) => Math.max(0, now[name] - before[name]) / (now.seconds - before.seconds || 1);
+  const rate = (name) => Math.max(0, now.total(name) - before.total(name)) / (now.seconds - before.seconds || 1);
   rates.shift();
-  rates.push(rate("generation_tokens_total"));
-  byId("output-rate").textContent = rates.at(-1).toFixed(0);
-  byId("prompt-rate").textContent = rate("prompt_tokens_total").toFixed(0);
-  byId("requests").textContent = `${now.num_requests_running} / ${now.num_requests_waiting}`;
-  byId("hits").textContent = percent(now.prefix_cache_hits_total / (now.prefix_cache_queries_total || 1));
-  byId("cache").textContent = percent(now.kv_cache_usage_perc);
-  byId("cache-bar").value = now.kv_cache_usage_perc;
+  rates.push({ output: rate("generation_tokens_total"), prompt: rate("prompt_tokens_total") });
+  byId("prompt-rate").textContent = rates.at(-1).prompt.toFixed(0);
+  byId("requests").textContent = `${now.total("num_requests_running")} / ${now.total("num_requests_waiting")}`;
+  byId("hits").textContent = percent(
+    now.total("prefix_cache_hits_total") / (now.total("prefix_cache_queries_total") || 1),
+  );
+  byId("cache").textContent = percent(now.cache);
+  byId("cache-bar").value = now.cache;
+  showRates();
+}
 
-  const most = Math.max(1, ...rates);
-  const points = rates.map((value, at) => `${at},${19.5 - (18.5 * value) / most}`).join(" ");
+/** A model that generates nothing is measured by what it reads. */
+function showRates() {
+  const kind = model?.tasks.includes("generate") === false ? "prompt" : "output";
+  byId("rate").textContent = rates.at(-1)[kind].toFixed(0);
+  byId("rate-unit").textContent = `${kind} tokens/s`;
+  const most = Math.max(1, ...rates.map((rate) => rate[kind]));
+  const points = rates.map((rate, at) => `${at},${19.5 - (18.5 * rate[kind]) / most}`).join(" ");
   const [area, line] = byId("history").children;
   area.setAttribute("points", `0,20 ${points} 59,20`);
   line.setAttribute("points", points);
@@ -52,19 +54,21 @@ async function look() {
   const key = settings.key.value;
   if (document.hidden || key === refusedKey) return;
   try {
-    if (!previous) await listModels();
+    if (!previous) await listModels(); // the server may have restarted with others
     const now = await sample();
     show(now, previous ?? now);
     showState("Live");
-    if (refusedKey !== null) showError(null);
+    // A gap between two reads fails only a view's request. Its message stays long enough to be read.
+    const isMended =
+      shownError instanceof UnreachableError && (!previous || performance.now() - shownError.time > READING_TIME_MS);
+    if (isMended || shownError instanceof KeyError) showError(null);
     [previous, refusedKey] = [now, null];
+    dispatchEvent(new Event("reachable"));
   } catch (error) {
     previous = null;
     showState(error instanceof KeyError ? "Needs a key" : "Out of reach");
-    if (error instanceof KeyError) {
-      refusedKey = key;
-      showError(error);
-    }
+    if (error instanceof KeyError) refusedKey = key;
+    if (error instanceof KeyError || !model) showError(error);
   }
 }
 
@@ -72,3 +76,5 @@ export async function watch() {
   await look();
   setTimeout(watch, 1000);
 }
+
+onModel(showRates);
