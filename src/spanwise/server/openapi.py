@@ -12,19 +12,15 @@ from spanwise.server.routes import Route
 class ExampleModel(NamedTuple):
     """What some examples must know of the model that answers a request with no `model`."""
 
-    name: str = "MODEL"
-    hidden_size: int | None = None
-    """None while the model is not loaded."""
+    name: str
+    hidden_size: int
 
 
-def describe_api(
-    app: FastAPI, routes: Mapping[str, Route], guarded: bool, model: Callable[[], ExampleModel] = ExampleModel
-) -> None:
+def describe_api(app: FastAPI, routes: Mapping[str, Route], guarded: bool, model: Callable[[], ExampleModel]) -> None:
     """Has `app` describe its routes in full. FastAPI alone cannot, as they read their own bodies.
 
     `build_app` calls this once, and gives each route only a `summary`. `routes` holds those that take a body, and
-    `guarded` says whether there is an API key. `model` must load nothing, as in
-    `lambda: ExampleModel(service.names[0], service.input_processor.shape.hidden_size)`.
+    `guarded` says whether there is an API key. `model` is called for each /openapi.json, and must load nothing.
     """
     outline = app.openapi
 
@@ -33,6 +29,6 @@ def describe_api(
         from spanwise.server.api_reference.document import complete
 
         # The description needs no key, so it does not tell a guarded model's name.
-        return complete(outline(), routes, guarded, ExampleModel().name if guarded else served.name, served.hidden_size)
+        return complete(outline(), routes, guarded, "MODEL" if guarded else served.name, served.hidden_size)
 
     app.openapi = lambda: description(model())  # type: ignore[method-assign]

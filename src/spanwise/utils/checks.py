@@ -133,5 +133,5 @@ def token_ids(field: str, value: Any, vocab_size: int | None = None) -> list[int
         if token < 0 or (vocab_size is not None and token >= vocab_size):
             last = "up" if vocab_size is None else f"to {vocab_size - 1}"
             problem = f"{field} holds the token id {shown(token)}, which is not in the vocabulary"
-            raise OutOfVocabularyError(f"{problem}: use ids from 0 {last}.", field)
+            raise OutOfVocabularyError(f"{problem}: use token ids from 0 {last}.", field)
     return ids

@@ -24,10 +24,11 @@ BODY_ERRORS = {
 }
 
 
-def complete(outline: Json, routes: Mapping[str, Route], guarded: bool, model: str, hidden_size: int | None) -> Json:
+def complete(outline: Json, routes: Mapping[str, Route], guarded: bool, model: str, hidden_size: int) -> Json:
     """A full description of the routes that `outline` has, in the order of their sections."""
     document = copy.deepcopy(outline)
-    paths, used = document["paths"], [ErrorReply, MessagesErrorReply, *(route.schema for route in routes.values())]
+    paths = document["paths"]
+    used: list[type[BaseModel]] = [ErrorReply, MessagesErrorReply, *(route.schema for route in routes.values())]
     for section, operations in sections(model, hidden_size).items():
         for key, operation in operations.items():
             method, path = key.split()

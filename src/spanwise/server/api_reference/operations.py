@@ -12,6 +12,7 @@ from spanwise.server.api_reference import generation_replies as generation
 from spanwise.server.api_reference import other_replies as other
 from spanwise.server.api_reference import pooling_replies as pooling
 from spanwise.server.http.json_writer import Json
+from spanwise.server.openai.scene_protocol import SceneReply
 
 EVENTS = {"text/event-stream": "With `stream`: server-sent events, each with a piece of the reply as JSON."}
 LINES = {"application/x-ndjson": "With `stream`: JSON lines, each with all of the reply so far."}
@@ -30,7 +31,7 @@ class Operation(NamedTuple):
     parameters: tuple[Json, ...] = ()
 
 
-def sections(model: str, hidden_size: int | None) -> dict[str, dict[str, Operation]]:
+def sections(model: str, hidden_size: int) -> dict[str, dict[str, Operation]]:
     """The operations of each section, by method and path. The arguments are those of the served model."""
     return {
         "Generation": _generation(),
@@ -78,7 +79,7 @@ def _pooling() -> dict[str, Operation]:
         "POST /classify": Operation({"input": texts}, (pooling.ClassifyReply,), note="It needs a classifier."),
         "POST /pooling": Operation(
             {"input": texts[0]},
-            (pooling.PoolingReply,),
+            (pooling.PoolingReply, SceneReply),
             BYTES,
             'To segment a GeoTIFF, send `{"data": {"data": BASE64, "data_format": "b64_json"}}` instead.',
         ),
@@ -87,25 +88,30 @@ def _pooling() -> dict[str, Operation]:
     }
 
 
-def _tokens(hidden_size: int | None) -> dict[str, Operation]:
-    state = base64.b64encode(b"".join(npy_chunks(np.ones((1, hidden_size or 1), np.float32)))).decode()
+def _tokens(hidden_size: int) -> dict[str, Operation]:
+    state = base64.b64encode(b"".join(npy_chunks(np.ones((1, hidden_size), np.float32)))).decode()
     return {
         "POST /tokenize": Operation({"prompt": "The sky is", "return_token_strs": True}, (other.TokenizeReply,)),
         "POST /detokenize": Operation({"tokens": [50, 51, 52]}, (other.DetokenizeReply,)),
         "POST /v1/messages/count_tokens": Operation({"messages": _asking()}, (other.CountTokensReply,)),
-        "GET /tokenizer_info": Operation(replies=(other.TokenizerInfo,)),
+        "GET /tokenizer_info": Operation(
+            replies=(other.TokenizerInfo,),
+            parameters=(_option("model", "Whose tokenizer is meant, among several models.", type="string"),),
+        ),
         "POST /unembed": Operation(
             {"encoding_format": "base64", "states": state},
             (other.UnembedReply,),
-            note="The example is one state of ones, as base64 of a .npy file. It has the model's hidden size once "
-            "the model is loaded. Real states come from a completion's `hidden_states`.",
+            note="The example is one state of ones, as base64 of a .npy file. "
+            "Real states come from a completion's `hidden_states`.",
         ),
     }
 
 
 ADAPTER, ADAPTER_PATH = "my-adapter", "./my-adapter"
 ADAPTER_NOTE = "The server needs `--allow-runtime-lora-updating`."
-LOADING_NOTE = ADAPTER_NOTE + " Replace the example's path with that of your adapter."
+LOADING_NOTE = (
+    ADAPTER_NOTE + " Replace the example's path with that of your adapter. Among several models, add `model`."
+)
 
 
 def _models(model: str) -> dict[str, Operation]:
@@ -132,7 +138,7 @@ def _status() -> dict[str, Operation]:
 
 def _sagemaker() -> dict[str, Operation]:
     generated = (generation.ChatReply, generation.CompletionReply)
-    pooled = (pooling.EmbeddingReply, pooling.ClassifyReply, pooling.PoolingReply)
+    pooled = (pooling.EmbeddingReply, pooling.ClassifyReply, pooling.PoolingReply, SceneReply)
     return {
         "POST /invocations": Operation(
             {"input": "Cats sleep a lot."},
@@ -152,10 +158,8 @@ def _control() -> dict[str, Operation]:
     modes, mode = ["abort", "wait", "keep"], "Whether open requests are aborted, waited for, or kept for later."
     level = "1 frees the KV cache and a GPU's weights. 2 frees all weights, so replaced ones must be sent again."
     tags = {"type": "array", "items": {"type": "string", "enum": ["weights", "kv_cache"]}}
-    return {
-        "POST /load_weights": Operation(
-            {"weights": {}}, (other.LoadWeightsReply,), note="The example has no tensors, so that it changes nothing."
-        ),
+    model = _option("model", "Which model is meant. It is needed if there are several.", type="string")
+    by_query = {
         "POST /sleep": Operation(
             parameters=(
                 _option("level", level, type="integer", enum=[1, 2], default=1),
@@ -181,6 +185,11 @@ def _control() -> dict[str, Operation]:
                 _option("reset_external", "Has no effect, as there is no external cache.", type="boolean"),
             ),
         ),
+    }
+    note = "The example has no tensors, so that it changes nothing. Among several models, add `model`."
+    return {
+        "POST /load_weights": Operation({"weights": {}}, (other.LoadWeightsReply,), note=note),
+        **{key: own._replace(parameters=(*own.parameters, model)) for key, own in by_query.items()},
     }
 
 

@@ -17,13 +17,22 @@ from pydantic_core import core_schema
 
 from spanwise.pooling_params import PoolingParams
 from spanwise.sampling_params import SamplingParams
-from spanwise.server.openai.protocol import ChatBody, LoadAdapterBody
+from spanwise.server.openai.protocol import ChatBody
 from spanwise.steering import Steering
 
 SCHEMA_PATH = "#/components/schemas/{model}"
-NAMESAKES = (ChatBody, LoadAdapterBody, SamplingParams, PoolingParams, Steering)
+NAMESAKES = (ChatBody, SamplingParams, PoolingParams, Steering)
 """A field that has no text of its own takes that of the field with its name in the first of these that has one."""
-SAGEMAKER_NAMES = {"name": "lora_name", "src": "lora_path"}
+OTHER_TEXTS = {
+    ("AdapterBody", "name"): "As `lora_name` of /v1/load_lora_adapter.",
+    ("AdapterBody", "src"): "As `lora_path` of /v1/load_lora_adapter.",
+    ("ClassArea", "value"): "The class's value in the mask.",
+    ("ClassArea", "name"): "The class's name.",
+    ("ClassArea", "colour"): "Its colour in the mask's palette.",
+    ("ClassArea", "pixels"): "How many pixels have it.",
+    ("ClassArea", "square_km"): "The area of those pixels.",
+}
+"""For fields that have neither a docstring nor a namesake, by the names of the class and the field."""
 
 
 def reference_to(model: type[BaseModel]) -> dict[str, Any]:
@@ -48,7 +57,7 @@ class _DescribedSchema(GenerateJsonSchema):
         result, model = super().model_schema(schema), schema["cls"]
         for name, field in model.model_fields.items():
             described = result["properties"][name]
-            texts = [_docstring(model, name), described.get("description")]
+            texts = [_own_text(model, name), described.get("description")]
             if not any(texts):
                 texts = [_namesake_docstring(name)]
             if isinstance(aliases := field.validation_alias, AliasChoices):
@@ -56,9 +65,19 @@ class _DescribedSchema(GenerateJsonSchema):
             described["description"] = " ".join(filter(None, texts))
         return result
 
+    def dataclass_schema(self, schema: core_schema.DataclassSchema) -> JsonSchemaValue:
+        result = super().dataclass_schema(schema)
+        for name, described in result["properties"].items():
+            described["description"] = _own_text(schema["cls"], name) or ""
+        return result
+
+
+def _own_text(model: type, name: str) -> str | None:
+    return _docstring(model, name) or OTHER_TEXTS.get((model.__name__, name))
+
 
 def _namesake_docstring(name: str) -> str | None:
-    return next(filter(None, (_docstring(other, SAGEMAKER_NAMES.get(name, name)) for other in NAMESAKES)), None)
+    return next(filter(None, (_docstring(other, name) for other in NAMESAKES)), None)
 
 
 def _docstring(model: type, name: str) -> str | None:

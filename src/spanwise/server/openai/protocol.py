@@ -84,7 +84,7 @@ class Body(Fields):
     harmless = frozenset({"user"})
 
     model: str | None = None
-    """A model or adapter that /v1/models lists. It may be left out."""
+    """A model or adapter that /v1/models lists. The default is the first model that suits the route."""
 
 
 class ProcessorCall(BaseModel):
