@@ -234,6 +234,7 @@ def test_a_conversation_equals_the_offline_engine_and_survives_a_refusal(page, g
     expect(page.locator("article")).to_have_count(2)
 
 
+@pytest.mark.slow
 def test_images_are_dropped_pasted_and_picked(page, glm):
     data = (GLM / "case.png").read_bytes()
     give(page, "drop", {"notes": data}, "text/plain")
@@ -255,6 +256,7 @@ def test_images_are_dropped_pasted_and_picked(page, glm):
     expect(page.get_by_role("alert")).to_contain_text("llama takes no images. Press New chat")
 
 
+@pytest.mark.slow
 def test_markup_stays_text_and_a_failure_midway_is_shown(page):
     adding(page, logits_processors=[{"name": "say", "args": [MARKUP]}], max_tokens=99)
     assert ask(page, MARKUP).strip() == MARKUP
@@ -266,6 +268,7 @@ def test_markup_stays_text_and_a_failure_midway_is_shown(page):
     expect(page.locator("#chat :is(img, b)")).to_have_count(0)
 
 
+@pytest.mark.slow
 def test_reasoning_is_folded(page):
     replying(page, {"reasoning": "Let me "}, {"reasoning": MARKUP}, {"content": "Four"}, ends=False)
     assert ask(page, "Two and two?") == "Four"
@@ -290,6 +293,7 @@ def test_the_figures_are_live_and_stop_ends_the_work_but_a_double_click_on_send_
     assert 'playground HTTP/1.1" 200' not in server.log.read_text()
 
 
+@pytest.mark.slow
 def test_tokens_show_their_probabilities_by_keyboard(page, glm):
     result = run(glm, "The keeper", greedy(6, ignore_eos=False, logprobs=5, prompt_logprobs=5))
     page.get_by_role("tab", name="Chat").press("ArrowRight")
@@ -316,6 +320,7 @@ def test_tokens_show_their_probabilities_by_keyboard(page, glm):
     expect(page.locator(".prompt .token")).to_have_count(len(result.prompt_token_ids))
 
 
+@pytest.mark.slow
 def test_a_narrow_dark_screen(page):
     ground, wide = "getComputedStyle(document.body).backgroundColor", page.viewport_size
     light = page.evaluate(ground)
@@ -364,9 +369,9 @@ def test_markdown_is_rendered_and_copied_and_nothing_in_it_runs_or_is_fetched(pa
     assert copied(page, "Copy code") == code
 
 
-@pytest.mark.parametrize("side", [8, pytest.param(1200, marks=pytest.mark.slow)])  # more than sessionStorage holds
-def test_a_reload_and_the_api_reference_keep_the_chat_and_the_settings(page, side):
-    give(page, "drop", {"noise.png": png(side, side)}, "image/png")
+@pytest.mark.slow
+def test_a_reload_and_the_api_reference_keep_the_chat_and_the_settings(page):
+    give(page, "drop", {"noise.png": png(1200, 1200)}, "image/png")  # more than sessionStorage holds
     expect(page.get_by_alt_text("noise.png")).to_be_visible()
     page.get_by_label("System prompt").fill("Be brief")
     with page.expect_request("**/completions") as first:
@@ -390,6 +395,24 @@ def test_a_reload_and_the_api_reference_keep_the_chat_and_the_settings(page, sid
     expect(page.get_by_label("Model")).to_have_value("llama")
     expect(page.get_by_role("tab", selected=True)).to_have_text("Complete")
     expect(page.locator("article")).to_have_count(0)
+
+
+@pytest.mark.slow
+def test_a_reload_keeps_a_reply_that_was_streaming_and_the_text_of_a_chat_too_large_to_keep(page):
+    adding(page, logits_processors=[{"name": "say", "args": ["word " * 50]}, "slow"], max_tokens=200)
+    send(page, "Hello")
+    expect(page.locator(".answer")).to_contain_text("word word")
+    page.reload()
+    expect(page.locator("footer")).to_contain_text("stopped")
+    expect(page.get_by_role("button", name="Probabilities")).to_be_visible()
+    page.evaluate("""() => {
+        sessionStorage.removeItem("spanwise:/llm/:chat");
+        try { for (let count = 0; ; count++) sessionStorage.setItem(count, "x".repeat(500)); } catch {}
+        sessionStorage.removeItem(0);
+    }""")
+    page.reload()
+    expect(page.locator(".answer")).to_contain_text("word word")
+    expect(page.get_by_role("button", name="Probabilities")).to_be_hidden()
 
 
 def test_logits_a_low_max_logprobs_and_a_full_context(page, reference, tokenizer):
@@ -416,6 +439,7 @@ def test_logits_a_low_max_logprobs_and_a_full_context(page, reference, tokenizer
     expect(page.get_by_role("alert")).to_contain_text(re.compile("^[^_]*64 tokens. Press New chat[^_]*$"))
 
 
+@pytest.mark.slow
 def test_probabilities_open_on_the_output_outlast_a_gap_in_the_network_and_close_by_escape(page):
     choose(page, "llama")
     ask(page, "a\n" * 150)
@@ -435,6 +459,7 @@ def test_probabilities_open_on_the_output_outlast_a_gap_in_the_network_and_close
     expect(page.locator("#alternatives")).to_be_hidden()
 
 
+@pytest.mark.slow
 def test_complete_keeps_characters_whole_says_why_it_ended_and_drops_an_old_result(page):
     choose(page, "glm", "Complete")
     field(page, "Prompt").fill("東京は")
@@ -455,6 +480,7 @@ def test_complete_keeps_characters_whole_says_why_it_ended_and_drops_an_old_resu
     expect(page.locator("#complete .card")).to_have_count(0)
 
 
+@pytest.mark.slow
 def test_the_picker_chooses_an_adapter_and_a_model_with_no_template_has_no_chat(page):
     assert choose(page, "tuned") == ["Chat", "Complete", "Lens", "Steer"]
     expect(page.locator("#model option:checked")).to_have_text("tuned (adapter of llama)")
@@ -501,6 +527,7 @@ def test_the_lens_and_attention_equal_transformers(page, models):
         assert numbers(page.locator(".attention td")) == pytest.approx(100 * expected.flatten().numpy(), abs=0.51)
 
 
+@pytest.mark.slow
 def test_the_slider_steers_as_a_hook_in_transformers_does(page, reference, tokenizer):
     def mean_state(texts):
         results = (reference(torch.tensor([tokenizer.encode(text)]), output_hidden_states=True) for text in texts)
@@ -612,6 +639,7 @@ def downloaded(page, name):
     return download.value
 
 
+@pytest.mark.slow
 def test_a_dropped_scene_gives_its_mask(page, tmp_path):
     values, gaps = 2 * scenes.reflectances(300, 420), np.zeros((300, 420), bool)
     scene = scenes.write_scene(tmp_path / "river.tif", values, gaps, nodata=0)

@@ -144,7 +144,7 @@ function saved(hasTokens) {
 async function restore(state) {
   for (const image of [...state.turns.flatMap(({ images }) => images), ...state.attached])
     image.url = await keptImage(image.id);
-  for (const turn of state.turns) addTurn({ facts: "stopped by leaving the page", ...turn }).reply.end();
+  for (const turn of state.turns) addTurn({ facts: ENDINGS.stopped, ...turn }).reply.end();
   attach(state.attached.filter(({ url }) => url));
 }
 
@@ -173,6 +173,7 @@ onFiles(form, async (files) => {
   }
 });
 onModel(() => (browse.hidden = byId("welcome-images").hidden = !model || !sees()));
+addEventListener("beforeunload", () => stop.click()); // or the reply would be kept as one that failed
 byId("chat").addEventListener("show", () => (scroller.scrollTop = scroller.scrollHeight));
 
 // Probabilities take far more room than text, so a very long chat is kept without them.
