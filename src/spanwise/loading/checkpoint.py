@@ -31,6 +31,8 @@ Shards = dict[Path, list[str]]
 
 
 class Checkpoint:
+    """The tensors of a model's safetensors or PyTorch files, by name."""
+
     def __init__(self, files: ModelFiles, load_format: str, subfolder: str = "", named: str | None = None) -> None:
         """`named` is the file of weights, or their index, if config.json names one."""
         self._name = files.name
@@ -89,6 +91,8 @@ class DummyCheckpoint:
 
 
 def _shards(files: ModelFiles, load_format: str, subfolder: str) -> Shards:
+    """Finds and fetches the files of weights: one file, the shards of an index, or else files with unusual names."""
+
     def fetch(*patterns: str) -> Path:
         return files.fetch([str(PurePosixPath(subfolder, pattern)) for pattern in patterns]) / subfolder
 
@@ -101,16 +105,16 @@ def _shards(files: ModelFiles, load_format: str, subfolder: str) -> Shards:
         if paths := sorted(fetch(f"{stem}[-.]*.{suffix}").glob(f"{stem}*.{suffix}")):
             return _unindexed(paths)
     # Otherwise they have names of their own, as a Lightning checkpoint has.
-    rivals: list[str] = []
+    candidates: list[str] = []
     for pattern in OTHER_NAMES.get(load_format, ["*.pt", "*.safetensors", *LIGHTNING]):
         paths = sorted((folder := fetch(pattern)).glob(pattern))
         if len(paths) == 1 or (paths and pattern.endswith("safetensors")):
             return _unindexed(paths)
-        rivals += [path.relative_to(folder).as_posix() for path in paths]
-    if rivals:
+        candidates += [path.relative_to(folder).as_posix() for path in paths]
+    if candidates:
         raise CheckpointError(
             f"{files.name} has no weights under a usual name, and several files that may hold them "
-            f"({', '.join(map(checks.quoted, rivals[:8]))}): keep one, or choose it with "
+            f"({', '.join(map(checks.quoted, candidates[:8]))}): keep one, or choose it with "
             'hf_overrides={"transformers_weights": NAME}.'
         )
     raise CheckpointError(
@@ -120,7 +124,7 @@ def _shards(files: ModelFiles, load_format: str, subfolder: str) -> Shards:
 
 
 def _unindexed(paths: list[Path]) -> Shards:
-    """Where two hold the same tensor, the last by name has it."""
+    """Shards with no index. Where two hold the same tensor, the last by name wins."""
     return {path: [] for path in reversed(paths)}
 
 
@@ -139,18 +143,21 @@ def _indexed_shards(files: ModelFiles, index: Path, subfolder: str) -> Shards:
     return dict(zip(_fetch_named(files, list(by_shard), subfolder, index.name), by_shard.values(), strict=True))
 
 
-def _fetch_named(files: ModelFiles, names: list[str], subfolder: str, namer: str) -> list[Path]:
-    """Fetches the files that `namer` names. They are judged by name, since the Hub's cache links every file outward."""
+def _fetch_named(files: ModelFiles, names: list[str], subfolder: str, named_in: str) -> list[Path]:
+    """Fetches the files that `named_in` lists, and refuses any outside the model's folder.
+
+    That is judged by name, since every file in the Hub's cache is a link to another folder.
+    """
     paths = [PurePosixPath(subfolder, str(name)) for name in names]
     if outside := [str(path) for path in paths if path.is_absolute() or ".." in path.parts]:
         raise CheckpointError(
-            f"{namer} names {checks.quoted(outside[0])}, which is outside the folder of {files.name}: "
+            f"{named_in} names {checks.quoted(outside[0])}, which is outside the folder of {files.name}: "
             "move the file into it, and correct the name."
         )
     folder = files.fetch([glob.escape(str(path)) for path in paths])
     if absent := [str(path) for path in paths if not os.path.isfile(folder / path)]:
         raise CheckpointError(
-            f"{folder} lacks the shard {checks.quoted(absent[0])}, which {namer} names: download it again."
+            f"{folder} lacks the shard {checks.quoted(absent[0])}, which {named_in} names: download it again."
         )
     return [folder / path for path in paths]
 

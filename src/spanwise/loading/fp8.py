@@ -49,7 +49,7 @@ class Fp8Checkpoint:
         return LazyTensor.of_stack(shape, lambda index: matrix(values.expert(index), scales.expert(index)))
 
     def _block(self, name: str, found: tuple[int, ...], shape: tuple[int, ...]) -> Block:
-        """The weights that share a scale: a block of the config's, the whole matrix, or one output's."""
+        """The block of weights that share a scale: one that the config gives, the whole matrix, or one output's row."""
         stack, (outputs, inputs) = shape[:-2], shape[-2:]
         options = [*self._blocks, (outputs, inputs), (1, inputs)]
         if stack and outputs % 2 == 0:  # a gate and an up projection may have one each
@@ -68,12 +68,12 @@ def _grid(shape: Block, block: Block) -> Block:
 
 
 def _trimmed(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Writers may drop the last dimensions where they are 1."""
+    """The shape without its trailing ones, which writers may drop."""
     return _trimmed(shape[:-1]) if shape[-1:] == (1,) else shape
 
 
 def _read_scales(scales: LazyTensor, grid: Block) -> Array:
-    """A byte stands for a power of two, or if it is 255, for NaN."""
+    """The scales as float32 `grid`. An E8M0 byte stands for a power of two or, if it is 255, for NaN."""
     stored = np.asarray(scales.read()).reshape(grid)
     if scales.dtype not in (E8M0, BYTE):
         return to_float32(stored)

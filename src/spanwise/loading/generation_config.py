@@ -96,7 +96,10 @@ def read_generation_config(source: Path | GgufModel, config: dict[str, Any], arg
 
 
 def _older_fields(config: dict[str, Any]) -> dict[str, Any]:
-    """What config.json held before there was a file for it. Those configs all have `do_sample`, chosen or not."""
+    """The generation settings that older checkpoints keep in config.json.
+
+    `do_sample` is left out, as those configs all have it, whether it was chosen or not.
+    """
     return {name: config[name] for name in UNAPPLIED if name in config and name != "do_sample"}
 
 

@@ -46,7 +46,7 @@ class IntegerScheme:
 
 
 class QuantisedCheckpoint:
-    """Shows each quantised matrix under the name of its weight. Others pass through."""
+    """A `Source` that gives each quantised matrix under its usual name, "….weight". Other tensors pass through."""
 
     def __init__(self, checkpoint: Checkpoint, scheme: IntegerScheme) -> None:
         self._checkpoint, self._scheme = checkpoint, scheme
@@ -69,15 +69,13 @@ class QuantisedCheckpoint:
     def _gptq(self, stem: str, outputs: int, inputs: int) -> tuple[int, Callable[[], IntegerTensor]]:
         bits = self._bits(stem + "qweight", inputs, axis=0)
         count = self._checkpoint.shape_of(stem + "scales")[0]
-        values = self._words(stem + "qweight", (_words(inputs, bits), outputs))
-        zeros = self._words(stem + "qzeros", (count, _words(outputs, bits)))
-        scales, groups = (
-            self._checkpoint.find(stem + "scales", (count, outputs)),
-            self._groups(stem + "g_idx", inputs, count),
-        )
+        values = self._int32_reader(stem + "qweight", (_num_words(inputs, bits), outputs))
+        zeros = self._int32_reader(stem + "qzeros", (count, _num_words(outputs, bits)))
+        scales = self._checkpoint.find(stem + "scales", (count, outputs))
+        groups = self._groups(stem + "g_idx", inputs, count)
 
         def integers() -> IntegerTensor:
-            # The first format stores one less than each zero.
+            # The format "gptq", unlike "gptq_v2", stores each zero point minus one.
             own = (_unpacked(zeros(), bits)[:, :outputs].astype(np.int32) + self._scheme.zero_shift) % 2**bits
             return IntegerTensor(
                 _unpacked(values().T, bits)[:, :inputs],
@@ -91,8 +89,8 @@ class QuantisedCheckpoint:
 
     def _awq(self, stem: str, outputs: int, inputs: int) -> tuple[int, Callable[[], IntegerTensor]]:
         count = self._checkpoint.shape_of(stem + "scales")[0]
-        values = self._words(stem + "qweight", (inputs, _words(outputs, 4)))
-        zeros = self._words(stem + "qzeros", (count, _words(outputs, 4)))
+        values = self._int32_reader(stem + "qweight", (inputs, _num_words(outputs, 4)))
+        zeros = self._int32_reader(stem + "qzeros", (count, _num_words(outputs, 4)))
         scales, groups = self._checkpoint.find(stem + "scales", (count, outputs)), self._groups("", inputs, count)
 
         def by_output(words: Array) -> Array:
@@ -107,7 +105,7 @@ class QuantisedCheckpoint:
         checkpoint, zero_name = self._checkpoint, stem + "weight_zero_point"
         if is_packed := stem + "weight_packed" in checkpoint:
             bits = self._bits(stem + "weight_packed", inputs, axis=1)
-            values = self._words(stem + "weight_packed", (outputs, _words(inputs, bits)))
+            values = self._int32_reader(stem + "weight_packed", (outputs, _num_words(inputs, bits)))
         else:
             bits, values = 8, checkpoint.find(stem + "weight", (outputs, inputs), [INT8]).read
         found = checkpoint.shape_of(stem + "weight_scale")
@@ -116,7 +114,8 @@ class QuantisedCheckpoint:
         groups, zeros = self._groups(stem + "weight_g_idx", inputs, count), None
         if zero_name in checkpoint:
             packs_zeros = is_packed and checkpoint.shape_of(zero_name) != found
-            zeros = checkpoint.find(zero_name, (_words(outputs, bits), count) if packs_zeros else found, [INT32, INT8])
+            zeros_shape = (_num_words(outputs, bits), count) if packs_zeros else found
+            zeros = checkpoint.find(zero_name, zeros_shape, [INT32, INT8])
 
         def integers() -> IntegerTensor:
             middle, saved = np.full((outputs, count), 2 ** (bits - 1), np.float32), zeros.read() if zeros else None
@@ -129,15 +128,16 @@ class QuantisedCheckpoint:
 
         return bits, integers
 
-    def _words(self, name: str, shape: tuple[int, int]) -> Callable[[], Array]:
+    def _int32_reader(self, name: str, shape: tuple[int, int]) -> Callable[[], Array]:
         return self._checkpoint.find(name, shape, [INT32]).read
 
     def _bits(self, name: str, inputs: int, axis: int) -> int:
-        """A matrix may have its own, which its shape tells."""
+        """The bits of a packed matrix, from its shape, since they may differ between matrices."""
         found = self._checkpoint.shape_of(name)[axis : axis + 1]
-        return next((bits for bits in self._scheme.bits if (_words(inputs, bits),) == found), self._scheme.bits[0])
+        return next((bits for bits in self._scheme.bits if (_num_words(inputs, bits),) == found), self._scheme.bits[0])
 
     def _groups(self, name: str, inputs: int, count: int) -> Callable[[], Array]:
+        """Gives a reader of each input's group, of `count`: from the tensor `name` (`g_idx`), or else in order."""
         saved = self._checkpoint.find(name, (inputs,), [INT32, INT64]) if name in self._checkpoint else None
         fitting = (size for size in self._scheme.group_sizes if type(size) is int and size > 0)
         size = next((size for size in fitting if -(-inputs // size) == count), -(-inputs // max(1, count)))
@@ -151,11 +151,12 @@ class QuantisedCheckpoint:
         return read
 
 
-def _words(count: int, bits: int) -> int:
+def _num_words(count: int, bits: int) -> int:
+    """The int32 words that hold `count` values."""
     return -(-count * bits // 32)
 
 
 def _unpacked(words: Array, bits: int) -> Array:
-    """Each row's values as bytes, a word's lowest first."""
+    """From int32 `[rows, words]` to uint8 `[rows, values]`. A word's lowest bits come first."""
     pairs = np.ascontiguousarray(words).view(np.uint8)
     return pairs if bits == 8 else np.stack([pairs & 15, pairs >> 4], 2).reshape(len(pairs), -1)

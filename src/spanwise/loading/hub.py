@@ -15,7 +15,7 @@ from spanwise.utils.logs import logger
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.*"]
 VOCABULARY_FILES = ["vocab.txt", "vocab.json", "merges.txt", "tokenizer.model", "sentencepiece.bpe.model"]
 SIDE_FILES = ["added_tokens.json", "processor_config.json", "additional_chat_templates/*.jinja"]
-"""They seldom change a tokenizer, so a cached model loads without them when the Hub cannot be reached."""
+"""Files that seldom change a tokenizer, so a cached model loads without them when the Hub cannot be reached."""
 
 
 class ModelFiles:
@@ -24,6 +24,7 @@ class ModelFiles:
         self._revision, self._download_dir, self._token = revision, download_dir, token
 
     def renamed(self, name: str, keeps_revision: bool = True) -> "ModelFiles":
+        """The files of another folder or repository, fetched with the same options."""
         return ModelFiles(name, self._revision if keeps_revision else None, self._download_dir, self._token)
 
     def fetch(self, patterns: list[str]) -> Path:
@@ -93,7 +94,7 @@ class ModelFiles:
         return listed if listed is not None else _names_under(snapshot) if snapshot else []
 
     def _folder(self) -> Path | None:
-        """None for a name on the Hub."""
+        """The model's local folder, or None for a name on the Hub."""
         path = Path(self.name).expanduser()
         if self.name and path.is_dir():
             return path
@@ -154,7 +155,7 @@ def _first_line(error: Exception) -> str:
 
 
 def _names_under(folder: Path) -> list[str]:
-    """Its files, and those of its own folders, as large models have one for each type."""
+    """A folder's files and those one level down, as large GGUF models have a folder for each quantisation type."""
     return [name for pattern in ("*", "*/*") for name in glob.glob(pattern, root_dir=folder)]
 
 

@@ -38,7 +38,7 @@ def check_copyable(args: EngineArgs) -> None:
 
 
 def load_int4_copy(args: EngineArgs, target: LoadedModel) -> LoadedModel:
-    """The copy has the target's kernels and tokenizer, and its very matrices wherever it would gain nothing."""
+    """The copy shares the target's kernels and tokenizer, and those matrices that int4 would not shrink."""
     kernels, held_before = target.kernels, target.kernels.gpu_bytes_held()
     weights = Weights(kernels, _AsFloats(target.source), bits=BITS)
     weights.registry.source = weights.source
@@ -52,9 +52,9 @@ def load_int4_copy(args: EngineArgs, target: LoadedModel) -> LoadedModel:
     if not _shrinks(pairs, weights.registry.head):
         raise _refusal(f"{args.model} is already about as small", "load it in 8 or 16 bits")
 
-    for own, twin in pairs:
-        if not own.use or own.format.size >= twin.format.size:  # the copy never runs a tower
-            own.share(twin)
+    for own, original in pairs:
+        if not own.use or own.format.size >= original.format.size:  # the copy never runs a tower
+            own.share(original)
     rounded = [own for own, _ in pairs if not own.is_packed]
     name, remedy = f"The int4 copy of {args.model}", 'use more memory, or the speculative method "ngram"'
     pack_all(name, rounded, BITS, kernels, [], may_quantise=False, remedy=remedy)
@@ -66,18 +66,18 @@ def load_int4_copy(args: EngineArgs, target: LoadedModel) -> LoadedModel:
 
 
 def _shrinks(pairs: list[tuple[Linear, Linear]], head: Linear | None) -> bool:
-    """Whether the copy is worth having. Each pair is one of its matrices and the target's twin.
+    """Whether the copy is worth having. Each pair is one of its matrices and the target's.
 
     Most of the layers' weights must shrink, since a 4-bit checkpoint may keep some matrices wider. But a token reads
     few of its experts, so where there are any, it is enough that the bytes which it reads shrink.
     """
-    layers = [(own, twin) for own, twin in pairs if own.use and own.rounds_to(BITS)]
-    shrunk = sum(own.count for own, twin in layers if own.format.size <= LARGEST_SHARE * twin.format.size)
+    layers = [(own, original) for own, original in pairs if own.use and own.rounds_to(BITS)]
+    shrunk = sum(own.count for own, original in layers if own.format.size <= LARGEST_SHARE * original.format.size)
     if 2 * shrunk > sum(own.count for own, _ in layers):
         return True
     read = layers + [pair for pair in pairs if pair[0] is head]
-    before = sum(own.use * twin.format.size for own, twin in read)
-    after = sum(own.use * min(own.format.size, twin.format.size) for own, twin in read)
+    before = sum(own.use * original.format.size for own, original in read)
+    after = sum(own.use * min(own.format.size, original.format.size) for own, original in read)
     return any(own.use < 1 for own, _ in layers) and after <= LARGEST_SHARE * before
 
 

@@ -9,7 +9,7 @@ from spanwise.layers.weights import Source
 
 
 class LiveSource:
-    """Those that `load_weights` has replaced, and else the checkpoint's, which stays closed until one is needed."""
+    """Gives the tensors that `load_weights` has replaced, or else the checkpoint's, which it opens only on demand."""
 
     def __init__(self, checkpoint: Source, reopen: Callable[[], Source]) -> None:
         self.replaced: dict[str, Array] = {}

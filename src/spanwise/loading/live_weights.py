@@ -18,7 +18,7 @@ from spanwise.loading.loader import LoadedModel
 
 @dataclass(eq=False)
 class _User:
-    """A matmul, or a value that was derived from small tensors."""
+    """Something that is made from tensors: a packed matrix, or a value that was derived from small ones."""
 
     names: frozenset[str]
     refresh: Refresh
@@ -50,7 +50,7 @@ class LiveWeights:
         return bool(self._users_of[name])
 
     def write(self, tensors: Mapping[str, Array]) -> None:
-        """Takes what `UpdateChecker` gave."""
+        """Stores tensors that `UpdateChecker` has checked, and refreshes whatever has all its parts."""
         for name, values in tensors.items():
             users = self._users_of[name]
             self._stale.update(users)
@@ -62,7 +62,7 @@ class LiveWeights:
         self._require_other_parts({user for name in tensors for user in self._users_of[name]} & self._stale)
 
     def settle(self) -> None:
-        """Packs what still waits for other parts, but for what needs a missing tensor."""
+        """Packs the matrices that still wait for other parts, except those that need a missing tensor."""
         self._is_dropped = False
         ready = [user for user in self._stale if not user.names & self.missing]
         self._refresh(sorted(ready, key=lambda user: user.order))
@@ -87,7 +87,7 @@ class LiveWeights:
 
     @cached_property
     def _users(self) -> list[_User]:
-        """Those of this process. A copy's come after the model's own, whose matrices it may share."""
+        """The users in this process. A copy's come after the model's own, whose matrices it may share."""
         users: list[_User] = []
         for registry in (build.registry for build in self._builds):
             for matrix in (own for own in registry.matrices if own.is_packed):

@@ -20,7 +20,7 @@ from spanwise.loading.checkpoint import Checkpoint, DummyCheckpoint
 from spanwise.loading.generation_config import GenerationConfig, read_generation_config
 from spanwise.loading.gguf.container import open_gguf
 from spanwise.loading.gguf.locating import absolute_name, find_gguf, holds_only_gguf, names_gguf
-from spanwise.loading.gguf.model import MMPROJ, GgufModel
+from spanwise.loading.gguf.model import MMPROJ_FIELD, GgufModel
 from spanwise.loading.hub import SIDE_FILES, TOKENIZER_FILES, VOCABULARY_FILES, ModelFiles
 from spanwise.loading.live_source import LiveSource
 from spanwise.loading.model_config import CONFIG_FILES, YAML_FILES, read_config
@@ -54,19 +54,20 @@ class LoadedModel:
     lora: LoRAContext
     adapters: AdapterStore
     gpu_bytes: int
-    """What loading it took of a GPU."""
+    """The GPU memory that loading took."""
     source: LiveSource
 
 
 def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
     """Loads a model. Everything that can be refused cheaply is checked before the weights are fetched.
 
-    Under tensor parallelism, a rank gives its `shard` and holds only that, and the caller holds the rest.
+    Under tensor parallelism, a rank gives its `shard` and holds only that. The engine's process gives none, and holds
+    the matrices that are not split.
     """
     kernels = select_kernels(not args.exact, args.device, prefer_bfloat16=args.dtype == "bfloat16")
     held_before = kernels.gpu_bytes_held()
     files = ModelFiles(args.model, args.revision, args.download_dir, args.hf_token)
-    saved = _find(files, args, args.hf_overrides if shard and isinstance(args.hf_overrides, dict) else None)
+    saved = _locate(files, args, args.hf_overrides if shard and isinstance(args.hf_overrides, dict) else None)
     gguf = saved if isinstance(saved, GgufModel) else None
     if isinstance(saved, Path):
         check_not_adapter(files, saved)
@@ -99,7 +100,7 @@ def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
         return Weights(kernels, _open(files, saved, args.load_format, config, subfolder), bits=bits)
 
     root = weights()
-    if args.tensor_parallel_size > 1:  # the caller lists a rank's matrices, to know its adapters' shapes
+    if args.tensor_parallel_size > 1:  # the engine lists a rank's matrices, to know its adapters' shapes
         root = replace(root, shard=shard or Shard(0, args.tensor_parallel_size, lambda sums: None))
     config = with_lm_head(config, root)
     source = LiveSource(root.source, partial(_reopen, replace(args, model=absolute_name(args.model)), config))
@@ -125,13 +126,13 @@ def load_model(args: EngineArgs, shard: Shard | None = None) -> LoadedModel:
 
 
 def _reopen(args: EngineArgs, config: dict[str, Any]) -> Source:
-    """The tensors of a model that `load_model` has loaded, and let go of."""
+    """Opens the checkpoint again, after `load_model` has closed it."""
     files = ModelFiles(args.model, args.revision, args.download_dir, args.hf_token)
-    return _open(files, _find(files, args, config), args.load_format, config)
+    return _open(files, _locate(files, args, config), args.load_format, config)
 
 
 def _pack(args: EngineArgs, weights: Weights, is_rank: bool, may_quantise: bool) -> None:
-    """A rank packs its shards. The caller packs the rest, and counts the shards that will share its memory."""
+    """A rank packs its shards. The engine packs the rest, and counts the shards that will share its memory."""
     kernels, registry = weights.kernels, weights.registry
     own = [matrix for matrix in registry.matrices if matrix.is_shard == is_rank]
     shares_memory = not (is_rank or kernels.on_gpu or args.ranks_are_actors)
@@ -151,10 +152,10 @@ def _open(
     return as_quantised(checkpoint, config)
 
 
-def _find(files: ModelFiles, args: EngineArgs, settled: dict[str, Any] | None) -> Path | GgufModel:
+def _locate(files: ModelFiles, args: EngineArgs, loaded_config: dict[str, Any] | None) -> Path | GgufModel:
     """The folder that holds the config of a checkpoint in Transformers' format, or else a GGUF model.
 
-    `settled` is its config, if the caller has loaded it already.
+    `loaded_config` is given if the model was loaded before, so that it gets the same mmproj file.
     """
     load_format = args.load_format
     if load_format != "gguf" and not names_gguf(files.name):
@@ -168,10 +169,10 @@ def _find(files: ModelFiles, args: EngineArgs, settled: dict[str, Any] | None) -
         message = f"load_format is {load_format!r}, and {files.name} names a GGUF file: leave it out."
         raise InvalidInputError(message, "load_format")
     gguf = GgufModel(find_gguf(files))
-    if settled is None:
+    if loaded_config is None:
         gguf.pair(files, args)
-    elif MMPROJ in settled:
-        gguf.add_projector(files, settled[MMPROJ])
+    elif MMPROJ_FIELD in loaded_config:
+        gguf.add_projector(files, loaded_config[MMPROJ_FIELD])
     return gguf
 
 

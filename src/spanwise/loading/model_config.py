@@ -30,11 +30,11 @@ class _EditableConfig(SimpleNamespace):
 
 
 class WholeConfig(dict[str, Any]):
-    """As `hf_overrides`, takes the place of the saved config: a rank runs exactly what its caller read."""
+    """As `hf_overrides`, takes the place of the saved config, so that a rank runs exactly what the engine read."""
 
 
 def read_config(saved: Path | GgufModel, args: EngineArgs) -> dict[str, Any]:
-    if isinstance(saved, Path):  # a Diffusers pipeline has only the second, by which it is told what it is
+    if isinstance(saved, Path):  # a Diffusers pipeline has only model_index.json, by which it is refused
         config = read_json(saved / "config.json") or read_json(saved / "model_index.json") or _yaml_config(saved)
     else:
         config = dict(saved.config)
@@ -76,6 +76,7 @@ def _overridden(saved: dict[str, Any], overrides: Any) -> dict[str, Any]:
 
 
 def _merged(saved: Any, changes: Any) -> Any:
+    """Merges nested dictionaries. Rotary settings are replaced whole, as `with_rotary_overrides` merges those."""
     if not (isinstance(saved, Mapping) and isinstance(changes, Mapping)):
         return changes
     merged = {name: own if name in SPELLINGS else _merged(saved.get(name), own) for name, own in changes.items()}
@@ -83,7 +84,7 @@ def _merged(saved: Any, changes: Any) -> Any:
 
 
 def _complete_config(config: dict[str, Any], folder: Path) -> None:
-    """Adds what other files hold."""
+    """Adds the image processor's settings and the quantisation settings that other files hold."""
     processor, older_file = (read_json(folder / name) for name in PROCESSOR_FILES)
     config.setdefault("preprocessor_config", processor.get("image_processor") or older_file)
     if "compression_config" in config:

@@ -21,7 +21,11 @@ def pack_all(
     may_quantise: bool,
     remedy: str = "use a smaller model, more memory, or tensor_parallel_size over more devices",
 ) -> None:
-    """`beside` are matrices that other processes will put in the same memory. `remedy` is for when no format fits."""
+    """Packs `matrices` for the kernels, or refuses the model `name` if they would not fit in memory.
+
+    `beside` are matrices that other processes will put in the same memory. The error suggests each `quantization` that
+    would fit, if `may_quantise`, or else gives `remedy`.
+    """
     room = int((kernels.gpu_bytes()[0] if kernels.on_gpu else machine.available_memory()) * (1 - SPARE_SHARE))
 
     def needed(bits: int | None) -> int:

@@ -30,6 +30,8 @@ BY_PROBLEM = {
 
 @dataclass(frozen=True)
 class Pooler:
+    """A model's pooling tasks. `readout` makes the readout for a request's task."""
+
     name: str
     model: Model
     default_task: str
@@ -78,6 +80,10 @@ def build_pooler(
     weights: Callable[[str], Weights],
     tokenizer: Tokenizer | None = None,
 ) -> Pooler:
+    """Combines the model's head, its sentence-transformers modules and `pooler_config`.
+
+    `weights` opens the tensors in a subfolder of the checkpoint, for Dense layers.
+    """
     override = _override(args.pooler_config or args.override_pooler_config)
     forced = POOLING_TYPES[override.pooling_type] if override.pooling_type not in (None, "ALL") else None
     if isinstance(model.tower, TensorTower):
@@ -94,12 +100,13 @@ def build_pooler(
     if by_tokens is not None:
         # A saved activation belongs to the LogitScore module, in whose place classifier_from_token stands.
         saved = None if declared_tokens(config) else modules.settings.score_activation
-        recipes["classify"] = replace(by_tokens, finish=_finish(by_tokens.width, config, saved))
+        recipes["classify"] = replace(by_tokens, finish=_activation(by_tokens.width, config, saved))
     elif modules.gives_scores:
-        finish, labels = _finish(width, config, modules.settings.score_activation), labels_of({"num_labels": width})
+        finish = _activation(width, config, modules.settings.score_activation)
+        labels = labels_of({"num_labels": width})
         recipes["classify"] = Recipe(poolings, dense, width, finish, labels=tuple(labels))
     elif (classifier := model.classifier) is not None:
-        finish = _finish(len(classifier.labels), config, modules.settings.score_activation)
+        finish = _activation(len(classifier.labels), config, modules.settings.score_activation)
         recipe = Recipe(("all",), classifier.layers, len(classifier.labels), finish, labels=tuple(classifier.labels))
         if classifier.pooling:
             recipes["classify"] = replace(recipe, poolings=(forced or classifier.pooling,))
@@ -110,13 +117,13 @@ def build_pooler(
         recipes = {
             task: replace(recipe, finishes_by_default=override.use_activation) for task, recipe in recipes.items()
         }
-    is_nested = config.get("is_matryoshka", is_embedding_gemma(config)) or modules.settings.truncate_dim
+    is_matryoshka_model = config.get("is_matryoshka", is_embedding_gemma(config)) or modules.settings.truncate_dim
     return Pooler(
         args.model,
         model,
         checks.choice("pooler_config's task", override.task or default, recipes),
         recipes,
-        dimensions=config.get("matryoshka_dimensions") or range(1, width + 1 if is_nested else 1),
+        dimensions=config.get("matryoshka_dimensions") or range(1, width + 1 if is_matryoshka_model else 1),
         late_interaction=override.task == "token_embed",
         similarity=modules.settings.similarity,
         is_chat_model=model.lm_head is not None and not modules.poolings,
@@ -147,7 +154,8 @@ def _override(given: Any) -> PoolerConfig:
     return PoolerConfig(**{checks.choice("pooler_config's keys", key, known): value for key, value in own.items()})
 
 
-def _finish(labels: int, config: dict[str, Any], saved: str | None) -> str:
+def _activation(labels: int, config: dict[str, Any], saved: str | None) -> str:
+    """A classifier's activation: sentence-transformers' `saved` one, the config's, or that of `problem_type`."""
     named = (
         saved
         or (config.get("sentence_transformers") or {}).get("activation_fn")

@@ -42,7 +42,7 @@ class Scheme:
 
     @property
     def has_integers(self) -> bool:
-        """If so, it cannot be rounded again as it loads."""
+        """Whether it has integer weights, which cannot be quantised again as they load."""
         return self._integers is not None
 
     @property
@@ -51,6 +51,7 @@ class Scheme:
         return self._integers.bits if self._integers else [4 if self.method == "mxfp4" else 8]
 
     def check_asked(self, asked: str | None) -> None:
+        """Refuses a `quantization` option that contradicts the checkpoint."""
         if asked is None or (asked in QUANTISED_BITS and not self.has_integers):
             return
         if asked.removesuffix("_marlin") != self.method and not (asked == "fp8" and self._fp8_blocks is not None):
@@ -66,7 +67,7 @@ class Scheme:
         return rest if self._fp8_blocks is None else Fp8Checkpoint(checkpoint, self._fp8_blocks, rest)
 
     def _read_groups(self, config: dict[str, Any]) -> None:
-        """Those of compressed-tensors, which may mix integers and FP8."""
+        """Reads compressed-tensors' `config_groups`, which may mix integers and FP8."""
         checks.choice("compressed-tensors' format", config.get("format"), COMPRESSED_FORMATS)
         checks.choice("sparsity_config's format", section(config, "sparsity_config").get("format", "dense"), ["dense"])
         groups = section(config, "config_groups")
@@ -92,7 +93,7 @@ def _compressed_blocks(weights: dict[str, Any]) -> list[Block]:
 
 
 def _blocks(config: dict[str, Any], name: str) -> list[Block]:
-    """The block that this field gives, if it does."""
+    """A list of the one FP8 block shape in the field `name`, or an empty one."""
     if (sizes := config.get(name)) is None:
         return []
     if not isinstance(sizes, list | tuple) or len(sizes) != 2:
@@ -101,7 +102,7 @@ def _blocks(config: dict[str, Any], name: str) -> list[Block]:
 
 
 def scheme_of(config: dict[str, Any]) -> Scheme | None:
-    """As in Transformers, a multimodal model may have it in its text config."""
+    """The checkpoint's quantisation, if any. As in Transformers, a multimodal model may have it in its text config."""
     saved = config.get("quantization_config") or text_config(config).get("quantization_config")
     return Scheme(saved) if saved else None
 
@@ -117,5 +118,5 @@ def check_quantization(args: EngineArgs, scheme: Scheme | None) -> None:
 
 
 def as_quantised(checkpoint: Checkpoint, config: dict[str, Any]) -> Source:
-    """Its tensors, with each quantised matrix under the name of its weight."""
+    """The checkpoint's tensors, with each quantised matrix under the name of its weight."""
     return scheme.open(checkpoint) if (scheme := scheme_of(config)) else checkpoint

@@ -34,6 +34,8 @@ class _Dense(NamedTuple):
 
 
 class SentenceModules:
+    """What follows the Transformer module: pooling, Dense layers and normalisation, or a LogitScore."""
+
     FILES = ("modules.json", *SentenceSettings.FILES)
 
     def __init__(
@@ -73,7 +75,7 @@ class SentenceModules:
         return replace(self.settings.format, pools_prompt=self._pools_prompt, has_modules=self._present)
 
     def sentence_limit(self, tokenizer: Tokenizer | None) -> int | None:
-        """Newer releases keep it in the tokenizer's settings."""
+        """sentence-transformers' `max_seq_length`, which newer releases keep in the tokenizer's settings."""
         return self.settings.max_length or (tokenizer.model_max_length if tokenizer and self._present else None)
 
     def dense_layers(self, width: int, weights: Callable[[str], Weights]) -> tuple[list[Linear], int]:
@@ -94,6 +96,7 @@ class SentenceModules:
         return layers, width
 
     def _next_kinds(self) -> tuple[str, ...]:
+        """The kinds of module that may follow those read so far."""
         if self.logit_score or self.gives_scores:
             return ()
         if not self.poolings:

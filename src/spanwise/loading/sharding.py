@@ -9,6 +9,7 @@ FIELD = "tensor_parallel_size"
 
 
 def check_split(args: EngineArgs, shape: ModelShape) -> None:
+    """Refuses a `tensor_parallel_size` that the model cannot be split by."""
     if (size := args.tensor_parallel_size) == 1:
         return
     if not shape.num_heads:
@@ -32,7 +33,10 @@ def _kv_heads(shape: ModelShape) -> set[int]:
 
 
 def _sizes(shape: ModelShape) -> list[int]:
-    """Query heads, and recurrent heads or channels, must divide evenly. KV heads may also be repeated."""
+    """The valid tensor-parallel sizes.
+
+    Query heads, and recurrent heads or channels, must divide evenly. KV heads may also be replicated.
+    """
     recurrent = (spec for spec in shape.layer_specs if isinstance(spec, Recurrent))
     split = {shape.num_heads, *(spec.num_heads or spec.shape[-1] for spec in recurrent)}
     return [

@@ -20,7 +20,7 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.
 
 
 def read_terratorch_config(paths: list[Path]) -> dict[str, Any]:
-    """The config.json that vLLM would need for the model in one of these files. It is empty if none has a model."""
+    """The config.json that vLLM would need for the model in one of these files, or `{}` if none has a model."""
     usual = [path for path in paths if path.name == USUAL_NAME]
     if not (found := _models_in(usual) or _models_in(paths)):
         return {}

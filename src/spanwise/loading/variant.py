@@ -23,15 +23,15 @@ class _Overlay:
 
 
 def load_variant(base: LoadedModel, tensors: Mapping[str, Array], bits: int | None, shard: Shard | None) -> LoadedModel:
-    """The variant has the base's very matrices, but for those that `tensors` change."""
+    """The variant shares the base's packed matrices, except those that `tensors` change."""
     source, registry = _Overlay(base.source, tensors), WeightRegistry()
     registry.source = source
     weights = Weights(base.kernels, source, bits=bits, shard=shard, registry=registry)
     model, modules = type(base.model)(base.config, weights), {name.rpartition(".")[0] for name in tensors}
-    for own, twin in zip(registry.matrices, base.registry.matrices, strict=True):
-        if twin.is_packed and any(origin.name.rpartition(".")[0] in modules for origin in own.origins):
+    for own, original in zip(registry.matrices, base.registry.matrices, strict=True):
+        if original.is_packed and any(origin.name.rpartition(".")[0] in modules for origin in own.origins):
             own.pack()
         else:
-            own.share(twin)
+            own.share(original)
     registry.finish_packing()
     return replace(base, model=model, registry=registry, lora=weights.lora)

@@ -24,11 +24,11 @@ _WRAPPER = "_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module"
 WRAPPERS = re.compile(rf"^((module|{_WRAPPER})\.)+|\b({_WRAPPER})\.")
 """What DDP, `torch.compile`, FSDP and activation checkpointing add to a name."""
 BODIES = ("model", "language_model", "transformer", "bert", "roberta")
-"""The names that a model has under a head, beside its `model_type`. A checkpoint may leave them out."""
+"""Values of `base_model_prefix`, beside the model's `model_type`. A checkpoint may leave the prefix out."""
 
 
 class UpdateChecker:
-    """It changes nothing, so a call that it refuses has no effect."""
+    """Validates the arguments of `load_weights`. It changes nothing, so a refused call has no effect."""
 
     def __init__(self, name: str, loaded: LoadedModel) -> None:
         self._name, self._loaded, self._base = name, loaded, BaseModel(name, registry := loaded.registry)
@@ -62,7 +62,7 @@ class UpdateChecker:
         return tensors, names
 
     def _names_of(self, sent: str) -> list[str]:
-        """The checkpoint's tensors that one of Transformers' stands for. It has none if it is never used."""
+        """The checkpoint's tensors that one of Transformers' stands for. Empty for one that the model never uses."""
         registry, (module, _, role) = self._loaded.registry, sent.rpartition(".")
         if (name := registry.saved_as.get(sent, sent)) in registry.shapes:
             return [name]
@@ -81,7 +81,7 @@ class UpdateChecker:
         raise InvalidInputError(f"{self._name} has no tensor {checks.quoted(sent)}: {remedy}.", FIELD)
 
     def _is_unread(self, name: str) -> bool:
-        """Whether it is in the checkpoint, and loading skipped it. A quantised matrix's parts were read."""
+        """Whether a tensor is in the checkpoint, and loading skipped it. A quantised matrix's parts count as read."""
         if not any(own.bits for own in self._loaded.registry.stored_types.values()):
             with suppress(CheckpointError, OSError):
                 return name in self._loaded.source
@@ -99,8 +99,8 @@ class UpdateChecker:
 
     def _shaped(self, sent: str, name: str, values: Array) -> Array:
         registry = self._loaded.registry
-        shape, is_turned = registry.shapes[name], registry.turns_stacks and name in registry.transposed
-        if is_turned and values.shape == (shape[0], shape[2], shape[1]):
+        shape, may_be_transposed = registry.shapes[name], registry.turns_stacks and name in registry.transposed
+        if may_be_transposed and values.shape == (shape[0], shape[2], shape[1]):
             values = values.swapaxes(1, 2)
         if values.shape != shape:
             raise InvalidInputError(f"{sent} must have the shape {list(shape)}, not {list(values.shape)}.", FIELD)
@@ -114,7 +114,7 @@ class UpdateChecker:
             raise InvalidInputError(message, FIELD)
 
     def _check_values(self, sent: str, name: str, values: Array) -> None:
-        """One pass over the rows' lengths clears all but a faulty tensor."""
+        """Refuses NaN, infinity and values too large for the format. One pass over the rows' norms clears most."""
         registry, rows = self._loaded.registry, values.reshape(-1, values.shape[-1] if values.ndim else 1)
         if (squares := self._loaded.kernels.sum_squares(rows)).max() <= LARGEST_WEIGHT**2:
             return
@@ -148,7 +148,7 @@ def _listed(pairs: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _on_host(name: str, given: Any) -> Array:
-    """It shares the caller's memory where it can."""
+    """A caller's tensor as a NumPy array, which shares its memory where it can."""
     if isinstance(values := as_tensor(name, given), np.ndarray):
         return values
     from spanwise.kernels.torch_arrays import to_array  # the caller has imported PyTorch

@@ -16,7 +16,9 @@ class Update(NamedTuple):
     """Makes a matmul give `scale * (weights + up @ down) @ x + bias + shift`. All are float32."""
 
     down: Array
+    """`[rank, inputs]`: LoRA's A."""
     up: Array
+    """`[outputs, rank]`: LoRA's B, already times its `alpha / rank`."""
     scale: Array | None = None
     """`[outputs]`: DoRA's magnitudes, over the norms of the updated rows."""
     shift: Array | None = None

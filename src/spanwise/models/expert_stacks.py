@@ -10,7 +10,7 @@ PARTS = {"gate_up_proj": [("gate_proj", "w1"), ("up_proj", "w3")], "down_proj": 
 
 
 def stacked_matrices(name: str, find: Callable[[str], str | None]) -> list[str]:
-    """The checkpoint's matrices whose rows, end to end, are the stack `name`. There are none if it is no such stack.
+    """The names of the checkpoint's matrices whose rows, end to end, are the stack `name`. Empty if it is no stack.
 
     `find` gives the checkpoint's name for a module's weight, if it has one.
     """

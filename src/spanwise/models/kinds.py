@@ -13,7 +13,10 @@ ENCODER_NAME = re.compile(r"bert(?!decoder)|ForMaskedLM$|EncoderModel$", re.IGNO
 
 
 def kind_of(name: str, config: dict[str, Any]) -> str | None:
-    """Such as "an image model". `name` is its architecture. It is None for what may be a decoder with a usual head."""
+    """Words for an error message, such as "an image model", for the architecture `name`.
+
+    Gives None for what may be a text decoder with a usual head.
+    """
     body = _body_of(name, config)
     head = re.search(r"For([A-Z]\w+)$", name)
     if head and not name.endswith((*HEADS, "ForConditionalGeneration")) and body in (None, "a text encoder"):

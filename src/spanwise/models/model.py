@@ -40,20 +40,25 @@ class ComputeLogits(Protocol):
 
 @dataclass(frozen=True)
 class Classifier:
+    """A classification head: `layers` take hidden states to a score for each label."""
+
     layers: list[Linear]
     labels: list[str]
     pooling: str | None
     """How a sequence's hidden states are pooled, if it classifies sequences."""
     per_token: bool
+    """Whether it can also classify each token."""
 
 
 @dataclass(frozen=True)
 class Segmenter:
+    """A segmentation head, which reads the activations of several layers."""
+
     taps: tuple[Tap, ...]
     decode: Callable[[Tile, list[Buffer]], Array]
     """From a tile and its activations at `taps` to class logits, `[1, classes, height, width]`."""
     logits_per_position: int
-    """The most that it gives for each position of the prompt."""
+    """The most logits that `decode` gives for each position of the prompt."""
 
 
 class ExtraInputs:
@@ -70,11 +75,11 @@ class ExtraInputs:
         return np.zeros((len(ids), self.width), np.float32)
 
     def of_embeddings(self, rows: Array) -> Array:
-        """The same, for embeddings that a caller gave."""
+        """float32 `[len(rows), width]`, for embeddings that a caller gave."""
         return np.zeros((len(rows), self.width), np.float32)
 
     def of_images(self, count: int) -> Array:
-        """The same, for this many of a tower's rows."""
+        """float32 `[count, width]`, for the rows that a tower gave."""
         return np.zeros((count, self.width), np.float32)
 
 
@@ -111,7 +116,7 @@ class Model(ABC):
         """Reads and checks config.json, before any weight is fetched."""
 
     def loaded_shape(self, shape: ModelShape) -> ModelShape:
-        """Its shape once it is loaded, for a model that learns more of it then."""
+        """The model's final shape, with what is known only once it is loaded."""
         rows = self.images.max_bidirectional_rows if self.images and self.tower else 0
         return replace(shape, max_bidirectional_rows=rows)
 
@@ -146,10 +151,13 @@ class Model(ABC):
         if not is_headless:
             self.add_decoder_head(config, weights, shape, tied)
 
-    def finds_tower(self, weights: Weights, marks: Iterable[str], *modules: str) -> bool:
-        """Whether the checkpoint has one of the tensors `marks`. Some fine-tunes keep only their tower's config."""
-        is_dummy = not any(map(weights.has, weights.registry.shapes))  # it has none of the tensors that were taken
-        if is_dummy or any(map(weights.has, marks)):
+    def finds_tower(self, weights: Weights, markers: Iterable[str], *modules: str) -> bool:
+        """Whether the checkpoint has a vision tower, as one of the tensors `markers` shows.
+
+        Some fine-tunes keep only their tower's config. Its `modules` are then noted as unused.
+        """
+        is_dummy = not any(map(weights.has, weights.registry.shapes))  # dummy weights claim to have no tensor
+        if is_dummy or any(map(weights.has, markers)):
             return True
         logger.info("The checkpoint has no vision tower: images are not taken.")
         self.no_images_reason = "its checkpoint was saved without the vision tower: use one that has it"
@@ -185,6 +193,7 @@ class Model(ABC):
 
 
 def head_of(config: dict[str, Any]) -> str:
+    """The kind of head that the config's architecture has: "language", "sequence", "token" or "none"."""
     name = (config.get("architectures") or ["ForCausalLM"])[0]
     if name == "ChatGLMModel":  # despite its name, it has the LM head
         return "language"
@@ -192,6 +201,7 @@ def head_of(config: dict[str, Any]) -> str:
 
 
 def labels_of(config: dict[str, Any]) -> list[str]:
+    """A classifier's label names, from `id2label` or else numbered."""
     names = config.get("id2label") or {}
     count = len(names) or checks.size(config, "num_labels", 2)
     return [str(names.get(str(index), names.get(index, f"LABEL_{index}"))) for index in range(count)]

@@ -1,4 +1,4 @@
-"""Which family runs a checkpoint, and what it is told if none does."""
+"""Maps a checkpoint's architecture to the family that runs it, and explains why if none does."""
 
 from collections.abc import Iterable
 from importlib.util import find_spec
@@ -70,7 +70,7 @@ OTHERS = {
     "GLM4V": ("text.chatglm:ChatGlm", ("GLM4VForCausalLM",)),
     "Prithvi": ("vision.prithvi:Prithvi", ("PrithviGeoSpatialMAE", "Terratorch")),
 }
-"""Each with its architectures, whose names follow no rule."""
+"""Families whose architectures' names follow no rule, each with those names."""
 ARCHITECTURES = {
     **{stem + ending: family for stem, family in DECODERS.items() for ending in DECODER_ENDINGS},
     **{stem + ending: family for stem, family in ENCODERS.items() for ending in ENCODER_ENDINGS},
@@ -82,7 +82,10 @@ MODEL_TYPES = {stem.lower().replace("_", ""): family for stem, family in (DECODE
 
 
 def family_of(config: dict[str, Any], implementation: str = "auto") -> type[Model]:
-    """With "auto", what has no family of its own goes to the fallback. With "transformers", everything does."""
+    """The model class for a config. `implementation` is the option `model_impl`.
+
+    With "auto", what has no family of its own goes to the fallback. With "transformers", everything does.
+    """
     name = _name_of(config)
     if is_embedding_gemma(config):
         family: str | None = ENCODERS["EmbeddingGemma"]
@@ -100,13 +103,13 @@ def family_of(config: dict[str, Any], implementation: str = "auto") -> type[Mode
 
 
 def is_embedding_gemma(config: dict[str, Any]) -> bool:
-    """It has no architecture of its own: it is a Gemma 3 that attends both ways, and has no LM head."""
+    """EmbeddingGemma has no architecture of its own: it is a bidirectional Gemma 3 with no LM head."""
     is_gemma = config.get("model_type") == "gemma3_text"
     return is_gemma and bool(config.get("use_bidirectional_attention")) and head_of(config) != "language"
 
 
 def what_runs() -> str:
-    """The end of a refusal."""
+    """The list of supported families, with which a refusal of an architecture ends."""
     return (
         "These families are native:\n"
         f"  Decoders: {_listed(DECODERS)}\n"
@@ -118,7 +121,7 @@ def what_runs() -> str:
 
 
 def _listed(stems: Iterable[str]) -> str:
-    """Without variants and other spellings."""
+    """The families' names, without variants and other spellings."""
     return ", ".join(own.replace("_", ".") for own in stems if not own.endswith(("Text", "Moe", "Unified", "LLaMA")))
 
 
@@ -168,7 +171,7 @@ def _check_fallback(name: str, config: dict[str, Any], implementation: str, has_
 
 
 def _without_head(name: str) -> str:
-    """The remedy for a native family under a head that is not."""
+    """The remedy for a native family under an unsupported head. It is empty for any other architecture."""
     if (body := name.rpartition("For")[0] + "Model") not in ARCHITECTURES:
         return ""
     return f': to embed with it, pass hf_overrides={{"architectures": ["{body}"]}}'

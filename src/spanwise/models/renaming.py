@@ -7,7 +7,7 @@ from spanwise.layers.weights import Weights
 
 
 class Cut(NamedTuple):
-    """Some rows of a fused tensor, which has `total`."""
+    """Some `rows` of the fused tensor `name`, which has `total` rows in all."""
 
     name: str
     total: int
@@ -15,21 +15,26 @@ class Cut(NamedTuple):
 
 
 def gate_and_up(name: str, inner: int) -> dict[str, str | Cut]:
+    """The names for `renamed` that split the matrix `name` into gate and up projections of `inner` rows each."""
     return {"gate_proj": Cut(name, 2 * inner, slice(inner)), "up_proj": Cut(name, 2 * inner, slice(inner, None))}
 
 
 def renamed(weights: Weights, names: dict[str, str | Cut]) -> Weights:
-    """`names` maps parts of the names that will be asked for to what the checkpoint has in their place."""
+    """A view of `weights` under other names. `names` maps substrings of those asked for to the checkpoint's."""
     return weights.seen_through(_Renamed(weights, names))
 
 
 def transposed(weights: Weights) -> Weights:
-    """For a checkpoint whose matrices are `[inputs, outputs]`."""
+    """A view of a checkpoint whose matrices are `[inputs, outputs]`, which gives them as `[outputs, inputs]`."""
     return weights.seen_through(_Transposed(weights, {}))
 
 
 def unstacked(weights: Weights, count: int, names: dict[str, str | Cut], is_transposed: bool = False) -> Weights:
-    """For `count` experts whose tensors are stacked. `names` maps those of one expert, which is under its number."""
+    """A view that gives each of `count` stacked experts under its number, as in "3.up_proj.weight".
+
+    `names` maps the names under that number to the stacks, which are `[experts, outputs, inputs]` unless
+    `is_transposed`.
+    """
     return weights.seen_through(_Unstacked(weights, count, names, is_transposed))
 
 
@@ -58,10 +63,10 @@ class _Renamed:
 
 class _Transposed(_Renamed):
     def find(self, name: str, shape: tuple[int, ...]) -> LazyTensor:
-        if name.removesuffix("weight") + "qweight" in self:  # GPTQ has turned it already
+        if name.removesuffix("weight") + "qweight" in self:  # GPTQ has transposed it already
             return super().find(name, shape)
         stored = super().find(name, shape[::-1])
-        return _turned(self._weights, stored) if len(shape) == 2 else stored
+        return _transpose(self._weights, stored) if len(shape) == 2 else stored
 
 
 class _Unstacked:
@@ -78,13 +83,13 @@ class _Unstacked:
         return self._expert(stored.name, (stored.total, *shape[1:]), int(expert)).rows(stored.rows)
 
     def _expert(self, name: str, shape: tuple[int, ...], index: int) -> LazyTensor:
-        """Each maps the stack for itself. A shared mapping would keep all its pages until the last was packed."""
+        """Each expert memory-maps the stack anew: a shared mapping would hold its pages until the last is packed."""
         if not (self._is_transposed and len(shape) == 2):
             return self._weights.get(name, self._count, *shape).expert(index)
-        return _turned(self._weights, self._weights.get(name, self._count, *shape[::-1]).expert(index))
+        return _transpose(self._weights, self._weights.get(name, self._count, *shape[::-1]).expert(index))
 
 
-def _turned(weights: Weights, stored: LazyTensor) -> LazyTensor:
-    """Notes the turn, so that the matrix can be read again in the same way."""
+def _transpose(weights: Weights, stored: LazyTensor) -> LazyTensor:
+    """Transposes a matrix, and notes that in the registry, so that it can be read again in the same way."""
     weights.registry.transposed.add(cast(Origin, stored.origin).name)
     return stored.transposed()

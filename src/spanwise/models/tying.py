@@ -11,7 +11,7 @@ COMPARED_ROWS = 4096
 
 
 def with_table(weights: Weights, table: str, head: str = HEAD) -> Weights:
-    """Shows a tied matrix under the name `table`, if it is stored only as `head`. Both are whole names."""
+    """A view that has a tied matrix under the name `table`, if it is stored only as `head`. Both are full names."""
     if table in weights.source or head not in weights.source:
         return weights
     weights.registry.aliases[table] = head

@@ -22,11 +22,12 @@ class _Place(NamedTuple):
 
     tensors: Tensors
     own: str | Restore
+    """The file's name for it under the prefix of `tensors`, or the function that restores it."""
     layer: int | None = None
 
 
 class GgufCheckpoint:
-    """Blocks stay as they are, and adapters find the layout that they were made for."""
+    """A `Source` over a GGUF file. Quantised blocks stay as they are, and adapters find Transformers' layout."""
 
     def __init__(self, file: GgufFile, layout: Layout, settings: Settings) -> None:
         self._layout = layout
@@ -81,7 +82,7 @@ class GgufCheckpoint:
         tensor = tensors.part(fused, heads.rows, part, *shape[1:]) if tensors.has(fused) else tensors.get(name, *shape)
         if not self._layout.pairs_adjacent or QKV[part] == "attn_v":
             return tensor
-        return tensor.rows(np.arange(shape[0]).reshape(-1, heads.dim // 2, 2).swapaxes(1, 2).flatten())
+        return tensor.rows(np.arange(shape[0]).reshape(-1, heads.head_dim // 2, 2).swapaxes(1, 2).flatten())
 
     def _fused(self, tensors: Tensors, heads: Heads, suffix: str, shape: Shape) -> LazyTensor:
         """For a family that fuses queries, keys and values where the file does not, or in another order."""
@@ -89,10 +90,11 @@ class GgufCheckpoint:
         parts = [self._projection(tensors, heads, at, suffix, (rows, *shape[1:])) for at, rows in enumerate(sizes)]
         if not self._layout.grouped_qkv:
             return joined(parts)
-        groups = [own.reshape(heads.keys, -1) for own in np.split(np.arange(shape[0]), np.cumsum(sizes[:2]))]
+        groups = [own.reshape(heads.num_kv_heads, -1) for own in np.split(np.arange(shape[0]), np.cumsum(sizes[:2]))]
         return joined(parts, np.concatenate(groups, axis=1).flatten())
 
 
 def _own_name(names: Names, name: str) -> str | Restore | None:
+    """Looks a tensor up in `names`, by its whole name or else by its module's."""
     module, _, suffix = name.rpartition(".")
     return f"{own}.{suffix}" if name not in names and isinstance(own := names.get(module), str) else names.get(name)

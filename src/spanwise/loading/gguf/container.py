@@ -58,7 +58,7 @@ class StoredTensor:
         return self.start + math.prod(self.shape[:-1]) * self.row_bytes
 
     def lazy(self, shape: tuple[int, ...], part: int = 0) -> LazyTensor:
-        """The whole, or one part of a stack of this `shape`. Blocks can only be read as a matrix of whole rows."""
+        """The tensor in this `shape`, or that `part` of a stack of such. Quantised blocks must make a matrix."""
         start = self.start + part * math.prod(shape) * self.row_bytes // self.shape[-1]
         if not isinstance(self.type, BlockType):
             return LazyTensor(shape, self.type, functools.partial(self.file.map, start, shape, self.type))
@@ -75,7 +75,7 @@ class GgufFile:
 
 
 def is_gguf(path: Path) -> bool:
-    """By its name, or else by its first bytes."""
+    """Judges by the file's name, or else by its first bytes."""
     if path.suffix.lower() == ".gguf":
         return not path.is_dir()
     if not (os.path.isfile(path) and os.access(path, os.R_OK)):
@@ -128,10 +128,12 @@ def _open_part(path: Path) -> GgufFile:
 
 
 class _DamageError(Exception):
-    pass
+    """What is wrong with a file, in words that `_open_part` puts into its message."""
 
 
 class _Header:
+    """Parses all that comes before the tensors' data."""
+
     def __init__(self, path: Path, memory: mmap.mmap) -> None:
         self._path, self._memory, self._at, self._items = path, memory, len(MAGIC), 0
 

@@ -19,9 +19,11 @@ Within a layer, the names leave out the layer's prefix, and an expert's leave ou
 
 class Layout(NamedTuple):
     outer: Names
+    """The modules outside the layers."""
     layers: str
     """What comes before a layer's number in Transformers."""
     inner: Names
+    """The modules within a layer."""
     stored_layers: str = "blk"
     """What comes before it in the file."""
     pairs_adjacent: bool = False
@@ -33,8 +35,8 @@ class Layout(NamedTuple):
     transposed: bool = False
     """Whether the family has its layers' matrices as `[inputs, outputs]`."""
     heads: Sequence[Heads] | None = None
-    """Each layer's, if they are not `Settings.heads`. They say where a fused `attn_qkv` is cut."""
+    """Each layer's heads, if they are not `Settings.heads`. They say where a fused `attn_qkv` is cut."""
     unused: tuple[str, ...] = ()
-    """How the file's names start, for tensors that are left unread on purpose."""
+    """The prefixes, in the file, of the tensors that are left unread on purpose."""
     dense: Mapping[str, tuple[int, int]] = {}
     """The modules in `outer` that sentence-transformers applies after pooling, with their inputs and outputs."""

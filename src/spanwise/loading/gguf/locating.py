@@ -14,7 +14,7 @@ SUFFIX = ".gguf"
 OTHER_WEIGHTS = (".safetensors", ".bin", ".pt")
 MMPROJ = re.compile(r"(^|[-._/])mmproj", re.IGNORECASE)
 COMPANION = re.compile(rf"{MMPROJ.pattern}|(^|/)(imatrix|mtp-)[^/]*$|\.imatrix\.gguf$", re.IGNORECASE)
-"""Files that lie beside models, and are none."""
+"""GGUF files that lie beside a model and hold none: projectors, importance matrices and MTP heads."""
 MAX_CHOICES = 40
 
 
@@ -33,7 +33,7 @@ def holds_only_gguf(files: ModelFiles) -> bool:
 
 
 def names_gguf(name: str) -> bool:
-    """Whether the name itself says so, with no look into a folder or a repository."""
+    """Whether a model's name alone shows that it is GGUF, with no look into a folder or a repository."""
     return split_tag(name)[1] is not None or is_gguf(Path(name).expanduser())
 
 

@@ -21,8 +21,8 @@ from spanwise.utils.checks import quoted
 from spanwise.utils.logs import logger
 
 UNREAD = "unread_gguf_keys"
-"""The field of the config that lists them, so that `hf_overrides` can clear it."""
-MMPROJ = "gguf_mmproj"
+"""The field of the config that lists the metadata keys which nothing read, so that `hf_overrides` can clear it."""
+MMPROJ_FIELD = "gguf_mmproj"
 """The field of the config with the mmproj file's name, by which ranks and adapters find it again."""
 POOLINGS: dict[int, tuple[str, ...]] = {0: (), 1: ("mean",), 2: ("cls",), 3: ("lasttoken",), 4: ()}
 """By `pooling_type`. The last is that of a classifier, which pools as its family does."""
@@ -76,7 +76,7 @@ class GgufModel:
         return self._projector or self._text
 
     def pair(self, files: ModelFiles, args: EngineArgs) -> None:
-        """Adds the tower of the mmproj file that is named, or else of the one beside it. `files` are its own."""
+        """Adds the tower of the mmproj file that `args` names, or else of the one beside the model's `files`."""
         if image_limit(args.limit_mm_per_prompt) == 0:
             return
         if args.mmproj is not None:
@@ -86,11 +86,12 @@ class GgufModel:
 
     def add_projector(self, files: ModelFiles, name: str) -> Projector:
         self._projector = own = Projector(find_mmproj(files, name), self._settings, self.config, self._text)
-        self.config = self.config | own.config | {MMPROJ: name, UNREAD: self.config[UNREAD] + own.settings.unread()}
+        unread = self.config[UNREAD] + own.settings.unread()
+        self.config = self.config | own.config | {MMPROJ_FIELD: name, UNREAD: unread}
         return own
 
     def _pair_with_neighbour(self, files: ModelFiles) -> None:
-        """Whatever goes wrong, it still runs as a text model."""
+        """Adds the mmproj file beside the model. Whatever goes wrong, the model still runs on text."""
         neighbours, remedy = Neighbours(files, self.file.path), "pass mmproj=... to name its own"
         if name := neighbours.own_projector():
             try:
@@ -108,7 +109,7 @@ class GgufModel:
             logger.warning("%s is loaded for text only, as %s.", self.file.path, reason)
 
     def _log_pairing(self, name: str, projector: Projector) -> None:
-        """Two tunings of a model may have towers of one shape, and only their titles then tell them apart."""
+        """Two fine-tunes may have towers of one shape, and only `general.name` then tells them apart."""
         titles = [file.metadata.get("general.name") for file in (self.file, projector.file)]
         if all(titles) and titles[0] != titles[1]:
             message = "%s is titled %s, and takes its vision tower from %s, titled %s: check that they belong together."
@@ -121,7 +122,7 @@ class GgufModel:
         return any(isinstance(tensor.type, BlockType) for tensor in self.file.tensors.values())
 
     def check_options(self, args: EngineArgs, config: dict[str, Any]) -> None:
-        """`config` is its own, once it is overridden."""
+        """Refuses options that the file rules out, and unread metadata. `config` includes `hf_overrides`."""
         path = self.file.path
         if args.model_impl == "transformers":
             message = f"The Transformers fallback cannot run the GGUF file {path}: leave model_impl out."
@@ -141,7 +142,7 @@ class GgufModel:
             )
 
     def check_all_read(self, args: EngineArgs) -> None:
-        """Once the model is built. `hf_overrides` may leave parts of it out on purpose."""
+        """Refuses tensors that the built model did not read. With `hf_overrides`, which may intend that, it warns."""
         unread = {self.file.path: [name for name in self._text.unread() if not name.startswith(BUNDLED_TOWERS)]}
         if self._projector:
             unread[self._projector.file.path] = self._projector.checkpoint.unread()
@@ -152,7 +153,7 @@ class GgufModel:
             logger.warning("%s.", problem)
 
     def sampling_defaults(self) -> dict[str, Any]:
-        """As in generation_config.json."""
+        """The file's sampling settings, under the names that generation_config.json gives them."""
         metadata = self.file.metadata
         defaults = {name: metadata[key] for key, name in SAMPLING.items() if key in metadata}
         try:

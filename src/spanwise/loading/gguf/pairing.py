@@ -13,7 +13,7 @@ from spanwise.loading.hub import ModelFiles
 from spanwise.utils.checks import quoted
 
 PRECISIONS = ("bf16", "f16", "fp16", "f32")
-"""From the best. Towers are trained in the first, so it loses nothing."""
+"""In order of preference. Towers are trained in the first, so it loses nothing."""
 NOT_OF_THE_MODEL = re.compile(
     r"(?<![a-z\d])([it]?q\d\w*|b?fp?(16|32)|mxfp4\w*|ud|i1|mmproj|model|ggml|gguf)(?![a-z\d])"
 )
@@ -35,7 +35,7 @@ class Neighbours:
         self.projectors = [name for name in self._names if MMPROJ.search(name)]
 
     def own_projector(self) -> str | None:
-        """One that is named as the model is. Where there is just one model, its name may also leave words out."""
+        """The mmproj file that is named as the model is. Beside a single model, its name may leave words out."""
         words = _words(self._model.name)
         fitting = [name for name in self.projectors if _words(name) == words]
         models = (name for name in self._names if not COMPANION.search(name))
@@ -44,7 +44,7 @@ class Neighbours:
         return self._whole_name(min(fitting, key=_precision)) if fitting else None
 
     def named(self, name: str) -> str:
-        """What a user's name stands for from any working folder. If it is no path, it may be a neighbour's."""
+        """Resolves the option `mmproj` to a name that holds from any working folder. It may name a neighbour."""
         return self._whole_name(name) if name in self._names and not os.path.exists(name) else absolute_name(name)
 
     def _whole_name(self, name: str) -> str:
@@ -76,7 +76,7 @@ def _choose(place: str, tag: str | None, names: list[str]) -> list[str]:
 
 
 def _words(name: str) -> tuple[str, ...]:
-    """Those of a file's name that say which model it is for."""
+    """The words of a file's name that say which model it is for."""
     return tuple(re.findall(r"[^\W_]+", NOT_OF_THE_MODEL.sub("", PART.sub("", PurePosixPath(name).name.lower()))))
 
 

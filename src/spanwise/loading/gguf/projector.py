@@ -14,16 +14,16 @@ from spanwise.utils.checks import quoted
 
 
 def towers_for(text: Settings) -> dict[str, TowerKind]:
-    """Those that a model may have, by `projector_type`."""
+    """The kinds of tower that a text model may have, by `projector_type`."""
     kinds = {name: kind for name, kind in TOWERS.items() if text.architecture in kind.architectures}
     return {name: kind for name, kind in kinds.items() if kind.token is None or kind.token in text.vocabulary.tokens}
 
 
 class Projector:
-    """It is a source of tensors: its own, and the text model's."""
+    """A `Source` of the mmproj file's tensors and the text model's together."""
 
     def __init__(self, path: Path, text: Settings, config: Config, checkpoint: GgufCheckpoint) -> None:
-        """The rest are the text model's."""
+        """`path` is the mmproj file. The other arguments are the text model's."""
         self.file, self._text = open_gguf(path), checkpoint
         self.settings = Settings(self.file, "clip.vision")
         try:

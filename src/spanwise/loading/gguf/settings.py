@@ -13,6 +13,7 @@ INFORMATIVE = {
     *("vocab_size", "tensor_data_layout", "rope.scaling.finetuned", "rope.scaling.original_context_length"),
     *("expert_feed_forward_length", "expert_shared_feed_forward_length"),  # experts would show as tensors
 }
+"""Settings that may be left unread, as they change no result."""
 NEUTRAL = dict.fromkeys(
     (
         *("rope.scaling.factor", "rope.scaling.attn_factor", "rope.scaling.yarn_ext_factor", "expert_weights_scale"),
@@ -24,18 +25,21 @@ NEUTRAL = dict.fromkeys(
 
 
 class Heads(NamedTuple):
-    queries: int
-    keys: int
-    dim: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
 
     @property
     def rows(self) -> list[int]:
-        """Of the matrices for queries, keys and values."""
-        return [count * self.dim for count in (self.queries, self.keys, self.keys)]
+        """The rows of the query, key and value projections."""
+        return [count * self.head_dim for count in (self.num_heads, self.num_kv_heads, self.num_kv_heads)]
 
 
 class Settings:
-    """Names leave out the architecture, which starts each key."""
+    """Reads a file's metadata, and notes which keys were read.
+
+    Names leave out the architecture that starts each key: "block_count" stands for "llama.block_count".
+    """
 
     def __init__(self, file: GgufFile, architecture: str) -> None:
         self.architecture, self._file, self._prefix = architecture, file, f"{architecture}."
@@ -63,17 +67,18 @@ class Settings:
         return checks.choice(self._prefix + name, self.get(name, default), options)
 
     def per_layer(self, name: str, default: Any = None) -> list[Any]:
+        """A setting's value for each layer, whether the file has one for all or a list."""
         blocks = self.layers + self._mtp_layers
         if len(values := value if isinstance(value := self.get(name, default), list) else [value] * blocks) != blocks:
             raise checks.invalid(self._prefix + name, f"one value, or a list of {blocks}", value)
         return values[: self.layers]
 
     def ignore(self, *starts: str) -> None:
-        """For settings whose names start so, which change nothing."""
+        """Keeps the settings with these prefixes, which change nothing, out of `unread`."""
         self._ignored += starts
 
     def leave_out_mtp(self) -> list[str]:
-        """Stops counting the last blocks, which only draft tokens, and gives the prefixes of their tensors."""
+        """Stops counting the multi-token prediction (MTP) blocks as layers, and gives the prefixes of their tensors."""
         name, blocks = "nextn_predict_layers", self.layers
         self._mtp_layers = checks.integer(self._prefix + name, self.get(name, 0), 0, blocks - 1)
         return [f"blk.{index}." for index in range(self.layers, blocks)]
@@ -84,20 +89,20 @@ class Settings:
 
     @property
     def experts(self) -> int:
-        """How many each stack holds, if the architecture has read that, and otherwise 0."""
+        """The number of experts in each stack, or 0 unless the architecture's reader has read `expert_count`."""
         return self.size("expert_count") if "expert_count" in self._read and self.get("expert_count") else 0
 
     @functools.cached_property
     def heads(self) -> Heads:
-        """Those of every layer that has attention."""
-        queries = self.size("attention.head_count")
-        counts = set(self.per_layer("attention.head_count_kv", queries)) - {0}
-        keys = checks.integer("head_count_kv", counts.pop() if len(counts) == 1 else list(counts), 1, queries)
-        if queries % keys:
-            raise checks.invalid("head_count_kv", f"a divisor of head_count ({queries})", keys)
-        dim = self.size("attention.key_length", self.size("embedding_length") // queries)
+        """The attention heads, which must be the same in every layer that has any."""
+        num_heads = self.size("attention.head_count")
+        counts = set(self.per_layer("attention.head_count_kv", num_heads)) - {0}
+        num_kv_heads = checks.integer("head_count_kv", counts.pop() if len(counts) == 1 else list(counts), 1, num_heads)
+        if num_heads % num_kv_heads:
+            raise checks.invalid("head_count_kv", f"a divisor of head_count ({num_heads})", num_kv_heads)
+        dim = self.size("attention.key_length", self.size("embedding_length") // num_heads)
         self.choice("attention.value_length", dim, [dim])
-        return Heads(queries, keys, dim)
+        return Heads(num_heads, num_kv_heads, dim)
 
     def has(self, *tensors: str) -> bool:
         """Whether the file has any of these tensors."""
@@ -113,11 +118,11 @@ class Settings:
         return stored.shape
 
     def rows(self, tensor: str) -> int:
-        """A matrix of one row may be stored as a vector."""
+        """A matrix's number of rows. One of a single row may be stored as a vector."""
         return (1, *self.shape(tensor))[-2]
 
     def vector(self, tensor: str) -> list[float]:
-        """A tensor that stands for a setting."""
+        """The values of a short tensor that stands for a setting, such as RoPE's factors."""
         stored = self._file.tensors.get(tensor)
         if stored is None or len(stored.shape) != 1 or stored.shape[0] > 4096 or isinstance(stored.type, tuple):
             raise InvalidInputError(f"the tensor {tensor} must be a short vector of floats: convert the model again.")

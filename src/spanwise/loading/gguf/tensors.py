@@ -1,4 +1,4 @@
-"""A GGUF file's tensors under their own names, and ways to put them together that leave blocks as they are."""
+"""A GGUF file's tensors under the file's names, and ways to join them that keep their quantised blocks."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -17,11 +17,11 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Tensors:
-    """Those under one prefix, such as `blk.3.`."""
+    """The file's tensors under one prefix, such as `blk.3.`."""
 
     file: GgufFile
     experts: int = 0
-    """How many a stack holds."""
+    """The number of experts in a stack."""
     prefix: str = ""
     expert: int | None = None
     """If it is set, each tensor is a stack, and `get` gives this expert's part."""
@@ -52,7 +52,7 @@ class Tensors:
         return stored.lazy(shape, self.expert or 0)
 
     def part(self, name: str, sizes: list[int], index: int, *columns: int) -> LazyTensor:
-        """One of the runs of rows that a fused tensor holds."""
+        """Part `index` of a fused tensor, whose parts have `sizes` rows."""
         return self.get(name, sum(sizes), *columns).rows(slice(sum(sizes[:index]), sum(sizes[: index + 1])))
 
     def check_rows(self, name: str, asked: int, rows: int) -> None:

@@ -45,6 +45,7 @@ class BaseModel:
         return name
 
     def never_runs(self, module: str) -> bool:
+        """Whether a module is one that the engine leaves out, such as an unused head or tower."""
         unused = [*self.registry.unused, *([] if self.registry.head else ["lm_head", "cls.predictions"])]
         return any(f".{name}." in f".{module}." for name in unused)
 
@@ -52,7 +53,7 @@ class BaseModel:
         return self.registry.stored(name).read()
 
     def changed(self, module: SavedModule, role: str, name: str) -> Array | None:
-        """The module's own tensor in place of `name`, unless it has none or a mere copy."""
+        """The adapter's whole tensor in place of `name`. None if it has none, or only a copy of the model's."""
         module.check_shape(role, self.registry.shapes[name])
         own = module.parameters.get(role)
         return None if own is None or are_equal(own, self.read(name)) else own.copy()
@@ -62,6 +63,7 @@ class BaseModel:
         return module.parameters["weight"] if "weight" in module.parameters else self.read(name)
 
     def bias_shift(self, module: SavedModule) -> Array | None:
+        """The adapter's bias minus the model's, or None if it does not change it."""
         if "bias" not in module.parameters:
             return None
         own = self.changed(module, "bias", name := self.require(module.name, "bias"))

@@ -23,7 +23,7 @@ LAST_LAYERS = ("classifier.out_proj.weight", "classifier.weight", "score.weight"
 
 
 class AdapterPoolers:
-    """Any thread may use it. A classifier's matrices are packed by the first step that runs them."""
+    """The `Pooler` for each adapter. It is thread-safe, and a classifier is packed by the first step that runs it."""
 
     def __init__(self, args: EngineArgs, loaded: LoadedModel) -> None:
         # Not `loaded` itself, whose store calls this: a cycle would keep a closed model's weights.
@@ -80,7 +80,7 @@ class AdapterPoolers:
 
 
 class _ClassifierSource:
-    """An adapter's tensors before the checkpoint's. Either may name the body's tensors with a prefix."""
+    """Gives an adapter's tensors, or else the checkpoint's. Either may put the base model's prefix in a name."""
 
     def __init__(self, checkpoint: Source, tensors: Mapping[str, Array]) -> None:
         self._checkpoint, self._tensors = checkpoint, tensors

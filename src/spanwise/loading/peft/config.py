@@ -22,7 +22,7 @@ UNDERSTOOD = {
 }
 """Any other setting of a LoRA that is not empty may change its arithmetic, and is refused."""
 KEEPS_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
-"""The other initialisations edit the base model's weights, and suit only that edited model."""
+"""Values of `init_lora_weights`. The others edit the base model's weights, and suit only that edited model."""
 CLASSIFIER_TASKS = {"SEQ_CLS": "sequence", "TOKEN_CLS": "token"}
 
 
@@ -37,6 +37,8 @@ def check_settings(config: dict[str, Any]) -> None:
 
 
 def lora_scale(config: dict[str, Any], module: str, rank: int) -> float:
+    """A module's `lora_alpha / r`, with `rank_pattern`, `alpha_pattern` and rsLoRA."""
+
     def setting(name: str, patterns: str) -> Any:
         try:
             own = [v for key, v in (config.get(patterns) or {}).items() if re.fullmatch(rf"(.*\.)?({key})", module)]
@@ -69,7 +71,7 @@ def is_own_copy(config: dict[str, Any], module: str) -> bool:
 
 
 def classifier_kind(config: dict[str, Any]) -> str | None:
-    """With no task, PEFT saves the name of the class that was tuned."""
+    """Gives "sequence" or "token", from `task_type` or else from the class that was tuned. None if neither says."""
     if kind := CLASSIFIER_TASKS.get(str(config.get("task_type"))):
         return kind
     mapping = config.get("auto_mapping")

@@ -30,7 +30,7 @@ def fit_adapter(
     model_config: dict[str, Any],
     soft_prompt: Vectors | None,
 ) -> Adapter:
-    """`model_config` is the config.json that was saved beside the adapter, or is empty."""
+    """Sorts saved modules into an `Adapter`. `model_config` is the config.json beside them, or is empty."""
     modules = with_nomics_names(base, modules)
     tables, heads, layers = SavedTables(base, config), list[SavedModule](), list[SavedModule]()
     has_classifier = any(CLASSIFIER_MODULE.fullmatch(module.name) for module in modules)
@@ -56,7 +56,7 @@ def _layer_changes(base: BaseModel, modules: list[SavedModule]) -> LayerChanges 
     updates: dict[str, Update] = {}
     replaced: dict[str, Array] = {}
     for module in modules:
-        if "token_rows" in module.tuning:
+        if "token_rows" in module.peft_tensors:
             raise unsupported(f"trainable_token_indices on {module.name}", "list it in modules_to_save instead")
         name, roles = base.find(module.name), set(module.parameters)
         if name in base.registry.gathered:
@@ -81,23 +81,23 @@ def _layer_changes(base: BaseModel, modules: list[SavedModule]) -> LayerChanges 
 def _update(base: BaseModel, module: SavedModule, name: str) -> Update | None:
     module.check_shape("weight", base.registry.shapes[name])
     (outputs, inputs), shift = base.lora_targets[name], base.bias_shift(module)
-    weight = base.weight_under(module, name) if "magnitude" in module.tuning else None
+    weight = base.weight_under(module, name) if "magnitude" in module.peft_tensors else None
     if weight is not None and name in base.registry.transposed:
         weight = weight.T
     return module.update(outputs, inputs, weight, shift) if module.has_lora or shift is not None else None
 
 
 def _merged(base: BaseModel, module: SavedModule) -> Array:
-    """For a LoRA on a matrix that has no slots, such as a router or a table of positions."""
+    """The weight with its LoRA merged in, for a matrix that has no LoRA slots, such as a router or a position table."""
     name = base.require(module.name)
-    if ".experts." in name or len(base.registry.shapes[name]) != 2 or "lora_bias" in module.tuning:
+    if ".experts." in name or len(base.registry.shapes[name]) != 2 or "lora_bias" in module.peft_tensors:
         raise CheckpointError(f"It changes {module.name}, which {base.name} cannot tune with LoRA: {MERGE}.")
     module.check_shape("weight", base.registry.shapes[name])
     return module.merged(base.weight_under(module, name), name in base.registry.transposed)
 
 
 def _classifier_tensors(base: BaseModel, module: SavedModule) -> dict[str, Array]:
-    """A classifier is small, so any LoRA on it is merged. The model need not have loaded what it adds to."""
+    """A classifier module's tensors, with any LoRA merged in. The model need not have loaded what that adds to."""
     tensors, source = {role: to_float32(own) for role, own in module.parameters.items()}, base.registry.source
 
     def tensor(role: str, *shape: int) -> Array:
@@ -106,15 +106,18 @@ def _classifier_tensors(base: BaseModel, module: SavedModule) -> dict[str, Array
         return tensors[role] if role in tensors else to_float32(source.find(name, shape).read())
 
     if module.has_lora:
-        outputs, inputs = len(module.tuning["up"]), module.tuning["down"].shape[-1]
+        outputs, inputs = len(module.peft_tensors["up"]), module.peft_tensors["down"].shape[-1]
         tensors["weight"] = module.merged(tensor("weight", outputs, inputs))
-        if "lora_bias" in module.tuning:
-            tensors["bias"] = tensor("bias", outputs) + module.tuning["lora_bias"]
+        if "lora_bias" in module.peft_tensors:
+            tensors["bias"] = tensor("bias", outputs) + module.peft_tensors["lora_bias"]
     return {f"{module.name}.{role}": values for role, values in tensors.items()}
 
 
 def _check_depth(base: BaseModel, config: dict[str, Any], modules: Collection[SavedModule]) -> None:
-    """Some families have sizes of one width. Unless layers were picked, PEFT tunes a module in every layer."""
+    """Refuses an adapter for a model of the same width with fewer layers.
+
+    Unless layers were picked, PEFT tunes a target module in every layer.
+    """
     targets = config.get("target_modules")
     is_picked = config.get("layers_to_transform") is not None or config.get("exclude_modules")
     if is_picked or "peft_version" not in config or not isinstance(targets, list):

@@ -28,17 +28,19 @@ VALUES_AT_ONCE = 1 << 22  # a table of embeddings is too large to widen whole
 
 @dataclass
 class SavedModule:
+    """An adapter's tensors for one module of the model."""
+
     name: str
     parameters: dict[str, Array]
     """Whole tensors, such as "weight" and "bias", as saved. They may be mapped from the file."""
-    tuning: dict[str, Array]
+    peft_tensors: dict[str, Array]
     """PEFT's own tensors in float32, by their `ROLES`. "up" and "lora_bias" are already scaled."""
     is_table: bool = False
     """Whether its LoRA is an embedding's, whose weights are `[inputs, outputs]`."""
 
     @property
     def has_lora(self) -> bool:
-        return "down" in self.tuning
+        return "down" in self.peft_tensors
 
     def check_shape(self, role: str, shape: tuple[int, ...]) -> None:
         if (own := self.parameters.get(role)) is not None and own.shape != shape:
@@ -47,10 +49,13 @@ class SavedModule:
             )
 
     def update(self, outputs: int, inputs: int, weight: Array | None, shift: Array | None = None) -> Update:
-        """DoRA needs the `[outputs, inputs]` weight. A change to the bias alone gets a LoRA of zeros."""
-        down = self.tuning.get("down", np.zeros((1, inputs), np.float32))
-        up = self.tuning.get("up", np.zeros((outputs, 1), np.float32))
-        magnitude, lora_bias = self.tuning.get("magnitude"), self.tuning.get("lora_bias")
+        """The module's LoRA, checked against a matrix of `[outputs, inputs]`. DoRA needs that `weight`.
+
+        A change to the bias alone, `shift`, gets a LoRA of zeros.
+        """
+        down = self.peft_tensors.get("down", np.zeros((1, inputs), np.float32))
+        up = self.peft_tensors.get("up", np.zeros((outputs, 1), np.float32))
+        magnitude, lora_bias = self.peft_tensors.get("magnitude"), self.peft_tensors.get("lora_bias")
         vectors_fit = all(own is None or own.shape == (outputs,) for own in (magnitude, lora_bias))
         if down.shape[1:] != (inputs,) or up.shape != (outputs, len(down)) or not vectors_fit:
             raise CheckpointError(f"It is for another model: here {self.name} is {outputs} by {inputs}.")
@@ -95,23 +100,23 @@ def are_equal(first: Array, second: Array) -> bool:
 
 
 def _is_spare(name: str, names: Container[str]) -> bool:
-    """Beside a module that it trained whole, PEFT may save the original, and a copy under the adapter's name."""
+    """Whether a tensor is redundant. Beside a module that it trained whole, PEFT may save the original or a copy."""
     plain = re.sub(r"\.modules_to_save\.[^.]+\.", ".", name)
     return ".original_module." in name or (plain != name and plain in names)
 
 
 def _module(config: dict[str, Any], name: str, tensors: dict[str, Array]) -> SavedModule:
-    tuning = {ROLES[key]: to_float32(values) for key, values in tensors.items() if key in ROLES}
+    peft_tensors = {ROLES[key]: to_float32(values) for key, values in tensors.items() if key in ROLES}
     parameters = {key: values for key, values in tensors.items() if key not in ROLES}
     if unknown := [key for key in parameters if key.startswith("lora_")]:
         raise unsupported(f"The tensor {name}.{unknown[0]}", MERGE)
-    if tuning.keys() - {"token_rows"}:
+    if peft_tensors.keys() - {"token_rows"}:
         needed = {"down", "up", "magnitude"} if config.get("use_dora") else {"down", "up"}
-        if needed != tuning.keys() - {"lora_bias"}:
+        if needed != peft_tensors.keys() - {"lora_bias"}:
             raise CheckpointError(f"{name} lacks lora_A or lora_B, or its tensors contradict use_dora: save it again.")
-        scale = np.float32(lora_scale(config, name, len(tuning["down"])))
-        tuning |= {role: tuning[role] * scale for role in ("up", "lora_bias") if role in tuning}
-    return SavedModule(name, parameters, tuning, "lora_embedding_A" in tensors)
+        scale = np.float32(lora_scale(config, name, len(peft_tensors["down"])))
+        peft_tensors |= {role: peft_tensors[role] * scale for role in ("up", "lora_bias") if role in peft_tensors}
+    return SavedModule(name, parameters, peft_tensors, "lora_embedding_A" in tensors)
 
 
 def _slices(values: Array) -> Iterator[slice]:

@@ -44,15 +44,15 @@ def _joined(base: BaseModel, name: str, parts: dict[int, SavedModule]) -> SavedM
     outputs, inputs = base.registry.shapes[stored := base.require(name)]
     downs, ups, magnitudes = list[Array](), list[Array](), dict[int, Array]()
     for third, module in parts.items():
-        if module.parameters or not module.has_lora or "lora_bias" in module.tuning:
+        if module.parameters or not module.has_lora or "lora_bias" in module.peft_tensors:
             raise unsupported(f"A change to {module.name} other than LoRA or DoRA", MERGE)
         down, up, *_ = module.update(outputs // 3, inputs, None)
         downs.append(down)
         ups.append(np.pad(up, ((third * len(up), (2 - third) * len(up)), (0, 0))))
-        if "magnitude" in module.tuning:
-            magnitudes[third] = module.tuning["magnitude"]
-    tuning = {"down": np.concatenate(downs), "up": np.concatenate(ups, 1)}
+        if "magnitude" in module.peft_tensors:
+            magnitudes[third] = module.peft_tensors["magnitude"]
+    peft_tensors = {"down": np.concatenate(downs), "up": np.concatenate(ups, 1)}
     if magnitudes:  # a third with no DoRA keeps its rows' lengths
         lengths = np.split(np.linalg.norm(to_float32(base.read(stored)), axis=1), 3)
-        tuning["magnitude"] = np.concatenate([magnitudes.get(third, own) for third, own in enumerate(lengths)])
-    return SavedModule(name, {}, tuning)
+        peft_tensors["magnitude"] = np.concatenate([magnitudes.get(third, own) for third, own in enumerate(lengths)])
+    return SavedModule(name, {}, peft_tensors)

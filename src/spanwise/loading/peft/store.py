@@ -37,7 +37,7 @@ class AdapterStore:
         self._args, self._width = args, shape.hidden_size
         self._base = BaseModel(args.model, registry)
         self.check: Callable[[Adapter], object] | None = None
-        """Meets each adapter as it is read, and may refuse it."""
+        """Called with each adapter as it is read, and may refuse it."""
         self._lock = threading.Lock()
         self._reading = threading.Lock()
         """Held for a download or a read, which the adapters in memory must not wait for."""
@@ -45,7 +45,7 @@ class AdapterStore:
         self._known: LRUCache[tuple[Any, ...], Adapter] = LRUCache(max(KEPT_ADAPTERS, args.max_cpu_loras or 0))
 
     def load(self, request: Any) -> Adapter | None:
-        """Reads and checks a `LoRARequest`'s adapter, unless its files are as they were. Any thread may call it."""
+        """A `LoRARequest`'s adapter, which is read and checked again only if its files changed. It is thread-safe."""
         if request is None:
             return None
         if not isinstance(request, LoRARequest):
@@ -53,7 +53,7 @@ class AdapterStore:
         try:
             paths = self._paths(request.lora_path)
             key = tuple((path, (info := path.stat()).st_size, info.st_mtime_ns, info.st_ctime_ns) for path in paths)
-            return self._kept(self._known, key, lambda: self._read(*paths))
+            return self._cached(self._known, key, lambda: self._read(*paths))
         except (InvalidInputError, CheckpointError, OSError) as error:
             message = f"The adapter {request.lora_name!r} cannot be used. {error}"
             raise InvalidInputError(message, "lora_request") from error
@@ -62,7 +62,7 @@ class AdapterStore:
         """Has each adapter read again when it is next named, as it was fitted to the model's weights."""
         self._known = LRUCache(self._known.maxsize)  # a read that is under way then lands in the old one
 
-    def _kept(self, cache: LRUCache[Any, T], key: Any, make: Callable[[], T]) -> T:
+    def _cached(self, cache: LRUCache[Any, T], key: Any, make: Callable[[], T]) -> T:
         with self._lock:
             if key in cache:
                 return cache[key]
@@ -81,8 +81,8 @@ class AdapterStore:
         elif folder.exists() or name.startswith((".", "/", "~")):
             raise CheckpointError(f"{name!r} is not a folder: name the one that holds {CONFIG}.")
         else:
-            place = name, None, self._args.download_dir, self._args.hf_token
-            folder = self._kept(self._folders, name, lambda: ModelFiles(*place).fetch([CONFIG, *WEIGHTS, MODEL_CONFIG]))
+            files = ModelFiles(name, None, self._args.download_dir, self._args.hf_token)
+            folder = self._cached(self._folders, name, lambda: files.fetch([CONFIG, *WEIGHTS, MODEL_CONFIG]))
         weights = [folder / file for file in WEIGHTS if (folder / file).exists()]
         if not weights or not (folder / CONFIG).exists():
             raise CheckpointError(f"{name!r} lacks {CONFIG} or {WEIGHTS[0]}: name a folder that PEFT saved.")
@@ -106,7 +106,7 @@ class AdapterStore:
         return Vectors(to_float32(read_finite("prompt_embeddings", rows)))
 
     def _check_room(self, adapter: Adapter) -> None:
-        """Its first step packs its whole tensors, and must not run out of memory beside other requests."""
+        """The adapter's first step packs its whole tensors, and must not run out of memory beside other requests."""
         needed = sum(own.weight.nbytes for own in (adapter.embedding, adapter.head) if own and own.weight is not None)
         if layers := adapter.layers:
             registry = self._base.registry

@@ -17,7 +17,7 @@ class SavedTables:
         self._embedding, self._head = SavedModule("", {}, {}), SavedModule("", {}, {})
 
     def take(self, module: SavedModule) -> bool:
-        """Keeps the module if it is one of the two, and tells whether it did."""
+        """Keeps the module if it is the embeddings or the LM head, and tells whether it did."""
         if module.parameters.keys() - {"weight", "bias"}:
             return False
         name = self._base.find(module.name)
@@ -28,7 +28,7 @@ class SavedTables:
         return module is self._embedding or module is self._head
 
     def changes(self, classifies: bool) -> tuple[TableChange | None, TableChange | None]:
-        """Those of the embeddings and of the head."""
+        """The changes to the embeddings and to the LM head."""
         if self._embedding_name is None:
             return None, None
         embedding = self._change(self._embedding, self._embedding_name, may_grow=classifies)
@@ -61,7 +61,7 @@ class SavedTables:
             raise unsupported(f"A resized vocabulary ({size} tokens in {module.name}, and {count} in the model)", MERGE)
         cropped = module if saved is None else replace(module, parameters={"weight": saved[:count]})
         weight, shift, update = base.changed(cropped, "weight", name), base.bias_shift(module), None
-        under = base.weight_under(module, name) if "magnitude" in module.tuning else None
+        under = base.weight_under(module, name) if "magnitude" in module.peft_tensors else None
         if module is self._embedding and module.has_lora:
             update = module.update(width, size, None if under is None else under.T)
         elif module.has_lora or shift is not None:
@@ -69,7 +69,7 @@ class SavedTables:
         return TableChange(weight, update, self._tokens(module, size, width))
 
     def _tokens(self, module: SavedModule, count: int, width: int) -> TokenRows | None:
-        if (rows := module.tuning.get("token_rows")) is None:
+        if (rows := module.peft_tensors.get("token_rows")) is None:
             return None
         ids = trained_token_ids(self._config, module.name, count)
         if not ids or rows.shape != (len(ids), width):

@@ -33,6 +33,8 @@ class Names(NamedTuple):
 
 
 class BertLayer(NamedTuple):
+    """A post-norm encoder layer."""
+
     attention: Attention
     attention_norm: LayerNorm
     mlp: FeedForward
@@ -44,7 +46,7 @@ class BertLayer(NamedTuple):
 
 
 def heads_of(config: dict[str, Any]) -> AttentionSpec:
-    """An encoder's attention, in which each head has keys and values of its own."""
+    """An encoder's attention: plain multi-head, with as many KV heads as query heads."""
     width, count = checks.size(config, "hidden_size"), checks.size(config, "num_attention_heads")
     if width % count:
         raise checks.invalid("num_attention_heads", f"a divisor of hidden_size ({width})", count)
@@ -60,22 +62,24 @@ def encoder_shape(config: dict[str, Any], max_positions: int, default_positions:
 
 
 class Bert(Model):
+    """A post-norm encoder. A subclass sets `bodies` and `names`, and overrides the methods for what else differs."""
+
     bodies: ClassVar[tuple[str, ...]] = ("bert", "")
-    """The prefixes under which its tensors may be saved."""
+    """The prefixes under which the base model's tensors may be saved, like Transformers' `base_model_prefix`."""
     names = Names()
 
-    # How it tells positions apart.
+    # Position encodings, which `add_positions` sets.
     positions: Buffer | None = None
     position_bias: Buffer | None = None
     rotary: Rotary | None = None
 
     def __init__(self, config: dict[str, Any], weights: Weights) -> None:
         shape, config = self.shape(config), self.settings(config)
-        body, width, kinds = weights.holding(TABLE, *self.bodies), shape.hidden_size, config["type_vocab_size"]
+        body, width, types = weights.holding(TABLE, *self.bodies), shape.hidden_size, config["type_vocab_size"]
         self._kernels, self.names = weights.kernels, self.names_in(body)
         self.embedding = Embedding(body.under("embeddings"), "word_embeddings", shape.vocab_size, width)
         self.add_positions(config, body, shape)
-        self.token_types = body.buffer("embeddings.token_type_embeddings.weight", kinds, width) if kinds else None
+        self.token_types = body.buffer("embeddings.token_type_embeddings.weight", types, width) if types else None
         self.norm = LayerNorm(body.under(self.names.embedding_norm), width, config["layer_norm_eps"])
         layers = body.under(self.names.layers)
         self.layers = [self._make_layer(config, layers.under(str(at)), at) for at in range(shape.num_layers)]
@@ -102,9 +106,11 @@ class Bert(Model):
         return encoder_shape(config, checks.size(config, "max_position_embeddings") - config["skipped_positions"])
 
     def names_in(self, body: Weights) -> Names:
+        """The module names that this checkpoint uses, for a family that is saved in more than one way."""
         return self.names
 
     def add_positions(self, config: dict[str, Any], body: Weights, shape: ModelShape) -> None:
+        """Loads the position embeddings, without the rows before the first position."""
         size = config["max_position_embeddings"], shape.hidden_size
         name = "embeddings.position_embeddings.weight"
         self.positions = body.derived_buffer(lambda: body.floats(name, *size)[-shape.max_positions :])
@@ -130,6 +136,7 @@ class Bert(Model):
         return Classifier(self.sequence_head(weights, body, width, len(labels)), labels, "cls", False)
 
     def sequence_head(self, weights: Weights, body: Weights, width: int, labels: int) -> list[Linear]:
+        """The layers that take the first token's hidden state to `labels` scores."""
         return [
             Linear(body, width, {"pooler.dense": width}, True, "tanh"),
             Linear(weights, width, {"classifier": labels}, True),

@@ -10,7 +10,7 @@ from spanwise.models.text.gemma3 import Gemma3, GemmaConfig
 class EmbeddingGemma(Gemma3):
     @classmethod
     def settings(cls, config: dict[str, Any]) -> GemmaConfig:
-        """Its `sliding_window` is centred on a position, which sees half of that many on each side."""
+        """The config's `sliding_window` is centred on a position, which sees half of that many on each side."""
         llama = super().settings(config | {"use_bidirectional_attention": False, "is_causal": True})
         llama.windows, llama.windows_look_ahead = [window and window // 2 + 1 for window in llama.windows], True
         return llama

@@ -1,4 +1,4 @@
-"""ModernBERT: a pre-norm encoder with gated MLPs, whose local and global layers each have their own rotation."""
+"""ModernBERT: a pre-norm encoder with gated MLPs, whose local and global layers each have their own RoPE base."""
 
 from dataclasses import replace
 from typing import Any
@@ -34,10 +34,11 @@ class ModernBertConfig:
         radius = checks.size(config, "sliding_window", checks.size(config, "local_attention", 128) // 2)
         self.heads = [replace(heads, window=radius + 1, lookahead=radius) if own else heads for own in is_local]
 
-        far = _rotary(config, "full_attention", config["global_rope_theta"])
-        near = _rotary(config, "sliding_attention", config["local_rope_theta"] or config["global_rope_theta"])
-        self.rotaries = [near if own else far for own in is_local]
-        self.shape = encoder_shape(config, far.positions, far.default_positions or near.default_positions)
+        global_rope = _rotary(config, "full_attention", config["global_rope_theta"])
+        local_rope = _rotary(config, "sliding_attention", config["local_rope_theta"] or config["global_rope_theta"])
+        self.rotaries = [local_rope if own else global_rope for own in is_local]
+        default_positions = global_rope.default_positions or local_rope.default_positions
+        self.shape = encoder_shape(config, global_rope.positions, default_positions)
 
         self.width, self.inner_width = config["hidden_size"], config["intermediate_size"]
         self.activation = activation_of(config, "hidden_activation", "gelu")

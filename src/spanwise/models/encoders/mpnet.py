@@ -1,4 +1,4 @@
-"""MPNet: RoBERTa, with a bias on attention's scores by the distance between query and key, which all layers share."""
+"""MPNet: RoBERTa with a relative position bias on the attention scores, which all layers share."""
 
 from typing import Any
 
@@ -30,7 +30,7 @@ class MpNet(Roberta):
 
 
 def _buckets(offsets: Array) -> Array:
-    """The bucket of each key's position less its query's. Later keys have the second half of the buckets.
+    """The bucket of each offset, a key's position minus its query's. Later keys have the second half of the buckets.
 
     A distance below 8 has a bucket to itself. From there on, each bucket starts a factor of √2 further than the last.
     """

@@ -37,7 +37,7 @@ RENAMED = {
 }
 DEFAULTS = {"layer_norm_eps": 1e-12, "type_vocab_size": 2, "max_position_embeddings": 2048, "rope_theta": 1000}
 GATED_ACTIVATIONS = {"swiglu": "silu", "geglu": "gelu", "glu": "sigmoid"}
-SETTLED = {
+REQUIRED = {
     **dict.fromkeys(("prenorm", "parallel_block", "causal", "use_rms_norm", "norm_mlp"), False),
     **dict.fromkeys(("rotary_emb_interleaved", "rotary_emb_scale_base", "rotary_head_dim"), False),
     **{"expert_choice_router": False, "num_shared_experts": 0, "ffn_div": 1},
@@ -50,10 +50,10 @@ class NomicBert(Bert):
 
     @classmethod
     def settings(cls, config: dict[str, Any]) -> dict[str, Any]:
-        """Where a config has both Nomic's name and Transformers' for a field, the second counts."""
+        """The config under Transformers' names, which win where it also has Nomic's name for a field."""
         older = {name: config[own] for own, name in RENAMED.items() if config.get(own) is not None}
         config = DEFAULTS | older | config
-        require(config, SETTLED | {"num_heads_kv": config.get("num_attention_heads")}, REMEDY)
+        require(config, REQUIRED | {"num_heads_kv": config.get("num_attention_heads")}, REMEDY)
         if config.get("rotary_emb_fraction") == 0:
             raise unsupported("rotary_emb_fraction=0", REMEDY)
         if (bias := bool(config.get("mlp_fc1_bias"))) != bool(config.get("mlp_fc2_bias")):
@@ -96,7 +96,7 @@ def _activation(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _rotary(config: dict[str, Any]) -> RotaryConfig:
-    """`rotary_scaling_factor` is the dynamic scaling, from `max_trained_positions` on."""
+    """Nomic's `rotary_scaling_factor` means dynamic NTK scaling, from `max_trained_positions` on."""
     if config.get("rotary_scaling_factor") and scaling_of(config)["rope_type"] == "default":
         factor = checks.number("rotary_scaling_factor", config["rotary_scaling_factor"], 1, 1e6)
         trained = checks.size(config, "max_trained_positions", 2048)
@@ -135,7 +135,7 @@ class NomicExperts:
 
 
 class _JoinedExperts:
-    """`w1` and `w2` each hold all the experts' `[inner, width]` matrices, end to end. One's are under its number."""
+    """Gives each expert's matrices under its number, from `w1` and `w2`, which are `[experts × inner, width]`."""
 
     def __init__(self, weights: Weights, count: int, width: int, inner: int) -> None:
         self._inner, self._ups = inner, weights.get("w1", count * inner, width)

@@ -23,7 +23,7 @@ from spanwise.layers.context import ForwardContext, Queries
 from spanwise.models.fallback.architecture import UnfitError
 
 NAME = "spanwise"
-EXPLAINED = {"s_aux": "sinks", "alibi": "ALiBi", "position_bias": "a position bias"}
+ARGUMENT_MEANINGS = {"s_aux": "sinks", "alibi": "ALiBi", "position_bias": "a position bias"}
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Mask:
     window: int
 
     def check(self, positions: int, device: torch.device) -> None:
-        """Also far beyond any prompt that could be tried at load."""
+        """Checks that the mask is a causal window, also at positions far beyond those of the trial prompt."""
         zero = torch.tensor(0, device=device)
         for row in {min(row, positions - 1) for row in (0, 1, self.window, self.window + 1, positions)}:
             columns = torch.arange(row + 2, device=device)
@@ -48,10 +48,13 @@ class Mask:
 
 @dataclass
 class Paging:
+    """The state of one forward pass, which `_attend` finds through a context variable."""
+
     kernels: Kernels[Any]
     shape: ModelShape
     context: ForwardContext
     checks: bool
+    """Whether each attention call is validated, as in the trial at load."""
     windows: list[int] = field(default_factory=list)
     """The sliding window of each layer that has attended so far, or 0."""
     num_heads: int = 0
@@ -75,7 +78,7 @@ class Paging:
     def check(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Any, options: dict[str, Any]) -> None:
         for name, value in options.items():
             if isinstance(value, Tensor) and name not in ("position_ids", "cache_position"):
-                raise UnfitError(f"its attention takes {EXPLAINED.get(name, name)}")
+                raise UnfitError(f"its attention takes {ARGUMENT_MEANINGS.get(name, name)}")
         if not isinstance(mask, Mask):
             raise UnfitError("its attention is not causal, or it makes its own mask")
         mask.check(self.shape.max_positions, queries.device)
@@ -93,7 +96,7 @@ _paging: ContextVar[Paging] = ContextVar("paging")
 def _attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
-    """Each is `[rows, heads, 1, dim]`. Heads narrower than the cache's are padded with zeros."""
+    """`query`, `key` and `value` are `[rows, heads, 1, dim]`. Heads narrower than the cache's are padded with zeros."""
     paging = _paging.get()
     if paging.checks:
         paging.check(query, key, value, attention_mask, options)

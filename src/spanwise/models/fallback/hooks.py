@@ -13,12 +13,12 @@ from spanwise.layers.context import ForwardContext
 
 
 def layers_of(body: nn.Module, count: int) -> list[nn.Module]:
-    """Its decoder layers, or none if they are not in one list."""
+    """The model's `count` decoder layers, or an empty list if they are not in one `ModuleList`."""
     return next((list(own) for own in body.modules() if isinstance(own, nn.ModuleList) and len(own) == count), [])
 
 
 def final_norm_of(body: nn.Module, final: Tensor, outputs: dict[nn.Module, Any]) -> nn.Module | None:
-    """The norm whose result were the `final` hidden states, in a pass in which its children gave `outputs`."""
+    """The child of `body` that is a norm and gave the `final` hidden states. `outputs` are its children's."""
     norms = (own for own in body.children() if "norm" in type(own).__name__.lower())
     return next((own for own in norms if own in outputs and outputs[own].flatten().equal(final.flatten())), None)
 

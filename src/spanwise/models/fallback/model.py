@@ -29,6 +29,8 @@ TOLERANCE = 1e-3
 
 
 class Fallback(Model):
+    """Runs Transformers' own code for a model, once a trial prompt has shown that paged attention reproduces it."""
+
     recordable = False
     embedding: Embedding
 
@@ -49,9 +51,9 @@ class Fallback(Model):
 
         def finish() -> None:
             with refusing(config), torch.no_grad():
-                rows_met = self._try()
-            for name, linear in modules.tunable.items():
-                if ".experts." in name or rows_met.get(linear) != len(TRIAL_IDS):  # an adapter is chosen row by row
+                rows_seen = self._run_trial()
+            for name, linear in modules.lora_linears.items():
+                if ".experts." in name or rows_seen.get(linear) != len(TRIAL_IDS):  # an adapter is chosen row by row
                     linear.layer.takes_lora = False
             logger.info("%s runs on the Transformers fallback, slower than a native family.", architecture.name)
 
@@ -63,7 +65,7 @@ class Fallback(Model):
             return Architecture(config).shape
 
     def loaded_shape(self, shape: ModelShape) -> ModelShape:
-        """Only its masks tell which layers have a sliding window."""
+        """Adds the layers' sliding windows, which only the masks of the trial show."""
         full = cast(KeysAndValues, shape.layer_specs[0])
         specs = [
             Window(full.num_kv_heads, full.head_dim, size) if size else shape.layer_specs[0] for size in self._windows
@@ -73,8 +75,8 @@ class Fallback(Model):
     def forward(self, context: ForwardContext) -> Buffer:
         if context.is_steered:
             with tapping(self._layers, self._kernels, context):
-                return self._kernels.upload(self._states(context)[-1])
-        *inputs, final = self._states(context)
+                return self._kernels.upload(self._hidden_states(context)[-1])
+        *inputs, final = self._hidden_states(context)
         for index, x in enumerate(inputs):
             context.tap("residual", index, self._kernels.upload(x))
         return self._kernels.upload(final)
@@ -86,7 +88,7 @@ class Fallback(Model):
         return self._kernels.upload(self._norm(self._kernels.as_tensor(x)))
 
     @torch.no_grad()
-    def _states(self, context: ForwardContext, checks: bool = False) -> list[Tensor]:
+    def _hidden_states(self, context: ForwardContext, checks: bool = False) -> list[Tensor]:
         """Each layer's input, and then the final hidden states."""
         kernels = self._kernels.with_exact_attention() if checks else self._kernels  # TF32 would fail the trial
         paging = attention.Paging(kernels, self._shape, context, checks)
@@ -112,16 +114,16 @@ class Fallback(Model):
             kernels.copy(logits, out)
         return logits if out is None else out
 
-    def _try(self) -> dict[Any, int]:
-        """Runs a short prompt on the model's own attention, then on Spanwise's. Gives the rows that each matmul met.
+    def _run_trial(self) -> dict[Any, int]:
+        """Runs a short prompt on the model's own attention, then on Spanwise's. Gives each matmul's number of rows.
 
-        A matmul whose second input is all but its first is given the first again. Otherwise, kernels that round
-        their inputs would grow the last bits into differences that could hide a fault.
+        If a matmul's input in the second run nearly equals that in the first, it is given the first again. Otherwise,
+        kernels that round their inputs would grow the last bits into differences that could hide a fault.
         """
         inputs: dict[Any, Tensor] = {}
-        outputs, of_children = [], dict[nn.Module, Any]()
+        outputs, child_outputs = [], dict[nn.Module, Any]()
 
-        def steady(module: Any, arguments: tuple[Tensor]) -> Tensor:
+        def reuse_first_input(module: Any, arguments: tuple[Tensor]) -> Tensor:
             first = inputs.setdefault(module, (x := arguments[0]).clone())
             return first.reshape(x.shape) if _agree(x, first) else x
 
@@ -131,15 +133,15 @@ class Fallback(Model):
         with ExitStack() as hooks:
             for module in self._model.modules():
                 if isinstance(module, KernelLinear):
-                    hooks.enter_context(module.register_forward_pre_hook(steady))
+                    hooks.enter_context(module.register_forward_pre_hook(reuse_first_input))
             hooks.enter_context(self._body.register_forward_hook(lambda *call: outputs.append(call[2])))
             for child in self._body.children():
-                hooks.enter_context(child.register_forward_hook(lambda own, _, out: of_children.update({own: out})))
+                hooks.enter_context(child.register_forward_hook(lambda own, _, out: child_outputs.update({own: out})))
             ids = torch.tensor([TRIAL_IDS], device=self._device)
             whole = self._model(input_ids=ids, use_cache=False)
-            self._norm = final_norm_of(self._body, outputs[0].last_hidden_state, of_children)
-            self._take_over(type(outputs[0]))
-            states = self._states(self._trial_context(), checks=True)
+            self._norm = final_norm_of(self._body, outputs[0].last_hidden_state, child_outputs)
+            self._switch_to_paged_attention(type(outputs[0]))
+            states = self._hidden_states(self._trial_context(), checks=True)
             pairs = [(states[-1], outputs[0].last_hidden_state)]
             if self.lm_head is not None:
                 pairs.append((kernels.as_tensor(self.lm_head(kernels.upload(states[-1]))), whole.logits))
@@ -151,8 +153,8 @@ class Fallback(Model):
             raise UnfitError("on a trial prompt, paged attention did not reproduce its own forward pass")
         return {module: math.prod(x.shape[:-1]) for module, x in inputs.items()}
 
-    def _take_over(self, output: Any) -> None:
-        """From now on the body attends by pages. When the whole model calls it, it hands back what it is given."""
+    def _switch_to_paged_attention(self, output: Any) -> None:
+        """Also makes the base model's `forward` return its input, so that the whole model runs only its head."""
         for module in self._model.modules():
             if hasattr(getattr(module, "config", None), "_attn_implementation"):
                 module.config._attn_implementation = attention.NAME
@@ -160,11 +162,8 @@ class Fallback(Model):
         self._body.forward = lambda *_, inputs_embeds, **__: output(last_hidden_state=inputs_embeds)
 
     def _trial_context(self) -> ForwardContext:
-        kernels, rows, count = (
-            self._kernels,
-            np.arange(len(TRIAL_IDS), dtype=np.int32),
-            math.ceil(len(TRIAL_IDS) / PAGE),
-        )
+        kernels, count = self._kernels, math.ceil(len(TRIAL_IDS) / PAGE)
+        rows = np.arange(len(TRIAL_IDS), dtype=np.int32)
         columns = {"positions": rows, "cache_positions": rows, "context_lens": rows + 1, "page_offsets.0": rows * 0}
         batch = kernels.batch(self.embedding.lookup(list(TRIAL_IDS)), columns, rows[:count])
         pages = scratch_pages(count, cast(KeysAndValues, self._shape.layer_specs[0]), FLOAT32, kernels)
@@ -172,7 +171,7 @@ class Fallback(Model):
 
 
 def _agree(found: Tensor, expected: Tensor) -> bool:
-    """Row by row, because a model's first position often dwarfs the others. NaN agrees with nothing."""
+    """Compares row by row, because a model's first position often dwarfs the others. NaN agrees with nothing."""
     if found.numel() != expected.numel():
         return False
     error = (found.reshape(expected.shape) - expected).norm(dim=-1)

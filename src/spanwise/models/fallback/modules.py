@@ -24,9 +24,9 @@ ROUTERS = {"gate", "router"}
 class KernelLinear(nn.Module):
     """Takes the place of an `nn.Linear`. Its `weight` is NaN, so a model that bypasses it fails its trial."""
 
-    def __init__(self, layer: Linear, weight: Tensor, added: Tensor | None = None) -> None:
+    def __init__(self, layer: Linear, weight: Tensor, bias: Tensor | None = None) -> None:
         super().__init__()
-        self.layer, self.weight, self._added = layer, weight, added
+        self.layer, self.weight, self._bias = layer, weight, bias
         self.out_features, self.in_features = weight.shape
 
     def forward(self, x: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ class KernelLinear(nn.Module):
         x = (kernels.as_tensor(self.layer(kernels.upload(rows))) if len(rows) else rows).view(
             *x.shape[:-1], self.out_features
         )
-        return x if self._added is None else x + self._added
+        return x if self._bias is None else x + self._bias
 
 
 class KeptParameter:
@@ -52,34 +52,35 @@ class KeptParameter:
 
 
 class Modules:
-    """What it cannot replace (norms, routers and stacked experts) is loaded by Transformers, in float32."""
+    """Builds `model`, a Transformers model in which each plain linear layer is a `KernelLinear`.
+
+    What cannot be replaced (norms, routers and stacked experts) is loaded by Transformers, in float32.
+    """
 
     def __init__(self, architecture: Architecture, weights: Weights) -> None:
         with torch.device("meta"):
-            outline = architecture.kind._from_config(architecture.config, attn_implementation="eager")
+            meta_model = architecture.model_class._from_config(architecture.config, attn_implementation="eager")
         self.device = weights.kernels.as_tensor(weights.kernels.upload(torch.zeros(1))).device
-        self._weights, self._prefix = weights, f"{outline.base_model_prefix}."
-        self._tied: dict[str, str] = dict(outline.all_tied_weights_keys)
-        self._follow_stored_ties(outline)
+        self._weights, self._prefix = weights, f"{meta_model.base_model_prefix}."
+        self._tied: dict[str, str] = dict(meta_model.all_tied_weights_keys)
+        self._follow_stored_ties(meta_model)
         weights = self._weights
-        own = {name: tensor for name, tensor in outline.state_dict(keep_vars=True).items() if name not in self._tied}
+        own = {name: tensor for name, tensor in meta_model.state_dict(keep_vars=True).items() if name not in self._tied}
         # Transformers may save tensors under older names, or cut differently from how its modules hold them.
-        layouts = revert_weight_conversion(outline, dict(own)), own
+        layouts = revert_weight_conversion(meta_model, dict(own)), own
         layout = min(layouts, key=lambda layout: sum(not weights.has(self._stored(name)) for name in layout))
         self._saved_as = {tensor: name for name, tensor in layout.items()}
 
-        table, head = outline.get_input_embeddings(), outline.get_output_embeddings()
+        table, head = meta_model.get_input_embeddings(), meta_model.get_output_embeddings()
         if not isinstance(table, nn.Embedding) or table.weight not in self._saved_as:
             raise UnfitError("its tokens are not looked up in one table")
-        matrices = self._replaceable(outline)
+        matrices = self._replaceable(meta_model)
         own_head = self._saved_as.get(head.weight) if isinstance(head, nn.Linear) else None
         self.lacks_head = own_head is not None and tying.lacks_head(
             weights, self._stored(self._saved_as[table.weight]), self._stored(own_head)
         )
-        packed, buffers = (
-            {table.weight, *(module.weight for module in matrices.values())},
-            dict(outline.named_buffers()),
-        )
+        packed = {table.weight, *(module.weight for module in matrices.values())}
+        buffers = dict(meta_model.named_buffers())
         self._check_room([tensor for tensor in layout.values() if tensor not in packed])
         tensors = {
             name: _placeholder(*tensor.shape)
@@ -88,7 +89,7 @@ class Modules:
             for name, tensor in layout.items()
             if name not in buffers or weights.has(self._stored(name))
         }
-        self.model: Any = architecture.kind.from_pretrained(
+        self.model: Any = architecture.model_class.from_pretrained(
             None,
             config=architecture.config,
             state_dict=tensors,
@@ -108,27 +109,29 @@ class Modules:
         ]
         is_tied = any(module is head and f"{name}.weight" in self._tied for name, module in matrices.items())
         self.embedding = self._embedding(table, is_tied)
-        self.tunable: dict[str, KernelLinear] = {}
-        """By the name of the checkpoint's matrix."""
+        self.lora_linears: dict[str, KernelLinear] = {}
+        """The layers that an adapter may target, by the name of the checkpoint's matrix."""
         for name, module in matrices.items():
             if module is not head or not self.lacks_head:
                 self.model.set_submodule(name, self._linear(name, module, module is head))
         self.model.requires_grad_(False).to(self.device)
 
-    def _follow_stored_ties(self, outline: Any) -> None:
+    def _follow_stored_ties(self, meta_model: Any) -> None:
         """Finds a tied matrix under either of its names, and unties two that are stored with different values."""
         for head, table in list(self._tied.items()):
-            shape, names = tuple(outline.get_parameter(table).shape), (self._stored(table), self._stored(head))
+            shape, names = tuple(meta_model.get_parameter(table).shape), (self._stored(table), self._stored(head))
             if tying.stays_tied(self._weights, names[0], shape, names[1]):
                 self._weights = tying.with_table(self._weights, *names)
             else:
                 del self._tied[head]
-                outline.config.tie_word_embeddings = False
-                outline.get_submodule(head.rpartition(".")[0]).weight = nn.Parameter(torch.empty(shape, device="meta"))
+                meta_model.config.tie_word_embeddings = False
+                module = meta_model.get_submodule(head.rpartition(".")[0])
+                module.weight = nn.Parameter(torch.empty(shape, device="meta"))
 
-    def _replaceable(self, outline: Any) -> dict[str, Any]:
+    def _replaceable(self, meta_model: Any) -> dict[str, Any]:
+        """The linear modules that can run on the kernels, by name."""
         matrices = {}
-        for name, module in outline.named_modules():
+        for name, module in meta_model.named_modules():
             if not module.state_dict() and self._weights.has(self._stored(f"{name}.scales")):
                 raise unsupported(
                     f"AWQ's scaled activation, {name},", 'use the 16-bit checkpoint with quantization="int4"'
@@ -145,7 +148,7 @@ class Modules:
         return matrices
 
     def _check_room(self, kept: list[Tensor]) -> None:
-        """These are read at once, before the loader sees whether the matrices fit."""
+        """Checks that the tensors which stay PyTorch's fit. They are read before the loader checks the matrices."""
         if (needed := 4 * sum(tensor.numel() for tensor in kept)) > (available := machine.available_memory()):
             raise InvalidInputError(
                 f"The Transformers fallback keeps {needed >> 20} MiB of this model in float32, such as its experts, "
@@ -154,7 +157,7 @@ class Modules:
             )
 
     def _stored(self, name: str) -> str:
-        """A model's body is saved with or without the name that it has under a head."""
+        """The checkpoint's name for a tensor, which may be saved with or without the base model's prefix."""
         options = name, name.removeprefix(self._prefix), self._prefix + name
         return next(filter(self._weights.has, options), name)
 
@@ -169,7 +172,7 @@ class Modules:
         return self._stored(self._saved_as[weight]).removesuffix(".weight")
 
     def _embedding(self, table: nn.Embedding, is_tied: bool) -> Embedding:
-        """The model's own module is left with one row of ones, which shows whether it scales them."""
+        """Builds the embedding table. Transformers' module is left with a row of ones, which shows its scale."""
         module, (count, width) = self.model.get_input_embeddings(), table.weight.shape
         module.padding_idx, module.weight = None, nn.Parameter(torch.ones(1, width, dtype=torch.float32))
         scale = module(torch.zeros(1, 1, dtype=torch.int64)).flatten()[0].item()
@@ -188,12 +191,12 @@ class Modules:
         if is_head:
             return KernelLinear(LMHead(weights, stored, outputs, inputs, has_bias), weight)
         linear = KernelLinear(Projection(weights, inputs, {stored: outputs}, has_bias), weight)
-        self.tunable[f"{stored}.weight"] = linear
+        self.lora_linears[f"{stored}.weight"] = linear
         return linear
 
 
 def _only_multiplies(module: Any) -> bool:
-    """A subclass of `nn.Linear` may be one in all but name, as Falcon's is, or may do more."""
+    """Whether a module is a plain matmul. A subclass of `nn.Linear` may be, as Falcon's is, or may do more."""
     if type(module) in (nn.Linear, Conv1D):
         return True
     x, weight = torch.linspace(-9, 7, 32).view(2, 4, 4)
@@ -205,5 +208,5 @@ def _only_multiplies(module: Any) -> bool:
 
 
 def _placeholder(*shape: int, device: torch.device | None = None) -> Tensor:
-    """It takes no memory."""
+    """A tensor of NaN that takes no memory."""
     return torch.tensor(math.nan, dtype=torch.float32, device=device).expand(shape)

@@ -12,7 +12,7 @@ from spanwise.models.text.llama import Llama, LlamaConfig
 from spanwise.models.vision.eva import Eva, EvaConfig, StretchedImage
 from spanwise.utils import checks
 
-SETTLED = {
+REQUIRED = {
     "rmsnorm": True,
     "post_layer_norm": True,
     "add_bias_linear": False,
@@ -37,9 +37,9 @@ class ChatGlm(Llama):
 
     @classmethod
     def settings(cls, config: dict[str, Any]) -> LlamaConfig:
-        require(config, SETTLED, "use a GLM-4 checkpoint")
+        require(config, REQUIRED, "use a GLM-4 checkpoint")
         if config.get("vision_config"):
-            EvaConfig(config)
+            EvaConfig(config)  # checks it
         size = functools.partial(checks.size, config)
         heads, dim = size("num_attention_heads"), size("kv_channels")
         if dim % 4:
@@ -65,14 +65,14 @@ class ChatGlm(Llama):
         return llama
 
     def as_llama(self, config: dict[str, Any], llama: LlamaConfig, weights: Weights) -> Weights:
-        """GLM rotates neighbouring dimensions against each other, and the kernels rotate halves.
+        """Also reorders each head's queries and keys alike, which changes no score.
 
-        So queries and keys are reordered alike, which changes no score.
+        GLM's RoPE is GPT-J style, which pairs neighbouring dimensions, and the kernels have only NeoX style.
         """
         heads = llama.heads
-        rotated, still = np.arange(heads.head_dim).reshape(2, -1)
+        rotated, unrotated = np.arange(heads.head_dim).reshape(2, -1)
         order = np.concatenate(
-            [rotated[::2], rotated[1::2], still] if config.get("original_rope", True) else [rotated, still]
+            [rotated[::2], rotated[1::2], unrotated] if config.get("original_rope", True) else [rotated, unrotated]
         )
         total = (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim
         queries, keys, values = np.split(

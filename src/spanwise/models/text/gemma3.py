@@ -1,4 +1,4 @@
-"""Gemma 3: norms on both sides of each branch, and local layers that have their own rotation."""
+"""Gemma 3: norms on both sides of each branch, and local layers that have their own RoPE base."""
 
 import functools
 from dataclasses import replace
@@ -19,7 +19,7 @@ from spanwise.models.text.llama import PROJECTIONS, DecoderLayer, Llama, LlamaCo
 from spanwise.models.vision.gemma3 import GEMMA3_VISION, GemmaVision
 from spanwise.utils import checks
 
-GEMMA3 = {
+DEFAULTS = {
     **{"vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26},
     **{"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 131072},
     **{"rope_theta": 1e6, "rope_local_base_freq": 1e4, "sliding_window": 4096, "tie_word_embeddings": True},
@@ -27,7 +27,7 @@ GEMMA3 = {
 
 
 class GemmaConfig(LlamaConfig):
-    """What Gemma 3 and 4 have in common. Each sets its windows, rotations and the scale of its scores."""
+    """What Gemma 3 and 4 have in common. Each sets its windows, its RoPE and the scale of its scores."""
 
     kv_dtype = "bfloat16"
     value_norms = False
@@ -66,6 +66,8 @@ class GemmaLayer:
 
 
 class Gemma(Llama):
+    """The base of Gemma 3 and 4, which define `settings` and `vision`."""
+
     bodies = ("model", "", "language_model.model", "model.language_model", "language_model")
     vision: ClassVar[GemmaVision]
     config: GemmaConfig
@@ -74,10 +76,10 @@ class Gemma(Llama):
         super().__init__(config, weights)
         if self.lm_head is not None and (cap := self.config.logit_softcap):
             self.lm_head = _capped(self.lm_head, cap, weights)
-        marks = [root + name for root in ("", "model.") for name in self.vision.marks]
+        markers = [root + name for root in ("", "model.") for name in self.vision.markers]
         if not config.get("vision_config"):
             weights.registry.unused += self.vision.modules
-        elif self.finds_tower(weights, marks, *self.vision.modules):
+        elif self.finds_tower(weights, markers, *self.vision.modules):
             self.images = self.vision.images(config)
             tower = functools.partial(self.vision.tower, config, self.config.width)
             self.add_tower(config, weights, tower, *self.vision.modules)
@@ -85,12 +87,8 @@ class Gemma(Llama):
     @classmethod
     def shape(cls, config: dict[str, Any]) -> ModelShape:
         if config.get("vision_config"):
-            cls.vision.images(config)
+            cls.vision.images(config)  # checks it
         return super().shape(config)
-
-    @classmethod
-    def settings(cls, config: dict[str, Any]) -> GemmaConfig:
-        return GemmaConfig(text_config(config))
 
     def as_llama(self, config: dict[str, Any], llama: LlamaConfig, weights: Weights) -> Weights:
         is_nested = weights.has("language_model.lm_head.weight")
@@ -105,24 +103,26 @@ class Gemma3(Gemma):
 
     @classmethod
     def settings(cls, config: dict[str, Any]) -> GemmaConfig:
-        gemma = GemmaConfig(text := GEMMA3 | text_config(config))
+        gemma = GemmaConfig(text := DEFAULTS | text_config(config))
         period = checks.size(text, "sliding_window_pattern", 6)
         gemma.slide(text, lambda index: (index + 1) % period != 0)
         sliding = section(text, "rope_parameters").get("sliding_attention")
         local = {"rope_theta": text["rope_local_base_freq"], "rope_parameters": sliding, "rope_scaling": None}
-        near = RotaryConfig.read(text | local, gemma.heads.head_dim)
-        gemma.rotaries = [near if window else far for window, far in zip(gemma.windows, gemma.rotaries, strict=True)]
+        local_rope = RotaryConfig.read(text | local, gemma.heads.head_dim)
+        layers = zip(gemma.windows, gemma.rotaries, strict=True)
+        gemma.rotaries = [local_rope if window else global_rope for window, global_rope in layers]
         gemma.heads = replace(gemma.heads, scale=checks.size(text, "query_pre_attn_scalar", 256) ** -0.5)
         gemma.norm_offset = 1
         return gemma
 
 
 def _softcap(config: dict[str, Any], name: str) -> float:
-    """0 stands for none."""
+    """The soft cap in the field `name`, or 0 for none."""
     return checks.number(name, config.get(name) or 0, 0, 1e30)
 
 
 def _capped(head: ComputeLogits, cap: float, weights: Weights) -> ComputeLogits:
+    """The LM head with soft-capped logits: `cap * tanh(logits / cap)`."""
     kernels = weights.kernels
 
     def capped(x: Buffer, *, out: Buffer | None = None) -> Buffer:

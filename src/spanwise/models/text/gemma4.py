@@ -31,16 +31,16 @@ from spanwise.models.text.moe import GATED, stacked_names
 from spanwise.models.vision.gemma4 import GEMMA4_VISION, UNIFIED_VISION
 from spanwise.utils import checks
 
-ROTATIONS = {
+DEFAULT_ROPE = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
     "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
-GEMMA4 = {
+DEFAULTS = {
     **{"vocab_size": 262144, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 30},
     **{"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 131072},
     **{"sliding_window": 512, "tie_word_embeddings": True, "hidden_size_per_layer_input": 256},
 }
-UNIFIED = GEMMA4 | {"max_position_embeddings": 262144, "sliding_window": 1024, "hidden_size_per_layer_input": 0}
+UNIFIED = DEFAULTS | {"max_position_embeddings": 262144, "sliding_window": 1024, "hidden_size_per_layer_input": 0}
 PER_LAYER_FIELDS = ("head_dim", "num_key_value_heads", "intermediate_size")
 
 
@@ -50,19 +50,19 @@ class Gemma4Config(GemmaConfig):
     def __init__(self, text: dict[str, Any]) -> None:
         checks.choice("use_bidirectional_attention", text.get("use_bidirectional_attention") or None, (None, "vision"))
         require(text, {"rope_scaling": {}}, "give each type of layer its scaling in rope_parameters")
-        rotations = section(text, "rope_parameters") or ROTATIONS
+        rope_by_type = section(text, "rope_parameters") or DEFAULT_ROPE
         text = text | {"use_bidirectional_attention": None, "rope_parameters": None}
         super().__init__(text)
         count = len(self.windows)
-        slides = layer_types(text, count, "sliding_attention", lambda index: (index + 1) % 6 != 0)
-        slides[-1] = False  # Transformers makes the last layer global, whatever the config says
-        self.windows = [checks.size(text, "sliding_window") * own for own in slides]
+        is_sliding = layer_types(text, count, "sliding_attention", lambda index: (index + 1) % 6 != 0)
+        is_sliding[-1] = False  # Transformers makes the last layer global, whatever the config says
+        self.windows = [checks.size(text, "sliding_window") * own for own in is_sliding]
         self._keys_are_values = bool(text.get("attention_k_eq_v"))
-        layers = [text | own for own in _layer_overrides(text, slides)]
+        layers = [text | own for own in _layer_overrides(text, is_sliding)]
         self._heads = [replace(GemmaConfig(own).heads, scale=1) for own in layers]
-        self.rotaries = _rotaries(text, rotations, slides, [heads.head_dim for heads in self._heads])
+        self.rotaries = _rotaries(text, rope_by_type, is_sliding, [heads.head_dim for heads in self._heads])
         self.sources = self._kv_sources(text)
-        """For each layer that has no keys and values, the layer whose it reads."""
+        """For each layer that has no keys and values, the earlier layer whose KV cache it reads."""
         doubled = self.sources if text.get("use_double_wide_mlp") else {}
         self._inner = [checks.size(own, "intermediate_size") * (1 + (at in doubled)) for at, own in enumerate(layers)]
         self._read_per_layer_embeddings(text)
@@ -78,7 +78,7 @@ class Gemma4Config(GemmaConfig):
         return replace(shape, layer_specs=tuple(specs))
 
     def attention(self, layer: int) -> AttentionSpec:
-        """Global layers stay causal within an image."""
+        """Sliding layers attend both ways within an image. Global layers stay causal."""
         window = self.windows[layer]
         return replace(self._heads[layer], window=window, lookahead=NO_LIMIT if window else 0)
 
@@ -108,21 +108,21 @@ class Gemma4Config(GemmaConfig):
         self.per_layer_width = checks.integer(name, text[name] or 0, 0)
         if self.per_layer_width:
             name = "vocab_size_per_layer_input"
-            self.per_layer_vocab_size = checks.integer(name, text.get(name, GEMMA4["vocab_size"]), self.vocab_size)
+            self.per_layer_vocab_size = checks.integer(name, text.get(name, DEFAULTS["vocab_size"]), self.vocab_size)
             self.pad_id = checks.integer("pad_token_id", text.get("pad_token_id") or 0, 0, self.vocab_size - 1)
 
 
-def _layer_overrides(text: dict[str, Any], slides: list[bool]) -> list[dict[str, Any]]:
+def _layer_overrides(text: dict[str, Any], is_sliding: list[bool]) -> list[dict[str, Any]]:
     """The fields that each layer has of its own, from `per_layer_config` or from the published form."""
     if "per_layer_config" not in text:
         wide = {"head_dim": checks.size(text, "global_head_dim", 512)}
         if text.get("attention_k_eq_v") and text.get("num_global_key_value_heads") is not None:
             wide["num_key_value_heads"] = checks.size(text, "num_global_key_value_heads")
-        return [{} if own else wide for own in slides]
-    saved, overrides = section(text, "per_layer_config"), [dict[str, Any]() for _ in slides]
+        return [{} if own else wide for own in is_sliding]
+    saved, overrides = section(text, "per_layer_config"), [dict[str, Any]() for _ in is_sliding]
     for key in saved:
-        if not str(key).isdecimal() or int(key) >= len(slides):
-            raise checks.invalid("per_layer_config's keys", f"numbers of layers, below {len(slides)}", key)
+        if not str(key).isdecimal() or int(key) >= len(is_sliding):
+            raise checks.invalid("per_layer_config's keys", f"numbers of layers, below {len(is_sliding)}", key)
         overrides[int(key)] = own = section(saved, key)
         if others := [name for name, value in own.items() if name not in PER_LAYER_FIELDS and value != text.get(name)]:
             raise unsupported(f"{others[0]} in per_layer_config", f"vary only {', '.join(PER_LAYER_FIELDS)}")
@@ -130,14 +130,14 @@ def _layer_overrides(text: dict[str, Any], slides: list[bool]) -> list[dict[str,
 
 
 def _rotaries(
-    text: dict[str, Any], rotations: dict[str, Any], slides: list[bool], dims: list[int]
+    text: dict[str, Any], rope_by_type: dict[str, Any], is_sliding: list[bool], dims: list[int]
 ) -> list[RotaryConfig]:
-    """Each layer's. Layers that rotate alike get the same object, and so share their angles."""
-    kinds = [("sliding_attention" if own else "full_attention", dim) for own, dim in zip(slides, dims, strict=True)]
+    """Each layer's RoPE. Layers with the same settings get the same object, and so share their angles."""
+    kinds = [("sliding_attention" if own else "full_attention", dim) for own, dim in zip(is_sliding, dims, strict=True)]
     read = {}
     for name, dim in set(kinds):
-        if not (own := section(rotations, name)):
-            raise checks.invalid("rope_parameters", f"an object with the settings of {name}", rotations)
+        if not (own := section(rope_by_type, name)):
+            raise checks.invalid("rope_parameters", f"an object with the settings of {name}", rope_by_type)
         read[name, dim] = RotaryConfig.read(text | {"rope_parameters": own}, dim)
     return [read[kind] for kind in kinds]
 
@@ -170,7 +170,7 @@ class ExpertBranch:
 
 
 class PerLayerBranch:
-    """Adds a layer's own embedding to the residual stream, through a gate."""
+    """Adds a layer's per-layer embedding to the residual stream, through a gate."""
 
     def __init__(self, config: Gemma4Config, layer: Weights) -> None:
         width, narrow = config.width, config.per_layer_width
@@ -252,7 +252,7 @@ def _unsplit(weights: Weights, name: str, in_features: int, width: int, activati
 
 
 class Gemma4(Gemma):
-    defaults: ClassVar[dict[str, Any]] = GEMMA4
+    defaults: ClassVar[dict[str, Any]] = DEFAULTS
     vision = GEMMA4_VISION
     config: Gemma4Config
     extra_inputs: PerLayerEmbeddings | None

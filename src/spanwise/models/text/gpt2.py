@@ -34,9 +34,9 @@ class Gpt2Config:
             raise checks.invalid("n_head", f"a divisor of n_embd ({width})", heads)
         dim = width // heads
         scale = dim**-0.5 if config.get("scale_attn_weights", True) else 1
-        fades = config.get("scale_attn_by_inverse_layer_idx")
+        by_layer = config.get("scale_attn_by_inverse_layer_idx")
         self.heads = [
-            AttentionSpec(heads, heads, dim, scale / (index + 1) if fades else scale) for index in range(layers)
+            AttentionSpec(heads, heads, dim, scale / (index + 1) if by_layer else scale) for index in range(layers)
         ]
         self.width, self.inner_width = width, size("n_inner", 4 * width)
         self.activation = activation_of(config, "activation_function", "gelu_new")

@@ -5,15 +5,14 @@ from typing import Any
 
 from spanwise.config import require
 from spanwise.core.errors import CheckpointError
-from spanwise.layers.attention import Attention
 from spanwise.layers.mlp import Experts, FeedForward, router
 from spanwise.layers.weights import Weights
 from spanwise.models.renaming import Cut, unstacked
-from spanwise.models.text.llama import PROJECTIONS, Llama, LlamaConfig, LlamaLayer
+from spanwise.models.text.llama import Llama, LlamaConfig
 from spanwise.models.text.moe import GATED
 from spanwise.utils import checks
 
-GPT_OSS = {
+DEFAULTS = {
     **{"vocab_size": 201088, "hidden_size": 2880, "intermediate_size": 2880, "num_hidden_layers": 36},
     **{"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64, "max_position_embeddings": 131072},
     **{"sliding_window": 128, "rope_theta": 150000, "rms_norm_eps": 1e-5, "attention_bias": True},
@@ -23,9 +22,11 @@ SWIGLU = {"swiglu_limit": 7, "swiglu_alpha": 1.702, "hidden_act": "silu"}
 
 
 class GptOssConfig(LlamaConfig):
+    sinks = "sinks"
+
     def __init__(self, config: dict[str, Any]) -> None:
         require(config, SWIGLU, "the kernels have only gpt-oss's own SwiGLU, with a limit of 7 and an alpha of 1.702")
-        config = GPT_OSS | config
+        config = DEFAULTS | config
         if not (config.get("rope_parameters") or config.get("rope_scaling")):
             config["rope_parameters"] = YARN
         super().__init__(config)
@@ -45,7 +46,7 @@ class GptOssConfig(LlamaConfig):
 
 
 def _stacked_names(inner: int) -> dict[str, str | Cut]:
-    """The outputs of the first stack alternate between gate and up."""
+    """Where an expert's tensors lie in the stacks. The outputs of `gate_up_proj` alternate between gate and up."""
     names: dict[str, str | Cut] = {}
     for role, suffix in (("weight", ""), ("bias", "_bias")):
         names[f"gate_proj.{role}"] = Cut(f"gate_up_proj{suffix}", 2 * inner, slice(0, None, 2))
@@ -54,19 +55,7 @@ def _stacked_names(inner: int) -> dict[str, str | Cut]:
     return names
 
 
-class GptOssLayer(LlamaLayer):
-    def __init__(self, config: LlamaConfig, weights: Weights, index: int) -> None:
-        own, heads = weights.under("self_attn"), config.attention(index)
-        self.index = index
-        self.input_norm = config.norm(weights, "input_layernorm")
-        self.attention = Attention(own, PROJECTIONS, config.width, heads, config.attention_bias, sinks="sinks")
-        self.after_attention = config.norm(weights, "post_attention_layernorm")
-        self.mlp = config.mlp(weights, index)
-
-
 class GptOss(Llama):
-    layer = GptOssLayer
-
     @classmethod
     def settings(cls, config: dict[str, Any]) -> GptOssConfig:
         return GptOssConfig(config)

@@ -37,9 +37,8 @@ class InternLm2(InternLm):
     def as_llama(self, config: dict[str, Any], llama: LlamaConfig, weights: Weights) -> Weights:
         heads = llama.heads
         total = (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim
-        groups = np.arange(total).reshape(
-            heads.num_kv_heads, -1, heads.head_dim
-        )  # each has its queries, its key and its value
+        # Each KV head's rows lie together: its queries, its key and its value.
+        groups = np.arange(total).reshape(heads.num_kv_heads, -1, heads.head_dim)
         rows = {"q": groups[:, :-2], "k": groups[:, -2], "v": groups[:, -1]}
         cuts = {f"self_attn.{name}_proj": Cut("attention.wqkv", total, own.flatten()) for name, own in rows.items()}
         return renamed(weights, {**RENAMED, **cuts})

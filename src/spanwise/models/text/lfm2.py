@@ -1,4 +1,4 @@
-"""LFM2 and LFM2.5: a Llama in which most layers have a gated short convolution in place of attention."""
+"""DEFAULTS and DEFAULTS.5: a Llama in which most layers have a gated short convolution in place of attention."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from spanwise.models.renaming import Cut, renamed
 from spanwise.models.text.llama import DecoderLayer, Llama, LlamaConfig
 from spanwise.utils import checks
 
-LFM2 = {
+DEFAULTS = {
     **{"vocab_size": 65536, "hidden_size": 2560, "intermediate_size": 12288, "num_hidden_layers": 32},
     **{"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 128000, "rope_theta": 1e6},
     **{"norm_eps": 1e-5, "tie_word_embeddings": True, "block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 1},
@@ -67,7 +67,7 @@ class Lfm2(Llama):
 
     @classmethod
     def settings(cls, config: dict[str, Any]) -> LlamaConfig:
-        config = LFM2 | config | {name: config[older] for older, name in OLDER_NAMES.items() if older in config}
+        config = DEFAULTS | config | {name: config[older] for older, name in OLDER_NAMES.items() if older in config}
         fixed = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
         llama = LlamaConfig(
             config | fixed | {"rms_norm_eps": config["norm_eps"], "intermediate_size": _mlp_width(config)}
@@ -93,7 +93,7 @@ class Lfm2(Llama):
 
 
 def _mlp_width(config: dict[str, Any]) -> int:
-    """`intermediate_size` is the true width only if it is not adjusted."""
+    """The MLP's inner width. With `block_auto_adjust_ff_dim`, it is derived from `intermediate_size`."""
     width = checks.size(config, "intermediate_size")
     if not config["block_auto_adjust_ff_dim"]:
         return width

@@ -25,15 +25,19 @@ PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
 
 
 class LlamaConfig:
-    """As read, it describes a Llama. Another family then sets what differs."""
+    """A decoder's settings. `__init__` reads a Llama's, and another family then sets what differs."""
 
     output_bias: bool | None = None
     """Whether attention's output has a bias, if that differs from `attention_bias`."""
     head_norms = False
+    """Whether each head's queries and keys have an RMS norm (QK norm)."""
     gated_attention = False
+    sinks: str | None = None
+    """The name of each layer's tensor of attention sinks, in a family that has them."""
     windows_look_ahead = False
     """For an encoder: a window reaches as far forward as back."""
     norm_offset = 0.0
+    """Added to the weights of each RMS norm: 1 in a family that scales by `1 + weight`."""
     embedding_scale = 1.0
     moe: MoeConfig | None = None
     kv_dtype = "float16"
@@ -45,24 +49,26 @@ class LlamaConfig:
         require(config, {"is_causal": True, "use_bidirectional_attention": False}, "use a causal checkpoint")
         size = functools.partial(checks.size, config)
         self.width, self.inner_width = size("hidden_size"), size("intermediate_size")
-        queries, layers = size("num_attention_heads"), size("num_hidden_layers")
-        keys, dim = size("num_key_value_heads", queries), size("head_dim", self.width // queries)
-        if queries % keys:
-            raise checks.invalid("num_key_value_heads", f"a divisor of num_attention_heads ({queries})", keys)
+        num_heads, layers = size("num_attention_heads"), size("num_hidden_layers")
+        num_kv_heads, dim = size("num_key_value_heads", num_heads), size("head_dim", self.width // num_heads)
+        if num_heads % num_kv_heads:
+            raise checks.invalid("num_key_value_heads", f"a divisor of num_attention_heads ({num_heads})", num_kv_heads)
         if dim % 2:
             raise checks.invalid("head_dim", "even", dim)
 
         self.activation = activation_of(config, "hidden_act", "silu")
-        self.heads = AttentionSpec(queries, keys, dim, scale=dim**-0.5)
+        self.heads = AttentionSpec(num_heads, num_kv_heads, dim, scale=dim**-0.5)
         rotary = RotaryConfig.read(config, dim, partial_rotary, self.mrope_section)
-        self.rotaries, self.windows = [rotary] * layers, [0] * layers
+        self.rotaries = [rotary] * layers
+        self.windows = [0] * layers
+        """Each layer's sliding window, or 0 for full attention."""
         self.epsilon = checks.number("rms_norm_eps", config.get("rms_norm_eps", 1e-6), 0, 1)
         self.attention_bias, self.mlp_bias = bool(config.get("attention_bias")), bool(config.get("mlp_bias"))
         self.tied = bool(config.get("tie_word_embeddings"))
         self.vocab_size, self.max_positions = size("vocab_size"), rotary.positions
         self.default_positions = rotary.default_positions
         self.recurrent: dict[int, Recurrent] = {}
-        """The layers that keep such a state in place of keys and values."""
+        """The layers that keep a recurrent state in place of keys and values."""
 
     @property
     def shape(self) -> ModelShape:
@@ -105,20 +111,21 @@ class LlamaLayer:
         width, bias, gate = config.width, config.attention_bias, "gate_proj" if config.gated_attention else None
         self.index = index
         self.input_norm = config.norm(weights, "input_layernorm")
-        self.attention = Attention(own, PROJECTIONS, width, heads, bias, config.output_bias, norms, gate=gate)
-        self.after_attention = config.norm(weights, "post_attention_layernorm")
+        self.attention = Attention(
+            own, PROJECTIONS, width, heads, bias, config.output_bias, norms, gate=gate, sinks=config.sinks
+        )
+        self.mlp_norm = config.norm(weights, "post_attention_layernorm")
         self.mlp = config.mlp(weights, index)
 
     def __call__(self, x: Buffer, angles: Buffer, context: ForwardContext) -> Buffer:
         x = self.attention(self.input_norm(x), angles, context.kv(self.index), residual=x)
-        return self.mlp(self.after_attention(x), residual=x)
+        return self.mlp(self.mlp_norm(x), residual=x)
 
 
 class Llama(Model):
     bodies: ClassVar[tuple[str, ...]] = ("model", "")
-    """The prefixes under which its tensors may be saved."""
+    """The prefixes under which the base model's tensors may be saved, like Transformers' `base_model_prefix`."""
     final_norm: ClassVar[str] = "norm"
-    layer: ClassVar[type[LlamaLayer]] = LlamaLayer
 
     def __init__(self, config: dict[str, Any], weights: Weights) -> None:
         self.config = llama = self.settings(config)
@@ -138,6 +145,7 @@ class Llama(Model):
 
     @classmethod
     def settings(cls, config: dict[str, Any]) -> LlamaConfig:
+        """Reads config.json, with the family's defaults."""
         return LlamaConfig(config)
 
     def as_llama(self, config: dict[str, Any], llama: LlamaConfig, weights: Weights) -> Weights:
@@ -145,9 +153,10 @@ class Llama(Model):
         return weights
 
     def make_layer(self, weights: Weights, index: int) -> DecoderLayer:
-        return self.layer(self.config, weights, index)
+        return LlamaLayer(self.config, weights, index)
 
     def angles(self, context: ForwardContext) -> dict[RotaryConfig, Buffer]:
+        """The RoPE angles of the step's rows, computed once for all the layers that share a config."""
         positions = [context.inputs[axis] for axis in AXES if axis in context.inputs]
         return {config: rotary(*positions) for config, rotary in self.rotaries.items()}
 

@@ -36,13 +36,17 @@ class MoeConfig:
         shared_inner: int = 0,
         may_be_transposed: bool = False,
     ) -> None:
-        """`inner` is each expert's inner width, and `shared_inner` the shared expert's, if there is one."""
+        """`layers` are those with experts. `normalise` rescales the top-k routing weights to sum to 1.
+
+        `inner` is each expert's inner width, and `shared_inner` the shared expert's, if there is one.
+        """
         self.layers, self._inner, self._normalise, self._shared_inner = layers, inner, normalise, shared_inner
         self._may_be_transposed = may_be_transposed
         self._count = checks.size(config, "num_experts" if "num_experts" in config else "num_local_experts")
         self._top_k = checks.integer("num_experts_per_tok", config.get("num_experts_per_tok"), 1, self._count)
 
     def experts(self, layer: Weights, width: int, activation: str) -> FeedForward:
+        """One layer's router and experts, whether they are saved in stacks, apart or under Mixtral's names."""
         is_mixtral = layer.has("block_sparse_moe.gate.weight")
         block, names = layer.under("block_sparse_moe" if is_mixtral else "mlp"), GATED
         experts = replace(block.under("experts"), use=self._top_k / self._count)

@@ -7,7 +7,7 @@ from spanwise.layers.weights import Weights
 from spanwise.models.renaming import Cut, gate_and_up, renamed
 from spanwise.models.text.llama import Llama, LlamaConfig
 
-PHI3 = {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5}
+DEFAULTS = {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5}
 
 
 class Phi3(Llama):
@@ -16,7 +16,7 @@ class Phi3(Llama):
         scaling = {TRAINED: 4096} | scaling_of(config)
         if scaling["rope_type"] in ("su", "yarn"):  # what the first checkpoints called it
             scaling["rope_type"] = "longrope"
-        llama = LlamaConfig(PHI3 | config | {"rope_scaling": scaling}, partial_rotary=True)
+        llama = LlamaConfig(DEFAULTS | config | {"rope_scaling": scaling}, partial_rotary=True)
         llama.slide(config)
         return llama
 

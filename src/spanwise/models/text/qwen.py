@@ -7,6 +7,7 @@ from spanwise.models.text.llama import Llama, LlamaConfig
 from spanwise.models.text.moe import MoeConfig, sparse_layers
 from spanwise.utils import checks
 
+# Transformers' defaults.
 QWEN = {"num_key_value_heads": 32, "max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
 QWEN3_MOE = {"num_key_value_heads": 4, "head_dim": None, "num_local_experts": 128, "num_experts_per_tok": 8}
 
@@ -14,7 +15,7 @@ QWEN3_MOE = {"num_key_value_heads": 4, "head_dim": None, "num_local_experts": 12
 class Qwen2(Llama):
     @classmethod
     def settings(cls, config: dict[str, Any]) -> LlamaConfig:
-        llama = _read(config | {"attention_bias": True})
+        llama = _qwen_config(config | {"attention_bias": True})
         llama.output_bias = False
         return llama
 
@@ -22,7 +23,7 @@ class Qwen2(Llama):
 class Qwen3(Llama):
     @classmethod
     def settings(cls, config: dict[str, Any]) -> LlamaConfig:
-        llama = _read({"head_dim": 128} | config)
+        llama = _qwen_config({"head_dim": 128} | config)
         llama.head_norms = True
         return llama
 
@@ -36,7 +37,7 @@ class Qwen3Moe(Qwen3):
         return llama
 
 
-def _read(config: dict[str, Any]) -> LlamaConfig:
+def _qwen_config(config: dict[str, Any]) -> LlamaConfig:
     remedy = 'pass hf_overrides={"dual_chunk_attention_config": None}, and keep within its original context'
     require(config, {"dual_chunk_attention_config": None}, remedy)
     llama = LlamaConfig(config := QWEN | config)

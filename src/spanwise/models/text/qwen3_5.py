@@ -18,17 +18,17 @@ from spanwise.models.text.moe import MoeConfig, sparse_layers
 from spanwise.models.vision.qwen_vl import QwenVisionConfig, add_qwen_tower
 from spanwise.utils import checks
 
-QWEN3_5 = {
+DEFAULTS = {
     **{"vocab_size": 248320, "hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 32},
     **{"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 32768},
     **{"linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_conv_kernel_dim": 4},
     **{"linear_key_head_dim": 128, "linear_value_head_dim": 128, "partial_rotary_factor": 0.25},
 }
-QWEN3_5_MOE = QWEN3_5 | {
+MOE_DEFAULTS = DEFAULTS | {
     **{"hidden_size": 2048, "num_hidden_layers": 40, "num_key_value_heads": 2, "num_experts": 256},
     **{"num_experts_per_tok": 8, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512},
 }
-QWEN3_NEXT = QWEN3_5_MOE | {
+NEXT_DEFAULTS = MOE_DEFAULTS | {
     **{"vocab_size": 151936, "intermediate_size": 5632, "num_hidden_layers": 48, "num_experts": 512},
     **{"num_experts_per_tok": 10, "norm_topk_prob": True},
 }
@@ -36,6 +36,8 @@ SILU = [name for name, activation in ACTIVATION_NAMES.items() if activation == "
 
 
 class HybridConfig(LlamaConfig):
+    """A decoder whose `recurrent` layers have a gated delta-net in place of attention."""
+
     head_norms, gated_attention, norm_offset = True, True, 1
     mrope_section = (11, 11, 10)
     vision: QwenVisionConfig | None = None
@@ -71,9 +73,9 @@ class DeltaNetLayer:
 
 
 class Qwen35(Llama):
-    # Some releases of Transformers 5 saved fine-tunes under the last.
+    # Some releases of Transformers 5 saved fine-tunes under the last of these prefixes.
     bodies = ("model", "", "model.language_model", "language_model", "model" + ".language_model" * 3)
-    defaults: ClassVar[dict[str, Any]] = QWEN3_5
+    defaults: ClassVar[dict[str, Any]] = DEFAULTS
     config: HybridConfig
 
     def __init__(self, config: dict[str, Any], weights: Weights) -> None:
@@ -119,7 +121,7 @@ class Qwen35(Llama):
 
 
 class Qwen35Moe(Qwen35):
-    defaults = QWEN3_5_MOE
+    defaults = MOE_DEFAULTS
 
     @classmethod
     def experts(cls, config: dict[str, Any], layers: range) -> MoeConfig:
@@ -128,7 +130,7 @@ class Qwen35Moe(Qwen35):
 
 
 class Qwen3Next(Qwen35):
-    defaults = QWEN3_NEXT
+    defaults = NEXT_DEFAULTS
 
     @classmethod
     def experts(cls, config: dict[str, Any], layers: range) -> MoeConfig | None:
@@ -137,7 +139,7 @@ class Qwen3Next(Qwen35):
         return _with_shared_expert(config, sparse_layers(config, len(layers)), bool(config["norm_topk_prob"]))
 
     def delta_net_inputs(self, spec: DeltaNetSpec) -> dict[str, str | Cut]:
-        """Its two fused matrices have each key head's rows together."""
+        """Qwen3-Next fuses them into `in_proj_qkvz` and `in_proj_ba`, with each key head's rows together."""
         values, cuts = spec.group * spec.value_dim, dict[str, str | Cut]()
         for names, widths in (("qkvz", [spec.key_dim, spec.key_dim, values, values]), ("ba", [spec.group] * 2)):
             rows = np.arange(spec.num_key_heads * sum(widths)).reshape(spec.num_key_heads, -1)

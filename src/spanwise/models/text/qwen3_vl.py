@@ -11,12 +11,12 @@ from spanwise.models.text.moe import MoeConfig, sparse_layers
 from spanwise.models.vision.qwen_vl import QwenVisionConfig, add_qwen_tower
 from spanwise.utils import checks
 
-QWEN3_VL = {
+DEFAULTS = {
     **{"vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 22016, "num_hidden_layers": 32},
     **{"num_attention_heads": 32, "num_key_value_heads": 32, "head_dim": 128, "max_position_embeddings": 128000},
     "rope_theta": 500000,
 }
-QWEN3_VL_MOE = QWEN3_VL | {
+MOE_DEFAULTS = DEFAULTS | {
     **{"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 24, "num_attention_heads": 16},
     **{"num_key_value_heads": 16, "head_dim": None, "num_local_experts": 60, "num_experts_per_tok": 4},
     "moe_intermediate_size": 1408,
@@ -30,7 +30,7 @@ class Qwen3VlConfig(LlamaConfig):
 
 class Qwen3Vl(Llama):
     bodies = ("model.language_model", "language_model", "model", "")
-    defaults: ClassVar[dict[str, Any]] = QWEN3_VL
+    defaults: ClassVar[dict[str, Any]] = DEFAULTS
     config: Qwen3VlConfig
 
     def __init__(self, config: dict[str, Any], weights: Weights) -> None:
@@ -54,7 +54,7 @@ class Qwen3Vl(Llama):
         return None
 
     def forward(self, context: ForwardContext) -> Buffer:
-        """As in Transformers, a layer's hidden states are read before the features are added to them."""
+        """As in Transformers, a layer's output is tapped before its deepstack features are added."""
         if self.extra_inputs is None:
             return super().forward(context)
         rows, angles, width = context.embeddings, self.angles(context), self.config.width
@@ -69,7 +69,7 @@ class Qwen3Vl(Llama):
 
 
 class Qwen3VlMoe(Qwen3Vl):
-    defaults = QWEN3_VL_MOE
+    defaults = MOE_DEFAULTS
 
     @classmethod
     def experts(cls, config: dict[str, Any], layers: int) -> MoeConfig:

@@ -35,7 +35,7 @@ class EvaConfig:
 
 
 class StretchedImage(SquareTiles):
-    """One tile, whose rows replace all three tokens of the placeholder."""
+    """An image is stretched to one square tile, whose rows replace all three tokens of the placeholder."""
 
     placeholder, max_images = "<|begin_of_image|><|endoftext|><|end_of_image|>", 1
     options = ("image_positions",)
@@ -88,8 +88,8 @@ class Eva(Tower):
         self.projection = Projection(adapter, text, {"linear_proj": text})
         self.norm = LayerNorm(adapter.under("norm1"), text, 1e-5)
         self.mlp = Mlp(adapter, ("gate_proj", "dense_h_to_4h", "dense_4h_to_h"), text, inner, "silu")
-        self.opening = weights.derived(lambda: weights.floats("boi", 1, 1, text)[0])
-        self.closing = weights.derived(lambda: weights.floats("eoi", 1, 1, text)[0])
+        self.begin_of_image = weights.derived(lambda: weights.floats("boi", 1, 1, text)[0])
+        self.end_of_image = weights.derived(lambda: weights.floats("eoi", 1, 1, text)[0])
         self._kernels, self._registry = weights.kernels, weights.registry
 
     def encode(self, inputs: Mapping[str, Array]) -> Stages:
@@ -104,10 +104,10 @@ class Eva(Tower):
                 yield
                 kernels.copy(layer.mlp_norm(layer.mlp(rows), residual=rows), rows)
             yield
-        half, adapted = config.grid // 2, [self.opening.value]
+        half, adapted = config.grid // 2, [self.begin_of_image.value]
         quads = kernels.download(x)[1:].reshape(half, 2, half, 2, -1).transpose(0, 2, 4, 1, 3).reshape(half**2, -1)
         for start in range(0, len(quads), strip):
             normed = self.norm(self.projection(self.merge(kernels.upload(quads[start : start + strip]))))
             adapted.append(kernels.download(self.mlp(kernels.elementwise(normed, "gelu"))))
             yield
-        return kernels.upload(np.concatenate([*adapted, self.closing.value]) / np.float32(config.divisor))
+        return kernels.upload(np.concatenate([*adapted, self.end_of_image.value]) / np.float32(config.divisor))

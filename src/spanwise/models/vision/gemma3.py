@@ -22,20 +22,21 @@ PAN_AND_SCAN = {
     **{"do_pan_and_scan": False, "pan_and_scan_min_crop_size": 256},
     **{"pan_and_scan_max_num_crops": 4, "pan_and_scan_min_ratio_to_activate": 1.2},
 }
-MAX_CROPS = 16  # also the least size of a crop, so that none is empty
+MAX_CROPS = 16  # also the smallest side of a crop, so that none is empty
 PROJECTION = "mm_input_projection_weight"
 ENCODERS = ("vision_tower.vision_model", "vision_tower", "model.vision_tower.vision_model", "model.vision_tower")
 
 
 class GemmaVision(NamedTuple):
-    """The parts with which a Gemma sees."""
+    """What a Gemma family needs in order to take images."""
 
     images: Callable[[dict[str, Any]], ImageFormat]
-    """It reads and checks the config."""
+    """Makes the image format from the config, which it checks."""
     tower: Callable[[dict[str, Any], int, Weights], Tower]
-    """From the config, the text model's hidden size and the weights."""
+    """Makes the tower from the config, the text model's hidden size and the weights."""
     modules: tuple[str, ...]
-    marks: tuple[str, ...]
+    """The checkpoint's modules that belong to the tower."""
+    markers: tuple[str, ...]
     """Tensors of which a checkpoint with the tower has one, with or without the prefix "model."."""
 
 
@@ -54,11 +55,11 @@ class PannedImages(SquareTiles):
 
     def grid(self, width: int, height: int) -> Grid:
         longer, shorter = max(width, height), min(width, height)
-        if not self._pans or longer / shorter < self._least_ratio:
+        if not self._pans or longer / shorter < self._min_ratio:
             return 0, 0
-        count = min(math.floor(longer / shorter + 0.5), longer // self._least_side)
-        count = min(max(2, count), self._most_crops)
-        if min(math.ceil(longer / count), shorter) < self._least_side:
+        count = min(math.floor(longer / shorter + 0.5), longer // self._min_side)
+        count = min(max(2, count), self._max_crops)
+        if min(math.ceil(longer / count), shorter) < self._min_side:
             return 0, 0
         return (1, count) if width >= height else (count, 1)
 
@@ -88,12 +89,14 @@ class PannedImages(SquareTiles):
         self._settings = settings = {**self._settings, **options}
         pans, side, crops, ratio = PAN_AND_SCAN
         self._pans = checks.choice(pans, settings[pans], (True, False))
-        self._least_side = checks.integer(side, settings[side], MAX_CROPS)
-        self._most_crops = checks.integer(crops, settings[crops], 1, MAX_CROPS)
-        self._least_ratio = checks.number(ratio, settings[ratio], 0, 1e30)
+        self._min_side = checks.integer(side, settings[side], MAX_CROPS)
+        self._max_crops = checks.integer(crops, settings[crops], 1, MAX_CROPS)
+        self._min_ratio = checks.number(ratio, settings[ratio], 0, 1e30)
 
 
 class PooledSiglip(Tower):
+    """Gemma 3's tower: SigLIP, average pooling, a norm and a projection to the text model's width."""
+
     def __init__(self, config: dict[str, Any], text_width: int, weights: Weights) -> None:
         siglip = SiglipConfig(section(config, "vision_config"))
         self._kernels, self._grid, self._cells = weights.kernels, siglip.grid, _cells(config, siglip)
@@ -101,8 +104,8 @@ class PooledSiglip(Tower):
         self.encoder = Siglip(siglip, encoder, section(config, "preprocessor_config"))
         projector = weights.holding(PROJECTION, "multi_modal_projector", "model.multi_modal_projector")
         self.norm = RmsNorm(projector.under("mm_soft_emb_norm"), siglip.width, siglip.epsilon, offset=1)
-        turned = transposed(renamed(projector, {"projection.weight": PROJECTION}))
-        self.projection = Projection(turned, siglip.width, {"projection": text_width})
+        projector_matrix = transposed(renamed(projector, {"projection.weight": PROJECTION}))
+        self.projection = Projection(projector_matrix, siglip.width, {"projection": text_width})
 
     def encode(self, inputs: Mapping[str, Array]) -> Stages:
         x = self._kernels.download((yield from self.encoder.encode(inputs["pixels"])))
@@ -116,7 +119,7 @@ def pooled(x: Array, across: int, size: int) -> Array:
 
 
 def _cells(config: dict[str, Any], siglip: SiglipConfig) -> int:
-    """The positions along a tile's side."""
+    """The positions along a tile's side, after pooling."""
     rows = checks.size(config, "mm_tokens_per_image", 256)
     if (cells := math.isqrt(rows)) ** 2 != rows or siglip.grid % cells:
         raise checks.invalid("mm_tokens_per_image", f"the square of a divisor of {siglip.grid}", rows)

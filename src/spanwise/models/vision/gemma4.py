@@ -1,4 +1,4 @@
-"""Gemma 4's images, which keep their shape: a tower with 2-D rotation, or the unified model's embedder of patches."""
+"""Gemma 4's images, which keep their aspect ratio: a tower with 2-D RoPE, or the unified model's patch embedder."""
 
 import functools
 import math
@@ -38,7 +38,7 @@ PROJECTION = "embedding_projection"
 
 
 class PatchConfig:
-    """What both kinds of config say of an image."""
+    """The image settings that the tower's config and the unified model's share."""
 
     def __init__(self, config: dict[str, Any]) -> None:
         self.vision = vision = section(config, "vision_config")
@@ -65,16 +65,19 @@ class TowerConfig(PatchConfig):
 
 
 class BudgetedImages(WholeImage):
-    """An image is made as large as a budget of positions allows."""
+    """An image is made as large as its budget of positions, `max_soft_tokens`, allows."""
 
     placeholder, options, size_option = "<|image|>", ("max_soft_tokens",), "max_soft_tokens"
 
-    def __init__(self, config: dict[str, Any], patches: PatchConfig, most_cells: int, attention: str | None) -> None:
-        """The model has embeddings for `most_cells` a side. `attention` is its usual `use_bidirectional_attention`."""
+    def __init__(self, config: dict[str, Any], patches: PatchConfig, max_cells: int, attention: str | None) -> None:
+        """The model has position embeddings for `max_cells` cells a side.
+
+        `attention` is the family's default for `use_bidirectional_attention`.
+        """
         saved = section(config, "preprocessor_config")
-        settled = {"do_normalize": False, "patch_size": patches.patch, "pooling_kernel_size": patches.pooling}
-        require(saved, SCALING | settled | {"do_resize": True}, "use the published processor's settings")
-        self.cell, self.resample, self._most_cells = patches.cell, filter_of(saved, BICUBIC), most_cells
+        required = {"do_normalize": False, "patch_size": patches.patch, "pooling_kernel_size": patches.pooling}
+        require(saved, SCALING | required | {"do_resize": True}, "use the published processor's settings")
+        self.cell, self.resample, self._max_cells = patches.cell, filter_of(saved, BICUBIC), max_cells
         self._budget = DEFAULT_BUDGET
         self._apply(saved)
         if text_config(config).get("use_bidirectional_attention", attention) == "vision":
@@ -90,13 +93,13 @@ class BudgetedImages(WholeImage):
         if not rows or not columns:
             along = min(max(width, height) // min(width, height), self._budget)
             rows, columns = (along, 1) if rows else (1, along)
-        if max(rows, columns) > self._most_cells:
+        if max(rows, columns) > self._max_cells:
             message = f"An image of {width} by {height} is too long for this model's positions: lower max_soft_tokens."
             raise InvalidInputError(message, "image")
         return rows, columns
 
     def given_grids(self, fields: Mapping[str, Any], rows: int) -> list[Grid]:
-        """The text model does not know an image's shape."""
+        """The embeddings count as one image of one row, as the text model does not need its shape."""
         return [(1, max(1, rows))]
 
     def layout(self, grid: Grid) -> list[str]:
@@ -136,12 +139,12 @@ class TowerLayer(StripLayer):
         self._heads, self._activation = heads, config.activation
         attention, mlp = weights.under("self_attn"), weights.under("mlp")
         self.qkv = [
-            ClampedLinear(config, attention.under(f"{name}_proj"), width, count * dim, _paired(count, dim))
+            ClampedLinear(config, attention.under(f"{name}_proj"), width, count * dim, _rope_order(count, dim))
             for name, count in (("q", heads.num_heads), ("k", heads.num_kv_heads))
         ]
         self.qkv.append(ClampedLinear(config, attention.under("v_proj"), width, heads.num_kv_heads * dim))
         scales = weights.derived_buffer(
-            lambda: np.stack([attention.floats(f"{name}_norm.weight", dim)[_paired(1, dim)] for name in "qk"])
+            lambda: np.stack([attention.floats(f"{name}_norm.weight", dim)[_rope_order(1, dim)] for name in "qk"])
         )
         self._norms = HeadNorms(scales, config.epsilon, values=True)
         self.output = ClampedLinear(config, attention.under("o_proj"), heads.num_heads * dim, width)
@@ -166,8 +169,11 @@ class TowerLayer(StripLayer):
         return self.after_mlp(self.down(gated), residual=x)
 
 
-def _paired(heads: int, dim: int) -> Array:
-    """A stored head rotates within each of its halves. In this order, the two of a pair are half a head apart."""
+def _rope_order(heads: int, dim: int) -> Array:
+    """The order of a projection's outputs that puts each RoPE pair half a head apart, as the kernels take them.
+
+    In the checkpoint, each half of a head has its own pairs: one half for each axis.
+    """
     return np.arange(heads * dim).reshape(heads, 2, 2, -1).swapaxes(1, 2).ravel()
 
 
@@ -182,29 +188,29 @@ class Gemma4Tower(Tower):
         self._positions = own.derived(lambda: own.floats(table, 2, tower.positions, width)[:, :longest].copy())
         self.rotary = Rotary(weights.kernels, tower.rotary)
         self.layers = [TowerLayer(tower, own.under(f"encoder.layers.{at}")) for at in range(tower.layers)]
-        standard = ("std_bias", "std_scale") if tower.standardises else ()
-        self._standard = own.derived(lambda: [own.floats(name, width) for name in standard])
+        names = ("std_bias", "std_scale") if tower.standardises else ()
+        self._standardisation = own.derived(lambda: [own.floats(name, width) for name in names])
         self.projection = TextProjection(root.under("embed_vision"), width, text_width, tower.epsilon)
 
     def encode(self, inputs: Mapping[str, Array]) -> Stages:
         config, kernels, pixels = self._config, self._kernels, inputs["pixels"]
-        ys, xs = _places(pixels, config.patch)
+        ys, xs = _patch_coordinates(pixels, config.patch)
         positions = kernels.upload(self._positions.value[0, xs] + self._positions.value[1, ys])
         x = self.patches(kernels.upload(_patches(pixels, config.patch, 0.5, 0.5)), residual=positions)
         columns, rows = kernels.upload(xs), kernels.upload(ys)
-        angles = self.rotary(columns, columns, rows)  # unlike Qwen's, its first pairs turn with the column
+        angles = self.rotary(columns, columns, rows)  # unlike Qwen's, its first pairs rotate by the column
         kv = scratch_kv(len(x), config.heads, kernels, self._registry)
         queries = kernels.zeros((len(x), config.heads.num_heads * config.heads.head_dim), FLOAT32)
         for layer in self.layers:
             yield from layer(x, angles, kv, queries)
         cells = pooled(kernels.download(x), pixels.shape[1] // config.patch, config.pooling) * config.width**0.5
-        if standard := self._standard.value:
-            cells = (cells - standard[0]) * standard[1]
+        if shift_and_scale := self._standardisation.value:
+            cells = (cells - shift_and_scale[0]) * shift_and_scale[1]
         return self.projection(kernels.upload(cells))
 
 
 class UnifiedEmbedder(Tower):
-    """It has no attention: each square of pixels becomes a position by itself."""
+    """The unified model's stand-in for a tower. With no attention, each square of pixels becomes a position alone."""
 
     def __init__(self, config: dict[str, Any], text_width: int, weights: Weights) -> None:
         patches, self._kernels = PatchConfig(config), weights.kernels
@@ -221,7 +227,7 @@ class UnifiedEmbedder(Tower):
         self.projection = TextProjection(last, width, text_width, patches.epsilon)
 
     def encode(self, inputs: Mapping[str, Array]) -> Stages:
-        upload, (ys, xs) = self._kernels.upload, _places(inputs["pixels"], self._cell)
+        upload, (ys, xs) = self._kernels.upload, _patch_coordinates(inputs["pixels"], self._cell)
         x = self.dense(self.before(upload(_patches(inputs["pixels"], self._cell, 0, 1))))
         yield
         positions = upload(self._positions.value[xs, 0] + self._positions.value[ys, 1])
@@ -229,6 +235,8 @@ class UnifiedEmbedder(Tower):
 
 
 class TextProjection:
+    """An RMS norm with no weights, and a projection to the text model's width."""
+
     def __init__(self, weights: Weights, width: int, text_width: int, epsilon: float) -> None:
         self.norm = RmsNorm(weights, width, epsilon, offset=1, has_weights=False)
         self.linear = Projection(weights, width, {PROJECTION: text_width})
@@ -243,7 +251,7 @@ def _patches(pixels: Array, size: int, mean: float, deviation: float) -> Array:
     return patches.reshape(len(patches), 3, -1).swapaxes(1, 2).reshape(len(patches), -1)
 
 
-def _places(pixels: Array, size: int) -> Array:
+def _patch_coordinates(pixels: Array, size: int) -> Array:
     """int32 `[2, patches]`: each patch's row and column."""
     return np.indices((pixels.shape[0] // size, pixels.shape[1] // size), np.int32).reshape(2, -1)
 

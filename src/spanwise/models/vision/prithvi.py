@@ -28,7 +28,7 @@ from spanwise.models.vision.tower import Stages, TensorTower
 from spanwise.utils import checks
 
 EPSILON = 1e-5
-PLACE, TIME = "location_coords", "temporal_coords"
+LOCATION, TIME = "location_coords", "temporal_coords"
 
 
 class PrithviLayer:
@@ -51,20 +51,20 @@ class PatchEmbedding(TensorTower):
         self.config, self._kernels, width = config, encoder.kernels, config.width
         self.patches = PatchConv(encoder.under("patch_embed.proj"), width, config.bands, 1, config.patch, config.patch)
         self.class_row = encoder.derived_buffer(lambda: encoder.floats("cls_token", 1, 1, width)[0])
-        encoders = {TIME: ("temporal_embed_enc", config.dated), PLACE: ("location_embed_enc", config.located)}
+        encoders = {TIME: ("temporal_embed_enc", config.dated), LOCATION: ("location_embed_enc", config.located)}
         self.scales = {name: _scale(encoder.under(module)) for name, (module, used) in encoders.items() if used}
         self.positions = self._kernels.as_tensor(self._kernels.upload(_position_table(width, config.grid)))
 
     def measure(self, shapes: Mapping[str, tuple[int, ...]]) -> int:
         config = self.config
-        coordinates = [name for name in (PLACE, TIME) if name in self.scales or name in config.declared_inputs]
+        coordinates = [name for name in (LOCATION, TIME) if name in self.scales or name in config.declared_inputs]
         for name in shapes:
             checks.choice("A tensor's name", name, ["pixel_values", *coordinates])
         if (pixels := shapes.get("pixel_values")) is None:
             raise InvalidInputError(f"pixel_values is missing: send it as {self._pixel_shape()}.", "pixel_values")
         dates = self._dates_in(pixels)
-        if shapes.get(PLACE, (2,)) not in ((2,), (1, 2)):
-            raise checks.invalid(PLACE, "of shape [1, 2]", list(shapes[PLACE]))
+        if shapes.get(LOCATION, (2,)) not in ((2,), (1, 2)):
+            raise checks.invalid(LOCATION, "of shape [1, 2]", list(shapes[LOCATION]))
         if shapes.get(TIME, (dates, 2)) not in ((dates, 2), (1, dates, 2)):
             raise checks.invalid(TIME, f"of shape [{dates}, 2], a year and a day for each date", list(shapes[TIME]))
         return config.positions(dates, *pixels[-2:])
@@ -79,20 +79,23 @@ class PatchEmbedding(TensorTower):
         added = torch.stack([self._position_rows(date, rows, columns) for date in range(dates)])
         for name, scale in self.scales.items():
             if name in inputs:  # two numbers for each date, or for all of them
-                waves = _waves(config.width // 2, inputs[name].ravel()).view(-1, 1, config.width)
-                added = added + scale.value * waves.to(added.device)
+                encoded = _sincos(config.width // 2, inputs[name].ravel()).view(-1, 1, config.width)
+                added = added + scale.value * encoded.to(added.device)
         yield
         flat = kernels.upload(patches.reshape(dates * rows * columns, -1))
         return kernels.concat([self.class_row, self.patches(flat, residual=kernels.upload(added.flatten(0, 1)))])
 
     def _position_rows(self, date: int, rows: int, columns: int) -> Tensor:
         """`[rows × columns, width]`: the table for the date with this index, resized to a tile's grid."""
-        grid, order = self.config.grid, _waves(self.config.width // 4, [date]).to(self.positions.device)
-        table = torch.cat([self.positions, order[..., None, None].expand(-1, -1, grid, grid)], dim=1)
+        grid, by_date = self.config.grid, _sincos(self.config.width // 4, [date]).to(self.positions.device)
+        table = torch.cat([self.positions, by_date[..., None, None].expand(-1, -1, grid, grid)], dim=1)
         return functional.interpolate(table, (rows, columns), mode="bicubic", align_corners=True)[0].flatten(1).T
 
     def _dates_in(self, shape: tuple[int, ...]) -> int:
-        """Checks the shape of `pixel_values`, which may have a leading 1, and needs no axis for a single date."""
+        """Checks the shape of `pixel_values`, and gives its number of dates.
+
+        It may have a leading 1, and needs no axis for a single date.
+        """
         bands, wanted, leading = self.config.bands, self.config.dates, shape[:-2]
         dates = 1 if leading in ((bands,), (1, bands)) else 0
         if leading[:-1] in ((bands,), (1, bands)):
@@ -134,17 +137,18 @@ class Prithvi(Model):
 
 
 def _scale(weights: Weights) -> Derived[float]:
+    """The learned weight of a time or location embedding."""
     return weights.derived(lambda: float(weights.floats("scale", 1)[0]))
 
 
-def _waves(width: int, places: Any) -> Tensor:
-    """For each place, `width / 2` sines and then as many cosines."""
-    angles = np.outer(places, 10000.0 ** -(np.arange(width // 2) / (width // 2)))
+def _sincos(width: int, positions: Any) -> Tensor:
+    """`[len(positions), width]`: sinusoidal embeddings, with the sines first and then the cosines."""
+    angles = np.outer(positions, 10000.0 ** -(np.arange(width // 2) / (width // 2)))
     return torch.from_numpy(np.concatenate([np.sin(angles), np.cos(angles)], axis=1).astype(np.float32))
 
 
 def _position_table(width: int, grid: int) -> Tensor:
-    """`[1, 3/4 width, grid, grid]`: half tells the column, and half the row. The last quarter is for the date."""
-    line = _waves(width // 8 * 3, np.arange(grid))
+    """`[1, 3/4 width, grid, grid]`: half of it encodes the column, and half the row. The date has the last quarter."""
+    line = _sincos(width // 8 * 3, np.arange(grid))
     parts = [part.expand(grid, grid, -1) for part in (line[None], line[:, None])]
     return torch.cat(parts, dim=2).permute(2, 0, 1)[None].contiguous()

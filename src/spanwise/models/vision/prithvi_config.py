@@ -51,7 +51,7 @@ NECKS = {
     "ReshapeTokensToImage": {"effective_time_dim", "remove_cls_token", "temporal_inputs"},
     PYRAMID: set[str](),
 }
-"""Each with the settings that it may have."""
+"""The supported necks, each with the settings that it may have."""
 
 # Every key of `model_args` must be in one of the next three.
 READ = {
@@ -63,7 +63,7 @@ WITHOUT_EFFECT = {
     *("backbone_pretrained", "backbone_pretrained_bands", "backbone_ckpt_path", "backbone_in_chans", "aux_decoders"),
     *("backbone_drop_path", "backbone_drop_path_rate", "backbone_coords_scale_learn", "head_dropout"),
 }
-SETTLED: dict[str, tuple[Any, ...]] = {
+REQUIRED: dict[str, tuple[Any, ...]] = {
     "rescale": (True,),
     "backbone_padding": ("reflect",),
     "backbone_vpt": (False,),
@@ -80,8 +80,11 @@ SETTLED: dict[str, tuple[Any, ...]] = {
 
 
 class DecoderConfig(NamedTuple):
+    """A fine-tuned model's necks, decoder and head."""
+
     name: str
     taps: tuple[Tap, ...]
+    """The outputs of the four blocks that it reads."""
     channels: tuple[int, ...]
     """UperNet's one width, or that of each of UNet's blocks."""
     pyramid: str | None
@@ -93,13 +96,13 @@ class PrithviConfig:
     bands: int
     band_names: tuple[str, ...] | None
     dates: int | None
-    """How many it takes, or None for any number."""
+    """The dates in a tile, terratorch's `num_frames`, or None for any number."""
     patch: int
     width: int
     side_unit: int
-    """A tile's sides are mirrored out to a multiple of this."""
+    """A tile's sides are padded, by reflection, to a multiple of this."""
     longest_side: int = LONGEST_SIDE
-    """Of a tile of one date."""
+    """The longest side of a tile of one date, in pixels."""
     tile: int
     """The default side of a scene's tiles."""
     resize: tuple[int, int] | None
@@ -107,14 +110,16 @@ class PrithviConfig:
     means: tuple[float, ...] | None
     deviations: tuple[float, ...] | None
     statistics_source: str
-    """Words that follow "statistics", such as "of Sen1Floods11". If there are none, a clause that says why."""
+    """For messages: where `means` came from, such as "of Sen1Floods11", or a clause that says why it is None."""
     reflectance_unit: float | None
     """What a reflectance of 1 is in the units of the statistics. None if stored values go in as they are."""
     classes: int
     """0 for the bare backbone."""
     class_names: tuple[str, ...]
     located: bool
+    """Whether the backbone embeds `location_coords`."""
     dated: bool
+    """Whether it embeds `temporal_coords`."""
     decoder: DecoderConfig | None
 
     def __init__(self, config: dict[str, Any]) -> None:
@@ -197,6 +202,7 @@ class PrithviConfig:
         self.means, self.deviations, self.reflectance_unit, self.statistics_source = found
 
     def _is_flood_model(self, backbone: str, class_names: tuple[str, ...]) -> bool:
+        """Whether a config that names no data module has the shape of the published Sen1Floods11 model."""
         decoder, named = self.decoder, " ".join(class_names).lower()
         return (
             (backbone, self.classes, self.band_names, self.dates) == ("prithvi_eo_v2_300_tl", 2, HLS_BANDS, 1)
@@ -206,7 +212,7 @@ class PrithviConfig:
         )
 
     def _training_side(self, saved: Settings, args: Settings) -> int:
-        """The side of the tiles that it is meant for, from the first part of the config that tells."""
+        """The side of the tiles that the model was trained on, from the first part of the config that tells."""
         if shape := section(saved, "input", "data", "pixel_values").get("shape"):
             return checks.integer("shape", checks.items("shape", shape, "sizes")[-1], 1)
         crop = transform_size(section(saved, "data", "init_args"), "train_transform", "RandomCrop", "CenterCrop")
@@ -216,7 +222,7 @@ class PrithviConfig:
 
 
 def _task_and_model_args(saved: Settings) -> tuple[Settings, Settings]:
-    """The task's settings, and its `model_args` with none that is null or nested. It reads both of vLLM's layouts."""
+    """The task's settings, and its `model_args`, flattened and without nulls, from either of vLLM's layouts."""
     task = section(saved, "model", "init_args") or section(saved, "task_args")
     if name := class_of(section(saved, "model")) or task.get("task"):
         checks.choice("the task", name, ["SemanticSegmentationTask"])
@@ -229,7 +235,7 @@ def _task_and_model_args(saved: Settings) -> tuple[Settings, Settings]:
     args = {name: value for name, value in args.items() if value is not None}
     checks.choice("backbone", args.get("backbone"), BACKBONES)  # before its settings, which another's would not fit
     checks.choice("decoder", args.get("decoder"), DECODERS)
-    _check_settings(args, READ | WITHOUT_EFFECT | SETTLED.keys(), "model_args")
+    _check_settings(args, READ | WITHOUT_EFFECT | REQUIRED.keys(), "model_args")
     return task, args
 
 
@@ -237,8 +243,8 @@ def _check_settings(settings: Settings, known: set[str], place: str) -> None:
     for name, value in settings.items():
         if value is not None and name not in known:
             raise unsupported(f"{checks.quoted(name)} in {place}", "use a checkpoint that was trained without it")
-        if value is not None and value not in SETTLED.get(name, [value]):
-            raise unsupported(f"{name}={checks.quoted(value)}", f"use a checkpoint in which it is {SETTLED[name][0]}")
+        if value is not None and value not in REQUIRED.get(name, [value]):
+            raise unsupported(f"{name}={checks.quoted(value)}", f"use a checkpoint in which it is {REQUIRED[name][0]}")
 
 
 def _decoder(args: Settings, depth: int, dates: int) -> DecoderConfig:

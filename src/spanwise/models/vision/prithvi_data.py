@@ -9,7 +9,7 @@ from spanwise.utils import checks
 Settings = Mapping[str, Any]
 
 HLS_BANDS = ("BLUE", "GREEN", "RED", "NIR_NARROW", "SWIR_1", "SWIR_2")
-COUNTS = 10000.0  # satellite products store reflectance times this
+REFLECTANCE_SCALE = 10000.0  # satellite products store reflectance times this
 MAX_REFLECTANCE, MAX_BYTE = 2, 255  # the largest band mean of reflectance, and of an 8-bit picture
 
 
@@ -24,6 +24,7 @@ class DataModule(NamedTuple):
     tile: int
     class_names: tuple[str, ...]
     constant_scale: float = 1
+    """The module's default for what stored values are multiplied by before they are normalised."""
 
 
 FLOODS = DataModule(
@@ -43,10 +44,10 @@ FLOODS = DataModule(
         "SWIR_1": (0.2044958, 0.09772074),
         "SWIR_2": (0.11912015, 0.07659938),
     },
-    COUNTS,
+    REFLECTANCE_SCALE,
     512,
     ("land", "water"),
-    constant_scale=1 / COUNTS,
+    constant_scale=1 / REFLECTANCE_SCALE,
 )
 BURN_SCARS = DataModule(
     "HLS Burn Scars",
@@ -72,7 +73,7 @@ CROPS = DataModule(
         "SWIR_1": (2634.621962, 951.900334),
         "SWIR_2": (1739.579917, 921.407808),
     },
-    COUNTS,
+    REFLECTANCE_SCALE,
     224,
     (
         "Natural Vegetation",
@@ -122,6 +123,8 @@ DATA_MODULES = {
 
 
 class Statistics(NamedTuple):
+    """What bands are normalised with. `PrithviConfig` describes the fields."""
+
     means: tuple[float, ...] | None
     deviations: tuple[float, ...] | None
     reflectance_unit: float | None
@@ -148,7 +151,7 @@ def class_of(entry: Settings) -> str:
 
 
 def band_names_of(data: Settings, module: DataModule | None, listed: list[Any]) -> tuple[str, ...] | None:
-    """The data module's bands come before the backbone's `listed`: they are what the model was fed."""
+    """The names of the model's bands, if known: those that the data module fed it, or else the backbone's `listed`."""
     fed = next(filter(None, map(data.get, ("output_bands", "bands", "dataset_bands"))), None)
     for names in (fed or (list(module.statistics) if module else None), listed):
         if isinstance(names, list | tuple) and len(names) == len(listed) and all(isinstance(n, str) for n in names):
@@ -161,12 +164,12 @@ def statistics_of(
 ) -> Statistics:
     """The statistics in `overrides`, else in the config's `data`, else those of a known data module."""
     if overrides.get("means") is not None or overrides.get("stds") is not None:
-        return _given(overrides, bands, 1, "from hf_overrides")
+        return _from_lists(overrides, bands, 1, "from hf_overrides")
     scale = data.get("constant_scale") or (module.constant_scale if module else 1)
     scale = checks.number("constant_scale", scale, 0, math.inf, above_low=True)
     if own := [data[name] for name in ("means", "stds") if data.get(name)]:
         if len(own) == 2 and all(isinstance(values, list | tuple) and len(values) == bands for values in own):
-            return _given(data, bands, scale, "from the checkpoint's config")
+            return _from_lists(data, bands, scale, "from the checkpoint's config")
         return Statistics(None, None, 1.0, f"its config's means and stds are not lists of {bands} numbers each")
     if module is None:
         return Statistics(None, None, 1.0, "its config gives no means and stds, and names no known data module")
@@ -176,15 +179,18 @@ def statistics_of(
     return Statistics(means, deviations, module.stored_unit and module.stored_unit * scale, f"of {module.dataset}")
 
 
-def _given(settings: Settings, bands: int, scale: float, source: str) -> Statistics:
-    """Statistics of stored values times `scale`. The size of the means tells what the files stored."""
+def _from_lists(settings: Settings, bands: int, scale: float, source: str) -> Statistics:
+    """The `means` and `stds` in `settings`, which describe stored values times `scale`.
+
+    The size of the means tells which unit the files stored.
+    """
     means, deviations = (_numbers(name, settings.get(name), bands) for name in ("means", "stds"))
     if min(deviations) <= 0:
         raise checks.invalid("stds", "above 0", list(deviations))
     largest = max(means) / scale
     if min(means) < 0 or MAX_REFLECTANCE < largest <= MAX_BYTE:  # such as radar in decibels, or 8-bit pictures
         return Statistics(tuple(own / scale for own in means), tuple(own / scale for own in deviations), None, source)
-    return Statistics(means, deviations, scale * (1 if largest <= MAX_REFLECTANCE else COUNTS), source)
+    return Statistics(means, deviations, scale * (1 if largest <= MAX_REFLECTANCE else REFLECTANCE_SCALE), source)
 
 
 def _numbers(name: str, values: Any, bands: int) -> tuple[float, ...]:

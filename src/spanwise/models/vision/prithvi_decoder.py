@@ -34,25 +34,25 @@ class FeaturePyramid:
 
 
 class PrithviDecoder:
-    def __init__(self, config: PrithviConfig, own: DecoderConfig, weights: Weights) -> None:
+    def __init__(self, config: PrithviConfig, decoder: DecoderConfig, weights: Weights) -> None:
         self._config, self._kernels = config, weights.kernels
         self._kernels.share_threads_with_torch()
         width = config.width * (config.dates or 1)  # a patch's dates lie side by side
         # terratorch moved the pyramid from the decoder to a neck, and a config may be newer than its weights.
-        holder = weights.holding("fpn1.0.weight", own.pyramid or "decoder", "decoder", "neck.2")
-        self.pyramid = FeaturePyramid(holder, width) if own.pyramid or holder.has("fpn1.0.weight") else None
+        holder = weights.holding("fpn1.0.weight", decoder.pyramid or "decoder", "decoder", "neck.2")
+        self.pyramid = FeaturePyramid(holder, width) if decoder.pyramid or holder.has("fpn1.0.weight") else None
         widths = self.pyramid.widths if self.pyramid else [width] * LEVELS
         self.decoder: Callable[[list[Tensor]], Tensor] = (
-            UperNet(weights.under("decoder"), widths, *own.channels)
-            if own.name == "UperNetDecoder"
-            else UNet(weights.under("decoder.decoder"), widths, own.channels)
+            UperNet(weights.under("decoder"), widths, *decoder.channels)
+            if decoder.name == "UperNetDecoder"
+            else UNet(weights.under("decoder.decoder"), widths, decoder.channels)
         )
-        head, channels = weights.under("head.head"), [own.channels[-1], *own.head_channels]
+        head, channels = weights.under("head.head"), [decoder.channels[-1], *decoder.head_channels]
         self.head = [ConvRelu(head.under(f"0.{at}.0"), *sizes, 3) for at, sizes in enumerate(pairwise(channels))]
         self.classifier = PatchConv(head.under("2"), config.classes, channels[-1], 1, 1)
 
     def __call__(self, tile: Tile, states: list[Buffer]) -> Array:
-        """From each layer's `[1 + dates × rows × columns, width]` to `[1, classes, height, width]`."""
+        """From four layers' `[1 + dates × rows × columns, width]` to `[1, classes, height, width]`."""
         config, kernels = self._config, self._kernels
         height, width = tile.inputs()["pixel_values"].shape[-2:]
         rows, columns = config.patches_along(height), config.patches_along(width)

@@ -43,7 +43,7 @@ MAX_ASPECT_RATIO = 200
 MIN_PIXELS, MAX_PIXELS = 1 << 16, 1 << 24  # as published
 SIZES = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
 SIZES |= {name: name for name in SIZES.values()}  # as older files have them
-SETTLED = SCALING | {"do_normalize": True, "do_center_crop": False, "do_pad": False}
+REQUIRED = SCALING | {"do_normalize": True, "do_center_crop": False, "do_pad": False}
 
 
 class QwenVisionConfig:
@@ -72,14 +72,14 @@ class QwenVisionConfig:
 
 
 class AnyShape(WholeImage):
-    """An image keeps its size, within limits on its pixels. Each square of merged patches is a position."""
+    """An image keeps its size, within `min_pixels` and `max_pixels`. Each square of merged patches is a position."""
 
     placeholder = f"{OPENING}<|image_pad|>{CLOSING}"
     options, size_option = ("min_pixels", "max_pixels", "size", "do_resize"), "max_pixels"
 
     def __init__(self, saved: dict[str, Any], config: QwenVisionConfig) -> None:
         sizes = {"patch_size": config.patch, "temporal_patch_size": config.frames, "merge_size": config.merge}
-        require(saved, SETTLED | sizes, "use the image processor's settings that this tower was published with")
+        require(saved, REQUIRED | sizes, "use the image processor's settings that this tower was published with")
         self.extra_width = len(config.deepstack) * config.text_width
         self.means, self.deviations = (_per_channel(saved, name) for name in ("image_mean", "image_std"))
         self._merge, self.cell, self.resample = config.merge, config.merge * config.patch, filter_of(saved, BICUBIC)
@@ -91,6 +91,7 @@ class AnyShape(WholeImage):
         return (max(self._min_pixels, self._max_pixels) if self._resizes else LARGE_SIDE**2) // self.cell**2
 
     def grid(self, width: int, height: int) -> Grid:
+        """As Transformers' `smart_resize`, but in positions."""
         side, sides, problem = self.cell, (height, width), f"The image has {width} × {height} pixels"
         if max(sides) > MAX_ASPECT_RATIO * min(sides):
             raise InvalidInputError(f"{problem}: crop or pad it to at most {MAX_ASPECT_RATIO} to 1.", "image")
@@ -166,7 +167,7 @@ class Merger:
         self.down = Projection(weights, self._joined, {MLP[1]: config.text_width}, True, after=self.up)
 
     def __call__(self, x: Buffer, out: Array) -> Generator[None, None, None]:
-        """Fills `out`, which has a row for each square."""
+        """From `[patches, width]` to `out`, which is `[squares, text width]`."""
         kernels, patches = self._kernels, len(x) // len(out)
         for start, stop in strips(len(out), self._joined * (self._joined + out.shape[1]), kernels):
             normed = self.norm(self._reshaped(x.rows(start * patches, stop * patches), self._norm_width))
@@ -178,7 +179,7 @@ class Merger:
 
 
 class QwenTower(Tower):
-    """A row of its result is an embedding, and then each of the deepstack's features."""
+    """Gives `[positions, text width × (1 + deepstack layers)]`: each embedding, and then its deepstack features."""
 
     def __init__(self, config: QwenVisionConfig, weights: Weights) -> None:
         self._config, self._kernels, self._registry = config, weights.kernels, weights.registry
@@ -198,12 +199,12 @@ class QwenTower(Tower):
         merge, (down, across) = config.merge, (side // config.patch for side in pixels.shape[:2])
         # Each patch's row and column. The patches that will be merged are consecutive.
         squares = np.indices((down, across), np.int32).reshape(2, down // merge, merge, across // merge, merge)
-        places = squares.swapaxes(2, 3).reshape(2, -1)
+        coordinates = squares.swapaxes(2, 3).reshape(2, -1)
         x, queries = (kernels.zeros((down * across, config.width), FLOAT32) for _ in range(2))
         for start, stop in strips(len(x), 3 * config.frames * config.patch**2 * config.width, kernels):
-            kernels.copy(self._embed(pixels, *places[:, start:stop]), x.rows(start, stop))
+            kernels.copy(self._embed(pixels, *coordinates[:, start:stop]), x.rows(start, stop))
             yield
-        heights, widths = map(kernels.upload, places)
+        heights, widths = map(kernels.upload, coordinates)
         angles, kv = self.rotary(heights, heights, widths), scratch_kv(len(x), config.heads, kernels, self._registry)
         result = np.empty((len(x) // merge**2, config.text_width + config.images.extra_width), FLOAT32)
         embeddings, *features = np.split(result, 1 + len(self.deepstack), axis=1)
@@ -215,7 +216,7 @@ class QwenTower(Tower):
         return kernels.upload(result)
 
     def _embed(self, pixels: Array, rows: Array, columns: Array) -> Buffer:
-        """The first layer's input for the patches in these places. An image is a video whose frames are equal."""
+        """The first layer's input for the patches in these coordinates. An image is a video whose frames are equal."""
         config, images, size = self._config, self._config.images, self._config.patch
         down, across = pixels.shape[0] // size, pixels.shape[1] // size
         stacked = pixels.reshape(down, size, across, size, 3)[rows, :, columns].reshape(-1, size, 3)
@@ -230,7 +231,7 @@ class QwenTower(Tower):
 
 
 def _neighbours(indices: Array, count: int, side: int) -> list[tuple[Array, Array]]:
-    """Interpolates `count` points from `side`, with aligned ends: each one's two sources and their weights."""
+    """For linear interpolation from `side` points to `count`, with aligned corners: two sources and their weights."""
     fraction, whole = np.modf(indices.astype(np.float32) * (side - 1) / max(1, count - 1))
     lower = whole.astype(np.int32)
     return [(lower, 1 - fraction), (np.minimum(lower + 1, side - 1), fraction)]

@@ -27,6 +27,8 @@ def siglip_of(config: dict[str, Any]) -> tuple[SiglipConfig, int]:
 
 
 class TiledImages(SquareTiles):
+    """Idefics3's image splitting: a grid of tiles, and then one of the whole image."""
+
     placeholder, options, size_option = "<image>", ("size", "do_image_splitting", "max_image_size"), "size"
 
     def __init__(self, config: dict[str, Any]) -> None:
@@ -78,6 +80,7 @@ class TiledImages(SquareTiles):
         return (self._longest, shorter) if width >= height else (shorter, self._longest)
 
     def _tiles(self, width: int, height: int) -> tuple[int, int]:
+        """The columns and rows of tiles that cover an image of this size."""
         along = math.ceil(max(width, height) / self.side)
         shorter = along * self.side / (width / height) if width >= height else along * self.side * (width / height)
         across = max(1, math.ceil(int(shorter) / self.side))
@@ -85,6 +88,8 @@ class TiledImages(SquareTiles):
 
 
 class ShuffledSiglip(Tower):
+    """SmolVLM's tower: SigLIP, a pixel shuffle, and a projection to the text model's width."""
+
     def __init__(self, config: dict[str, Any], weights: Weights, text_width: int) -> None:
         siglip, self._shuffle = siglip_of(config)
         self._kernels, self._cells = weights.kernels, siglip.grid // self._shuffle
@@ -110,7 +115,7 @@ class SmolVlm(Llama):
 
     @classmethod
     def settings(cls, config: dict[str, Any]) -> LlamaConfig:
-        siglip_of(config)
+        siglip_of(config)  # checks it
         text = config.get("text_config") or {}
         checks.choice("text_config's model_type", text.get("model_type", "llama"), ["llama"])
         return LlamaConfig(text | {"tie_word_embeddings": config.get("tie_word_embeddings")})

@@ -14,12 +14,12 @@ CPU_WORK, GPU_WORK = 1 << 34, 1 << 41  # multiply-adds in a strip
 MIN_ROWS, MAX_ROWS = 64, 8192
 
 Strip = tuple[int, int]
-"""Its first row, and one past its last."""
+"""The first row of a strip, and one past its last."""
 
 
-def strips(count: int, work_a_row: int, kernels: Kernels[Any]) -> list[Strip]:
-    """Cuts `count` rows, each of which takes this many multiply-adds. No result depends on the cuts."""
-    size = min(max((GPU_WORK if kernels.on_gpu else CPU_WORK) // work_a_row, MIN_ROWS), MAX_ROWS)
+def strips(count: int, work_per_row: int, kernels: Kernels[Any]) -> list[Strip]:
+    """Cuts `count` rows, of `work_per_row` multiply-adds each, into strips. No result depends on the cuts."""
+    size = min(max((GPU_WORK if kernels.on_gpu else CPU_WORK) // work_per_row, MIN_ROWS), MAX_ROWS)
     return [(start, min(start + size, count)) for start in range(0, count, size)]
 
 
@@ -36,7 +36,7 @@ class StripLayer(ABC):
 
     @abstractmethod
     def finish(self, x: Buffer, queries: Buffer, angles: Buffer | None, kv: PagedKV) -> Buffer:
-        """A strip's output."""
+        """A strip's output: its attention over the whole image, and then the MLP."""
 
     def __call__(self, x: Buffer, angles: Buffer | None, kv: PagedKV, queries: Buffer) -> Generator[None, None, None]:
         """Updates `x` in place. `queries` is scratch memory for those of all the rows."""
@@ -63,7 +63,7 @@ class StripAttention(Attention):
 
 
 class VitLayer(StripLayer):
-    """One with a layer norm before each branch. A subclass makes the parts."""
+    """A pre-norm vision transformer layer. A subclass makes the parts."""
 
     attention_norm: LayerNorm
     attention: StripAttention

@@ -28,7 +28,7 @@ NO_IMAGES = "no_images_reason"
 """The field of a config in which a loader says why it found no tower."""
 
 Grid = tuple[int, int]
-"""The rows and columns, of tiles or of positions, that a format makes of an image. All its sizes follow from that."""
+"""An image's rows and columns, of tiles or of positions as its format has it. All its other sizes follow from these."""
 
 Stages = Generator[None, None, Buffer]
 """A tower's work on one tile, which returns its embeddings. It yields often, so that other requests keep flowing."""
@@ -39,7 +39,7 @@ class Tiling(NamedTuple):
 
     tiles: int
     rows: int
-    """The positions that each takes."""
+    """The positions that each tile takes."""
     height: int
     width: int
     """In pixels."""
@@ -49,6 +49,7 @@ class ImageFormat(ABC):
     """How an image becomes tiles, and where they stand in a prompt."""
 
     placeholder: str
+    """The text that stands for an image in a prompt."""
     options: tuple[str, ...]
     """The `mm_processor_kwargs` that it takes."""
     size_option: str | None = None
@@ -78,11 +79,11 @@ class ImageFormat(ABC):
 
     @abstractmethod
     def grid(self, width: int, height: int) -> Grid:
-        """For an image of this size, which is not decoded yet. It may refuse the size."""
+        """The grid of an image of this size, which is not decoded yet. It may refuse the size."""
 
     @abstractmethod
     def given_grids(self, fields: Mapping[str, Any], rows: int) -> list[Grid]:
-        """For each image in `image_embeds` of this many rows, from the `fields` that came with them."""
+        """The grid of each image in `image_embeds` of this many rows, from the `fields` that came with them."""
 
     @abstractmethod
     def tiling(self, grid: Grid) -> Tiling: ...
@@ -168,7 +169,7 @@ def filter_of(saved: Mapping[str, Any], default: int) -> int:
 
 
 def patches_of(pixels: Array, size: int, means: Any, deviations: Any) -> Array:
-    """Normalised patches, one a row, each laid out as a convolution's weights are."""
+    """From uint8 `[height, width, 3]` to normalised `[patches, 3 × size × size]`, in a convolution's layout."""
     values: Array = ((pixels / 255).astype(np.float32) - np.float32(means)) / np.float32(deviations)
     down, across = pixels.shape[0] // size, pixels.shape[1] // size
     return values.reshape(down, size, across, size, 3).transpose(0, 2, 4, 1, 3).reshape(down * across, -1)

@@ -11,6 +11,8 @@ POOL_SIZES = (1, 2, 3, 6)
 
 
 class UperNet:
+    """Pyramid pooling on the coarsest map, a top-down feature pyramid, and a fusion of all its levels."""
+
     def __init__(self, weights: Weights, widths: list[int], channels: int) -> None:
         def unit(name: str, inputs: int, size: int) -> ConvRelu:
             return ConvRelu(weights.under(f"{name}.conv"), inputs, channels, size, weights.under(f"{name}.norm"))

@@ -21,7 +21,7 @@ CHATGLM = Layout(
 
 def read_chatglm(settings: Settings) -> tuple[Config, Layout]:
     settings.choice("attention.causal", True, [True])
-    settings.choice("rope.dimension_count", settings.heads.dim // 2, [settings.heads.dim // 2])
+    settings.choice("rope.dimension_count", settings.heads.head_dim // 2, [settings.heads.head_dim // 2])
     shared = common(settings)
     config = {
         "architectures": ["ChatGLMModel"],
@@ -31,10 +31,10 @@ def read_chatglm(settings: Settings) -> tuple[Config, Layout]:
         "num_layers": shared["num_hidden_layers"],
         "seq_length": shared["max_position_embeddings"],
         "ffn_hidden_size": settings.size("feed_forward_length"),
-        "num_attention_heads": settings.heads.queries,
+        "num_attention_heads": settings.heads.num_heads,
         "multi_query_attention": True,
-        "multi_query_group_num": settings.heads.keys,
-        "kv_channels": settings.heads.dim,
+        "multi_query_group_num": settings.heads.num_kv_heads,
+        "kv_channels": settings.heads.head_dim,
         "layernorm_epsilon": settings.number("attention.layer_norm_rms_epsilon"),
         "add_qkv_bias": settings.has("blk.0.attn_q.bias", "blk.0.attn_qkv.bias"),
         "rope_ratio": settings.number("rope.freq_base", 10000) / 10000,

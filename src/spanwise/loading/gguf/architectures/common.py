@@ -25,6 +25,7 @@ FEED_FORWARD = {"feed_forward.w1": "ffn_gate", "feed_forward.w3": "ffn_up", "fee
 
 
 def common(settings: Settings) -> Config:
+    """The config fields that every architecture has."""
     return {
         "vocab_size": settings.rows("token_embd.weight"),
         "hidden_size": settings.size("embedding_length"),
@@ -35,6 +36,7 @@ def common(settings: Settings) -> Config:
 
 
 def decoder(settings: Settings, stem: str, model_type: str, theta: float = 10000, causal: bool = True) -> Config:
+    """The config of a Llama-like decoder. `stem` starts its architecture's name, as "Qwen3" does "Qwen3ForCausalLM"."""
     settings.choice("attention.causal", causal, [causal])
     heads, labels = settings.heads, classifier_labels(settings)
     has_only_experts = not settings.get("feed_forward_length") and settings.get("expert_count")
@@ -43,19 +45,21 @@ def decoder(settings: Settings, stem: str, model_type: str, theta: float = 10000
         "architectures": [stem + ("ForSequenceClassification" if labels else "ForCausalLM")],
         "model_type": model_type,
         "intermediate_size": 1 if has_only_experts else settings.size("feed_forward_length", most=MAX_POSITIONS),
-        "num_key_value_heads": heads.keys,
-        "head_dim": heads.dim,
+        "num_key_value_heads": heads.num_kv_heads,
+        "head_dim": heads.head_dim,
         "rms_norm_eps": settings.number("attention.layer_norm_rms_epsilon"),
         "attention_bias": settings.has(*biases),
         "tie_word_embeddings": not settings.has("output.weight"),
         "rope_theta": settings.number("rope.freq_base", theta),
         "rope_scaling": rope_scaling(settings),
-        # The family rounds the product down.
-        "partial_rotary_factor": min(
-            1, (settings.size("rope.dimension_count", heads.dim, heads.dim) + 0.25) / heads.dim
-        ),
+        "partial_rotary_factor": _rotary_share(settings, heads.head_dim),
         **labels,
     }
+
+
+def _rotary_share(settings: Settings, head_dim: int) -> float:
+    """Slightly too large, since the family multiplies it by `head_dim` and rounds down."""
+    return min(1, (settings.size("rope.dimension_count", head_dim, head_dim) + 0.25) / head_dim)
 
 
 def rope_scaling(settings: Settings) -> Config | None:
@@ -64,9 +68,9 @@ def rope_scaling(settings: Settings) -> Config | None:
     if kind == "yarn":
         scaling = {TRAINED: settings.get("rope.scaling.original_context_length") or None}
         scaling |= {name: settings.get(f"rope.scaling.yarn_{name}") for name in ("beta_fast", "beta_slow", "truncate")}
-        sharpening = settings.number("rope.scaling.yarn_attn_factor", 1 + math.log(max(1, factor)) / 10)
-        sharpening *= settings.number("rope.scaling.attn_factor", 1)
-        return scaling | {"rope_type": "yarn", "factor": factor, "attention_factor": sharpening}
+        attention_factor = settings.number("rope.scaling.yarn_attn_factor", 1 + math.log(max(1, factor)) / 10)
+        attention_factor *= settings.number("rope.scaling.attn_factor", 1)
+        return scaling | {"rope_type": "yarn", "factor": factor, "attention_factor": attention_factor}
     if kind == "linear" and factor != 1:
         return {"rope_type": "linear", "factor": factor}
     if kind == "longrope" or settings.has("rope_factors_long.weight"):

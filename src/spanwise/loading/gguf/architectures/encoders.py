@@ -62,7 +62,7 @@ def read_nomic_bert(settings: Settings) -> tuple[Config, Layout]:
     own = {
         "architectures": ["NomicBertModel"],
         "model_type": "nomic_bert",
-        "head_dim": settings.heads.dim,
+        "head_dim": settings.heads.head_dim,
         "layer_norm_eps": settings.number("attention.layer_norm_epsilon"),
         "type_vocab_size": settings.rows("token_types.weight"),
         "rope_theta": settings.number("rope.freq_base", 1000),

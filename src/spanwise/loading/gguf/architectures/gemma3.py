@@ -24,5 +24,5 @@ def read_gemma3(settings: Settings, causal: bool = True) -> tuple[Config, Layout
         config["sliding_window_pattern"] = settings.size(name, 6)
     # The file does not hold the queries' scale. Only in the 27B model is it not that of a head's size.
     heads, is_largest = settings.heads, settings.layers == GEMMA3_27B_LAYERS
-    config["query_pre_attn_scalar"] = config["hidden_size"] // heads.queries if is_largest else heads.dim
+    config["query_pre_attn_scalar"] = config["hidden_size"] // heads.num_heads if is_largest else heads.head_dim
     return config | {"rope_local_base_freq": settings.number("rope.freq_base_swa", 10000)}, GEMMA3

@@ -6,8 +6,8 @@ from spanwise.loading.gguf.layout import Config, Layout
 from spanwise.loading.gguf.settings import Heads, Settings
 from spanwise.utils import checks
 
-STILL = 1e20
-"""A frequency that is divided by more than this stands for a pair that does not turn."""
+UNROTATED_DIVISOR = 1e20
+"""A frequency that is divided by more than this stands for a pair that is not rotated."""
 GEMMA4 = Layout(
     {
         **GEMMA3.outer,
@@ -36,7 +36,7 @@ def read_gemma4(settings: Settings) -> tuple[Config, Layout]:
     shared = checks.integer("shared_kv_layers", settings.get("attention.shared_kv_layers", 0), 0, count - 1)
     heads, inner = _heads(settings, slides), settings.per_layer("feed_forward_length")
     layers = [
-        {"head_dim": own.dim, "num_key_value_heads": own.keys, "intermediate_size": width}
+        {"head_dim": own.head_dim, "num_key_value_heads": own.num_kv_heads, "intermediate_size": width}
         for own, width in zip(heads, inner, strict=True)
     ]
     has_values = (settings.has(f"blk.{at}.attn_v.weight", f"blk.{at}.attn_qkv.weight") for at in range(count - shared))
@@ -51,7 +51,7 @@ def read_gemma4(settings: Settings) -> tuple[Config, Layout]:
         "attention_k_eq_v": not all(has_values),
         "attention_bias": settings.has("blk.0.attn_output.bias"),
         "rms_norm_eps": settings.number("attention.layer_norm_rms_epsilon"),
-        "rope_parameters": _rotations(settings, heads[-1].dim),
+        "rope_parameters": _rope_parameters(settings, heads[-1].head_dim),
         "tie_word_embeddings": not settings.has("output.weight"),
     }
     unused = tuple(f"blk.{at}.attn_{name}" for at in range(count - shared, count) for name in "kv")
@@ -64,18 +64,18 @@ def _heads(settings: Settings, slides: list[bool]) -> list[Heads]:
         dims.append(dim := settings.size(f"attention.key_length{ending}"))
         for name in ("attention.value_length", "rope.dimension_count"):
             settings.choice(name + ending, dim, [dim])
-    queries = settings.size("attention.head_count")
-    keys = [checks.integer("head_count_kv", own, 1, queries) for own in settings.per_layer("attention.head_count_kv")]
-    return [Heads(queries, own, dims[bool(is_sliding)]) for own, is_sliding in zip(keys, slides, strict=True)]
+    num_heads, counts = settings.size("attention.head_count"), settings.per_layer("attention.head_count_kv")
+    kv_heads = [checks.integer("head_count_kv", count, 1, num_heads) for count in counts]
+    return [Heads(num_heads, own, dims[bool(is_sliding)]) for own, is_sliding in zip(kv_heads, slides, strict=True)]
 
 
-def _rotations(settings: Settings, dim: int) -> Config:
-    """`rope_freqs` has the global layers' divisors, which only say how many of their pairs turn."""
+def _rope_parameters(settings: Settings, dim: int) -> Config:
+    """`rope_freqs` has the global layers' divisors, which only say how many of their pairs are rotated."""
     divisors = settings.vector("rope_freqs.weight")
-    turning = divisors.count(1)
-    if len(divisors) != dim // 2 or not all(own > STILL for own in divisors[turning:]):
+    rotated = divisors.count(1)
+    if len(divisors) != dim // 2 or not all(own > UNROTATED_DIVISOR for own in divisors[rotated:]):
         raise checks.invalid("the tensor rope_freqs.weight", f"{dim // 2} divisors: ones, and then 1e30", divisors)
-    full = {"rope_type": "proportional", "partial_rotary_factor": min(1, (2 * turning + 0.5) / dim)}  # rounded down
+    full = {"rope_type": "proportional", "partial_rotary_factor": min(1, (2 * rotated + 0.5) / dim)}  # rounded down
     return {
         "full_attention": full | {"rope_theta": settings.number("rope.freq_base", 1e6)},
         "sliding_attention": {"rope_theta": settings.number("rope.freq_base_swa", 1e4)},

@@ -8,7 +8,7 @@ FOR_IMAGES = (
     *("rope.dimension_sections", "n_deepstack_layers"),
     *("mrope_sections", "rope.mrope_", "image_token_id", "vision_"),  # Ollama's
 )
-"""Settings that change nothing in a text, whose three positions are equal."""
+"""Settings that matter only for images. In a text, M-RoPE's three positions are equal."""
 
 
 def read_qwen2(settings: Settings) -> tuple[Config, Layout]:

@@ -47,7 +47,7 @@ def _hybrid(settings: Settings, stem: str, model_type: str, is_tiled: bool) -> t
         **{"linear_key_head_dim": net.key_dim, "linear_value_head_dim": net.value_dim},
         "linear_conv_kernel_dim": settings.size("ssm.conv_kernel"),
     }
-    heads = [settings.heads._replace(queries=2 * settings.heads.queries)] * settings.layers  # each has a gate
+    heads = [settings.heads._replace(num_heads=2 * settings.heads.num_heads)] * settings.layers  # each has a gate
     layout = DECODER._replace(inner={**NAMES, **net.names()}, norm_offset=1, heads=heads, unused=unused)
     return decoder(settings, stem, model_type) | own, layout
 
@@ -71,7 +71,7 @@ def _experts(settings: Settings) -> Config:
 
 
 class _DeltaNet(NamedTuple):
-    """Restores a layer's `linear_attn` tensors. Whole rows or whole heads of columns move, so blocks are kept."""
+    """Restores a layer's `linear_attn` tensors. Only whole rows or heads move, so quantisation blocks are kept."""
 
     key_heads: int
     key_dim: int
@@ -104,12 +104,12 @@ class _DeltaNet(NamedTuple):
 
     @property
     def _channels(self) -> Array:
-        """The same, after those of queries and keys."""
+        """Where the file has each channel of the fused queries, keys and values."""
         before = 2 * self.key_heads * self.key_dim
         return np.concatenate([np.arange(before), before + self._values])
 
     def _input(self, tensors: Tensors, part: int, shape: Shape) -> LazyTensor:
-        """Queries, keys and values, or else the output's gate."""
+        """The projection to queries, keys and values (`part` 0), or to the output's gate (1)."""
         rows = self._channels, self._values
         return _from_pair(tensors, ("attn_qkv", "attn_gate"), "attn_qkv_gate", rows, part, shape)
 
@@ -154,7 +154,7 @@ class _DeltaNet(NamedTuple):
         return _reordered(tensors, "ssm_dt" if tensors.has("ssm_dt") else "ssm_dt.bias", self.places, shape)
 
     def _norm(self, tensors: Tensors, shape: Shape) -> LazyTensor:
-        """The only norm that was left as it is."""
+        """The one norm to whose weights the converter does not add 1."""
         return tensors.get("ssm_norm.weight", *shape)
 
 

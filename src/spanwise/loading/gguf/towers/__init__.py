@@ -12,9 +12,9 @@ class TowerKind(NamedTuple):
     read: Callable[[Settings, Settings, Config], tuple[Config, Layout]]
     """From the tower's settings, and the text model's settings and config."""
     architectures: tuple[str, ...]
-    """Of the text models that it may belong to."""
+    """The GGUF architectures of the text models that it may belong to."""
     token: str | None = None
-    """What their vocabulary must have, if most models of the architecture take no images."""
+    """A token that their vocabulary must have, if most models of the architecture take no images."""
     body: str = "model."
     """The prefix under which its family then looks for the text model."""
 

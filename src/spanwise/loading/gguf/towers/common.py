@@ -4,7 +4,7 @@ from spanwise.loading.gguf.layout import Config
 from spanwise.loading.gguf.settings import Settings
 
 MAX_SIDE = 1 << 14
-"""Of an image or a patch, in pixels."""
+"""The longest side of an image or a patch, in pixels."""
 LAYERS = "v.blk"
 EPSILON = "attention.layer_norm_epsilon"
 

@@ -29,14 +29,14 @@ LAYER = {
 
 
 def read_tower(settings: Settings, text: Settings, config: Config) -> tuple[Config, Layout]:
-    queries = settings.size("attention.head_count")
-    dim = max(1, settings.rows(f"{LAYERS}.0.attn_q.weight") // queries)
-    heads = Heads(queries, settings.rows(f"{LAYERS}.0.attn_k.weight") // dim, dim)
+    num_heads = settings.size("attention.head_count")
+    dim = max(1, settings.rows(f"{LAYERS}.0.attn_q.weight") // num_heads)
+    heads = Heads(num_heads, settings.rows(f"{LAYERS}.0.attn_k.weight") // dim, dim)
     vision = _patches(settings) | {
         "hidden_size": settings.size("embedding_length"),
         "intermediate_size": settings.size("feed_forward_length"),
         "num_hidden_layers": settings.layers,
-        **{"num_attention_heads": queries, "num_key_value_heads": heads.keys, "head_dim": dim},
+        **{"num_attention_heads": num_heads, "num_key_value_heads": heads.num_kv_heads, "head_dim": dim},
         "position_embedding_size": settings.rows(POSITIONS),
         "pooling_kernel_size": settings.size("projector.scale_factor", 3),
         "use_clipped_linears": settings.has(f"{LAYERS}.0.attn_q.input_min"),
@@ -76,7 +76,7 @@ def read_unified(settings: Settings, text: Settings, config: Config) -> tuple[Co
 
 
 def _patches(settings: Settings) -> Config:
-    """The converter makes up an image's size. The model itself normalises the pixels."""
+    """What both kinds share. The converter makes up `image_size`, and the model itself normalises the pixels."""
     settings.ignore("image_size")
     for name, neutral in (("image_mean", [0] * 3), ("image_std", [1] * 3)):
         settings.choice(name, neutral, [neutral])

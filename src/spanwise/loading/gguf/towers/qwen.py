@@ -28,7 +28,7 @@ def read_qwen(settings: Settings, text: Settings, config: Config) -> tuple[Confi
         "depth": settings.layers,
         "hidden_size": settings.size("embedding_length"),
         "intermediate_size": settings.size("feed_forward_length"),
-        "num_heads": settings.heads.queries,
+        "num_heads": settings.heads.num_heads,
         "patch_size": settings.size("patch_size", most=MAX_SIDE),
         "temporal_patch_size": len(FRAMES),
         "spatial_merge_size": settings.size("spatial_merge_size", 2),

@@ -55,7 +55,7 @@ def _siglip(settings: Settings, prefix: str, projector: dict[str, str]) -> tuple
         "hidden_size": width,
         "intermediate_size": settings.rows(f"{LAYERS}.0.{up}.weight"),
         "num_hidden_layers": settings.layers,
-        "num_attention_heads": settings.heads.queries,
+        "num_attention_heads": settings.heads.num_heads,
         **{name: settings.size(name, most=MAX_SIDE) for name in ("image_size", "patch_size")},
         "layer_norm_eps": settings.number(EPSILON, 1e-6),
     }
