@@ -13,7 +13,7 @@ settings.load_profile("seeded")
 LONGEST_FIRST = [
     *("ray", "kernels", "device", "triton", "real_model", "pooling", "distributed", "hybrid_models", "chat_apis"),
     *("server", "heavy_use", "server_pooling", "families", "vision", "playground", "operation", "matrix", "soak"),
-    *("formats", "batch", "agents", "fuzzing"),
+    *("formats", "batch", "agents", "fuzzing", "several_models"),
 ]
 
 

@@ -41,7 +41,7 @@ def test_a_scene_goes_in_and_its_mask_comes_out(prithvi, tmp_path, form):
         ({"data": "a"}, "data_format is not valid"),
         ({"data": "a", "data_format": "b64_json"}, "is not base64"),
         ({"data": "absent.tif", "data_format": "path"}, "is not a file"),
-        ({"data": "a", "data_format": "path", "scales": 2}, "no field 'scales'"),
+        ({"data": "a", "data_format": "path", "scales": 2}, "unknown field 'scales'"),
     ],
 )
 def test_a_bad_scene_is_refused(prithvi, fields, cause):

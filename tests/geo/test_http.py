@@ -74,7 +74,10 @@ def test_a_scene_of_several_files(server, allowed, tmp_path, plain):
     tagged = write_raster(allowed / "tagged.tif", COUNTS + 1000)
     bands = "".join(f'<PAMRasterBand band="{at}"><Offset>-1000</Offset></PAMRasterBand>' for at in range(1, 7))
     (allowed / "tagged.tif.aux.xml").write_text(f"<PAMDataset>{bands}</PAMDataset>")
+    for at, name in enumerate(files):
+        (allowed / name).symlink_to(shutil.copy(allowed / "bands" / name, allowed / f"blob{at}"))
     for data, form in (
+        (sorted(files), "path"),
         (files, "b64_json"),
         (files | {"all.vrt": encoded(write_vrt(tmp_path / "all.vrt", files))}, "b64_json"),
         ({"bands.zip": encoded(shutil.make_archive(tmp_path / "bands", "zip", allowed / "bands"))}, "b64_json"),
@@ -133,7 +136,7 @@ def test_no_file_leads_outside_the_allowed_folder(server, allowed, tmp_path):
         *((name, "path", "for its overviews") for name in ("described.tif", "pointing.tif")),
         *((name, "path", "cannot be read") for name in ("nested.vrt", "masked.tif")),
         (encoded(absolute), "b64_json", "may use"),
-        ({"../a.tif": encoded(allowed / "masked.tif")}, "b64_json", "no file's name"),
+        ({"../a.tif": encoded(allowed / "masked.tif")}, "b64_json", "not a plain file name"),
     ):
         reply = server.send("/pooling", data={"data": data, "data_format": form})
         assert (reply.status_code, named in reply.text) == (400, True), (data, reply.text)

@@ -67,13 +67,20 @@ def write_safe(parent, offset=1000):
         ([f"{name}, central wavelength 490 nm" for name in SENTINEL[::-1]], None),
         ([f"Band {number}" for number in range(1, 7)], "same"),
         ([f"b{number}" for number in range(1, 7)], "same"),
+        ([f"stack.tif_Band_{number}" for number in range(1, 7)], "same"),
+        ([f"band_{number}" for number in range(6)], "same"),
+        (["Blue"] * 6, "same"),
+        ("SR_B1 SR_B2 SR_B3 SR_B4 SR_B5 SR_B7 ST_B6", "SR_B1 SR_B2 SR_B3 SR_B4 SR_B5 SR_B7"),
+        (["SWIR2 (2.2 um)", "SWIR1 (1.6 um)", "NIR_mean", "R", "Green reflectance", "red_river_blue"], None),
+        ("nir_1 swir_3 swir_2 nir_2 red green blue", "blue green red nir_2 swir_2 swir_3"),
     ],
     ids=str,
 )
 def test_bands_are_found_by_name(tmp_path, mapped, plain, names, wanted):
     names = names.split() if isinstance(names, str) else names
     wanted = names if wanted == "same" else wanted.split() if isinstance(wanted, str) else wanted or names[::-1]
-    chances, result = mapped(write_raster(tmp_path / "a.tif", stack(names, wanted), descriptions=names))
+    values = COUNTS if wanted is names else stack(names, wanted)
+    chances, result = mapped(write_raster(tmp_path / "a.tif", values, descriptions=names))
     assert_allclose(chances, plain(), **CLOSE)
     assert ("by their names" in result.summary, result.warnings) == (wanted is not names, [])
 
@@ -93,11 +100,47 @@ def test_bands_may_be_given_by_name(tmp_path, mapped, plain):
     assert "a guess" in mapped(usual)[1].summary
 
 
-def test_the_broad_infrared_stands_in_only_in_a_stack_made_for_the_model(tmp_path, mapped, plain):
-    names = ["B02", "B03", "B04", "B08", "B11", "B12"]
-    chances, result = mapped(write_raster(tmp_path / "a.tif", COUNTS, descriptions=names))
+@pytest.mark.parametrize(
+    ("file", "names"),
+    [
+        ("a.tif", ["B02", "B03", "B04", "B08", "B11", "B12"]),
+        ("a.tif", ["Blue", "", "", "", "", ""]),
+        ("HLS.S30.cropped.tif", ["B02", "B03", "B04", "B05", "B06", "B07"]),
+    ],
+)
+def test_a_stack_made_for_the_model_runs_with_a_warning(tmp_path, mapped, plain, file, names):
+    chances, result = mapped(write_raster(tmp_path / file, COUNTS, descriptions=names))
     assert_allclose(chances, plain(), **CLOSE)
-    assert "gets the broad B08" in result.warnings[0]
+    assert f"and gets {names[0]}, " in result.warnings[0]
+
+
+def test_a_guess_at_the_satellite_warns(tmp_path, mapped, plain):
+    names = [f"B{number}" for number in range(1, 12)]
+    chances, result = mapped(write_raster(tmp_path / "a.tif", stack(names, names[1:7]), descriptions=names))
+    assert_allclose(chances, plain(), **CLOSE)
+    assert "those of Landsat 8 or 9" in result.warnings[0]
+
+
+def test_the_copernicus_browsers_bands(tmp_path, mapped, plain):
+    values = np.stack([(COUNTS * 6.5535).round(), np.full_like(COUNTS, 65535)], 1).astype(np.uint16)
+    write_bands(tmp_path, "2024-03-01-00_00_2024-03-01-23_59_Sentinel-2_L2A_{}_(Raw).tiff", values=values)
+    chances, result = mapped(tmp_path)
+    assert_allclose(chances, plain(dates="2024-03-01"), **CLOSE)
+    assert "download floats" in result.warnings[0]
+
+
+def test_clipped_bands_beside_whole_ones_and_terrain_of_another_date(tmp_path, mapped):
+    expected, _ = mapped(write_raster(tmp_path / "cut_20240301.tif", COUNTS[:, :20, :20]))
+    write_bands(tmp_path / "in", "{}_20240301.tif", SENTINEL[:3], COUNTS[:3, :20, :20])
+    write_bands(tmp_path / "in", "{}_20m_20240301.tif", values=COUNTS[:, ::2, ::2], metres=20)
+    write_bands(tmp_path / "in", "20110101_{}.tif", ["DEM", "SCL"], [OTHER] * 2)
+    assert_allclose(mapped(tmp_path / "in")[0], expected, **CLOSE)
+    with pytest.raises(InvalidInputError, match="no SCL"):
+        mapped(tmp_path / "in", clouds=True)
+
+
+def test_the_broad_infrared_does_not_stand_in_among_separate_files(tmp_path, mapped):
+    names = ["B02", "B03", "B04", "B08", "B11", "B12"]
     with pytest.raises(InvalidInputError, match=r"lacks NIR_NARROW \(B8A\)"):
         mapped(write_bands(tmp_path / "apart", names=names))
 
@@ -129,6 +172,7 @@ def test_a_declared_scale_is_applied_once_unless_one_is_given(tmp_path, mapped, 
         (COUNTS // 5, {"offset": -0.1}, "of it is outside"),
         (COUNTS / 10000, {"scale": 1e-4}, "it averages"),
         (COUNTS + 1000, {}, "set offset to -0.1"),
+        ((COUNTS // 20).astype(np.uint8), {}, "8-bit values"),
     ],
 )
 def test_implausible_reflectance_warns(tmp_path, mapped, caplog, values, options, named):
@@ -174,9 +218,20 @@ def test_clear_water_may_be_zero_in_one_band(tmp_path, mapped):
 
 def test_a_sentinel_product_in_each_way_that_it_is_named(tmp_path, mapped, plain):
     product, expected = write_safe(tmp_path / "downloads"), plain(dates="2023-01-05")
-    archive = shutil.make_archive(tmp_path / "download", "zip", product.parent)
+    archive = shutil.make_archive(tmp_path / "zipped" / "download", "zip", product.parent)
+    (tmp_path / "links").mkdir()
+    for path in product.glob("GRANULE/*/IMG_DATA/*/*"):
+        (tmp_path / "links" / path.name).symlink_to(path)
     bands = sorted(product.glob("GRANULE/*/IMG_DATA/*/*"))
-    for scene in (product, product.parent, archive, product / "MTD_MSIL2A.xml", bands):
+    for scene in (
+        product,
+        product.parent,
+        archive,
+        tmp_path / "zipped",
+        tmp_path / "links",
+        product / "MTD_MSIL2A.xml",
+        bands,
+    ):
         chances, result = mapped(scene)
         assert_allclose(chances, expected, **CLOSE)
     assert "offset -0.1, from MTD_MSIL2A.xml" in result.summary
@@ -184,6 +239,9 @@ def test_a_sentinel_product_in_each_way_that_it_is_named(tmp_path, mapped, plain
     expected[:, :2, :8] = np.nan
     assert_allclose(chances, expected, **CLOSE)
     assert (result.classes[-1].name, result.classes[-1].pixels) == ("cloud", 16)
+    assert "the offset -0.1 is still from MTD" in mapped(product, scale=2e-4)[1].warnings[0]
+    with pytest.raises(InvalidInputError, match="also the scene"):
+        mapped(product, probabilities=product / "MTD_MSIL2A.xml", overwrite=True)
     (product / "MTD_MSIL2A.xml").write_text("<cut")
     with pytest.raises(InvalidInputError, match=r"MTD_MSIL2A\.xml, is damaged"):
         mapped(product)
@@ -299,6 +357,10 @@ def test_bad_scenes_are_refused_with_the_names_found_and_wanted(tmp_path, prithv
     twice = write_raster(tmp_path / "twice.tif", COUNTS[[0, 0, 1, 2, 3, 4, 5]], descriptions=["B2", *SENTINEL])
     red_edges = write_bands(tmp_path / "edges", "T31TEL_20230105T101401_B0{}.tif", range(2, 8))
     days = [write_raster(tmp_path / f"2024-03-0{day}.tif", COUNTS, descriptions=SENTINEL) for day in (1, 2)]
+    nameless = write_bands(tmp_path / "nameless", names=["a", "c", "d", "e", "f", "h"])
+    vrt = write_vrt(tmp_path / "flat.vrt", bands)
+    vrt.write_text(vrt.read_text().replace("500000, 10", "500000, 0"))
+    (tmp_path / "loop").symlink_to("loop")
     (tmp_path / "empty").mkdir()
     (tmp_path / "cut.zip").write_bytes(b"PK\3\4")
     before = set(tmp_path.rglob("*"))
@@ -308,13 +370,17 @@ def test_bad_scenes_are_refused_with_the_names_found_and_wanted(tmp_path, prithv
         (twice, {}, "has B2 more than once. It has B2, B02, B03"),
         ([*bands[:5], away], {}, "B12 in B12.tif and B2 in B02.tif do not cover the same place"),
         (days, {}, r"has 2 dates \(2024-03-01, 2024-03-02\), and the model takes 1"),
-        (bands, {"dates": "2024-03-01,2024-03-02"}, "dates has 2, and the scene has 1 date"),
+        (bands, {"dates": "2024-03-01,2024-03-02"}, "dates has 2, and the scene has 1"),
         (bands, {"dates": "3/1/2024"}, "is not a date"),
         (bands, {"bands": "B2,B2,B4,B8A,B11,B12"}, "bands has B2 more than once"),
         (bands, {"bands": [0, 0, 1, 2, 3, 4]}, "bands has 0 more than once"),
         (bands, {"bands": "B2,B3"}, "bands has 2 names, and the model takes 6"),
         (bands, {"bands": "B2,1"}, "mixes names and positions"),
         (bands, {"bbox": [1, 2, 3]}, "four numbers"),
+        (bands, {"bbox": [3.004, 45.1, 3.001, 45.2]}, "in the order west"),
+        (bands, {"preview": tmp_path / "loop"}, "loop of links"),
+        (nameless[0].parent, {}, "'a.tif', 'c.tif', .* do not tell their bands"),
+        (tmp_path / "flat.vrt", {}, "pixels of no size"),
         (bands, {"clouds": True}, "no SCL, Fmask or QA_PIXEL"),
         (tmp_path / "empty", {}, "holds no GeoTIFF"),
         (tmp_path / "cut.zip", {}, "cannot be unpacked"),

@@ -36,7 +36,8 @@ def test_three_dates_in_each_form_reach_the_crop_model_in_its_units(tmp_path, ma
     flat = DAYS.reshape(18, 64, 64)
     labels = [f"{date}_{band}" for band in SENTINEL for date in DATES[::-1]]
     stacks = [
-        write_raster(tmp_path / f"{name}.tif", own / 1e4, crs=None) for name, own in zip("cba", DAYS, strict=True)
+        write_raster(tmp_path / "undated" / f"{name}.tif", own / 1e4, crs=None)
+        for name, own in zip("cba", DAYS, strict=True)
     ]
     for date, day in zip(DATES, DAYS, strict=True):
         for name, values in zip(SENTINEL, day, strict=True):
@@ -51,6 +52,7 @@ def test_three_dates_in_each_form_reach_the_crop_model_in_its_units(tmp_path, ma
             None,
         ),
         (stacks, DATES),
+        (stacks[::-1], DATES[::-1]),
         (tmp_path / "season", None),
     ):
         chances, result = mapped(scene, llm, dates=dates)
@@ -59,6 +61,8 @@ def test_three_dates_in_each_form_reach_the_crop_model_in_its_units(tmp_path, ma
     assert len({own.colour for own in result.classes}) == 13
     with pytest.raises(InvalidInputError, match="has 2 dates, and the model takes 3"):
         mapped(stacks[:2], llm)
+    with pytest.raises(InvalidInputError, match="their order is unknown"):
+        mapped(tmp_path / "undated", llm, dates=DATES)
 
 
 def test_a_scenes_patches_and_their_mean(tmp_path, backbone):

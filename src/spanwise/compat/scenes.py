@@ -62,7 +62,7 @@ def encode_scene(
 def _request(fields: dict[str, Any]) -> SceneRequest:
     if unknown := unknown_fields(fields):
         known = ", ".join(SceneRequest.model_fields)
-        raise InvalidInputError(f"A scene has no field {unknown[0]}: use those of {known}.", "data")
+        raise InvalidInputError(f"A scene has the unknown field {unknown[0]}: use {known}.", "data")
     try:
         return SceneRequest.model_validate_json(json.dumps(fields, default=str))  # paths and dates become text
     except ValidationError as error:

@@ -23,21 +23,24 @@ SENTINEL_STACKS = {13: list(SPECTRA[SENTINEL_2]), 12: [name for name in SPECTRA[
 """The usual order of a Level 1C stack, and of a Level 2A one, which lacks the cirrus band."""
 PRETRAINING_BANDS = ("BLUE", "GREEN", "RED", "NIR_NARROW", "SWIR_1", "SWIR_2")
 CLOUD_BANDS = ("SCL", "FMASK", "QA_PIXEL")
+TERRAIN_BANDS = ("DEM", "SLOPE")
 
-_NUMBER = re.compile(r"\b(?:sr)?b(?:and)? ?0?(8a|\d\d?)\b")
+_NUMBER = re.compile(r"(?<!\bst )\b(?:sr)?b(?:and)? ?0?(8a|\d\d?)\b")  # ST_B6 is a temperature, and no reflectance
 _INFRARED = "(?:nir|near ?(?:ir|infra ?red))"
 _SHORT_WAVE = "(?:swir|short ?wave ?(?:ir|infra ?red))"
-_WORDS = {  # longer spellings come before those that they hold
+_WORDS = {  # of two that end at the same place, the first wins
     "NIR_NARROW": f"{_INFRARED} ?(?:narrow|0?8a?)|narrow ?{_INFRARED}|red ?edge ?4",
     "NIR_BROAD": f"{_INFRARED} ?broad|broad ?{_INFRARED}",
     "WATER_VAPOR": "water ?vapou?r|nir ?09",
     "NIR": _INFRARED,
+    "SWIR_3": f"{_SHORT_WAVE} ?3",
     "SWIR_2": f"{_SHORT_WAVE} ?22?",
-    "SWIR_1": f"{_SHORT_WAVE} ?(?:16?)?",
+    "SWIR_1": f"{_SHORT_WAVE}(?: ?16?)?",
     **{f"RED_EDGE_{number}": f"(?:red ?edge|re) ?{number}" for number in (1, 2, 3)},
     "RED_EDGE": "red ?edge",
     "COASTAL_AEROSOL": "coastal(?: ?aerosol)?|ultra ?blue",
-    **{name: name.lower() for name in ("BLUE", "GREEN", "RED", "CIRRUS", "SLOPE", "FMASK")},
+    **{name: f"{name.lower()}|^{name[0].lower()}$" for name in ("BLUE", "GREEN", "RED")},
+    **{name: name.lower() for name in ("CIRRUS", "SLOPE", "FMASK")},
     "DEM": "dem|elevation",
     "SCL": "scl|scene ?classification",
     "QA_PIXEL": "qa ?pixel",
@@ -56,20 +59,25 @@ def band_name(*texts: str) -> str | None:
         if numbers := _NUMBER.findall(text):
             return f"B{numbers[-1].upper()}"
     for text in spelled:
-        for name, pattern in _WORDS.items():
-            if re.search(rf"\b(?:{pattern})(?: band| \d+ ?[mn]m?| t?\d+|(?: \d+){{3}})?$", text):
-                return name
+        ends = {name: found.end() for name, own in _WORDS.items() for found in re.finditer(rf"\b(?:{own})\b", text)}
+        if ends:  # the last word, as in red_river_blue.tif
+            return max(ends, key=ends.__getitem__)
     return None
 
 
 def only_counts(descriptions: list[str], wanted: int) -> bool:
-    """Whether a file's band descriptions only count its bands, as those do that GIS programs make up.
+    """Whether a file's band descriptions are all the same or only count its bands, as those that GIS programs make up.
 
     "Band 1, Band 2, ..." always does. "B1, B2, ..." could be a satellite's, unless the count says otherwise.
     """
     count, spelled = len(descriptions), [_words(text).replace(" ", "") for text in descriptions]
-    prefixes = ["band", *["b"] * (count in (1, wanted) or count > 12)]
-    return any(spelled == [f"{prefix}{number + 1}" for number in range(count)] for prefix in prefixes)
+    if count > 1 and len(set(spelled)) == 1:
+        return True
+    if not (first := re.fullmatch(r"(.*?)([01])", spelled[0])) or (count == 1 and first[1] not in ("b", "band")):
+        return False
+    prefix, start = first[1], int(first[2])
+    may_be_a_satellites = prefix.endswith("b") and start == 1 and count not in (1, wanted) and count <= 12
+    return spelled == [f"{prefix}{start + number}" for number in range(count)] and not may_be_a_satellites
 
 
 def declared_sensor(*texts: str) -> str | None:
@@ -80,10 +88,11 @@ def declared_sensor(*texts: str) -> str | None:
 
 def guessed_sensor(names: Collection[str | None]) -> str:
     """The satellite that a set of band numbers suggests. It is Landsat only if all six of the usual bands are there."""
-    if not {"B8", "B8A", "B12"} & set(names):
-        if {"B2", "B3", "B4", "B5", "B6", "B7"} <= set(names):
+    names = set(names)
+    if not {"B8A", "B12"} & names and (not {"B8", "B11"} & names or {"B10", "B11"} <= names):
+        if {"B2", "B3", "B4", "B5", "B6", "B7"} <= names:
             return LANDSAT_8
-        if set(SPECTRA[LANDSAT_5]) <= set(names):
+        if set(SPECTRA[LANDSAT_5]) <= names:
             return LANDSAT_5
     return SENTINEL_2
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from rasterio.enums import ColorInterp, MaskFlags
 
 from spanwise.geo import metadata
-from spanwise.geo.band_names import band_name, declared_sensor, only_counts
+from spanwise.geo.band_names import TERRAIN_BANDS, band_name, declared_sensor, only_counts
 from spanwise.geo.grid import Grid
 from spanwise.geo.metadata import Products, Scaling
 from spanwise.geo.opening import read_vrt, vrt_source
@@ -31,6 +31,9 @@ class Band:
     alpha: int | None
     """The index of the file's alpha band."""
     grid: Grid
+    pixel_size: float
+    was_listed: bool
+    """Whether its file was found in a folder, and not named by the user."""
     label: str
     """Its name as the file spells it, for messages."""
     name: str | None
@@ -60,7 +63,7 @@ class Band:
             return np.where(missing, np.float32(np.nan), stored.astype(np.float32))
 
 
-def describe_bands(file: Any, path: Path, products: Products, wanted: int) -> list[Band]:
+def describe_bands(file: Any, path: Path, was_listed: bool, products: Products, wanted: int) -> list[Band]:
     """A file's bands, but for its alpha band. `wanted` is the number of bands that the model takes."""
     shared = _upper(file.tags())
     tags = {index: _upper(file.tags(index)) for index in file.indexes}
@@ -68,12 +71,14 @@ def describe_bands(file: Any, path: Path, products: Products, wanted: int) -> li
         index: description or next((tags[index][key] for key in NAME_TAGS if key in tags[index]), "")
         for index, description in zip(file.indexes, file.descriptions, strict=True)
     }
-    alphas = (index for index, colour in enumerate(file.colorinterp, 1) if colour == ColorInterp.alpha)
-    alpha = next((index for index in alphas if file.count > 1 and not band_name(texts[index])), None)
+    is_flagged = file.colorinterp[-1] == ColorInterp.alpha and file.count not in (1, wanted)
+    is_data_mask = file.count == 2 and band_name(path.stem)  # as the Copernicus Browser adds to each band's file
+    alpha = file.count if (is_flagged or is_data_mask) and not band_name(texts[file.count]) else None
     texts = {index: text for index, text in texts.items() if index != alpha}
     if only_counts(list(texts.values()), wanted):
         texts = dict.fromkeys(texts, "")
     origins, grid, bands = _origins(path, list(texts)), Grid.of(file), []
+    pixel_size = grid.pixel_size
     for index, text in texts.items():
         origin, is_as_delivered = origins.get(index, (None, False))
         name, own = band_name(text, origin.stem if origin else ""), shared | tags[index]
@@ -83,15 +88,16 @@ def describe_bands(file: Any, path: Path, products: Products, wanted: int) -> li
         if product and not scaling.source:
             scaling = product.scalings.get(name or "", scaling)
         names = [path.name, *([origin.name, metadata.product_folder(origin).name] if origin else [])]
-        tagged_date = metadata.first_date([text, *(own.get(key, "") for key in metadata.DATE_TAGS)])
+        date = metadata.first_date([text, *(own.get(key, "") for key in metadata.DATE_TAGS)])
+        date = date or (product and product.date) or metadata.first_date(names)
         nodata = file.nodatavals[index - 1]
         bands.append(
             Band(
-                *(file, path, index, alpha, grid),
+                *(file, path, index, alpha, grid, pixel_size, was_listed),
                 label=_label(text, name),
                 name=name,
                 sensor=declared_sensor(*(own.get(key, "") for key in metadata.SENSOR_TAGS), *names),
-                date=tagged_date or (product and product.date) or metadata.first_date(names),
+                date=None if name in TERRAIN_BANDS else date,
                 scaling=scaling,
                 nodata=0 if product and nodata is None else nodata,
             )

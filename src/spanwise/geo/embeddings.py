@@ -51,7 +51,7 @@ class EmbeddingWriter:
 
     def finish(self, result: SceneResult) -> None:
         if not self._count:
-            raise InvalidInputError("The scene has no pixel with data, so there is nothing to embed.", "data")
+            raise InvalidInputError("The scene has no pixel with data to embed: check nodata and bbox.", "data")
         mean = (self._total / self._count).astype(np.float32)
         result.embedding = mean.tolist()
         if not self._per_patch:

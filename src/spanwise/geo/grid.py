@@ -32,6 +32,8 @@ class Grid(NamedTuple):
 
     @classmethod
     def of(cls, file: Any) -> Self:
+        if not 0 < abs(file.transform.determinant) < math.inf:
+            raise InvalidInputError("A file of the scene has pixels of no size: repair its georeferencing.", "data")
         return cls(file.width, file.height, file.transform, file.crs, file.gcps)
 
     @property
@@ -42,6 +44,12 @@ class Grid(NamedTuple):
     def bounds(self) -> Bounds:
         corners = self.to_crs(_corners((0, 0, self.width, self.height)))
         return (*corners.min(0), *corners.max(0))
+
+    @property
+    def pixel_size(self) -> float:
+        """The side of a pixel to two digits, in metres if the grid is on Earth."""
+        (area,) = self.pixel_areas(np.array([[self.width, self.height]]) / 2)
+        return float(f"{math.sqrt(area if area > 0 else abs(self.transform.determinant)):.2g}")
 
     @property
     def profile(self) -> dict[str, Any]:

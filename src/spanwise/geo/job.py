@@ -20,7 +20,7 @@ from torch.nn import functional
 from spanwise.core.errors import InvalidInputError
 from spanwise.geo.bands import describe_bands
 from spanwise.geo.embeddings import EmbeddingWriter
-from spanwise.geo.finding import find_rasters
+from spanwise.geo.finding import Finder
 from spanwise.geo.mask import MaskWriter
 from spanwise.geo.metadata import Products
 from spanwise.geo.opening import ConfinedOpener, Opener
@@ -35,6 +35,7 @@ from spanwise.loading.pooler import Pooler
 from spanwise.models.vision.prithvi import Prithvi
 from spanwise.models.vision.prithvi_config import PrithviConfig
 from spanwise.pooling_params import PoolingParams
+from spanwise.utils import checks
 
 TILES_PER_BATCH = 2
 WORKING_BYTES = 64 << 20  # beside the tiles
@@ -91,17 +92,8 @@ class Job:
                 if options.pooling_task
                 else MaskWriter(*where, config.class_names, options)
             )
-        labels = ",".join(band.label if band.name else str(band.index - 1) for band in scene.frames[0].bands)
-        parts = [
-            f"{scene.grid.width} × {scene.grid.height} pixels in {self.total} tile{'s' * (self.total > 1)}",
-            f"bands {labels} {self._selector.how}",
-            self._reflectance.decisions,
-            f"statistics {config.statistics_source}",
-            *words,
-        ]
-        if clouds := scene.frames[0].clouds:
-            parts.append(f"clouds masked by {clouds.label}" if options.clouds else "clouds not masked, as not asked")
-        self.result = SceneResult("; ".join(parts), list(dict.fromkeys(self._selector.warnings)))
+        warned = [*self._selector.warnings, *self._reflectance.doubts]
+        self.result = SceneResult("; ".join([*self._layout(), *words]), list(dict.fromkeys(warned)))
         self._has_warned = False
 
     def next_prompts(self) -> list[Any]:
@@ -141,11 +133,13 @@ class Job:
         self._closing.close()
 
     def _open(self, sources: Sequence[Path], opener: Opener) -> Scene:
-        files = {path: opener.open(path) for path in find_rasters(sources, opener)}
-        files = {path: file for path, file in files.items() if not is_output(file)} or files  # left in its folder
-        products, count = Products(opener.may_read), self._config.bands
-        bands = [band for path, file in files.items() for band in describe_bands(file, path, products, count)]
-        check_destinations([*sources, *opener.paths], self._output, self._options)
+        rasters, products, bands = Finder(opener).rasters(sources), Products(opener.may_read), []
+        for path, was_listed in rasters.items():
+            if not (is_output(file := opener.open(path)) and len(rasters) > 1):  # an earlier run left it in the folder
+                bands += describe_bands(file, path, was_listed, products, self._config.bands)
+        if not bands:
+            raise InvalidInputError("The scene's files are all earlier outputs: name a scene's bands.", "data")
+        check_destinations([*sources, *opener.paths, *products.read], self._output, self._options)
         return Scene(self._selector.frames(bands), self._options)
 
     def _plan_tiles(self) -> None:
@@ -155,6 +149,24 @@ class Job:
         if options.max_pixels and self.total * tile**2 * len(self._scene.frames) > options.max_pixels:
             message = f"The scene is too large: send at most {options.max_pixels} pixels, in whole tiles of all dates."
             raise InvalidInputError(message, "data")
+
+    def _layout(self) -> list[str]:
+        """What is read and how it is scaled, in words."""
+        grid, frames = self._scene.grid, self._scene.frames
+        first, clouds = frames[0].bands, frames[0].clouds
+        by_place = (str(band.index - 1) if band.file.count > 1 else checks.quoted(band.path.name) for band in first)
+        labels = (band.label if band.name else place for band, place in zip(first, by_place, strict=True))
+        parts = [
+            f"{grid.width} × {grid.height} pixels in {self.total} tile{'s' * (self.total > 1)}",
+            f"bands {','.join(labels)} {self._selector.how}",
+            self._reflectance.decisions,
+            f"statistics {self._config.statistics_source}",
+        ]
+        if len(files := dict.fromkeys(frame.bands[0].path.name for frame in frames)) > 1:
+            parts.append("images in the order " + ", ".join(map(checks.quoted, files)))
+        if clouds:
+            parts.append(f"clouds masked by {clouds.label}" if self._options.clouds else "clouds not masked")
+        return parts
 
     def _where_and_when(self) -> tuple[dict[str, Tensor], list[str]]:
         """The coordinates that every tile gets, as the publishers' inference code sends them, and the same in words."""
@@ -229,5 +241,5 @@ def _gdal(failure: str = "The scene cannot be read as a whole GeoTIFF, JPEG 2000
     try:
         with rasterio.Env(**GDAL_SETTINGS):
             yield
-    except (RasterioError, CPLE_BaseError, OSError) as error:
+    except (RasterioError, CPLE_BaseError, OSError, UnicodeError) as error:
         raise InvalidInputError(f"{failure}: {error.__cause__ or error}", "data") from error

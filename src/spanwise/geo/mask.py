@@ -36,7 +36,8 @@ class MaskWriter:
         self, files: OutputFiles, mask: Path, grid: Grid, class_names: Sequence[str], options: SceneOptions
     ) -> None:
         if len(class_names) > CLOUD:
-            raise InvalidInputError(f"The model has over {CLOUD} classes, which a mask cannot hold.", "model")
+            message = f"The model has over {CLOUD} classes, which a mask cannot hold: send tiles as tensors instead."
+            raise InvalidInputError(message, "model")
         if options.polygons and not grid.is_on_earth:
             raise InvalidInputError("The scene has no CRS, which GeoJSON needs: leave polygons out.", "polygons")
         self._files, self._path, self._grid, self._options = files, mask, grid, options

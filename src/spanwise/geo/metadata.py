@@ -2,8 +2,8 @@
 
 import contextlib
 import datetime
-import functools
 import math
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -76,13 +76,18 @@ class Products:
     """Finds the metadata of the product that a band's file was delivered in, and reads each such file once."""
 
     def __init__(self, may_read: Callable[[Path], bool]) -> None:
-        self._may_read, self._read = may_read, functools.cache(_read_product)
+        self._may_read = may_read
+        self.read: dict[Path, Product] = {}
 
     def of(self, band: Path) -> Product | None:
-        landsat_id = re.sub(r"(?:_SR)?_B\d+$", "", band.stem)
-        candidates = [band.with_name(f"{landsat_id}_MTL.{suffix}") for suffix in ("txt", "xml", "json")]
-        candidates += [product_folder(band) / f"MTD_MSIL{level}.xml" for level in ("2A", "1C")]
-        return next((self._read(path) for path in candidates if self._may_read(path) and path.is_file()), None)
+        for own in (band, Path(os.path.realpath(band))):
+            landsat_id = re.sub(r"(?:_SR)?_B\d+$", "", own.stem)
+            candidates = [own.with_name(f"{landsat_id}_MTL.{suffix}") for suffix in ("txt", "xml", "json")]
+            candidates += [product_folder(own) / f"MTD_MSIL{level}.xml" for level in ("2A", "1C")]
+            for path in (path for path in candidates if self._may_read(path) and os.path.isfile(path)):
+                self.read[path] = self.read.get(path) or _read_product(path)
+                return self.read[path]
+        return None
 
 
 def _read_product(path: Path) -> Product:

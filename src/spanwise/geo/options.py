@@ -115,7 +115,8 @@ def _bbox(value: Any) -> list[float]:
     items = _listed("bbox", value)
     with contextlib.suppress(TypeError, ValueError, OverflowError):
         west, south, east, north = box = [float(item) for item in items]
-        if all(abs(side) < 1e12 for side in box) and south < north and west != east:
+        crosses_antimeridian = -180 <= east < west - 180 <= 0
+        if all(abs(side) < 1e12 for side in box) and south < north and (west < east or crosses_antimeridian):
             return box
     raise checks.invalid("bbox", "four numbers, in the order west, south, east, north", value)
 

@@ -24,8 +24,10 @@ SIDECARS = (".aux.xml", ".ovr", ".msk")
 
 def check_destinations(sources: Iterable[Path], mask: Path, options: SceneOptions) -> None:
     """Refuses an output that cannot be written, or that would replace the scene, another output or a user's file."""
-    taken = [source.resolve() for source in sources]
+    taken = [Path(os.path.realpath(source)) for source in sources]
     for path in filter(None, (mask, *(getattr(options, name) for name in OUTPUT_FILES))):
+        if os.path.islink(os.path.realpath(path)):
+            raise InvalidInputError(f"{path} cannot be written, as it is a loop of links: remove it.", "output")
         if path.resolve() in taken or (path.exists() and any(own.exists() and path.samefile(own) for own in taken)):
             raise InvalidInputError(f"{path} is also the scene or another output: choose another name.", "output")
         if (path.exists() and not path.is_file()) or not os.access(path.resolve().parent, os.W_OK | os.X_OK):

@@ -1,6 +1,7 @@
 """Turns a scene's stored values into reflectance, and warns if the result is implausible."""
 
 import functools
+import math
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +32,8 @@ class Reflectance:
     def __init__(self, scene: Scene, options: SceneOptions, config: PrithviConfig) -> None:
         self._scene, self._options, self._config = scene, options, config
         self._is_reflectance = config.reflectance_unit is not None
+        self.doubts: list[str] = []
+        """Warnings about the choice of scale, which are known before any tile is read."""
         chosen = [[self._scaling(band, at) for band in frame.bands] for at, frame in enumerate(scene.frames)]
         numbers = np.array([[(own.scale, own.offset) for own in frame] for frame in chosen], np.float32)
         self._scales, self._offsets = np.moveaxis(numbers, 2, 0)[..., None, None]
@@ -82,22 +85,32 @@ class Reflectance:
         )
 
     def _scaling(self, band: Band, date: int) -> Scaling:
-        given, declared, guess = self._options, band.scaling, Scaling(1.0, 0.0, "as stored")
-        if given.scale is None and declared.scale is None and self._is_reflectance:
-            guess = self._guess(band, self._means[date])
-        scale = given.scale or declared.scale or guess.scale or 1.0
-        offset = declared.offset * (1 if declared.scale else scale) or guess.offset
-        source = "as given" if given.scale else f"from {declared.source}" if declared.scale else guess.source
-        if given.offset is not None:
-            return Scaling(scale, given.offset, source if given.scale else f"the offset as given, the scale {source}")
-        if declared.offset and (given.scale or not declared.scale):
-            source = f"the offset from {declared.source}, the scale {source}"
-        return Scaling(scale, offset, source)
+        """The band's own scaling, with a guess for what it lacks, and then whatever was given in its place."""
+        given, (scale, offset, source) = self._options, band.scaling
+        if scale is not None:
+            source = f"from {source}"
+            if given.scale and offset and given.offset is None and not math.isclose(given.scale, scale, rel_tol=1e-3):
+                self.doubts.append(f"The scale is given, and the offset {offset:g} is still {source}: set it too.")
+        elif given.scale or not self._is_reflectance:
+            offset, source = offset * (given.scale or 1), "as stored"
+        else:
+            scale, guessed_offset, source = self._guess(band, self._means[date])
+            offset = offset * (scale or 1) or guessed_offset
+        if given.scale and given.offset is not None:
+            source = "as given"
+        elif given.scale or given.offset is not None:
+            source = f"the {'scale' if given.scale else 'offset'} as given, and otherwise {source}"
+        return Scaling(given.scale or scale or 1.0, offset if given.offset is None else given.offset, source)
 
     def _guess(self, band: Band, mean: float) -> Scaling:
         why = f"guessed as the values average {mean:.4g}" if np.isfinite(mean) else "as no pixel holds data"
-        is_landsat = band.label.upper().startswith("SR_B") or "_SR_B" in band.path.name
-        if is_landsat and mean > LEAST_LANDSAT_MEAN:
+        dtype = np.dtype(band.file.dtypes[band.index - 1])
+        if dtype.kind == "u" and "(Raw)" in band.path.name:  # the Copernicus Browser stretches 0 to 1 over the type
+            self.doubts.append(f"The Browser's {dtype} files declare no scale: for exact values, download floats.")
+            return Scaling(1 / np.iinfo(dtype).max, 0.0, "guessed from the Copernicus Browser's name")
+        if dtype.itemsize == 1:
+            self.doubts.append("The scene has 8-bit values, which may be a picture's, and declares no scale: set it.")
+        if mean > LEAST_LANDSAT_MEAN and (band.label.upper().startswith("SR_B") or "_SR_B" in band.path.name):
             return Scaling(LANDSAT_SCALE, LANDSAT_OFFSET, f"Landsat's, {why}")
         return Scaling(USUAL_SCALE if mean > 1 else 1.0, 0.0, why)
 

@@ -104,12 +104,16 @@ class SceneFiles:
         if not 0 < (count := 1 if isinstance(data, str) else len(data)) <= MAX_FILES:
             raise InvalidInputError(f"data has {count} files: send from 1 to {MAX_FILES}.", "data")
         if form == "path":
+            if isinstance(data, dict):
+                raise InvalidInputError("data is an object, and paths have names of their own: send a list.", "data")
             return [local(path) for _, path in self._entries()]
         self.uploads.mkdir()
         paths = []
         for name, content in self._entries():
             if (path := self.uploads / name) in paths:
-                raise InvalidInputError(f"data has two files called {checks.quoted(name)}: name each.", "data")
+                raise InvalidInputError(
+                    f"data has two files called {checks.quoted(name)}: give each its own name.", "data"
+                )
             paths.append(path)
             if form == "url":
                 fetch(content, path)
@@ -130,7 +134,7 @@ class SceneFiles:
             for name, content in data.items():
                 if not _is_file_name(name):
                     raise InvalidInputError(
-                        f"{checks.quoted(name)} in data is no file's name: leave folders out.", "data"
+                        f"{checks.quoted(name)} in data is not a plain file name: leave its folders out.", "data"
                     )
                 yield name, content
             return

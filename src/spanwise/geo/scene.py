@@ -11,10 +11,10 @@ from rasterio.windows import Window
 
 from spanwise.core.errors import InvalidInputError
 from spanwise.geo.bands import Band
+from spanwise.geo.frames import Frame
 from spanwise.geo.grid import Grid
 from spanwise.geo.opening import block_bytes
 from spanwise.geo.options import SceneOptions
-from spanwise.geo.selection import Frame
 
 ROWS_PER_READ = 128  # so that a wide file's strips stay in GDAL's cache while each band and mask is read
 SAMPLE_SIDE = 1024
@@ -43,7 +43,7 @@ class Scene:
             raise InvalidInputError(message, "clouds")
         self._clouds = [frame.clouds for frame in frames if frame.clouds and options.clouds]
         self._bands = [band for frame in frames for band in frame.bands] + self._clouds
-        finest = max(frames[0].bands, key=lambda band: band.grid.width)
+        finest = min(frames[0].bands, key=lambda band: (band.pixel_size, -band.grid.width * band.grid.height))
         for band in self._bands:
             _check_same_place(band, finest)
         self._whole = whole = finest.grid

@@ -63,7 +63,10 @@ class SceneResponse(Response):
             await (await in_thread(PiecesResponse, json_pieces(content)))(scope, receive, send)
 
     def _local(self, path: str) -> Path:
-        return confined(path, self._service.args.allowed_local_media_path, "--allowed-local-media-path", "data")
+        """A link is checked by where it leads, and keeps its own name, which may tell its band."""
+        folder = self._service.args.allowed_local_media_path
+        resolved = confined(path, folder, "--allowed-local-media-path", "data")
+        return resolved if path.startswith("file://") else Path(folder, path)
 
     def _fetch(self, url: str, copy: Path) -> None:
         args = self._service.args
