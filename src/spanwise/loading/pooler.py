@@ -55,20 +55,21 @@ class Pooler:
             raise InvalidInputError(
                 f"{self.name} cannot do the task {task!r}: use one of {', '.join(self.tasks)}.", "task"
             )
-        if params.dimensions is not None and (params.dimensions not in self.dimensions or not task.endswith("embed")):
-            allowed = (
-                f"one of {self.dimensions}" if isinstance(self.dimensions, list) else f"at most {len(self.dimensions)}"
-            )
-            expected = (
-                allowed
-                if self.dimensions and task.endswith("embed")
-                else "left out, but for a Matryoshka model's embeddings"
-            )
-            raise checks.invalid("dimensions", expected, params.dimensions)
+        if params.dimensions is not None:
+            self._check_dimensions(params.dimensions, task)
         if (recipe := self.recipes.get(task)) is None:
             return Segmentation(cast(Segmenter, self.model.segmenter))
         finishes = recipe.finishes_by_default if params.use_activation is None else params.use_activation
         return Pooling(recipe, finishes, params.dimensions)
+
+    def _check_dimensions(self, asked: int, task: str) -> None:
+        if not (allowed := self.dimensions) or not task.endswith("embed"):
+            cause = f"the task is {task!r}" if allowed else f"{self.name} is not one"
+            problem = f"dimensions shortens only the embeddings of a Matryoshka model, and {cause}"
+            raise checks.refusal("dimensions", problem, "leave it out")
+        if asked not in allowed:
+            expected = f"one of {allowed}" if isinstance(allowed, list) else f"at most {len(allowed)}"
+            raise checks.invalid("dimensions", expected, asked)
 
 
 def build_pooler(
@@ -151,7 +152,10 @@ def _override(given: Any) -> PoolerConfig:
     if not isinstance(given, Mapping):
         raise checks.invalid("pooler_config", "a PoolerConfig or a dictionary", given)
     known, own = [field.name for field in fields(PoolerConfig)], own_keywords(KEYWORDS["PoolerConfig"], dict(given))
-    return PoolerConfig(**{checks.choice("pooler_config's keys", key, known): value for key, value in own.items()})
+    if unknown := [key for key in own if key not in known]:
+        problem = f"pooler_config has the unknown key {checks.shown(unknown[0])}"
+        raise checks.refusal("pooler_config", problem, f"use only {', '.join(known)}")
+    return PoolerConfig(**own)
 
 
 def _activation(labels: int, config: dict[str, Any], saved: str | None) -> str:

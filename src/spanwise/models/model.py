@@ -8,7 +8,6 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 
 from spanwise.config import ModelShape
-from spanwise.core.errors import unsupported
 from spanwise.core.span import Span, Tile
 from spanwise.core.step import Tap
 from spanwise.kernels.buffer import Buffer
@@ -129,7 +128,7 @@ class Model(ABC):
 
     def normalise(self, x: Buffer) -> Buffer:
         """Applies a decoder's final norm to `[rows, hidden size]` states."""
-        raise unsupported("norm", "this model has no final norm, so leave it out")
+        raise checks.refusal("norm", "This model has no final norm", "leave norm out")
 
     def add_embedding_and_head(
         self,

@@ -58,8 +58,10 @@ class PatchEmbedding(TensorTower):
     def measure(self, shapes: Mapping[str, tuple[int, ...]]) -> int:
         config = self.config
         coordinates = [name for name in (LOCATION, TIME) if name in self.scales or name in config.declared_inputs]
-        for name in shapes:
-            checks.choice("A tensor's name", name, ["pixel_values", *coordinates])
+        taken = ["pixel_values", *coordinates]
+        if unknown := [name for name in shapes if name not in taken]:
+            problem = f"This model takes no tensor named {checks.shown(unknown[0])}"
+            raise checks.refusal("multi_modal_data", problem, f"send only {', '.join(taken)}")
         if (pixels := shapes.get("pixel_values")) is None:
             raise InvalidInputError(f"pixel_values is missing: send it as {self._pixel_shape()}.", "pixel_values")
         dates = self._dates_in(pixels)

@@ -251,13 +251,14 @@ def _decoder(args: Settings, depth: int, dates: int) -> DecoderConfig:
     necks = entries(args, "necks")
     names = [checks.choice("necks", str(neck.get("name")), NECKS) for neck in necks]
     if len(set(names)) != len(names) or PYRAMID in names[:-1]:
-        raise checks.invalid("necks", f"without repeats, and with {PYRAMID} last", names)
+        raise checks.refusal("necks", f"necks is {names}", f"list each neck once, with {PYRAMID} last")
     blocks = _chosen(args, "backbone_out_indices", list(range(depth)))
     for name, neck in zip(names, necks, strict=True):
         _check_settings(neck, {"name", *NECKS[name]}, f"the neck {name}")
         blocks = _chosen(neck, "indices", blocks)
         if name == "ReshapeTokensToImage" and (stacked := checks.size(neck, "effective_time_dim", 1)) != dates:
-            raise checks.invalid("effective_time_dim", f"{dates}, as backbone_num_frames is", stacked)
+            problem = f"effective_time_dim is {stacked}, and backbone_num_frames is {dates}"
+            raise checks.refusal("effective_time_dim", problem, "make them equal")
     if len(blocks) != LEVELS:
         raise checks.invalid("necks", "a SelectIndices of four blocks", blocks)
 
