@@ -216,7 +216,7 @@ class UnifiedEmbedder(Tower):
         patches, self._kernels = PatchConfig(config), weights.kernels
         self._cell, pixels = patches.cell, 3 * patches.cell**2
         width, count = checks.size(patches.vision, "mm_embed_dim", 3840), _unified_positions(patches)
-        root = weights if any(map(weights.has, UNIFIED_VISION.marks)) else weights.under("model")
+        root = weights if any(map(weights.has, UNIFIED_VISION.markers)) else weights.under("model")
         own = root.holding("pos_embedding", "vision_embedder", "embed_vision")
         self.before = LayerNorm(own.under("patch_ln1"), pixels, LAYER_NORM_EPSILON)
         self.dense = Projection(own, pixels, {"patch_dense": width}, bias=True)
