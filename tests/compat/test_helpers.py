@@ -15,6 +15,7 @@ from spanwise.utils.print_utils import print_embeddings
 from spanwise import InvalidInputError
 from spanwise.compat import images
 from spanwise.exceptions import VLLMError, VLLMValidationError
+from spanwise.prompts.media.images import as_shown
 
 TEXTS = ["a", "a longer text than that"]
 
@@ -97,6 +98,14 @@ def test_images_lose_their_transparency_to_white():
     image = Image.fromarray(np.array([[[1, 2, 3, 255], [1, 2, 3, 0]]], np.uint8))
     for url in encode_image_url(image), encode_image_url(image, image_mode=None):
         assert np.array(fetch_image(url)).tolist() == [[[1, 2, 3], [255, 255, 255]]]
+
+
+def test_the_engine_and_the_helper_flatten_a_colour_key_alike():
+    image = Image.fromarray(np.array([[[1, 2, 3], [0, 0, 0]]], np.uint8))
+    for key in (0, 0, 0), 0:  # Pillow takes both
+        image.info["transparency"] = key
+        assert np.array(as_shown(image)).tolist() == [[[1, 2, 3], [255, 255, 255]]]
+        assert np.array(images.convert_image_mode(image, "RGB", (7, 8, 9))).tolist() == [[[1, 2, 3], [7, 8, 9]]]
 
 
 def test_a_sample_picture(tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ from typing import Any
 from PIL import Image, ImageOps
 
 from spanwise.core.errors import unsupported
+from spanwise.prompts.media.images import over_background
 
 FETCH_SECONDS = 120
 SAMPLES_URL = "https://vllm-public-assets.s3.us-west-2.amazonaws.com/vision_model_images"
@@ -27,7 +28,7 @@ class ImageAsset:
 
 
 class VideoAsset:
-    """Scripts that take either images or video import it as they load."""
+    """Refuses to be built. It exists because scripts that take either images or video import it as they load."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         raise unsupported("VideoAsset", "send a video's frames as images")
@@ -42,10 +43,8 @@ def fetch_image(image_url: str) -> Image.Image:
 def convert_image_mode(
     image: Image.Image, to_mode: str, background_color: tuple[int, int, int] = (255, 255, 255)
 ) -> Image.Image:
-    """Where RGB loses transparency, the background shows."""
-    if to_mode == "RGB" and image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, tuple(background_color)), image.convert("RGBA"))
-    return image.convert(to_mode)
+    """Converts an image to a Pillow mode. In RGB, `background_color` shows where it was transparent."""
+    return over_background(image, tuple(background_color)) if to_mode == "RGB" else image.convert(to_mode)
 
 
 def encode_image_base64(image: Image.Image, *, image_mode: str | None = "RGB", format: str = "PNG") -> str:

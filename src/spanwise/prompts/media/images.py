@@ -122,17 +122,18 @@ def _flattened(image: Image.Image) -> Image.Image:
     flat, tags = Image.new("RGB", image.size, None), getattr(image, "tag_v2", {})
     white = _white(image, tags) if image.mode.startswith(("I", "F")) else None
     for top, strip in _strips(image):
-        flat.paste(_over_background(strip) if white is None else _scaled_to_rgb(strip, white, tags), (0, top))
+        flat.paste(over_background(strip) if white is None else _scaled_to_rgb(strip, white, tags), (0, top))
     return flat
 
 
-def _over_background(image: Image.Image) -> Image.Image:
+def over_background(image: Image.Image, background: str | tuple[int, ...] = BACKGROUND) -> Image.Image:
+    """Converts an image to RGB, in which `background` shows where it was transparent."""
     if not image.has_transparency_data:
         return image.convert("RGB")
     coloured = image.convert("LA").convert("RGBA") if image.mode == "La" else image.convert("RGBA")
-    if image.mode == "RGB" and max(key := image.info["transparency"]) > 255:  # a 16-bit key, and pixels cut to 8
+    if image.mode == "RGB" and np.max(key := image.info["transparency"]) > 255:  # a 16-bit key, on 8-bit pixels
         coloured.putalpha(Image.fromarray((np.asarray(image) != np.array(key) >> 8).any(2)).convert("L"))
-    return Image.alpha_composite(Image.new("RGBA", image.size, BACKGROUND), coloured).convert("RGB")
+    return Image.alpha_composite(Image.new("RGBA", image.size, background), coloured).convert("RGB")
 
 
 def _white(image: Image.Image, tags: Any) -> int:
