@@ -13,7 +13,7 @@ from spanwise.options import EngineArgs
 from spanwise.utils.declarations import options_of
 
 DEFAULT_MODEL = "Qwen/Qwen3-0.6B"
-NOT_VLLMS = {
+WITHOUT_VLLM_FLAG = {
     *("mmproj", "chat_template", "device", "request_memory_bytes", "step_timeout", "override_pooler_config", "task"),
     *("swap_space", "max_seq_len_to_capture", "disable_log_requests"),
 }
@@ -47,21 +47,22 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
 
 
 def add_vllm_flags(parser: argparse.ArgumentParser, owner: type, async_args_only: bool) -> None:
-    """Those of `owner` are always in the namespace, at their defaults. vLLM's others are there only if given."""
-    skipped = {*NOT_VLLMS, "model", *(options_of(EngineArgs) if async_args_only else ())}
+    """Adds the engine's flags. The namespace always holds `owner`'s options, and vLLM's others only if given."""
+    skipped = {*WITHOUT_VLLM_FLAG, "model", *(options_of(EngineArgs) if async_args_only else ())}
     own = {name: replace(option, has_flag=True) for name, option in options_of(owner).items() if name not in skipped}
     add_flags(parser, "engine", own.values(), logits_processors={"nargs": "+"})
     if not async_args_only:
         parser.add_argument("--model", default=DEFAULT_MODEL, help="a Hub name, a folder or a GGUF file")
-        add_flags(parser, "vLLM", _others(owner))
+        add_flags(parser, "vLLM", _vllm_only_options(owner))
     defaults = {name: option.default for name, option in own.items() if parser.get_default(name) is argparse.SUPPRESS}
     parser.set_defaults(**defaults)
 
 
 def engine_keywords(parsed: argparse.Namespace, owner: type) -> dict[str, Any]:
-    names = options_of(owner).keys() - NOT_VLLMS | {option.name for option in _others(owner)}
+    """The keywords for `owner`, from the flags that `add_vllm_flags` added."""
+    names = options_of(owner).keys() - WITHOUT_VLLM_FLAG | {option.name for option in _vllm_only_options(owner)}
     return given(parsed, names)
 
 
-def _others(owner: type) -> list[Any]:
+def _vllm_only_options(owner: type) -> list[Any]:
     return [option for name, option in OPTIONS.items() if name not in options_of(owner) and "_log_requests" not in name]

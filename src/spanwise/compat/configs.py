@@ -37,7 +37,7 @@ class StructuredOutputsConfig:
 
 
 class ModelConfig:
-    """What was loaded. Any engine option is an attribute too."""
+    """Describes the loaded model. Any engine option is an attribute too."""
 
     def __init__(self, args: "EngineArgs", config: dict[str, Any], shape: ModelShape, max_model_len: int) -> None:
         self._args, self._config, self._shape, self.max_model_len = args, config, shape, max_model_len
@@ -61,7 +61,7 @@ class ModelConfig:
 
     @property
     def dtype(self) -> "torch.dtype":
-        """As it was asked for, or else the checkpoint's."""
+        """The `dtype` option, or the checkpoint's if that is "auto"."""
         config = text_config(self._config) | self._config
         saved = config.get("dtype") or config.get("torch_dtype") or "float32"
         dtype: torch.dtype = getattr(torch, saved if self._args.dtype == "auto" else self._args.dtype)
@@ -75,6 +75,8 @@ class ModelConfig:
 
 
 class VllmConfig:
+    """A snapshot of the engine's settings, under vLLM's names. Changing it does not change the engine."""
+
     def __init__(self, args: "EngineArgs", config: dict[str, Any], shape: ModelShape, capacity: Capacity) -> None:
         self.model_config = ModelConfig(args, config, shape, capacity.max_model_len)
         self.cache_config = SimpleNamespace(
@@ -100,7 +102,7 @@ class _HfConfig(SimpleNamespace):
 
 
 def _as_attributes(config: dict[str, Any]) -> SimpleNamespace:
-    """As Transformers holds a config: its parts nest, and labels are keyed by number."""
+    """Gives config.json the form of a Transformers config: sub-configs nest, and `id2label` has integer keys."""
     parts = {name: _as_attributes(own) for name, own in config.items() if name in PARTS and own}
     labels = (
         {"id2label": {int(id): label for id, label in config["id2label"].items()}} if config.get("id2label") else {}

@@ -14,9 +14,11 @@ P = TypeVar("P", bound="argparse.ArgumentParser")
 
 
 class FromCommandLine(WithRemedies):
+    """A base of `EngineArgs`, with vLLM's methods for argparse."""
+
     @classmethod
     def add_cli_args(cls, parser: P, async_args_only: bool = False) -> P:
-        """Adds vLLM's engine flags to a script's parser. With `async_args_only`, it has those of `EngineArgs`."""
+        """Adds vLLM's engine flags to a script's parser. `async_args_only` leaves out those of `EngineArgs`."""
         from spanwise.compat.arguments import add_vllm_flags
 
         add_vllm_flags(parser, cls, async_args_only)
@@ -31,7 +33,7 @@ class FromCommandLine(WithRemedies):
 
 
 def takes_vllm_options(kind: T) -> T:
-    """Decorates a frozen dataclass. Assigning to an option then checks it, as passing it does."""
+    """Makes a frozen dataclass take vLLM's other options, and allow assignment, which checks the new value."""
     initialise, declared = kind.__init__, {field.name for field in fields(kind)}
 
     @functools.wraps(initialise)

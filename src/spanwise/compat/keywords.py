@@ -11,9 +11,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Keywords(NamedTuple):
+    """What becomes of the keywords of one method or class: they are ignored, refused or renamed."""
+
     no_effect: tuple[str, ...] = ()
     refused: dict[str, str] = {}  # noqa: RUF012
-    """With what to do instead. Each is accepted at None, as are those in `_HARMLESS` at those values."""
+    """What to do instead of each. A value of None, or the one in `_HARMLESS`, is accepted."""
     renamed: dict[str, str] = {}  # noqa: RUF012
 
 
@@ -80,7 +82,7 @@ def takes_vllm_keywords(target: F) -> F:
 
 
 def own_keywords(rules: Keywords, given: dict[str, Any]) -> dict[str, Any]:
-    """Spanwise's keywords for these."""
+    """Applies `rules` to a caller's keywords, and returns those that Spanwise declares."""
     for name, remedy in rules.refused.items():
         if given.get(name) not in (None, _HARMLESS.get(name)):
             raise unsupported(name, remedy)

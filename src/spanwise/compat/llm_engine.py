@@ -17,15 +17,15 @@ from spanwise.utils import checks
 if TYPE_CHECKING:
     from spanwise.llm import LLM
 
-_OF_THE_LLM = {
+_DELEGATED_TO_LLM = {
     *("get_metrics", "get_supported_tasks", "get_tokenizer", "is_sleeping", "load_weights", "reset_mm_cache"),
     *("reset_prefix_cache", "sleep", "wake_up"),
 }
-_ON_THE_WAY_TO_THE_MODEL = {"engine_core", "model_executor", "driver_worker", "worker", "model_runner", "model"}
+_PATH_TO_MODEL = {"engine_core", "model_executor", "driver_worker", "worker", "model_runner", "model"}
 
 
 class LLMEngine:
-    """It keeps no state of its own. `LLM`'s methods for the cache, the weights and sleep are its too."""
+    """A stateless view of an `LLM`, whose methods for the cache, the weights and sleep it shares."""
 
     def __init__(self, llm: "LLM") -> None:
         self._llm = llm
@@ -114,13 +114,13 @@ class LLMEngine:
 
     def __delattr__(self, name: str) -> None:
         """Scripts free a model by deleting what leads to it."""
-        return self.shutdown() if name in _ON_THE_WAY_TO_THE_MODEL else super().__delattr__(name)
+        return self.shutdown() if name in _PATH_TO_MODEL else super().__delattr__(name)
 
     def __getattr__(self, name: str) -> Any:
         """Trainers send weights through `model_executor.driver_worker.model_runner.model`, which all lead here."""
-        if name in _ON_THE_WAY_TO_THE_MODEL:
+        if name in _PATH_TO_MODEL:
             return self
-        if name in _OF_THE_LLM:
+        if name in _DELEGATED_TO_LLM:
             return getattr(self._llm, name)
         if name.endswith("_config") and name in vars(self.vllm_config):
             return getattr(self.vllm_config, name)

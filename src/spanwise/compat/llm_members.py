@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class LLMMembers(Members):
+    """A base of `LLM`."""
+
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
         return cls(**{name: getattr(engine_args, name) for name in options_of(EngineArgs)})

@@ -27,7 +27,7 @@ class MoveDirectionality(enum.Enum):
 
 @dataclass(frozen=True)
 class BatchUpdate:
-    """A processor gets one, which adds its sequence as row 0. Nothing is ever removed or moved."""
+    """A processor gets just one update, which adds its sequence as row 0. Nothing is ever removed or moved."""
 
     batch_size: int
     removed: Sequence[int]
@@ -49,7 +49,7 @@ class LogitsProcessor(ABC):
 
     @abstractmethod
     def apply(self, logits: Tensor) -> Tensor:
-        """From `[rows, vocabulary]` to the same."""
+        """Takes and returns logits of shape `[rows, vocabulary]`."""
 
 
 class AdapterLogitsProcessor(LogitsProcessor):
@@ -123,6 +123,7 @@ class EngineProcessors:
 
 
 def _resolved(given: Any) -> type[LogitsProcessor]:
+    """The class that an item of `logits_processors` is, or names."""
     try:
         kind = pkgutil.resolve_name(given) if isinstance(given, str) else given
     except (ImportError, AttributeError, ValueError) as error:

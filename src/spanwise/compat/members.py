@@ -24,6 +24,8 @@ class Overridable(Generic[T]):
 
 
 class Members(WithRemedies):
+    """The properties that `LLM` and `AsyncLLM` share."""
+
     def _get_input_processor(self) -> InputProcessor:
         raise NotImplementedError  # as an ABC, its metaclass would clash with that of a program's subclass
 
@@ -41,6 +43,8 @@ class Members(WithRemedies):
 
 
 class AsyncLLMMembers(Members):
+    """A base of `AsyncLLM`."""
+
     @Overridable
     def tokenizer(self) -> Any:
         return self._get_input_processor().parser.tokenizer

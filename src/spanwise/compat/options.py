@@ -19,7 +19,7 @@ _SHORT_FLAGS = {
 
 
 def _options(values: str = "", switches: str = "", lists: str = "") -> dict[str, Option]:
-    """By how their flags are written: with one value, with none, or with several."""
+    """Builds options from space-separated names, whose flags take one value, none, or several."""
     kinds = {Any: values, bool: switches, list[str]: lists}
     found = ((name, kind) for kind, names in kinds.items() for name in names.split())
     return {name: Option(name, kind, short_flag=_SHORT_FLAGS.get(name)) for name, kind in found}
@@ -156,7 +156,7 @@ _FIELDS = {
     "rope_theta": ("hf_overrides", "rope_theta"),
     "guided_decoding_disable_any_whitespace": ("structured_outputs_config", "disable_any_whitespace"),
 }
-"""Those that set one field of another option."""
+"""The options that set one field of another: that option, and the field."""
 
 OPTIONS = {
     **NO_EFFECT,
@@ -167,7 +167,7 @@ OPTIONS = {
 
 
 def translated(given: dict[str, Any], declared: Collection[str]) -> dict[str, Any]:
-    """Keywords for a class that has the `declared` options, and none of vLLM's others."""
+    """Turns keywords that may be any of vLLM's options into the `declared` ones, or refuses them."""
     own = {name: value for name, value in given.items() if name in declared}
     others = {name: value for name, value in given.items() if name not in declared}
     if _is_compact(others.get("guided_decoding_backend")):

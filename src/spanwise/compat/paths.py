@@ -2,7 +2,7 @@
 
 
 def _from(module: str, names: str) -> dict[str, str]:
-    """Of `names`, one that is written `theirs=ours` is exported under another name."""
+    """The exports of `module` with these space-separated names. `theirs=ours` exports `ours` as `theirs`."""
     pairs = (name.partition("=") for name in names.split())
     return {theirs: f"spanwise.{module}:{ours or theirs}" for theirs, _, ours in pairs}
 

@@ -10,8 +10,13 @@ from spanwise.utils import checks
 
 
 class RequestDefaults:
+    """Applies `structured_outputs_config` and the engine's `logits_processors` to each request."""
+
     def __init__(self, args: EngineArgs, config: VllmConfig) -> None:
-        self._is_compact, self._processors = _structure(args.structured_outputs_config).disable_any_whitespace, None
+        self._is_compact, self._processors = (
+            _checked_config(args.structured_outputs_config).disable_any_whitespace,
+            None,
+        )
         if args.logits_processors:
             from spanwise.compat.logits_processors import EngineProcessors  # which needs PyTorch
 
@@ -26,7 +31,7 @@ class RequestDefaults:
             params.logits_processors = [*self._processors.for_request(params), *(params.logits_processors or ())]
 
 
-def _structure(given: Any) -> StructuredOutputsConfig:
+def _checked_config(given: Any) -> StructuredOutputsConfig:
     if isinstance(given, StructuredOutputsConfig):
         return given
     if not isinstance(given, dict | None):

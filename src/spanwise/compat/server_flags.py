@@ -58,7 +58,7 @@ UNUSED_BY_A_BATCH = {
 
 
 def translated(given: Mapping[str, Any]) -> dict[str, Any]:
-    """A server's options, with none of the above."""
+    """Turns a server's options into those that `ServerArgs` declares, or refuses them."""
     own = {name: value for name, value in given.items() if name not in OPTIONS}
     for name, (_, harmless, remedy) in REFUSED.items():
         if given.get(name) and given[name] not in harmless:

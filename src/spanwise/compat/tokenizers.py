@@ -19,7 +19,7 @@ def get_tokenizer(
     runner_type: str = "generate",
     **options: Any,
 ) -> TokenizerLike:
-    """Transformers' own tokenizer, since libraries that call this go on to change it and hand it to Transformers."""
+    """Loads Transformers' own tokenizer, since callers go on to change it and hand it to Transformers."""
     checks.choice("tokenizer_mode", tokenizer_mode, ("auto", "hf", "slow"))
     try:
         loader = import_module("transformers").AutoTokenizer

@@ -19,7 +19,7 @@ from spanwise.utils import checks
 from spanwise.utils.logs import warn_once
 
 MAX_CHARACTERS = 4 << 20
-KEPT_CHARACTERS = 16 << 20
+CACHE_CHARACTERS = 16 << 20
 MAX_LOGGED = 5
 
 
@@ -39,11 +39,11 @@ def simplified_schema(field: str, schema: dict[str, Any], *, strict: bool) -> di
     return simplified
 
 
-@cached(LRUCache(KEPT_CHARACTERS, lambda result: result[2]), lock=threading.Lock())
+@cached(LRUCache(CACHE_CHARACTERS, lambda result: result[2]), lock=threading.Lock())
 def _simplified(field: str, given: str, strict: bool) -> tuple[str, list[str], int]:
     """Returns the simplified schema as text, what it leaves out, and the size of this entry in the cache.
 
-    It is kept because an agent sends the same tools with every request.
+    Results are cached because an agent sends the same tools with every request.
     """
     try:
         document = Document(field, json.loads(given), strict)

@@ -34,6 +34,7 @@ def prefix_length(parts: Parts) -> int:
 
 
 def item_schemas(parts: Parts, at: int) -> AllOf:
+    """Returns the schemas that the item at index `at` must satisfy."""
     return tuple(
         part["prefixItems"][at] if at < len(part.get("prefixItems", ())) else part.get("items", True) for part in parts
     )
@@ -54,5 +55,6 @@ def _arrangements(branches: Branches, item: AllOf, least: int, most: int | None)
 
 
 def _exactly(items: tuple[Any, ...]) -> Part:
+    """Returns the shape of the one array that has these items."""
     prefix = {"prefixItems": [({"const": item},) for item in items]} if items else {}
     return {"type": "array", **prefix, "items": (False,)} | count_keywords("Items", len(items), None)

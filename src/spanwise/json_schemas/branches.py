@@ -52,6 +52,7 @@ def names_in(parts: Parts, keyword: str) -> dict[str, None]:
 
 
 def types_of(parts: Parts) -> list[str]:
+    """The JSON types that every part allows. An integer counts as a number."""
     named = [{"number" if name == "integer" else name for name in names} for names in values_of(parts, "type")]
     return [name for name in TYPES if all(name in names for names in named)]
 
@@ -78,7 +79,7 @@ class Branches:
             found = self._crossed(found, self._of_one(schema))
         return found
 
-    def essence(self, schemas: AllOf) -> AllOf:
+    def canonical(self, schemas: AllOf) -> AllOf:
         """Returns `schemas` without repeats, empty ones and bare references, so that equal values are found equal."""
         kept = {id(target): target for target in map(self._followed, schemas) if target is not True}
         return (False,) if id(False) in kept else tuple(kept.values())
@@ -88,12 +89,13 @@ class Branches:
         return self._negations.setdefault(tuple(map(id, schemas)), {"not": {"allOf": list(schemas)}})
 
     def union(self, options: list[AllOf]) -> Part:
-        """Returns a schema for what satisfies one of `options`, and likewise the same object each time."""
-        options = list(map(self.essence, options))
+        """Returns a schema for what satisfies one of `options`. It is the same object each time."""
+        options = list(map(self.canonical, options))
         key = tuple(tuple(map(id, schemas)) for schemas in options)
         return self._unions.setdefault(key, {"anyOf": [{"allOf": list(schemas)} for schemas in options]})
 
     def _followed(self, schema: Schema) -> Schema:
+        """Follows a schema that is only a reference, to the first one that has a constraint."""
         if isinstance(schema, bool):
             return schema
         if not (part := self.document.read(schema)):
@@ -141,6 +143,7 @@ class Branches:
                     self.document.give_up(keyword)
 
     def _exactly_one(self, options: list[list[Branch]], beside: Part) -> list[Branch]:
+        """Returns the branches of a `oneOf`, each of which excludes the other options' unless a constant does so."""
         branches = list(chain.from_iterable(options))
         if self._are_tagged([(beside, *branch.parts) for branch in branches]):
             return branches
@@ -174,7 +177,7 @@ class Branches:
         """The constants that each required key is plainly limited to. Those of the value itself are under None."""
         tags: dict[str | None, Scalars | None] = {None: scalars_of(parts)}
         for name in names_in(parts, "required") if types_of(parts) == ["object"] else ():
-            schemas = self.essence(tuple(listed[name] for listed in values_of(parts, "properties") if name in listed))
+            schemas = self.canonical(tuple(listed[name] for listed in values_of(parts, "properties") if name in listed))
             tags[name] = scalars_of(tuple(self.document.read(each) for each in schemas if isinstance(each, dict)))
         return {key: scalars for key, scalars in tags.items() if scalars is not None}
 

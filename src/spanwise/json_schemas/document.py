@@ -15,10 +15,12 @@ ROOT_URI = "https://schemas.invalid/"  # relative ids need a base, and nothing i
 
 
 class Document:
+    """A root schema, from the request's `field`. It resolves references, and bounds the work of simplifying."""
+
     def __init__(self, field: str, root: Part, strict: bool) -> None:
         self.field, self.root, self._strict = field, root, strict
         self.relaxed: dict[str, None] = {}
-        """What was left out, in order."""
+        """The constraints that were left out, in order."""
         self._steps, self._began = 0, time.thread_time()
         self._read: dict[int, tuple[Part, Part]] = {}
         self._named: dict[str, Part] = {ROOT_URI: root}

@@ -20,6 +20,8 @@ _OF_VALUES = ("properties", "patternProperties", "additionalProperties")
 
 
 class Exclusions:
+    """Replaces each `Branch.excluded` with constraints that llguidance can enforce."""
+
     def __init__(self, branches: Branches) -> None:
         self._branches, self._document = branches, branches.document
         self._impossible: dict[tuple[int, ...], bool] = {}
@@ -78,13 +80,14 @@ class Exclusions:
         return None if inner is None else found + inner
 
     def _wrong_values(self, branch: Branch, parts: Parts) -> list[Part] | None:
+        """Returns a schema for each key whose value can fail `parts`, or None if the keys cannot be listed."""
         names = listed_keys(branch.constraints)
         if not _has_only_listed_keys(branch):
             others = tuple(values_of(parts, "additionalProperties"))
-            if names_in(parts, "patternProperties") or self._branches.essence(others):
+            if names_in(parts, "patternProperties") or self._branches.canonical(others):
                 return None
             names |= names_in(parts, "properties")
-        demands = {name: self._branches.essence(value_schemas(self._document, parts, name)) for name in names}
+        demands = {name: self._branches.canonical(value_schemas(self._document, parts, name)) for name in names}
         return [
             {"required": [name], "properties": {name: self._branches.negation(schemas)}}
             for name, schemas in demands.items()
@@ -92,10 +95,11 @@ class Exclusions:
         ]
 
     def _wrong_items(self, branch: Branch, parts: Parts) -> list[Part] | None:
+        """Returns a schema for each index whose item can fail `parts`, or None if the indices cannot be listed."""
         length, most = prefix_length(branch.constraints + parts), count_range(branch.constraints, "Items")[1]
         found: list[Part] = []
         for at in range(length + 1 if most is None else min(length + 1, most)):
-            own, schemas = item_schemas(branch.constraints, at), self._branches.essence(item_schemas(parts, at))
+            own, schemas = item_schemas(branch.constraints, at), self._branches.canonical(item_schemas(parts, at))
             if self._implies(own, schemas):
                 continue
             is_last = at == length and most != at + 1
@@ -106,7 +110,7 @@ class Exclusions:
 
     def _implies(self, own: AllOf, others: AllOf) -> bool:
         """Whether a value of `own` plainly satisfies `others`, as it has none or repeats them all."""
-        own = self._branches.essence(own)
+        own = self._branches.canonical(own)
         return own == NEVER or set(map(id, others)) <= set(map(id, own))
 
     def _is_empty(self, parts: Parts, kind: str, depth: int = MAX_DEPTH) -> bool:
@@ -128,7 +132,8 @@ class Exclusions:
         return depth > 0 and any(self._is_impossible(schemas, depth - 1) for schemas in members)
 
     def _is_impossible(self, schemas: AllOf, depth: int) -> bool:
-        schemas = self._branches.essence(schemas)
+        """Whether it is certain, looking `depth` levels down, that no value of any type satisfies `schemas`."""
+        schemas = self._branches.canonical(schemas)
         if (key := (depth, *map(id, schemas))) not in self._impossible:
             options = [branch.parts for branch in self._branches.of(schemas)]
             self._impossible[key] = all(
@@ -138,6 +143,7 @@ class Exclusions:
 
 
 def _is_listed(branch: Branch, kind: str) -> bool:
+    """Whether the values of this type are a list of constants, each of which can simply be tested."""
     return kind in ("null", "boolean") or bool(values_of(branch.constraints, "enum"))
 
 

@@ -15,7 +15,7 @@ def _uuid(version: str, variant: str) -> str:
 _BUILT_IN = ("date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _ALIASES = {"url": "uri", "iri": "uri", "multi-host-uri": "uri", "idn-email": "email", "idn-hostname": "hostname"}
 _FREE = ("path", "file-path", "directory-path", "binary", "password", "textarea", "unknown")
-"""They tell a program what to do with the string, and any string will do."""
+"""The formats that any string has. They only tell a program what to do with it."""
 _REFERENCE = (
     rf"^(?:[A-Za-z][A-Za-z0-9+.-]*://[A-Za-z0-9.-]+(?::[0-9]+)?|{_PATH}*)(?:/(?:{_PATH}|:)+)*/?"
     rf"(?:\?(?:{_PATH}|[:/?])*)?(?:#(?:{_PATH}|[:/?])*)?$"

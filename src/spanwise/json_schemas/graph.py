@@ -21,11 +21,12 @@ class Node:
     schemas: AllOf
     shapes: list[Part] | None = None
     is_finite: bool = False
-    """Whether some value of finite size satisfies it."""
+    """Whether some value of finite size satisfies the node."""
     users: list["Node"] = field(default_factory=list)
 
 
 def plain_schema(document: Document) -> Part:
+    """Returns the document as one schema that llguidance compiles, or raises if no value satisfies it."""
     nodes = _nodes(document)
     _mark_finite(nodes)
     if not nodes[0].is_finite:
@@ -43,7 +44,7 @@ def _nodes(document: Document) -> list[Node]:
 
     def node_of(schemas: AllOf) -> Node:
         document.spend()
-        schemas = branches.essence(schemas)
+        schemas = branches.canonical(schemas)
         if (key := tuple(map(id, schemas))) not in known:
             nodes.append(known.setdefault(key, Node(schemas)))
         return known[key]
@@ -88,6 +89,7 @@ def _mark_finite(nodes: list[Node]) -> None:
 
 
 def _can_finish(shape: Part) -> bool:
+    """Whether a value of finite size has this shape, going by the nodes that are marked so far."""
     if "anyOf" in shape:
         return any(option.is_finite for option in shape["anyOf"])
     if shape.get("type") == "array":

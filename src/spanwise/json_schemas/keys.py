@@ -17,7 +17,7 @@ class Keys:
     document: Document
     options: list[Branch]
     names: list[str] | None
-    """All of them, if they are constants."""
+    """Every allowed key, or None if they are not a list of constants."""
 
     def admit(self, name: str) -> bool:
         if self.options == [Branch()]:
@@ -56,6 +56,7 @@ class Keys:
 
 
 def allowed_keys(branches: Branches, parts: Parts) -> Keys:
+    """Returns the keys that the `propertyNames` of all `parts` allow."""
     options = [each for each in branches.of(values_of(parts, "propertyNames")) if "string" in types_of(each.parts)]
     listed = [constants(branches.document, option, "string") for option in options]
     return Keys(

@@ -14,7 +14,7 @@ Scalars = dict[tuple[str, Any], None]
 """An ordered set of values, each with its type, since Python holds `true` and 1 to be equal."""
 
 TYPES = ("null", "boolean", "number", "string", "array", "object")
-"""An integer is a number with a constraint."""
+"""The JSON types. An integer counts as a number with a constraint."""
 SCALAR_TYPES = {type(None): "null", bool: "boolean", int: "number", float: "number", str: "string"}
 DATA = {"const", "enum", "default", "examples"}
 NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions", "dependentSchemas", "dependencies"}
@@ -155,6 +155,7 @@ def _take_constants(part: Part) -> list[Schema]:
 
 
 def _only(value: Any) -> Part:
+    """Returns the schema that only `value` satisfies."""
     if isinstance(value, list):
         return {"type": "array", "prefixItems": list(map(_only, value)), "items": False, "minItems": len(value)}
     if isinstance(value, dict):

@@ -36,12 +36,14 @@ def value_schemas(document: Document, parts: Parts, name: str) -> AllOf:
     document.spend()
     for part in parts:
         own = [part["properties"][name]] if name in part.get("properties", ()) else []
-        own += [each for pattern, each in part.get("patternProperties", {}).items() if _has(document, name, pattern)]
+        own += [
+            each for pattern, each in part.get("patternProperties", {}).items() if _matches(document, name, pattern)
+        ]
         found += own or [part.get("additionalProperties", True)]
     return tuple(found)
 
 
-def _has(document: Document, name: str, pattern: str) -> bool:
+def _matches(document: Document, name: str, pattern: str) -> bool:
     return all(satisfies(document, name, {"pattern": each}) for each in enforceable_patterns(document, pattern))
 
 
@@ -70,7 +72,7 @@ def _unlisted(branches: Branches, parts: Parts, keys: Keys, other: AllOf) -> tup
     document, given = branches.document, names_in(parts, "patternProperties")
     if other != NEVER and (pattern := keys.pattern()) is not None:
         # As a pattern, the rule for keys would bind the listed keys' values to `other` too.
-        if not given and not (names_in(parts, "properties") and branches.essence(other)):
+        if not given and not (names_in(parts, "properties") and branches.canonical(other)):
             return {pattern: other}, NEVER
         document.give_up("propertyNames beside additionalProperties and other keys")
     schemas = [_pattern_schemas(parts, pattern) for pattern in given]
@@ -92,7 +94,7 @@ def _pattern_schemas(parts: Parts, pattern: str) -> AllOf:
 
 def _leaves_a_key(document: Document, pattern: str, listed: dict[str, AllOf]) -> bool:
     """Whether a key that is not listed has the pattern. If none does, llguidance allows a comma that leads nowhere."""
-    taken = {name: False for name in listed if _has(document, name, pattern)}
+    taken = {name: False for name in listed if _matches(document, name, pattern)}
     probe = {"properties": taken, "patternProperties": {pattern: True}, "additionalProperties": False}
     return probes.verdict({"type": "object", **probe, "minProperties": 1}, 1) != "empty"
 
@@ -100,9 +102,9 @@ def _leaves_a_key(document: Document, pattern: str, listed: dict[str, AllOf]) ->
 def _counted(branches: Branches, shape: Part, least: int, most: int | None) -> list[Part]:
     """Limits the number of keys. llguidance mostly can only if none is optional, so each subset gets its own shape."""
     required = shape["required"]
-    possible = [name for name, schemas in shape["properties"].items() if branches.essence(schemas) != NEVER]
+    possible = [name for name, schemas in shape["properties"].items() if branches.canonical(schemas) != NEVER]
     optional = [name for name in possible if name not in required]
-    has_others = bool(shape["patternProperties"]) or branches.essence(shape["additionalProperties"]) != NEVER
+    has_others = bool(shape["patternProperties"]) or branches.canonical(shape["additionalProperties"]) != NEVER
     if most is not None and max(least, len(required)) > most:
         return []
     least = least if least > len(required) else 0

@@ -19,7 +19,7 @@ class Rewritten(NamedTuple):
 
 
 def respelled(pattern: str) -> str:
-    """Spells for Rust what only JavaScript or Python reads. Where Rust reads the two differently, they are the norm."""
+    """Respells for Rust's regex syntax what only JavaScript or Python reads, or what Rust reads differently."""
     return "".join(map(_respelled_token, _TOKEN.findall(pattern)))
 
 
@@ -80,6 +80,7 @@ def _condition(look: str) -> str | None:
 
 
 def _complement(body: str) -> str | None:
+    """Returns a pattern for the strings that do not start with a match of `body`, if it has a common form."""
     if found := re.fullmatch(rf"({_ATOM})\*\$", body):  # as in (?!\s*$): something else must come
         return _other_than(found[1])
     if found := re.fullmatch(rf"\.\*({_ATOM})(\1)?", body):  # as in (?!.*\.\.): it never comes, or never twice running
@@ -93,6 +94,7 @@ def _complement(body: str) -> str | None:
 
 
 def _other_than(atom: str) -> str:
+    """Returns the class of all the characters that `atom`, a character or a class, does not match."""
     if atom.startswith("[^"):
         return "[" + re.sub(r"^\^", r"\\^", atom[2:])
     return f"[^{atom[1:]}" if atom.startswith("[") else f"[^{re.escape(atom) if len(atom) == 1 else atom}]"

@@ -16,7 +16,7 @@ Verdict = Literal["fine", "empty", "unsupported"]
 def verdict(schema: Part, length: int = 0) -> Verdict:
     """Tells whether `schema` compiles, and whether a value can go on after its first `length` bytes.
 
-    One that is too long to compile safely here is passed, and judged when the whole grammar compiles.
+    A schema that is too long to compile safely here counts as fine, and is judged when the whole grammar compiles.
     """
     source = _source(schema)
     return "fine" if len(source) > SAFE_CHARACTERS else _verdict(source, length)

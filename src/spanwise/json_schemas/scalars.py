@@ -146,6 +146,7 @@ def constants(document: Document, branch: Branch, kind: str) -> list[Any] | None
 
 
 def _admitted(document: Document, branch: Branch, kind: str, values: list[Any]) -> list[Any]:
+    """Returns those of `values`, which are all of one type, that satisfy `branch`."""
     document.spend()
     parts, scalars = branch.constraints, scalars_of(branch.constraints)
     values = [value for value in values if scalars is None or (kind, value) in scalars]
@@ -184,6 +185,7 @@ def satisfies(document: Document, text: str, condition: Part) -> bool:
 
 
 def constant_shapes(document: Document, values: list[Any]) -> list[Part]:
+    """Returns the plain schema of these constants, or nothing if there are none."""
     if any(type(value) is int and abs(value) > MAX_EXACT_INTEGER for value in values):
         document.give_up("an integer beyond 2**53 in a const or enum, which would be rounded (use a string)")
         return [{"type": "number" if float in map(type, values) else "integer"}]

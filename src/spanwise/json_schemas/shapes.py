@@ -17,7 +17,7 @@ class Shapes:
         self._branches, self._document, self._exclusions = branches, branches.document, Exclusions(branches)
 
     def of(self, schemas: AllOf) -> list[Part] | None:
-        """Returns None if any value will do. Each place for a subschema in a shape holds an `AllOf`."""
+        """Returns the shapes of a value, or None if any will do. Each place for a subschema holds an `AllOf`."""
         branches = self._branches.of(schemas)
         if Branch() in branches:
             return None

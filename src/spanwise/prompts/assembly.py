@@ -12,7 +12,7 @@ from spanwise.prompts.media.tensor_parser import TensorParser
 from spanwise.prompts.parser import PromptParser
 from spanwise.prompts.tokenizers.tokenizer import Tokenizer
 
-MAX_CHARACTERS_A_TOKEN = 64
+MAX_CHARACTERS_PER_TOKEN = 64
 
 
 def build_parser(
@@ -25,7 +25,7 @@ def build_parser(
 ) -> PromptParser:
     """A parser for text and embeddings, for those and images, or for named tensors alone."""
     if tokenizer is not None:
-        tokenizer.max_characters = max(tokenizer.max_characters, MAX_CHARACTERS_A_TOKEN * max_model_len)
+        tokenizer.max_characters = max(tokenizer.max_characters, MAX_CHARACTERS_PER_TOKEN * max_model_len)
     sizes = shape.vocab_size, shape.hidden_size, max_model_len
     sources = Sources(args.allowed_local_media_path, args.allowed_media_domains)
     plain = PromptParser(args.model, tokenizer, *sizes, args.enable_prompt_embeds, sources=sources)

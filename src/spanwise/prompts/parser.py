@@ -149,6 +149,7 @@ class PromptParser:
         return truncation.truncated(whole, keep, options.truncation_side, *frame)
 
     def _pair(self, pair: Pair, options: TokenizeOptions, keep: int | None) -> Prompt:
+        """Joins a cross-encoder's two texts with the tokenizer's separators, in at most `keep` positions."""
         layout = self.require_tokenizer("A pair", "join the token ids yourself and call classify").pair_frame
         if options.add_special_tokens is False:
             layout = [(token, segment) for token, segment in layout if token is None]
@@ -170,8 +171,7 @@ class PromptParser:
         """Applies the chat template. The result is a prompt too."""
         if self.no_images_reason and _has_image(conversation.messages):
             raise self._without_tower("messages")
-        placeholder = self.image_processor.placeholder if self.image_processor else None
-        return conversation.render(self.require_tokenizer("messages"), placeholder, self.sources)
+        return conversation.render(self.require_tokenizer("messages"), self._placeholder, self.sources)
 
     def read(self, prompt: Any, options: TokenizeOptions) -> Prompt:
         """Parses a prompt without truncating it or checking it against the context length."""
@@ -189,9 +189,8 @@ class PromptParser:
                 f"use {', '.join(sorted(inputs.KEYS))}",
             )
         text, images = form.get("prompt"), self._images(form.get("multi_modal_data"))
-        placeholder = self.image_processor.placeholder if self.image_processor else None
         content = form.keys() & {"parts", "prompt_embeds", "prompt_token_ids", "prompt_is_token_ids"}
-        if images and not content and isinstance(text, str) and str(placeholder) not in text:
+        if images and not content and isinstance(text, str) and str(self._placeholder) not in text:
             text = Conversation([{"role": "user", "content": [*map(_image_part, images), text]}])
         if isinstance(text := self.render(text) if isinstance(text, Conversation) else text, RenderedChat):
             parts, images = text.parts, text.images
@@ -213,7 +212,7 @@ class PromptParser:
                     "parts", "Both parts and multi_modal_data hold images", "put them all in one of the two"
                 )
             images += own
-            parts = [placeholder if is_image(part) else part for part in parts]
+            parts = [self._placeholder if is_image(part) else part for part in parts]
             spans = self._parts(parts, add_special_tokens is not False, _for_images(images, options))
         else:
             raise InvalidInputError(
@@ -235,7 +234,12 @@ class PromptParser:
             None if salt is None else checks.text("cache_salt", salt),
         )
 
+    @property
+    def _placeholder(self) -> str | None:
+        return self.image_processor.placeholder if self.image_processor else None
+
     def _images(self, data: Any) -> list[Any]:
+        """The images in `multi_modal_data`. Any other modality is refused."""
         if not isinstance(data, Mapping | None):
             raise checks.invalid("multi_modal_data", 'a dictionary with "image"', type(data))
         given = {
@@ -257,6 +261,7 @@ class PromptParser:
         return InvalidInputError(f"{self.model} takes no images, as {self.no_images_reason}.", field)
 
     def _written(self, parts: list[Any]) -> str:
+        """The text of a rendered chat, without its embeddings."""
         decode = self.require_tokenizer("messages").decode
         return "".join(
             part if isinstance(part, str) else decode(part) for part in parts if isinstance(part, str | list)
@@ -288,6 +293,7 @@ class PromptParser:
         return Tokens(tuple(checks.token_ids(field, ids, self.vocab_size)))
 
     def _rows(self, field: str, value: Any) -> float_arrays.Floats:
+        """Checks prompt embeddings, and returns them as `[tokens, hidden size]` with no copy."""
         if not self.takes_embeddings:
             raise InvalidInputError(f"{field} is turned off on this engine: set enable_prompt_embeds.", field)
         rows = embeddings.shaped_rows(field, value, self.hidden_size)
@@ -296,6 +302,7 @@ class PromptParser:
         return rows
 
     def _parts(self, parts: list[Any], add_special_tokens: bool, options: TokenizeOptions) -> list[Span]:
+        """Makes a span of each part: a text, a list of token ids, or embeddings."""
         spans, length = list[Span](), 0
         for part in parts:
             if isinstance(part, str):

@@ -10,7 +10,7 @@ from spanwise.lora.adapter import Adapter
 from spanwise.pooling_params import PoolingParams, ScoreOptions
 from spanwise.prompts import truncation
 from spanwise.prompts.batches import Pair, Side
-from spanwise.prompts.chat.conversation import RESERVED_VARIABLES, Conversation
+from spanwise.prompts.chat.conversation import Conversation, check_variable_names
 from spanwise.prompts.chat.template import chosen_source
 from spanwise.prompts.parser import PromptParser, TokenizeOptions
 from spanwise.prompts.sentence_format import SentenceFormat, role_of
@@ -29,6 +29,8 @@ NO_TEMPLATE_WARNING = (
 
 @dataclass(frozen=True)
 class PoolingParser:
+    """Writes pooling prompts as the checkpoint's `format` says, and has `parser` make spans of them."""
+
     parser: PromptParser
     format: SentenceFormat
 
@@ -77,7 +79,7 @@ class PoolingParser:
     def sentence_pieces(
         self, prompt: Any, parsed: Prompt, options: TokenizeOptions
     ) -> tuple[list[offsets.Piece | None] | None, int]:
-        """As `pieces`, for a text to embed. Then how many characters a saved prompt put before it."""
+        """Returns the `pieces` of a text to embed, and how many characters a saved prompt put before it."""
         text, written = _text_of(prompt), parsed.text
         if not (text and written and written.endswith(text)) or self.format.message_format:
             return None, 0
@@ -102,12 +104,16 @@ class PoolingParser:
         return _with_text(prompt, prefix + text), self._prefix_length(prefix, options) if is_left_out else 0
 
     def _prefix_length(self, prefix: str, options: TokenizeOptions) -> int:
+        """The positions that a saved prompt takes, with the special tokens before it."""
         tokenizer = self.parser.require_tokenizer("prompt")
         ids = tokenizer.encode(prefix, add_special_tokens=options.add_special_tokens is not False)
         return len(ids) - any(token in tokenizer.all_special_ids for token in ids[-1:])
 
     def _empty(self, prompt: Any, task: str, options: TokenizeOptions) -> tuple[Prompt, bool]:
-        """An empty text's special tokens. If it has none, a stand-in is embedded, and then left out of the pooling."""
+        """Returns the prompt of an empty text, and whether it has no special tokens to embed.
+
+        In that case the prompt is a stand-in token, which is left out of the pooling.
+        """
         tokenizer = self.parser.require_tokenizer("prompt")
         ids = tokenizer.encode("", add_special_tokens=options.add_special_tokens is not False)
         is_blank = not ids and task == "embed"
@@ -115,6 +121,7 @@ class PoolingParser:
         return Prompt((Tokens(tuple(ids)),), "", _salt_of(prompt)), is_blank
 
     def _pair(self, pair: Pair, prefix: str, scoring: ScoreOptions, options: TokenizeOptions) -> Pair | Prompt:
+        """Writes a pair with its score template. With none, the `Pair` may be left for the tokenizer's separators."""
         query = self._cut(pair.first, scoring.max_tokens_per_query, options)
         document = self._cut(pair.second, scoring.max_tokens_per_doc, options)
         if (text := _text_of(query)) is not None:
@@ -155,18 +162,14 @@ class PoolingParser:
     def _template(
         self, source: str, variables: Mapping[str, Any], system: str, is_framed: bool, options: TokenizeOptions
     ) -> SentenceTemplate:
-        if reserved := sorted(RESERVED_VARIABLES & set(variables) - {"add_generation_prompt"}):
-            raise checks.refusal(
-                "chat_template_kwargs",
-                f"chat_template_kwargs sets {reserved[0]!r}, which Spanwise passes itself",
-                "leave it out",
-            )
+        check_variable_names(set(variables) - {"add_generation_prompt"})
         is_framed = is_framed if options.add_special_tokens is None else options.add_special_tokens
         variables = {**self.format.template_variables, **variables}
         is_structured = self.format.message_format == "structured"
         return SentenceTemplate(self.parser, source, variables, is_structured, is_framed, system)
 
     def _content(self, side: Any, options: TokenizeOptions) -> str | Prompt:
+        """A query or a document as its text, or parsed if it is more than text."""
         text = _text_of(side)
         return self.parser.read(side, replace(options, add_special_tokens=False)) if text is None else text
 

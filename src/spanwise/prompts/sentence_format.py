@@ -58,4 +58,5 @@ class SentenceFormat:
 
 
 def role_of(input_type: str | None) -> str | None:
+    """Whether an input type means "query" or "document", or None for neither."""
     return next((role for role, names in ROLES.items() if input_type in names), None)

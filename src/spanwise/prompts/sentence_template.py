@@ -11,11 +11,12 @@ from spanwise.core.errors import InvalidInputError
 from spanwise.core.span import Prompt, Span, Tokens
 from spanwise.prompts import truncation
 from spanwise.prompts.chat.conversation import BYTES_PER_CHARACTER
+from spanwise.prompts.chat.messages import text_part
 from spanwise.prompts.parser import PromptParser, TokenizeOptions
 from spanwise.utils import checks, preparation
 
 MARK = secrets.token_hex(16)
-"""It stands for content in a template's output, where no user can forge it."""
+"""A random marker, which no user can forge, that stands for content in a template's output."""
 
 
 def names_pair_roles(source: str) -> bool:
@@ -82,7 +83,7 @@ class SentenceTemplate:
     def _render(self, contents: Mapping[str, str]) -> str:
         tokenizer, contents = self.parser.require_tokenizer("chat_template"), {"system": self.system, **contents}
         messages = [
-            {"role": role, "content": [{"type": "text", "text": text}] if self.is_structured else text}
+            {"role": role, "content": [text_part(text)] if self.is_structured else text}
             for role, text in contents.items()
             if text or role != "system"
         ]

@@ -17,11 +17,11 @@ from spanwise.sampling_params import SamplingParams
 if TYPE_CHECKING:
     from spanwise.readouts.processors import Processor
 
-SECONDS_AN_ID = 1e-7  # of Python, for each id that is listed in a step's edits
+SECONDS_PER_ID = 1e-7  # of Python, for each id that is listed in a step's edits
 
 
 def token_mask(ids: Iterable[int], vocab_size: int) -> Array:
-    """A bit for each token, as `LogitEdit.mask` has them, which is set for these."""
+    """A bitmask that allows only `ids`: uint8 `[ceil(vocab_size / 8)]`, as in `LogitEdit.mask`."""
     allowed = np.zeros(vocab_size, bool)
     allowed[list(ids)] = True
     return np.packbits(allowed, bitorder="little")
@@ -47,6 +47,7 @@ class Bans:
             )
 
     def banned_after(self, output_ids: list[int]) -> list[int]:
+        """The tokens that `bad_words`, a bias of minus infinity and `min_tokens` ban after this output."""
         completing = [
             word[-1] for word in self._bad_words if len(word) == 1 or output_ids[1 - len(word) :] == word[:-1]
         ]
@@ -94,8 +95,8 @@ class Adjustments:
         self._seen = SeenTokens(token for token in repeated if token is not None) if is_penalised else None
         edits = (bias, params.allowed_token_ids, params.bad_words, params.min_tokens, self.processors, budget)
         self.active = is_penalised or any(edits)
-        self.seconds = (len(bias) + bans.size) * SECONDS_AN_ID
-        """About how long its lists take to apply, each step."""
+        self.seconds = (len(bias) + bans.size) * SECONDS_PER_ID
+        """About how long the bias and the bans take to apply, each step."""
 
     def clone(self) -> "Adjustments":
         other = copy.copy(self)
@@ -104,6 +105,7 @@ class Adjustments:
         return other
 
     def record(self, token: int) -> None:
+        """Counts a generated token, for the penalties."""
         if self._seen is not None:
             self._seen.add(token)
 
@@ -111,22 +113,23 @@ class Adjustments:
         self.processors, self._seen = [], None
 
     def first_edit(self, row: int, output_ids: list[int]) -> LogitEdit:
-        """What comes before its processors. With none, that is everything."""
-        if (forced := self._forcing(row, output_ids)) is not None:
+        """The edit before the logits processors. With no processors, it is the only one."""
+        if (forced := self._forced_edit(row, output_ids)) is not None:
             return forced
         seen = None if self._seen is None or self.processors else self._seen.arrays()
         return LogitEdit(row, self._bans.mask, self._bias + self._banned(output_ids), seen, self._penalties)
 
     def last_edit(self, row: int, output_ids: list[int], grammar_mask: Array | None) -> LogitEdit:
-        """What comes after its processors: the penalties, and again every ban, since they may have lifted one."""
-        if (forced := self._forcing(row, output_ids)) is not None:
+        """The edit after the logits processors: the penalties, and again every ban, since they may have lifted one."""
+        if (forced := self._forced_edit(row, output_ids)) is not None:
             return forced
         masks = [mask for mask in (self._bans.mask, grammar_mask) if mask is not None]
         mask = np.bitwise_and.reduce(masks) if masks else None
         seen = None if self._seen is None else self._seen.arrays()
         return LogitEdit(row, mask, self._banned(output_ids), seen, self._penalties)
 
-    def _forcing(self, row: int, output_ids: list[int]) -> LogitEdit | None:
+    def _forced_edit(self, row: int, output_ids: list[int]) -> LogitEdit | None:
+        """The edit that allows only the token that the thinking budget forces, if it forces one."""
         token = self._budget.forced_token(output_ids) if self._budget else None
         return None if token is None else LogitEdit(row, token_mask([token], self._bans.vocab_size))
 

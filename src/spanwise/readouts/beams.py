@@ -11,16 +11,20 @@ from spanwise.kernels.buffer import Buffer
 from spanwise.readouts.sampling import Sampler
 
 PROPOSED = "proposed"
-"""How a beam ends. Those of its candidates that are selected go on as its forks."""
+"""The finish reason of a beam that has its candidates. Those that are selected go on as its forks."""
 
 
 class Candidate(NamedTuple):
+    """A next token for a beam, with the beam's cumulative logprob if it takes that token."""
+
     cumulative: float
     token: int
     scores: Scores | None
 
 
 class Beam(Sampler):
+    """Ends its sequence at each step, with `2 * width` candidates for the request to select from."""
+
     candidates: tuple[Candidate, ...] = ()
 
     @classmethod
@@ -52,13 +56,13 @@ class Beam(Sampler):
         return child
 
     def _resume(self, sequence: Sequence) -> None:
-        if self._held is None:  # it waited on behalf of its request, whose selection can now go on
+        if self._pending_token is None:  # it waited on behalf of its request, whose selection can now go on
             sequence.finish(PROPOSED)
         super()._resume(sequence)
 
 
 def _one_of(scores: Scores | None, at: int, count: int) -> Scores | None:
-    """Of the `count` candidates that the scores begin with, it keeps one."""
+    """Keeps candidate `at` of the `count` that `scores` begins with, and all the scores that follow those."""
     if scores is None:
         return None
     ids, values, ranks = scores

@@ -20,14 +20,15 @@ from spanwise.kernels.dtypes import Array
 from spanwise.readouts.adjustments import token_mask
 from spanwise.readouts.lark import write_lark
 from spanwise.readouts.mask_queue import MaskQueue
-from spanwise.readouts.matchers import SAFE_CHARACTERS, index_tokens, is_survivable, new_matcher
+from spanwise.readouts.matchers import SAFE_CHARACTERS, compiles_within_limits, index_tokens, new_matcher
 from spanwise.structured_outputs import StructuredOutputsParams
 from spanwise.utils import preparation
 
 MAX_KEPT_GRAMMARS, KEPT_GRAMMAR_BYTES = 128, 128 << 20
-BYTES_A_SECOND = 100 << 20  # the library does not tell a grammar's memory, so it is judged by the time to compile
+BYTES_PER_COMPILE_SECOND = 100 << 20  # the library does not tell a grammar's memory, so this estimates it
 COSTLY_MASK_SECONDS = 0.01  # most take a hundredth of this, and an ambiguous grammar's take seconds
-TOKENS_A_SECOND = 1000  # a slow mask sends this many of its sequence's next ones, for each second, to another thread
+OFFLOADED_TOKENS_PER_SECOND = 1000
+"""For each second that a slow mask takes, this many of its sequence's next masks go to another thread."""
 
 _PLACE_IN_SOURCE = re.compile(r"\Aat \d+\(\d+\): |\n +\d+ \| .*(\n +\^)?")
 """In an error, it would only confuse a caller who wrote no grammar."""
@@ -39,19 +40,22 @@ Key = tuple[str, str]
 
 @dataclass(eq=False)
 class Grammar:
-    """A mask has a bit for each token, and one more that says whether the text may end."""
+    """A compiled grammar, which sequences share.
+
+    Each mask has a bit for each token, and one more that says whether the text may end.
+    """
 
     matcher: LLMatcher
-    """At the start. It is only ever copied."""
+    """The matcher at the grammar's start. Each sequence advances a copy."""
     first_mask: bytes
     marker: bytes
+    """`StructuredOutputsParams.after`: the output is free up to this text. It is empty if there is none."""
     free_masks: Mapping[bytes, bytes]
-    """Before the marker has passed, by how much of it the text ends with."""
-    characters: int
-    seconds: float
-    """That it took to compile."""
-    latest_seconds: float = 0
-    """Of its latest mask, for any sequence."""
+    """The masks before the marker, by the prefix of it that the output ends with."""
+    source_length: int
+    compile_seconds: float
+    latest_mask_seconds: float = 0
+    """How long the latest mask took to compute, for any sequence."""
     queue: MaskQueue = field(default_factory=MaskQueue)
 
 
@@ -72,13 +76,14 @@ class Grammars:
         self._lock = threading.Lock()
 
     def compile(self, params: StructuredOutputsParams) -> Grammar:
+        """Returns the grammar of a structured output, from the cache if it is there."""
         key, kind = (write_lark(params, self._special_ids), params.after or ""), params.kind
         with self._lock:
             grammar = self._kept.get(key)
         return grammar or preparation.awaited(key, lambda: self._compile(kind, key), lambda _: self._shared(kind, key))
 
     async def _shared(self, field: str, key: Key) -> Grammar:
-        """Compiles it once for all who ask meanwhile, and not at all if they leave first."""
+        """Compiles a grammar once for all who ask meanwhile, and not at all if they leave first."""
         while True:
             with self._lock:
                 if (future := self._compiling.get(key)) is None or future.cancelled():
@@ -100,7 +105,7 @@ class Grammars:
         return grammar
 
     def _build(self, field: str, source: str, after: str) -> Grammar:
-        if not is_survivable(source, self.pieces, list(self._special_ids.values())):
+        if not compiles_within_limits(source, self.pieces, list(self._special_ids.values())):
             message = f"{field} is too deep, or takes too much time or memory, to compile: send a simpler one."
             raise InvalidInputError(message, field)
         began = time.thread_time()
@@ -117,7 +122,7 @@ class Grammars:
         return Grammar(matcher, first_mask, marker, self._free_masks(marker), len(source), seconds)
 
     def _free_masks(self, marker: bytes) -> dict[bytes, bytes]:
-        """Any token may come but one that runs on past the marker, unseen by the grammar."""
+        """Builds `Grammar.free_masks`. They ban only the tokens that run past the marker, unseen by the grammar."""
         if not marker:
             return {}
         suspects = [(token, piece) for token, piece in enumerate(self.pieces) if marker[-1] in piece[:-1]]
@@ -134,25 +139,26 @@ class Guide:
 
     def __init__(self, grammars: Grammars, grammar: Grammar, ending_ids: frozenset[int]) -> None:
         self._grammars, self._grammar = grammars, grammar
-        self._endings = token_mask(ending_ids, len(grammars.pieces))
+        self._ending_mask = token_mask(ending_ids, len(grammars.pieces))
         self._matcher: LLMatcher | None = None
-        self._begun = b"" if grammar.marker else None
+        self._marker_prefix = b"" if grammar.marker else None
+        """The start of the marker that the output ends with, or None once the grammar applies."""
         self._mask = grammar.free_masks.get(b"", grammar.first_mask)
         self.seconds = 0.0
-        """What its latest mask took of the engine's thread."""
-        self._wary_tokens = 0.0
-        self._taken: Any = None
+        """How long the latest mask held the engine's thread."""
+        self._tokens_to_offload = 0.0
+        self._consumed: Any = None
         """The tokens that the matcher has, as (the last, those before it)."""
 
     @property
     def is_costly(self) -> bool:
         """Whether the next mask is likely to be slow."""
-        return self._wary_tokens > 0 or self._grammar.latest_seconds > COSTLY_MASK_SECONDS
+        return self._tokens_to_offload > 0 or self._grammar.latest_mask_seconds > COSTLY_MASK_SECONDS
 
     @property
     def size(self) -> int:
-        """About how much memory a copy of it takes."""
-        return (16 << 10) + 2 * self._grammar.characters
+        """About how many bytes a clone takes."""
+        return (16 << 10) + 2 * self._grammar.source_length
 
     def clone(self) -> "Guide":
         other = copy.copy(self)
@@ -161,23 +167,24 @@ class Guide:
 
     def mask(self) -> Array:
         """The tokens that may come next, as `LogitEdit.mask` has them."""
-        count, bits = len(self._grammars.pieces), np.frombuffer(self._mask, np.uint8, len(self._endings))
+        count, bits = len(self._grammars.pieces), np.frombuffer(self._mask, np.uint8, len(self._ending_mask))
         may_end = self._mask[count // 8] >> count % 8 & 1
-        allowed: Array = bits | self._endings if may_end else bits & ~self._endings
+        allowed: Array = bits | self._ending_mask if may_end else bits & ~self._ending_mask
         return allowed
 
     def advance(self, token: int) -> bool:
         """Takes in a token that is not an ending, and tells whether the text is complete."""
-        if self._begun is not None:
-            self._seek_marker(self._begun + self._grammars.pieces[token])
+        if self._marker_prefix is not None:
+            self._seek_marker(self._marker_prefix + self._grammars.pieces[token])
             return False
         began = time.thread_time()
         matcher = self._matcher = self._matcher or self._grammar.matcher.deep_copy()
         matcher.consume_token(token)
         self._mask = matcher.compute_bitmask()
-        self._taken = token, self._taken
-        self.seconds = self._grammar.latest_seconds = seconds = time.thread_time() - began
-        self._wary_tokens = max(self._wary_tokens - 1, (seconds > COSTLY_MASK_SECONDS) * seconds * TOKENS_A_SECOND)
+        self._consumed = token, self._consumed
+        self.seconds = self._grammar.latest_mask_seconds = seconds = time.thread_time() - began
+        offloaded = seconds * OFFLOADED_TOKENS_PER_SECOND if seconds > COSTLY_MASK_SECONDS else 0.0
+        self._tokens_to_offload = max(self._tokens_to_offload - 1, offloaded)
         if matcher.is_error():
             raise ValueError(f"the grammar cannot go on: {_cause(matcher.get_error())}")
         return self._mask == self._grammars.end_mask
@@ -189,11 +196,11 @@ class Guide:
             is_complete, self.seconds = self.advance(token), 0
             return is_complete
 
-        expected = max(self._wary_tokens / TOKENS_A_SECOND, self._grammar.latest_seconds)
+        expected = max(self._tokens_to_offload / OFFLOADED_TOKENS_PER_SECOND, self._grammar.latest_mask_seconds)
         return self._grammar.queue.submit(advance, expected)
 
     def accepts(self, text: str) -> bool:
-        """For the output as a stop string cut it."""
+        """Whether the grammar accepts `text`, which is the output as a stop string cut it."""
         if marker := self._grammar.marker.decode():
             if marker not in text:
                 return False
@@ -202,16 +209,18 @@ class Guide:
         return matcher.consume_tokens(self._grammars.tokenizer.greedy_tokenize(rest)) and matcher.is_accepting()
 
     def _rolled_back(self, text: str) -> tuple[LLMatcher, str]:
-        """A matcher that has most of the text, and the rest. An ambiguous grammar takes long to read it all again."""
-        pieces, taken, data = [], self._taken, text.encode()
+        """Returns a matcher that has consumed most of `text`, and the rest of the text.
+
+        It rolls this guide's matcher back, since an ambiguous grammar takes long to read everything again.
+        """
+        pieces, taken, data = [], self._consumed, text.encode()
         while taken is not None:
             token, taken = taken
             pieces.append(self._grammars.pieces[token])
         whole = b"".join(reversed(pieces))
         length, dropped = len(whole), 0
-        while length > len(data) or (
-            length and b"\x80" <= data[length : length + 1] < b"\xc0"
-        ):  # to a character's start
+        # Tokens are dropped until the rest ends within the text, and not in the middle of a UTF-8 character.
+        while length > len(data) or (length and b"\x80" <= data[length : length + 1] < b"\xc0"):
             length, dropped = length - len(pieces[dropped]), dropped + 1
         if (
             self._matcher
@@ -224,14 +233,14 @@ class Guide:
     def _seek_marker(self, tail: bytes) -> None:
         grammar = self._grammar
         if tail.endswith(grammar.marker):
-            self._begun, self._mask = None, grammar.first_mask
+            self._marker_prefix, self._mask = None, grammar.first_mask
         else:
-            self._begun = max(filter(tail.endswith, grammar.free_masks), key=len)
-            self._mask = grammar.free_masks[self._begun]
+            self._marker_prefix = max(filter(tail.endswith, grammar.free_masks), key=len)
+            self._mask = grammar.free_masks[self._marker_prefix]
 
 
 def _kept_bytes(grammar: Grammar) -> int:
-    size = max(KEPT_GRAMMAR_BYTES // MAX_KEPT_GRAMMARS, int(grammar.seconds * BYTES_A_SECOND))
+    size = max(KEPT_GRAMMAR_BYTES // MAX_KEPT_GRAMMARS, int(grammar.compile_seconds * BYTES_PER_COMPILE_SECOND))
     return min(size, KEPT_GRAMMAR_BYTES // 2)
 
 

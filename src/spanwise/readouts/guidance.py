@@ -34,6 +34,8 @@ class NewestState(Readout):
 
 
 class GuidedSampler(Sampler):
+    """Samples from guided logits, once its companion has computed the same step."""
+
     def due(self, sequence: Sequence) -> range:
         return range(0) if cast(Companion, sequence.companion).state is None else super().due(sequence)
 

@@ -12,19 +12,21 @@ from spanwise.kernels.dtypes import Array
 
 
 class HiddenStates(Readout):
+    """Reads the final hidden states, or the residual stream at `layers`, for all positions or only the last."""
+
     stage = 0  # tapped activations last for one step, so it never waits
 
     def __init__(self, keep_all: bool, layers: tuple[int, ...] = ()) -> None:
         self.taps = tuple(Tap("residual", layer) for layer in layers)
         self._keep_all = keep_all
         self._chunks: list[Array] = []
-        self._read = 0
+        self._num_read = 0
 
     def reusable(self, sequence: Sequence) -> int:
-        return self._read if self.taps else len(sequence)
+        return self._num_read if self.taps else len(sequence)
 
     def due(self, sequence: Sequence) -> range:
-        return range(self._read, sequence.num_computed)
+        return range(self._num_read, sequence.num_computed)
 
     def fork(self) -> Self:
         other = copy.copy(self)
@@ -34,7 +36,7 @@ class HiddenStates(Readout):
     @classmethod
     def run(cls, reads: list[tuple[Self, Sequence, range]], output: StepOutput) -> None:
         for readout, sequence, positions in reads:
-            readout._read = positions.stop
+            readout._num_read = positions.stop
             if not readout._keep_all:
                 positions = positions[-1:]
                 readout._chunks.clear()

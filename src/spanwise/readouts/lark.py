@@ -17,6 +17,7 @@ MAX_CHARACTERS = 1 << 20
 
 
 def write_lark(params: StructuredOutputsParams, special_ids: Mapping[str, int]) -> str:
+    """The grammar's source. `special_ids` maps the text of each special token to its id."""
     checks.characters(params.kind, getattr(params, params.kind), 4 * MAX_CHARACTERS)  # before it is copied or parsed
     if params.grammar is not None:
         source = _from_either_syntax(_bounded("grammar", params.grammar))
@@ -43,6 +44,7 @@ def quoted(text: str) -> str:
 
 
 def _from_either_syntax(source: str) -> str:
+    """Converts a grammar in GBNF to Lark. One in Lark is returned as it is."""
     if not re.search(r"(?m)^[ \t]*[\w-]+[ \t]*::=", source):
         return source
     try:
@@ -63,7 +65,7 @@ def _json_rule(given: Any, params: StructuredOutputsParams) -> str:
 
 
 def _tagged(params: StructuredOutputsParams, special_ids: Mapping[str, int]) -> str:
-    """Free text, in which a trigger must go on as one of the structures that it begins."""
+    """The grammar of a `structural_tag`: free text, in which a trigger must go on as a structure that it begins."""
     structures, triggers = _read_tags(params.structural_tag)
     names = re.compile(f"({'|'.join(map(re.escape, sorted(special_ids, key=len, reverse=True))) or '(?!)'})")
 

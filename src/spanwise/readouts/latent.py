@@ -25,8 +25,9 @@ class LatentSteps(Readout):
         self, prompt: Prompt, steps: int, source: str | Callable[..., Any], top_k: int, max_length: int
     ) -> None:
         """`source` is `SamplingParams.latent_input`. The output is cut to what the steps leave of `max_length`."""
-        self.steps, self._source, self._top_k = steps, source, top_k
-        """The most that it takes."""
+        self.steps = steps
+        """The most steps to take. A callable `source` may stop sooner."""
+        self._source, self._top_k = source, top_k
         self._prompt, self._max_length, self._is_done = prompt, max_length, False
         self._rows: Array = np.empty(0, np.float32)
 
@@ -76,6 +77,7 @@ class LatentSteps(Readout):
         return mixed
 
     def _append(self, sequence: Sequence, row: Array) -> None:
+        """Lengthens the prompt by one embedding, `[hidden]`."""
         taken = sequence.num_latent
         if taken == len(self._rows):
             self._rows = np.resize(self._rows, (2 * taken + 16, len(row)))
@@ -85,6 +87,7 @@ class LatentSteps(Readout):
             self._end(sequence)
 
     def _end(self, sequence: Sequence) -> None:
+        """Lets the sampler start, with no more tokens than the context now has room for."""
         self._is_done, sampler = True, Sampler.of(sequence)
         sampler.plan = replace(sampler.plan, max_tokens=min(sampler.plan.max_tokens, self._max_length - len(sequence)))
 

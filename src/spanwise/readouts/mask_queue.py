@@ -14,7 +14,7 @@ VERY_SLOW_SECONDS = 0.05
 
 
 class MaskQueue:
-    """One grammar's masks. It offers the shared threads one at a time, so another's wait for one and not for all."""
+    """Passes one grammar's masks to the shared threads one at a time, so that other grammars' masks get turns."""
 
     def __init__(self) -> None:
         self._threads: dict[int, ThreadPoolExecutor] = {}

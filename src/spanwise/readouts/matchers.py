@@ -31,6 +31,7 @@ class _NeverEncoding(TokenizerWrapper):
 
 
 def index_tokens(pieces: list[bytes], special_ids: list[int]) -> LLTokenizer:
+    """Builds llguidance's tokenizer, from the bytes of each token."""
     # The library's end token is one past the model's, so that each request may choose its own.
     tokens = SimpleNamespace(
         tokens=[*pieces, b"<end of the grammar>"],
@@ -48,8 +49,8 @@ def new_matcher(tokenizer: LLTokenizer, source: str, fuel: int = MASK_FUEL) -> L
     return LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
 
 
-def is_survivable(source: str, pieces: list[bytes], special_ids: list[int]) -> bool:
-    """Whether compiling it ends within the limits, even if with an error."""
+def compiles_within_limits(source: str, pieces: list[bytes], special_ids: list[int]) -> bool:
+    """Whether compiling a grammar ends, even if with an error, within the limits on time, memory and stack."""
     if len(source) <= SAFE_CHARACTERS or os.name != "posix":
         return True
     special = set(special_ids)
@@ -67,7 +68,8 @@ def is_survivable(source: str, pieces: list[bytes], special_ids: list[int]) -> b
     return trial.returncode == 0
 
 
-def _try() -> None:
+def _run_trial() -> None:
+    """Compiles the grammar on standard input. The system kills this process if it exceeds a limit."""
     import resource
 
     source, pieces, special_ids = marshal.load(sys.stdin.buffer)
@@ -84,4 +86,4 @@ def _try() -> None:
 
 
 if __name__ == "__main__":
-    _try()
+    _run_trial()

@@ -15,7 +15,7 @@ from spanwise.kernels.dtypes import Array
 from spanwise.layers.linear import Linear
 from spanwise.models.model import Segmenter
 
-FINISHED_ROWS = 256  # at a time, since that takes several copies in float64
+FINISH_CHUNK_ROWS = 256  # at a time, since that takes several copies in float64
 
 # NumPy, on one request's rows at a time, so that no sum depends on the batch or the thread count.
 # Each takes the rows, and the position of the first.
@@ -53,19 +53,20 @@ class TokenHead(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
-    """Pool the states in each of these ways, join the results, pass them through the layers, and finish."""
+    """A pooler: it pools in each of `poolings`, concatenates the results, and applies `layers` and then `finish`."""
 
     poolings: tuple[str, ...]
     layers: list[Linear]
     width: int
     finish: str
+    """The activation or normalisation, as a key of `FINISHES`."""
     finishes_by_default: bool = True
     labels: tuple[str, ...] = ()
-    """The name of each output, if it classifies."""
+    """The name of each output of a classifier."""
     token_head: TokenHead | None = None
-    """It reads the last position, in place of the layers."""
+    """A classifier that reads the last position, in place of the layers."""
     kept: int | None = None
-    """How many values are kept once it has finished, unless a request has `dimensions`."""
+    """How many values are kept after the finish, unless a request has `dimensions`."""
 
 
 class TensorReadout(Readout):
@@ -82,6 +83,8 @@ class TensorReadout(Readout):
 
 
 class Pooling(TensorReadout):
+    """Applies a `Recipe`. The result is `[width]`, or `[positions, width]` for a per-token task."""
+
     start = 0
     """The first position that a sequence's pooling takes in."""
     chunk_size: int | None = None
@@ -103,6 +106,7 @@ class Pooling(TensorReadout):
         return len(self._pooled(range(sequence.num_computed))) / READS_A_ROW * is_last_step
 
     def _pooled(self, positions: range) -> range:
+        """Those of `positions` whose hidden states the recipe needs."""
         positions = positions[self.start :] or positions[:1]
         ends = {"cls": positions[:1], "lasttoken": positions[-1:]}
         return ends.get(self.recipe.poolings[0], positions) if len(self.recipe.poolings) == 1 else positions
@@ -117,12 +121,13 @@ class Pooling(TensorReadout):
         return np.concatenate(parts, 1, dtype=np.float32)
 
     def _keep(self, rows: Array) -> None:
+        """Makes the result from `[rows, width]`, by late chunking, `dimensions` and the finish."""
         if size := self.chunk_size:
             means = [POOLINGS["mean"](rows[at : at + size], at) for at in range(0, len(rows), size)]
             rows = np.concatenate(means, dtype=np.float32)
         values = rows[:, : self._dimensions].copy()
-        for at in range(0, len(values), FINISHED_ROWS):
-            part = values[at : at + FINISHED_ROWS]
+        for at in range(0, len(values), FINISH_CHUNK_ROWS):
+            part = values[at : at + FINISH_CHUNK_ROWS]
             part[:] = FINISHES[self._finish](part.astype(np.float64))
         is_per_token = self.recipe.poolings == ("all",)
         self.result = values if is_per_token else values[0, : self._dimensions or self.recipe.kept]
@@ -139,7 +144,7 @@ class Pooling(TensorReadout):
 
     @classmethod
     def _outputs(cls, recipe: Recipe, reads: list[tuple[Self, Sequence, range]], output: StepOutput) -> list[Array]:
-        """Each read's rows, before the finish. Its layers run once for all of them."""
+        """Each read's `[rows, width]`, before the finish. The recipe's layers run once for all of them."""
         if recipe.token_head is not None:
             return np.split(recipe.token_head([read[1:] for read in reads], output), len(reads))
         pooled = [readout._pool(sequence, positions, output) for readout, sequence, positions in reads]

@@ -20,13 +20,15 @@ _IS_BATCHED: WeakKeyDictionary[type, bool] = WeakKeyDictionary()
 
 @dataclass
 class Processor:
+    """A user's logits processor, with the form in which it is called."""
+
     function: LogitsProcessor
     takes_prompt: bool
     keywords: dict[str, Any]
     is_batched: bool = False
-    """Whether it has Transformers' form: `f(input_ids, scores)`, of `[1, length]` and `[1, vocabulary]`."""
+    """Whether the form is Transformers': `f(input_ids, scores)`, of `[1, length]` and `[1, vocabulary]`."""
     may_be_either: bool = False
-    """People subclass Transformers' class, and copy its annotations, for vLLM's form too."""
+    """Whether only a trial can tell, as people copy Transformers' base class and annotations for vLLM's form too."""
 
     @classmethod
     def bind(cls, function: LogitsProcessor, extra_args: dict[str, Any] | None) -> "Processor":
@@ -58,13 +60,14 @@ class Processor:
         return replace(self, function=clone()) if callable(clone) else self
 
     def apply(self, sequence: Sequence, logits: Tensor) -> None:
+        """Edits one row of logits, `[vocabulary]`, in place."""
         prompt = sequence.prompt.token_ids
         if self.may_be_either:
             self.is_batched, self.may_be_either = self._find_form(prompt, logits), False
         logits.copy_(self._call(self.is_batched, prompt, sequence.output_ids, logits))
 
     def _call(self, is_batched: bool, prompt: list[int | None], output: list[int], logits: Tensor) -> Tensor:
-        """It gets copies, so it may edit or keep anything that it is given."""
+        """Calls the function with copies, so that it may edit or keep anything that it is given."""
         ids: list[Any] = [list(prompt)] if self.takes_prompt else []
         if is_batched:
             known = [token for token in prompt if token is not None] + output
@@ -78,7 +81,7 @@ class Processor:
         return result.detach().reshape(-1)
 
     def _find_form(self, prompt: list[int | None], logits: Tensor) -> bool:
-        """Whether it is batched. Copies are tried after one token, since a loop over no ids fails in neither form."""
+        """Finds `is_batched` by trying copies. They get one output token, since with none either form may run."""
 
         def runs(is_batched: bool) -> bool:
             try:

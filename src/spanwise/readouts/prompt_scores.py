@@ -1,4 +1,4 @@
-"""Scores a prompt's own tokens, from cached hidden states."""
+"""Computes prompt logprobs: the scores of a prompt's own tokens, from cached hidden states."""
 
 from collections.abc import Hashable
 from typing import NamedTuple, Self
@@ -8,7 +8,7 @@ from cachetools import LRUCache
 from spanwise.core.readout import READS_A_ROW, Readout, Scores, StepOutput
 from spanwise.core.sequence import Sequence
 
-MAX_POSITIONS_A_STEP = 512  # a long cached prompt would otherwise stall every stream
+MAX_POSITIONS_PER_STEP = 512  # a long cached prompt would otherwise stall every stream
 MAX_KEPT_ENTRIES = 400_000  # about 40 MB
 ENTRY_OVERHEAD = 4
 
@@ -54,21 +54,23 @@ class _Missing(NamedTuple):
 
 
 class PromptScorer(Readout):
+    """Scores each token of the prompt, and the `top` likeliest ones at its position."""
+
     stage = 1
 
     def __init__(self, top: int, cache: ScoreCache | None) -> None:
         self.scores: dict[int, Scores | None] = {0: None}
-        """By position, until the request takes them. The first position, and any with no token id, have none."""
-        self._read = 0
+        """Each position's scores, until the request takes them. The first, and any with no token id, have None."""
+        self._num_read = 0
         self.top, self._cache = top, cache
 
     def due(self, sequence: Sequence) -> range:
-        start = self._read  # a token is scored from the position before it
+        start = self._num_read  # a token is scored from the position before it
         last = len(sequence.prompt) - sequence.num_latent - 1
-        return range(start, min(sequence.num_computed, last, start + MAX_POSITIONS_A_STEP))
+        return range(start, min(sequence.num_computed, last, start + MAX_POSITIONS_PER_STEP))
 
     def backlog(self, sequence: Sequence, length: int) -> float:
-        """A row for each score that is not cached. They are cached by the block, so it looks at one in each."""
+        """Counts a row for each score that is not cached. Scores are cached by the block, so one in each is tested."""
         if not (positions := self.due(sequence)) or (cache := self._cache) is None:
             return len(positions)
         samples = positions[:: cache.block_size]
@@ -85,8 +87,8 @@ class PromptScorer(Readout):
             for position in positions:
                 scorer._look_up(sequence, position + 1, needed)
         pending = list(needed.values())
-        for start in range(0, len(pending), MAX_POSITIONS_A_STEP):
-            cls._compute(pending[start : start + MAX_POSITIONS_A_STEP], output)
+        for start in range(0, len(pending), MAX_POSITIONS_PER_STEP):
+            cls._compute(pending[start : start + MAX_POSITIONS_PER_STEP], output)
 
     @staticmethod
     def _compute(missing: list[_Missing], output: StepOutput) -> None:
@@ -101,16 +103,15 @@ class PromptScorer(Readout):
                     cache.keep(item.key, scores)
 
     def _look_up(self, sequence: Sequence, position: int, needed: dict[Hashable, _Missing]) -> None:
-        self.scores[position], self._read = None, position
+        self.scores[position], self._num_read = None, position
         if (token := sequence.prompt.token_ids[position]) is None:
             return
         key = None if self._cache is None else self._cache.key(sequence, position)
         if self._cache is not None and (found := self._cache.find(key, self.top)):
             self.scores[position] = self._trimmed(found)
         else:
-            needed.setdefault(key or (self, position), _Missing(sequence, position, token, key, [])).waiting.append(
-                self
-            )
+            missing = needed.setdefault(key or (self, position), _Missing(sequence, position, token, key, []))
+            missing.waiting.append(self)
 
     def _trimmed(self, scores: Scores) -> Scores:
         size = 1 + self.top

@@ -45,21 +45,23 @@ class SamplingPlan:
 
 
 class Sampler(Readout):
+    """One sequence's sampling state. `run` draws the next token of a whole batch."""
+
     stage = 3
 
     def __init__(self, plan: SamplingPlan, adjustments: Adjustments, guide: "Guide | None") -> None:
         self.scores: list[Scores] = []
-        """Those of its newest tokens, until the request takes them."""
+        """The logprobs of the newest tokens, until the request takes them."""
         self.candidate_ids: list[Array] = []
         """For each token, those that it was drawn from, if the plan reports them."""
         self.cumulative = 0.0
         self.plan, self._adjustments, self.guide = plan, adjustments, guide
         self._started = False
-        self._forker = 0
+        self._forking_index = 0
         """The index of the sample that is to fork the next ones."""
-        self._held: tuple[int, Scores | None] | None = None
+        self._pending_token: tuple[int, Scores | None] | None = None
         """A token that was drawn, and waits for the grammar to take it in."""
-        self._ahead: list[tuple[int, Buffer]] = []
+        self._draft_logits: list[tuple[int, Buffer]] = []
         """Draft tokens, each with the logits that follow it."""
 
     def due(self, sequence: Sequence) -> range:
@@ -76,12 +78,12 @@ class Sampler(Readout):
 
     def release(self) -> None:
         """Drops what only further tokens need. A request may hold thousands of finished samples."""
-        self.guide, self._ahead = None, []
+        self.guide, self._draft_logits = None, []
         self._adjustments.release()
 
     def fork(self) -> Self:
         other = copy.copy(self)
-        other.scores, other._adjustments, other._ahead = list(self.scores), self._adjustments.clone(), []
+        other.scores, other._adjustments, other._draft_logits = list(self.scores), self._adjustments.clone(), []
         other.guide, other.candidate_ids = self.guide and self.guide.clone(), list(self.candidate_ids)
         return other
 
@@ -93,14 +95,14 @@ class Sampler(Readout):
                 sampler._resume(sequence)
             elif (sequence.output_ids and sampler._started) or sampler._prepare(sequence):
                 batch.append((sampler, sequence))
-        if any(sequence.draft_ids or sampler._ahead for sampler, sequence in batch):
+        if any(sequence.draft_ids or sampler._draft_logits for sampler, sequence in batch):
             cls._choose(batch, cls._newest_logits(batch, output), output)
         elif batch:
             for rows, logits in cls._logits(batch, output):
                 cls._choose(batch[rows], logits, output)
 
     def draw(self, sequence: Sequence, ahead: int = 0) -> Draw:
-        """How to draw its next token, or a later one. Only the seed and the position count: there is no state."""
+        """How to draw the next token, or one `ahead` of it. Only the seed and the position count: there is no state."""
         params = self.plan.params
         if params.temperature < GREEDY_BELOW:
             return GREEDY
@@ -111,23 +113,27 @@ class Sampler(Readout):
 
     @classmethod
     def _logits(cls, batch: list[tuple[Self, Sequence]], output: StepOutput) -> Iterator[tuple[slice, Buffer]]:
-        """What to draw from, for a slice of the batch at a time."""
+        """Yields the logits to draw from, `[rows, vocabulary]`, for a slice of the batch at a time."""
         return output.logits_at([(own, range(own.num_computed - 1, own.num_computed)) for _, own in batch])
 
     @classmethod
     def _newest_logits(cls, batch: list[tuple[Self, Sequence]], output: StepOutput) -> Buffer:
-        """One matmul serves the newest position and the draft tokens', whose rows wait until they are confirmed."""
-        if fresh := [(sampler, sequence) for sampler, sequence in batch if not sampler._ahead]:
+        """The logits to draw from, `[batch, vocabulary]`, under speculative decoding.
+
+        One matmul serves the newest position and the draft tokens', whose rows wait until they are confirmed.
+        """
+        if fresh := [(sampler, sequence) for sampler, sequence in batch if not sampler._draft_logits]:
             reads = [(own, range(len(own) - 1, len(own) + len(own.draft_ids))) for _, own in fresh]
             copies = [output.kernels.concat([logits]) for _, logits in output.logits_at(reads)]
             rows = (logits.rows(row, row + 1) for logits in copies for row in range(len(logits)))
             for sampler, sequence in fresh:
-                sampler._ahead = [(token, next(rows)) for token in (-1, *sequence.draft_ids)]
-        newest = [sampler._ahead.pop(0)[1] for sampler, _ in batch]
+                sampler._draft_logits = [(token, next(rows)) for token in (-1, *sequence.draft_ids)]
+        newest = [sampler._draft_logits.pop(0)[1] for sampler, _ in batch]
         return newest[0] if len(newest) == 1 else output.kernels.concat(newest)
 
     @classmethod
     def _choose(cls, batch: list[tuple[Self, Sequence]], logits: Buffer, output: StepOutput) -> None:
+        """Draws a token for each row of `logits`, and offers it to its sequence."""
         raw, edits = cls._adjust(batch, logits, output)
         draws = [sampler.draw(sequence) for sampler, sequence in batch]
         tokens = output.kernels.adjust_and_sample(logits, edits, draws)
@@ -143,9 +149,10 @@ class Sampler(Readout):
     def _adjust(
         cls, batch: list[tuple[Self, Sequence]], logits: Buffer, output: StepOutput
     ) -> tuple[Buffer | None, list[LogitEdit]]:
-        """Edits the rows, but for the last edits, which it gives so that they can go to a GPU with the draws.
+        """Applies the grammars' masks and the logits processors to `logits`, `[batch, vocabulary]`, in place.
 
-        Before those it gives, if logprobs are raw, a copy of the rows that report them, as the grammar left them.
+        Returns `(raw, edits)`. If logprobs are raw, `raw` is a copy of the rows that report them, with only the masks
+        applied. `edits` are still to be applied, so that they can go to a GPU with the draws.
         """
         kernels, masks, reporting, adjusted = output.kernels, {}, [], []
         for row, (sampler, sequence) in enumerate(batch):
@@ -187,7 +194,7 @@ class Sampler(Readout):
         chosen: Callable[[int], list[int]],
         output: StepOutput,
     ) -> dict[int, Scores]:
-        """For each row that reports them, the scores of its chosen tokens and then of those asked for."""
+        """For each row that reports logprobs, scores its chosen tokens, `logprob_token_ids` and the likeliest ones."""
         plans = {row: sampler.plan for row, (sampler, _) in enumerate(batch) if sampler.plan.top_logprobs is not None}
         if not plans:
             return {}
@@ -208,9 +215,9 @@ class Sampler(Readout):
             if not self._started:
                 self._started = True
                 self._adjustments = self._adjustments.clone()  # the caller's own processors keep their state
-            if sequence.index == self._forker:
-                self._forker = min(sequence.index + FORKS_PER_STEP, self.plan.params.samples - 1)
-                for index in range(sequence.index + 1, self._forker + 1):
+            if sequence.index == self._forking_index:
+                self._forking_index = min(sequence.index + FORKS_PER_STEP, self.plan.params.samples - 1)
+                for index in range(sequence.index + 1, self._forking_index + 1):
                     sequence.fork(index)
         except BaseException as error:
             fail(sequence, error)
@@ -225,26 +232,28 @@ class Sampler(Readout):
         if guide is None or token < 0 or token in self.plan.ending_ids:
             self._accept(sequence, token, scores)
         elif guide.is_costly:
-            sequence.waits_for, self._held, self._ahead = guide.advance_later(token), (token, scores), []
+            sequence.waits_for = guide.advance_later(token)
+            self._pending_token, self._draft_logits = (token, scores), []
         else:
             self._accept(sequence, token, scores, lambda: guide.advance(token))
 
     def _resume(self, sequence: Sequence) -> None:
-        advanced, held, sequence.waits_for, self._held = sequence.waits_for, self._held, None, None
+        """Accepts the token that was pending while another thread computed the mask after it."""
+        advanced, held, sequence.waits_for, self._pending_token = sequence.waits_for, self._pending_token, None, None
         if advanced is not None and held is not None:
             self._accept(sequence, *held, advanced.result)
 
     def _accept(
         self, sequence: Sequence, token: int, scores: Scores | None, completes: Callable[[], bool] | None = None
     ) -> None:
-        """`completes` tells whether the token ends the grammar."""
+        """Appends a token, and ends the sequence if it should. `completes` tells whether the token ends the grammar."""
         plan = self.plan
         if token < 0:
             return fail(sequence, ValueError(NO_TOKEN))
         sequence.output_ids.append(token)
         self._adjustments.record(token)
-        if self._ahead and self._ahead[0][0] != token:
-            self._ahead.clear()
+        if self._draft_logits and self._draft_logits[0][0] != token:
+            self._draft_logits.clear()
         if scores is not None:
             self.scores.append(scores)
             self.cumulative += scores.values[0]

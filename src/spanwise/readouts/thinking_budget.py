@@ -19,6 +19,7 @@ class ThinkingBudget:
         self._decode = decode
 
     def forced_token(self, output_ids: list[int]) -> int | None:
+        """The next token of the closing marker if the budget is spent, and otherwise None."""
         for opening, closing, length, closing_ids in self._ends:
             if 0 <= (written := len(output_ids) - length) < len(closing_ids):
                 text = self._decode(output_ids[:length]).lstrip()  # a marker can be tokenised in many ways

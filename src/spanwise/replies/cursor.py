@@ -28,11 +28,13 @@ def literal(marker: str) -> Pattern:
 
 @functools.lru_cache(maxsize=256)
 def _unfinished(pattern: Pattern) -> Pattern:
-    """Has only the partial matches of `pattern`. A search with that would pass over them for a later, whole one."""
+    """A pattern with only the partial matches of `pattern`, whose own search would skip them for a later whole one."""
     return regex.compile(f"(?:{pattern.pattern})(?!)", pattern.flags)
 
 
 class Cursor:
+    """A position in a text that arrives in chunks."""
+
     def __init__(self, echo: Sink | None = None) -> None:
         """`echo` gets all the text that is consumed."""
         self._text, self._at, self._ended, self._echo = "", 0, False, echo
@@ -125,7 +127,7 @@ class Cursor:
             sink(self._advance(1))
 
     def _next_place(self, pattern: Pattern, partial: bool) -> int:
-        """Where `pattern` matches next. That is kept, or each section of a long chunk would search all the rest."""
+        """Where `pattern` matches next. That is cached, or each section of a long chunk would search all the rest."""
         if self._places.get(pattern, -1) < self._at:
             found = pattern.search(self._text, self._at, partial=partial)
             self._places[pattern] = found.start() if found else len(self._text)

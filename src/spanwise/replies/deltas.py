@@ -50,6 +50,7 @@ class DeltaCollector:
         self._held_arguments: list[str] | None = None
 
     def begin_section(self) -> None:
+        """Marks the start or the end of reasoning. Whitespace on either side of it is dropped."""
         self._spaces, self._has_text, self._follows_marker = [], False, True
 
     def reasoning(self, text: str) -> None:
@@ -106,11 +107,13 @@ class DeltaCollector:
             self.content(written)
 
     def end(self) -> None:
+        """Ends the reply. Whitespace that was held back is content, unless there was a call."""
         if not self.calls and (spaces := "".join(self._spaces)):
             self.deltas.append(Delta("content", spaces))
 
     @property
     def _is_full(self) -> bool:
+        """Whether the reply has the one call that it may have, after which content and calls are dropped."""
         return self.calls > 0 and not self.tools.parallel
 
     def _add_call(self, name: str) -> None:

@@ -20,7 +20,7 @@ class EarlyCalls:
         self._text, self._sink = Cursor(self._held.append), sink
         # No grammar holds the reasoning, so a strict tool cannot be called there.
         schemas = {name: schema for name, schema in tools.schemas.items() if name not in tools.strict}
-        self._found = _Trial(replace(tools, schemas=schemas, custom={}, parallel=True), self)
+        self._found = _CallCollector(replace(tools, schemas=schemas, custom={}, parallel=True), self)
         self._parsing = parse_sections(readers, self._text, self._found, self._found.content)
 
     @property
@@ -36,12 +36,12 @@ class EarlyCalls:
         next(self._parsing, None)
 
     def release(self) -> None:
-        """Takes what is held for reasoning after all."""
+        """Passes the held text on as reasoning, and forgets the calls in it."""
         self._sink("".join(self._held))
         self._held.clear()
         self._found.deltas.clear()
 
-    def make(self, out: DeltaCollector) -> None:
+    def emit(self, out: DeltaCollector) -> None:
         """Emits the calls that are still held."""
         deltas = self._found.deltas
         for name, arguments in zip(deltas[::2], deltas[1::2], strict=True):
@@ -50,7 +50,7 @@ class EarlyCalls:
             out.close_call(True, "")
 
 
-class _Trial(DeltaCollector):
+class _CallCollector(DeltaCollector):
     """Collects whole calls alone. Any content but the whitespace after one releases them."""
 
     def __init__(self, tools: ToolSet, owner: EarlyCalls) -> None:

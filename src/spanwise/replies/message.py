@@ -7,6 +7,8 @@ from spanwise.replies.parser import ReplyFormat, ReplyParser
 
 
 class MessageWriter:
+    """Turns one reply's text into OpenAI's deltas, or into a whole message."""
+
     def __init__(self, form: ReplyFormat) -> None:
         self._parser, self._custom = ReplyParser(form), form.tools.custom
         self._kind, self._key = "function", "arguments"  # of the latest call

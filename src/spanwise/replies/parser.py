@@ -22,17 +22,17 @@ class ReplyFormat:
     """How to parse the replies to one request."""
 
     reasoning_markers: Mapping[str, str] = field(default_factory=dict)
-    """As in `SamplingParams`."""
+    """The closing marker for each one that opens reasoning, as in `SamplingParams`."""
     parse: ParseFunction = parse_content
     """Parses what follows the reasoning."""
     tools: ToolSet = field(default_factory=ToolSet)
-    """A call to any other tool is returned as content."""
+    """The tools that may be called. A call to any other is returned as content."""
     reads_bare_calls: bool = False
     """Whether a call may also open the reply as JSON with no marker."""
     streams_calls: bool = False
     include_reasoning: bool = True
     call_readers: Mapping[Pattern, Reader] = field(default_factory=dict)
-    """Read the calls that a model writes before it has closed its reasoning."""
+    """The readers of calls that a model writes before it has closed its reasoning."""
 
 
 class ReplyParser:

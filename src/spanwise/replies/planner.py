@@ -27,6 +27,8 @@ HERMES = TOOL_PARSERS["hermes"]
 
 
 class ChatPlan(NamedTuple):
+    """What a chat request comes to: its prompt, the way to parse its reply, and any grammar for that."""
+
     prompt: RenderedChat
     form: ReplyFormat
     constraint: Constraint | None
@@ -45,7 +47,7 @@ class ChatPlan(NamedTuple):
 
 @dataclass(frozen=True)
 class ChatPlanner:
-    """`tool_call_parser` and `reasoning_parser` name formats that override what the checkpoint declares or shows."""
+    """Plans chats. `tool_call_parser` and `reasoning_parser` override the formats that the checkpoint shows."""
 
     parser: PromptParser
     tool_call_parser: str | None = None
@@ -77,6 +79,7 @@ class ChatPlanner:
 
     @cached_property
     def _declared(self) -> ResponseTemplate | None:
+        """The checkpoint's `response_template`, if it has one that can be followed."""
         try:
             return ResponseTemplate(declared) if (declared := self._tokenizer.response_template) else None
         except (ValueError, *MALFORMED) as error:
@@ -91,7 +94,7 @@ class ChatPlanner:
     def _in_harmony(
         self, conversation: Conversation, tools: ToolSet, answer: Constraint | None, has_budget: bool
     ) -> ChatPlan:
-        """Reasoning, content and calls are all messages there, so one parser and one grammar cover the whole reply."""
+        """Plans a chat in Harmony, where one parser and one grammar cover reasoning, content and calls alike."""
         variables, continues = conversation.variables, conversation.continue_final_message
         thinks = variables.get("enable_thinking") is not False
         if variables.get("reasoning_effort") == "none":  # the model knows no such effort
@@ -111,7 +114,7 @@ class ChatPlanner:
         return ChatPlan(prompt, form, constraint, f"{harmony.MARKER_TEXT} {HERMES.example}", markers)
 
     def _forced_in_own_format(self, conversation: Conversation, tools: ToolSet) -> ChatPlan | None:
-        """For a model that does not write calls as JSON. Returns None if its format cannot express these."""
+        """Forces calls in a model's format that is not JSON. Returns None if it has none that can express them."""
         own, is_free_text = self._own_parser(conversation), tools.choice == "named" and tools.custom
         if own is None or own.layout is None or isinstance(own.layout, JsonLayout) or is_free_text:
             return None
@@ -121,6 +124,7 @@ class ChatPlanner:
         return ChatPlan(prompt, ReplyFormat(parse=own.parse, tools=tools, streams_calls=True), constraint, own.example)
 
     def _forced_as_json(self, conversation: Conversation, tools: ToolSet) -> ChatPlan:
+        """Forces calls as plain JSON: a named tool's arguments alone, or an array of calls."""
         parse: ParseFunction
         if tools.choice == "named":
             (name,) = tools.schemas
@@ -154,7 +158,7 @@ class ChatPlanner:
     def _calls_read_by(
         self, tool_parser: ToolParser, conversation: Conversation, tools: ToolSet, answer: Constraint | None
     ) -> ChatPlan | None:
-        """Returns None if the request needs a grammar that this format lacks."""
+        """Plans optional calls in one parser's format. Returns None if they need a grammar that it lacks."""
         constraint, layout = None, tool_parser.layout
         if answer or tools.strict:
             constraint = grammars.optional_calls(tools, layout, answer, self._tokenizer) if layout else None
@@ -176,6 +180,7 @@ class ChatPlanner:
         )
 
     def _with_reasoning(self, plan: ChatPlan, conversation: Conversation) -> ChatPlan:
+        """Adds the reasoning markers to a plan, and has its grammar start after the reasoning."""
         template, prompt, constraint = conversation.template(self._tokenizer), plan.prompt, plan.constraint
         markers = self._reasoning_markers(template)
         opening = _open_marker(markers, conversation, prompt)
@@ -217,7 +222,10 @@ class ChatPlanner:
 
 
 def _unconstrained(form: ReplyFormat) -> ReplyFormat:
-    """With no grammar, Gemma's thought markers turn up anywhere. A `response_template` still reads its own calls."""
+    """Adapts a format to a reply with no grammar, in which Gemma's thought markers turn up anywhere.
+
+    A `response_template` still reads its own calls.
+    """
     if THOUGHT_CHANNEL[0] in form.reasoning_markers and (form.call_readers or not form.tools.schemas):
         return replace(form, parse=partial(gemma_replies.parse_reply, form.call_readers))
     return form

@@ -38,6 +38,7 @@ def parse_reasoning(
 
 
 def read_reasoning(closing: Pattern, text: Cursor, out: DeltaCollector) -> Parse[None]:
+    """Reads reasoning after its opening, up to and including `closing`."""
     out.begin_section()
     yield from text.until([closing], out.reasoning)
     out.begin_section()
@@ -60,4 +61,4 @@ def _read_with_calls(
         yield from text.run(SPACE)
         if (yield from text.peek()):
             early.release()
-    early.make(out)
+    early.emit(out)

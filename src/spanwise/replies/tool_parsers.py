@@ -71,7 +71,7 @@ class ToolParser(NamedTuple):
     example: str
     """A call of `f` with `a` set to "b". The special tokens in it must not be skipped."""
     layout: Layout | None
-    """None if no grammar can generate it."""
+    """What a grammar needs to generate the format, or None if none can."""
 
     def parse(self, text: Cursor, out: DeltaCollector) -> Parse[None]:
         if isinstance(self.layout, JsonLayout) and not self.layout.needs_opening:
@@ -148,7 +148,7 @@ TOOL_PARSERS = {
         None,
     ),
 }
-"""By vLLM's names, in the order in which templates are tested for them."""
+"""The parsers by vLLM's names, in the order in which templates are tested for them."""
 TOOL_PARSERS |= {"qwen3_xml": TOOL_PARSERS["qwen3_coder"], "glm47": TOOL_PARSERS["glm45"]}
 
 

@@ -15,12 +15,14 @@ from spanwise.utils import checks
 
 
 class CallLayout(NamedTuple):
+    """How a chat template writes a tool call."""
+
     opening: str
     closing: str
     """With `opening`, what a template writes around a call."""
     preamble: str
     """How the model writes the text before a call, with `{}` for it."""
-    is_one_a_message: bool
+    has_one_call_per_message: bool
 
 
 HARMONY = CallLayout("<|start|>", "<|call|>", "<|start|>assistant<|channel|>commentary<|message|>{}<|end|>", True)
@@ -28,7 +30,7 @@ GEMMA = CallLayout("<|tool_call>", "<tool_call|>", "{}", False)
 
 
 def call_layout(source: str) -> CallLayout | None:
-    """The layout of a template, if it is one of those two."""
+    """The layout of a chat template, if that is Harmony's or Gemma 4's."""
     if "<|channel|>analysis" in source and "<|channel|>final" in source:
         return HARMONY
     return GEMMA if "<|tool_call>call:" in source else None
@@ -40,7 +42,7 @@ def render_with_preambles(
     text_of: Callable[[list[Part]], str],
     render: Callable[[list[Message]], str],
 ) -> str:
-    """Renders messages with the text beside each one's calls before them."""
+    """Renders messages so that the text of one that has calls, its preamble, comes before those calls."""
     preambles, changed = dict[str, str](), list[Message]()
     for message in messages:
         if "tool_calls" in message and (text := text_of(message["content"])):
@@ -75,8 +77,9 @@ def with_results_inside(messages: list[Message], text_of: Callable[[list[Part]],
 
 
 def _with_stand_in(layout: CallLayout, message: Message, name: str) -> list[Message]:
+    """Replaces a message's text with a first call, of a tool with this `name`."""
     stand_in = {"id": name, "type": "function", "function": {"name": name, "arguments": {}}}
     message = message | {"content": []}
-    if layout.is_one_a_message:
+    if layout.has_one_call_per_message:
         return [message | {"tool_calls": [stand_in]}, without(message, REASONING_KEYS)]
     return [message | {"tool_calls": [stand_in, *message["tool_calls"]]}]

@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -53,7 +53,7 @@ class Conversation:
     tools: list[dict[str, Any]] | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)
     tools_as_text: bool | None = None
-    """Whether to describe the tools in a message, and not through the template. None means only if it has no way."""
+    """Whether a message describes the tools, in place of the template. With None, only if the template cannot."""
 
     @staticmethod
     def are_messages(value: Any) -> bool:
@@ -65,10 +65,8 @@ class Conversation:
         return chosen_source(tokenizer.chat_template, self.chat_template, bool(self.tools) and not self.tools_as_text)
 
     def render(self, tokenizer: Tokenizer, placeholder: str | None, sources: Sources) -> RenderedChat:
-        """`placeholder` is the model's text for an image, or None if it takes none."""
-        if reserved := sorted(RESERVED_VARIABLES & set(self.variables)):
-            message = f"chat_template_kwargs sets {reserved[0]!r}, which Spanwise passes itself: leave it out."
-            raise InvalidInputError(message, "chat_template_kwargs")
+        """Applies the chat template. `placeholder` is the model's text for an image, or None if it takes none."""
+        check_variable_names(self.variables)
         check_ending(self.add_generation_prompt, self.continue_final_message)
         reader = MessageReader(placeholder is not None, sources)
         length = _messages_length(tokenizer, self.messages) + (options_length := self.options_length(tokenizer))
@@ -128,6 +126,13 @@ class Conversation:
         return checks.items("tools", self.tools or [], "tools")
 
 
+def check_variable_names(names: Iterable[str]) -> None:
+    """Refuses `chat_template_kwargs` that would replace one of the `RESERVED_VARIABLES`."""
+    if reserved := sorted(RESERVED_VARIABLES.intersection(names)):
+        message = f"chat_template_kwargs sets {reserved[0]!r}, which Spanwise passes itself: leave it out."
+        raise InvalidInputError(message, "chat_template_kwargs")
+
+
 def image_tensors(messages: Any) -> dict[str, Any]:
     """Returns the named tensors of a conversation's one `image_embeds` part, for a model that takes no text."""
     reader = MessageReader(True, Sources())
@@ -139,5 +144,5 @@ def image_tensors(messages: Any) -> dict[str, Any]:
 
 
 def _messages_length(tokenizer: Tokenizer, messages: Any) -> int:
-    """Estimates their characters, without media, and raises if over the limit."""
+    """Estimates the messages' characters, without media, and raises if over the limit."""
     return checks.characters("messages", messages, tokenizer.max_characters, is_media)

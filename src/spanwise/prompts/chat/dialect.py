@@ -15,6 +15,8 @@ TAG = r"[<\[][^<>\[\]\s]+[>\]]"
 
 
 class Dialect(NamedTuple):
+    """What the probes found out about one chat template."""
+
     no_tools: list[Any] | None
     """The value of `tools` in a request that has none. A template that is made for tools may need a list."""
     part_roles: frozenset[str]
@@ -46,10 +48,13 @@ def dialect_of(source: str) -> Dialect:
 
 
 def names_role(source: str, role: str) -> bool:
+    """Whether a template's source has this string as a literal."""
     return f"'{role}'" in source or f'"{role}"' in source
 
 
 class _Probe:
+    """Renders small conversations with one template. A rendering that fails is empty."""
+
     def __init__(self, source: str) -> None:
         self._template, self.part_roles = compiled(source), frozenset[str]()
         self.no_tools: list[Any] | None = None
@@ -85,8 +90,8 @@ class _Probe:
 
     def thinks_only_if_asked(self) -> bool:
         question = [self._message("user", QUESTION)]
-        on, off = (self._render(question, prompts=True, enable_thinking=value) for value in (True, False))
-        return on != off == self._render(question, prompts=True)
+        on, off = (self._render(question, add_generation_prompt=True, enable_thinking=value) for value in (True, False))
+        return on != off == self._render(question, add_generation_prompt=True)
 
     def _render_reply(self, **fields: Any) -> str:
         return self._render([self._message("user", QUESTION), self._message("assistant", "", **fields)])
@@ -94,9 +99,9 @@ class _Probe:
     def _message(self, role: str, text: str, **fields: Any) -> Message:
         return {"role": role, "content": [text_part(text)] if role in self.part_roles else text, **fields}
 
-    def _render(self, messages: list[Message], prompts: bool = False, **variables: Any) -> str:
+    def _render(self, messages: list[Message], add_generation_prompt: bool = False, **variables: Any) -> str:
         variables |= {"bos_token": "", "eos_token": "", "tools": self.no_tools}
         try:
-            return self._template.render(messages, prompts, False, variables)
+            return self._template.render(messages, add_generation_prompt, False, variables)
         except InvalidInputError:
             return ""

@@ -30,13 +30,13 @@ REWRITES: tuple[Rewrite, ...] = (
     rewrites.merged_turns,
     rewrites.one_text_part,
     rewrites.text_apart_from_calls,
-    rewrites.one_call_a_turn,
+    rewrites.one_call_per_turn,
     rewrites.alternating_turns,
     rewrites.empty_reasoning,
     rewrites.one_message,
 )
-"""In the order in which they are applied."""
-UNDONE: tuple[set[Rewrite], ...] = (
+"""Every rewrite, in the order in which they are applied."""
+UNDO_ORDER: tuple[set[Rewrite], ...] = (
     {rewrites.one_message},
     {rewrites.calls_as_text, rewrites.results_as_text},
     {rewrites.results_as_text},
@@ -44,17 +44,19 @@ UNDONE: tuple[set[Rewrite], ...] = (
     {rewrites.one_system_message},
     {rewrites.other_roles_as_user},
     {rewrites.text_apart_from_calls},
-    {rewrites.one_call_a_turn},
+    {rewrites.one_call_per_turn},
     {rewrites.alternating_turns},
     {rewrites.merged_turns},
     {rewrites.one_text_part},
     {rewrites.empty_reasoning},
 )
-"""In the order in which they are undone: those that change a conversation most come first."""
+"""The groups of rewrites to try doing without. Those that change a conversation most come first."""
 
 
 @dataclass
 class Fitter:
+    """Renders one request's conversation with the chat template whose Jinja text is `source`."""
+
     source: str
     render: Callable[[list[Message], Tools], str]
     """Renders messages and tools with the template, as the request's options say."""
@@ -86,8 +88,8 @@ class Fitter:
             messages = rewrites.calls_and_results_as_text(messages)
         if "[TOOL_CALLS]" in self.source:
             messages = rewrites.short_ids(messages)
-        if self._layout and self._layout.is_one_a_message:  # it names a result after the latest call
-            messages = rewrites.one_call_a_turn(messages)
+        if self._layout and self._layout.has_one_call_per_message:  # it names a result after the latest call
+            messages = rewrites.one_call_per_turn(messages)
         tools = tools or self._dialect.no_tools
         text = self._trial(messages, tools)
         return text if isinstance(text, str) else self._least_rewritten(messages, tools)
@@ -96,7 +98,7 @@ class Fitter:
         applied, rewritten = set(REWRITES), _rewritten(messages, REWRITES)
         if not isinstance(text := self._trial(rewritten, tools), str):
             raise text
-        for group in UNDONE:
+        for group in UNDO_ORDER:
             simpler = _rewritten(messages, applied - group)
             if isinstance(outcome := text if simpler == rewritten else self._trial(simpler, tools), str):
                 applied, rewritten, text = applied - group, simpler, outcome
@@ -147,13 +149,17 @@ class Fitter:
         return message | {"content": content}
 
     def _takes_parts(self, message: Message) -> bool:
-        """An image stays a part even in a role of strings: the trial then fails, and a rewrite finds it a place."""
+        """Whether the template gets this message's content as a list of parts, and not as a string.
+
+        An image stays a part even in a role of strings: the trial then fails, and a rewrite finds it a place.
+        """
         role, has_image = message["role"], {"type": "image"} in message["content"]
         lays_out = self._lays_out_images and (has_image or role not in self._dialect.string_roles)
         is_silent = "tool_calls" in message and not message["content"]  # a list of one empty part would count as text
         return (lays_out and not is_silent) or role in self._dialect.part_roles
 
     def _joined(self, parts: list[Part]) -> str:
+        """Writes parts as one string, with a line break between two texts."""
         breaks = ["", *("\n" * (a["type"] == b["type"] == "text") for a, b in pairwise(parts))]
         return "".join(gap + self._text(part) for gap, part in zip(breaks, parts, strict=False))
 

@@ -44,6 +44,7 @@ def text_part(text: str) -> Part:
 
 
 def json_text(value: Any) -> str:
+    """Writes a value as JSON for a model to read. `WrittenArguments` keep the text that they came as."""
     if isinstance(value, WrittenArguments):
         return value.as_written
     try:
@@ -76,6 +77,7 @@ class MessageReader:
     tensors: list[Any] = field(default_factory=list)
 
     def read(self, message: Any) -> Message:
+        """Returns a checked copy of a message, whose `content` is a list of `Part`."""
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise checks.refusal(
                 "messages",
@@ -134,6 +136,7 @@ class MessageReader:
 
 
 def _call(call: Any) -> Message:
+    """Brings a tool call to OpenAI's nested form, with its arguments decoded."""
     match call:
         case {"custom": {"name": str(name), "input": str(text)}}:
             return {"id": call.get("id"), "type": "function", "function": _function(name, {CUSTOM_INPUT: text})}

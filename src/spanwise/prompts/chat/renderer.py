@@ -13,7 +13,7 @@ import jinja2.parser
 import jinja2.sandbox
 
 from spanwise.core.errors import InvalidInputError
-from spanwise.prompts.chat.messages import WrittenArguments
+from spanwise.prompts.chat.messages import WrittenArguments, text_part
 from spanwise.prompts.chat.template import NO_TEMPLATE, Templates, check_ending, chosen_source
 
 
@@ -64,11 +64,12 @@ compiled = functools.lru_cache(maxsize=16)(ChatTemplate)
 
 
 def _extended(content: Any, text: str) -> Any:
+    """Appends text to a message's content, which is a string or a list of parts."""
     match content:
         case [*earlier, {"text": str(last)} as part]:  # some templates read only one part
             return [*earlier, {**part, "text": last + text}]
         case list():
-            return [*content, {"type": "text", "text": text}]
+            return [*content, text_part(text)]
     return f"{content or ''}{text}"
 
 

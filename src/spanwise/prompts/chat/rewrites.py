@@ -31,6 +31,7 @@ def with_tools_as_text(messages: list[Message], tools: list[Any]) -> list[Messag
 
 
 def with_preamble(messages: list[Message], text: str) -> list[Message]:
+    """Puts text at the start of the first message."""
     return [messages[0] | {"content": _joined([text, *messages[0]["content"]])}, *messages[1:]]
 
 
@@ -55,6 +56,8 @@ def short_ids(messages: list[Message]) -> list[Message]:
 
 
 def calls_as_text(messages: list[Message]) -> list[Message]:
+    """Writes each message's tool calls into its content, in Hermes' format."""
+
     def rewritten(message: Message) -> Message:
         calls = [f"<tool_call>{json_text(call['function'])}</tool_call>" for call in message["tool_calls"]]
         return without(message, ["tool_calls"]) | {"content": _joined([*message["content"], *calls])}
@@ -114,7 +117,7 @@ def text_apart_from_calls(messages: list[Message]) -> list[Message]:
     return [each for message in messages for each in split(message)]
 
 
-def one_call_a_turn(messages: list[Message]) -> list[Message]:
+def one_call_per_turn(messages: list[Message]) -> list[Message]:
     """Turns parallel calls into a series, in which each call is followed by its result."""
     turns: list[tuple[Message, list[Message]]] = []
     for message in messages:
@@ -168,6 +171,7 @@ def _has_only_calls(message: Message) -> bool:
 
 
 def _quoted(messages: list[Message]) -> Message:
+    """Writes messages as a transcript, with the name of each one's role, in one user message."""
     parts = (part for message in calls_as_text(messages) for part in (f"{message['role']}:", *message["content"]))
     return {"role": "user", "content": _joined(parts)}
 

@@ -14,7 +14,7 @@ MAX_CHARACTERS = 1 << 24
 
 
 def document_text(file: Any, sources: Sources) -> str:
-    """`file` is OpenAI's: `file_data` (base64, bare or in a data URL) or `file_url`, and perhaps a `filename`."""
+    """Reads an OpenAI `file`: its `file_data` (base64, bare or in a data URL) or `file_url`, and any `filename`."""
     if not isinstance(file, Mapping) or not isinstance(url := file.get("file_data") or file.get("file_url"), str):
         if isinstance(file, Mapping) and file.get("file_id"):
             raise unsupported("file_id", "this server stores nothing, so send the content itself")

@@ -27,21 +27,23 @@ KEPT_BYTES = 256 << 20
 Pixels = list[NDArray[np.uint8]]
 
 
-class GivenRows(NamedTuple):
-    """One image of `image_embeds`, not yet copied."""
+class ImageEmbeds(NamedTuple):
+    """One image of `image_embeds`, not yet copied: `[rows, width]` or `[tiles, rows, width]`."""
 
     grid: Grid
     rows: float_arrays.Floats
 
 
-class KeptTiles(NamedTuple):
+class CachedTiles(NamedTuple):
     tiles: list[Tile]
     size: int
-    """In bytes, as pixels or once they are encoded."""
+    """The tiles' bytes, as pixels or as embeddings, whichever is larger."""
 
 
 class ImageProcessor:
-    """Remembers an image's tiles by its content, so the tower sees it once. A prompt keeps its own alive.
+    """Cuts images into tiles for the vision tower.
+
+    Tiles are cached by the image's content, so the tower sees it once. A prompt keeps its own tiles alive.
 
     Under a budget, a request waits for room before its images are decoded, and then holds their pixels. `LLM` checks a
     whole batch before it runs any, so it keeps only the latest pixels, and decodes the rest again when they are due.
@@ -53,21 +55,22 @@ class ImageProcessor:
         self._format, self._tokenizer = images.configured(args.mm_processor_kwargs or {}), tokenizer
         self.placeholder, self._width = images.placeholder, width + images.extra_width
         self._opener = ImageOpener(sources)
-        self._takes_rows = args.enable_mm_embeds
+        self._takes_embeds = args.enable_mm_embeds
         limit = images.max_images if (asked := image_limit(args.limit_mm_per_prompt)) is None else asked
-        self._most = min(limit, 1) if images.max_images == 1 else limit
+        self._max_images = min(limit, 1) if images.max_images == 1 else limit
         self._lock = threading.Lock()
         self.forget()
 
     def forget(self) -> None:
-        self._known: LRUCache[Any, KeptTiles] = LRUCache(KEPT_BYTES, lambda kept: min(KEPT_BYTES, kept.size))
+        """Empties the caches of tiles and pixels."""
+        self._known: LRUCache[Any, CachedTiles] = LRUCache(KEPT_BYTES, lambda kept: min(KEPT_BYTES, kept.size))
         self._pixels: LRUCache[Any, Pixels] = LRUCache(
             KEPT_BYTES, lambda pixels: min(KEPT_BYTES, sum(array.nbytes for array in pixels))
         )
 
     def max_bytes(self, room: int) -> int:
         """About the most that the embeddings of a prompt's images take, within `room` positions."""
-        return 4 * self._width * min(room, self._most * self._format.max_rows)
+        return 4 * self._width * min(room, self._max_images * self._format.max_rows)
 
     def format_with(self, options: Any) -> ImageFormat:
         """Checks and applies a prompt's `mm_processor_kwargs`."""
@@ -78,27 +81,33 @@ class ImageProcessor:
     def place(
         self, spans: list[Span], images: list[Any], options: Any, salt: Any, room: float, adapter: Adapter | None
     ) -> list[Span]:
-        """`room` is how many positions the images may take. All that can be is checked before any is decoded."""
+        """Replaces each placeholder in `spans` with the spans of its image.
+
+        `options` is `mm_processor_kwargs`, `salt` is `cache_salt`, and `room` is how many positions the images may
+        take. Their number and sizes are checked before any is decoded.
+        """
         pieces = self._split(spans)
-        images = [each for source in images for each in (self._given_rows(source) if is_rows(source) else [source])]
+        images = [
+            each for source in images for each in (self._split_embeds(source) if _is_embeds(source) else [source])
+        ]
         self._check_count(len(images), placeholders=sum(piece is None for piece in pieces))
         form, placed = self.format_with(options), []
         opened = self._open(images, form, room)
         context = repr(options), repr(salt), adapter and adapter.digest
         for source in images:  # each is dropped once its tiles are made, so only one is ever held decoded
-            if isinstance(image := opened.pop(0), GivenRows):
-                placed.append(self._spans(form, image.grid, self._copied(image)))
+            if isinstance(image := opened.pop(0), ImageEmbeds):
+                placed.append(self._spans(form, image.grid, self._embeds_tiles(image)))
             else:
                 placed.append(self._spans(form, *self._tiles(image, source, form, context, adapter)))
         spans = [span for piece in pieces for span in (placed.pop(0) if piece is None else [piece]) if len(span)]
         return self._with_whole_newlines(spans) if images else spans
 
     def _check_count(self, count: int, placeholders: int) -> None:
-        if count > self._most:
+        if count > self._max_images:
             remedy = (
                 "send one, as this model takes no more" if self._format.max_images == 1 else "send fewer, or raise it"
             )
-            message = f"The prompt has {count} images, and limit_mm_per_prompt allows {self._most}: {remedy}."
+            message = f"The prompt has {count} images, and limit_mm_per_prompt allows {self._max_images}: {remedy}."
             raise InvalidInputError(message, "image")
         if placeholders != count:
             raise InvalidInputError(
@@ -107,20 +116,20 @@ class ImageProcessor:
                 "image",
             )
 
-    def _open(self, images: list[Any], form: ImageFormat, room: float) -> list[Image | GivenRows]:
+    def _open(self, images: list[Any], form: ImageFormat, room: float) -> list[Image | ImageEmbeds]:
         """Reads the images' sizes, and claims the memory that they will take."""
-        opened, size = list[Image | GivenRows](), 0
+        opened, size = list[Image | ImageEmbeds](), 0
         remedy = f"send fewer or lower {form.size_option} in mm_processor_kwargs" if form.size_option else "send fewer"
         for source in images:
-            opened.append(image := source if isinstance(source, GivenRows) else self._opener.open(source))
-            tiling = form.tiling(image.grid if isinstance(image, GivenRows) else form.grid(*image.size))
+            opened.append(image := source if isinstance(source, ImageEmbeds) else self._opener.open(source))
+            tiling = form.tiling(image.grid if isinstance(image, ImageEmbeds) else form.grid(*image.size))
             if (room := room - tiling.tiles * tiling.rows) < 0:
                 raise InvalidInputError(
                     f"The prompt's images do not fit max_model_len, and one takes {tiling.tiles * tiling.rows} tokens: "
                     f"{remedy}, or raise max_model_len.",
                     "image",
                 )
-            size += 0 if isinstance(image, GivenRows) else self._kept_bytes(tiling)
+            size += 0 if isinstance(image, ImageEmbeds) else self._kept_bytes(tiling)
         try:
             preparation.hold(size, "image")
         except InvalidInputError as error:
@@ -135,7 +144,7 @@ class ImageProcessor:
         return tuple(self._tokenizer().encode(text, add_special_tokens=False))
 
     def _with_whole_newlines(self, spans: list[Span]) -> list[Span]:
-        """Tokenises a run of newlines as one text where a layout's meet the prompt's own."""
+        """Where an image's own newlines meet the prompt's, tokenises them as one text, which may be one token."""
         decode, joined = self._tokenizer().decode, spans[:1]
         for span in spans[1:]:
             if isinstance(last := joined[-1], Tokens) and isinstance(span, Tokens):
@@ -147,14 +156,14 @@ class ImageProcessor:
         return joined
 
     def _spans(self, form: ImageFormat, grid: Grid, tiles: list[Tile]) -> list[Span]:
-        """What replaces an image's placeholder."""
+        """The spans that replace an image's placeholder: its tiles, and the model's text around them."""
         texts = [Tokens(self._encode(text)) for text in form.layout(grid)]
         rows, offsets = range(form.tiling(grid).rows), form.offsets(grid)
         shown = [Encoded(tile, rows, offsets, form.max_bidirectional_rows > 0) for tile in tiles]
         return [*(span for pair in zip(texts, shown, strict=False) for span in pair), texts[-1]]
 
     def _split(self, spans: list[Span]) -> list[Span | None]:
-        """With None for each placeholder."""
+        """Cuts `spans` at the placeholders, and puts None for each."""
         mark, pieces = self._encode(self.placeholder), list[Span | None]()
         for is_text, group in groupby(spans, lambda span: isinstance(span, Tokens)):
             if not is_text:
@@ -171,6 +180,7 @@ class ImageProcessor:
     def _tiles(
         self, image: Image, source: Any, form: ImageFormat, context: tuple[Any, ...], adapter: Adapter | None
     ) -> tuple[Grid, list[Tile]]:
+        """Decodes an image, and finds or makes its tiles. `context` is what else their cache key holds."""
         tiling = form.tiling(form.grid(*image.size))
         size = self._kept_bytes(tiling)
         spare = size - _pixel_bytes(tiling)  # is held for the embeddings, which come later
@@ -181,7 +191,7 @@ class ImageProcessor:
                 kept = self._known.get(key)
             if kept is None:
                 pixels = [np.asarray(tile) for tile in form.tiles(image)]
-                kept = KeptTiles([Tile.of_pixels(array, adapter) for array in pixels], size)
+                kept = CachedTiles([Tile.of_pixels(array, adapter) for array in pixels], size)
                 with self._lock:
                     kept = self._known.setdefault(key, kept)
                     if not preparation.is_budgeted():
@@ -191,6 +201,7 @@ class ImageProcessor:
         return form.grid(*image.size), kept.tiles
 
     def _load(self, key: tuple[Any, ...], source: Any, form: ImageFormat, at: int) -> dict[str, NDArray[np.uint8]]:
+        """The pixels of tile `at`, `[height, width, 3]`. If they were evicted, the image is decoded again."""
         with self._lock:
             pixels = self._pixels.get(key)
         if pixels is None:
@@ -203,8 +214,9 @@ class ImageProcessor:
                 self._pixels[key] = pixels
         return {"pixels": pixels[at]}
 
-    def _given_rows(self, source: Any) -> list[GivenRows]:
-        if not self._takes_rows:
+    def _split_embeds(self, source: Any) -> list[ImageEmbeds]:
+        """Checks `image_embeds` against its grids, and cuts it into its images."""
+        if not self._takes_embeds:
             raise InvalidInputError("image_embeds are turned off on this engine: set enable_mm_embeds.", "image_embeds")
         form, fields = self._format, dict(source) if isinstance(source, Mapping) else {"image_embeds": source}
         tensor = float_arrays.as_tensor("image_embeds", fields.pop("image_embeds", None))
@@ -231,9 +243,9 @@ class ImageProcessor:
                 f"image_embeds has an image of over {form.max_bidirectional_rows} rows",
                 "send at most that many for each",
             )
-        return [GivenRows(grid, part) for grid, part in zip(grids, parts, strict=True)]
+        return [ImageEmbeds(grid, part) for grid, part in zip(grids, parts, strict=True)]
 
-    def _copied(self, image: GivenRows) -> list[Tile]:
+    def _embeds_tiles(self, image: ImageEmbeds) -> list[Tile]:
         values = float_arrays.finite_copy("image_embeds", image.rows)
         return list(map(Tile.of_embeddings, values.reshape(self._format.tiling(image.grid).tiles, -1, self._width)))
 
@@ -243,7 +255,7 @@ def _pixel_bytes(tiling: Tiling) -> int:
 
 
 def _resizing_bytes(image: Image, tiling: Tiling) -> int:
-    """The peak while it is cut into tiles. Pillow resizes one side at a time, and EXIF may yet turn the image."""
+    """The peak memory of tiling an image. Pillow resizes one side at a time, and EXIF may yet turn the image."""
     halfway = max(tiling.width * image.height, tiling.height * image.width)
     return 4 * halfway + 4 * _pixel_bytes(tiling)
 
@@ -254,5 +266,5 @@ def _integers(name: str, encoded: str) -> NDArray[Any]:
     return decode_tensor(checks.quoted(name), encoded, may_be_integers=True)
 
 
-def is_rows(source: Any) -> bool:
+def _is_embeds(source: Any) -> bool:
     return isinstance(source, Mapping) or float_arrays.holds_floats(source)

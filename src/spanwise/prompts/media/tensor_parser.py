@@ -15,6 +15,8 @@ from spanwise.utils.float_arrays import as_tensor, finite_copy
 
 @dataclass(frozen=True, kw_only=True)
 class TensorParser(PromptParser):
+    """`measure` checks the tensors' shapes and gives the positions that they take, as the tower's method does."""
+
     measure: Callable[[Mapping[str, tuple[int, ...]]], int]
     takes_media: bool
 
@@ -22,7 +24,7 @@ class TensorParser(PromptParser):
         raise self._no_text(field)
 
     def read(self, prompt: Any, options: TokenizeOptions) -> Prompt:
-        """vLLM needs a stand-in `prompt_token_ids` beside the tensors, so that is let pass."""
+        """Makes one span of the tensors. vLLM needs a stand-in `prompt_token_ids` beside them, so that is ignored."""
         form = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
         text, named = form.get("prompt"), form.get("multi_modal_data")
         if isinstance(text, Conversation):

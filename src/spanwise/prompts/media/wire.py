@@ -36,7 +36,7 @@ DTYPES: dict[str, Any] = {
     "I64": np.int64,
     "I32": np.int32,
 }
-"""By their names in a safetensors header."""
+"""The NumPy dtypes, by their names in a safetensors header."""
 TORCH_DTYPES = {"DoubleStorage": "F64", "FloatStorage": "F32", "HalfStorage": "F16", "BFloat16Storage": "BF16"}
 TORCH_DTYPES |= {"float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2", "LongStorage": "I64", "IntStorage": "I32"}
 OPCODES = frozenset(

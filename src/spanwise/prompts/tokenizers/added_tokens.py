@@ -54,8 +54,8 @@ def _added(token: Any, verbatim: bool, **forced: bool) -> Any:
     return AddedToken(content(token), **flags | {"normalized": normalized})
 
 
-def frame_texts(backend: Any, settings: dict[str, Any]) -> None:
-    """Puts the BOS and the EOS around each text, if `add_bos_token` and `add_eos_token` ask for them."""
+def set_bos_eos_processor(backend: Any, settings: dict[str, Any]) -> None:
+    """Sets a post-processor that adds the BOS and the EOS, if `add_bos_token` and `add_eos_token` ask for them."""
     named = named_tokens(settings)
     ends = {end: named[end] for end in ("bos_token", "eos_token") if end in named and settings.get(f"add_{end}")}
     first, second = (
@@ -66,7 +66,7 @@ def frame_texts(backend: Any, settings: dict[str, Any]) -> None:
     backend.post_processor = processors.TemplateProcessing(first, first + second, tokens)
 
 
-def frame_for_encoder(backend: Any, style: str, first: str, last: str) -> None:
-    """Puts `first` and `last` around each text, and lays a pair out in the `style` of "bert" or of "roberta"."""
+def set_cls_sep_processor(backend: Any, style: str, first: str, last: str) -> None:
+    """Sets a post-processor that puts `first` and `last` around each text. `style` is "bert" or "roberta"."""
     framing = processors.BertProcessing if style == "bert" else processors.RobertaProcessing
     backend.post_processor = framing((last, backend.token_to_id(last)), (first, backend.token_to_id(first)))

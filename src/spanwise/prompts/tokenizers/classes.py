@@ -7,15 +7,17 @@ from tokenizers import pre_tokenizers
 
 from spanwise.prompts.tokenizers.splitting import SPLITTINGS
 
-BYTES, WORD_PIECES, SENTENCE_PIECES = "vocab.json", "vocab.txt", "tokenizer.model"
-FAIRSEQ_PIECES = "sentencepiece.bpe.model"
+BYTE_LEVEL_FILE, WORDPIECE_FILE, SENTENCEPIECE_FILE = "vocab.json", "vocab.txt", "tokenizer.model"
+FAIRSEQ_FILE = "sentencepiece.bpe.model"
 
 
 class TokenizerClass(NamedTuple):
+    """The defaults of one of Transformers' tokenizer classes."""
+
     vocabulary_file: str | None = None
-    """What it is built from when there is no tokenizer.json."""
+    """The file that the tokenizer is built from when there is no tokenizer.json."""
     tokens: Mapping[str, str] = {}
-    """Its default special tokens, by name."""
+    """The default special tokens, by name."""
     frame: str | None = None
     """How an encoder's text lies between its CLS and SEP tokens: as "bert" or as "roberta" has it."""
     nfc: bool = False
@@ -27,7 +29,7 @@ def _tokens(**tokens: str) -> dict[str, str]:
     return {f"{name}_token": token for name, token in tokens.items()}
 
 
-def _digits_apart() -> Any:
+def _individual_digits() -> Any:
     return pre_tokenizers.Sequence([pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(add_prefix_space=False)])
 
 
@@ -44,20 +46,20 @@ _GEMMA = _tokens(bos="<bos>", eos="<eos>", unk="<unk>", pad="<pad>", mask="<mask
 
 PLAIN = TokenizerClass()
 """Any other class, whose tokenizer.json is used as it stands."""
-BERT = TokenizerClass(WORD_PIECES, _BERT, "bert")
-LLAMA = TokenizerClass(SENTENCE_PIECES, _tokens(bos="<s>", eos="</s>", unk="<unk>"))
+BERT = TokenizerClass(WORDPIECE_FILE, _BERT, "bert")
+LLAMA = TokenizerClass(SENTENCEPIECE_FILE, _tokens(bos="<s>", eos="</s>", unk="<unk>"))
 _BY_NAMES = {
-    "GPT2 CodeGen": TokenizerClass(BYTES, _GPT2),
-    "GPTNeoX": TokenizerClass(BYTES, _GPT2 | _tokens(pad="<|padding|>"), nfc=True),
-    "Qwen2": TokenizerClass(BYTES, _QWEN, nfc=True, pre_tokenizer=SPLITTINGS["qwen2"].pre_tokenizer),
-    "Qwen3_5": TokenizerClass(BYTES, _QWEN, nfc=True, pre_tokenizer=SPLITTINGS["qwen35"].pre_tokenizer),
-    "Cohere": TokenizerClass(BYTES, _COHERE, nfc=True, pre_tokenizer=_digits_apart),
-    "Roberta Bart Longformer": TokenizerClass(BYTES, _ROBERTA, "roberta"),
+    "GPT2 CodeGen": TokenizerClass(BYTE_LEVEL_FILE, _GPT2),
+    "GPTNeoX": TokenizerClass(BYTE_LEVEL_FILE, _GPT2 | _tokens(pad="<|padding|>"), nfc=True),
+    "Qwen2": TokenizerClass(BYTE_LEVEL_FILE, _QWEN, nfc=True, pre_tokenizer=SPLITTINGS["qwen2"].pre_tokenizer),
+    "Qwen3_5": TokenizerClass(BYTE_LEVEL_FILE, _QWEN, nfc=True, pre_tokenizer=SPLITTINGS["qwen35"].pre_tokenizer),
+    "Cohere": TokenizerClass(BYTE_LEVEL_FILE, _COHERE, nfc=True, pre_tokenizer=_individual_digits),
+    "Roberta Bart Longformer": TokenizerClass(BYTE_LEVEL_FILE, _ROBERTA, "roberta"),
     "Bert DistilBert Electra MobileBert SqueezeBert ConvBert": BERT,
-    "MPNet": TokenizerClass(WORD_PIECES, _ROBERTA | _tokens(unk="[UNK]"), "roberta"),
-    "XLMRoberta": TokenizerClass(FAIRSEQ_PIECES, _ROBERTA, "roberta"),
+    "MPNet": TokenizerClass(WORDPIECE_FILE, _ROBERTA | _tokens(unk="[UNK]"), "roberta"),
+    "XLMRoberta": TokenizerClass(FAIRSEQ_FILE, _ROBERTA, "roberta"),
     "Llama": LLAMA,
-    "Gemma": TokenizerClass(SENTENCE_PIECES, _GEMMA),
+    "Gemma": TokenizerClass(SENTENCEPIECE_FILE, _GEMMA),
 }
 CLASSES = {f"{stem}Tokenizer": kind for stems, kind in _BY_NAMES.items() for stem in stems.split()}
 
@@ -73,7 +75,7 @@ _MODEL_TYPES = {
     "Gemma": "gemma gemma2 gemma3 gemma3_text",
 }
 DEFAULT_CLASSES = {kind: f"{stem}Tokenizer" for stem, kinds in _MODEL_TYPES.items() for kind in kinds.split()}
-"""By `model_type`, for a checkpoint that names no class."""
+"""The class of each `model_type`, for a checkpoint that names none."""
 
 TRUSTS_TOKENIZER_JSON = {
     *("ernie4_5", "ernie4_5_moe", "flex_olmo", "glm", "glm4", "glm4_moe", "glm4_moe_lite", "gpt_bigcode", "granite"),
@@ -84,7 +86,7 @@ TRUSTS_TOKENIZER_JSON = {
 """The model types whose checkpoints are known to name a wrong class, which Transformers then disregards."""
 
 WORD_SEGMENTERS = {f"{stem}Tokenizer" for stem in ("BertJapanese", "RoFormer", "Phobert", "Bertweet")}
-"""Their vocab.txt looks like BERT's, but they cut text up with code of their own."""
+"""The classes whose vocab.txt looks like BERT's, but which cut text up with code of their own."""
 
 
 def class_name(settings: dict[str, Any], config: dict[str, Any]) -> str:

@@ -16,7 +16,7 @@ from spanwise.prompts.tokenizers.vocabularies import READERS
 from spanwise.utils import checks
 from spanwise.utils.files import read_json, read_text
 
-WHOLE = "tokenizer.json"
+TOKENIZER_JSON = "tokenizer.json"
 UNREAD_FILES = ("tekken.json", "tiktoken.model", "spiece.model")
 """Vocabularies that only Transformers can convert."""
 BERT_SETTINGS = {
@@ -44,10 +44,10 @@ def load_backend(folder: Path, settings: dict[str, Any], model_type: str, lower_
     is_mistral = model_type in ("mistral", "ministral") and backend.get_vocab_size(False) > TEKKEN_SIZE
     if settings.get("fix_mistral_regex") and is_mistral:
         backend.pre_tokenizer = SPLITTINGS["tekken"].pre_tokenizer()
-    if path.name == WHOLE and kind is not classes.PLAIN:
+    if path.name == TOKENIZER_JSON and kind is not classes.PLAIN:
         backend = added_tokens.without_replaced(backend, settings)
-    added_tokens.add_tokens(backend, settings, kind is not classes.PLAIN, path.name == classes.SENTENCE_PIECES)
-    _frame(backend, settings, kind, path)
+    added_tokens.add_tokens(backend, settings, kind is not classes.PLAIN, path.name == classes.SENTENCEPIECE_FILE)
+    _set_post_processor(backend, settings, kind, path)
     backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
     backend.no_truncation()
     backend.no_padding()
@@ -60,27 +60,28 @@ def load_backend(folder: Path, settings: dict[str, Any], model_type: str, lower_
 def _source(folder: Path, name: str, model_type: str) -> tuple[Path, TokenizerClass]:
     """The file to build the tokenizer from, and the class to read it as."""
     kind = classes.CLASSES.get(name, classes.PLAIN)
-    if (folder / WHOLE).exists():
-        return folder / WHOLE, classes.PLAIN if model_type in classes.TRUSTS_TOKENIZER_JSON else kind
+    if (folder / TOKENIZER_JSON).exists():
+        return folder / TOKENIZER_JSON, classes.PLAIN if model_type in classes.TRUSTS_TOKENIZER_JSON else kind
     by_type = classes.CLASSES.get(classes.DEFAULT_CLASSES.get(model_type, ""), classes.PLAIN)
     if name not in classes.WORD_SEGMENTERS:
         for each in (kind, by_type, classes.BERT):
             if each.vocabulary_file and (folder / each.vocabulary_file).exists():
                 return folder / each.vocabulary_file, each
-        if (folder / classes.SENTENCE_PIECES).exists():
-            return folder / classes.SENTENCE_PIECES, classes.PLAIN
-    problem = f"has no {' or '.join((WHOLE, *READERS))}: name a tokenizer with tokenizer=..."
+        if (folder / classes.SENTENCEPIECE_FILE).exists():
+            return folder / classes.SENTENCEPIECE_FILE, classes.PLAIN
+    problem = f"has no {' or '.join((TOKENIZER_JSON, *READERS))}: name a tokenizer with tokenizer=..."
     if found := [file for file in (*READERS, *UNREAD_FILES) if (folder / file).exists()]:
         problem = (
-            f"has no {WHOLE}, and its {found[0]} cannot be read with the tokenizer_class {checks.quoted(name)}: "
-            f"save a {WHOLE} there with Transformers, name another tokenizer with tokenizer=..."
+            f"has no {TOKENIZER_JSON}, and its {found[0]} cannot be read with the tokenizer_class "
+            f"{checks.quoted(name)}: save a {TOKENIZER_JSON} there with Transformers, "
+            "name another tokenizer with tokenizer=..."
         )
     raise CheckpointError(f"{folder} {problem}, or pass skip_tokenizer_init=True and send token ids or embeddings.")
 
 
 def _read(path: Path, settings: dict[str, Any], kind: TokenizerClass) -> Any:
     try:
-        if path.name == WHOLE:
+        if path.name == TOKENIZER_JSON:
             return tokenizers.Tokenizer.from_str(read_text(path))
         return READERS[path.name](path, settings, kind)
     except CheckpointError:
@@ -103,15 +104,15 @@ def _take_defaults(backend: Any, settings: dict[str, Any], kind: TokenizerClass)
 
 def _apply_text_settings(backend: Any, settings: dict[str, Any], kind: TokenizerClass, file: str) -> None:
     """Applies the settings about case and spaces that the class takes. They overrule tokenizer.json."""
-    if kind.vocabulary_file == classes.WORD_PIECES and isinstance(backend.normalizer, normalizers.BertNormalizer):
+    if kind.vocabulary_file == classes.WORDPIECE_FILE and isinstance(backend.normalizer, normalizers.BertNormalizer):
         for name, own in BERT_SETTINGS.items():
             if settings.get(name) is not None:
                 setattr(backend.normalizer, own, bool(settings[name]))
     has_prefix = settings.get("add_prefix_space")
     if kind is classes.LLAMA:
-        if getattr(backend.model, "byte_fallback", False) and (file == WHOLE or backend.pre_tokenizer is None):
+        if getattr(backend.model, "byte_fallback", False) and (file == TOKENIZER_JSON or backend.pre_tokenizer is None):
             _space_as_llama(backend, has_prefix is not False, bool(settings.get("legacy")))
-    elif has_prefix is not None and kind.vocabulary_file in (classes.BYTES, classes.FAIRSEQ_PIECES):
+    elif has_prefix is not None and kind.vocabulary_file in (classes.BYTE_LEVEL_FILE, classes.FAIRSEQ_FILE):
         _set_prefix_space(backend, bool(has_prefix))
 
 
@@ -132,15 +133,15 @@ def _set_prefix_space(backend: Any, has_prefix: bool) -> None:
             step.prepend_scheme = "always" if has_prefix else "never"
 
 
-def _frame(backend: Any, settings: dict[str, Any], kind: TokenizerClass, path: Path) -> None:
+def _set_post_processor(backend: Any, settings: dict[str, Any], kind: TokenizerClass, path: Path) -> None:
     """Sets the tokens around a text. As in Transformers, `add_bos_token` does not overrule tokenizer.json."""
     named = named_tokens(settings)
     if kind.frame and {"cls_token", "sep_token"} <= named.keys():
-        added_tokens.frame_for_encoder(backend, kind.frame, named["cls_token"], named["sep_token"])
-    elif kind.frame and path.name != WHOLE:
+        added_tokens.set_cls_sep_processor(backend, kind.frame, named["cls_token"], named["sep_token"])
+    elif kind.frame and path.name != TOKENIZER_JSON:
         raise CheckpointError(
             f"{path} lacks {kind.tokens['cls_token']} or {kind.tokens['sep_token']}: name the tokens that go around "
             "a text as cls_token and sep_token in tokenizer_config.json, or download it again."
         )
-    elif path.name != WHOLE:
-        added_tokens.frame_texts(backend, settings)
+    elif path.name != TOKENIZER_JSON:
+        added_tokens.set_bos_eos_processor(backend, settings)

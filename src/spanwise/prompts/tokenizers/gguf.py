@@ -9,7 +9,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from spanwise.core.errors import CheckpointError, InvalidInputError
 from spanwise.prompts.chat.template import Templates
-from spanwise.prompts.tokenizers.added_tokens import frame_for_encoder, frame_texts
+from spanwise.prompts.tokenizers.added_tokens import set_bos_eos_processor, set_cls_sep_processor
 from spanwise.prompts.tokenizers.gguf_vocabulary import ADDED, PREFIX, Vocabulary
 from spanwise.prompts.tokenizers.merges import merges_by_score
 from spanwise.prompts.tokenizers.sentencepiece_model import (
@@ -70,7 +70,7 @@ class GgufTokenizer(Tokenizer):
 
     @property
     def vocab_size(self) -> int:
-        """Without the added tokens at its end."""
+        """The size of the vocabulary, without the added tokens at its end."""
         return self._ordinary_size
 
 
@@ -85,18 +85,18 @@ def _load(vocabulary: Vocabulary, architecture: Any) -> tuple[Any, dict[str, Any
     config = {f"{name}_token": backend.id_to_token(id) for name, id in ids.items() if id is not None}
     if architecture in ("bert", "modern-bert") or kind == "bert":
         first, last = (config.get(own) or config[other] for own, other in ENCODER_FRAME)
-        frame_for_encoder(backend, "bert" if kind == "bert" or architecture != "bert" else "roberta", first, last)
+        set_cls_sep_processor(backend, "bert" if kind == "bert" or architecture != "bert" else "roberta", first, last)
     else:
         adds = {f"add_{end}_token": own for end, own in (("bos", adds_bos), ("eos", adds_eos))}
         adds = {name: vocabulary.get(name, own) for name, own in adds.items()}
         if architecture == "gemma4":  # it needs one, and its first files say otherwise
             adds["add_bos_token"] = True
-        frame_texts(backend, config | adds)
+        set_bos_eos_processor(backend, config | adds)
     return backend, config
 
 
 def _add_tokens(backend: Any, vocabulary: Vocabulary, strips: bool) -> None:
-    """With `strips`, they take in the space after them. Phi-3's do, and its files do not say so."""
+    """Adds the tokens that are matched whole. With `strips` they take in the space after them, as Phi-3's do."""
     backend.add_tokens(
         [
             tokenizers.AddedToken(
@@ -124,6 +124,7 @@ def _merges(vocabulary: Vocabulary) -> list[Any]:
 
 
 def _declared_steps(vocabulary: Vocabulary, nfc: bool = False) -> list[Any]:
+    """The normalizers that the file asks for. `nfc` is the default for that one."""
     steps = {"nfc": normalizers.NFC, "lowercase": normalizers.Lowercase, "strip_accents": normalizers.StripAccents}
     return [step() for name, step in steps.items() if vocabulary.get(f"normalizer.{name}", nfc and name == "nfc")]
 
@@ -187,7 +188,7 @@ def _unigram(vocabulary: Vocabulary) -> _Built:
 
 
 def _word_pieces(vocabulary: Vocabulary) -> _Built:
-    """The file marks the pieces that start a word, where WordPiece marks the others."""
+    """Builds BERT's tokenizer. The file marks the pieces that start a word, where WordPiece marks the others."""
     pieces = zip(vocabulary.tokens[: vocabulary.size], vocabulary.kinds, strict=False)
     tokens = [text if kind == CONTROL else text[1:] if text[:1] == SPACE else f"##{text}" for text, kind in pieces]
     ids = _ids(tokens)
@@ -209,7 +210,7 @@ KINDS: dict[str, Callable[[Vocabulary], _Built]] = {
     "t5": _unigram,
     "bert": _word_pieces,
 }
-"""By `tokenizer.ggml.model`."""
+"""The builder for each value of `tokenizer.ggml.model`."""
 
 
 def _templates(metadata: Mapping[str, Any]) -> Templates:

@@ -13,18 +13,18 @@ END_TOKENS = {
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|EOT|>"),
     *("<eos>", "<end_of_turn>", "<end_of_utterance>", "<｜end▁of▁sentence｜>", "<|observation|>"),
 }
-"""A file declares at most three ids, and usually one, so the others are known by their text."""
+"""The tokens that end a reply. A file declares at most three, and usually one, so the rest are known by their text."""
 
 
 class Vocabulary:
-    """Names leave out `tokenizer.ggml.`, which starts each key."""
+    """Reads the keys that start with `tokenizer.ggml.`, by the rest of their names."""
 
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         self._metadata = metadata
         self.tokens: list[str] = self.items("tokens", str, [])
         self.kinds: list[int] = self._for_each_token("token_type", int, NORMAL)
         self.size = len(self.tokens)
-        """Without the padding at its end, which has no text."""
+        """The number of tokens, without the padding at the end, which has no text."""
         while self.size and self.kinds[self.size - 1] == UNUSED:
             self.size -= 1
         self.added = [id for id, kind in enumerate(self.kinds) if kind in ADDED]
@@ -33,7 +33,7 @@ class Vocabulary:
         return self._metadata.get(PREFIX + name, default)
 
     def items(self, name: str, kind: type | tuple[type, ...], default: list[Any] | None = None) -> list[Any]:
-        """An array's items are all of one type, so the first stands for them."""
+        """The array under `name`. Its items are all of one type, so only the first is checked."""
         if not isinstance(values := self.get(name, default), list) or (values and not isinstance(values[0], kind)):
             raise checks.invalid(PREFIX + name, f"a list of {'strings' if kind is str else 'numbers'}", values)
         return values

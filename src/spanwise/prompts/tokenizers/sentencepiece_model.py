@@ -82,6 +82,7 @@ def _sentencepiece_bpe(pieces: list[Piece], unknown: str, byte_fallback: bool, t
 
 
 def space_normalizer(charsmap: bytes, removes_extra_spaces: bool, has_prefix: bool) -> Any:
+    """SentencePiece's normalisation, which spells each space as `SPACE`, and with `has_prefix` starts with one."""
     steps: list[Any] = [normalizers.Precompiled(charsmap)] if charsmap else []
     if removes_extra_spaces:
         steps.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))

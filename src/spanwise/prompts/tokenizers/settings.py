@@ -48,6 +48,7 @@ def named_tokens(settings: dict[str, Any]) -> dict[str, str]:
 
 
 def content(token: Any) -> str:
+    """The text of a token, which is that text or a dictionary with its `content`."""
     return str(token["content"] if isinstance(token, dict) else token)
 
 

@@ -11,18 +11,19 @@ DIGIT, THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
 
 
 def _by_letters(digits: str, letters: str = r"\p{L}") -> str:
+    """GPT-4's pattern, in which a word is a run of letters."""
     return rf"{CONTRACTION}|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{SPACES}"
 
 
 def _by_case(digits: str, ending: str = "") -> str:
-    """A capital starts a new word."""
+    """GPT-4o's pattern, in which a capital starts a new word."""
     first, upper, lower = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
     words = f"{first}{upper}*{lower}+{ending}|{first}{upper}+{lower}*{ending}"
     return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}"
 
 
 class Splitting(NamedTuple):
-    """A pattern, with what its vocabularies do unless the file says otherwise."""
+    """A pre-tokenizer's patterns, with what its vocabularies do unless the file says otherwise."""
 
     patterns: tuple[str, ...]
     """Each splits the pieces that the last one left."""
@@ -51,4 +52,4 @@ _BY_NAMES = {
     "deepseek-coder": Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", DIGIT)),
 }
 SPLITTINGS = {name: splitting for names, splitting in _BY_NAMES.items() for name in names.split()}
-"""By `tokenizer.ggml.pre`."""
+"""The splitting for each value of `tokenizer.ggml.pre`."""

@@ -38,6 +38,7 @@ class Tokenizer(TransformersMethods):
         self._adopt(folder, backend, config, chat_template or saved_templates(folder, config))
 
     def _adopt(self, path: Path, backend: Any, config: dict[str, Any], templates: Templates) -> None:
+        """Sets every attribute, from a loaded `tokenizers.Tokenizer` and the settings of tokenizer_config.json."""
         self.name_or_path, self._backend, self.chat_template = str(path), backend, templates
         self.response_template: dict[str, Any] | None = config.get("response_template")
         """How the checkpoint says that its replies are parsed, in Transformers' format."""
@@ -98,7 +99,7 @@ class Tokenizer(TransformersMethods):
         max_length: int | None = None,
         **padding: Any,
     ) -> Any:
-        """As in Transformers, a `max_length` alone truncates."""
+        """Tokenises one text. As in Transformers, a `max_length` alone truncates."""
         if padding:
             options = {"truncation": truncation, "max_length": max_length, **padding}
             return self(text, add_special_tokens, return_tensors, **options).input_ids

@@ -66,9 +66,9 @@ def _fairseq_pieces(path: Path, settings: dict[str, Any], kind: TokenizerClass) 
 
 
 READERS = {
-    classes.WORD_PIECES: _word_pieces,
-    classes.SENTENCE_PIECES: _sentence_pieces,
-    classes.BYTES: _byte_level,
-    classes.FAIRSEQ_PIECES: _fairseq_pieces,
+    classes.WORDPIECE_FILE: _word_pieces,
+    classes.SENTENCEPIECE_FILE: _sentence_pieces,
+    classes.BYTE_LEVEL_FILE: _byte_level,
+    classes.FAIRSEQ_FILE: _fairseq_pieces,
 }
-"""By the name of the file that each reads."""
+"""The reader of each vocabulary file, by its name."""

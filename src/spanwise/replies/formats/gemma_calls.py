@@ -30,7 +30,7 @@ STRING_ENDS: dict[Pattern, Pattern] = {
     QUOTE: regex.compile(rf"{_QUOTE}(?={GAP}(?:[,:}}\]]|{_CLOSING})|\Z)"),
     APOSTROPHE: regex.compile(rf"'(?:{_QUOTE})?(?={GAP}[,}}\]])"),
 }
-"""By a string's opening. It may hold its quotation mark, unless what follows that looks like the rest of the call."""
+"""The end of a string, by its opening. A quotation mark ends it only if what follows looks like the rest of a call."""
 ASSIGNMENT = regex.compile(rf"(?P<key>[\w-]{{1,64}}){GAP}=")
 KEY, SCALAR = regex.compile(BARE_KEY), regex.compile(r"[^,{}\[\]<]*")
 BRACKET, COLON, COMMA = regex.compile(r"[{\[]"), literal(":"), literal(",")
@@ -89,7 +89,10 @@ def _pass_closings(unclosed: list[str], text: Cursor, sink: Sink) -> Parse[bool]
 
 
 def _pass_key(parameters: Container[str], text: Cursor, sink: Sink) -> Parse[bool]:
-    """The model may write `=` for the colon. A key may hold that sign too, so it counts only after `parameters`."""
+    """Passes on a key and its colon, and tells whether both came.
+
+    The model may write `=` for the colon. A key may hold that sign too, so it counts only after one of `parameters`.
+    """
     if (assigned := (yield from text.ahead(ASSIGNMENT))) and assigned["key"] in parameters:
         yield from text.take(ASSIGNMENT)
         yield from text.run(SPACE)
@@ -107,7 +110,7 @@ def _pass_key(parameters: Container[str], text: Cursor, sink: Sink) -> Parse[boo
 
 
 def _pass_string(text: Cursor, sink: Sink) -> Parse[bool]:
-    """Tells whether a string comes next, in the model's quotation marks or in JSON's."""
+    """Passes on the string that comes next, in the model's quotation marks or in JSON's. Tells whether one did."""
     if (yield from text.take(JSON_QUOTE)):
         sink('"')
         yield from text.pass_string(sink)
@@ -116,7 +119,7 @@ def _pass_string(text: Cursor, sink: Sink) -> Parse[bool]:
 
 
 def _pass_raw_string(opening: Pattern, text: Cursor, sink: Sink) -> Parse[bool]:
-    """Tells whether a string with this opening comes next. It has no escapes."""
+    """Passes on the string with this opening, and no escapes, that comes next. Tells whether one did."""
     if not (yield from text.take(opening)):
         return False
     sink('"')
@@ -126,7 +129,10 @@ def _pass_raw_string(opening: Pattern, text: Cursor, sink: Sink) -> Parse[bool]:
 
 
 def _pass_plain_value(text: Cursor, sink: Sink) -> Parse[bool]:
-    """Some of Gemma's templates write null as `None`. Any other word is a string whose marks the model forgot."""
+    """Passes on the string, number or constant that comes next, and tells whether one did.
+
+    Some of Gemma's templates write null as `None`. Any other word is a string whose marks the model forgot.
+    """
     if (yield from _pass_string(text, sink)) or (yield from _pass_raw_string(APOSTROPHE, text, sink)):
         return True
     if word := (yield from text.run(SCALAR)).strip():

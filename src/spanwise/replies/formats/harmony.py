@@ -17,7 +17,7 @@ from spanwise.replies.tool_parsers import HERMES_READERS, Reader
 from spanwise.replies.tool_set import NAME, ToolSet
 
 PARSER_NAMES = {"openai", "openai_gptoss"}
-"""vLLM's, for tool calls and for reasoning."""
+"""vLLM's names for Harmony's tool parser and its reasoning parser."""
 START, CHANNEL, CONSTRAIN, MESSAGE, END = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
 MARKER_TEXT = START + CHANNEL + CONSTRAIN + MESSAGE + END
 
@@ -31,7 +31,7 @@ _WHOLE = rf"(?:{_START}(?P<channel>{_KNOWN})?|(?={_CHANNEL})){_FIELDS}"
 _UNENDED = rf"(?:{_START}assistant)?{_CHANNEL}(?P<channel>{_KNOWN})(?: to=?\Z| )?"
 HEADER = regex.compile(f"{_WHOLE}|{_UNENDED}")
 FIRST_HEADER = regex.compile(rf"{GAP}(?:{_WHOLE}|(?={_MESSAGE}|to=){_FIELDS}|{_UNENDED})")
-"""The prompt ends within the first header."""
+"""The reply's first header, whose start is in the prompt."""
 STRAY_MARKER = regex.compile(f"{_START}(?:assistant)?|{_CHANNEL}|{_CONSTRAIN}|{_MESSAGE}")
 MARKED = regex.compile(f"{_START}|{_CHANNEL}")
 PLAIN_HEADER = regex.compile(f"(?:{_START}assistant)?{_CHANNEL}(?:{_KNOWN}){_MESSAGE}")
@@ -50,7 +50,7 @@ def engine_markers(has_budget: bool) -> dict[str, str]:
 
 
 def parse_reply(reads_reasoning: bool, text: Cursor, out: DeltaCollector) -> Parse[None]:
-    """Text that is in no message, as when a final one is continued, is content."""
+    """Parses a whole reply. Text that is in no message, as when a final one is continued, is content."""
     messages = _Messages(reads_reasoning, text, out)
     header = yield from text.take(FIRST_HEADER)
     while header or (yield from text.peek()):
@@ -85,7 +85,7 @@ class _Messages:
         return found if found and found.re is HEADER else (yield from text.take(HEADER))
 
     def _read_body(self, readers: Mapping[Pattern, Reader], sink: Sink) -> Parse[Match | None]:
-        """Returns the ending or the header that follows it."""
+        """Reads a message's text, and returns the ending or the header that follows it."""
         while found := (yield from self._text.until([HEADER, ENDING, STRAY_MARKER, *readers], sink)):
             if found.re in readers:
                 yield from readers[found.re](found, self._text, self._out)

@@ -27,6 +27,8 @@ LITERAL_PATTERN = regex.compile(r"(?:\\[sn][*?])*(?P<text>(?:\\[^\w]|[^\\.^$*+?(
 
 
 class Field:
+    """One field of a `response_template`: the patterns around it, and how its text is parsed."""
+
     def __init__(self, declared: Mapping[str, Any]) -> None:
         self.sources = _source(declared, "open"), _source(declared, "close")
         self.is_implicit = self.sources[0] == NOTHING
@@ -45,7 +47,7 @@ class Field:
         return (opening, closing) if opening and closing else None
 
     def call_reader(self) -> Reader:
-        """Plain JSON is read in a way that lets its arguments stream."""
+        """The reader of this field's tool calls. If they are plain JSON, their arguments stream."""
         function = self._transform.get("function", self._transform) if isinstance(self._transform, dict) else None
         if self._kind == "json" and not self._options:
             closing = regex.compile(f"{GAP}(?:{self.sources[1]})", regex.DOTALL)
@@ -71,7 +73,7 @@ class Field:
 
 
 class ResponseTemplate:
-    """Raises `ValueError`, or one of `MALFORMED`, for a template that it cannot follow."""
+    """A checkpoint's `response_template`. One that cannot be followed raises `ValueError` or one of `MALFORMED`."""
 
     def __init__(self, declared: Mapping[str, Any]) -> None:
         if declared.get("version", 1) != 1:
@@ -90,7 +92,7 @@ class ResponseTemplate:
         return not self.wraps_content or any(not match.string[match.end() :].strip() for match in found)
 
     def parse(self, in_content: bool, reads_reasoning: bool, text: Cursor, out: DeltaCollector) -> Parse[None]:
-        """If the reply does not start `in_content`, text outside all fields is markup, unless there is nothing else."""
+        """Parses a reply. Unless it starts `in_content`, text outside all fields counts only if it is alone."""
         readers: dict[Pattern, Reader] = {}
         # A pattern that looks ahead for the closing means reasoning that the prompt opened, which was read before.
         if reads_reasoning and (reasoning := self._reasoning) and not reasoning.opening.fullmatch("\0", partial=True):
@@ -115,6 +117,7 @@ def _source(field: Mapping[str, Any], end: str) -> str:
 
 
 def _typed(call: Any, tools: ToolSet) -> dict[str, Any]:
+    """Gives a call's arguments, which were read as text, the types in its tool's schema."""
     name, arguments = checked_call(call, tools)
     for key, value in arguments.items():
         if isinstance(value, str):

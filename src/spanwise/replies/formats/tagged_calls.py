@@ -38,9 +38,10 @@ class Tags:
 
     @cached_property
     def _after_value(self) -> Pattern:
-        """A value may hold its own closing tag, as XML code does, unless what follows that looks like the call.
+        """Matches the end of a value: its closing tag, if what follows looks like the rest of the call.
 
-        Models sometimes forget the tag. If values have lines of their own, the next line of tags ends one too.
+        A value may hold that tag too, as XML code does. Models sometimes forget it, so if values have lines of their
+        own, the next line of tags also ends one.
         """
         following = "|".join(map(regex.escape, (self.parameter[0].partition("{}")[0], *self.closing)))
         closed = f"{regex.escape(self.value_closing)}(?={GAP}(?:{following}))"
@@ -55,6 +56,7 @@ class Tags:
         return regex.compile("|".join(["".join(tags), *tags]))
 
     def read(self, head: Match, text: Cursor, out: DeltaCollector) -> Parse[None]:
+        """Reads a call after its `head`. The arguments stream as JSON."""
         is_call = (yield from text.ahead(self._before_value)) or (yield from text.ahead(self._tail))
         if not is_call or not (name := out.tools.find(head["name"])):  # prose may mention a tag
             return out.content(head[0])

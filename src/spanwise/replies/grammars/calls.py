@@ -136,6 +136,7 @@ def _with_integers(types: set[str]) -> set[str]:
 
 
 def _answer_schema(answer: Constraint) -> Schema:
+    """The schema of the content that may come in place of calls. Any other kind of constraint is refused."""
     match {name: value for name, value in answer.options.items() if value is not False}:
         case {"json": given, **others} if not others and isinstance(schema := json_copy(answer.field, given), dict):
             return simplified_schema(answer.field, schema, strict=True)
@@ -146,6 +147,8 @@ def _answer_schema(answer: Constraint) -> Schema:
 
 
 def _call(tools: ToolSet, key: str) -> Schema:
+    """The schema of one call as JSON, with its arguments under `key`."""
+
     def of(index: int, name: str) -> Schema:
         arguments = _rooted(arguments_schema(tools, name), index) if tools.is_enforced(name) else {"type": "object"}
         properties = {"name": {"const": name}, key: arguments}

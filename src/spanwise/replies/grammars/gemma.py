@@ -10,7 +10,7 @@ import regex
 
 from spanwise.readouts.lark import quoted
 from spanwise.replies.formats.gemma_calls import BARE_KEY, GemmaLayout
-from spanwise.replies.grammars.parts import Markers, arguments_schema, json_within
+from spanwise.replies.grammars.parts import Markers, enforced_schema, json_within
 from spanwise.replies.tool_set import Schema, ToolSet
 
 ANY_VALUE = {"anyOf": [{"type": name} for name in ("string", "number", "boolean", "null", "array", "object")]}
@@ -25,8 +25,7 @@ def gemma_rules(tools: ToolSet, layout: GemmaLayout, marker: Markers) -> list[st
     """Defines `body`, which is a call after its opening."""
     writer, calls = _Writer(layout, marker), []
     for name in tools.schemas:
-        schema = arguments_schema(tools, name) if tools.is_enforced(name) else {"type": "object"}
-        calls.append(f"{json.dumps(name)} {writer.arguments(schema)}")
+        calls.append(f"{json.dumps(name)} {writer.arguments(enforced_schema(tools, name))}")
     return [f'body: "call:" ({" | ".join(calls)}) {marker.either(layout.closing)}', *writer.rules]
 
 
@@ -85,7 +84,7 @@ class _Writer:
         return f'"[" ({item} {further}){"?" * (not least)} "]"'
 
     def _object(self, schema: Schema) -> str | None:
-        """Returns None for one that has both listed keys and others."""
+        """Returns None for an object that has both listed keys and others."""
         listed, others = schema.get("properties", {}), schema.get("additionalProperties", True)
         if others is False:
             return f'"{{" {self._members(listed, schema.get("required", ()))} "}}"'

@@ -7,7 +7,7 @@ from spanwise.prompts.tokenizers.tokenizer import Tokenizer
 from spanwise.readouts.lark import write_lark
 from spanwise.replies.constraints import Constraint
 from spanwise.replies.formats.harmony import CHANNEL, CONSTRAIN, END, MESSAGE, START
-from spanwise.replies.grammars.parts import COMMON_RULES, Markers, arguments_schema, json_rule
+from spanwise.replies.grammars.parts import COMMON_RULES, Markers, enforced_schema, json_rule
 from spanwise.replies.tool_set import ToolSet
 from spanwise.structured_outputs import checked_structure
 
@@ -41,7 +41,7 @@ def _call(tools: ToolSet, name: str, tokenizer: Tokenizer) -> str:
         options = tools.custom[name]
         body = _embedded(Constraint("tools", options), tokenizer) if options else "TEXT"
     else:
-        body = json_rule(arguments_schema(tools, name) if tools.is_enforced(name) else {"type": "object"})
+        body = json_rule(enforced_schema(tools, name))
     return f'({recipient} channel "commentary" | channel "commentary" {recipient}) kind? message {body}'
 
 

@@ -26,9 +26,11 @@ class Markers:
         self._tokenizer = tokenizer
 
     def either(self, marker: str) -> str:
+        """The expression for a marker, spelled out or as its token."""
         return f"({' | '.join(filter(None, (json.dumps(marker), self._token(marker))))})"
 
     def spaced(self, *markers: str) -> str:
+        """The expression for markers in a row, each of which may follow whitespace."""
         return " ".join(f"GAP? {self.either(marker)}" for marker in markers if marker)
 
     def around(self, tag: str, name: str) -> str:
@@ -48,13 +50,20 @@ class Markers:
 
 
 def arguments_schema(tools: ToolSet, name: str) -> Schema:
+    """The simplified schema of a tool's parameters."""
     try:
         return simplified_schema("tools", {"type": "object", **tools.schemas[name]}, strict=name in tools.strict)
     except InvalidInputError as error:
         raise InvalidInputError(f"The tool {name!r} cannot be used: {error}", "tools") from None
 
 
+def enforced_schema(tools: ToolSet, name: str) -> Schema:
+    """The schema that a call's arguments must follow: the tool's own if that is enforced, or else any object's."""
+    return arguments_schema(tools, name) if tools.is_enforced(name) else {"type": "object"}
+
+
 def json_rule(schema: dict[str, Any]) -> str:
+    """The Lark expression for JSON that follows a schema."""
     return "%json " + json.dumps(schema | {"x-guidance": {"whitespace_pattern": JSON_WHITESPACE}})
 
 
