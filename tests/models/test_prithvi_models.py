@@ -265,6 +265,20 @@ def test_the_bands_are_those_that_the_data_module_fed():
     assert (unnamed.bands, unnamed.band_names, unnamed.class_names[2], unnamed.tile) == (4, None, "class 2", 112)
 
 
+def composed(*steps):
+    return {"class_path": "albumentations.Compose", "init_args": {"transforms": list(steps)}}
+
+
+RESIZE = {"class_path": "albumentations.Resize", "init_args": {"height": 64, "width": 96}}
+TO_TENSOR = {"class_path": "ToTensorV2"}
+
+
+@pytest.mark.parametrize("transform", [[RESIZE, TO_TENSOR], composed(RESIZE, TO_TENSOR), [composed(RESIZE), TO_TENSOR]])
+def test_a_resize_is_found_in_a_list_or_a_compose(transform):
+    config = PrithviConfig(as_json("floods", generic(test_transform=transform)))
+    assert (config.resize, config.tile) == ((64, 96), 64)
+
+
 def test_the_default_length_holds_a_tile_of_many_dates():
     config = PrithviConfig(
         as_json("crops", backbone_num_frames=24, necks=[SELECT, RESHAPE | {"effective_time_dim": 24}])

@@ -201,7 +201,7 @@ def _numbers(name: str, values: Any, bands: int) -> tuple[float, ...]:
 
 def transform_size(data: Settings, name: str, *classes: str) -> tuple[int, int] | None:
     """The height and width of the first step of one of these `classes` in the transform called `name`."""
-    for step in entries(data, name):
+    for step in _steps(data, name):
         if class_of(step) in classes:
             args = section(step, "init_args")
             sides = checks.items("size", args.get("size") or (args.get("height"), args.get("width")), "two sides")
@@ -209,3 +209,13 @@ def transform_size(data: Settings, name: str, *classes: str) -> tuple[int, int] 
                 raise checks.invalid("size", "a height and a width", sides)
             return checks.integer("height", sides[0], 1), checks.integer("width", sides[1], 1)
     return None
+
+
+def _steps(data: Settings, name: str) -> list[Settings]:
+    """A transform's steps. terratorch takes a list of them, an albumentations `Compose`, or a list with one in it."""
+    listed = [data[name]] if isinstance(data.get(name), Mapping) else entries(data, name)
+    return [
+        step
+        for entry in listed
+        for step in (entries(section(entry, "init_args"), "transforms") if class_of(entry) == "Compose" else [entry])
+    ]
