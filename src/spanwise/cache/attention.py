@@ -9,7 +9,10 @@ from spanwise.core.step import NULL_BLOCK
 
 
 class FullAttentionManager(GroupManager[list[int]]):
-    """A table has a block for every `block_size` positions. Forks share a block until one of them writes to it."""
+    """Manages the blocks of layers that attend to every position.
+
+    A table has a block for every `block_size` positions. Forks share a block until one of them writes to it.
+    """
 
     def new_table(self) -> list[int]:
         return []
@@ -17,7 +20,7 @@ class FullAttentionManager(GroupManager[list[int]]):
     def blocks(self, sequence: Sequence) -> list[int]:
         return self._table(sequence)
 
-    def frozen(self, sequence: Sequence) -> tuple[int, ...]:
+    def frozen_table(self, sequence: Sequence) -> tuple[int, ...]:
         return tuple(self._table(sequence))
 
     def match(self, sequence: Sequence, limit: int) -> int:
@@ -48,7 +51,7 @@ class FullAttentionManager(GroupManager[list[int]]):
         table += [pool.allocate() for _ in range(self._needed(sequence, stop) - len(table))]
 
     def publish(self, sequence: Sequence, full_blocks: Iterable[int]) -> None:
-        """A layer writes all its keys and values before it reads any, so a block can be shared within its step."""
+        """Publishes blocks before they are computed: a layer writes all its keys and values before it reads any."""
         for index in full_blocks:
             self._pool.publish(self._table(sequence)[index], self._key(sequence, index))
 
@@ -57,11 +60,11 @@ class FullAttentionManager(GroupManager[list[int]]):
         self._pool.release([block for block in table[kept:] if block != NULL_BLOCK])
         del table[kept:]
         for block in table[length // self._block_size :]:
-            self._pool.withdraw(block)
+            self._pool.unpublish(block)
         return True
 
     def _needed(self, sequence: Sequence, stop: int) -> int:
-        """Blocks for all its known positions, so that a prompt is started only if it can be finished."""
+        """The blocks for all known positions, so that a prompt is started only if it can be finished."""
         return -(-max(stop, len(sequence)) // self._block_size)
 
     def _writes_shared_block(self, sequence: Sequence) -> bool:

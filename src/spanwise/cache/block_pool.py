@@ -1,10 +1,10 @@
-"""Who holds which cache block, and which blocks can be found again by their content."""
+"""The pool of KV cache blocks: their reference counts, and the prefix cache's index of them by digest."""
 
 from collections import OrderedDict
 
 
 class BlockPool:
-    """A block is held, free but still findable by its digest, or blank."""
+    """A block is in one of three states: held by sequences, free but still findable by its digest, or blank."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -24,9 +24,11 @@ class BlockPool:
         return self.size - self.held
 
     def holders(self, block: int) -> int:
+        """A block's reference count."""
         return self._holders.get(block, 0)
 
     def allocate(self) -> int:
+        """Takes a free block, and evicts a cached one only if no other is left. The caller checks `free` first."""
         if self._blank:
             block = self._blank.pop()
         elif self._untouched < self.size:
@@ -67,13 +69,13 @@ class BlockPool:
             self._block_of[digest] = block
             self._digest_of[block] = digest
 
-    def withdraw(self, block: int) -> None:
+    def unpublish(self, block: int) -> None:
         """Makes a held block unfindable, as part of it will be written anew."""
         if (digest := self._digest_of.pop(block, None)) is not None:
             del self._block_of[digest]
 
     def forget(self) -> None:
-        """Makes every block unfindable. Holders keep theirs."""
+        """Resets the prefix cache: no block is findable any more. Sequences keep those that they hold."""
         self._blank.extend(self._evictable)
         self._evictable.clear()
         self._block_of.clear()

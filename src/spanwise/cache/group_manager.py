@@ -26,8 +26,8 @@ class GroupManager(ABC, Generic[Table]):
         """The blocks that the sequence holds."""
 
     @abstractmethod
-    def frozen(self, sequence: Sequence) -> tuple[Any, ...]:
-        """Its table, as a `Run` carries it."""
+    def frozen_table(self, sequence: Sequence) -> tuple[Any, ...]:
+        """An immutable copy of the sequence's table, as a `Run` carries it."""
 
     @abstractmethod
     def match(self, sequence: Sequence, limit: int) -> int:
@@ -35,7 +35,7 @@ class GroupManager(ABC, Generic[Table]):
 
     @abstractmethod
     def take_cached(self, sequence: Sequence, count: int) -> None:
-        """Takes what it needs to resume after `count` blocks, which `match` has allowed."""
+        """Takes the cached blocks that resume the sequence after `count` blocks, which `match` has allowed."""
 
     @abstractmethod
     def missing(self, sequence: Sequence, stop: int) -> int:
@@ -49,8 +49,8 @@ class GroupManager(ABC, Generic[Table]):
     def rewind(self, sequence: Sequence, length: int) -> bool:
         """Drops what lies past `length` positions. False if what is left cannot be resumed from."""
 
-    def reserve_spare(self, sequence: Sequence, start: int) -> None:
-        """Takes free blocks for what is useful but not needed, in a step that begins at `start`."""
+    def reserve_snapshots(self, sequence: Sequence, start: int) -> None:
+        """Takes blocks, if any are free, for the recurrent snapshots of a step that begins at `start`."""
 
     def publish(self, sequence: Sequence, full_blocks: Iterable[int]) -> None:
         """Offers the prefix cache the blocks that the coming step fills."""

@@ -21,7 +21,9 @@ class CacheGroup(NamedTuple):
 
 @dataclass(frozen=True)
 class CacheLayout:
-    """The first group is always `Full`, if need be with no layers: its blocks also hold the final hidden states.
+    """The cache groups of a model's layers, and the size of the blocks that they share.
+
+    The first group is always `Full`, if need be with no layers: its blocks also hold the final hidden states.
 
     That group sets the size of a block. Other attention is split into as many groups as it takes to fit that size. A
     recurrent state can be as large as the keys and values of a thousand positions, so it takes several blocks.
@@ -40,6 +42,7 @@ class CacheLayout:
 
     @classmethod
     def of(cls, specs: Sequence[LayerSpec], block_size: int, itemsize: int, hidden_size: int) -> "CacheLayout":
+        """Groups layers by the state that each declares in `specs`."""
         alike, shared, state_blocks = defaultdict[GroupSpec, list[int]](list), {}, {}
         for layer, spec in enumerate(specs):
             if isinstance(spec, Shared):
@@ -60,7 +63,10 @@ class CacheLayout:
 
     @property
     def block_bytes(self) -> int:
-        """A page is an odd number of heads long: at a stride of a power of two, one head's pages evict each other."""
+        """The size of every block in the pool: that of the largest group, padded.
+
+        A page is an odd number of heads long: at a stride of a power of two, one head's pages evict each other.
+        """
         pages = self.block_size // PAGE
         dims = [spec.head_dim for spec, layers in self.groups if layers and isinstance(spec, KeysAndValues)]
         unit = Full(1, dims[0]).block_bytes(PAGE, self.itemsize) if dims else 64

@@ -13,7 +13,7 @@ from spanwise.core.sequence import Sequence
 
 
 class KVCacheManager:
-    """An encoder has no groups, so for it every method does nothing."""
+    """Allocates, shares and frees sequences' blocks. An encoder has no cache groups, so for it nothing happens."""
 
     def __init__(self, capacity: Capacity) -> None:
         self.pool = BlockPool(capacity.blocks)
@@ -39,7 +39,7 @@ class KVCacheManager:
         return max(count * self._block_size, sequence.num_computed)
 
     def take_cached(self, sequence: Sequence) -> int:
-        """Skips what the prefix cache holds, and gives the blocks skipped.
+        """Skips what the prefix cache holds, and returns the number of blocks skipped.
 
         Some may have come since the sequence started, from a prompt that took turns with it.
         """
@@ -52,25 +52,26 @@ class KVCacheManager:
         return length // self._block_size - start // self._block_size
 
     def missing(self, sequence: Sequence, stop: int) -> int:
-        """How many more blocks it needs to compute the positions before `stop`."""
+        """How many more blocks the sequence needs to compute the positions before `stop`."""
         count = 0
         for group in self._groups:
             count += group.missing(sequence, stop)
         return count
 
     def reserve(self, sequence: Sequence, stop: int, copies: Copies) -> None:
+        """Allocates the blocks that `missing` counted, and adds any copy-on-write to `copies`."""
         for group in self._groups:
             group.reserve(sequence, stop, copies)
 
     def tables_for_step(self, sequence: Sequence, start: int) -> tuple[tuple[Any, ...], ...]:
-        """Its tables for a step that begins at `start`. Call it last, as it may take free blocks for snapshots."""
+        """The block tables for a step that begins at `start`. Call it last: it may take blocks for snapshots."""
         if not self.frees_early:
             if (tables := sequence.block_tables) != sequence.last_tables[0]:  # far cheaper than a copy
                 sequence.last_tables = list(map(list, tables)), tuple(map(tuple, tables))
             return sequence.last_tables[1]
         for group in self._groups:
-            group.reserve_spare(sequence, start)
-        return tuple([group.frozen(sequence) for group in self._groups])
+            group.reserve_snapshots(sequence, start)
+        return tuple([group.frozen_table(sequence) for group in self._groups])
 
     def advance(self, sequence: Sequence, length: int) -> None:
         """Counts more positions as computed, and offers the blocks that they fill to the prefix cache."""
@@ -81,6 +82,7 @@ class KVCacheManager:
                 group.publish(sequence, range(start // size, sequence.num_computed // size))
 
     def trim(self, sequence: Sequence) -> None:
+        """Between steps, frees the blocks that a window has passed and the recurrent states that are done with."""
         for group in self._groups:
             group.trim(sequence)
 
@@ -98,6 +100,7 @@ class KVCacheManager:
         return all(resumable)
 
     def release(self, sequence: Sequence) -> None:
+        """Frees all the sequence's blocks, and resets its computed positions to 0."""
         for group in self._groups if sequence.block_tables else ():
             group.release(sequence)
         sequence.block_tables, sequence.last_tables, sequence.num_computed = [], ([], ()), 0

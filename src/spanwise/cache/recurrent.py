@@ -13,7 +13,7 @@ State = tuple[int, ...]
 
 
 class RecurrentManager(GroupManager[dict[int, State]]):
-    """A table maps a number of positions to the state after them.
+    """Manages recurrent state. A sequence's table maps a number of positions to the state after them.
 
     A step reads one state and writes others, and a state never changes once it is written. So forks share a state
     with no copy, each draft token has a state to fall back to, and a snapshot is only a state that is kept.
@@ -33,7 +33,7 @@ class RecurrentManager(GroupManager[dict[int, State]]):
     def blocks(self, sequence: Sequence) -> list[int]:
         return [block for state in self._table(sequence).values() for block in state]
 
-    def frozen(self, sequence: Sequence) -> tuple[tuple[int, State], ...]:
+    def frozen_table(self, sequence: Sequence) -> tuple[tuple[int, State], ...]:
         return tuple(self._table(sequence).items())
 
     def match(self, sequence: Sequence, limit: int) -> int:
@@ -46,7 +46,10 @@ class RecurrentManager(GroupManager[dict[int, State]]):
         sequence.block_tables[self._group] = {count * self._block_size: found}
 
     def missing(self, sequence: Sequence, stop: int) -> int:
-        """One starts only if it and all before it could hold their further states, or it would soon be preempted."""
+        """The blocks for one more state or, for a new sequence, for all that it and the started ones may come to hold.
+
+        With less room than that, a new sequence would soon be preempted.
+        """
         if stop in self._table(sequence):
             return 0
         if sequence in self._started:
@@ -59,7 +62,7 @@ class RecurrentManager(GroupManager[dict[int, State]]):
         if stop not in (table := self._table(sequence)):
             table[stop] = tuple([self._pool.allocate() for _ in self._parts])
 
-    def reserve_spare(self, sequence: Sequence, start: int) -> None:
+    def reserve_snapshots(self, sequence: Sequence, start: int) -> None:
         size = self._block_size
         ends = range((start // size + 1) * size, sequence.num_computed + 1, size) if self._caching else range(0)
         for end in reversed(ends):
@@ -67,7 +70,10 @@ class RecurrentManager(GroupManager[dict[int, State]]):
                 self.reserve(sequence, end, [])
 
     def trim(self, sequence: Sequence) -> None:
-        """Snapshots are published only now, so that no step reads a state that the same step writes."""
+        """Publishes the snapshots worth keeping, and frees older states.
+
+        Snapshots are published only now, so that no step reads a state that the same step writes.
+        """
         self._started.add(sequence)  # a fork starts here
         table = self._table(sequence)
         boundaries = self._boundaries(sequence, sequence.num_settled)

@@ -18,6 +18,8 @@ def page_shape(num_kv_heads: int, head_dim: int, itemsize: int = 2) -> tuple[int
 
 @dataclass(frozen=True)
 class KeysAndValues:
+    """The base of the specs whose state is paged keys and values."""
+
     num_kv_heads: int
     head_dim: int
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 
 class Edit(NamedTuple):
-    """Makes a state x into `keep * x + vector * (add + project * dot(x, vector))`."""
+    """One steering vector's edit, which makes a state x into `keep * x + vector * (add + project * dot(x, vector))`."""
 
     place: int
     """As in `Tap.layer`. Two past the last layer is that layer's output, before the final norm."""
@@ -21,9 +21,9 @@ class Edit(NamedTuple):
     factors: tuple[float, float, float]
     """`keep`, `add` and `project`."""
     digest: bytes
-    """It determines `vectors`."""
+    """A hash that determines `vectors`, for the prefix cache."""
     positions: range | Mapping[int, int]
-    """A mapping gives each position's row."""
+    """The positions to edit. A mapping also gives each one's row of `vectors`."""
 
 
 class EditRow(NamedTuple):
@@ -33,7 +33,7 @@ class EditRow(NamedTuple):
     vector: NDArray[np.float32]
     factors: tuple[float, float, float]
     key: bytes
-    """It determines `vector` and `factors`."""
+    """Bytes that determine `vector` and `factors`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +45,7 @@ class PositionEdits:
 
 
 class Edits:
-    """Positions fall into stretches whose edits are the same. It has no state but a memo, so forks share it."""
+    """All of a sequence's edits, as stretches of positions that are edited alike. Forks share it: it never changes."""
 
     def __init__(self, edits: Sequence[Edit]) -> None:
         self._edits, starts = sorted(edits, key=lambda edit: edit.place), {0}

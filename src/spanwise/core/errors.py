@@ -2,7 +2,7 @@
 
 
 class SpanwiseError(Exception):
-    """The base of them all."""
+    """The base of all Spanwise's errors."""
 
 
 class InvalidInputError(SpanwiseError, ValueError):

@@ -85,13 +85,13 @@ class StepOutput(Protocol):
 
 
 class Readout(ABC):
-    """A readout owns its state, so nothing is keyed on a batch row."""
+    """One kind of output, such as sampling or pooling. It owns its state, so nothing is keyed on a batch row."""
 
     stage: ClassVar[int]
     """Kinds of readout run in this order within a step."""
 
     taps: tuple[Tap, ...] = ()
-    """The places that it reads beside the final hidden states. The cache does not keep those."""
+    """The activations that it reads beside the final hidden states. The cache does not keep those."""
 
     @classmethod
     def of(cls, sequence: Sequence) -> Self:
@@ -107,9 +107,9 @@ class Readout(ABC):
         """The computed positions that it wants to read now."""
 
     def backlog(self, sequence: Sequence, length: int) -> float:
-        """What it will read of the positions computed so far, in a step that computes `length` more.
+        """The cost, in rows of the token budget, of reading computed positions in a step that computes `length` more.
 
-        It is in rows of the token budget. A cached prefix can leave it much to read.
+        A cached prefix can leave a readout much to read.
         """
         return len(self.due(sequence)) / READS_A_ROW
 
@@ -124,6 +124,7 @@ class Readout(ABC):
 
 
 def run_readouts(sequences: list[Sequence], output: StepOutput) -> None:
+    """Runs the readouts that are due after a step, with one batched call for each kind."""
     kinds = defaultdict(list)
     for sequence in sequences:
         for readout in sequence.readouts:

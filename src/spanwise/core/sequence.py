@@ -21,23 +21,23 @@ _ids = itertools.count()
 
 @dataclass(eq=False)
 class Sequence:
-    """Known positions, of which the first `num_computed` are in the cache. It has no phase or modality."""
+    """A prompt and its output so far. The first `num_computed` positions are in the cache; there are no phases."""
 
     prompt: Prompt
     readouts: list["Readout"]
     request_id: str = ""
     index: int = 0
-    """Its place among its request's sequences."""
+    """The sequence's index within its request."""
     priority: int = 0
     arrival: int = 0
     reads_cache: bool = True
     causal: bool = True
-    """If not, its positions are computed in one step, and need no blocks."""
+    """False for an encoder, whose positions are computed in one step and need no blocks."""
     adapter: Adapter | None = None
     group: int = 0
     """Names the requests that one caller submitted together. Groups of one priority share the engine equally."""
     epoch: int = 0
-    """How often the prefix cache had been reset when it arrived. It shares blocks only within its epoch."""
+    """The number of prefix cache resets before it arrived. Blocks are shared only within an epoch."""
     output_ids: list[int] = field(default_factory=list)
     draft_ids: list[int] = field(default_factory=list)
     """Tokens that may come next. A step computes those that it has room for, and they count only once accepted."""
@@ -53,8 +53,9 @@ class Sequence:
     block_tables: list[Any] = field(default_factory=list)
     """One for each cache group, or none while it holds no blocks."""
     last_tables: tuple[list[Any], tuple[Any, ...]] = ([], ())
-    """Its block tables at its last step, as lists to compare and as the tuples that the step got."""
+    """The block tables of its last step, as lists to compare and as the tuples that the step got."""
     digests: list[bytes] = field(default_factory=list)
+    """The prefix cache's hashes of its leading blocks, as far as `digest` has computed them."""
     num_cached: int | None = None
     """How many positions the prefix cache supplied when it first ran."""
     num_preemptions: int = 0
@@ -63,7 +64,7 @@ class Sequence:
     overhead: float = 0
     """The seconds that its last token took in its own processors, penalties and grammar."""
     waits_for: Future[Any] | None = None
-    """Work of a readout's on another thread. It sits out every step until that is done."""
+    """A readout's work on another thread. The sequence sits out every step until that is done."""
 
     forks: list["Sequence"] = field(default_factory=list)
     """Made by a readout in this step, and not yet handed to the scheduler."""
@@ -126,9 +127,11 @@ class Sequence:
         self.prompt, self._prompt_length = prompt, len(prompt)
 
     def lead(self, companion: "Companion") -> None:
+        """Attaches a companion, which from now on shares this sequence's output tokens."""
         self.companion, companion.leader, companion.output_ids = companion, weakref.ref(self), self.output_ids
 
     def readout(self, kind: type[R]) -> R | None:
+        """The sequence's readout of this kind, if it has one."""
         for readout in self.readouts:
             if isinstance(readout, kind):
                 return readout
@@ -139,6 +142,7 @@ class Sequence:
         self.forks.append(self.copy(index))
 
     def copy(self, index: int) -> Self:
+        """A copy with a new id. Its block tables name the same blocks, which `KVCacheManager.fork` must retain."""
         other = replace(
             self,
             index=index,
@@ -172,7 +176,7 @@ class Companion(Sequence):
 
     leader: "weakref.ref[Sequence] | None" = None
     newest: "tuple[int, Buffer] | None" = None
-    """A length that it has had, and its last final hidden state then, which outlasts its blocks."""
+    """A length, and the final hidden state of the last position at that length. It survives preemption."""
 
     @property
     def sort_key(self) -> tuple[int, ...]:

@@ -30,7 +30,7 @@ class ModelInputs(Protocol):
         """`rows` is `[length, hidden size]`."""
 
     def add_tile(self, tile: "Tile", rows: range) -> None:
-        """Some of its rows. If it is not encoded yet, all of them: the model's tower then runs within this step."""
+        """Adds some of a tile's rows. If it is not encoded yet, they are all of them, and the tower runs now."""
 
 
 class Span(ABC):
@@ -50,7 +50,8 @@ class Span(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def cut(self, start: int, stop: int) -> "Span": ...
+    def cut(self, start: int, stop: int) -> "Span":
+        """The span of its positions [start, stop). `stop` may lie past the end."""
 
     @abstractmethod
     def add_to(self, inputs: ModelInputs) -> None:
@@ -66,6 +67,7 @@ class Span(ABC):
 
     @property
     def token_ids(self) -> Sequence[int | None]:
+        """Each position's token id, or None where the input is no token."""
         return [None] * len(self)
 
     @property
@@ -76,6 +78,8 @@ class Span(ABC):
 
 @dataclass(frozen=True)
 class Tokens(Span):
+    """A span of token ids."""
+
     ids: tuple[int, ...]
     token_type: int = 0
 
@@ -104,7 +108,7 @@ class Tokens(Span):
 
 @dataclass(frozen=True, eq=False)
 class Vectors(Span):
-    """Embedding rows, `[length, hidden size]`."""
+    """A span of input embeddings, `[length, hidden size]`."""
 
     rows: NDArray[np.float32]
     token_type: int = 0
@@ -178,7 +182,7 @@ def _digest(arrays: Mapping[str, NDArray[Any]]) -> bytes:
 
 @dataclass(frozen=True, eq=False)
 class Encoded(Span):
-    """Some of the rows that a tower makes of a tile."""
+    """A span of image embeddings: some of the rows that a vision tower makes of a tile."""
 
     tile: Tile
     rows: range
@@ -214,6 +218,8 @@ class Encoded(Span):
 
 @dataclass(frozen=True)
 class Prompt:
+    """A parsed prompt: its spans in order, and the text that they came from, if any."""
+
     spans: tuple[Span, ...]
     text: str | None = None
     cache_salt: str | None = None

@@ -42,7 +42,7 @@ class Buffer:
 
 
 class RecordedBuffer(Buffer):
-    """A buffer of a pass that is being recorded. It has no values yet, and its number of rows changes every step."""
+    """A buffer in a pass that is being recorded: it has no values yet, and its row count changes every step."""
 
     __slots__ = ()
 

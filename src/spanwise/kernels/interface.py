@@ -44,6 +44,8 @@ Forward = Callable[[Batch], list[Buffer]]
 
 @dataclass(frozen=True)
 class AttentionSpec:
+    """One attention layer's head counts, scale and mask."""
+
     num_heads: int
     num_kv_heads: int
     head_dim: int
@@ -130,6 +132,8 @@ class RowEdits(NamedTuple):
 
 @dataclass(frozen=True)
 class DeltaNetSpec:
+    """The sizes of a gated delta-net layer."""
+
     num_key_heads: int
     num_value_heads: int
     key_dim: int
@@ -172,7 +176,7 @@ class LowRank(NamedTuple):
 
 
 class LoRASlots(Protocol):
-    """A fixed number of places for one matmul's LoRA weights. Filling one leaves recorded passes valid."""
+    """A fixed number of slots for one matmul's LoRA weights. Filling one leaves recorded passes valid."""
 
     def fits(self, update: Any) -> bool:
         """Whether a result of `Kernels.pack_lora` can be assigned, or needs slots of a higher rank."""
@@ -184,6 +188,11 @@ class LoRASlots(Protocol):
 
 
 class Kernels(ABC, Generic[Matrix]):
+    """A back end: native CPU, Triton or PyTorch. `Matrix` is its own type for packed weights.
+
+    Activations are float32 `[rows, width]`, with one row for each token in the step.
+    """
+
     name: str
     threads: int
     on_gpu: bool = False
@@ -212,7 +221,7 @@ class Kernels(ABC, Generic[Matrix]):
 
     @abstractmethod
     def view(self, memory: Buffer, stride: int, offset: int, shape: tuple[int, ...], dtype: DType) -> Buffer:
-        """`[rows, *shape]`: what starts `offset` bytes into each `stride` of a flat buffer of bytes."""
+        """A `[rows, *shape]` view of a flat byte buffer, whose row i starts at byte `i * stride + offset`."""
 
     @abstractmethod
     def copy(self, source: Buffer, destination: Buffer) -> None: ...
@@ -230,15 +239,15 @@ class Kernels(ABC, Generic[Matrix]):
         """The inverse of `take_rows`."""
 
     def gpu_bytes(self) -> tuple[int, int]:
-        """The free and the total memory of its GPU."""
+        """The free and the total memory of the GPU, in bytes. Both are 0 on a CPU."""
         return 0, 0
 
     def gpu_bytes_held(self) -> int:
-        """How much of its GPU's memory this process holds."""
+        """The bytes of GPU memory that this process holds."""
         return 0
 
     def trim_memory(self) -> None:
-        """Gives the system what it keeps for reuse, once matrices or buffers have been dropped."""
+        """Returns the allocator's cached memory to the system, once matrices or buffers have been dropped."""
 
     # Weights
 
@@ -252,7 +261,7 @@ class Kernels(ABC, Generic[Matrix]):
             out[...] = to_float32(weights)
 
     def sum_squares(self, weights: Array) -> Array:
-        """float32: that of each row of a checkpoint's matrix."""
+        """float32 `[rows]`: the sum of squares of each row of a checkpoint's matrix."""
         with np.errstate(over="ignore"):
             squares: Array = (to_float32(weights) ** 2).sum(1)
         return squares
@@ -298,7 +307,7 @@ class Kernels(ABC, Generic[Matrix]):
 
     @abstractmethod
     def lookup(self, matrix: Matrix, ids: list[int], scale: float = 1) -> Buffer:
-        """Rows of the weights, widened exactly, times `scale`. Any thread may call it."""
+        """`[ids, inputs]`: an embedding lookup, in float32 and times `scale`. Any thread may call it."""
 
     @abstractmethod
     def linear(
@@ -323,14 +332,14 @@ class Kernels(ABC, Generic[Matrix]):
 
     @abstractmethod
     def route(self, logits: Buffer, top_k: int, normalise: bool, scales: Buffer | None = None) -> tuple[Buffer, Buffer]:
-        """Each row's best columns (int32, the lower first in a tie) and their softmax, over those if `normalise`.
+        """Each row's `top_k` expert ids (int32, the lower first in a tie) and routing weights, both `[rows, top_k]`.
 
-        That is then multiplied by the columns' `scales`.
+        The weights are the softmax over all experts, or over those chosen if `normalise`, times each expert's `scales`.
         """
 
     @abstractmethod
     def moe_combine(self, x: Buffer, routing_weights: Buffer, residual: Buffer | None = None) -> Buffer:
-        """The sum of each row's equal parts, times its `routing_weights`; plus the residual."""
+        """`[rows, width]`: sums the experts' `[rows, top_k * width]` by `routing_weights`, and adds the residual."""
 
     @abstractmethod
     def norm(
@@ -353,7 +362,7 @@ class Kernels(ABC, Generic[Matrix]):
 
     @abstractmethod
     def take_columns(self, x: Buffer, start: int, stop: int) -> Buffer:
-        """A copy of some of each row."""
+        """A copy of `x[:, start:stop]`."""
 
     @abstractmethod
     def add_rows(self, x: Buffer, table: Buffer, indices: Buffer) -> Buffer:
@@ -372,7 +381,7 @@ class Kernels(ABC, Generic[Matrix]):
     def rotary_angles(
         self, positions: Buffer, frequencies: Buffer, scale: float = 1, axes: RotaryAxes | None = None
     ) -> Buffer:
-        """For each row, the cosines and then the sines of position times frequency, times `scale`."""
+        """`[rows, rotary_dim]`: the cosines and then the sines of position times frequency, times `scale`."""
 
     @abstractmethod
     def write_kv(
@@ -448,7 +457,7 @@ class Kernels(ABC, Generic[Matrix]):
         return Batch(embeddings, {name: self.upload(each) for name, each in columns.items()}, self.upload(page_table))
 
     def compile(self, forward: Forward, width: int, padding: Mapping[str, int], max_rows: int) -> Forward:
-        """A faster equal of `forward`, whose results are valid until it is next called.
+        """`forward` as a recording or as CUDA graphs, whose results are valid until it is next called.
 
         `padding` names the batch's columns, each with its value for a row that belongs to no sequence.
         """
@@ -490,10 +499,10 @@ class Kernels(ABC, Generic[Matrix]):
     # Threads and precision
 
     def share_threads_with_torch(self) -> None:
-        """For a model that does heavy work in PyTorch between kernels, where two thread pools would fight."""
+        """Runs kernels on PyTorch's threads, for a model that computes in both, where two pools would fight."""
 
     def stepping(self) -> AbstractContextManager[None]:
-        """The context in which the calling thread runs a step."""
+        """A context to run each step in, which keeps PyTorch's threads from competing with the kernels'."""
         return nullcontext()
 
     def with_exact_attention(self) -> Kernels[Matrix]:

@@ -13,11 +13,13 @@ _NO_IDS, _NO_VALUES = np.empty(0, np.int32), np.empty(0, np.float32)
 
 
 def draw_table(draws: list[Draw]) -> Array:
-    """float64 `[draws, 5]`."""
+    """float64 `[draws, 5]`: the fields of each `Draw`."""
     return np.fromiter(chain.from_iterable(draws), np.float64).reshape(len(draws), len(Draw._fields))
 
 
 class LogitEdits(NamedTuple):
+    """A step's `LogitEdit`s as flat arrays, in the order of the edits."""
+
     rows: Array
     """int64 `[edits, 4]`: the row of logits, its mask or -1, and where its biases and its seen ids end."""
     masks: Array

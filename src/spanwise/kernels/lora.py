@@ -8,7 +8,7 @@ from spanwise.kernels.interface import LowRank
 
 
 def fuse(parts: Sequence[LowRank]) -> LowRank:
-    """One update, whose `up` is block-diagonal."""
+    """Joins the parts' updates into one, whose `up` is block-diagonal."""
     down = np.concatenate([part.down for part in parts])
     up, row, column = np.zeros((sum(len(part.up) for part in parts), len(down)), np.float32), 0, 0
     for part in parts:

@@ -1,4 +1,4 @@
-"""Large arrays on the host. They take memory only where they are written, and give it back when dropped."""
+"""Allocates large arrays on the host, which take memory only where they are written and free it when dropped."""
 
 import contextlib
 import math
@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from spanwise.kernels.dtypes import Array, DType
+from spanwise.kernels.dtypes import BYTE, Array, DType
 
 SLAB_BYTES = 256 << 20
 ALIGNMENT = 128
@@ -21,6 +21,7 @@ def release_gpu_memory() -> None:
 
 
 def lazy_zeros(shape: tuple[int, ...], dtype: DType) -> Array:
+    """Zeros in an anonymous mapping, on huge pages where the system allows."""
     size = math.prod(shape) * dtype.itemsize
     if not size or not hasattr(mmap, "MAP_PRIVATE"):
         return np.zeros(shape, dtype)
@@ -31,15 +32,15 @@ def lazy_zeros(shape: tuple[int, ...], dtype: DType) -> Array:
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:
-    """As `np.empty`, whose arrays may start in the middle of a cache line."""
+    """As `np.empty`, but aligned to a cache line."""
     size = math.prod(shape) * dtype.itemsize
     memory = np.empty(size + ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % ALIGNMENT
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
-class Slabs:
-    """Lays arrays end to end, so that small ones get huge pages too."""
+class SlabAllocator:
+    """A bump allocator over large mappings, so that small arrays get huge pages too."""
 
     def __init__(self) -> None:
         self._rest: Array = np.empty(0, np.uint8)
@@ -48,21 +49,21 @@ class Slabs:
     def zeros(self, shape: tuple[int, ...], dtype: DType) -> Array:
         size = math.prod(shape) * dtype.itemsize
         if size > len(self._rest):
-            self._rest = lazy_zeros((max(size, SLAB_BYTES),), np.dtype(np.uint8))
+            self._rest = lazy_zeros((max(size, SLAB_BYTES),), BYTE)
         self._before = self._rest
         taken, self._rest = self._rest[:size], self._rest[size + -size % ALIGNMENT :]
         return taken.view(dtype).reshape(shape)
 
-    def give_back(self, last: Array) -> None:
+    def free_last(self, last: Array) -> None:
         """Lets the next array have the memory of the last one."""
         last.fill(0)
         self._rest = self._before
 
 
-class Allotment:
-    """One matrix's arrays. It takes those that the matrix had before, where they fit, and the rest from the slabs."""
+class MatrixAllocator:
+    """Allocates one packed matrix's arrays. Repacking reuses its `earlier` ones where shape and dtype match."""
 
-    def __init__(self, slabs: Slabs, earlier: Iterable[Array] = ()) -> None:
+    def __init__(self, slabs: SlabAllocator, earlier: Iterable[Array] = ()) -> None:
         self.arrays: list[Array] = []
         self._slabs, self._earlier, self._last_is_new = slabs, list(earlier), False
 
@@ -79,8 +80,8 @@ class Allotment:
             array.view(np.uint8).fill(0)
         return array
 
-    def give_back(self) -> None:
+    def free_last(self) -> None:
         """Drops the last array."""
         last = self.arrays.pop()
         if self._last_is_new:
-            self._slabs.give_back(last)
+            self._slabs.free_last(last)

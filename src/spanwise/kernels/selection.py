@@ -49,14 +49,11 @@ def select_kernels(allow_low_precision: bool, device: str = "auto", prefer_bfloa
 
 
 def _may_have_gpu() -> bool:
-    """False if that is plain without importing PyTorch, which takes seconds."""
+    """False if a GPU can be ruled out without importing PyTorch, which takes seconds."""
     if openmp.loaded_torch() is not None:
         return True
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or os.environ.get("SPANWISE_KERNELS") not in (
-        None,
-        "",
-        TRITON,
-    ):
+    asked = os.environ.get("SPANWISE_KERNELS") or TRITON
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or asked != TRITON:
         return False
     try:
         ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")  # NVIDIA's driver

@@ -41,6 +41,8 @@ def tensor_of(buffer: Buffer | None) -> Any:
 
 
 class TorchKernels(Kernels[Matrix]):
+    """The base of the reference and Triton back ends, whose buffers hold tensors."""
+
     def __init__(self, device: torch.device, threads: int) -> None:
         self.device, self.threads, self.on_gpu = device, threads, device.type == "cuda"
         openmp.limit_torch_threads(threads)
@@ -116,7 +118,7 @@ class TorchKernels(Kernels[Matrix]):
 
 
 class _MatrixSlots:
-    """Two matrices for each slot, padded to one rank. Here a grouped matmul gives zeros for a choice of -1."""
+    """`LoRASlots` as two matrices a slot, padded to one rank. The grouped matmul gives zeros for a choice of -1."""
 
     def __init__(self, kernels: TorchKernels[Any], count: int, in_features: int, out_features: int, rank: int) -> None:
         self._kernels, self._shapes = kernels, ((rank, in_features), (out_features, rank))
@@ -145,7 +147,7 @@ class _MatrixSlots:
 
 
 def to_device(values: Array, device: torch.device) -> Tensor:
-    """Through pinned memory, since any other copy waits for all the work that is queued."""
+    """Uploads an array through pinned memory, since any other copy waits for all the work that is queued."""
     tensor = to_tensor(values)
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 

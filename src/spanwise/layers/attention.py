@@ -7,7 +7,7 @@ import numpy as np
 
 from spanwise.cache.specs import PAGE, Full, KeysAndValues, Window, page_shape
 from spanwise.kernels.buffer import Buffer
-from spanwise.kernels.dtypes import DType
+from spanwise.kernels.dtypes import BYTE, DType
 from spanwise.kernels.formats.lazy_tensor import Index
 from spanwise.kernels.interface import AttentionSpec, HeadNorms, Kernels, PagedKV, ScoreTerms
 from spanwise.layers.context import Queries, TappedKV
@@ -24,19 +24,21 @@ def cache_spec(spec: AttentionSpec) -> Full | Window:
 def scratch_pages(count: int, spec: KeysAndValues, dtype: DType, kernels: Kernels[Any]) -> Buffer:
     """Pages for one layer at a time, for attention that keeps no cache. They are padded as `CacheLayout`'s are."""
     stride = Full(spec.num_kv_heads | 1, spec.head_dim).block_bytes(PAGE, dtype.itemsize)
-    memory = kernels.zeros((count * stride,), np.dtype(np.uint8))
+    memory = kernels.zeros((count * stride,), BYTE)
     return kernels.view(memory, stride, 0, page_shape(spec.num_kv_heads, spec.head_dim), dtype)
 
 
 def attend(kernels: Kernels[Any], queries: Queries, kv: PagedKV) -> Buffer:
-    """`Kernels.attend`, which also leaves the queries with a layer whose map is wanted."""
+    """`Kernels.attend`, which also saves the queries if the layer's attention map is wanted."""
     if isinstance(kv, TappedKV):
         kv.queries = queries
     return kernels.attend(queries.qkv, queries.angles, queries.spec, kv, queries.norms, queries.terms)
 
 
 class Attention:
-    """`names` are the checkpoint's query, key and value projections, or their fusion, and then the output's.
+    """The fused QKV projection, attention over the paged KV cache, and the output projection.
+
+    `names` are the checkpoint's query, key and value projections, or their fusion, and then the output's.
 
     The output has a bias if the others do, unless `output_bias` says otherwise. A rank holds its share of the heads.
     With `shares_kv` it has only queries, and reads what another layer has written. `gate` names a further projection,

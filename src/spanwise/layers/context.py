@@ -18,7 +18,7 @@ class LayerCache(NamedTuple):
 
 
 class Queries(NamedTuple):
-    """What a layer's attention took, beside the KV cache."""
+    """The arguments of one layer's attention, apart from its KV cache."""
 
     qkv: Buffer
     angles: Buffer | None
@@ -57,7 +57,7 @@ class ForwardContext:
         return self._steer is not None
 
     def kv(self, layer: int) -> PagedKV:
-        """The keys and values of a layer that declared `Full`, `Window` or `Shared`."""
+        """The paged KV cache of a layer that declared `Full`, `Window` or `Shared`."""
         (pages, group, _), inputs = self._caches[layer], self.inputs
         places = inputs["cache_positions"], inputs["context_lens"], inputs[f"page_offsets.{group}"]
         if Tap("attention", layer) in self._taps:

@@ -14,15 +14,16 @@ from spanwise.layers.weights import Weights
 
 
 def state_spec(spec: DeltaNetSpec) -> Recurrent:
-    """The state that such a layer declares."""
+    """The recurrent state that a delta-net layer declares."""
     window, matrix = spec.state_sizes
     return Recurrent((window + spec.group * matrix,), spec.num_key_heads)
 
 
 class GatedDeltaNet:
-    """Its projections are `q_proj`, `k_proj`, `v_proj`, `z_proj`, `b_proj`, `a_proj` and `out_proj`.
+    """A gated delta-net layer, as in Qwen3.5.
 
-    A tensor-parallel rank holds its share of the key heads, each with its value heads.
+    Its projections are `q_proj`, `k_proj`, `v_proj`, `z_proj`, `b_proj`, `a_proj` and `out_proj`. A tensor-parallel
+    rank holds its share of the key heads, each with its value heads.
     """
 
     def __init__(self, weights: Weights, width: int, spec: DeltaNetSpec) -> None:
@@ -60,6 +61,6 @@ class GatedDeltaNet:
 
 
 class _GateProjection(Linear):
-    """It is never quantised: it is small, and an error in a decay compounds along the sequence."""
+    """The b and a projections. They are never quantised: they are small, and an error in a decay compounds."""
 
     takes_lora = True

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class DerivedBuffer(Buffer):
-    """It keeps its address."""
+    """A buffer that is computed from weights. It is rewritten in place, so recorded passes stay valid."""
 
     __slots__ = ("_compute", "_kernels")
 
@@ -20,6 +20,7 @@ class DerivedBuffer(Buffer):
         self._kernels, self._compute = kernels, compute
 
     def refresh(self) -> bool:
+        """Computes the values again. As a `Refresh`, it returns False: no recorded pass has become invalid."""
         self._kernels.copy(self._kernels.upload(self._compute()), self)
         return False
 
@@ -31,5 +32,6 @@ class Derived(Generic[T]):
         self.value, self._compute = compute(), compute
 
     def refresh(self) -> bool:
+        """Computes the value again, and returns whether recorded passes have become invalid."""
         old, self.value = self.value, self._compute()
         return isinstance(old, float) and old != self.value  # a recorded pass holds the number itself

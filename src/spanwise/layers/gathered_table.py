@@ -9,7 +9,7 @@ from spanwise.utils.narrow_floats import to_float32
 
 
 class GatheredTable:
-    """It is mapped at its first use, as it is stored. A build of the model that never reads it holds none of it."""
+    """An embedding table that is mapped at its first use, as it is stored. Until then it takes no memory."""
 
     def __init__(self, tensor: LazyTensor) -> None:
         self._tensor = tensor

@@ -23,6 +23,7 @@ ACTIVATION_NAMES |= dict.fromkeys(("gelu_tanh", "gelu_new", "gelu_fast", "gelu_p
 
 
 def activation_of(config: dict[str, Any], key: str, default: str) -> str:
+    """The kernels' name for the activation that a config gives under `key`."""
     return ACTIVATION_NAMES[checks.choice(key, config.get(key, default), ACTIVATION_NAMES)]
 
 
@@ -94,7 +95,7 @@ class Linear:
         return frozenset(origin.name for origin in (*self.origins, *self._bias_origins, *feeders))
 
     def refresh(self) -> bool:
-        """Packs its tensors as they now are, in place if it can. Tells whether recorded passes have become invalid."""
+        """Repacks from the current weights, in place if it can. Returns whether recorded passes became invalid."""
         old, registry, bits = self.matrix, self._registry, self._bits(self._asked_bits)
         if self._twin is not None:
             self.share(self._twin)
@@ -150,9 +151,11 @@ class Linear:
         return self._lora.linear(self, x, residual, out)
 
     def _bits(self, asked: int | None) -> int | None:
+        """The bits that this kind of matmul is quantised to in a model of `asked` bits, or None to leave it."""
         return None
 
     def _pack_other(self, parts: list[LazyTensor], bits: int | None, bias: Array | None) -> Any:
+        """Packs another matrix with no activation, and leaves `matrix` as it is."""
         return self.kernels.pack(format_for(parts, bits, self.kernels, InputHints()).encode(parts, self.kernels), bias)
 
     def _release_checkpoint(self) -> None:
@@ -160,7 +163,7 @@ class Linear:
 
 
 class Projection(Linear):
-    """A matmul inside a layer. It is quantised on request and takes adapters."""
+    """A matmul inside a layer, which is quantised on request and takes LoRA adapters."""
 
     takes_lora = True
 
@@ -169,7 +172,7 @@ class Projection(Linear):
 
 
 class RowParallelLinear(Projection):
-    """Ends a branch. Each rank multiplies its `columns`, and the first alone adds the bias and the residual."""
+    """An output projection. Ranks multiply their `columns` and all-reduce; the first adds the bias and residual."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""LoRA adapters in fixed slots, so that models know of none and a change of adapter records nothing anew."""
+"""LoRA adapters in fixed slots, so that models know of none and a change of adapter needs no new recording."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 MIN_SLOTS = 8
 
-Head = Callable[[Buffer, Buffer | None], Buffer]
+HeadMatmul = Callable[[Buffer, Buffer | None], Buffer]
 
 
 class LoRAContext:
@@ -31,7 +31,7 @@ class LoRAContext:
 
         A recorded pass is valid for one version.
         """
-        self.head: Head | None = None
+        self.head: HeadMatmul | None = None
         """What runs in the place of the LM head's matmul, within `using_head`."""
         self._count = MIN_SLOTS
         # Each matmul refers to this context, and a cycle would keep a closed model's weights until it was collected.
@@ -71,8 +71,8 @@ class LoRAContext:
             self._choice = None
 
     @contextmanager
-    def using_head(self, head: Head | None) -> Iterator[None]:
-        """The model's own code still runs around it, as a fallback's may cap the logits."""
+    def using_head(self, head: HeadMatmul | None) -> Iterator[None]:
+        """Replaces the LM head's matmul. The model's own code still runs around it, and may cap the logits."""
         self.head = head
         try:
             yield
@@ -86,6 +86,7 @@ class LoRAContext:
         return slots.apply(matmul, x, self._choice, residual, out)
 
     def _make_room(self, adapters: Sequence[LayerChanges]) -> None:
+        """Rebuilds the slots, empty, if these adapters need more of them, a higher rank or a further matmul."""
         larger: dict[Linear, list[PackedUpdate]] = {}
         for adapter in adapters:
             for matmul, update in self._packed[adapter].items():

@@ -33,10 +33,13 @@ class PackedUpdate(NamedTuple):
 
     low_rank: Any
     factors: Array | None
+    """`[outputs]`: DoRA's scale of each output, less 1 if the matmul ends in an activation."""
     terms: Array | None
+    """`[outputs]`: what is added to each output, for a tuned bias or to keep the bias out of DoRA's scale."""
 
 
 def pack_update(matmul: Linear, parts: Sequence[Update]) -> PackedUpdate:
+    """Packs one adapter's updates, of which there is one for each part of the fused matmul."""
     low_ranks, factors, terms = [LowRank(part.down, part.up) for part in parts], None, None
     if matmul.adds_bias and any(part.shift is not None for part in parts):
         terms = np.concatenate([_filled(part.shift, len(part.up), 0) for part in parts])
@@ -56,7 +59,7 @@ def pack_update(matmul: Linear, parts: Sequence[Update]) -> PackedUpdate:
 
 
 class MatmulSlots:
-    """A fixed number of places for one matmul's updates. A row with no adapter gives the bits that it gives alone.
+    """The adapter slots of one matmul. A row with no adapter gives the same bits as in a batch without any.
 
     DoRA's scale multiplies the result. Where the kernel ends in an activation, that would be too late: the product is
     then also taken with `Linear.bare_matrix`, and `scale - 1` times it is added before the activation.

@@ -13,13 +13,13 @@ class FeedForward(Protocol):
 
 
 class Mlp:
-    """`names` are the checkpoint's gate projection, if it has one, and its up and down projections."""
+    """A feed-forward block. `names` are the checkpoint's gate projection, if any, and its up and down projections."""
 
     def __init__(
         self, weights: Weights, names: tuple[str, ...], width: int, inner: int, activation: str, bias: bool = False
     ) -> None:
         share = weights.shard.share(inner) if weights.shard else None
-        self._up = _widening(Projection, weights, names[:-1], width, inner, activation, bias)
+        self._up = _up_projection(Projection, weights, names[:-1], width, inner, activation, bias)
         self._down = RowParallelLinear(weights, names[-1], inner, width, bias, share, after=self._up)
 
     def __call__(self, x: Buffer, residual: Buffer | None = None) -> Buffer:
@@ -27,12 +27,14 @@ class Mlp:
 
 
 class _ExpertProjection(Linear):
+    """An expert's matmul, which is quantised as a `Projection` is but takes no adapters."""
+
     def _bits(self, asked: int | None) -> int | None:
         return asked
 
 
 class Experts:
-    """Each row goes through its `top_k` best experts. They are weighted by the router's softmax.
+    """A mixture of experts: each row goes through its `top_k` best, weighted by the router's softmax.
 
     With `normalise`, that is taken over those chosen, and `scales` has a further factor for each expert. `names` are as
     in `Mlp`, under each of `experts`.
@@ -55,7 +57,9 @@ class Experts:
         share = self._shard.share(inner) if self._shard else None
         self._router, self._routing = router, (top_k, normalise, scales)
         self._width, self._inner = width, len(range(inner)[share or slice(None)])
-        self._ups = [_widening(_ExpertProjection, own, names[:-1], width, inner, activation, bias) for own in experts]
+        self._ups = [
+            _up_projection(_ExpertProjection, own, names[:-1], width, inner, activation, bias) for own in experts
+        ]
         bias = bias and not (self._shard and self._shard.rank)
         self._downs = [
             _ExpertProjection(own, inner, {names[-1]: width}, bias, columns=share, after=up)
@@ -86,12 +90,13 @@ class WithSharedExpert:
 def router(
     weights: Weights, name: str, width: int, count: int, bias: bool = False, activation: str = "identity"
 ) -> Linear:
-    """A matmul that weighs experts. Every rank holds all of it."""
+    """The matmul that scores `count` experts. Every rank holds all of it."""
     return Linear(weights, width, {name: count}, bias, activation, rows=[slice(None)] if weights.shard else None)
 
 
-def _widening(
+def _up_projection(
     kind: type[Linear], weights: Weights, names: tuple[str, ...], width: int, inner: int, activation: str, bias: bool
 ) -> Linear:
+    """This rank's share of the up projection, fused with the gate if there are two `names`."""
     rows: list[Index] | None = [weights.shard.share(inner)] * len(names) if weights.shard else None
     return kind(weights, width, dict.fromkeys(names, inner), bias, activation, len(names) == 2, rows)

@@ -25,9 +25,12 @@ MROPE = {"mrope_section", "mrope_interleaved"}
 
 @dataclass(frozen=True, eq=False)
 class RotaryConfig:
+    """A model's rotary frequencies, after its RoPE scaling."""
+
     frequencies: Array
     """float32 `[rotary_dim / 2]`."""
     positions: int
+    """The longest context that the scaling allows."""
     scale: float = 1
     """The factor on the cosines and sines."""
     default_positions: int | None = None
@@ -65,13 +68,15 @@ class RotaryConfig:
 
 
 class Rotary:
+    """Computes each row's cosines and sines, which the attention kernels apply."""
+
     def __init__(self, kernels: Kernels[Any], config: RotaryConfig) -> None:
         self._kernels, self._scale = kernels, config.scale
         self._frequencies = kernels.upload(config.frequencies)
         self._axes = None if config.axes is None else kernels.upload(config.axes)
 
     def __call__(self, positions: Buffer, heights: Buffer | None = None, widths: Buffer | None = None) -> Buffer:
-        """Without the further axes, all three are equal, as they are for text."""
+        """`[rows, rotary_dim]`, from int32 `[rows]`. Without M-RoPE's further axes, all are equal, as for text."""
         axes = None
         if heights is not None and widths is not None and self._axes is not None:
             axes = RotaryAxes(heights, widths, self._axes)
@@ -79,12 +84,15 @@ class Rotary:
 
 
 def scaling_of(config: dict[str, Any]) -> dict[str, Any]:
+    """A config's `rope_parameters` and `rope_scaling` merged, with `rope_type` always set."""
     parameters, scaling = (section(config, name) for name in ("rope_parameters", "rope_scaling"))
     kind = next(filter(None, (own.get(key) for own in (scaling, parameters) for key in ("rope_type", "type"))), None)
     return parameters | scaling | {"rope_type": kind or "default"}
 
 
 class _Settings(dict[str, Any]):
+    """A config's rotary settings. `trained` is the original context length, and `asked` is `max_model_len` or 0."""
+
     def __init__(self, config: dict[str, Any], understood: set[str]) -> None:
         scaling = scaling_of(config)
         if unknown := sorted(name for name, value in scaling.items() if value and name not in understood):
@@ -100,7 +108,7 @@ class _Settings(dict[str, Any]):
 
 
 def _frequencies(base: float, dim: int) -> Array:
-    """Rounded to float32 at each stage, as they were in training."""
+    """`[dim / 2]` inverse frequencies, rounded to float32 at each stage as they were in training."""
     exponents = np.arange(0, dim, 2, dtype=np.float32) / dim
     return 1 / (float(np.float32(base)) ** exponents.astype(np.float64)).astype(np.float32)
 
@@ -116,8 +124,8 @@ def _interleaved(settings: _Settings, default: Sequence[int], pairs: int) -> Arr
     return np.where(rounds < np.array(shares)[axes], axes, 0).astype(np.int32)
 
 
-def _slowed(plain: RotaryConfig, factor: float, kept: Array) -> Array:
-    """Keeps the frequencies that complete many turns within the trained context, and divides the slow ones."""
+def _interpolate(plain: RotaryConfig, factor: float, kept: Array) -> Array:
+    """Blends each frequency with itself divided by `factor`. `kept`, clipped to [0, 1], is the former's share."""
     kept = kept.clip(0, 1)
     frequencies: Array = plain.frequencies * kept + plain.frequencies / factor * (1 - kept)
     return frequencies
@@ -131,7 +139,7 @@ def _linear(plain: RotaryConfig, settings: _Settings) -> RotaryConfig:
 def _llama3(plain: RotaryConfig, settings: _Settings) -> RotaryConfig:
     turns = settings.trained * plain.frequencies / (2 * math.pi)
     low, high = settings.positive("low_freq_factor"), settings.positive("high_freq_factor")
-    return replace(plain, frequencies=_slowed(plain, settings.positive("factor"), (turns - low) / (high - low)))
+    return replace(plain, frequencies=_interpolate(plain, settings.positive("factor"), (turns - low) / (high - low)))
 
 
 def _divided(plain: RotaryConfig, settings: _Settings, name: str = "divisors") -> RotaryConfig:
@@ -148,21 +156,21 @@ def _yarn(plain: RotaryConfig, settings: _Settings) -> RotaryConfig:
     factor, count = settings.positive("factor", plain.positions / settings.trained), len(plain.frequencies)
     base = checks.number("rope_theta", settings.get("rope_theta", 10000), 1, 1e30, above_low=True)
 
-    def wave_with(turns: float) -> float:
+    def pair_with(turns: float) -> float:
         return count * math.log(settings.trained / (2 * math.pi * turns), base)
 
-    def sharpening(strength: float) -> float:
+    def mscale(strength: float) -> float:
         return 1 + strength * math.log(max(1, factor)) / 10
 
-    fast, slow = wave_with(settings.positive("beta_fast", 32)), wave_with(settings.positive("beta_slow", 1))
+    fast, slow = pair_with(settings.positive("beta_fast", 32)), pair_with(settings.positive("beta_slow", 1))
     if settings.get("truncate", True):
         fast, slow = math.floor(fast), math.ceil(slow)
     fast, slow = max(fast, 0), min(slow, 2 * count - 1)
-    scale = sharpening(1)
+    scale = mscale(1)
     if settings.get("mscale") and settings.get("mscale_all_dim"):
-        scale = sharpening(settings.positive("mscale")) / sharpening(settings.positive("mscale_all_dim"))
+        scale = mscale(settings.positive("mscale")) / mscale(settings.positive("mscale_all_dim"))
     return RotaryConfig(
-        _slowed(plain, factor, 1 - (np.arange(count, dtype=np.float32) - fast) / (slow - fast or 1e-3)),
+        _interpolate(plain, factor, 1 - (np.arange(count, dtype=np.float32) - fast) / (slow - fast or 1e-3)),
         max(plain.positions, int(settings.trained * factor)),
         settings.positive("attention_factor", scale),
     )

@@ -8,6 +8,8 @@ from spanwise.kernels.buffer import Buffer
 
 @dataclass(frozen=True)
 class Shard:
+    """A tensor-parallel rank, of `size` in all."""
+
     rank: int
     size: int
     all_reduce: Callable[[Buffer], None]

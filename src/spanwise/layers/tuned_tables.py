@@ -15,6 +15,8 @@ Table = TypeVar("Table", bound=LMHead)
 
 
 class TunedEmbedding:
+    """The input embeddings with one adapter's LoRA update and trained token rows."""
+
     def __init__(self, table: Embedding, change: TableChange) -> None:
         self._table, self._update, self._tokens = table, change.update, change.tokens
         self._places = {token: at for at, token in enumerate(change.tokens.ids)} if change.tokens else {}
@@ -33,6 +35,8 @@ class TunedEmbedding:
 
 
 class TunedHead:
+    """The LM head's matmul with one adapter's LoRA update and trained token rows."""
+
     def __init__(self, head: LMHead, change: TableChange) -> None:
         self._head, self._slots, self._token_ids, kernels = head, None, None, head.kernels
         if change.update:
@@ -57,7 +61,10 @@ class TunedHead:
 
 
 class TunedTables:
-    """Each is None if the adapter leaves it alone. Tied tables part ways, unless it gives both the same weights."""
+    """One adapter's `embedding` and `head`.
+
+    Each is None if the adapter leaves it alone. Tied tables part ways, unless it gives both the same weights.
+    """
 
     def __init__(self, adapter: Adapter, embedding: Embedding, head: LMHead | None) -> None:
         self.embedding = self.head = None

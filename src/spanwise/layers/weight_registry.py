@@ -33,7 +33,10 @@ class StoredType(NamedTuple):
 
 
 class WeightRegistry:
-    """Layers register as a model is built. No matrix is read until it is packed, so the loader can first size them."""
+    """Lists a model's matrices, and the checkpoint's tensors that each is made from.
+
+    Layers register as a model is built. No matrix is read until it is packed, so the loader can first size them.
+    """
 
     source: "Source"
     """The tensors as they now are, for whatever reads them after loading. Whoever builds the model sets it."""
@@ -43,22 +46,22 @@ class WeightRegistry:
         self.entries: defaultdict[str, list[WeightEntry]] = defaultdict(list)
         """By the checkpoint's name."""
         self.shapes: dict[str, tuple[int, ...]] = {}
-        """Those of all the tensors that the model takes, matrices or not, as the checkpoint has them."""
+        """The shapes of all the tensors that the model takes, matrices or not, as the checkpoint has them."""
         self.stored_types: dict[str, StoredType] = {}
         self.followers: list[tuple[frozenset[str], weakref.WeakMethod[Refresh]]] = []
-        """What was computed from tensors that are no matmul's, each with their names."""
+        """The `refresh` of each derived value, with the names of the tensors that it is computed from."""
         self.taken: set[str] | None = None
         """If it is a set, the name of each tensor that a layer takes is added to it."""
         self.saved_as: dict[str, str] = {}
         """The checkpoint's names by Transformers' own, where a model knows that they differ."""
         self.transposed: set[str] = set()
-        """The matrices that it has as `[inputs, outputs]`."""
+        """The matrices that the checkpoint stores as `[inputs, outputs]`."""
         self.turns_stacks = False
         """Whether Transformers holds the checkpoint's stacks of such matrices the other way round."""
         self.gathered: set[str] = set()
         """The tables that stay in the checkpoint, from which rows are read as they are needed."""
         self.aliases: dict[str, str] = {}
-        """The names under which it stores the tied matrices that it lacks under their own."""
+        """For each tied matrix that the checkpoint lacks, the name that it is stored under."""
         self.embedding: Embedding | None = None
         self.head: LMHead | None = None
         self.unused: list[str] = []
@@ -98,6 +101,7 @@ class WeightRegistry:
         return self.source.find(self.aliases.get(name, name), self.shapes[name])
 
     def read_again(self, origin: Origin) -> LazyTensor:
+        """The current weights of a matmul's part, with the same cuts as when it was built."""
         tensor = self.stored(origin.name)
         tensor = tensor if origin.expert is None else tensor.expert(origin.expert)
         tensor = tensor.transposed() if origin.name in self.transposed else tensor
@@ -116,7 +120,7 @@ class WeightRegistry:
 
     @property
     def arithmetic(self) -> set[str]:
-        """That of the matrices' formats."""
+        """The `Format.arithmetic` of all the matrices."""
         return {matrix.format.arithmetic for matrix in self.matrices}
 
     def lora_targets(self) -> dict[str, tuple[int, ...]]:

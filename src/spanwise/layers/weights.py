@@ -19,6 +19,8 @@ Follower = TypeVar("Follower", DerivedBuffer, Derived[Any])
 
 
 class Source(Protocol):
+    """A checkpoint's tensors, by name."""
+
     def __contains__(self, name: str) -> bool: ...
 
     def find(self, name: str, shape: tuple[int, ...]) -> LazyTensor:
@@ -52,6 +54,7 @@ class Weights:
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def get(self, name: str, *shape: int) -> LazyTensor:
+        """The tensor of this name under the prefix, not yet read. Raises unless it has this shape."""
         tensor = self.source.find(self.prefix + name, shape)
         origin = tensor.origin or Origin(self.prefix + name, shape)
         self.registry.note(origin, tensor)
@@ -62,7 +65,7 @@ class Weights:
         return to_float32(self.get(name, *shape).read())
 
     def buffer(self, name: str, *shape: int) -> Buffer:
-        """The same, on the kernels' device."""
+        """A small tensor in float32 on the kernels' device. It is rewritten when the tensor is replaced."""
         return self.derived_buffer(lambda: self.floats(name, *shape))
 
     def derived_buffer(self, compute: Callable[[], Array]) -> Buffer:
@@ -73,7 +76,7 @@ class Weights:
         return self._following(lambda: DerivedBuffer(self.kernels, compute))
 
     def derived(self, compute: Callable[[], T]) -> Derived[T]:
-        """The same, for a number or a value on the host."""
+        """As `derived_buffer`, for a number or a value on the host."""
         return self._following(lambda: Derived(compute))
 
     def has(self, name: str) -> bool:
@@ -85,6 +88,7 @@ class Weights:
         return next((option for option in options if option.has(name)), options[0])
 
     def _following(self, make: Callable[[], Follower]) -> Follower:
+        """Makes a derived value, and registers it to be refreshed when a tensor that it read is replaced."""
         names = self.registry.taken = set[str]()
         try:
             made = make()

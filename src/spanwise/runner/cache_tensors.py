@@ -9,13 +9,12 @@ from spanwise.cache.specs import PAGE, KeysAndValues, Recurrent, page_shape
 from spanwise.config import Capacity, ModelShape
 from spanwise.core.step import NULL_BLOCK, Run
 from spanwise.kernels.buffer import Buffer
-from spanwise.kernels.dtypes import BFLOAT16, FLOAT32, Array, DType
+from spanwise.kernels.dtypes import BFLOAT16, BYTE, FLOAT32, Array, DType
 from spanwise.kernels.interface import Kernels
 from spanwise.layers.attention import scratch_pages
 from spanwise.layers.context import LayerCache
 from spanwise.runner.page_table import PageTable
 
-BYTE = np.dtype(np.uint8)
 Columns = dict[str, Array]
 
 
@@ -36,12 +35,12 @@ class CacheTensors:
     """
 
     def __init__(self, layout: CacheLayout, blocks: int, dtype: DType, kernels: Kernels[Any]) -> None:
-        self._layout, self._kernels, self._pages_a_block = layout, kernels, layout.block_size // PAGE
+        self._layout, self._kernels, self._pages_per_block = layout, kernels, layout.block_size // PAGE
         block_bytes, self.bytes = layout.block_bytes, blocks * layout.block_bytes
-        page_bytes, memory = block_bytes // self._pages_a_block, kernels.zeros((self.bytes + block_bytes,), BYTE)
+        page_bytes, memory = block_bytes // self._pages_per_block, kernels.zeros((self.bytes + block_bytes,), BYTE)
         self._blocks = kernels.view(memory, block_bytes, 0, (block_bytes,), BYTE)
         paged = [group for group in range(len(layout.groups)) if group not in layout.state_blocks]
-        self._page_table, caches = PageTable(paged, self._pages_a_block), {}
+        self._page_table, caches = PageTable(paged, self._pages_per_block), {}
         for group, (spec, layers) in enumerate(layout.groups):
             for place, layer in enumerate(layers):
                 if isinstance(spec, Recurrent):
@@ -55,7 +54,7 @@ class CacheTensors:
         caches |= {layer: caches[source] for layer, source in layout.shared.items()}
         self.layers = [caches[layer] for layer in sorted(caches)]
         if layout.hidden_size:
-            offset = layout.used_bytes(0) // self._pages_a_block - 4 * PAGE * layout.hidden_size
+            offset = layout.used_bytes(0) // self._pages_per_block - 4 * PAGE * layout.hidden_size
             self._hidden_states = kernels.view(memory, page_bytes, offset, (PAGE, layout.hidden_size), FLOAT32)
 
     def addresses(self, runs: tuple[Run, ...], lengths: Array) -> tuple[Columns, Array]:

@@ -1,4 +1,4 @@
-"""Keeps steering vectors in fixed slots, so that a change of vectors records nothing anew."""
+"""Keeps steering vectors in fixed slots, so that a change of vectors needs no new recording."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +16,7 @@ MIN_SLOTS = 1024
 
 
 class EditSlots:
-    """A vector is uploaded when a step first needs it. When the slots are full, all are emptied."""
+    """The steering vectors on the device. Each is uploaded when first needed, and full slots are all emptied."""
 
     def __init__(self, kernels: Kernels[Any], shape: ModelShape) -> None:
         self.version = 0
@@ -41,7 +41,7 @@ class EditSlots:
         return np.concatenate(lists), offsets
 
     def steerer(self, batch: Batch) -> Callable[[Buffer, int], Buffer]:
-        """For `ForwardContext`. The batch's "edits" column holds each row's offset."""
+        """The `steer` function of a `ForwardContext`. The batch's "edits" column holds each row's offset."""
         edits = RowEdits(self._vectors, self._factors, batch.columns["edits"], batch.page_table)
         return lambda x, place: self._kernels.steer(x, place, edits) if place in self._places else x
 

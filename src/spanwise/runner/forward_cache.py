@@ -20,7 +20,7 @@ KEPT_RECORDINGS = 4
 
 
 class _Key(NamedTuple):
-    """The places that a pass uses. A version is None if the pass has no adapters, or no edits."""
+    """What a recorded pass depends on. A version is None if the pass has no adapters, or no edits."""
 
     taps: tuple[Tap, ...]
     lora_version: int | None
@@ -74,9 +74,8 @@ class ForwardCache:
         kv = ForwardContext(batch._replace(columns=columns), self._caches).kv(layer)
         qkv, angles, spec, norms, terms = queries[layer]
         own = qkv.rows(rows.start, rows.stop), None if angles is None else angles.rows(rows.start, rows.stop)
-        return kernels.download(kernels.attention_map(*own, spec, kv, length, norms, terms)).reshape(
-            len(rows), -1, length
-        )
+        probabilities = kernels.attention_map(*own, spec, kv, length, norms, terms)
+        return kernels.download(probabilities).reshape(len(rows), -1, length)
 
     def _queries(self, layer: int, results: Iterator[Buffer]) -> Queries:
         has_angles, spec, norms, terms = self._attention[layer]

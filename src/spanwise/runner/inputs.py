@@ -38,6 +38,7 @@ class BatchInputs(NamedTuple):
 
 
 def batch_inputs(runs: tuple[Run, ...], memory: LayerMemory, shape: ModelShape) -> BatchInputs:
+    """Builds the positions, cache addresses and other per-row inputs of one forward pass."""
     _, spans, starts, lengths, _, positions, adapters, edits = zip(*runs, strict=True)
     counts = np.array(lengths, np.int32)
     firsts = counts.cumsum(dtype=np.int32) - counts
@@ -52,7 +53,7 @@ def batch_inputs(runs: tuple[Run, ...], memory: LayerMemory, shape: ModelShape) 
     every_span = list(chain.from_iterable(spans))
     if any(span.token_type or span.is_bidirectional or span.offsets is not None for span in every_span):
         for span, stop in zip(every_span, accumulate(map(len, every_span)), strict=True):
-            _place(span, slice(stop - len(span), stop), columns)
+            _apply_span(span, slice(stop - len(span), stop), columns)
     listed: dict[LayerChanges, int] = {}
     if any(adapters):
         choices = [listed.setdefault(own.layers, len(listed)) if own and own.layers else -1 for own in adapters]
@@ -62,7 +63,7 @@ def batch_inputs(runs: tuple[Run, ...], memory: LayerMemory, shape: ModelShape) 
 
 
 def _list_edits(runs: dict[int, Run], columns: dict[str, Array]) -> tuple[PositionEdits, ...]:
-    """Adds the "edits" column, if these runs, which are by their first rows, have an edited position."""
+    """Lists the edits of these runs, which are keyed by first row, and adds the "edits" column if there are any."""
     choices, listed = [-1] * len(columns["positions"]), list[PositionEdits]()
     for first, run in runs.items():
         for own, edits in run.edits.over(run.start, run.start + run.length) if run.edits else ():
@@ -73,7 +74,7 @@ def _list_edits(runs: dict[int, Run], columns: dict[str, Array]) -> tuple[Positi
     return tuple(listed)
 
 
-def _place(span: Span, rows: slice, columns: dict[str, Array]) -> None:
+def _apply_span(span: Span, rows: slice, columns: dict[str, Array]) -> None:
     """Gives a span's rows their token type and further axes, and lets them attend up to its end."""
     columns["token_type_ids"][rows] = span.token_type
     if span.offsets is not None:
@@ -84,7 +85,7 @@ def _place(span: Span, rows: slice, columns: dict[str, Array]) -> None:
 
 
 class EmbeddingBuilder:
-    """Collects the rows that spans give. Adjacent token ids of one table are looked up together."""
+    """The runner's `ModelInputs`, which joins spans' rows. Adjacent token ids of one table are looked up together."""
 
     def __init__(
         self,
@@ -94,7 +95,7 @@ class EmbeddingBuilder:
         extra: ExtraInputs | None,
         width: int,
     ) -> None:
-        """Rows of `width` get the `extra` inputs."""
+        """`width` is the hidden size. Rows of that width get the `extra` inputs appended."""
         self._kernels, self._tables, self._encode, self._extra, self._width = kernels, tables, encode, extra, width
         self._embedding = tables.embedding(None)
         self._parts: list[Buffer] = []

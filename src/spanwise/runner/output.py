@@ -31,7 +31,7 @@ class RunnerOutput:
     logits_buffer: Buffer
     cache: CacheTensors | None
     """Holds the final hidden states of every computed position. An encoder has none, and is read from `final`."""
-    map_rows: Callable[[bytes | None, int, range, int], Array]
+    attention_map: Callable[[bytes | None, int, range, int], Array]
     """As `VariantForwards.attention`."""
     final: Buffer | None = None
     taps: dict[Tap, Buffer] = field(default_factory=dict)
@@ -56,7 +56,9 @@ class RunnerOutput:
 
     def attention(self, layer: int, sequence: Sequence, positions: range) -> Array:
         first = self.first_rows[sequence.id] - self.pass_rows[variant := variant_of(sequence.adapter)]
-        return self.map_rows(variant, layer, range(first + positions.start, first + positions.stop), positions.stop)
+        return self.attention_map(
+            variant, layer, range(first + positions.start, first + positions.stop), positions.stop
+        )
 
     def embeddings(self, sequence: Sequence, ids: list[int]) -> Buffer:
         return self.tables.embedding(sequence.adapter).lookup(ids)

@@ -20,18 +20,19 @@ class _Region(NamedTuple):
 
 
 class PageTable:
-    """A sequence's pages keep their place from step to step, so a step writes, and a GPU is sent, only what changed.
+    """All sequences' pages in one flat array.
 
-    The runner is not told when a sequence ends. So the table starts afresh once most of it is out of use.
+    A sequence's pages keep their place from step to step, so a step writes, and a GPU is sent, only what changed. The
+    runner is not told when a sequence ends, so the table starts afresh once most of it is out of use.
     """
 
-    def __init__(self, groups: list[int], pages_a_block: int) -> None:
+    def __init__(self, groups: list[int], pages_per_block: int) -> None:
         """`groups` are the cache groups that have pages."""
-        self._groups, self._block_pages = groups, np.arange(pages_a_block, dtype=np.int32)
+        self._groups, self._block_pages = groups, np.arange(pages_per_block, dtype=np.int32)
         self._clear()
 
     def place(self, runs: tuple[Run, ...]) -> tuple[dict[int, list[int]], Array]:
-        """For each group, where each run's pages start. Then the table, of which later steps rewrite only changes."""
+        """Updates the table for a step. Returns where each run's pages start in each group, and the table."""
         if self._abandoned > self._end // 2 or len(self._regions[0]) > 2 * len(runs) + SPARE_SEQUENCES:
             self._clear()
         offsets: dict[int, list[int]] = {}

@@ -58,6 +58,7 @@ class ModelRunner:
         self._logits = kernels.zeros((rows, shape.vocab_size), FLOAT32)
 
     def execute(self, step: Step) -> RunnerOutput:
+        """Runs a step: its block copies, one stage of the vision tower, and then the forward pass."""
         loaded, cache = self.loaded, self._cache
         output = self._output()
         for holder in (cache, self._workers) if step.copies else ():
@@ -79,7 +80,7 @@ class ModelRunner:
         return output
 
     def embed(self, inputs: Iterable[tuple[Iterable[Span], Adapter | None]], with_extra: bool = True) -> Buffer:
-        """The model's input for some spans, each lot with its adapter: their embeddings, and any extra inputs."""
+        """The input embeddings of some spans under their adapters, `[rows, hidden size]`, and any extra inputs."""
         loaded = self.loaded
         extra = loaded.model.extra_inputs if with_extra else None
         builder = EmbeddingBuilder(loaded.kernels, self.tables, self._tiles.encode, extra, loaded.shape.hidden_size)
@@ -125,7 +126,7 @@ class ModelRunner:
         self._allocate()
 
     def drop_weights(self, forgets: bool) -> None:
-        """Frees a GPU's matrices until `settle`. If it `forgets`, it frees the host's too, as `LiveWeights.drop`."""
+        """Frees a GPU's matrices until `settle`. With `forgets`, frees the host's too, as `LiveWeights.drop`."""
         self._is_settled = False
         if forgets or self.loaded.kernels.on_gpu:
             self.weights.drop(forgets)
@@ -168,16 +169,16 @@ class ModelRunner:
         return [self.loaded.kernels.concat(parts) for parts in zip(*results, strict=True)]
 
     def close(self) -> None:
-        """Ends whatever it runs outside this process."""
+        """Ends the tensor-parallel workers, if there are any."""
         if self._workers:
             self._workers.close()
 
     def interrupt(self) -> None:
-        """Ends a step that waits for other processes, and them. Any thread may call it."""
+        """Kills the tensor-parallel workers, so that a step that waits for them ends. Any thread may call it."""
         if self._workers:
             self._workers.interrupt()
 
     @property
     def failure(self) -> str | None:
-        """Why it can execute no more steps, if it cannot."""
+        """Why the workers have stopped, or None while steps can run."""
         return self._workers.failure if self._workers else None

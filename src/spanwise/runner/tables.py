@@ -14,7 +14,7 @@ from spanwise.models.model import ComputeLogits
 
 
 class Tables:
-    """An adapter's tables are packed when a step first needs them, and last as long as the adapter."""
+    """Adapters' embeddings and LM heads. Each is packed when first needed, and lasts as long as its adapter."""
 
     def __init__(self, loaded: LoadedModel) -> None:
         self._loaded, self._embedding = loaded, cast(Embedding, loaded.model.embedding)

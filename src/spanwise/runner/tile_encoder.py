@@ -12,6 +12,8 @@ from spanwise.runner.variants import Variants
 
 
 class TileEncoder:
+    """Runs the tower with each tile's adapter, and keeps one tile's progress between steps."""
+
     def __init__(self, variants: Variants) -> None:
         self._variants = variants
         self._begun: tuple[Tile, Stages] | None = None

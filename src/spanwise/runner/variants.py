@@ -18,13 +18,15 @@ from spanwise.runner.inputs import BatchInputs
 
 
 class Variant(NamedTuple):
+    """The build of the model that an adapter runs on."""
+
     loaded: LoadedModel
     rest: LayerChanges
-    """The updates that are still to be applied to it."""
+    """The adapter's LoRA updates, without the tensors that `loaded` already has in place."""
 
 
 class Variants:
-    """A variant is built when a step first needs it, and lasts as long as its adapter."""
+    """The variants of a model. Each is built when a step first needs it, and lasts as long as its adapter."""
 
     def __init__(self, base: LoadedModel, bits: int | None, shard: Shard | None = None) -> None:
         self.base, self._bits, self._shard = base, bits, shard

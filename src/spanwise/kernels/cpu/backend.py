@@ -22,7 +22,7 @@ from spanwise.kernels.cpu.library import Library
 from spanwise.kernels.cpu.packing import PackedMatrix
 from spanwise.kernels.cpu.program import Program, Words
 from spanwise.kernels.cpu.recording import Recording
-from spanwise.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType, name_of
+from spanwise.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, Array, DType, name_of
 from spanwise.kernels.formats.lazy_tensor import LazyTensor, QuantisedWeight
 from spanwise.kernels.interface import (
     NO_TERMS,
@@ -42,17 +42,18 @@ from spanwise.kernels.interface import (
     ScoreTerms,
 )
 from spanwise.kernels.logit_edits import LogitEdits, draw_table
-from spanwise.kernels.memory import Allotment, Slabs, aligned_empty, lazy_zeros
+from spanwise.kernels.memory import MatrixAllocator, SlabAllocator, aligned_empty, lazy_zeros
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 MAX_HEAD_DIM = 512
 PARTIAL_FLOATS = 1 << 20  # room for the attention of a few rows to a long context, by segment
-INT32 = np.dtype(np.int32)
 
 
 class CpuKernels(Kernels[PackedMatrix]):
+    """Each method fills in one native call, which runs at once or, within `compile`, joins the recording."""
+
     has_native_formats = True
 
     def __init__(
@@ -63,7 +64,7 @@ class CpuKernels(Kernels[PackedMatrix]):
         self.all_bfloat16 = prefer_bfloat16 and self.has_bfloat16_dot  # elsewhere, rounding would gain nothing
         self._library, self._allow_low_precision = library, allow_low_precision
         self._lora_dtype = FLOAT16 if allow_low_precision else FLOAT32
-        self._slabs, self._partials = Slabs(), aligned_empty((PARTIAL_FLOATS,), FLOAT32)
+        self._slabs, self._partials = SlabAllocator(), aligned_empty((PARTIAL_FLOATS,), FLOAT32)
         self._recording: Recording | None = None
         self._borrows_threads = False
 
@@ -99,7 +100,7 @@ class CpuKernels(Kernels[PackedMatrix]):
         values_of(table)[_row_index(table, rows)] = values_of(values)
 
     def trim_memory(self) -> None:
-        self._slabs = Slabs()
+        self._slabs = SlabAllocator()
 
     def convert(self, weights: Array, out: Array) -> None:
         dtypes = {"input_dtype": name_of(weights.dtype), "output_dtype": name_of(out.dtype)}
@@ -119,7 +120,7 @@ class CpuKernels(Kernels[PackedMatrix]):
         activation: str = "identity",
         gated: bool = False,
     ) -> PackedMatrix:
-        return self._pack(weights, bias, activation, gated, Allotment(self._slabs))
+        return self._pack(weights, bias, activation, gated, MatrixAllocator(self._slabs))
 
     def repack(
         self,
@@ -129,8 +130,8 @@ class CpuKernels(Kernels[PackedMatrix]):
         activation: str = "identity",
         gated: bool = False,
     ) -> PackedMatrix:
-        packed = self._pack(weights, bias, activation, gated, Allotment(self._slabs, matrix.arrays))
-        return matrix if packing.take_over(matrix, packed) else packed
+        packed = self._pack(weights, bias, activation, gated, MatrixAllocator(self._slabs, matrix.arrays))
+        return matrix if packing.overwrite(matrix, packed) else packed
 
     def pack_lora(self, parts: Sequence[LowRank]) -> Words:
         return lora.pack(parts, self._library, self._lora_dtype)
@@ -384,13 +385,14 @@ class CpuKernels(Kernels[PackedMatrix]):
         bias: Array | None,
         activation: str,
         gated: bool,
-        memory: Allotment,
+        memory: MatrixAllocator,
     ) -> PackedMatrix:
         if self.all_bfloat16 and isinstance(weights, list):
             weights = [part if part.blocks or part.rounding else part.narrowed() for part in weights]
         return packing.pack(weights, bias, activation, gated, self._library, self.threads, memory)
 
     def _map_rows(self, kernel: str, x: Buffer, width: int, out: Buffer | None = None, /, **fields: Any) -> Buffer:
+        """Calls a kernel that makes a row of `width` from each row of `x`."""
         out = self._buffer(len(x), width) if out is None else out
         self.call(kernel, rows=len(x), input=x, width=width, output=out, **fields)
         return out
@@ -435,20 +437,21 @@ class CpuKernels(Kernels[PackedMatrix]):
         self._library.run(program, self.threads, self._borrows_threads)
 
     def _buffer(self, rows: int, width: int, dtype: DType = FLOAT32) -> Buffer:
+        """An uninitialised `[rows, width]` activation. While recording, it comes from the recording's arena."""
         if self._recording is None:
             return Buffer(np.empty((rows, width), dtype))
         return self._recording.buffer(rows, width, dtype)
 
 
 def _score_fields(spec: AttentionSpec, kv: PagedKV, terms: ScoreTerms) -> dict[str, Any]:
-    """What decides attention's scores, beside the queries and keys."""
+    """The native call's fields that shape attention's scores: the scale, the mask, sinks and biases."""
     fields = {"scale": spec.scale, "window": spec.window, "lookahead": spec.lookahead, "softcap": spec.softcap}
     max_distance = None if terms.position_bias is None else terms.position_bias.width // 2
     return {**fields, **terms._asdict(), "context_lens": kv.context_lens, "max_distance": max_distance}
 
 
 def _stride(buffer: Buffer) -> int:
-    """From one row to the next, in elements."""
+    """The distance from one row to the next, in elements."""
     return int(buffer.array.strides[0] // buffer.array.itemsize)
 
 

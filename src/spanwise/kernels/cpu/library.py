@@ -13,7 +13,7 @@ FASTEST_FIRST = ("avx512_amx", "avx512_bf16", "avx512_vnni", "avx512", "avx2_vnn
 
 
 class TaskCounts(NamedTuple):
-    """As in csrc/team.h."""
+    """How a program would be shared among threads, as in csrc/team.h. Tests check the sharing with it."""
 
     jobs: int
     barriers: int
@@ -22,6 +22,8 @@ class TaskCounts(NamedTuple):
 
 
 class Library:
+    """The shared library that csrc/ was compiled into for one instruction set."""
+
     def __init__(self, name: str, path: Path) -> None:
         self.name = name
         self._native = ctypes.CDLL(str(path))  # calls through it release the GIL
@@ -43,7 +45,7 @@ class Library:
         return Schema(self._native.spanwise_schema().decode())
 
     def usable_threads(self, threads: int) -> int:
-        """How many of these threads it runs on now. It gives some up while other programs want the cores."""
+        """How many of these threads the pool uses now. It gives some up while other programs want the cores."""
         return int(self._native.spanwise_usable_threads(threads))
 
     def call(self, kernel: str, threads: int, /, **fields: Any) -> None:
@@ -52,7 +54,7 @@ class Library:
         self.run(program, threads)
 
     def run(self, program: Program, threads: int, borrows: bool = False) -> None:
-        """Runs on the library's own threads, or if it `borrows`, on PyTorch's."""
+        """Runs a program on the library's own threads or, with `borrows`, on PyTorch's."""
         region = openmp.parallel_region() if borrows else None
         self._native.spanwise_run(program.words.buffer_info()[0], len(program), threads, region)
 

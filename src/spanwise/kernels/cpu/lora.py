@@ -18,7 +18,7 @@ from spanwise.kernels.lora import fuse
 
 
 class SlotTable:
-    """The kernel follows a pointer for each slot, so an adapter of any rank is assigned with no copy."""
+    """`LoRASlots` as an array of pointers, so that an adapter of any rank is assigned with no copy."""
 
     def __init__(self, schema: Schema, count: int, apply: Callable[[Buffer, Words, Buffer | int], Buffer]) -> None:
         self._empty, self._apply = schema.struct("LoraSlot"), apply
@@ -35,7 +35,7 @@ class SlotTable:
 
 
 def pack(parts: Sequence[LowRank], library: Library, dtype: DType) -> Words:
-    """A `LoraSlot` of csrc/declarations.h."""
+    """Packs one adapter's updates to a fused matmul as a `LoraSlot` of csrc/declarations.h."""
     (down, down_scale), (up, up_scale) = (_strips(matrix, library.lanes) for matrix in fuse(parts))
     used = np.count_nonzero(up, axis=2)
     kept = (used.cumsum(1) > 0) & (used[:, ::-1].cumsum(1)[:, ::-1] > 0)

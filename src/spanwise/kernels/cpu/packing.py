@@ -10,21 +10,24 @@ from spanwise.kernels.cpu.program import Words
 from spanwise.kernels.dtypes import Array
 from spanwise.kernels.formats.lazy_tensor import LazyTensor, QuantisedWeight
 from spanwise.kernels.interface import UP_ACTIVATIONS
-from spanwise.kernels.memory import Allotment
+from spanwise.kernels.memory import MatrixAllocator
 
 MIN_STAGED_FEATURES = 512  # an AMX tile reads up to 15 lines past the last row
 
 
 @dataclass(frozen=True)
 class PackedMatrix:
+    """A fused `[outputs, inputs]` matrix, as the native matmul reads it."""
+
     segments: list[Words]
     """Each is a `Matrix` of csrc/declarations.h."""
     in_features: int
     out_features: int
     """The width of its result, which in a gated matrix is half its rows."""
     rows: int
+    """The number of weight rows, in all its parts."""
     staged_features: int
-    """The floats of room that the kernel needs for each row of input."""
+    """The scratch floats that the kernel needs for each row of input."""
     bytes: int
     first_final: int
     """The segments before this one compute a gate, and leave the residual to the others."""
@@ -39,7 +42,7 @@ def pack(
     gated: bool,
     library: Library,
     threads: int,
-    memory: Allotment,
+    memory: MatrixAllocator,
 ) -> PackedMatrix:
     runs = [weights] if isinstance(weights, QuantisedWeight) else _runs(weights, gated)
     rows = sum(map(_rows, runs))
@@ -59,8 +62,8 @@ def pack(
     return PackedMatrix(segments, fields["in_features"], width, rows, staged, size, first_final, memory.arrays)
 
 
-def take_over(old: PackedMatrix, new: PackedMatrix) -> bool:
-    """Gives `old` the values of `new`, which was packed over its large arrays, if no address need change."""
+def overwrite(old: PackedMatrix, new: PackedMatrix) -> bool:
+    """Gives `old` the values of `new`, which was packed over its large arrays. False if an address must change."""
     if len(old.segments) != len(new.segments) or list(map(id, old.arrays)) != list(map(id, new.arrays)):
         return False
     small: list[tuple[Any, Any]] = []
@@ -81,7 +84,7 @@ def _rows(weights: list[LazyTensor] | QuantisedWeight) -> int:
 
 
 def _runs(parts: list[LazyTensor], gated: bool) -> list[list[LazyTensor] | QuantisedWeight]:
-    """The runs of parts that share a format. If there are several, none has both gate and up."""
+    """Groups adjacent parts that share a format. If there are several groups, none has both gate and up."""
 
     def kind(part: LazyTensor) -> object:
         stored = (part.blocks and part.blocks.type) or (part.fp8 and part.fp8.group_size)

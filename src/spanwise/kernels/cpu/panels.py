@@ -15,16 +15,15 @@ import numpy as np
 
 from spanwise.kernels.cpu.library import Library
 from spanwise.kernels.cpu.program import Words
-from spanwise.kernels.dtypes import BFLOAT16, FLOAT16, Array, DType, name_of
+from spanwise.kernels.dtypes import BFLOAT16, BYTE, FLOAT16, INT32, Array, DType, name_of
 from spanwise.kernels.formats.blocks import BlockTensor
 from spanwise.kernels.formats.fp8 import Fp8Tensor
 from spanwise.kernels.formats.integer_layout import GROUP, SCALE_BITS, SUPER_GROUP, IntegerLayout
 from spanwise.kernels.formats.lazy_tensor import LazyTensor, QuantisedWeight, Rounding
 from spanwise.kernels.formats.rounding import unroundable
-from spanwise.kernels.memory import Allotment
+from spanwise.kernels.memory import MatrixAllocator
 
 STAGED_GROUP = GROUP + 4  # floats: room for a group of inputs in any form, with its scale and sums
-BYTE, WORD = np.dtype(np.uint8), np.dtype(np.int32)
 
 HEADER_BYTES = 64  # of a panel in 12 bits
 MAX_PANEL_WEIGHTS = 1 << 23  # an exception has 24 bits for its place
@@ -34,9 +33,9 @@ Fields = dict[str, Any]
 
 
 class Panels:
-    """Puts each row in its panel and column."""
+    """Packs weights of one format into panels, where each row of the matrix becomes a column."""
 
-    def __init__(self, rows: int, gated: bool, library: Library, threads: int, memory: Allotment) -> None:
+    def __init__(self, rows: int, gated: bool, library: Library, threads: int, memory: MatrixAllocator) -> None:
         self._library, self._threads, self._memory = library, threads, memory
         self._rows, self._width = _rows_by_column(rows, gated, library.lanes), 2 * library.lanes
         self._count = len(self._rows) // self._width
@@ -44,7 +43,7 @@ class Panels:
         self.bytes = self.staged_features = 0
 
     def pack(self, weights: list[LazyTensor] | QuantisedWeight) -> Fields:
-        """Gives the fields of a `Matrix`."""
+        """Packs the weights, and returns the fields of a `Matrix` of csrc/declarations.h."""
         if isinstance(weights, QuantisedWeight):
             return self._shape | self._integers(weights)
         if rounding := weights[0].rounding:
@@ -69,10 +68,10 @@ class Panels:
         self.staged_features = padded = in_features + -in_features % GROUP
         if dtype != BFLOAT16:
             return {"weights": self.copy(parts, padded), "dtype": name_of(dtype)}
-        return self._compressed(parts) or {"weights": self.copy(parts, padded // 2, WORD), "dtype": "bfloat16"}
+        return self._compressed(parts) or {"weights": self.copy(parts, padded // 2, INT32), "dtype": "bfloat16"}
 
     def _compressed(self, parts: list[Array]) -> Fields | None:
-        """bfloat16 in 12 bits, unless its exponents are too spread for that."""
+        """Packs bfloat16 losslessly in 12 bits. None if the exponents are too spread, or a panel too large."""
         if (each := self.staged_features * self._width) > MAX_PANEL_WEIGHTS:
             return None
         weights = self._memory.empty((self._count, HEADER_BYTES + each * 3 // 2), BYTE)
@@ -81,7 +80,7 @@ class Panels:
         matrix = self._library.schema.struct("Matrix", **fields, exceptions=room)
         self._call("Compress", parts, matrix=matrix, exception_count=count, max_exceptions=len(room))
         if count[0] > len(room):
-            self._memory.give_back()
+            self._memory.free_last()
             return None
         self.bytes += weights.nbytes + room[: count[0]].nbytes
         # A power of two, so that new values of the matrix seldom outgrow it.
@@ -127,7 +126,7 @@ class Panels:
             scales = np.stack([scales, weights.zeros], axis=2, dtype=scales.dtype).reshape(rows, -1)
         self.staged_features = groups * STAGED_GROUP
         return {
-            "weights": self.copy([values.reshape(rows, -1).view(WORD)]),
+            "weights": self.copy([values.reshape(rows, -1).view(INT32)]),
             "dtype": f"int{weights.bits}",
             "in_features": weights.in_features,
             "groups": groups,
@@ -138,10 +137,11 @@ class Panels:
         }
 
     def _empty_integers(self, layout: IntegerLayout, groups: int) -> Fields:
+        """Allocates an integer layout's arrays for a kernel to fill, and returns their `Matrix` fields."""
         self.staged_features = groups * STAGED_GROUP
         supers = math.ceil(groups / SUPER_GROUP) * layout.fields if layout.scale_dtype == "int8" else 0
         return {
-            "weights": self._empty(groups * layout.bits, WORD),
+            "weights": self._empty(groups * layout.bits, INT32),
             "dtype": layout.dtype,
             "groups": groups,
             "scales": self._empty(groups * layout.scales_per_group * SCALE_BITS[layout.scale_dtype] // 8, BYTE),
@@ -158,6 +158,7 @@ class Panels:
         return panels
 
     def _call(self, kernel: str, parts: Sequence[Array], **fields: Any) -> None:
+        """Runs a packing kernel over every panel, with these parts' rows as its source."""
         schema = self._library.schema
         listed = Words(len(parts) * schema.sizes["Part"])
         for index, part in enumerate(parts):

@@ -15,12 +15,12 @@ _DOUBLE, _WORD = struct.Struct("d"), struct.Struct("q")
 
 
 class Words:
-    """Structs, as 8-byte words."""
+    """The memory of one or more C structs, each of whose fields is an 8-byte word."""
 
     def __init__(self, count: int = 0) -> None:
         self.words = array("q", bytes(8 * count))
         self.targets: dict[int, np.ndarray | Words] = {}
-        """What each word that is an address points to, which this keeps alive."""
+        """By word index, the object that each pointer refers to, which is thus kept alive."""
 
     @staticmethod
     def joined(parts: list["Words"]) -> "Words":
@@ -32,6 +32,7 @@ class Words:
         return whole
 
     def write(self, at: int, other: "Words") -> None:
+        """Copies another struct into this memory, from word `at` on."""
         self.words[at : at + len(other.words)] = other.words
         for word in range(len(other.words)):
             self.targets.pop(at + word, None)
@@ -39,7 +40,7 @@ class Words:
 
 
 class Schema:
-    """A library's enums, structs and kernels. It fills their fields by name."""
+    """The layout of a library's enums, structs and kernel arguments, so that fields can be filled by name."""
 
     def __init__(self, text: str) -> None:
         self.kernels: dict[str, int] = {}
@@ -65,6 +66,7 @@ class Schema:
         return made
 
     def fill(self, into: Words, start: int, name: str, values: dict[str, Any]) -> None:
+        """Writes the fields of the struct `name` from word `start` on. A value of None is skipped."""
         fields, words = self._fields[name], into.words
         for field, value in values.items():
             offset, type_name = fields[field]
@@ -85,6 +87,8 @@ class Schema:
 
 
 class Program(Words):
+    """A list of kernel calls, which the library runs in one native call."""
+
     def __init__(self, schema: Schema) -> None:
         super().__init__()
         self._schema = schema
@@ -109,7 +113,7 @@ def _address(target: np.ndarray | Words, type_name: str) -> int:
 
 
 def address_of(values: np.ndarray) -> int:
-    """The first way takes a fifth of the time, which counts in every step, but it needs a plain, writable array."""
-    if values.flags.carray and values.size:
+    """The address of an array's data."""
+    if values.flags.carray and values.size:  # five times as fast, which counts in every step
         return ctypes.addressof(ctypes.c_char.from_buffer(values))  # type: ignore[arg-type]
     return values.ctypes.data

@@ -20,11 +20,11 @@ class _Segment:
     program: Program
     exchange: tuple[Array, Callable[[Buffer], None]] | None = None
     uses: list[tuple[int, Array]] = field(default_factory=list)
-    """For each input that it reads, the words that hold its address."""
+    """For each input that it reads: the input's index, and the words that hold its address."""
 
 
 class Recording:
-    """A program over placeholder inputs of the most rows, and the arena that holds its activations."""
+    """A forward pass as native calls over placeholder inputs of `max_rows`, with an arena for its activations."""
 
     def __init__(self, schema: Schema, inputs: list[Buffer]) -> None:
         self._schema, self._segments, self._inputs = schema, [_Segment(Program(schema))], inputs
@@ -43,10 +43,12 @@ class Recording:
         return buffer
 
     def exchange(self, x: Buffer, edit: Callable[[Buffer], None]) -> None:
+        """Ends a segment, after which each replay calls `edit` on `x`."""
         self._segments[-1].exchange = x.array, edit
         self._segments.append(_Segment(Program(self._schema)))
 
     def finish(self) -> None:
+        """Finds the words that point to each placeholder input, for `replay` to patch."""
         for segment in self._segments:
             uses = defaultdict(list)
             for word, target in segment.program.targets.items():

@@ -12,10 +12,12 @@ from spanwise.kernels.formats.places import Index, Places, as_array, as_index, c
 
 
 class BlockType(NamedTuple):
+    """One of ggml's quantisation types, such as Q4_K."""
+
     name: str
     weights: int
     bytes: int
-    """Both are for one block."""
+    """The weights in one block, and its size."""
     layout: IntegerLayout
 
     @property
@@ -32,14 +34,14 @@ class BlockType(NamedTuple):
         return np.asarray(np.searchsorted(self.layout.table[:8], kind.grid[0, 0]), np.uint8)
 
 
-def _signed(*magnitudes: int) -> tuple[int, ...]:
+def _sign_magnitude(*magnitudes: int) -> tuple[int, ...]:
     """A table whose codes are a sign bit over three bits of magnitude."""
     padded = (*magnitudes, *magnitudes[-1:] * (8 - len(magnitudes)))
     return (*padded, *(-magnitude for magnitude in padded))
 
 
 _IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_IQ2 = _signed(8, 25, 43)
+_IQ2 = _sign_magnitude(8, 25, 43)
 
 BLOCK_TYPES = {
     2: BlockType("Q4_0", 32, 18, IntegerLayout("int4")),
@@ -55,15 +57,18 @@ BLOCK_TYPES = {
     16: BlockType("IQ2_XXS", 256, 66, IntegerLayout("table4", "int8", table=_IQ2, scale_unit=1 / 8)),
     17: BlockType("IQ2_XS", 256, 74, IntegerLayout("table4_by16", "int8", table=_IQ2, scale_unit=1 / 8)),
     18: BlockType(
-        "IQ3_XXS", 256, 98, IntegerLayout("table4", "int8", table=_signed(*range(4, 60, 8), 62), scale_unit=1 / 4)
+        "IQ3_XXS",
+        256,
+        98,
+        IntegerLayout("table4", "int8", table=_sign_magnitude(*range(4, 60, 8), 62), scale_unit=1 / 4),
     ),
     20: BlockType("IQ4_NL", 32, 18, IntegerLayout("table4", table=_IQ4)),
-    21: BlockType("IQ3_S", 256, 110, IntegerLayout("table4", "int8", table=_signed(*range(1, 16, 2)))),
+    21: BlockType("IQ3_S", 256, 110, IntegerLayout("table4", "int8", table=_sign_magnitude(*range(1, 16, 2)))),
     22: BlockType("IQ2_S", 256, 82, IntegerLayout("table4_by16", "int8", table=_IQ2, scale_unit=1 / 8)),
     23: BlockType("IQ4_XS", 256, 136, IntegerLayout("table4", "int8", table=_IQ4)),
-    39: BlockType("MXFP4", 32, 17, IntegerLayout("table4", "bfloat16", table=_signed(0, 1, 2, 3, 4, 6, 8, 12))),
+    39: BlockType("MXFP4", 32, 17, IntegerLayout("table4", "bfloat16", table=_sign_magnitude(0, 1, 2, 3, 4, 6, 8, 12))),
 }
-"""By their ids in a file."""
+"""By their type ids in a GGUF file."""
 MXFP4 = BLOCK_TYPES[39]
 
 
@@ -78,14 +83,14 @@ class BlockTensor:
     """The stored columns that are in use. A cut among columns may fall inside a block."""
 
     def in_use(self) -> tuple[Array, Array | None]:
-        """The blocks that hold those columns, and their order as `runs_in_use` gives it."""
+        """The blocks that hold the columns in use, and their order as `runs_in_use` gives it."""
         (used, order), size = self.runs_in_use(self.type.weights), self.type.bytes
         return self.read()[:, used.start * size : used.stop * size], order
 
     def runs_in_use(self, weights: int) -> tuple[slice, Array | None]:
-        """Which runs of so many `weights` hold those columns, and the int32 input at each of their places, or -1.
+        """With a row cut into runs of `weights`: the runs that hold the columns in use, and those columns' order.
 
-        The second is None if the inputs lie in order from the start.
+        The order is int32: the input at each place in those runs, or -1. It is None if they lie in order from 0.
         """
         inputs = as_array(self.inputs)
         first, end = int(inputs.min()) // weights, int(inputs.max()) // weights + 1

@@ -23,9 +23,9 @@ class Format(ABC):
     """How one back end keeps the parts of a fused `[outputs, inputs]` matrix."""
 
     arithmetic: str
-    """The weights whose instructions multiply it: a floating-point type, "int8" or "int4"."""
+    """The type that its matmul computes in: a floating-point type's name, "int8" or "int4"."""
     size: int
-    """The bytes that it takes."""
+    """The packed matrix's size in bytes."""
     widenings: Sequence[Widening] = ()
 
     @abstractmethod
@@ -34,13 +34,13 @@ class Format(ABC):
 
 
 def size_of(parts: list[LazyTensor], *bits: float) -> int:
-    """The bytes of some parts, given the bits a weight of all or of each."""
+    """The size of some parts in bytes, given the bits per weight of all of them or of each."""
     each = bits * len(parts) if len(bits) == 1 else bits
     return int(sum(math.prod(part.shape) * own for part, own in zip(parts, each, strict=True)) / 8)
 
 
 def widenings_of(parts: list[LazyTensor], bits: float) -> list[Widening]:
-    """For keeping in `bits` a weight those of the parts that were saved quantised."""
+    """A `Widening` to `bits` per weight for each of the parts that was saved quantised."""
 
     def widening(part: LazyTensor) -> Widening:
         if part.blocks:
@@ -66,7 +66,7 @@ class FloatFormat(Format):
 
 
 class NativeFormat(Format):
-    """Each part with its saved values, as the native kernels keep it: blocks and FP8 packed, bfloat16 in 12 bits."""
+    """The saved values unchanged, as the native kernels keep them: blocks and FP8 packed, bfloat16 in 12 bits."""
 
     def __init__(self, parts: list[LazyTensor]) -> None:
         largest = max(parts, key=lambda part: part.shape[0])

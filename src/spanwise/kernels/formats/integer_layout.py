@@ -14,13 +14,15 @@ SCALE_BITS = {"int8": 8, "float16": 16, "bfloat16": 16, "float32": 32}
 
 @dataclass(frozen=True)
 class IntegerLayout:
+    """The codes, scales and offsets of a quantised matrix. `dtype` is a key of `CODES`."""
+
     dtype: str
     scale_dtype: str = "float16"
     """Scales of int8 multiply a super scale, and then `scale_unit`."""
     offset: str = "symmetric"
-    """Or "zero_point" or "minimum", which is stored as the scale is."""
+    """"symmetric" for none, or else "zero_point" or "minimum", which is stored as the scale is."""
     table: tuple[int, ...] = ()
-    """What the codes stand for."""
+    """The value that each code stands for, if codes index a lookup table."""
     scale_unit: float = 1
 
     @property
@@ -29,11 +31,12 @@ class IntegerLayout:
 
     @property
     def scales_per_group(self) -> int:
-        """With the offsets."""
+        """How many scales and offsets a group stores."""
         return CODES[self.dtype][1] * self.fields
 
     @property
     def fields(self) -> int:
+        """The numbers stored for each scale: the scale itself, and its offset if there is one."""
         return 1 if self.offset == "symmetric" else 2
 
     @property
@@ -43,5 +46,5 @@ class IntegerLayout:
 
     @property
     def arithmetic(self) -> str:
-        """A table's values are whole bytes."""
+        """As `Format.arithmetic`. A lookup table's values are whole bytes, so they take int8."""
         return "int8" if self.bits == 8 or self.table else "int4"

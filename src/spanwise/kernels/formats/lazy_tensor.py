@@ -60,7 +60,7 @@ class QuantisedWeight(NamedTuple):
 
     @property
     def centre(self) -> int:
-        """What is taken from every value if there are no `zeros`."""
+        """The zero point of every value, if there are no `zeros`."""
         return 1 << self.bits - 1 if self.zero_point is None else self.zero_point
 
 
@@ -83,7 +83,7 @@ class Origin(NamedTuple):
     rows: tuple[Index, ...] = ()
     columns: tuple[Index, ...] = ()
     expert: int | None = None
-    """Its place along the first axis, if the checkpoint stacks it with others."""
+    """The expert's index along the first axis, if the checkpoint stacks it with others."""
 
 
 @dataclass(frozen=True)
@@ -93,22 +93,22 @@ class LazyTensor:
     shape: tuple[int, ...]
     dtype: DType
     read: Callable[[], Array]
-    """Its array may be mapped from a file, so copy what must last."""
+    """Returns its values. The array may be mapped from a file, so copy what must last."""
     origin: Origin | None = None
     integers: Callable[[], IntegerTensor] | None = None
-    """Reads it as it is stored, if that is quantised. `read` then gives the values that the integers stand for."""
+    """For GPTQ, AWQ and the like: reads the stored integers. `read` then gives them dequantised."""
     bits: int | None = None
     """The width of those integers."""
     blocks: BlockTensor | None = None
-    """The same for a matrix that is stored as ggml's blocks."""
+    """The stored form of a matrix that is in ggml's blocks."""
     fp8: Fp8Tensor | None = None
-    """And for one that is stored as FP8."""
+    """The stored form of a matrix that is in FP8."""
     rounding: Rounding | None = None
     """Set by a `Format`, after the last cut."""
     experts: "Callable[[int], LazyTensor] | None" = None
     """For a stack of quantised matrices: gives one of them, as it is stored."""
     transpose: "LazyTensor | None" = None
-    """For a quantised matrix that is shown turned: the matrix as it is stored."""
+    """For a quantised matrix that is presented transposed: the matrix as it is stored."""
 
     @classmethod
     def of(cls, array: Array) -> "LazyTensor":
@@ -133,7 +133,7 @@ class LazyTensor:
 
     @classmethod
     def of_transpose(cls, stored: "LazyTensor") -> "LazyTensor":
-        """For a matrix that its family will turn back, to the way in which it keeps its format."""
+        """The transpose of `stored`, for a family that calls `transposed` on it and so regains the stored format."""
         return cls(stored.shape[::-1], stored.dtype, lambda: stored.read().T, transpose=stored)
 
     @property
@@ -168,13 +168,13 @@ class LazyTensor:
         )
 
     def transposed(self) -> "LazyTensor":
-        """For a checkpoint that stores `[inputs, outputs]`. It comes before any cut."""
+        """The transpose, for a checkpoint that stores `[inputs, outputs]`. Call it before any cut."""
         shape, fp8 = self.shape[::-1], self.fp8 and self.fp8.transposed()
         turned = self.transpose or LazyTensor(shape, self.dtype, lambda: self.read().T, fp8=fp8)
         return replace(turned, origin=self.origin and self.origin._replace(shape=shape))
 
     def expert(self, index: int) -> "LazyTensor":
-        """One of a stack of tensors. It comes before any cut."""
+        """One expert of a stacked tensor. Call it before any cut."""
         origin = self.origin and Origin(self.origin.name, self.shape[1:], expert=index)
         if self.experts:
             return replace(self.experts(index), origin=origin)

@@ -15,7 +15,7 @@ from spanwise.kernels.interface import Kernels
 
 
 class PortableBlocksFormat(Format):
-    """Codes of 4 or 8 bits, with a scale and perhaps a minimum for every 16 or 32: the least that holds every part."""
+    """Codes of 4 or 8 bits, with a scale and perhaps a minimum per 16 or 32: the smallest that holds every part."""
 
     def __init__(self, parts: list[LazyTensor]) -> None:
         kinds = [cast(BlockTensor, part.blocks).type for part in parts]
@@ -32,6 +32,7 @@ class PortableBlocksFormat(Format):
 
     @staticmethod
     def holds(parts: list[LazyTensor]) -> bool:
+        """Whether this format applies: all the parts are ggml's blocks, cut to the same columns."""
         inputs = [as_array(part.blocks.inputs) for part in parts if part.blocks]
         return len(inputs) == len(parts) and all(np.array_equal(own, inputs[0]) for own in inputs)
 
@@ -47,7 +48,7 @@ class PortableBlocksFormat(Format):
         )
 
     def _read(self, saved: BlockTensor) -> tuple[Array, Array, Array]:
-        """Codes, scales and minimums, each `[outputs, groups, a group's]`."""
+        """Codes `[outputs, groups, GROUP]`, and scales and minimums `[outputs, groups, scales per group]`."""
         rows = saved.read()
         levels, scales, minimums = unpack(saved.type, rows.reshape(-1, saved.type.bytes))
         codes = (levels.view(np.uint8) + np.uint8(self._zero_point)).reshape(len(rows), -1, GROUP)

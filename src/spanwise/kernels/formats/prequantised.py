@@ -43,7 +43,7 @@ def float_codes(bits: int) -> Array:
 
 
 def _codes_of(part: LazyTensor) -> IntegerTensor:
-    """The zeros are those that `regroup` leaves out."""
+    """An FP8 or MXFP4 part's raw codes as integers. Its zero points are the default, so `regroup` drops them."""
     if part.fp8:
         scales = part.fp8.scales()
         return IntegerTensor(part.fp8.values(), scales, np.full_like(scales, 128), part.fp8.groups(), 8)

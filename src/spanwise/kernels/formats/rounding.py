@@ -44,7 +44,7 @@ class RoundedFormat(Format):
 
 
 class RotatedFormat(RoundedFormat):
-    """The same, after each input is scaled and each group goes through a Hadamard rotation.
+    """`RoundedFormat`, after each input is scaled and each group goes through a Hadamard rotation.
 
     The rotation spreads a group's outliers, so its weights fill their few levels. The scales move precision to the
     inputs that are likely to be large: training leaves small weights on those.
@@ -94,6 +94,7 @@ def unroundable(part: LazyTensor) -> CheckpointError:
 
 
 def _column_squares(weights: Array) -> Array:
+    """Each column's sum of squares, over about `SAMPLED_ROWS` of the rows."""
     sample = to_float32(weights[:: len(weights) // SAMPLED_ROWS | 1])
     squares: Array = np.einsum("ij,ij->j", sample, sample)
     return squares

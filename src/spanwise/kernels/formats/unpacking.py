@@ -20,7 +20,7 @@ class Unpacked(NamedTuple):
 
 
 def unpack(kind: BlockType, blocks: Array) -> Unpacked:
-    """`blocks` is uint8 `[blocks, bytes]`."""
+    """Splits uint8 `[blocks, bytes]` into integer levels, scales and minimums."""
     if kind.name.startswith(("IQ2", "IQ3")):
         return _gridded(kind, blocks)
     return _READERS.get(kind.name, _legacy)(kind, blocks)
@@ -36,6 +36,7 @@ def level_range(kind: BlockType) -> tuple[int, int]:
 
 
 def _half(blocks: Array, at: int) -> Array:
+    """float32 `[blocks, 1]`: the float16 at byte `at` of each block."""
     return np.ascontiguousarray(blocks[:, at : at + 2]).view(np.float16).astype(np.float32)
 
 

@@ -51,6 +51,8 @@ ACTIVATE: dict[str, Callable[[Tensor], Tensor]] = {
 
 @dataclass(frozen=True)
 class DenseMatrix:
+    """The reference's packed matrix: `[outputs, inputs]` as floats, or quantised and decoded as it is read."""
+
     weights: Tensor | QuantisedWeight
     shape: tuple[int, int]
     bias: Tensor | None
@@ -58,6 +60,7 @@ class DenseMatrix:
     gated: bool
 
     def floats(self, rows: slice | list[int]) -> Tensor:
+        """float32 `[rows, inputs]`: some of the weights' rows, dequantised."""
         if not isinstance(weights := self.weights, QuantisedWeight):
             return weights[rows].float()
         if weights.is_float:
@@ -74,7 +77,7 @@ class DenseMatrix:
 
 
 class ReferenceKernels(TorchKernels[DenseMatrix]):
-    """PyTorch's order of summation depends on shapes, so these results vary in their last bits with the batch."""
+    """The portable back end. PyTorch's order of summation depends on shapes, so last bits vary with the batch."""
 
     name = "portable"
     transposes_keys = True
@@ -198,7 +201,7 @@ class ReferenceKernels(TorchKernels[DenseMatrix]):
             values = functional.rms_norm(values, [spec.head_dim], eps=norms.epsilon)
         positions, cache = kv.cache_positions.array, self.pages(kv, spec)
         slots = kv.page_table.array[kv.page_offsets.array + positions // PAGE], positions % PAGE
-        cache.write(slots, _prepared(keys, 1, angles, norms), values)
+        cache.write(slots, _norm_and_rotate(keys, 1, angles, norms), values)
 
     def attend(
         self,
@@ -209,7 +212,7 @@ class ReferenceKernels(TorchKernels[DenseMatrix]):
         norms: HeadNorms | None = None,
         terms: ScoreTerms = NO_TERMS,
     ) -> Buffer:
-        queries = _prepared(qkv.array.unflatten(1, (-1, spec.head_dim))[:, : spec.num_heads], 0, angles, norms)
+        queries = _norm_and_rotate(qkv.array.unflatten(1, (-1, spec.head_dim))[:, : spec.num_heads], 0, angles, norms)
         cache = self.pages(kv, spec)
         offsets, counts = (each.tolist() for each in kv.page_offsets.array.unique_consecutive(return_counts=True))
         columns, outputs = (queries, kv.cache_positions.array, kv.context_lens.array), []
@@ -219,7 +222,7 @@ class ReferenceKernels(TorchKernels[DenseMatrix]):
             length = int(context_lens[-1])
             pages = kv.page_table.array[offset : offset + math.ceil(length / PAGE)]
             keys, values = cache.read(pages, length)
-            visible, ahead = _sight(positions, context_lens, length, spec)
+            visible, ahead = _visibility(positions, context_lens, length, spec)
             # A mask hides no NaN, so it is taken out, and given to the rows that see its position.
             faulty = ~(keys + values * 0).isfinite().all(2).all(0)
             mixed = _attend(
@@ -238,11 +241,11 @@ class ReferenceKernels(TorchKernels[DenseMatrix]):
         norms: HeadNorms | None = None,
         terms: ScoreTerms = NO_TERMS,
     ) -> Buffer:
-        queries = _prepared(qkv.array.unflatten(1, (-1, spec.head_dim))[:, : spec.num_heads], 0, angles, norms)
+        queries = _norm_and_rotate(qkv.array.unflatten(1, (-1, spec.head_dim))[:, : spec.num_heads], 0, angles, norms)
         seen, offset = int(kv.context_lens.array.max()), int(kv.page_offsets.array[0])
         pages = kv.page_table.array[offset : offset + math.ceil(seen / PAGE)]
         keys, _ = self.pages(kv, spec).read(pages, seen)
-        visible, ahead = _sight(kv.cache_positions.array, kv.context_lens.array, seen, spec)
+        visible, ahead = _visibility(kv.cache_positions.array, kv.context_lens.array, seen, spec)
         weights = _probabilities(queries.transpose(0, 1), keys, visible, ahead, spec, terms)
         return Buffer(functional.pad(weights, (0, length - seen)).transpose(0, 1).flatten(1))
 
@@ -259,7 +262,7 @@ class ReferenceKernels(TorchKernels[DenseMatrix]):
         logits.array.copy_((own - other) * self.upload(scales).array[:, None] + other)
 
     def adjust_logits(self, logits: Buffer, edits: Sequence[LogitEdit]) -> None:
-        """A few operations over the whole batch, none of which waits for the device."""
+        """Takes a few operations over the whole batch, none of which waits for the device."""
         batch, flat, width = LogitEdits.of(edits), logits.array.view(-1), logits.width
         rows, masks, *ends = batch.rows.T
         bias_counts, seen_counts = (np.diff(column, prepend=0) for column in ends)
@@ -299,14 +302,14 @@ def _plus(x: Tensor, added: Buffer | None) -> Buffer:
     return Buffer(x if added is None else x + added.array)
 
 
-def _prepared(heads: Tensor, which: int, angles: Buffer | None, norms: HeadNorms | None) -> Tensor:
+def _norm_and_rotate(heads: Tensor, which: int, angles: Buffer | None, norms: HeadNorms | None) -> Tensor:
     """Query heads (0) or key heads (1), normalised and rotated."""
     if norms is not None:
         heads = functional.rms_norm(heads, heads.shape[2:], norms.weights.array[which], norms.epsilon)
     return heads if angles is None else _rotate(heads, angles.array)
 
 
-def _sight(positions: Tensor, context_lens: Tensor, length: int, spec: AttentionSpec) -> tuple[Tensor, Tensor]:
+def _visibility(positions: Tensor, context_lens: Tensor, length: int, spec: AttentionSpec) -> tuple[Tensor, Tensor]:
     """`[rows, length]`: whether each row sees each key, and the key's position less its own."""
     slots = torch.arange(length, device=context_lens.device)
     ahead = slots - positions[:, None]

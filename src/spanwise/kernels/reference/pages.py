@@ -8,10 +8,13 @@ from spanwise.cache.specs import PAGE
 
 
 class Pages:
-    """In int8, each key and value has a scale, and keys are rotated first so that no one dimension sets it."""
+    """One layer's paged KV cache, as tensors.
+
+    In int8, each key and value has a scale, and keys are rotated first so that no one dimension sets it.
+    """
 
     def __init__(self, memory: Tensor, num_kv_heads: int, head_dim: int, transposes_keys: bool = True) -> None:
-        """Unless it `transposes_keys`, they lie as values do."""
+        """With `transposes_keys`, a page's keys are `[head_dim, PAGE]`. Otherwise they lie as values do."""
         self._dim, self._padded = head_dim, head_dim + -head_dim % PAGE
         keys, values = memory[:, :num_kv_heads, :, : PAGE * self._padded].unbind(2)
         by_slot = keys.unflatten(2, (-1, PAGE)).mT if transposes_keys else keys.unflatten(2, (PAGE, -1))

@@ -1,5 +1,8 @@
 """Attention over the paged cache.
 
+The softmax is online, as in FlashAttention: `peak` is a running maximum and `mass` a running denominator. A slot is
+one position of a context, and a lane is one split of it, as in flash-decoding.
+
 A context is cut into segments at fixed slots, and they are dealt in turn to a fixed number of lanes. Each lane takes
 its own softmax, and the lanes are merged in order. With few rows they are spread over programs, to the same bits.
 
@@ -34,7 +37,7 @@ MAX_SHORT_ROWS = 64  # up to this many, a second launch costs more than the tall
 
 
 def attend(queries: Tensor, spec: AttentionSpec, kv: PagedKV, terms: ScoreTerms, exact: bool) -> Tensor:
-    """`queries` are as `prepare_heads` leaves them."""
+    """`[rows, num_heads * head_dim]`, from `[rows, num_heads, WIDE]` queries as `prepare_heads` leaves them."""
     (rows, _, wide), cache, group = queries.shape, kv.pages.array, spec.num_heads // spec.num_kv_heads
     out = queries.new_empty(rows, spec.num_heads * spec.head_dim, dtype=torch.float32)
     positions, context_lens, (sinks, bias) = kv.cache_positions.array, kv.context_lens.array, map(tensor_of, terms)
@@ -74,7 +77,7 @@ def attend(queries: Tensor, spec: AttentionSpec, kv: PagedKV, terms: ScoreTerms,
 
 
 def _fits_four_warps(lines: int, wide: int, exact: bool, architecture: int) -> bool:
-    """Whether their registers hold the tile. Those of sm_90 hold more, as it multiplies from shared memory."""
+    """Whether four warps' registers hold the tile. On sm_90 they hold more, as it multiplies from shared memory."""
     most = 8192 if architecture == 90 else 4096
     return lines <= TALL_LINES and lines * wide <= most and wide < (128 if exact else 256)
 

@@ -1,4 +1,4 @@
-"""Attention's probabilities, for a request that asks to see them. A row's head is one program's."""
+"""Attention's probabilities, for a request that asks to see them. Each program takes one head of one row."""
 
 import triton
 import triton.language as tl
@@ -15,7 +15,7 @@ ELEMENTS = 8192
 
 
 def attention_map(queries: Tensor, spec: AttentionSpec, kv: PagedKV, length: int, terms: ScoreTerms) -> Tensor:
-    """`queries` are as `prepare_heads` leaves them."""
+    """`[rows, num_heads * length]`, from `[rows, num_heads, WIDE]` queries as `prepare_heads` leaves them."""
     (rows, _, wide), cache, (sinks, bias) = queries.shape, kv.pages.array, map(tensor_of, terms)
     out = queries.new_zeros(rows, spec.num_heads * length)
     launch(

@@ -75,7 +75,7 @@ class TritonKernels(TorchKernels[DeviceMatrix]):
         gated: bool = False,
     ) -> DeviceMatrix:
         packed = self.pack(weights, bias, activation, gated)
-        return matrix if packing.take_over(matrix, packed) else packed
+        return matrix if packing.overwrite(matrix, packed) else packed
 
     def pack_into(self, weights: Array, into: DeviceMatrix) -> None:
         into.values[: into.outputs, : into.inputs] = to_device(weights, self.device)

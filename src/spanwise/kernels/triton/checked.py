@@ -46,6 +46,8 @@ def _checked(name: str) -> Any:
 
 
 class CheckedKernels(TritonKernels):
+    """`TritonKernels` that try each variant of a kernel before its first use, and fall back to the reference."""
+
     lookup, linear, grouped_matmul = map(_checked, ("lookup", "linear", "grouped_matmul"))
     route, moe_combine, norm, elementwise = map(_checked, ("route", "moe_combine", "norm", "elementwise"))
     steer, rotary_angles, write_kv = map(_checked, ("steer", "rotary_angles", "write_kv"))
@@ -86,7 +88,7 @@ class CheckedKernels(TritonKernels):
         return verdict
 
     def _verdict(self, key: tuple[Any, ...], arguments: tuple[Any, ...], options: dict[str, Any]) -> str:
-        """Verdicts are kept in Triton's cache, beside the kernels that they are about."""
+        """Runs the trial, unless Triton's cache has its verdict from an earlier run. Warns of a bad one."""
         name, subject = key[0], repr((_versions(self.device), self._exact, self._invariant, key))
         cache = get_cache_manager(hashlib.sha256(subject.encode()).hexdigest())
         if (path := cache.get_file("verdict")) is not None:
@@ -101,6 +103,7 @@ class CheckedKernels(TritonKernels):
         return verdict
 
     def _judge(self, trial: Trial) -> str:
+        """Compares a kernel with the reference at each of the trial's batch sizes, and across them."""
         expected = _tensors(trial.run(self._reference, trial.batches[0]))
         if not all(bool(own.isfinite().all()) and bool(own.any()) for own in expected):
             return UNKNOWN  # weights that are NaN, or all zero, show nothing
@@ -124,7 +127,7 @@ class CheckedKernels(TritonKernels):
 
 
 def _describe(value: Any) -> Any:
-    """What decides which variants of a kernel an argument can reach. No count of rows is part of it."""
+    """An argument's part of a verdict's key: what selects a kernel's variant, and never a count of rows."""
     if isinstance(value, Buffer):
         array = value.array
         return str(array.dtype), *(array.shape[1:] if array.dim() > 1 or not array.is_floating_point() else array.shape)
@@ -143,7 +146,7 @@ def _tensors(results: Any) -> list[Tensor]:
 
 
 def _is_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
-    """`found` stands for the last rows of `expected`. Integers must be equal."""
+    """Whether `found` matches the last rows of `expected`. Integers must be equal."""
     if not expected.is_floating_point():
         return found.equal(expected[-len(found) :].to(found.dtype))
     largest = expected.abs().amax(-1, keepdim=True)
@@ -152,7 +155,7 @@ def _is_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
 
 
 def ptxas_versions() -> str:
-    """From 3.6 on, Triton bundles a second one for newer GPUs."""
+    """The versions of Triton's ptxas. From 3.6 on, it bundles a second one for newer GPUs."""
     tools = (getattr(triton.knobs.nvidia, name, None) for name in ("ptxas", "ptxas_blackwell"))
     return " and ".join(tool.version for tool in tools if tool is not None)
 

@@ -25,7 +25,7 @@ class Deferred(Buffer):
 
     @property
     def is_made(self) -> bool:
-        """Once it is, its array may have been written to, and `host` no longer says what it holds."""
+        """Whether `array` exists. If so, it may have been written to, and `host` no longer says what it holds."""
         return self._made is not None
 
     def __len__(self) -> int:

@@ -50,7 +50,7 @@ class Graphs:
             self._x = torch.zeros(self._buckets[-1], width, dtype=torch.float32, device=device)
 
     def __call__(self, batch: Batch) -> list[Buffer]:
-        """The batch's columns and its page table are `Deferred`."""
+        """Runs a step, whose columns and page table must be `Deferred`. One too large for a graph runs eagerly."""
         embeddings, rows = batch.embeddings, len(batch.embeddings)
         if rows > self._buckets[-1] or len(batch.page_table) > MAX_PAGES:
             return self._forward(batch)
@@ -71,7 +71,7 @@ class Graphs:
         return [Buffer(output[:rows]) for output in self._replays[bucket]()]
 
     def _upload(self, columns: Array, page_table: Array) -> None:
-        """The page table stays on the device, so only its changes go."""
+        """Uploads the step's inputs in one copy. The page table stays on the device, so only its changes go."""
         places = np.flatnonzero(page_table != self._known_pages[: len(page_table)])
         joined = np.concatenate([columns.ravel(), places, page_table[places]], dtype=np.int32, casting="same_kind")
         self._known_pages[places] = -1  # no page, until the device is sure to have the new ones
@@ -90,7 +90,7 @@ class Graphs:
 
 
 class CudaCapture:
-    """Its graphs share their memory, so one's results last only until another runs."""
+    """A `Capture` by CUDA graphs. They share one memory pool, so one's results last only until another runs."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._pool, self._stream = device, torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
@@ -111,7 +111,7 @@ class CudaCapture:
 
 @contextmanager
 def _no_collection() -> Iterator[None]:
-    """Freeing an older graph would spoil a capture."""
+    """Pauses the garbage collector, since freeing an older graph would spoil a capture."""
     collecting = gc.isenabled()
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""Matmuls with the matrices that rows choose. The host never learns the choices, so a graph can hold them."""
+"""The grouped matmul of experts and LoRA slots. The host never reads rows' choices, so a CUDA graph can hold it."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -25,10 +25,10 @@ SCANNED_AT_ONCE = 1024
 
 
 class Table(NamedTuple):
-    """Matrices that one variant of the kernel can read. It keeps none of them alive."""
+    """A table on the device of the matrices that one variant of the kernel can read. It keeps none of them alive."""
 
     entries: Tensor
-    """For each: its number, three sizes, and where its tensors lie from those of the first."""
+    """int64 `[matrices, FIELDS]`: each one's index, three sizes, and its tensors' offsets from the first one's."""
     first: int
     max_outputs: int
     input_unit: int
@@ -42,7 +42,7 @@ def tables_of(matrices: Sequence[DeviceMatrix], device: torch.device) -> list[Ta
 
 
 def most_rows_in_small_tiles(experts: int, top_k: int) -> int:
-    """Up to here, an expert's even share of the rows fits in one."""
+    """The most rows for which an expert's even share of them fits in one `SMALL` tile."""
     return SMALL.rows * experts // top_k
 
 

@@ -31,7 +31,7 @@ def head_sizes(spec: AttentionSpec) -> dict[str, int]:
 
 
 def hadamard_size(spec: AttentionSpec, kv: PagedKV) -> int:
-    """The length of the Walsh-Hadamard transforms that keys and queries go through. It multiplies their products.
+    """The length of the Walsh-Hadamard transforms that keys and queries go through, which scales their products.
 
     They spread the few large dimensions that would set an int8 key's scale.
     """

@@ -22,7 +22,7 @@ _interpreter = threading.Lock()  # it keeps the running program's place in a glo
 
 
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, /, *arguments: Any, **settings: Any) -> None:
-    """Multiplies and adds are not fused: the compiler would fuse other pairs in each variant of a kernel."""
+    """Launches a kernel on the GPU of `first`, with no fused multiply-adds: each variant would fuse other pairs."""
     if triton.knobs.runtime.interpret:
         with _interpreter, np.errstate(all="ignore"):
             kernel[grid](first, *arguments, **settings)
@@ -40,7 +40,7 @@ def await_inputs() -> None:
 
 
 def capability(tensor: Tensor) -> int:
-    """The compute capability of its GPU, as in sm_90. The interpreter has none."""
+    """The compute capability of a tensor's GPU, such as 90 for sm_90, or 0 in the interpreter."""
     return 0 if triton.knobs.runtime.interpret else _capability(tensor.get_device())
 
 
@@ -51,9 +51,10 @@ def _capability(device: int) -> int:
 
 
 def tiles(size: int, tile: int) -> int:
+    """How many tiles cover `size`: the division, rounded up."""
     return -(-size // tile)
 
 
 def power_of_two(size: int) -> int:
-    """The least that holds `size`."""
+    """The least power of two that is at least `size`."""
     return 1 << (size - 1).bit_length()

@@ -24,6 +24,8 @@ STRIP_ROWS, STRIP = 16, 128
 
 
 class Tile(NamedTuple):
+    """A matmul's block sizes and launch settings."""
+
     rows: int
     outputs: int
     warps: int
@@ -38,6 +40,7 @@ def operand_type(matrix: DeviceMatrix, exact: bool) -> torch.dtype:
 
 
 def settings_of(matrix: DeviceMatrix, tile: Tile, exact: bool) -> dict[str, Any]:
+    """The compile-time arguments of a matmul kernel for this matrix and tile."""
     dtype = operand_type(matrix, exact)
     arithmetic = {"CODING": matrix.coding, "TYPE": TYPES[dtype], "EXACT": exact, "STEP": BLOCK_K * 2 // dtype.itemsize}
     sizes = {"ROWS": tile.rows, "OUTPUTS": tile.outputs, "num_warps": tile.warps, "num_stages": tile.stages}
@@ -86,7 +89,7 @@ def linear(
 
 
 def lookup(matrix: DeviceMatrix, scale: float, ids: Tensor, out: Tensor | None = None) -> Tensor:
-    """Fills the first rows of `out`, if it is given."""
+    """`[ids, inputs]`: the matrix's rows times `scale`, in the first rows of `out` if that is given."""
     out = ids.new_empty(len(ids), matrix.inputs, dtype=torch.float32) if out is None else out
     grid = tiles(len(ids), STRIP_ROWS), matrix.size_k // BLOCK_K
     sizes = len(ids), matrix.pitch, matrix.inputs, matrix.size_k
@@ -95,13 +98,14 @@ def lookup(matrix: DeviceMatrix, scale: float, ids: Tensor, out: Tensor | None =
 
 
 def _segment_size(matrix: DeviceMatrix) -> int:
+    """The length of each split of K. It depends on the matrix alone, and never on the batch."""
     wanted = tiles(WEIGHT_PROGRAMS[matrix.coding.bits], tiles(matrix.outputs, SMALL.outputs))
     segments = max(1, min(wanted, matrix.size_k // MIN_SEGMENT))
     return tiles(matrix.size_k, segments * BLOCK_K) * BLOCK_K
 
 
 def _library_matmul(x: Tensor, weights: Tensor) -> Tensor:
-    """Only cuBLAS gives float32 sums of 16-bit operands."""
+    """`x @ weights.T` in cuBLAS, which gives float32 sums of 16-bit operands. The interpreter widens them."""
     return torch.mm(x, weights.T, out_dtype=torch.float32) if x.is_cuda else x.float() @ weights.float().T
 
 

@@ -1,4 +1,4 @@
-"""Edits rows of logits in place. A row is one program's."""
+"""Edits logits in place, with one program for each row."""
 
 import triton
 import triton.language as tl

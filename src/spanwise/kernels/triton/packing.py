@@ -35,7 +35,10 @@ class Coding(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class DeviceMatrix:
-    """A gated matrix's outputs alternate between gate and up, so that a tile holds both."""
+    """A fused matrix, as the Triton matmuls read it.
+
+    A gated matrix's outputs alternate between gate and up, so that a tile holds both.
+    """
 
     values: Tensor
     """Floats are `[outputs, size_k]`, and 8 bits `[groups, outputs, GROUP]`. At 4 bits, two groups share bytes."""
@@ -52,7 +55,7 @@ class DeviceMatrix:
     activation: str
     gated: bool
     serial: int = field(default_factory=itertools.count().__next__)
-    """Unlike its address, never another matrix's."""
+    """A key for caches. Unlike an address, it is never reused by another matrix."""
 
     @property
     def tensors(self) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
@@ -60,7 +63,7 @@ class DeviceMatrix:
 
     @functools.cached_property
     def kind(self) -> tuple[Any, ...]:
-        """Matrices of one kind are read by one variant of a kernel."""
+        """What selects a kernel's variant. Matrices of one kind can share a launch."""
         dtypes = (None if tensor is None else str(tensor.dtype) for tensor in (*self.tensors, self.bias))
         return self.coding, self.activation, self.gated, *dtypes
 
@@ -111,8 +114,8 @@ def pack(
     )
 
 
-def take_over(old: DeviceMatrix, new: DeviceMatrix) -> bool:
-    """Gives `old` the values of `new`, if they are laid out alike."""
+def overwrite(old: DeviceMatrix, new: DeviceMatrix) -> bool:
+    """Copies the values of `new` into `old`. False if they are not laid out alike."""
     if (old.kind, old.values.shape) != (new.kind, new.values.shape):
         return False
     for kept, made in zip((*old.tensors, old.bias), (*new.tensors, new.bias), strict=True):

@@ -1,4 +1,4 @@
-"""Kernels that read little but their own row. A sum over a row is one program's, so no batch changes its order."""
+"""Row-wise kernels. One program takes each sum over a row, so no batch changes its order."""
 
 import torch
 import triton

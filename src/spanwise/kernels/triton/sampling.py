@@ -1,4 +1,4 @@
-"""Draws and scores tokens on the device. A row is one program's, and nothing is sorted to filter it."""
+"""Samples and scores tokens on the device, with one program for each row. Top-k and top-p need no sort."""
 
 import torch
 import triton
@@ -25,7 +25,7 @@ def sample(logits: Tensor, draws: Tensor) -> list[int]:
 
 
 def score(logits: Tensor, ids: Tensor, top: int, normalise: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """The results are on the host, where they go in one copy."""
+    """As `Kernels.score`. The results go to the host in one copy."""
     (rows, given), sizes = ids.shape, row_sizes(logits)
     keys, ranks = torch.empty_like(logits, dtype=torch.int64), torch.empty_like(ids, dtype=torch.int64)
     summary = logits.new_empty(rows, 2)
@@ -42,7 +42,10 @@ def score(logits: Tensor, ids: Tensor, top: int, normalise: bool) -> tuple[Tenso
 
 
 def row_sizes(logits: Tensor) -> dict[str, int]:
-    """No two threads hold the same element, so one may be read and written with no barrier between."""
+    """The launch settings for a program that walks one row of logits.
+
+    No two threads hold the same element, so one may be read and written with no barrier between.
+    """
     at_once = min(MAX_AT_ONCE, max(32, power_of_two(logits.shape[1])))
     return {"count": logits.shape[1], "AT_ONCE": at_once, "num_warps": max(1, at_once // 256)}
 

@@ -1,6 +1,6 @@
 """For each kernel, a trial: a call that is shaped as a real one, on random rows.
 
-Each function here takes a kernel's own arguments. It keeps their weights and settings, and writes to none of them.
+A trial keeps the real call's weights and settings, and writes to none of its arguments.
 """
 
 import math
@@ -35,14 +35,18 @@ ROUNDED, UNROUNDED = 2e-2, 1e-4
 
 
 class Trial(NamedTuple):
+    """One kernel's self-check, which `CheckedKernels` runs on both back ends."""
+
     run: Callable[[Any, int], Any]
-    """Gives what some kernels make of the last so many rows: arrays whose last rows belong to those."""
+    """`run(kernels, count)` calls it on the last `count` rows. The results' last rows belong to those."""
     tolerance: float
     """As a share of the largest value in a row, or of the rows' mean of that if it is more."""
     batches: tuple[int, ...]
 
 
 class Trials:
+    """Makes the `Trial` of each kernel, by a method with that kernel's name and arguments."""
+
     def __init__(self, reference: ReferenceKernels) -> None:
         self._reference, self._random, self._rows = reference, np.random.default_rng(0), BATCHES[0]
 
@@ -276,7 +280,7 @@ class Trials:
 
 
 def _last(buffer: Buffer | None, count: int) -> Any:
-    """A copy, which is aligned as a real operand is."""
+    """A copy of the last `count` rows, which is aligned as a real operand is."""
     return None if buffer is None else Buffer(buffer.array[-count:].clone())
 
 

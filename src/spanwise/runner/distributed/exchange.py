@@ -14,7 +14,10 @@ Handle = tuple[Callable[..., Tensor], tuple[Any, ...]]
 
 
 def all_reduce(sums: Tensor, ranks: int) -> None:
-    """Adds in rank order. With over two ranks, the library's own order depends on the size, and so on the batch."""
+    """Replaces each rank's `sums` with their total.
+
+    Adds in rank order. With over two ranks, the library's own order depends on the size, and so on the batch.
+    """
     flat = sums.view(-1)
     if ranks == 2:
         distributed.all_reduce(flat)
@@ -29,7 +32,7 @@ def all_reduce(sums: Tensor, ranks: int) -> None:
 
 
 def broadcast(rows: Tensor) -> None:
-    """Gives every rank the first one's."""
+    """Overwrites every rank's `rows` with those of rank 0."""
     distributed.broadcast(rows, 0)
 
 
@@ -63,7 +66,7 @@ class SharedRows:
         return self._memory[: math.prod(shape)].view(shape)
 
     def write(self, rows: Tensor) -> tuple[int, ...]:
-        """Gives their shape, once the other process can read them."""
+        """Copies rows in, and returns their shape once the other process can read them."""
         self.read(shape := tuple(rows.shape)).copy_(rows)
         if rows.is_cuda:
             torch.cuda.current_stream(rows.device).synchronize()

@@ -33,8 +33,10 @@ WATCH_SECONDS = 0.5
 
 
 class Launcher(Protocol):
+    """Starts the ranks and carries calls to them: `Processes`, or Ray's `Actors`."""
+
     def listen(self) -> tuple[str, int]:
-        """Tells each rank its address, and gives the first one's answer."""
+        """Tells each rank its own address, and returns the host and port of rank 0's rendezvous."""
 
     def call(self, method: str, *arguments: Any) -> list[Any]:
         """Calls a method of every `Worker`. It raises as soon as one fails, with `EngineStoppedError` if one died."""
@@ -49,7 +51,7 @@ class Launcher(Protocol):
 
 
 class WorkerGroup:
-    """A failure or an interrupt leaves the ranks out of step, so it ends them all.
+    """Runs forward passes on the ranks. A failure or an interrupt leaves them out of step, so it ends them all.
 
     One thread at a time uses the launcher: Ray must not be shut down under a call.
     """
@@ -59,8 +61,8 @@ class WorkerGroup:
         kind = Actors if args.ranks_are_actors else Processes
         self._launcher: Launcher = kind(args, loaded)
         self.failure: str | None = None
-        self._closed, self._turn, self._kernels = threading.Event(), threading.RLock(), loaded.kernels
-        self._close = weakref.finalize(self, _close, self._launcher, self._closed, self._turn, os.getpid())
+        self._closed, self._lock, self._kernels = threading.Event(), threading.RLock(), loaded.kernels
+        self._close = weakref.finalize(self, _close, self._launcher, self._closed, self._lock, os.getpid())
         self._owner = os.getpid()
         self._sent: LRUCache[bytes, bytes] = LRUCache(SENT_ADAPTERS)
         self._copies: list[tuple[int, int]] = []
@@ -76,8 +78,8 @@ class WorkerGroup:
         threading.Thread(target=_watch, args=watched, name="spanwise-ranks", daemon=True).start()
 
     def close(self) -> None:
-        """It returns once they are gone, even if another thread began to end them."""
-        with self._turn:
+        """Ends the ranks, and returns once they are gone, even if another thread began to end them."""
+        with self._lock:
             self._close()
 
     def interrupt(self) -> None:
@@ -85,9 +87,9 @@ class WorkerGroup:
             self._launcher.interrupt()
 
     def check(self) -> None:
-        """Ends the others if one has died or stalled."""
+        """Ends all the ranks if one has died or stalled."""
         self._launcher.interrupt(stalled_only=True)
-        if self._turn.acquire(blocking=False):  # or a call is under way, and will notice
+        if self._lock.acquire(blocking=False):  # or a call is under way, and will notice
             try:
                 if not self._closed.is_set():
                     self._launcher.check()
@@ -95,7 +97,7 @@ class WorkerGroup:
                 logger.error("%s", error)
                 self._fail(error)
             finally:
-                self._turn.release()
+                self._lock.release()
 
     def copy(self, copies: tuple[tuple[int, int], ...]) -> None:
         """Queues block copies, which the workers make before the next pass."""
@@ -125,6 +127,7 @@ class WorkerGroup:
             return self._launcher.call(method, *arguments)
 
     def _share(self, width: int) -> SharedRows | None:
+        """GPU memory that rank 0 maps too, or None if the driver cannot share it."""
         shared = SharedRows(self._kernels.as_tensor(self._kernels.zeros((self.capacity.max_rows * width,), FLOAT32)))
         with suppress(RuntimeError):
             handle = shared.handle()
@@ -145,10 +148,11 @@ class WorkerGroup:
 
     @contextmanager
     def _calling(self) -> Iterator[None]:
+        """Holds the lock for a call to the ranks. Any error ends them, and becomes an `EngineStoppedError`."""
         if os.getpid() != self._owner:
             raise EngineStoppedError("The ranks belong to the process that this was forked from: load the model here.")
         try:
-            with self._turn, self._closing_on_failure():
+            with self._lock, self._closing_on_failure():
                 if self._closed.is_set():
                     raise EngineStoppedError("The ranks were stopped: load the model again.")
                 yield
@@ -170,12 +174,12 @@ class WorkerGroup:
 
 
 def _can_share(args: EngineArgs, loaded: LoadedModel) -> bool:
-    """Ray's actors may be on other machines."""
+    """Whether rank 0 can map the caller's GPU memory. Ray's actors may be on other machines."""
     return loaded.kernels.on_gpu and not args.ranks_are_actors
 
 
 def _for_ranks(args: EngineArgs, loaded: LoadedModel) -> EngineArgs:
-    """They need none of the caller's functions or files but the checkpoint, and may have another working folder."""
+    """The ranks' options: with absolute paths, and none of the caller's functions or files but the checkpoint."""
     return replace(
         args,
         model=absolute_name(args.model),
@@ -198,9 +202,9 @@ def _plan_for_gpus(
     return plan_capacity(args, loaded.shape, GpuRoom(allowed, free, on_host), None if on_host else draft)
 
 
-def _close(launcher: Launcher, closed: threading.Event, turn: "threading.RLock", owner: int) -> None:
+def _close(launcher: Launcher, closed: threading.Event, lock: "threading.RLock", owner: int) -> None:
     if os.getpid() == owner:  # a forked child must leave its parent's ranks alone
-        with turn:
+        with lock:
             closed.set()
             launcher.close()
 

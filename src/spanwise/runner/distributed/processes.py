@@ -27,7 +27,7 @@ SECONDS_TO_STALL = 10  # stopped, as by SIGSTOP. A profiler stops a process for 
 
 
 class Processes:
-    """They are new interpreters, not forks or copies of the script, so it needs no `__main__` guard."""
+    """A `Launcher` of new interpreters. They neither fork nor import the script, so it needs no `__main__` guard."""
 
     def __init__(self, args: EngineArgs, loaded: LoadedModel) -> None:
         devices = (torch.cuda.device_count(), "GPUs") if loaded.kernels.on_gpu else (machine.core_count(), "cores")
@@ -58,8 +58,8 @@ class Processes:
             self._links.append(Connection(near.detach()))
 
     def listen(self) -> tuple[str, int]:
-        meeting: tuple[str, int] = self.call("listen", "127.0.0.1")[0]
-        return meeting
+        rendezvous: tuple[str, int] = self.call("listen", "127.0.0.1")[0]
+        return rendezvous
 
     def call(self, method: str, *arguments: Any) -> list[Any]:
         message, results = pickle.dumps((method, arguments)), dict[Connection, Any]()
@@ -114,6 +114,7 @@ def _is_stopped(process: subprocess.Popen[bytes]) -> bool:
 
 
 def _serve(rank: int, size: int, link: Connection) -> None:
+    """A rank's main loop: pins itself to its share of the cores, and answers calls to its `Worker`."""
     if hasattr(os, "sched_setaffinity"):
         cores = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, cores[len(cores) * rank // size : len(cores) * (rank + 1) // size] or cores)

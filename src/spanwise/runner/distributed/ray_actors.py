@@ -26,7 +26,7 @@ class RayWorker(Worker):
 
 
 class Actors:
-    """Each gets one GPU, which Ray makes the only one that it sees, or else an equal share of the free cores."""
+    """A `Launcher` of Ray actors. Each gets one GPU, the only one that it sees, or an equal share of the free cores."""
 
     def __init__(self, args: EngineArgs, loaded: LoadedModel) -> None:
         with ExitStack() as stack:
@@ -47,8 +47,8 @@ class Actors:
             self._held = stack.pop_all()
 
     def listen(self) -> tuple[str, int]:
-        meeting: tuple[str, int] = self.call("start", self._threads, os.environ.get("SPANWISE_KERNELS"))[0]
-        return meeting
+        rendezvous: tuple[str, int] = self.call("start", self._threads, os.environ.get("SPANWISE_KERNELS"))[0]
+        return rendezvous
 
     def call(self, method: str, *arguments: Any) -> list[Any]:
         self._check_cluster()
@@ -94,6 +94,7 @@ class Actors:
             raise EngineStoppedError(f"Rank {rank} died, so the engine has stopped: start it again.") from error
 
     def _needs(self, args: EngineArgs, loaded: LoadedModel) -> dict[str, float]:
+        """The Ray resources that each rank asks for."""
         size, total = args.tensor_parallel_size, self._ray.cluster_resources()
         if args.device == "cuda" or (args.device == "auto" and total.get("GPU")):
             check_devices(args, loaded.shape, int(total.get("GPU", 0)), "GPUs")

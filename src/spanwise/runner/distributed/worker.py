@@ -47,13 +47,15 @@ class WorkerInput(NamedTuple):
 
 
 class Worker:
+    """Holds one rank's shard of the layers and of the KV cache. `WorkerGroup` calls its methods on every rank."""
+
     def __init__(self, rank: int, size: int) -> None:
         self._rank, self._size = rank, size
         self._adapters: LRUCache[bytes, LayerChanges] = LRUCache(SENT_ADAPTERS)
         self._shared: exchange.SharedRows | None = None
 
     def listen(self, host: str) -> tuple[str, int]:
-        """Keeps its traffic to the interface of its own address. Gives where the first rank can be met."""
+        """Binds Gloo and NCCL to the interface of `host`. Rank 0 opens the rendezvous, and returns its address."""
         for name, addresses in psutil.net_if_addrs().items():
             if any(address.address == host for address in addresses):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
@@ -65,8 +67,8 @@ class Worker:
         self._store = TCPStore(host, port, self._size, True, wait_for_workers=False, master_listen_fd=listener.detach())
         return host, port
 
-    def load(self, args: EngineArgs, meeting: tuple[str, int]) -> GpuRoom | None:
-        """Gives the room on its GPU, if it has one."""
+    def load(self, args: EngineArgs, rendezvous: tuple[str, int]) -> GpuRoom | None:
+        """Joins the process group and loads the shard. Returns the room on its GPU, if it has one."""
         gpu = None
         if uses_gpu(args.device):
             gpu = torch.device("cuda", self._rank % torch.cuda.device_count())  # under Ray it sees only its own
@@ -74,7 +76,7 @@ class Worker:
         else:  # Gloo's threads share the rank's cores, and an exchange takes twice as long if they preempt each other
             with suppress(AttributeError, OSError):
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        store = TCPStore(*meeting, self._size) if self._rank else self._store
+        store = TCPStore(*rendezvous, self._size) if self._rank else self._store
         # Told its device, NCCL starts at once, and not after the cache has taken the memory.
         distributed.init_process_group(
             "nccl" if gpu else "gloo", store=store, rank=self._rank, world_size=self._size, device_id=gpu
@@ -111,7 +113,7 @@ class Worker:
         self._variants.forget()
 
     def free_cache(self) -> None:
-        """Until `allocate`."""
+        """Frees the KV cache and the recorded passes, until `allocate`."""
         del self._cache, self._forward
         self._loaded.kernels.trim_memory()
 
@@ -137,7 +139,7 @@ class Worker:
         return [*map(kernels.download, (*tapped, final))]
 
     def attention(self, variant: bytes | None, layer: int, rows: range, length: int) -> Array:
-        """The map of its own heads."""
+        """As `VariantForwards.attention`, for this rank's heads."""
         with self._loaded.kernels.stepping():
             return self._forward.attention(variant, layer, rows, length)
 
