@@ -11,7 +11,7 @@ ENUM(BlockType, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ2_
      IQ4_XS, MXFP4)
 
 STRUCT(Matrix,
-  void* weights;  // an even number of panels: see kernels/cpu/packing.py
+  void* weights;  // an even number of panels: see kernels/cpu/panels.py
   Dtype dtype;
   int64_t panels, in_features, out_features;
   const float* bias;      // in panel order, or null

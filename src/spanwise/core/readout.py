@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from spanwise.kernels.interface import Kernels
     from spanwise.lora.adapter import Adapter
 
-READS_A_ROW = 16
+READS_PER_ROW = 16
 """Reading this many positions' hidden states costs about as much as computing one."""
 
 
@@ -111,7 +111,7 @@ class Readout(ABC):
 
         A cached prefix can leave a readout much to read.
         """
-        return len(self.due(sequence)) / READS_A_ROW
+        return len(self.due(sequence)) / READS_PER_ROW
 
     @abstractmethod
     def fork(self) -> Self:

@@ -56,7 +56,7 @@ class WeightRegistry:
         """The checkpoint's names by Transformers' own, where a model knows that they differ."""
         self.transposed: set[str] = set()
         """The matrices that the checkpoint stores as `[inputs, outputs]`."""
-        self.turns_stacks = False
+        self.transposes_stacks = False
         """Whether Transformers holds the checkpoint's stacks of such matrices the other way round."""
         self.gathered: set[str] = set()
         """The tables that stay in the checkpoint, from which rows are read as they are needed."""

@@ -6,12 +6,12 @@ import math
 import numpy as np
 
 from spanwise.core.errors import CheckpointError
-from spanwise.kernels.dtypes import FLOAT_TYPES, Array
+from spanwise.kernels.dtypes import BYTE, FLOAT_TYPES, Array
 from spanwise.kernels.formats.fp8 import Fp8Tensor
 from spanwise.kernels.formats.lazy_tensor import LazyTensor
 from spanwise.layers.weights import Source
 from spanwise.loading.checkpoint import Checkpoint
-from spanwise.loading.safetensors_file import BYTE, E8M0
+from spanwise.loading.safetensors_file import E8M0
 from spanwise.utils.narrow_floats import FP8_E4M3, to_float32
 
 Block = tuple[int, int]

@@ -5,11 +5,10 @@ import functools
 import numpy as np
 
 from spanwise.core.errors import CheckpointError
-from spanwise.kernels.dtypes import Array
+from spanwise.kernels.dtypes import BYTE, Array
 from spanwise.kernels.formats.blocks import MXFP4
 from spanwise.kernels.formats.lazy_tensor import LazyTensor
 from spanwise.loading.checkpoint import Checkpoint
-from spanwise.loading.safetensors_file import BYTE
 
 BLOCKS_AT_ONCE = 1 << 13  # so that they stay in the CPU's caches
 LOW_NIBBLES = np.uint64(0x0F0F0F0F0F0F0F0F)

@@ -8,12 +8,12 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from spanwise.core.errors import CheckpointError
-from spanwise.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from spanwise.kernels.dtypes import BFLOAT16, BYTE, FLOAT16, FLOAT32, DType
 from spanwise.kernels.formats.lazy_tensor import LazyTensor
 from spanwise.loading.mapped_file import MappedFile
 from spanwise.utils.narrow_floats import FP8_E4M3
 
-BYTE, E8M0 = np.dtype(np.uint8), np.dtype([("fp8_e8m0", np.uint8)])
+E8M0 = np.dtype([("fp8_e8m0", np.uint8)])
 DTYPES: dict[str, DType] = {"BF16": BFLOAT16, "F16": FLOAT16, "F32": FLOAT32, "F64": np.dtype(np.float64)}
 DTYPES |= {"I8": np.dtype(np.int8), "I32": np.dtype(np.int32), "I64": np.dtype(np.int64)}
 DTYPES |= {"U8": BYTE, "F8_E4M3": FP8_E4M3, "F8_E8M0": E8M0}

@@ -99,7 +99,7 @@ class UpdateChecker:
 
     def _shaped(self, sent: str, name: str, values: Array) -> Array:
         registry = self._loaded.registry
-        shape, may_be_transposed = registry.shapes[name], registry.turns_stacks and name in registry.transposed
+        shape, may_be_transposed = registry.shapes[name], registry.transposes_stacks and name in registry.transposed
         if may_be_transposed and values.shape == (shape[0], shape[2], shape[1]):
             values = values.swapaxes(1, 2)
         if values.shape != shape:

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self, cast
 
 import numpy as np
 
-from spanwise.core.readout import READS_A_ROW, Readout, StepOutput
+from spanwise.core.readout import READS_PER_ROW, Readout, StepOutput
 from spanwise.core.sequence import Sequence
 from spanwise.core.span import Encoded
 from spanwise.kernels.dtypes import Array
@@ -103,7 +103,7 @@ class Pooling(TensorReadout):
 
     def backlog(self, sequence: Sequence, length: int) -> float:
         is_last_step = sequence.num_computed + length == len(sequence)
-        return len(self._pooled(range(sequence.num_computed))) / READS_A_ROW * is_last_step
+        return len(self._pooled(range(sequence.num_computed))) / READS_PER_ROW * is_last_step
 
     def _pooled(self, positions: range) -> range:
         """Those of `positions` whose hidden states the recipe needs."""

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 from cachetools import LRUCache
 
-from spanwise.core.readout import READS_A_ROW, Readout, Scores, StepOutput
+from spanwise.core.readout import READS_PER_ROW, Readout, Scores, StepOutput
 from spanwise.core.sequence import Sequence
 
 MAX_POSITIONS_PER_STEP = 512  # a long cached prompt would otherwise stall every stream
@@ -75,7 +75,7 @@ class PromptScorer(Readout):
             return len(positions)
         samples = positions[:: cache.block_size]
         missing = sum(not cache.find(cache.key(sequence, position + 1), self.top) for position in samples)
-        return len(positions) * max(missing / len(samples), 1 / READS_A_ROW)
+        return len(positions) * max(missing / len(samples), 1 / READS_PER_ROW)
 
     def fork(self) -> Self:
         return self  # forks come after the prompt, and share its scores

@@ -51,7 +51,7 @@ class MoeConfig:
         block, names = layer.under("block_sparse_moe" if is_mixtral else "mlp"), GATED
         experts = replace(block.under("experts"), use=self._top_k / self._count)
         if experts.has("gate_up_proj"):
-            is_transposed = layer.registry.turns_stacks = self._is_transposed(experts, width)
+            is_transposed = layer.registry.transposes_stacks = self._is_transposed(experts, width)
             experts = unstacked(experts, self._count, stacked_names(self._inner), is_transposed)
         elif is_mixtral:
             names = ("w1", "w3", "w2")
