@@ -1,4 +1,4 @@
-"""A conversation with three sampled answers, and the hidden state that each ends on."""
+"""Samples three answers to a conversation, and reads the last hidden state of each."""
 
 from spanwise import LLM, SamplingParams
 

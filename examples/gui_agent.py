@@ -1,6 +1,6 @@
 """One step of a GUI agent: python gui_agent.py THUDM/cogagent-9b-20241220 screenshot.png "Mark all mail as read"
 
-With no arguments it uses the tests' tiny model, whose weights are random, so its reply is refused.
+With no arguments it uses the tests' tiny model, whose weights are random, so its reply cannot be parsed as an action.
 """
 
 import sys

@@ -1,4 +1,4 @@
-"""Draws what each layer would predict at each position, beside one head's attention map, as inside.png."""
+"""Draws what each layer would predict at each position, beside one head's attention map, into inside.png."""
 
 import sys
 
