@@ -7,6 +7,7 @@ import torch
 
 from spanwise import AsyncEngineArgs, AsyncLLM, AsyncLLMEngine, DryProcessor, RequestLogger
 from spanwise.core.errors import EngineStoppedError
+from spanwise.engine.output_stream import MAX_UNREAD_OUTPUTS
 from spanwise.engine.stat_logger import StatLogger
 from spanwise.engine.stats import SchedulerStats
 from spanwise.sampling_params import RequestOutputKind
@@ -31,6 +32,27 @@ def engine(folder):
 
 async def collect(outputs):
     return [output async for output in outputs]
+
+
+def test_deltas_that_are_merged_for_a_slow_reader_lose_nothing(folder):
+    engine = AsyncLLM(AsyncEngineArgs(model=folder, dtype="float32", return_sampling_mask=True))
+    count = MAX_UNREAD_OUTPUTS + 8
+    options = {"top_k": 3, "logprobs": 1, "hidden_states": "last", "attention_layers": [0], "attention_last": 1}
+
+    async def read_late(kind):
+        request = engine.input_processor.request("0", IDS, seeded(count, output_kind=kind, **options))
+        with engine.submit([request]) as stream:
+            stream.on_finished = (finished := asyncio.Event()).set
+            await finished.wait()
+            return [output.outputs[0] async for output in stream]
+
+    (whole,), deltas = (asyncio.run(read_late(RequestOutputKind[kind])) for kind in ("FINAL_ONLY", "DELTA"))
+    engine.shutdown()
+    assert len(deltas) < len(whole.token_ids) == count
+    assert [ids for delta in deltas for ids in delta.sampling_mask.token_ids] == whole.sampling_mask.token_ids
+    assert [entry for delta in deltas for entry in delta.logprobs] == whole.logprobs
+    torch.testing.assert_close(deltas[-1].hidden_states, whole.hidden_states)
+    torch.testing.assert_close(deltas[-1].attentions, whole.attentions)
 
 
 @pytest.mark.native

@@ -84,5 +84,9 @@ def _extend(choice: CompletionOutput, delta: CompletionOutput) -> None:
         choice.logprobs += delta.logprobs or []
     if (states := delta.hidden_states_array) is not None:
         choice.hidden_states = deferred_tensor(states)
+    if (maps := delta.attentions_array) is not None:
+        choice.attentions = deferred_tensor(maps)
+    if choice.sampling_mask is not None and delta.sampling_mask is not None:
+        choice.sampling_mask.token_ids += delta.sampling_mask.token_ids
     choice.cumulative_logprob = delta.cumulative_logprob
     choice.finish_reason, choice.stop_reason = delta.finish_reason, delta.stop_reason
