@@ -1,12 +1,10 @@
 """The API reference: its examples answer, and real replies are as it describes them."""
 
-import base64
 import json
 import shutil
 from urllib.parse import quote
 
 import jsonschema
-import numpy as np
 import pytest
 import requests
 from playwright.sync_api import expect, sync_playwright
@@ -14,7 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.readouts.test_pooling import save
 from tests.support import serving, tiny
 from tests.support.adapters import save_adapter
-from tests.support.scenes import PRITHVI, reflectances, write_scene
+from tests.support.scenes import PRITHVI
 
 KEY = {"Authorization": "Bearer key"}
 EVERYTHING = [
@@ -43,8 +41,10 @@ class Reference:
         body = None
         if "requestBody" in operation:
             given = operation["requestBody"]["content"]["application/json"]
-            self.validate(given["example"], given["schema"])
-            body = json.loads(self.with_adapter(json.dumps(given["example"]))) | changes
+            examples = [own["value"] for own in given.get("examples", {}).values()] or [given["example"]]
+            for example in examples:
+                self.validate(example, given["schema"])
+            body = json.loads(self.with_adapter(json.dumps(examples[0]))) | changes
         reply = requests.request(method, self.url + url, params=query, json=body, headers=KEY)
         assert reply.status_code == status, (path, reply.text)
         described = operation["responses"][str(status)].get("content", {})
@@ -56,6 +56,9 @@ class Reference:
             return kind
         self.validate(reply.json(), schema)
         return reply.json()
+
+    def example_names(self, path):
+        return list(self.operations["post", path]["requestBody"]["content"]["application/json"]["examples"])
 
     def validate(self, value, schema):
         """A key that is not described fails too, at any depth, unless its object says that it has others."""
@@ -109,7 +112,16 @@ def test_a_key_is_asked_for_where_it_is_needed_and_the_models_name_is_kept_back(
     assert "secret" not in json.dumps(chat.document)
 
 
+def test_routes_with_no_body_show_how_to_name_a_model(chat):
+    controls = [key for key, own in chat.operations.items() if own["tags"] == ["Control"] and "requestBody" not in own]
+    assert len(controls) == 7
+    for key in (*controls, ("get", "/tokenizer_info")):
+        (model,) = [own for own in chat.operations[key]["parameters"] if own["name"] == "model"]
+        assert (model["in"], model.get("required", False)) == ("query", False), key
+
+
 def test_each_example_answers_in_the_order_of_the_page(chat):
+    assert chat.example_names("/pooling") == ["Text", "Scene"]
     for method, path in chat.operations:
         if path != "/classify":
             chat.execute(path, method)
@@ -163,11 +175,10 @@ def test_labels_entities_and_late_chunks_are_as_described(several):
 
 
 @pytest.mark.slow
-def test_a_scenes_reply_is_as_described(tmp_path):
-    write_scene(tmp_path / "scene.tif", reflectances(9, 9), np.zeros((9, 9), bool))
-    scene = {"data": base64.b64encode((tmp_path / "scene.tif").read_bytes()).decode(), "data_format": "b64_json"}
+def test_a_prithvi_server_shows_a_scene_first_and_answers_it_as_described():
     with serving.serve(PRITHVI) as server:
-        assert Reference(server).execute("/pooling", input=None, data=scene)["data"]["classes"]
+        assert (reference := Reference(server)).example_names("/pooling") == ["Scene", "Text"]
+        assert sum(own["pixels"] for own in reference.execute("/pooling")["data"]["classes"]) == 16 * 16
 
 
 @pytest.mark.slow

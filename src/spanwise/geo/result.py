@@ -8,10 +8,15 @@ class ClassArea:
     """One value of a mask, and how much of the scene has it. `square_km` is None if the scene has no CRS."""
 
     value: int
+    """The class's value in the mask."""
     name: str
+    """The class's name."""
     colour: str
+    """Its colour in the mask's palette."""
     pixels: int
+    """How many pixels have it."""
     square_km: float | None
+    """The area of those pixels."""
 
 
 @dataclass

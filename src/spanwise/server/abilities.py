@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from spanwise.engine.input_processor import InputProcessor
 from spanwise.loading.pooler import Pooler
+
+if TYPE_CHECKING:
+    from spanwise.models.vision.prithvi import Prithvi
 
 
 @dataclass(frozen=True)
@@ -13,16 +16,18 @@ class Abilities:
     tasks: tuple[str, ...]
     """"generate" and the pooling tasks, beginning with the one that the model was made for."""
     inputs: tuple[str, ...]
-    """Of "text", "image" and "scene"."""
+    """Which of "text", "image" and "scene" it reads."""
     max_model_len: int
     max_logprobs: int
     hidden_size: int
     num_labels: int
-    """Of the classify task, or 0. With one label, it scores pairs."""
+    """The labels of its classify task, or 0 if it has none. A model with one label is a cross-encoder."""
+    scene_bands: int
+    """How many bands a scene needs, over all its dates, or 0 for a model that reads text."""
 
     @classmethod
     def of(cls, processor: InputProcessor, pooler: Pooler) -> "Abilities":
-        """`pooler` is the model's own, or an adapter's."""
+        """Reads a loaded model's abilities. `pooler` is the model's own, or an adapter's."""
         tasks = [*(task for task in processor.tasks if task == "generate"), *pooler.tasks]
         inputs = ["text", *["image"] * (processor.parser.image_processor is not None)]
         return cls(
@@ -32,6 +37,7 @@ class Abilities:
             processor.max_logprobs,
             processor.shape.hidden_size,
             pooler.recipes["classify"].width if "classify" in pooler.recipes else 0,
+            0 if pooler.model.reads_text else _scene_bands(pooler),
         )
 
 
@@ -41,7 +47,12 @@ class Purpose(NamedTuple):
     action: str
     """For an error, as in "no model can embed"."""
     preferences: tuple[Callable[[Abilities], bool], ...]
-    """Tests of a model, the most telling first."""
+    """Predicates, best match first. The first one that any model meets picks the model."""
+
+
+def _scene_bands(pooler: Pooler) -> int:
+    config = cast("Prithvi", pooler.model).config
+    return config.bands * (config.dates or 1)
 
 
 def _main_task(pooler: Pooler) -> str:

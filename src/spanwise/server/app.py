@@ -23,7 +23,7 @@ from spanwise.server.http.middleware import load_middleware
 from spanwise.server.openai import serving_models
 from spanwise.server.openapi import ExampleModel, describe_api
 from spanwise.server.playground import pages as playground
-from spanwise.server.purposes import GENERATING
+from spanwise.server.purposes import GENERATING, SEGMENTING
 from spanwise.server.registry import ModelRegistry
 from spanwise.server.routes import ROUTES, Route
 
@@ -50,8 +50,7 @@ def build_app(registry: ModelRegistry) -> ASGIApp:
     sagemaker.add_routes(app, registry)
     serving_models.add_routes(app, registry)
     playground.add_routes(app)
-    example = registry.suited_to(GENERATING) or registry.models[0]
-    describe_api(app, routes, bool(args.api_key), lambda: ExampleModel(example.name, example.abilities.hidden_size))
+    describe_api(app, routes, bool(args.api_key), _example_model(registry))
 
     for kind in (ApiError, InvalidInputError, EngineAsleepError, EngineStoppedError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
@@ -68,6 +67,12 @@ def build_app(registry: ModelRegistry) -> ASGIApp:
         app.add_middleware(_RootPathMiddleware)
     app.user_middleware[:0] = map(load_middleware, reversed(args.middleware))  # the last is outermost, as in vLLM
     return RequestIdMiddleware(app) if args.enable_request_id_headers else app  # outside, so that a 500 has one too
+
+
+def _example_model(registry: ModelRegistry) -> ExampleModel:
+    model, segmenter = registry.suited_to(GENERATING) or registry.models[0], registry.suited_to(SEGMENTING)
+    scene_bands = segmenter.abilities.scene_bands if segmenter else 0
+    return ExampleModel(model.name, model.abilities.hidden_size, model is segmenter, scene_bands)
 
 
 class _RootPathMiddleware:

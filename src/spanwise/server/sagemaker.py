@@ -33,7 +33,9 @@ class AdapterBody(Body):
     harmless = Body.harmless | {"preload", "pin"}
 
     name: str
+    """As `lora_name` of /v1/load_lora_adapter."""
     src: str = Field(min_length=1)
+    """As `lora_path` of /v1/load_lora_adapter."""
 
 
 def invoke(service: Service, response_id: str, body: InvocationBody) -> Response:

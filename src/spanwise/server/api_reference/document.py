@@ -10,6 +10,7 @@ from spanwise.server.api_reference.other_replies import ErrorReply, MessagesErro
 from spanwise.server.api_reference.schemas import reference_to, schemas_of
 from spanwise.server.http.auth import OPEN_PATHS
 from spanwise.server.http.json_writer import Json
+from spanwise.server.openapi import ExampleModel
 from spanwise.server.routes import Route
 
 INTRODUCTION = (
@@ -24,12 +25,12 @@ BODY_ERRORS = {
 }
 
 
-def complete(outline: Json, routes: Mapping[str, Route], guarded: bool, model: str, hidden_size: int) -> Json:
+def complete(outline: Json, routes: Mapping[str, Route], guarded: bool, model: ExampleModel) -> Json:
     """A full description of the routes that `outline` has, in the order of their sections."""
     document = copy.deepcopy(outline)
     paths = document["paths"]
     used: list[type[BaseModel]] = [ErrorReply, MessagesErrorReply, *(route.schema for route in routes.values())]
-    for section, operations in sections(model, hidden_size).items():
+    for section, operations in sections(model).items():
         for key, operation in operations.items():
             method, path = key.split()
             if (entry := paths.get(path, {}).get(method.lower())) is not None:
@@ -60,7 +61,9 @@ def _described(path: str, operation: Operation, route: Route | None) -> Json:
     if operation.parameters:
         entry["parameters"] = list(operation.parameters)
     if route:
-        body = {"schema": reference_to(route.schema), "example": operation.example}
+        named = {name: {"value": example} for name, example in operation.named_examples.items()}
+        examples: Json = {"examples": named} if named else {"example": operation.example}
+        body = {"schema": reference_to(route.schema), **examples}
         entry["requestBody"] = {"required": True, "content": {"application/json": body}}
     return entry
 

@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Mapping
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +14,13 @@ from spanwise.server.api_reference import other_replies as other
 from spanwise.server.api_reference import pooling_replies as pooling
 from spanwise.server.http.json_writer import Json
 from spanwise.server.openai.scene_protocol import SceneReply
+from spanwise.server.openapi import ExampleModel
 
 EVENTS = {"text/event-stream": "With `stream`: server-sent events, each with a piece of the reply as JSON."}
 LINES = {"application/x-ndjson": "With `stream`: JSON lines, each with all of the reply so far."}
 BYTES = {"application/octet-stream": 'With an `encoding_format` of "bytes" or "bytes_only": the values, row by row.'}
 SUCCESS = {"text/plain": "A sentence that says that it was done."}
+PRITHVI_BANDS = 6  # for the example of a scene, on a server that has no such model
 
 
 class Operation(NamedTuple):
@@ -29,15 +32,17 @@ class Operation(NamedTuple):
     """Describes the replies that are not JSON, by media type."""
     note: str = ""
     parameters: tuple[Json, ...] = ()
+    named_examples: Mapping[str, Json] = {}
+    """Several bodies to choose from, in place of `example`. /docs opens on the first."""
 
 
-def sections(model: str, hidden_size: int) -> dict[str, dict[str, Operation]]:
-    """The operations of each section, by method and path. The arguments are those of the served model."""
+def sections(model: ExampleModel) -> dict[str, dict[str, Operation]]:
+    """The operations of each section, by method and path."""
     return {
         "Generation": _generation(),
-        "Embedding, classifying and scoring": _pooling(),
-        "Tokens": _tokens(hidden_size),
-        "Models and adapters": _models(model),
+        "Embedding, classifying and scoring": _pooling(model),
+        "Tokens": _tokens(model.hidden_size),
+        "Models and adapters": _models(model.name),
         "Status": _status(),
         "SageMaker": _sagemaker(),
         "Control": _control(),
@@ -69,23 +74,36 @@ def _generation() -> dict[str, Operation]:
     }
 
 
-def _pooling() -> dict[str, Operation]:
+def _pooling(model: ExampleModel) -> dict[str, Operation]:
     query, texts = "Why is the road closed?", ["Cats sleep a lot.", "A flood closed the road."]
     score = Operation({"text_1": query, "text_2": texts}, (pooling.ScoreReply,))
     rerank = Operation({"query": query, "documents": texts}, (pooling.RerankReply,))
+    text: dict[str, Json] = {"Text": {"input": texts[0]}}
+    scene = {"Scene": _scene(model.scene_bands or PRITHVI_BANDS)} if find_spec("rasterio") else {}
     return {
         "POST /v1/embeddings": Operation({"input": texts}, (pooling.EmbeddingReply,), BYTES),
         "POST /v2/embed": Operation({"texts": texts}, (pooling.CohereEmbedReply,)),
         "POST /classify": Operation({"input": texts}, (pooling.ClassifyReply,), note="It needs a classifier."),
         "POST /pooling": Operation(
-            {"input": texts[0]},
-            (pooling.PoolingReply, SceneReply),
-            BYTES,
-            'To segment a GeoTIFF, send `{"data": {"data": BASE64, "data_format": "b64_json"}}` instead.',
+            replies=(pooling.PoolingReply, SceneReply),
+            other_replies=BYTES,
+            note="It takes text as `input` or, for a Prithvi model, a GeoTIFF in base64 as `data`.",
+            named_examples=scene | text if model.takes_scenes else text | scene,
         ),
         **dict.fromkeys(("POST /score", "POST /v1/score"), score),
         **dict.fromkeys(("POST /rerank", "POST /v1/rerank", "POST /v2/rerank"), rerank),
     }
+
+
+def _scene(bands: int) -> Json:
+    """A body with a tiny GeoTIFF, whose every pixel has a reflectance of 0.1."""
+    import rasterio
+
+    place = {"crs": "EPSG:32631", "transform": rasterio.Affine(10, 0, 500_000, 0, -10, 5_000_000)}
+    with rasterio.MemoryFile() as memory:
+        with memory.open("GTiff", width=16, height=16, count=bands, dtype="uint16", compress="lzw", **place) as file:
+            file.write(np.full((bands, 16, 16), 1000, np.uint16))
+        return {"data": {"data": base64.b64encode(memory.read()).decode(), "data_format": "b64_json"}}
 
 
 def _tokens(hidden_size: int) -> dict[str, Operation]:

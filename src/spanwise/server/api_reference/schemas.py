@@ -23,16 +23,6 @@ from spanwise.steering import Steering
 SCHEMA_PATH = "#/components/schemas/{model}"
 NAMESAKES = (ChatBody, SamplingParams, PoolingParams, Steering)
 """A field that has no text of its own takes that of the field with its name in the first of these that has one."""
-OTHER_TEXTS = {
-    ("AdapterBody", "name"): "As `lora_name` of /v1/load_lora_adapter.",
-    ("AdapterBody", "src"): "As `lora_path` of /v1/load_lora_adapter.",
-    ("ClassArea", "value"): "The class's value in the mask.",
-    ("ClassArea", "name"): "The class's name.",
-    ("ClassArea", "colour"): "Its colour in the mask's palette.",
-    ("ClassArea", "pixels"): "How many pixels have it.",
-    ("ClassArea", "square_km"): "The area of those pixels.",
-}
-"""For fields that have neither a docstring nor a namesake, by the names of the class and the field."""
 
 
 def reference_to(model: type[BaseModel]) -> dict[str, Any]:
@@ -57,7 +47,7 @@ class _DescribedSchema(GenerateJsonSchema):
         result, model = super().model_schema(schema), schema["cls"]
         for name, field in model.model_fields.items():
             described = result["properties"][name]
-            texts = [_own_text(model, name), described.get("description")]
+            texts = [_docstring(model, name), described.get("description")]
             if not any(texts):
                 texts = [_namesake_docstring(name)]
             if isinstance(aliases := field.validation_alias, AliasChoices):
@@ -68,12 +58,8 @@ class _DescribedSchema(GenerateJsonSchema):
     def dataclass_schema(self, schema: core_schema.DataclassSchema) -> JsonSchemaValue:
         result = super().dataclass_schema(schema)
         for name, described in result["properties"].items():
-            described["description"] = _own_text(schema["cls"], name) or ""
+            described["description"] = _docstring(schema["cls"], name) or ""
         return result
-
-
-def _own_text(model: type, name: str) -> str | None:
-    return _docstring(model, name) or OTHER_TEXTS.get((model.__name__, name))
 
 
 def _namesake_docstring(name: str) -> str | None:
