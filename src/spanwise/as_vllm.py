@@ -59,7 +59,7 @@ def _is_python_script(path: str) -> bool:
 
 
 def _interpreter_flags(argument_count: int) -> list[str]:
-    """Those before this module's name, without the -m, which may end a run of flags as in -um."""
+    """Python's own flags, before this module's name, without the -m (which may end a run, as in -um)."""
     *flags, module = sys.orig_argv[1:-argument_count]
     if module.startswith("-"):  # as in -mspanwise.as_vllm
         flags.append(module.partition("m")[0] + "m")

@@ -65,7 +65,7 @@ class AsyncLLM(AsyncLLMMembers):
         self._stop = weakref.finalize(self, background.stop)
         self._budget, self._preparer = Budget(self.input_processor.request_memory_bytes, refuses=False), Preparer()
         self._is_paused = False
-        """By `pause_generation`, which outlasts the pause that `sleep` makes for itself."""
+        """Whether `pause_generation` was called. That pause outlasts the one that `sleep` makes for itself."""
         self._parsing: dict[object, str] = {}
         """The ids of requests whose prompts are still being processed. `abort` removes them."""
 
@@ -79,7 +79,7 @@ class AsyncLLM(AsyncLLMMembers):
         *,
         request_logger: RequestLogger | None = None,
     ) -> Self:
-        """vLLM's two further arguments change nothing: the engine's thread always starts, and no usage is reported."""
+        """Builds an engine. vLLM's `start_engine_loop` and `usage_context` are accepted and ignored."""
         return cls(engine_args, request_logger=request_logger)
 
     @takes_vllm_keywords
@@ -245,7 +245,7 @@ class AsyncLLM(AsyncLLMMembers):
         return Footprint(weights, cache, context)
 
     @property
-    def is_as_loaded(self) -> bool:
+    def is_replaceable(self) -> bool:
         """Whether a new engine could take its place: it runs, is not paused or asleep, and has its first weights."""
         if (running := self._running) is None or not running.alive:
             return False
@@ -257,12 +257,12 @@ class AsyncLLM(AsyncLLMMembers):
         """Why the engine cannot take requests (it has stopped, or is stuck in a step), or None if it can."""
         if (running := self._running) is None:
             return self._stop_cause
-        return running.engine.watchdog.complaint if running.alive else running.stop_cause or SHUT_DOWN
+        return running.engine.watchdog.stall_message if running.alive else running.stop_cause or SHUT_DOWN
 
     async def check_health(self) -> None:
         """Raises `RuntimeError` if the engine has stopped, or is stuck in a step."""
-        if complaint := self._background.engine.watchdog.complaint:
-            raise RuntimeError(complaint)
+        if stall_message := self._background.engine.watchdog.stall_message:
+            raise RuntimeError(stall_message)
 
     @property
     def is_running(self) -> bool:
@@ -293,7 +293,7 @@ class AsyncLLM(AsyncLLMMembers):
         return running
 
     async def _pause(self, mode: str, insists: bool = False) -> None:
-        """A wait ends early if another caller resumes, unless it `insists`, and pauses again."""
+        """Pauses the engine. A "wait" ends early if another caller resumes, unless `insists` has it pause again."""
         background, engine = self._background, self._background.engine
 
         def is_waiting() -> bool:

@@ -24,13 +24,13 @@ class ModelShape:
     default_positions: int | None = None
     """The default `max_model_len`, if it is less than `max_positions`."""
     num_heads: int = 0
-    """Its query heads, or 0 if it cannot be split across tensor-parallel ranks."""
+    """The query heads, or 0 if the model cannot be split across tensor-parallel ranks."""
     kv_dtype: str = "float16"
-    """The default for its KV cache: bfloat16 if keys may outgrow float16, or if the kernels are faster on it."""
+    """The KV cache's default dtype: bfloat16 if keys may outgrow float16, or if the kernels are faster on it."""
     position_axes: int = 1
     """3 for M-RoPE, whose forward pass gets "heights" and "widths" beside "positions"."""
     max_bidirectional_rows: int = 0
-    """The length of the longest bidirectional span that it may be given."""
+    """The length of the longest bidirectional span that the model may be given."""
     unsplit_heads: int = 0
     """The query heads of a decoder that cannot be split across ranks."""
 

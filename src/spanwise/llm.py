@@ -17,7 +17,7 @@ from spanwise.beam_search import BeamSearchOutput, BeamSearchSequence
 from spanwise.compat.keywords import takes_vllm_keywords
 from spanwise.compat.llm_engine import LLMEngine
 from spanwise.compat.llm_members import LLMMembers
-from spanwise.core.errors import InvalidInputError, unsupported
+from spanwise.core.errors import InvalidInputError
 from spanwise.engine.engine import Engine
 from spanwise.engine.request import Request
 from spanwise.engine.scoring import Scoring
@@ -264,7 +264,9 @@ class LLM(LLMMembers):
         params = _broadcast("pooling_params", options.get("pooling_params") or None, scoring.pairs)
         options["pooling_params"] = scoring.for_prompts([PoolingParams.of(each, **fields) for each in params])
         if any(each.hidden_layers for each in options["pooling_params"]):
-            raise unsupported("hidden_layers", "a score has no hidden states, so use encode")
+            raise checks.refusal(
+                "hidden_layers", "score gives no hidden states", "leave hidden_layers out, or use encode"
+            )
         options["priority"] = scoring.for_prompts(_broadcast("priority", options.get("priority") or 0, scoring.pairs))
         return scoring.combine(self.encode(scoring.prompts, pooling_task=scoring.task, **options))
 
@@ -296,7 +298,7 @@ class LLM(LLMMembers):
         return SamplingParams(**self._engine.input_processor.defaults)
 
     def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
-        """There is no connector to reset, and open requests never stand in the way."""
+        """Forgets every cached prefix. Unlike vLLM's, it always succeeds, and `reset_connector` is ignored."""
         with self._locked():
             self._engine.forget_prefixes(reset_running_requests)
         return True
@@ -304,7 +306,7 @@ class LLM(LLMMembers):
     def load_weights(self, weights: Weights) -> set[str]:
         """Replaces tensors, which come as pairs of Transformers' name and the values, or as a state dict.
 
-        It returns the names that it took. Nothing that was cached is used again, and a refused call changes nothing.
+        Returns the names that were loaded. Nothing cached is used again, and a refused call changes nothing.
         """
         with self._locked():
             return self._engine.load_weights(weights)
@@ -414,7 +416,7 @@ class LLM(LLMMembers):
 
 
 def _progress_bar(use_tqdm: bool | Callable[..., Any], total: int) -> Any:
-    """`tqdm.auto` is slow to import, and differs from the plain bar only under IPython."""
+    """A progress bar. `tqdm.auto` is slow to import, and differs from the plain one only under IPython."""
     if not callable(use_tqdm):
         use_tqdm = import_module("tqdm.auto" if "IPython" in sys.modules else "tqdm").tqdm
     return use_tqdm(total=total, unit="prompt", disable=False)

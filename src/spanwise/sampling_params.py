@@ -137,7 +137,7 @@ class SamplingParams(_UnsupportedParams):
     skip_reading_prefix_cache: bool | None = None
     stream_interval: int | None = None
     skip_clone: bool = False
-    """Neither changes a result, so both are accepted and ignored."""
+    """This and `stream_interval` are accepted and ignored, as neither changes a result."""
 
     def __post_init__(self) -> None:
         for name, default in unsupported_defaults().items():

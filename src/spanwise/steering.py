@@ -36,7 +36,7 @@ class Steering:
     """A list counts from the prompt's start or, with negative numbers, back from its end."""
     _: KW_ONLY
     before_norm: bool = False
-    """One past the last layer: whether to edit that layer's output, and not the final hidden states."""
+    """If `layer` is one past the last, edits the state before the final norm, and not after it."""
     digest: bytes = field(init=False)
     """A hash of the vector."""
 

@@ -35,7 +35,7 @@ class StructuredOutputsParams:
     disable_any_whitespace: bool = False
     whitespace_pattern: str | None = None
     disable_additional_properties: bool = False
-    """It changes nothing: an object that lists keys always takes no others, unless its schema allows them."""
+    """Has no effect: an object that lists keys always takes no others, unless its schema allows them."""
     after: str | None = None
     """A marker such as "</think>". The output is free up to and including it, and constrained from there on."""
 

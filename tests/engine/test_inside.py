@@ -423,5 +423,5 @@ def test_bad_states_and_pooling_params_are_refused_by_name(llm):
         llm.encode([IDS], PoolingParams(hidden_layers=[3]))
     with pytest.raises(ValueError, match="this request generates nothing"):
         llm.encode([IDS], PoolingParams(steering=[Steering(VECTOR, 0, positions="output")]))
-    with pytest.raises(ValueError, match="hidden_layers is not supported"):
+    with pytest.raises(ValueError, match="score gives no hidden states: leave hidden_layers out"):
         llm.score("a", "b", pooling_params=PoolingParams(hidden_layers=[0]))

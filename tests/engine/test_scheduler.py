@@ -19,8 +19,8 @@ from spanwise.config import Capacity
 from spanwise.core.sequence import Sequence
 from spanwise.core.span import Encoded, Prompt, Tile, Tokens, Vectors
 from spanwise.core.step import NULL_BLOCK
-from spanwise.engine.scheduler import STEPS_A_TURN, Scheduler
-from spanwise.engine.step_plan import SECONDS_A_ROW
+from spanwise.engine.scheduler import STEPS_PER_TURN, Scheduler
+from spanwise.engine.step_plan import SECONDS_PER_ROW
 
 CONTEXT, STATE_BLOCKS, UNCUT = 24, 2, 7
 FULL, RECURRENT = Full(1, 1), Recurrent((1,))
@@ -380,7 +380,7 @@ def test_long_prompts_take_turns_and_still_compute_a_shared_prefix_once():
     short = simulation.add([8] * 3, tokens=1, group=3)
     simulation.drain()
     assert simulation.finished[0] is short
-    turns = len(long[0]) // (STEPS_A_TURN * 4) + len(long)  # at each, part of a block may be computed twice
+    turns = len(long[0]) // (STEPS_PER_TURN * 4) + len(long)  # at each, part of a block may be computed twice
     assert simulation.computed < len(long[0]) + len(short) + turns * 4
 
 
@@ -392,7 +392,7 @@ def test_costly_rows_are_fewer_only_while_the_engine_is_shared(cause):
     simulation.add([1] * 8, tokens=16, samples=30)
     simulation.step(), simulation.step()
     for sequence in simulation.scheduler.queue:
-        sequence.overhead = 4 * SECONDS_A_ROW * (cause == "overhead")
+        sequence.overhead = 4 * SECONDS_PER_ROW * (cause == "overhead")
     assert len(simulation.step()) == 30
     stream = simulation.add([2], tokens=8, group=1)
     for _ in range(4):

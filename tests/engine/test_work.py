@@ -101,7 +101,7 @@ def test_masks_on_another_thread_change_no_result(folder, monkeypatch, options, 
 
     def results(seconds):
         monkeypatch.setattr(grammars, "COSTLY_MASK_SECONDS", seconds)
-        monkeypatch.setattr("spanwise.engine.beam_request.SECONDS_A_STEP", seconds)
+        monkeypatch.setattr("spanwise.engine.beam_request.SECONDS_PER_STEP", seconds)
         llm = load(folder, **options)
         found = llm.generate(["abab ab" * 3] * 3, params, use_tqdm=False)
         assert tiny.held_blocks(llm) == 0

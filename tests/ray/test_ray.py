@@ -379,7 +379,7 @@ class TestOnACluster:
     def test_a_stage_refuses_what_would_fail_every_row(self):
         dataset = ray.data.from_arrow(pa.table({"prompt": ["a"], "embedding": [1]}))
         for call, message in [
-            (lambda: generate(["a"], "any"), "must be a Ray Dataset"),
+            (lambda: generate(["a"], "any"), "is a list, not a Ray Dataset"),
             (lambda: chat(dataset, "any"), "no column 'messages'"),
             (lambda: segment(dataset, "any", scene="prompt", tile=64), "no column 'mask'"),
             (lambda: embed(dataset, "any"), "has a column 'embedding'"),

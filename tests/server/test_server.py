@@ -316,6 +316,22 @@ def test_a_malformed_body_gets_a_400(server, data, kind):
     assert (reply.status_code, reply.json()["error"].keys()) == (400, {"message", "type", "param", "code"})
 
 
+def test_a_newcomers_mistakes_are_told_in_plain_words(server):
+    def told(reply):
+        return reply.status_code, reply.json()["error"]["message"]
+
+    assert told(server.send(CHAT)) == (400, "messages is missing: add it to the body.")
+    for fields, message in [
+        ({"steering": [{"vector": [1]}]}, "steering.0.layer is missing: add it to the body."),
+        ({"steering": [{"vectr": [1]}]}, "steering is invalid: an edit has the unknown key 'vectr': use vector,"),
+        ({"stop": 5}, "stop is invalid: it must be a valid string, or it must be a valid list."),
+    ]:
+        assert told(server.send(COMPLETE, prompt="a", **fields))[1].startswith(message)
+    assert told(requests.get(server.url + "/absent")) == (404, "There is no such route: /docs lists them.")
+    status, message = told(reply := requests.get(server.url + CHAT))
+    assert (status, reply.headers["allow"], "does not take that method" in message) == (405, "POST", True)
+
+
 def test_no_value_in_any_field_gives_a_500(server):
     server.assert_no_500(COMPLETE, "CompletionBody", prompt="a", max_tokens=1)
     server.assert_no_500(CHAT, "ChatBody", messages=HELLO, max_tokens=1)

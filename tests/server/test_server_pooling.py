@@ -247,7 +247,7 @@ def test_an_encoder_is_healthy_in_the_middle_of_a_step(tmp_path, monkeypatch):
         engine, complaints = llm._engine, []
         execute = engine.runner.execute
         monkeypatch.setattr(
-            engine.runner, "execute", lambda step: complaints.append(engine.watchdog.complaint) or execute(step)
+            engine.runner, "execute", lambda step: complaints.append(engine.watchdog.stall_message) or execute(step)
         )
         llm.embed([[5, 6, 7]])
     assert complaints == [None]

@@ -309,7 +309,7 @@ def test_engines_take_steps_in_turn(served, monkeypatch):
 def test_a_turn_goes_to_whoever_has_waited_and_a_stuck_engine_loses_its_own(monkeypatch):
     monkeypatch.setattr(turns, "SECONDS_BETWEEN_CHECKS", 0.01)
     shared, order = turns.Turns(), []
-    first, second = (type("Watchdog", (), {"complaint": None})() for _ in range(2))
+    first, second = (type("Watchdog", (), {"stall_message": None})() for _ in range(2))
 
     def step(watchdog):
         with shared.take(watchdog):
@@ -322,7 +322,7 @@ def test_a_turn_goes_to_whoever_has_waited_and_a_stuck_engine_loses_its_own(monk
         step(first)
         assert order == [second, first]
         with shared.take(first):
-            first.complaint = "stuck"
+            first.stall_message = "stuck"
             thread.submit(step, second).result(60)
         assert not shared._line
 
@@ -356,6 +356,14 @@ def test_decoders_divide_the_default_cache(served, zoo, monkeypatch):
         completed(client, "other")
         sizes = [model.llm.footprint.cache for model in client.registry.models]
     assert sizes == pytest.approx([DEFAULT_CACHE_BYTES / 2, 0, DEFAULT_CACHE_BYTES / 2, 1 << 20], rel=0.02)
+
+
+def test_an_adapters_card_has_the_context_that_its_model_was_left_with(served, zoo, monkeypatch):
+    monkeypatch.setattr(machine, "available_memory", lambda: 16 << 20)
+    long = {"hf_overrides": {"max_position_embeddings": 1 << 16}}
+    with served(long, chat={}, other={"lora_modules": [f"tuned={zoo['tuned'].path}"]}) as client:
+        lengths = {card["id"]: card["max_model_len"] for card in client.get("/v1/models").json()["data"]}
+        assert lengths["tuned"] == lengths["other"] == client.registry.models[1].service.parser.max_model_len
 
 
 def tenant(weights, cache=0, context=0, on_demand=False, gpu=0, **options):

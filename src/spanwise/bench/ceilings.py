@@ -12,25 +12,25 @@ from spanwise.kernels.dtypes import FLOAT32
 from spanwise.kernels.memory import lazy_zeros
 
 TASKS = 256
-FLOATS_A_TASK = 1 << 20  # 1 GiB in all, well past any cache
-MULTIPLY_ADDS_A_TASK = 48 << 20
+FLOATS_PER_TASK = 1 << 20  # 1 GiB in all, well past any cache
+MULTIPLY_ADDS_PER_TASK = 48 << 20
 FORMATS = ("float32", "bfloat16", "int8", "int4")
 
 
 class Ceilings(NamedTuple):
     bytes_per_second: float
     operations_per_second: dict[str, float]
-    """By the weights that the instructions are for. A multiply-add is two."""
+    """By weight format. A multiply-add counts as two operations."""
 
 
 def measure_ceilings(kernels: CpuKernels) -> Ceilings:
-    (memory := lazy_zeros((TASKS, FLOATS_A_TASK), FLOAT32)).fill(1)
+    (memory := lazy_zeros((TASKS, FLOATS_PER_TASK), FLOAT32)).fill(1)
     call, rates = functools.partial(kernels.call, rows=TASKS, output=np.empty(TASKS, np.float32)), {}
     for name in FORMATS:
         if name != "bfloat16" or kernels.has_bfloat16_dot:
-            multiply = functools.partial(call, "MultiplyAdds", count=MULTIPLY_ADDS_A_TASK, dtype=name)
-            rates[name] = 2 * TASKS * MULTIPLY_ADDS_A_TASK / _best_seconds(multiply)
-    reading = _best_seconds(lambda: call("ReadMemory", input=memory, width=FLOATS_A_TASK))
+            multiply = functools.partial(call, "MultiplyAdds", count=MULTIPLY_ADDS_PER_TASK, dtype=name)
+            rates[name] = 2 * TASKS * MULTIPLY_ADDS_PER_TASK / _best_seconds(multiply)
+    reading = _best_seconds(lambda: call("ReadMemory", input=memory, width=FLOATS_PER_TASK))
     return Ceilings(memory.nbytes / reading, rates)
 
 

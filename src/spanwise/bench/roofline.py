@@ -14,7 +14,7 @@ from spanwise.options import EngineArgs
 
 
 class Cost(NamedTuple):
-    """In seconds at the ceilings."""
+    """The seconds of memory reads and of arithmetic, at the machine's ceilings."""
 
     reading: float
     multiplying: float
@@ -25,10 +25,10 @@ class Roofline:
     """Each pass takes the longer of its reading and its multiplying. Nothing else costs anything."""
 
     layers: Cost
-    """To read their weights, and to multiply a row by them."""
+    """The cost of reading the layers' weights, and of multiplying one row by them."""
     head: Cost
     attended: Cost
-    """To read one position's keys and values, and for one row to attend to it."""
+    """The cost of reading one position's keys and values, and of one row attending to it."""
     state: float
     """The seconds to read one sequence's recurrent state, and to write the next."""
 
@@ -56,13 +56,13 @@ class Roofline:
         return cls(cost([own for own in matrices if own not in tables]), cost(head), attended, 2 * states / bandwidth)
 
     def step(self, rows: int, logits: int, attended: int, held: int, sequences: int) -> float:
-        """A pass whose rows attend to `attended` positions between them, of which `held` are distinct."""
+        """The seconds of a pass whose rows attend to `attended` positions between them, of which `held` are distinct."""
         reading = self.layers.reading + self.head.reading + held * self.attended.reading + sequences * self.state
         matmuls = rows * self.layers.multiplying + logits * self.head.multiplying
         return max(reading, matmuls + attended * self.attended.multiplying)
 
     def seconds(self, workload: Workload) -> float:
-        """With the prompts in one pass, a shared prefix computed once, and then all requests decoding together."""
+        """A workload's least time: one prefill pass that computes shared prefixes once, then batched decoding."""
         trie: dict[tuple[int, int], int] = {}
         attended = 0
         for prompt in workload.prompts:

@@ -147,7 +147,7 @@ def _layout(args: EngineArgs, shape: ModelShape, block_size: int, frees_windows:
 
 
 def _block_bytes(layout: CacheLayout, args: EngineArgs, gpu: GpuRoom | None) -> int:
-    """Ranks on CPUs may share one memory, so they are planned as one. A GPU may be shared with the ranks' caller."""
+    """The bytes of one block: on all CPU ranks together, or on one GPU, plus the caller's hidden states."""
     if (ranks := args.tensor_parallel_size) == 1:
         return layout.block_bytes
     return layout.for_rank(ranks).block_bytes * (1 if gpu else ranks) + layout.without_layers().block_bytes

@@ -58,12 +58,12 @@ def converse(chat: ChatSession) -> None:
     with contextlib.suppress(EOFError):
         while True:
             try:
-                _obey(chat, editor.prompt().rstrip())
+                _handle_input(chat, editor.prompt().rstrip())
             except KeyboardInterrupt:
                 _tell("To leave, press Ctrl-D or type /exit.")
 
 
-def _obey(chat: ChatSession, text: str) -> None:
+def _handle_input(chat: ChatSession, text: str) -> None:
     match command.groups() if (command := COMMAND.fullmatch(text)) else None:
         case None if text:
             _send(chat, text.lstrip("\n") if "\n" in text else text.lstrip())  # a paste keeps its indentation

@@ -30,7 +30,7 @@ class Reply:
 
 
 class ChatSession:
-    """A turn joins `messages` only once the model has begun to answer it, so a refused one changes nothing."""
+    """One conversation. A turn joins `messages` once its answer has begun, so a refused one changes nothing."""
 
     def __init__(self, engine: Engine, params: SamplingParams, system: str | None, first_images: list[bytes]) -> None:
         self._engine, self.params, self.first_images = engine, params, first_images

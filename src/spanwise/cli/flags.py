@@ -37,7 +37,7 @@ def json_or_text(text: str) -> Any:
 
 
 def json_object(text: str) -> Any:
-    """It also takes vLLM's older `image=4,video=0`."""
+    """Parses a JSON flag, or vLLM's older form `image=4,video=0`."""
     if re.fullmatch(r"\w+=\d+(,\w+=\d+)*", text):
         return {name: int(count) for name, count in (pair.split("=") for pair in text.split(","))}
     return json.loads(text)

@@ -69,7 +69,7 @@ class BackgroundEngine:
     def call(self, command: Callable[[], T], may_refuse: bool = False) -> "asyncio.Future[T]":
         """Runs `command` on the engine's thread between steps, and returns a future of its result.
 
-        One that `may_refuse` can take any time, and what it raises is its caller's alone: open requests go on.
+        With `may_refuse`, the command has no timeout, and its exception fails only its caller: open requests go on.
         """
         done: Future[T] = Future()
         done.set_running_or_notify_cancel()  # the command runs even if its caller stops waiting
@@ -77,7 +77,7 @@ class BackgroundEngine:
         def run() -> None:
             try:
                 if may_refuse:
-                    self.engine.watchdog.excuse()
+                    self.engine.watchdog.lift_timeout()
                 _settle(done.set_result, command())
             except BaseException as error:
                 if may_refuse and isinstance(error, Exception) and not _is_fatal(error):
@@ -93,7 +93,7 @@ class BackgroundEngine:
         self._deliver([output for id in request_ids if (output := self.engine.abort(id))])
 
     def pause(self, mode: str) -> None:
-        """As a command. Requests that were already held back by a pause are not aborted."""
+        """Pauses the engine, as a command on its thread. Requests that a pause already holds are not aborted."""
         if mode == "abort":
             self.abort(self.engine.started_ids())
         elif mode == "wait" and self.engine.started_ids():
@@ -109,7 +109,7 @@ class BackgroundEngine:
         if threading.current_thread() is self._thread:
             return
         deadline = time.monotonic() + seconds
-        while self._thread.is_alive() and time.monotonic() < deadline and not self.engine.watchdog.complaint:
+        while self._thread.is_alive() and time.monotonic() < deadline and not self.engine.watchdog.stall_message:
             self._thread.join(0.05)
         if self._thread.is_alive():
             self._end(SHUT_DOWN)

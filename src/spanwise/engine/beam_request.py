@@ -1,4 +1,4 @@
-"""A request whose sequences compete. Each ends by proposing tokens, and the best of those go on as forks."""
+"""Beam search. Each beam ends its step by proposing tokens, and the best proposals go on as forks."""
 
 import itertools
 from collections.abc import Generator
@@ -11,7 +11,7 @@ from spanwise.engine.generation_request import GenerationRequest
 from spanwise.readouts.beams import PROPOSED, Beam
 from spanwise.readouts.sampling import NO_TOKEN, fail
 
-SECONDS_A_STEP = 0.1  # of masks: a guided search computes one for each child
+SECONDS_PER_STEP = 0.1  # the most time a step spends on grammar masks, of which each child needs one
 
 Selection = Generator[Future[bool], None, Sequence | None]
 
@@ -26,7 +26,7 @@ class BeamRequest(GenerationRequest):
         super().__init__(*arguments)
         self._live = self.choices
         self._ended: list[tuple[float, Choice]] = []
-        """The best so far, best first, with their scores."""
+        """The best finished beams, best first, with their scores."""
         self._selection: Selection | None = None
 
     def _advance(self, sequences: list[Sequence]) -> list[Choice]:
@@ -52,11 +52,11 @@ class BeamRequest(GenerationRequest):
                 beam.advance()
         self._keep([choice for _, choice in self._ended] if cut is None else self._live)
         self.sequences = [choice.sequence for choice in self.choices]
-        self._note([], sum(len(sequence.output_ids) for sequence in self.sequences))
+        self._record_step([], sum(len(sequence.output_ids) for sequence in self.sequences))
         return self.choices
 
     def _select(self) -> Selection:
-        """Starts the next beams, unless the search is over. If one fails, it gives that one."""
+        """Starts the next beams, unless the search is over. Returns the sequence of a beam that failed, or None."""
         width, plan, ended = self.params.width, Beam.of(self.first).plan, self._ended
         length = len(self._live[0].sequence.output_ids) + 1
         proposals = [(candidate, beam) for beam in self._live for candidate in Beam.of(beam.sequence).candidates]
@@ -72,7 +72,7 @@ class BeamRequest(GenerationRequest):
                 continue
             child = parent.fork((yield from Beam.branch(parent.sequence, candidate, next(indices))))
             child.advance()
-            if (guide := Beam.of(child.sequence).guide) and (seconds := seconds + guide.seconds) > SECONDS_A_STEP:
+            if (guide := Beam.of(child.sequence).guide) and (seconds := seconds + guide.seconds) > SECONDS_PER_STEP:
                 (next_step := Future[bool]()).set_result(True)
                 seconds = 0
                 yield next_step

@@ -16,7 +16,7 @@ EDITED_ROW_BYTES = 512
 
 
 def resolve_edits(steering: list[Steering], shape: ModelShape, prompt_length: int, max_length: int) -> Edits | None:
-    """`max_length` is the most positions that the sequence may come to feed to the model."""
+    """Validates a request's steering, and returns its edits. `max_length` is the longest its sequence can grow."""
     count = sum(_listed_rows(own) for own in steering)
     if count > MAX_EDITED_ROWS:
         problem = f"steering names {count} positions over all its edits, and the limit is {MAX_EDITED_ROWS}"
@@ -27,7 +27,7 @@ def resolve_edits(steering: list[Steering], shape: ModelShape, prompt_length: in
 
 
 def fits_any_prompt(steering: Steering) -> bool:
-    """Whether it has neither positions nor rows that were chosen for one prompt."""
+    """Whether an edit has neither listed positions nor per-position rows, which suit only one prompt."""
     return not _listed_rows(steering)
 
 
@@ -55,7 +55,7 @@ def _edit(steering: Steering, shape: ModelShape, prompt_length: int, max_length:
 
 
 def _positions(steering: Steering, rows: int | None, prompt_length: int, max_length: int) -> range | Mapping[int, int]:
-    """`rows` is the number of its vectors, if it has one for each position."""
+    """The positions to edit. `rows` is the number of vectors, if the edit has one for each position."""
     field, given = "steering's positions", steering.positions
     if not isinstance(given, str):
         listed = [checks.integer(field, position, -prompt_length, max_length - 1) for position in given]

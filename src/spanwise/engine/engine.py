@@ -42,7 +42,10 @@ SECONDS_TO_IDLE = 0.005  # when every sequence waits for another thread: new req
 
 
 class Engine:
-    """One thread at a time may drive it. If a call is interrupted or raises, `reset` it."""
+    """Runs requests on one model, a step at a time, as vLLM's `EngineCore` and `OutputProcessor` do together.
+
+    One thread at a time may drive it. If a call is interrupted or raises, `reset` it.
+    """
 
     def __init__(self, args: EngineArgs) -> None:
         with writable_tensors():
@@ -72,7 +75,7 @@ class Engine:
         self.requests: dict[str, Request] = {}
         self.weights = WeightControl(args.model, self.runner, self.speculator, self.input_processor.note_new_weights)
         self._held: list[Request] | None = None
-        """While it is paused, the requests that have come since."""
+        """The requests that have arrived during a pause, or None if the engine is not paused."""
         self._is_frozen = False
         self._fitted_version = 0
         """No started request is behind this `weights_version`."""
@@ -112,7 +115,7 @@ class Engine:
         return self._held is not None
 
     def stats(self) -> SchedulerStats:
-        """Any thread may call it."""
+        """A snapshot of the load. Any thread may call this."""
         scheduler = self.scheduler
         running = len({sequence.request_id for sequence in scheduler.running.copy()})
         return SchedulerStats(
@@ -123,7 +126,7 @@ class Engine:
         )
 
     def started_ids(self) -> list[str]:
-        """Those of the open requests that no pause holds back."""
+        """The ids of the open requests, without those that a pause holds back."""
         held = set(self._held or ())
         return [id for id, request in self.requests.items() if request not in held]
 
@@ -144,6 +147,7 @@ class Engine:
         return None if request is None else self._report(request, request.end("abort"))
 
     def step(self) -> list[Output]:
+        """Schedules and runs one forward pass, and returns the outputs that are due."""
         self.runner.settle()
         if self._fitted_version != self.input_processor.weights_version and (failed := self._refit()):
             return failed
@@ -174,11 +178,13 @@ class Engine:
         outputs = []
         while sequences:
             outputs += self._read_out(sequences, computed)
-            sequences = [sequence for sequence in sequences if sequence.draft_ids and self._confirm(sequence)]
+            sequences = [
+                sequence for sequence in sequences if sequence.draft_ids and self._accept_draft_token(sequence)
+            ]
         if self.speculator is not None:
             self.speculator.proposer.time_step(step, sum(checked.values()), time.perf_counter() - timer)
         for sequence in drafting:
-            self._settle(sequence, checked.get(sequence, 0))
+            self._finish_drafts(sequence, checked.get(sequence, 0))
         self.stat_logger.stepped()
         return outputs
 
@@ -196,7 +202,7 @@ class Engine:
             raise
 
     def embed_tokens(self, text_or_ids: Any, add_special_tokens: bool) -> "torch.Tensor":
-        """`[tokens, hidden size]`. It only reads weights, so any thread may call it."""
+        """Looks up input embeddings, `[tokens, hidden size]`. This only reads weights, so any thread may call it."""
         form = {"prompt" if isinstance(text_or_ids, str) else "prompt_token_ids": text_or_ids}
         if not len(prompt := self.input_processor.parser.read(form, TokenizeOptions(add_special_tokens))):
             raise InvalidInputError("There is nothing to embed: pass at least one token.", "text_or_ids")
@@ -205,7 +211,7 @@ class Engine:
         return torch.from_numpy(self.runner.loaded.kernels.download(rows))
 
     def unembed(self, states: Any, norm: bool, lora_request: Any) -> Array:
-        """From `[..., hidden size]` to `[..., vocabulary]`."""
+        """Applies the LM head to `[..., hidden size]` states, and returns `[..., vocabulary]` logits."""
         loaded, given = self.runner.loaded, float_arrays.as_tensor("states", states)
         if loaded.model.lm_head is None:
             raise checks.refusal(
@@ -230,7 +236,7 @@ class Engine:
         self.weights.sleep(level, self._restart)
 
     def forget_prefixes(self, preempts: bool = False) -> None:
-        """If it `preempts`, open requests lose their blocks too, and compute them again."""
+        """Resets the prefix cache. With `preempts`, open requests lose their blocks too, and compute them again."""
         if preempts:
             self.scheduler.preempt_all()
             companions.restart(self.scheduler)
@@ -278,7 +284,7 @@ class Engine:
         return [output for output in failed if output]
 
     def _has_stale_images(self, request: Request) -> bool:
-        """Whether it was being built as the weights changed, and so may hold embeddings from the old ones."""
+        """Whether a request was built as the weights changed, and so may hold image embeddings from the old ones."""
         if request.weights_version == self.input_processor.weights_version:
             return False
         sequences = (own for own in (request.first, request.first.companion) if own is not None)
@@ -295,7 +301,8 @@ class Engine:
                 request.add_fork(fork)
         return [output for request, own in stepped.items() if (output := self._report(request, own))]
 
-    def _confirm(self, sequence: Sequence) -> bool:
+    def _accept_draft_token(self, sequence: Sequence) -> bool:
+        """Accepts the next draft token if it equals the token that was just sampled, and returns whether it did."""
         has_token = sequence.finish_reason is None and sequence.waits_for is None
         is_right = has_token and sequence.output_ids[-1] == sequence.draft_ids[0]
         if is_right:
@@ -303,7 +310,8 @@ class Engine:
             self.scheduler.confirm_draft_token(sequence)
         return is_right
 
-    def _settle(self, sequence: Sequence, drafted: int) -> None:
+    def _finish_drafts(self, sequence: Sequence, drafted: int) -> None:
+        """Drops the rejected draft tokens with their blocks, and reports how many were accepted."""
         accepted, sequence.draft_ids = drafted - len(sequence.draft_ids), []
         if drafted and self.speculator is not None:
             self.scheduler.rewind(sequence, sequence.num_computed)
@@ -311,6 +319,7 @@ class Engine:
             self.stat_logger.speculated(drafted, accepted)
 
     def _report(self, request: Request, sequences: list[Sequence]) -> Output | None:
+        """Updates a request after a step: queues its forks, frees its finished sequences, and returns its output."""
         stepped = None if request.first.companion is None else sequences
         if stepped is not None:
             sequences = [sequence for sequence in sequences if not isinstance(sequence, Companion)]

@@ -35,7 +35,7 @@ class Tagged(NamedTuple):
 
 
 class Tagger:
-    """`pieces` has the text at each position of the prompt. It is None if the prompt was not text."""
+    """Labels one prompt's tokens. `pieces` has the text at each position, or is None if the prompt was not text."""
 
     def __init__(
         self, readout: Pooling, tokenizer: Tokenizer | None, pieces: list[Piece | None] | None, strategy: str | None

@@ -14,7 +14,7 @@ _SORT_KEY, _KEY = attrgetter("sort_key"), attrgetter("priority", "group")
 @dataclass
 class _Group:
     ticket: int
-    """Its place in the line for prefill."""
+    """The group's place in the line for prefill."""
     used: float = 0
     """How much of its turn at the head of that line has passed, from 0 to 1."""
     sequences: list[Sequence] = field(default_factory=list)
@@ -61,7 +61,7 @@ class FairQueue:
         self._length += 1
 
     def remove(self, sequence: Sequence) -> bool:
-        """False if it was not queued."""
+        """Removes a sequence, and returns False if it was not queued."""
         line = self._groups[key].sequences if (key := _KEY(sequence)) in self._groups else []
         place = bisect_left(line, sequence.sort_key, key=_SORT_KEY)
         if line[place : place + 1] != [sequence]:
@@ -73,11 +73,11 @@ class FairQueue:
         return True
 
     def ticket(self, sequence: Sequence) -> int:
-        """Its group's place in the line for prefill."""
+        """The place of a sequence's group in the line for prefill."""
         return self._groups[_KEY(sequence)].ticket
 
     def use_turn(self, sequence: Sequence, share: float) -> None:
-        """Counts some of its group's turn at prefill as used. After a whole one, the group goes to the back."""
+        """Uses up a `share` of a group's turn at prefill. After a whole one, the group goes to the back."""
         group = self._groups[_KEY(sequence)]
         group.used += share
         if group.used >= 1:

@@ -91,7 +91,7 @@ class GenerationRequest(Request):
             if sequence.finish_reason is not None and (sampler := sequence.readout(Sampler)):
                 sampler.release()
                 sequence.digests = []
-        self._note(sequences, tokens)
+        self._record_step(sequences, tokens)
         if self.open or not self.params.is_ranked:
             return changed
         # Aborted and failed choices sort first, or a failure could pass for a result.

@@ -57,7 +57,7 @@ REQUEST_BYTES, POSITION_BYTES, LISTED_BYTES = 8 << 10, 32, 128
 
 
 def _default_budget(parser: PromptParser) -> int:
-    """Grows so that the images of one prompt take at most half of it, as far as the machine's memory allows."""
+    """The default request memory: twice what one prompt's images may take, as far as the machine's memory allows."""
     if parser.image_processor is None:
         return preparation.DEFAULT_BUDGET_BYTES
     wanted = 2 * parser.image_processor.max_bytes(parser.max_model_len)
@@ -65,7 +65,7 @@ def _default_budget(parser: PromptParser) -> int:
 
 
 def _added_positions(params: SamplingParams) -> int | None:
-    """Those that follow the prompt, which `truncate_prompt_tokens=-1` leaves room for."""
+    """How many positions follow the prompt, which `truncate_prompt_tokens=-1` leaves room for."""
     if not params.latent_steps:
         return params.max_tokens
     return params.latent_steps + (1 if params.max_tokens is None else params.max_tokens)
@@ -113,6 +113,7 @@ class InputProcessor:
         adapter: Any = None,
         packs_logprobs: bool = False,
     ) -> GenerationRequest:
+        """Builds a generation request from any prompt, a `SamplingParams` or None, and a `LoRARequest` or None."""
         if self._model.lm_head is None:
             remedy = f"use it for pooling ({', '.join(self.pooler.tasks)})"
             raise InvalidInputError(
@@ -172,6 +173,7 @@ class InputProcessor:
         adapter: Any = None,
         task: str | None = None,
     ) -> PoolingRequest:
+        """Builds a pooling request for `task`, or else for the task of `params`, or else for the model's default."""
         version, params = self.weights_version, PoolingParams.of(params).for_task(task)
         pooler = self._poolers.of(loaded := self.adapters.load(adapter))
         readout, task = pooler.readout(params), params.task or pooler.default_task
@@ -219,7 +221,7 @@ class InputProcessor:
             images.forget()
 
     def note_new_weights(self) -> None:
-        """Has adapters fitted to the model again."""
+        """Drops the cached adapters, which were fitted to the old weights, and bumps `weights_version`."""
         self.adapters.forget()
         self._poolers.forget()
         self.weights_version += 1
@@ -280,7 +282,7 @@ class InputProcessor:
             sequence.edits = resolve_edits(steering, self.shape, len(sequence), max_length)
 
     def _latent_steps(self, params: SamplingParams, prompt: Prompt) -> int:
-        """The most that the request takes. A callable's go on for as long as there is room for one token."""
+        """The most latent steps. With a callable `latent_input`, they may go on while one token still fits."""
         room, steps = self.parser.max_model_len - len(prompt) - (params.max_tokens != 0), params.latent_steps
         if callable(params.latent_input):
             return room if steps is None else min(steps, room)
@@ -320,7 +322,7 @@ class InputProcessor:
         return replace(parsed, cache_salt=parsed.cache_salt or prompt.cache_salt) if params.is_guided else None
 
     def _sampler(self, params: SamplingParams, prompt: Prompt, grammar: "Grammar | None", taken: int) -> Sampler:
-        """`taken` is how much of the context is used before the first token."""
+        """Builds the sampling readout. `taken` is how much of the context is used before the first token."""
         vocab_size = self.shape.vocab_size
         for field in ("stop_token_ids", "allowed_token_ids", "logprob_token_ids", "logit_bias"):
             checks.token_ids(field, list(getattr(params, field) or ()), vocab_size)
@@ -365,7 +367,7 @@ class InputProcessor:
         return ThinkingBudget(params.thinking_token_budget or 0, params.reasoning_markers, encode, tokenizer.decode)
 
     def grammars(self) -> "Grammars":
-        """The vocabulary is indexed when the first grammar comes."""
+        """The grammar compiler. The first call indexes the vocabulary."""
         from spanwise.readouts.grammars import Grammars
 
         self.parser.require_tokenizer("structured_outputs", "use allowed_token_ids")
@@ -402,6 +404,7 @@ class InputProcessor:
         return [checks.token_ids("bad_words", ids, self.shape.vocab_size) for ids in words if ids]
 
     def top_count(self, field: str, asked: int) -> int:
+        """Checks a number of top logprobs against `max_logprobs`, and resolves -1 to the whole vocabulary."""
         vocab_size, cap = self.shape.vocab_size, self._args.max_logprobs
         count = vocab_size if asked == -1 else asked
         if cap != -1 and count > cap:

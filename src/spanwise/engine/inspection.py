@@ -14,7 +14,7 @@ def hidden_states_readout(layers: list[int] | None, keep_all: bool, shape: Model
 
 
 def attention_readout(params: SamplingParams, shape: ModelShape, positions: int, max_bytes: int) -> AttentionMaps:
-    """`positions` is the most that the maps may come to cover."""
+    """Validates `attention_layers`, and builds their readout. `positions` is the most that the maps may cover."""
     layers = _numbered("attention_layers", params.attention_layers or [], shape.num_layers)
     attending = [layer for layer, spec in enumerate(shape.layer_specs) if not isinstance(spec, Recurrent)]
     if recurrent := [layer for layer in layers if layer not in attending]:
@@ -31,7 +31,7 @@ def attention_readout(params: SamplingParams, shape: ModelShape, positions: int,
 
 
 def attention_values(params: SamplingParams, shape: ModelShape, positions: int) -> int:
-    """The size of one completion's maps over so many positions."""
+    """The size of one completion's maps, `[layers, heads, rows, positions]`, in numbers."""
     rows = min(positions, params.attention_last or positions)
     return len(params.attention_layers or ()) * (shape.num_heads or shape.unsplit_heads) * rows * positions
 

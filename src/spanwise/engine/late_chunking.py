@@ -5,7 +5,7 @@ from spanwise.prompts.tokenizers.offsets import Piece
 
 
 def describe_chunks(length: int, size: int, pieces: list[Piece | None] | None, added: int) -> LateChunkingMetadata:
-    """`pieces` are of a text whose first `added` characters are a saved prompt's, and not the document's."""
+    """The ranges of each chunk of `size` tokens. The text of `pieces` has `added` characters before the document."""
     chunks = []
     for start in range(0, length, size):
         stop = min(start + size, length)

@@ -25,7 +25,7 @@ class Request(ABC):
         self.lora_request = lora_request
         self.id, self.first, self.sequences = sequence.request_id, sequence, [sequence]
         self.prompt = sequence.prompt
-        """As the caller gave it, with no latent steps."""
+        """The prompt as the caller gave it, with no latent steps."""
         self.open = {sequence}
         """The sequences whose end has not yet been reported."""
         self.unqueued: list[Sequence] = []
@@ -33,7 +33,7 @@ class Request(ABC):
         self.metrics = RequestMetrics(arrival_time=time.time())
         self.generated = 0
         self.weights_version = 0
-        """As `InputProcessor` counts them: the weights that its adapter was fitted to."""
+        """The `InputProcessor.weights_version` that the request's adapter was fitted to."""
 
     @property
     def num_cached_tokens(self) -> int:
@@ -61,7 +61,7 @@ class Request(ABC):
                 sequence.finish(reason, cause)
         return sorted(self.open, key=lambda sequence: sequence.index)
 
-    def _note(self, sequences: list[Sequence], tokens: int) -> None:
+    def _record_step(self, sequences: list[Sequence], tokens: int) -> None:
         """Updates the open sequences and the timings after a step that generated `tokens` tokens."""
         now, metrics = time.time(), self.metrics
         for sequence in sequences:
@@ -90,7 +90,7 @@ class PoolingRequest(Request):
         self.params, self.readout, self._tagger, self.chunks = params, readout, tagger, chunks
 
     def update(self, sequences: list[Sequence]) -> PoolingRequestOutput[PoolingOutput] | None:
-        self._note(sequences, 0)
+        self._record_step(sequences, 0)
         if self.open:
             return None
         result = self.readout.result  # None if the request was aborted

@@ -12,7 +12,7 @@ from spanwise.engine.fair_queue import FairQueue
 from spanwise.engine.step_plan import StepPlan
 
 # A group keeps the head of the line for prefill until one of its prompts is done, or for this long.
-STEPS_A_TURN, TILES_A_TURN = 8, 32
+STEPS_PER_TURN, TILES_PER_TURN = 8, 32
 
 
 class Scheduler:
@@ -23,7 +23,7 @@ class Scheduler:
     """
 
     def __init__(self, capacity: Capacity, preemptions: int = 0) -> None:
-        """`preemptions` are those of the scheduler that it replaces, so that the count only grows."""
+        """`preemptions` is the count of the scheduler that this one replaces, so that the metric only grows."""
         self.capacity = capacity
         self.cache = KVCacheManager(capacity)
         self.pool = self.cache.pool
@@ -31,7 +31,7 @@ class Scheduler:
         self.running: set[Sequence] = set()
         """The sequences that hold blocks."""
         self.parked: set[Sequence] = set()
-        """Those that have left the queue to wait for another. They keep their blocks, but are preempted first."""
+        """Sequences that left the queue to wait for a companion. They keep their blocks, but are preempted first."""
         self.preemptions = preemptions
         self._encoding: tuple[Sequence, Tile] | None = None
         self._to_trim: set[Sequence] = set()
@@ -70,11 +70,11 @@ class Scheduler:
         for sequence in sorted(self._to_trim, key=attrgetter("id")):
             self.cache.trim(sequence)
         if self._encoding and self._encoding[1].embeddings is not None:
-            self.queue.use_turn(self._encoding[0], 1 / TILES_A_TURN)
+            self.queue.use_turn(self._encoding[0], 1 / TILES_PER_TURN)
         self._encoding = None
         plan = StepPlan(self.capacity, self.queue.first(self.capacity.max_num_seqs), self.running)
         for _, equals in groupby(plan.slots, attrgetter("priority")):
-            self._schedule_equals(plan, [each for each in equals if each.waits_for is None or each.waits_for.done()])
+            self._schedule_priority(plan, [each for each in equals if each.waits_for is None or each.waits_for.done()])
         self._to_trim = set(plan.starts if self.cache.frees_early else ())
         taps = {tap for sequence in plan.starts for readout in sequence.readouts for tap in readout.taps}
         to_encode = self._encoding and self._encoding[1]
@@ -85,12 +85,12 @@ class Scheduler:
         self.cache.advance(sequence, 1)
 
     def rewind(self, sequence: Sequence, length: int) -> None:
-        """Undoes whatever was computed past its first `length` positions, such as rejected draft tokens."""
+        """Undoes whatever was computed past the first `length` positions, such as rejected draft tokens."""
         if not self.cache.rewind(sequence, length):
             self._release(sequence)
 
-    def _schedule_equals(self, plan: StepPlan, sequences: list[Sequence]) -> None:
-        """Decoding goes first, so that no prompt stalls a stream, but it leaves prefill a share of the budget."""
+    def _schedule_priority(self, plan: StepPlan, sequences: list[Sequence]) -> None:
+        """Schedules one priority's sequences. Decoding goes first, but leaves prefill a share of the budget."""
         decoding, prefilling = list[Sequence](), list[Sequence]()
         for sequence in sequences:
             decodes = sequence.output_ids and len(sequence) - sequence.num_computed <= 1 and sequence in self.running
@@ -106,7 +106,7 @@ class Scheduler:
                 self._enter(plan, sequence, len(sequence) - sequence.num_computed)
 
     def _admit_decode(self, plan: StepPlan, sequence: Sequence, kept: int) -> bool:
-        """Pays for its row and reserves its blocks, if that leaves `kept` rows of the budget."""
+        """Charges for one decode row and reserves its KV blocks, if that leaves `kept` rows of the budget."""
         if plan.left < kept + 1 or sequence not in self.running:
             return False
         if self.cache.missing(sequence, stop := len(sequence)) and not self._reserve(plan, sequence, stop):
@@ -115,7 +115,7 @@ class Scheduler:
         return True
 
     def _schedule_prefill(self, plan: StepPlan, sequence: Sequence) -> bool:
-        """Gives it what is left of the budget, if it is ready and has blocks. False if the step is full."""
+        """Gives a prefill the rest of the budget, if it is ready and its blocks fit. False if the step is full."""
         if sequence not in self.running and not plan.may_start(sequence):
             return True
         if (tile := self._awaited_tile(sequence)) is not None:
@@ -131,7 +131,10 @@ class Scheduler:
                 sequence.num_cached = sequence.num_computed
             cost = plan.charge_prefill(sequence, length, found)
             self._enter(plan, sequence, length)
-            is_done, turn = sequence.num_computed == len(sequence), STEPS_A_TURN * self.capacity.max_num_batched_tokens
+            is_done, turn = (
+                sequence.num_computed == len(sequence),
+                STEPS_PER_TURN * self.capacity.max_num_batched_tokens,
+            )
             self.queue.use_turn(sequence, 1 if is_done else cost / turn)
         return True
 
@@ -179,7 +182,7 @@ class Scheduler:
         return True
 
     def _awaited_tile(self, sequence: Sequence) -> Tile | None:
-        """The first tile that must be encoded before it can start. One that the prefix cache covers need not be."""
+        """The first image tile to encode before the sequence can start. Those in the prefix cache are skipped."""
         if sequence in self.running or not any(span.awaited_tile for span in sequence.prompt.spans):
             return None
         uncached = sequence.cut(self.cache.cached_length(sequence), len(sequence))

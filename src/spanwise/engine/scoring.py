@@ -13,7 +13,7 @@ from spanwise.prompts.batches import Pair, Side
 from spanwise.readouts.pooling import FINISHES
 from spanwise.utils.logs import warn_once
 
-# From a query's rows and a document's to the similarity of every two. Distances are of single rows.
+# From a query's `[m, width]` and a document's `[n, width]` to `[m, n]`. The distances take single rows only.
 SIMILARITIES: dict[str, Callable[[Array, Array], Array]] = {
     "cosine": lambda *pair: np.einsum("ik,jk->ij", *map(FINISHES["normalise"], pair)),
     "dot": lambda *pair: np.einsum("ik,jk->ij", *pair),
@@ -77,7 +77,7 @@ class Scoring:
 
 
 def _is_cross_encoder(pooler: Pooler) -> bool:
-    """Whether it has a classifier. Raises if that gives anything but one score for a pair."""
+    """Whether the model has a classifier. Raises if that gives anything but one score for a pair."""
     head = pooler.recipes.get("classify") or pooler.recipes.get("token_classify")
     if head is not None and (head.width != 1 or "classify" not in pooler.recipes):
         raise InvalidInputError(f"{pooler.name} has {head.width} labels, but scoring needs one: use classify.", "model")

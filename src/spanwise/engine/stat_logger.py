@@ -4,7 +4,7 @@ from spanwise.engine.request import Request
 
 
 class StatLogger:
-    """The engine calls it on its own thread, before it delivers the step's outputs."""
+    """Receives the engine's events, on the engine's thread, before the step's outputs are delivered."""
 
     def started(self, request: Request) -> None:
         """Called when a request is scheduled for the first time."""

@@ -3,9 +3,9 @@
 from spanwise.config import Capacity
 from spanwise.core.sequence import Sequence
 
-SECONDS_A_ROW = 0.001  # of Python, so that a whole budget's worth stalls nobody for long
-DECODE_ATTENTION = 2  # times a prefill row's, which shares its reading of the KV cache with its neighbours
-LOOKUPS_A_ROW = 8  # blocks that are hashed and found in the prefix cache
+SECONDS_PER_ROW = 0.001  # the Python time that is charged as one row, so that a full step stalls nobody for long
+DECODE_ATTENTION = 2  # a decode row's attention cost, in prefill rows, which share their reads of the KV cache
+LOOKUPS_PER_ROW = 8  # the prefix cache hits, in blocks, that are charged as one row
 
 
 class StepPlan:
@@ -19,7 +19,7 @@ class StepPlan:
         """`slots` are the sequences that may take part, in the queue's order."""
         self.slots = {sequence: place for place, sequence in enumerate(slots)}
         self.starts: dict[Sequence, int] = {}
-        """Those that are in the step, each with its first position in it."""
+        """The scheduled sequences, each with the first position that the step computes."""
         self.copies: list[tuple[int, int]] = []
         self.left: float = capacity.max_num_batched_tokens
         groups = len({sequence.group for sequence in slots})
@@ -32,13 +32,13 @@ class StepPlan:
     def charge_decode(self, sequence: Sequence) -> None:
         """Charges at most a share, so that every group's first sequence has a row in every step."""
         if self.is_shared and self.share > 1:
-            extra = DECODE_ATTENTION * sequence.num_computed / self._break_even + sequence.overhead / SECONDS_A_ROW
+            extra = DECODE_ATTENTION * sequence.num_computed / self._break_even + sequence.overhead / SECONDS_PER_ROW
             self.left -= min(1 + extra, self.share)
         else:
             self.left -= 1
 
     def prefill_length(self, sequence: Sequence) -> int:
-        """How many of its positions fit in what is left of the budget. What cannot be cut may overdraw it."""
+        """How many positions fit in the rest of the budget. A span that cannot be chunked may overdraw it."""
         start = sequence.num_computed
         if not sequence.causal:
             return len(sequence) - start
@@ -50,12 +50,12 @@ class StepPlan:
         gap, row_cost = len(sequence) - sequence.num_computed, self._row_cost(sequence)
         cost = max(1, length) * row_cost + sum(readout.backlog(sequence, length) for readout in sequence.readouts)
         if self.is_shared:
-            cost += blocks_found / LOOKUPS_A_ROW + (length == gap) * sequence.overhead / SECONDS_A_ROW
+            cost += blocks_found / LOOKUPS_PER_ROW + (length == gap) * sequence.overhead / SECONDS_PER_ROW
         self.left -= cost
         return cost
 
     def may_start(self, sequence: Sequence) -> bool:
-        """False if a sequence ahead of it is short of blocks, and would soon preempt it."""
+        """Whether a waiting sequence may start: not if one ahead of it is short of blocks, and would preempt it."""
         return self.slots[sequence] < self._first_blocked
 
     def victim_for(self, sequence: Sequence) -> Sequence | None:

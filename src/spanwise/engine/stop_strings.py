@@ -25,7 +25,7 @@ class StopStrings:
         return 0 if self._closing is None else max(0, len(text) - self._held_back)
 
     def find(self, text: str, applies: bool) -> tuple[int, str] | None:
-        """The first stop string that ends in what `text` has gained, with its place. It is None unless it `applies`."""
+        """The offset and text of the first stop string that ends in the new text. None if `applies` is False."""
         if self._start is None and not self._find_answer(text):
             return None
         start, searched, self._searched = self._start or 0, self._searched, len(text)

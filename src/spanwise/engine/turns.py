@@ -28,7 +28,7 @@ class Turns:
         with self._moved:
             self._line.append(watchdog)
             while self._line[0] is not watchdog:
-                if self._line[0].complaint:
+                if self._line[0].stall_message:
                     self._leave(self._line[0])
                 else:
                     self._moved.wait(SECONDS_BETWEEN_CHECKS)

@@ -13,34 +13,34 @@ CPU_OPERATIONS, GPU_OPERATIONS = 1e9, 1e12  # a second: far fewer than the slowe
 
 
 class Watchdog:
-    """The engine's thread runs each step inside it, and any thread may ask for its `complaint`."""
+    """Times each step, which the engine's thread runs in a `with` block. Any thread may read `stall_message`."""
 
     def __init__(self, args: EngineArgs, model: LoadedModel, capacity: Capacity) -> None:
         shape, on_gpu = model.shape, model.kernels.on_gpu or args.ranks_are_actors
         self._is_fixed, self._break_even = args.step_timeout is not None, capacity.attention_break_even
         self._least = args.step_timeout or (GPU_SECONDS if on_gpu else CPU_SECONDS)
         speed = GPU_OPERATIONS if model.kernels.on_gpu else CPU_OPERATIONS
-        self._seconds_a_row = 24 * shape.num_layers * shape.hidden_size**2 / speed
+        self._seconds_per_row = 24 * shape.num_layers * shape.hidden_size**2 / speed
         self._step: tuple[float, float] | None = None
-        """When the step in hand began, and how long it may take."""
+        """When the current step began, and how long it may take."""
 
     @property
-    def complaint(self) -> str | None:
-        """What is wrong, while a step is overdue."""
+    def stall_message(self) -> str | None:
+        """The error to report while the current step is overdue, and otherwise None."""
         if (step := self._step) is None or (seconds := time.monotonic() - step[0]) <= step[1]:
             return None
         remedy = "If it is only slow, raise --step-timeout."
         return f"The engine seems stuck: a step has run for {seconds:.0f} seconds. {remedy}"
 
     def allow(self, step: Step) -> None:
-        """Gives the step in hand time for its work."""
+        """Extends the current timeout by the time that this step's work may need."""
         if self._step is not None and not self._is_fixed:
             rows = sum([run.length * (1 + run.start / self._break_even) for run in step.runs])  # inf for an encoder
-            extra = rows * self._seconds_a_row + (step.to_encode is not None) * TOWER_SECONDS
+            extra = rows * self._seconds_per_row + (step.to_encode is not None) * TOWER_SECONDS
             self._step = self._step[0], self._least + extra
 
-    def excuse(self) -> None:
-        """Lets the command in hand take any time, as that follows the size of the weights or of its input."""
+    def lift_timeout(self) -> None:
+        """Lets the current command take any time, since that depends on the size of the weights or of its input."""
         self._step = None
 
     def __enter__(self) -> None:

@@ -17,7 +17,10 @@ TAGS = ("weights", "kv_cache")
 
 
 class WeightControl:
-    """A method's `restart` drops all that was computed so far. It is called once the arguments are known to be good."""
+    """Replaces a runner's weights, puts it to sleep and wakes it.
+
+    A method's `restart` callback drops all that was computed so far. It is called once the arguments are validated.
+    """
 
     def __init__(
         self, name: str, runner: ModelRunner, speculator: Speculator | None, on_change: Callable[[], None]

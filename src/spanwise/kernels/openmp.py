@@ -19,7 +19,7 @@ def loaded_torch() -> Any:
 
 
 def limit_torch_threads(threads: int) -> None:
-    """PyTorch knows nothing of CPU quotas."""
+    """Lowers PyTorch's thread count to `threads`, since its default ignores CPU quotas."""
     if (torch := loaded_torch()) is not None and torch.get_num_threads() > threads:
         torch.set_num_threads(threads)
 

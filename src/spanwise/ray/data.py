@@ -101,7 +101,8 @@ def _apply(dataset: Dataset, work: Work, model: Model, batch_size: int, options:
     import ray.data
 
     if not isinstance(dataset, ray.data.Dataset):
-        raise checks.invalid("dataset", "a Ray Dataset, such as ray.data.from_items makes", type(dataset))
+        problem = f"dataset is a {type(dataset).__name__}, not a Ray Dataset"
+        raise checks.refusal("dataset", problem, "make one with ray.data.from_items")
     if schema := dataset.schema(fetch_if_missing=False):
         work.check_columns(schema.names)
 

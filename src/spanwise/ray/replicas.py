@@ -42,7 +42,9 @@ class Replicas:
             raise InvalidInputError(f"There is no option {unknown[0]!r}: see docs/ray.md.", unknown[0])
         args = EngineArgs(engine.pop("model", None), **engine)
         if 0 < gpus < 1 and args.tensor_parallel_size > 1:
-            raise checks.invalid("num_gpus", "0 or 1, as each rank needs a whole GPU", gpus)
+            raise checks.refusal(
+                "num_gpus", f"num_gpus is {gpus:g}, and each rank needs a whole GPU", "set it to 0 or 1"
+            )
         return cls(args, **own)
 
     @property

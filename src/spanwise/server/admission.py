@@ -17,16 +17,16 @@ class Admission:
 
     def __init__(self, max_queued_requests: int) -> None:
         self.budget = Budget(0)
-        """It is replaced at start-up, once the models have told how much they need."""
+        """The memory for requests. `ModelRegistry.start` replaces it, once the models' needs are known."""
         self.preparer = Preparer()
         self.open_requests = self._open_responses = 0
-        self._most = max_queued_requests
+        self._max_queued = max_queued_requests
         self._unqueued: set[asyncio.Timeout] = set()
 
     @property
     def is_saturated(self) -> bool:
         """Whether requests are waiting for memory, or the queue is full."""
-        return bool(self.budget.waiting) or self.open_requests >= self._most
+        return bool(self.budget.waiting) or self.open_requests >= self._max_queued
 
     @property
     def load(self) -> int:
@@ -39,7 +39,7 @@ class Admission:
         The limit is higher for small bodies, so that large uploads cannot shut them out.
         """
         self._check_queue(rejections)
-        most = self._most + (1 if has_large_body else 3) * limits.SPARE_CONNECTIONS // 4
+        most = self._max_queued + (1 if has_large_body else 3) * limits.SPARE_CONNECTIONS // 4
         if (count := self.open_requests + len(self._unqueued)) >= most:
             rejections.inc()
             raise ApiError(503, f"The queue is full, with {count} requests open or arriving: retry shortly.")
@@ -58,7 +58,7 @@ class Admission:
 
     @contextlib.asynccontextmanager
     async def until_closed(self) -> AsyncIterator[None]:
-        """Makes a `with` block fail with a 503 at shutdown. It is for requests that no engine has yet."""
+        """Makes a `with` block fail with a 503 at shutdown, for a request that has not reached an engine yet."""
         self._unqueued.add(deadline := asyncio.timeout(None))
         try:
             async with deadline:
@@ -66,7 +66,7 @@ class Admission:
         except TimeoutError:
             if not deadline.expired():
                 raise
-            raise ApiError(503, "The engine was shut down.") from None
+            raise ApiError(503, "The server is being shut down: retry when it is back.") from None
         finally:
             self._unqueued.discard(deadline)
 
@@ -76,6 +76,6 @@ class Admission:
             self._unqueued.pop().reschedule(0)
 
     def _check_queue(self, rejections: Counter) -> None:
-        if self.open_requests >= self._most:
+        if self.open_requests >= self._max_queued:
             rejections.inc()
             raise ApiError(503, f"The queue is full, with {self.open_requests} prompts open: retry shortly.")

@@ -1,7 +1,8 @@
 """The routes that change what every client gets: new weights, sleep, pauses and resetting the prefix cache.
 
 They exist only under --enable-control-routes, which needs an API key. Their names and parameters are vLLM's, but for
-/load_weights, whose tensors are data in its body. Among several models, `?model=` says which one is meant.
+/load_weights, whose tensors are data in its body. Among several models, that body's `model` picks one, and
+`?model=` does on the other routes.
 """
 
 import contextlib
@@ -27,7 +28,8 @@ BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 def load_weights(service: Service, response_id: str, body: LoadWeightsBody) -> Response:
     if service.adapters.find(body.model) is not None:
-        raise checks.invalid("model", "the base model, whose weights these replace", body.model)
+        problem = f"model names the adapter {checks.shown(body.model)}, and /load_weights changes only a base model"
+        raise checks.refusal("model", problem, "name that instead")
     tensors = {name: decode_tensor(name[:200], value) for name, value in body.weights.items()}
 
     async def respond() -> Response:

@@ -16,7 +16,7 @@ COUNTS = [0, 1, 2, 5, 10, 20]
 
 
 class PrometheusStatLogger(EngineMetrics):
-    """The engine's, with the others that vLLM's dashboards read. They go on counting if the model is loaded again."""
+    """`EngineMetrics`, plus the others that vLLM's dashboards read. Counts carry over when a model is reloaded."""
 
     def __init__(self, model: str) -> None:
         self._llm: AsyncLLM | None = None

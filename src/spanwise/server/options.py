@@ -20,7 +20,8 @@ _THINK = {"reasoning_start_str": "<think>", "reasoning_end_str": "</think>"}
 
 def _check_effort_map(name: str, value: Any) -> None:
     if not isinstance(value, dict) or not all(isinstance(effort, str) for effort in value.values()):
-        raise checks.invalid(name, 'a JSON object from efforts to efforts, as in {"medium": "low"}', value)
+        remedy = 'write a JSON object that maps one effort to another, as in {"medium": "low"}'
+        raise checks.refusal(name, f"{name} is {checks.shown(value)}", remedy)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,7 +175,7 @@ class ServerArgs:
     def __post_init__(self) -> None:
         check_options(self, ServerArgs)
         if self.enable_log_outputs and not self.enable_log_requests:
-            raise InvalidInputError("--enable-log-outputs needs --enable-log-requests.", "enable_log_outputs")
+            raise checks.refusal("enable_log_outputs", "--enable-log-outputs needs --enable-log-requests", "pass both")
         if self.enable_control_routes and not self.api_key:
             message = "--enable-control-routes lets a client replace the model, so it needs --api-key."
             raise InvalidInputError(message, "enable_control_routes")

@@ -32,7 +32,8 @@ class ProcessorRegistry:
                 keywords["tokenizer"] = tokenizer
             processor: LogitsProcessor = factory(*args, **keywords)
         except Exception as error:
-            raise InvalidInputError(f"{FIELD}: {call.name} refuses its arguments: {error}", FIELD) from None
+            message = f"The processor {call.name!r} in {FIELD} refuses its arguments: {error}"
+            raise InvalidInputError(message, FIELD) from None
         return processor
 
 
@@ -45,7 +46,8 @@ def _dry(*args: Any, tokenizer: Any, **keywords: Any) -> LogitsProcessor:
 def _load(entry: str) -> tuple[str, Callable[..., Any]]:
     name, _, target = entry.partition("=")
     if not name or ":" not in target:
-        raise checks.invalid("--logits-processors", "name=module:factory, for requests to pick by name", entry)
+        problem = f"--logits-processors has {checks.shown(entry)}, which lacks a name or a factory"
+        raise checks.refusal("--logits-processors", problem, "write name=module:factory")
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # where an operator's own module most likely is
     try:

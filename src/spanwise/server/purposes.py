@@ -40,7 +40,7 @@ _BY_BODY: dict[type[protocol.Body], Purpose] = {
 
 
 def purpose_of(body: protocol.Body) -> Purpose | None:
-    """None for a body that changes a model, and so must name it."""
+    """What a body needs of a model, or None if it changes a model, and so must name it."""
     if isinstance(body, pooling_protocol.PoolingBody):
         return _of_pooling(body.task, body.data is not None)
     if body.model_extra is not None:  # SageMaker's, which may be any other route's

@@ -15,7 +15,7 @@ from spanwise.server.openai.adapters import ServedAdapters, unknown_model
 from spanwise.server.options import ModelOptions
 from spanwise.server.processors import ProcessorRegistry
 from spanwise.server.residency import Residency
-from spanwise.server.served_model import SECONDS_FOR_A_STEP, ServedModel
+from spanwise.server.served_model import SHUTDOWN_STEP_SECONDS, ServedModel
 from spanwise.server.service import Service
 from spanwise.utils.budget import Budget
 
@@ -103,7 +103,7 @@ class ModelRegistry:
 
     def shutdown(self) -> None:
         """Stops the engines, which fails their open requests."""
-        deadline = time.monotonic() + SECONDS_FOR_A_STEP
+        deadline = time.monotonic() + SHUTDOWN_STEP_SECONDS
         for model in self.models:
             if (service := model.service) is not None:
                 service.llm.shutdown(max(0.0, deadline - time.monotonic()))

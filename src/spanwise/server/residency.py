@@ -39,13 +39,13 @@ class Residency:
             return
         models, tenants = sorted(self._models, key=lambda model: model.args.load_on_demand), []
         for model in models:
-            with _naming(model):
+            with _naming_model(model):
                 model.load()
             tenants.append(tenant := Tenant(model.engine_args, model.footprint, model.args.load_on_demand))
             if tenant.on_demand or (others and tenant.is_flexible and tenant.footprint.gpu_total):  # it fills the GPU
                 _free(model.withdraw())
         for model, engine_args in zip(models, share_memory(tenants, self._memory), strict=True):
-            with _naming(model):
+            with _naming_model(model):
                 _resize(model, engine_args)
         _go_offline()
 
@@ -116,8 +116,8 @@ def _resize(model: ServedModel, engine_args: EngineArgs) -> None:
 
 
 @contextlib.contextmanager
-def _naming(model: ServedModel) -> Iterator[None]:
-    """Has a start-up error say which model it is about."""
+def _naming_model(model: ServedModel) -> Iterator[None]:
+    """Adds the model's name to a start-up error."""
     try:
         yield
     except InvalidInputError as error:

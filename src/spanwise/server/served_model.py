@@ -17,11 +17,11 @@ from spanwise.server.options import ServerArgs
 from spanwise.server.processors import ProcessorRegistry
 from spanwise.server.service import Service
 
-SECONDS_FOR_A_STEP = 1  # that a shutdown waits
+SHUTDOWN_STEP_SECONDS = 1  # how long a shutdown waits for the current step
 
 
 class ServedModel:
-    """Its names, adapters and metrics outlast its engine."""
+    """A model of the server, loaded or not. Its names, adapters and metrics outlast its engine."""
 
     # Every model is loaded at start-up, so these are always known.
     abilities: Abilities
@@ -40,14 +40,14 @@ class ServedModel:
         self.engine_args, self.args, self.adapters, self.name = engine_args, args, adapters, adapters.base_names[0]
         self.metrics = PrometheusStatLogger(self.name)
         self.service: Service | None = None
-        """None while it is not loaded."""
+        """None while the model is not loaded."""
         self.users, self.last_used = 0, time.monotonic()
         """How many requests are using it or waiting for it, and when the last one ended."""
         self._processors, self._admission, self._turns = processors, admission, turns
 
     @property
     def names(self) -> list[str]:
-        """Its own, and its adapters'."""
+        """The model's own names, and then its adapters'."""
         return [*self.adapters.base_names, *self.adapters.named]
 
     @property
@@ -57,9 +57,9 @@ class ServedModel:
 
     @property
     def may_unload(self) -> bool:
-        """Whether it is allowed to leave, and could do so now with nothing lost."""
+        """Whether the model's options allow unloading, and unloading it now would lose nothing."""
         is_allowed = self.args.load_on_demand or self.args.unload_after_idle is not None
-        return is_allowed and not self.users and self.service is not None and self.service.llm.is_as_loaded
+        return is_allowed and not self.users and self.service is not None and self.service.llm.is_replaceable
 
     @property
     def health_problem(self) -> str | None:
@@ -73,7 +73,7 @@ class ServedModel:
             self.adapters.attach(processor := llm.input_processor)
         except BaseException:
             self.adapters.detach()
-            llm.shutdown(SECONDS_FOR_A_STEP)
+            llm.shutdown(SHUTDOWN_STEP_SECONDS)
             raise
         self.abilities, self.footprint = Abilities.of(processor, processor.pooler), llm.footprint
         self.request_memory_bytes = processor.request_memory_bytes
@@ -82,13 +82,13 @@ class ServedModel:
         return service
 
     def withdraw(self) -> AsyncLLM:
-        """Marks it as not loaded, at once, and gives its engine for the caller to shut down."""
+        """Marks the model as not loaded, at once, and returns its engine for the caller to shut down."""
         llm, self.service = self.llm, None
         self.adapters.detach()
         self.metrics.detach()
         return llm
 
     def advance_seed(self) -> None:
-        """With the same seed, the next engine would repeat this one's samples."""
+        """Changes the seed for the next load, or the new engine would repeat this one's samples."""
         if (seed := self.engine_args.seed) is not None:
             self.engine_args = replace(self.engine_args, seed=(seed + 1) % 2**64)

@@ -132,8 +132,8 @@ class Claim:
         """Resizes the claim, or returns False if there is no room yet. Raises, naming `field`, if it can never fit."""
         if self.budget.refuses and size > (most := self.budget.max_claim):
             raise InvalidInputError(
-                f"With this {field}, the request would take {size / 2**20:.1f} MiB of memory or more, and one may take "
-                f"{most / 2**20:.1f}: ask for less, or raise --request-memory-bytes.",
+                f"{field} would make the request take at least {size / 2**20:.1f} MiB of memory, and the limit is "
+                f"{most / 2**20:.1f} MiB: ask for less, or raise --request-memory-bytes.",
                 field,
             )
         return self.budget._resize(self, size)

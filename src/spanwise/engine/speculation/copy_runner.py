@@ -23,8 +23,8 @@ from spanwise.runner.runner import ModelRunner
 from spanwise.runner.tables import changes_head
 
 # Fitted to how often the int4 copies of SmolLM2-135M and SmolLM2-1.7B agree with them.
-ODDS_A_LOGIT = 2.5  # greedy: the log odds of agreeing, for each unit of the best logit's lead
-LEAST_SAMPLED_CHANCE = 0.55  # sampled: the chance for the rarest tokens, which rises to 1 with their probability
+ODDS_PER_LOGIT = 2.5  # greedy: the log odds of agreeing, for each unit of the best logit's lead
+MIN_SAMPLED_CHANCE = 0.55  # sampled: the chance for the rarest tokens, which rises to 1 with their probability
 
 
 class Prediction(NamedTuple):
@@ -54,7 +54,7 @@ class CopyRunner:
         vars(self).pop("_forward", None)
 
     def predict(self, guesses: dict[Sequence, list[int]], scheduler: Scheduler) -> dict[Sequence, list[Prediction]]:
-        """One pass: for each sequence, what follows its `draft_ids`, and then what follows each of its guesses.
+        """One pass: for each sequence, what follows its `draft_ids`, and then each of its n-gram `guesses`.
 
         The copy must have met all its tokens but the last. One that finds no free block is left out.
         Call `scheduler.rewind` afterwards, to return the blocks.
@@ -84,7 +84,7 @@ class CopyRunner:
         return {sequence: [next(predictions) for _ in range(run.length)] for sequence, run in runs.items()}
 
     def _logits(self, states: Buffer, adapters: list[Adapter | None]) -> Buffer:
-        """An adapter's head is packed for the target alone."""
+        """`[rows, vocabulary]` logits, by the copy's LM head, or by the target's if an adapter changes it."""
         if not changes_head(adapters):
             return self._lm_head(states)
         out = self.kernels.zeros((len(states), self._target.loaded.shape.vocab_size), FLOAT32)
@@ -92,7 +92,7 @@ class CopyRunner:
 
 
 def _run(sequence: Sequence, guesses: list[int], scheduler: Scheduler, copies: Copies) -> Run | None:
-    """Its last token and as many of the guesses as there are free blocks for."""
+    """A run of the sequence's last token, and of as many n-gram `guesses` as there are free blocks for."""
     cache, start, ids = scheduler.cache, len(sequence) + len(sequence.draft_ids) - 1, list[int]()
     for token in ((sequence.draft_ids or sequence.output_ids)[-1], *guesses):
         if cache.missing(sequence, stop := start + len(ids) + 1) > scheduler.pool.free:
@@ -106,7 +106,7 @@ def _run(sequence: Sequence, guesses: list[int], scheduler: Scheduler, copies: C
 
 
 def _confidence(is_greedy: bool, drawn: float, best: float, second: float) -> float:
-    """From the logprobs of the token that was drawn and of the two likeliest."""
+    """The chance that the target agrees, from the logprobs of the drawn token and of the two likeliest."""
     if is_greedy:
-        return 1 / (1 + math.exp(ODDS_A_LOGIT * (second - best)))
-    return LEAST_SAMPLED_CHANCE + (1 - LEAST_SAMPLED_CHANCE) * math.exp(drawn)
+        return 1 / (1 + math.exp(ODDS_PER_LOGIT * (second - best)))
+    return MIN_SAMPLED_CHANCE + (1 - MIN_SAMPLED_CHANCE) * math.exp(drawn)

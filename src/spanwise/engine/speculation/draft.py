@@ -73,10 +73,10 @@ class DraftModelProposer(Proposer):
     def reset(self) -> None:
         self.scheduler = Scheduler(self._capacity)
         self._drafts: dict[Sequence, tuple[Sequence, int]] = {}
-        """Each with how many of its output tokens are known to be right."""
+        """For each target sequence: its draft sequence, and how many of that one's output tokens are confirmed."""
 
     def _follow(self, sequence: Sequence) -> Sequence | None:
-        """Its draft sequence, rid of rejected tokens and given the new ones, or None if it would be too long."""
+        """Brings a draft sequence up to date with its target, and returns it, or None if it would be too long."""
         if sequence not in self._drafts:
             ids = self._readable([token for token in sequence.prompt.token_ids if token is not None])
             prompt = Prompt((Tokens(tuple(ids)),) if ids else (), cache_salt=sequence.prompt.cache_salt)
@@ -98,7 +98,7 @@ class DraftModelProposer(Proposer):
         return draft
 
     def _readable(self, ids: list[int]) -> list[int]:
-        """The target's LM head may be padded further than the draft's."""
+        """Replaces ids that the draft model lacks with 0, as the target's LM head may be padded further."""
         return [token if token < self._vocab_size else 0 for token in ids]
 
     def _draw(self, pairs: list[tuple[Sequence, Sequence]], output: StepOutput) -> list[int]:

@@ -9,17 +9,17 @@ from spanwise.engine.scheduler import Scheduler
 
 class Proposer(ABC):
     chooses_depth = False
-    """Whether it knows when to stop, so that a rejection need not shorten its next drafts."""
+    """Whether the proposer picks its own draft length, so that a rejection need not shorten its next drafts."""
 
     @abstractmethod
     def propose(self, wanted: dict[Sequence, int], scheduler: Scheduler) -> None:
-        """Gives each of the scheduler's sequences up to so many `draft_ids`. No draft token can change a result."""
+        """Sets each sequence's `draft_ids`, up to its count in `wanted`. No draft token can change a result."""
 
     def learn(self, sequence: Sequence, drafted: int, accepted: int) -> None:  # noqa: B027  (most need not know)
-        """Hears how many of a sequence's draft tokens a step had room for, and how many of those were right."""
+        """Called with how many of a sequence's draft tokens a step verified, and how many it accepted."""
 
     def time_step(self, step: Step, drafted: int, seconds: float) -> None:  # noqa: B027
-        """Hears how long the target's step took, with its readouts. `drafted` of its rows were draft tokens."""
+        """Called with how long the target's step took, with its readouts. `drafted` of its rows were draft tokens."""
 
     def free_cache(self) -> None:  # noqa: B027
         """Lets go of the target's KV cache, which will be made anew before it next proposes."""

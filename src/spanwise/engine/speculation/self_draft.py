@@ -17,19 +17,19 @@ from spanwise.readouts.sampling import Sampler
 TILE_ROWS = 16  # a CPU's matmul costs much more for one row past these
 DRAFT_PASS_ROWS = 4  # in int4, these cost about as much as one
 UNMEASURED_DEPTH = 2
-REST = 3  # steps, after one in which nothing paid: on a small model, even deciding that costs a few percent
+COOLDOWN_STEPS = 3  # after a step in which nothing paid: on a small model, even deciding that costs a few percent
 # Smaller gains are lost to noise in the costs, and to the slowest sequence, which a batch ends with.
-LEAST_GAIN, LEAST_GAIN_A_SEQUENCE = 0.12, 0.01
+MIN_GAIN, MIN_GAIN_PER_SEQUENCE = 0.12, 0.01
 CONTEXT_UNIT = 2048  # costs are measured anew each time that a batch's positions double, from this many on
 
 LONG_MATCH = 8  # tokens: what follows is right about as often as the copy is
 EVEN_MATCH_SQUARED = 8  # what follows a match of n tokens is right with odds of about n² to this
-LEAST_CHANCE = 0.1
+MIN_CHANCE = 0.1
 
 USUAL_ACCEPTANCE = 0.9
 # How many tokens' evidence the priors count as. A miss shortens the next drafts sooner than it ends them.
 ACCEPTANCE_PRIOR, TRUST_PRIOR = 5, 2
-MEMORY = 0.97  # a token, so that a sequence that was predicted badly is tried again
+EVIDENCE_DECAY = 0.97  # per token, so that a sequence that was predicted badly is tried again
 PAUSES = (0, 0, 6, 32, 128)  # tokens without a draft pass, by the number of steps in a row whose first token was wrong
 
 
@@ -39,7 +39,7 @@ class _History:
     def __init__(self, lookup: Lookup) -> None:
         self.lookup = lookup
         self.confidences: list[float] = []
-        """Those of the draft tokens in hand that the copy drew. Looked-up tokens may follow them."""
+        """The copy's confidence in each current draft token that it drew. Looked-up tokens may follow them."""
         self._checked = self._expected = self._accepted = 0.0
         self._length = self._misses = self._resumes_at = 0
 
@@ -58,7 +58,7 @@ class _History:
     def begin_step(self, output_ids: list[int]) -> None:
         self.lookup.follow(output_ids)
         self.confidences = []
-        kept, self._length = MEMORY ** (len(output_ids) - self._length), len(output_ids)
+        kept, self._length = EVIDENCE_DECAY ** (len(output_ids) - self._length), len(output_ids)
         self._checked *= kept
         self._expected *= kept
         self._accepted *= kept
@@ -80,7 +80,7 @@ class _Draft:
         self.sequence, self._history, self._limit = sequence, history, limit
         self._lookup, self._ending_ids = copy.copy(history.lookup), Sampler.of(sequence).plan.ending_ids
         self._chance = 1.0
-        """That all its tokens are right."""
+        """The chance that all the draft tokens so far are right."""
 
     @property
     def gain(self) -> float:
@@ -90,7 +90,7 @@ class _Draft:
 
     def guesses(self, count: int) -> list[int]:
         """Looked-up tokens for a draft pass to check, so that it may draw several tokens."""
-        return [token for token, _ in self._looked_up(min(count, self._room - 1), LEAST_CHANCE, 1)]
+        return [token for token, _ in self._looked_up(min(count, self._room - 1), MIN_CHANCE, 1)]
 
     def extend(self, predictions: list[Prediction], guesses: list[int]) -> None:
         """Takes a pass's tokens, up to the first that is not the guess in its place."""
@@ -111,7 +111,7 @@ class _Draft:
 
     def finish(self, row_price: float) -> float:
         """Adds the looked-up tokens that are worth a row of the target's step. Gives how many should be right."""
-        found = self._looked_up(self._room, max(row_price, LEAST_CHANCE), self._chance)
+        found = self._looked_up(self._room, max(row_price, MIN_CHANCE), self._chance)
         self.sequence.draft_ids += [token for token, _ in found]
         return sum([chance for _, chance in found])
 
@@ -142,7 +142,7 @@ class SelfProposer(Proposer):
         self._histories: dict[Sequence, _History] = {}
         self._rest = 0
         self._timing: tuple[StepCosts, int, list[float]] | None = None
-        """For the step in hand: the costs that it is a sample of, its sequences, and each draft pass's seconds."""
+        """For the current step: the costs that it is a sample of, its sequences, and each draft pass's seconds."""
 
     def propose(self, wanted: dict[Sequence, int], scheduler: Scheduler) -> None:
         batch = scheduler.queue.first(scheduler.capacity.max_num_seqs)
@@ -177,10 +177,10 @@ class SelfProposer(Proposer):
     def _draft(
         self, wanted: dict[Sequence, int], batch_size: int, costs: StepCosts, scheduler: Scheduler
     ) -> list[float]:
-        """Gives the seconds of each draft pass."""
-        depth, histories = self._share(batch_size, len(wanted)), {own: self._history(own) for own in wanted}
+        """Runs the draft passes that pay, and returns the seconds that each took."""
+        depth, histories = self._max_depth(batch_size, len(wanted)), {own: self._history(own) for own in wanted}
         rate = costs.best_rate(batch_size, [history.acceptance for history in histories.values()], depth)
-        least_gain = batch_size * (LEAST_GAIN + LEAST_GAIN_A_SEQUENCE * batch_size)
+        least_gain = batch_size * (MIN_GAIN + MIN_GAIN_PER_SEQUENCE * batch_size)
         # Prices are in tokens: those that the same time would give at the best rate.
         pays, row_price, pass_price = rate - batch_size > least_gain, rate * costs.row, rate * costs.draft_pass
         if not costs.take_trial():
@@ -203,7 +203,7 @@ class SelfProposer(Proposer):
             if seconds:  # the scheduler finds the pool as it left it, and gives known positions their blocks first
                 scheduler.rewind(sequence, sequence.num_computed)
             elif looked_up <= least_gain + batch_size * costs.overhead:
-                sequence.draft_ids, self._rest = [], REST
+                sequence.draft_ids, self._rest = [], COOLDOWN_STEPS
         return seconds
 
     def _history(self, sequence: Sequence) -> _History:
@@ -212,7 +212,7 @@ class SelfProposer(Proposer):
         history.begin_step(sequence.output_ids)
         return history
 
-    def _share(self, batch_size: int, drafting: int) -> int:
+    def _max_depth(self, batch_size: int, drafting: int) -> int:
         """The most draft tokens for each sequence. On a CPU, they share the fewest tiles with room for one each."""
         if self._runner.kernels.on_gpu:
             return self._depth

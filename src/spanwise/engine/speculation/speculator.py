@@ -20,6 +20,8 @@ class _Record:
 
 
 class Speculator:
+    """Asks a `Proposer` for draft tokens, and adapts each sequence's draft length to its acceptance."""
+
     def __init__(self, config: SpeculativeConfig, proposer: Proposer) -> None:
         self._config, self.proposer = config, proposer
         self._records: dict[Sequence, _Record] = {}

@@ -5,7 +5,7 @@ from statistics import median_low
 
 FIRST_PASS_COST, FIRST_ROW_COST = 0.4, 0.01  # where decoding is bound by the bytes that it reads
 # A second row may take other kernels than a lone one. Charged by the row, that would keep drafts too short to repay it.
-MOST_OVERHEAD = 0.2
+MAX_OVERHEAD = 0.2
 SAMPLES, ENOUGH_SAMPLES = 5, 3
 FIRST_TRIAL, LONGEST_WAIT = 4, 64  # steps that could draft
 SURPRISE = 0.7  # a pass that takes under this share of its cost is soon tried again
@@ -44,8 +44,8 @@ class StepCosts:
         if self._last is not None and bool(self._last[0]) != bool(drafted):
             (_, plain), (rows, checking) = sorted([self._last, (drafted, seconds)])
             extra = max(0, checking / plain - 1)
-            self._overheads.append(min(extra, MOST_OVERHEAD))
-            self._rows.append(max(0, extra - MOST_OVERHEAD) / rows)
+            self._overheads.append(min(extra, MAX_OVERHEAD))
+            self._rows.append(max(0, extra - MAX_OVERHEAD) / rows)
             self.overhead, self.row = median_low(self._overheads), median_low(self._rows)
         if pass_seconds:
             step_cost = 1 + (self.overhead + drafted * self.row if drafted else 0)

@@ -12,7 +12,7 @@ from spanwise.utils.logs import warn_once
 
 BILLING_LINE = "x-anthropic-billing-header:"
 RECORDED = ("server_tool_use", "mcp_tool_use", "mcp_tool_listing", "tool_reference", "browser_state")
-"""With the results of hosted tools, the blocks that the model reads as JSON."""
+"""The blocks that the model reads as JSON, as it does hosted tools' results."""
 UNREAD = ("redacted_thinking", "fallback", "tool_addition", "tool_removal")
 """The blocks with no text: only the model that wrote the first can read it, and the last two change `tools`."""
 

@@ -116,7 +116,7 @@ def _fields(text: str | None) -> dict[str, Any]:
 def _unique_id(seen: sqlite3.Connection, custom_id: Any, number: int) -> str:
     """Validates a line's `custom_id`, and records it so that no later line can reuse it."""
     if not isinstance(custom_id, str) or not custom_id:
-        raise checks.invalid("custom_id", "a string that no other line has", custom_id)
+        raise checks.refusal("custom_id", "custom_id is missing, empty or not a string", "give each line its own")
     try:
         if seen.execute("INSERT OR IGNORE INTO ids VALUES (?, ?)", (custom_id, number)).rowcount:
             return custom_id
@@ -189,14 +189,14 @@ class ResultsFile:
                 # After a power cut, a file may end in zeros.
                 is_begun = opening.startswith(first_piece.rstrip(b"\0")) and is_blank
                 if line is None or not (first_piece.startswith(opening) or is_begun):
-                    raise self._foreign(line)
+                    raise self._mismatch_error(line)
                 if not tail.endswith(b"\n"):
                     self._file.truncate(start)
                     return iter([line])
                 try:
                     self._count(_has_failed(first_piece, tail))
                 except (ValueError, KeyError):
-                    raise self._foreign(line) from None
+                    raise self._mismatch_error(line) from None
         return iter(())
 
     def append(self, result: IO[bytes], failed: bool) -> None:
@@ -220,7 +220,7 @@ class ResultsFile:
         self.written += 1
         self.failed += failed
 
-    def _foreign(self, line: Line | None) -> InvalidInputError:
+    def _mismatch_error(self, line: Line | None) -> InvalidInputError:
         request = f"line {line.number} of the input" if line else "any line of the input"
         return InvalidInputError(
             f"Line {self.written + 1} of {self.path} does not answer {request}, so that file was written for another "

@@ -4,6 +4,7 @@ import codecs
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
 from starlette.requests import Request
 
 from spanwise.core.errors import InvalidInputError, unsupported
@@ -22,7 +23,8 @@ async def read_body(request: Request, schema: type[B], args: ServerArgs, claim: 
     """Receives a body and validates it against `schema`. The memory of the parsed body stays in `claim`."""
     kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if kind != "application/json":
-        raise ApiError(400, "The Content-Type header must be application/json.", "Content-Type")
+        message = "The body is not marked as JSON: send the header Content-Type: application/json."
+        raise ApiError(400, message, "Content-Type")
     data = await receive_body(request, args, claim)
     if len(data) < SMALL_BODY:
         await claim.resize(parsed_size(data))
@@ -51,5 +53,14 @@ def validated(schema: type[B], fields: Any) -> B:
     except ValidationError as error:
         problems = error.errors(include_url=False, include_input=False)
         field = str(problems[0]["loc"][0]) if problems[0]["loc"] else "body"
-        reasons = dict.fromkeys(item["msg"] for item in problems[:20] if item["loc"][:1] == problems[0]["loc"][:1])
-        raise ApiError(400, f"{field} is invalid: {'; or '.join(reasons)}.", field, "Bad Request") from None
+        raise ApiError(400, _explained(field, problems), field, "Bad Request") from None
+
+
+def _explained(field: str, problems: list[ErrorDetails]) -> str:
+    """Words pydantic's errors about the first bad field. A field of several types has one error for each."""
+    place = problems[0]["loc"]
+    if problems[0]["type"] == "missing":
+        return f"{'.'.join(map(str, place))} is missing: add it to the body."
+    messages = (problem["msg"] for problem in problems[:20] if problem["loc"][:1] == place[:1])
+    reasons = (message.removeprefix("Value error, ").replace("Input should be", "it must be") for message in messages)
+    return f"{field} is invalid: {', or '.join(dict.fromkeys(reasons))}."

@@ -16,6 +16,11 @@ TYPES = {
     503: "ServiceUnavailableError",
 }
 ANTHROPIC_TYPES = {404: "not_found_error", 408: "timeout_error", 500: "api_error", 503: "overloaded_error"}
+ROUTING_MESSAGES = {
+    "Not Found": "There is no such route: /docs lists them.",
+    "Method Not Allowed": "This route does not take that method: /docs lists those that it does.",
+}
+"""Replace the bare phrases that Starlette's router gives."""
 
 
 class ApiError(Exception):
@@ -35,7 +40,7 @@ class ApiError(Exception):
         if isinstance(error, EngineStoppedError | EngineAsleepError):
             return cls(503, str(error))
         if isinstance(error, HTTPException):
-            return cls(error.status_code, error.detail)
+            return cls(error.status_code, ROUTING_MESSAGES.get(str(error.detail), error.detail))
         return cls(500, "The server failed. Its log has the cause.")
 
     def body(self) -> dict[str, Any]:

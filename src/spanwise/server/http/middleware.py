@@ -12,7 +12,7 @@ from spanwise.utils import checks
 
 
 def load_middleware(path: str) -> Middleware:
-    """`path` names an ASGI class, or an `async def` of the request and `call_next`."""
+    """Imports the middleware at `path`: an ASGI class, or an `async def` of the request and `call_next`."""
     try:
         found = pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:

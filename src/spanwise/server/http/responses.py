@@ -12,7 +12,7 @@ from spanwise.server.http.json_writer import PIECE, join_pieces
 
 
 class AwaitedResponse(Response):
-    """Is made only when it is sent, by a coroutine that may wait for the engine."""
+    """A response that is made only when it is sent, by a coroutine that may wait for the engine."""
 
     def __init__(self, make: Callable[[], Awaitable[Response]]) -> None:
         super().__init__()
@@ -28,7 +28,7 @@ class PiecesResponse(Response):
     def __init__(
         self, pieces: Iterator[bytes], media_type: str = "application/json", headers: dict[str, str] | None = None
     ) -> None:
-        """This encodes the first piece, so call it off the event loop."""
+        """Encodes the first piece, so call this off the event loop."""
         super().__init__(join_pieces(pieces), headers=headers, media_type=media_type)
         self._rest = pieces if len(self.body) >= PIECE else None
         if self._rest is not None:

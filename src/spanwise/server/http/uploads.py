@@ -38,7 +38,7 @@ async def receive_body(request: Request, args: ServerArgs, claim: Claim) -> byte
             async with asyncio.timeout(POLL_SECONDS):
                 message = dict(await request.receive())
         if message.get("type") == "http.disconnect":
-            raise ApiError(400, "The body was cut off.")
+            raise ApiError(400, "The body was cut off: send it again.")
         chunk, has_more = message.get("body", b""), message.get("more_body", False)
         _check_size(len(data) + len(chunk), args)
         data += chunk

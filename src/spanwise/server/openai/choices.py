@@ -65,7 +65,7 @@ def position_json(entry: Any, detokenizer: Detokenizer | None, as_ids: bool, top
 
 
 def encoded_tensor(values: NDArray[np.float32] | None, encoding_format: str) -> Any:
-    """As nested lists, or as base64 of a .npy file."""
+    """A tensor as a JSON value: nested lists, or base64 of a .npy file."""
     if values is None:
         return None
     return base64_json(npy_chunks(values)) if encoding_format == "base64" else tensor_json(values)

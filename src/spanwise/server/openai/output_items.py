@@ -35,7 +35,7 @@ class OutputItem:
     id: str = field(default_factory=new_call_id)
     parts: list[str] = field(default_factory=list)
     logprobs: list[list[Any]] = field(default_factory=list)
-    """Those of each part's tokens, if they were asked for."""
+    """The logprob entries of each part's tokens, if they were asked for."""
 
     @property
     def text(self) -> str:

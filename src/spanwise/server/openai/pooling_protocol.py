@@ -8,8 +8,8 @@ from spanwise.pooling_params import SCORE_OPTIONS
 from spanwise.sampling_params import MAX_LAYERS
 from spanwise.server.http import limits
 from spanwise.server.openai.protocol import (
-    BEFORE_TOKENS,
     GENERATION_TENSORS,
+    LATENT_AND_GUIDANCE,
     Body,
     Edits,
     Items,
@@ -27,7 +27,7 @@ class PoolingFields(Body, TokenizationFields):
     refused = Body.refused | {
         **dict.fromkeys(("dimensions", "output_dimension", "task", "input_type", "aggregation_strategy")),
         **dict.fromkeys(("instruction", "messages")),
-        **GENERATION_TENSORS | BEFORE_TOKENS,
+        **GENERATION_TENSORS | LATENT_AND_GUIDANCE,
         **dict.fromkeys(("max_tokens_per_query", "max_tokens_per_doc"), 0),
         "encoding_format": "float",
         # vLLM's.
@@ -63,12 +63,12 @@ class PoolingFields(Body, TokenizationFields):
     request_id: str | None = Field(None, max_length=limits.MAX_ID_CHARACTERS)
 
 
-def _refused_but(base: type[Body], *taken: str) -> dict[str, Any]:
+def _refused_except(base: type[Body], *taken: str) -> dict[str, Any]:
     return {name: accepted for name, accepted in base.refused.items() if name not in taken}
 
 
 class ClassifyBody(PoolingFields, TemplateFields):
-    refused = _refused_but(PoolingFields, "messages", "hidden_layers") | {"task": "classify"}
+    refused = _refused_except(PoolingFields, "messages", "hidden_layers") | {"task": "classify"}
 
     input: Prompts = None
     """One input or several."""
@@ -80,7 +80,7 @@ class ClassifyBody(PoolingFields, TemplateFields):
 
 
 class TensorsBody(ClassifyBody):
-    refused = _refused_but(ClassifyBody, "dimensions", "output_dimension", "task", "input_type", "encoding_format")
+    refused = _refused_except(ClassifyBody, "dimensions", "output_dimension", "task", "input_type", "encoding_format")
 
     dimensions: int | None = Field(None, validation_alias=AliasChoices("dimensions", "output_dimension"))
     encoding_format: Literal["float", "base64", "bytes", "bytes_only"] = "float"
@@ -106,14 +106,14 @@ class LateChunking(BaseModel):
 
 
 class EmbeddingBody(TensorsBody):
-    refused = _refused_but(TensorsBody, "late_chunking_params")
+    refused = _refused_except(TensorsBody, "late_chunking_params")
 
     late_chunking_params: LateChunking | None = None
     """Gives a vector for each chunk of a text, after the model has read the whole text."""
 
 
 class CohereEmbedBody(PoolingFields):
-    refused = _refused_but(PoolingFields, "texts", "inputs", "input_type", "output_dimension", "embedding_types")
+    refused = _refused_except(PoolingFields, "texts", "inputs", "input_type", "output_dimension", "embedding_types")
 
     texts: Items[str] | None = None
     """The texts to embed."""
@@ -129,7 +129,7 @@ class CohereEmbedBody(PoolingFields):
 
 
 class PoolingBody(TensorsBody):
-    refused = _refused_but(TensorsBody, "aggregation_strategy")
+    refused = _refused_except(TensorsBody, "aggregation_strategy")
 
     aggregation_strategy: str | None = None
     data: SceneData | None = None
@@ -150,7 +150,7 @@ Texts = Annotated[Any, Field(description='A string, token ids or {"prompt_embeds
 
 
 class ScoringFields(PoolingFields):
-    refused = _refused_but(PoolingFields, *SCORE_OPTIONS) | {"task": "score"}
+    refused = _refused_except(PoolingFields, *SCORE_OPTIONS) | {"task": "score"}
 
     max_tokens_per_query: int | None = None
     """Keeps this many tokens from the start of each query. 0 is no limit."""

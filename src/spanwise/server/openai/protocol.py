@@ -38,8 +38,10 @@ Messages = SkipValidation[list[dict[str, Any]]]
 Ids = Annotated[list[StrictInt], Field(max_length=limits.MAX_LISTED_IDS, fail_fast=True)]
 
 GENERATION_TENSORS = dict.fromkeys(("hidden_states", "hidden_layers", "attention_layers", "attention_last"))
-BEFORE_TOKENS = dict.fromkeys(("latent_steps", "latent_input", "latent_top_k", "guidance_scale", "negative_prompt"))
-"""Both hold fields of generation that only some routes take. The others refuse them."""
+LATENT_AND_GUIDANCE = dict.fromkeys(
+    ("latent_steps", "latent_input", "latent_top_k", "guidance_scale", "negative_prompt")
+)
+"""These two hold fields of generation that only some routes take. The others refuse them."""
 
 OPENAI_HARMLESS = frozenset(
     {"metadata", "store", "service_tier", "safety_identifier"}
@@ -342,7 +344,7 @@ class ChatBatchBody(ChatBody):
 
 
 class LabelScoresBody(Body):
-    refused = Body.refused | GENERATION_TENSORS | BEFORE_TOKENS
+    refused = Body.refused | GENERATION_TENSORS | LATENT_AND_GUIDANCE
 
     query: SkipValidation[str | list[int]]
     """Text or token ids, which each item follows."""

@@ -122,7 +122,7 @@ def check_request_set(service: Service, requests: list[GenerationRequest], body:
 
 
 def _negative_prompt(service: Service, body: GenerationBody) -> Any:
-    """Only the forms of prompt that the routes take: the library's others may name files."""
+    """Reads `negative_prompt`, in only the forms that the routes take: the library's others may name files."""
     given = body.negative_prompt
     if Conversation.are_messages(given):
         return conversation_of(service, given, body if isinstance(body, TemplateFields) else TemplateFields())

@@ -40,7 +40,7 @@ def constraint_of(body: GenerationBody) -> Constraint | None:
     # A field that holds only options, such as a whitespace pattern, adjusts the field that gives the constraint.
     first, *others = [each for each in found if each.options.keys() & KINDS] or found[:1]
     for other in others:  # guidance sends its grammar in two fields, for old and new versions of vLLM
-        if _demand(other) != _demand(first):
+        if _without_options(other) != _without_options(first):
             message = f"{first.field} and {other.field} both constrain the output, differently: send one."
             raise InvalidInputError(message, first.field)
     if not first.options.keys() & KINDS:
@@ -64,7 +64,7 @@ def blaming(constraint: Constraint | None) -> Iterator[None]:
         raise InvalidInputError(f"{constraint.field} cannot be used: {error}", constraint.field) from None
 
 
-def _demand(constraint: Constraint) -> dict[str, Any]:
+def _without_options(constraint: Constraint) -> dict[str, Any]:
     """The constraint without its options. A schema or a structural tag is the same whether or not it came as text."""
     return {
         kind: json_copy(constraint.field, value) if kind in ("json", "structural_tag") else value
@@ -74,7 +74,7 @@ def _demand(constraint: Constraint) -> dict[str, Any]:
 
 
 def _is_lenient(response_format: dict[str, Any] | None) -> bool:
-    """Whether it gives a schema that is not `strict`."""
+    """Whether a response format gives a schema that is not `strict`."""
     if response_format is None or response_format["type"] != "json_schema":
         return False
     return not response_format["json_schema"].get("strict")

@@ -37,8 +37,8 @@ class _Size:
         if (length := self.text.total()) > max_text:
             field = self.text.most_common(1)[0][0]
             raise InvalidInputError(
-                f"With this {field}, the response would be about {length >> 20} MiB long, and the limit is "
-                f"{max_text >> 20}: ask for less, or raise --request-memory-bytes.",
+                f"{field} would make the response about {length >> 20} MiB long, and the limit is "
+                f"{max_text >> 20} MiB: ask for less, or raise --request-memory-bytes.",
                 field,
             )
 

@@ -11,14 +11,14 @@ class ScoredText:
         self._tokens = deque[tuple[int, int, Any]]()  # those not yet taken: where each starts and ends
 
     def add(self, entries: Iterable[Any]) -> None:
-        """Takes the `PackedLogprobs` of further tokens."""
+        """Appends the `PackedLogprobs` of further tokens."""
         for entry in entries:
             start = self._passed + len(self._text)
             self._text += entry.text or ""
             self._tokens.append((start, self._passed + len(self._text), entry))
 
     def take(self, piece: str) -> list[Any]:
-        """Those of the next piece of the reply. A token that two pieces share goes with the first."""
+        """The logprob entries behind the next piece of the reply. A token in two pieces goes with the first."""
         if (at := self._text.find(piece)) < 0:  # the parser wrote it, as it may a call's arguments
             return []
         first, self._text = self._passed + at, self._text[at + len(piece) :]

@@ -24,17 +24,15 @@ from spanwise.utils import checks
 DEFAULT_MAX_TOKENS = 16
 
 
-def prompts_of(
-    service: Service, field: str, prompt: Any, embeds: Any, most: int = limits.MAX_PROMPTS
-) -> list[dict[str, Any]]:
+def prompts_of(service: Service, field: str, prompt: Any, embeds: Any) -> list[dict[str, Any]]:
     """Lists a body's prompts, with those in `embeds` first. An empty prompt beside embeddings is ignored."""
     vocab_size = service.parser.vocab_size if service.input_processor.pooler.model.reads_text else None
     tensors = [] if embeds is None else split_tensors(embeds)
     if prompt is not None and not isinstance(prompt, str | list):
         raise checks.invalid(field, "a string, strings, token ids or lists of token ids", prompt)
     others = [] if prompt is None or (tensors and prompt in ("", [""])) else split_prompts(prompt)
-    if not 1 <= (count := len(tensors) + len(others)) <= most:
-        message = f"{field} and prompt_embeds hold {count} prompts: send from 1 to {most}."
+    if not 1 <= (count := len(tensors) + len(others)) <= limits.MAX_PROMPTS:
+        message = f"{field} and prompt_embeds hold {count} prompts: send from 1 to {limits.MAX_PROMPTS}."
         raise InvalidInputError(message, field)
     return [{"prompt_embeds": decode_tensor("prompt_embeds", tensor)} for tensor in tensors] + [
         {"prompt": other}
@@ -147,11 +145,10 @@ class CompletionResponse(ChoicesResponse):
         return runs, end
 
     def _by_text(self, entry: dict[int, Logprob], own: str) -> dict[str, float]:
-        """The entry's first token is the position's own, and is spelt `own`, as in `tokens`."""
+        """A position's logprobs by token text. The first token is the chosen one, spelt `own` as in `tokens`."""
         found: dict[str, float] = {}
         for token, value in entry.items():
             text = self.token_text(token, value.decoded_token) if found else own
-            found[f"token_id:{token}" if text in found else text] = clamped_logprob(
-                value.logprob
-            )  # two ids may have the same text
+            key = f"token_id:{token}" if text in found else text  # two ids may have the same text
+            found[key] = clamped_logprob(value.logprob)
         return found

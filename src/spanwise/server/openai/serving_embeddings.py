@@ -61,7 +61,7 @@ def _as_embedded(service: Service, body: EmbeddingBody, text: str, params: Pooli
 
 
 def _is_text(service: Service, prompt: Json) -> bool:
-    """Whether it is a text that no template is applied to."""
+    """Whether a prompt is a text that no template is applied to."""
     return isinstance(prompt.get("prompt"), str) and not service.input_processor.pooler.format.message_format
 
 

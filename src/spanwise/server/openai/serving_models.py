@@ -62,7 +62,7 @@ def _card(model: ServedModel, name: str, created: int) -> Json:
         "owned_by": "vllm",
         "root": adapter.lora_path if adapter else model.engine_args.model,
         "parent": model.name if adapter else None,
-        "max_model_len": abilities.max_model_len,
+        "max_model_len": model.abilities.max_model_len,  # which may have shrunk since the adapter was read
         "permission": [],
         "tasks": abilities.tasks,
         "inputs": abilities.inputs,

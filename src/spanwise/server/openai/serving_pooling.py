@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from starlette.responses import Response
 
-from spanwise.core.errors import InvalidInputError, unsupported
+from spanwise.core.errors import unsupported
 from spanwise.engine.request import PoolingRequest
 from spanwise.outputs import PoolingOutput, PoolingRequestOutput
 from spanwise.pooling_params import PoolingParams
@@ -25,6 +25,7 @@ from spanwise.server.openai.response_size import claim_pooling_memory
 from spanwise.server.openai.serving_engine import EngineResponse
 from spanwise.server.openai.serving_scenes import SceneResponse
 from spanwise.server.service import Service
+from spanwise.utils import checks
 from spanwise.utils.narrow_floats import BFLOAT16, FP8_E4M3, FP8_E5M2, from_float32
 
 Results = list[PoolingRequestOutput[PoolingOutput]]
@@ -35,6 +36,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "fp8_e4m3": FP8_E4M3,
     "fp8_e5m2": FP8_E5M2,
 }
+USE_JSON = "set encoding_format to float or base64"
 
 
 class PoolingResponse(EngineResponse[PoolingRequest]):
@@ -71,7 +73,8 @@ class PoolingResponse(EngineResponse[PoolingRequest]):
         for name, result in zip(self.names, results, strict=True):
             with naming_item(name, len(results)):
                 if not np.isfinite(result.outputs.array).all():
-                    raise InvalidInputError("The result is not finite: the input's values are too large.", "input")
+                    problem = "The result is not finite, as the input's values are too large"
+                    raise checks.refusal("input", problem, "scale them down")
         tokens = sum(len(result.prompt_token_ids) for result in results)
         usage = {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens}
         envelope = {"id": self._id, "object": "list", "created": int(time.time()), "model": self._model}
@@ -101,7 +104,7 @@ class TensorsResponse(PoolingResponse):
             return {"data": array(items(rows))}
 
         if body.hidden_layers is not None and body.encoding_format.startswith("bytes"):
-            raise unsupported("hidden_layers", "their states come only with an encoding_format of float or base64")
+            raise checks.refusal("hidden_layers", "hidden_layers cannot be returned as bytes", USE_JSON)
         params = PoolingParams.of(params, hidden_layers=body.hidden_layers)
         super().__init__(service, response_id, body, prompts, params, data)
         self._format = body
@@ -137,13 +140,15 @@ class TensorsResponse(PoolingResponse):
 
 def pool(service: Service, response_id: str, body: PoolingBody) -> Response:
     if body.dimensions is not None:
-        raise unsupported("dimensions", "use /v1/embeddings")
+        raise checks.refusal("dimensions", "/pooling does not take dimensions", "use /v1/embeddings")
     if body.data is not None:
         for field in (name for name in ("steering", "hidden_layers") if getattr(body, name) is not None):
-            raise unsupported(field, "a scene is cut into many tiles, so send one tile's tensors as input")
+            problem = f"{field} cannot be used on a scene, which is cut into many tiles"
+            raise checks.refusal(field, problem, "send one tile's tensors as input")
         return SceneResponse(service, response_id, body, body.data)
     if body.aggregation_strategy is not None and body.encoding_format.startswith("bytes"):
-        raise unsupported("aggregation_strategy", "entities come only with an encoding_format of float or base64")
+        problem = "aggregation_strategy gives entities, which cannot be returned as bytes"
+        raise checks.refusal("aggregation_strategy", problem, USE_JSON)
     params = PoolingParams(task=body.task, input_type=body.input_type, aggregation_strategy=body.aggregation_strategy)
     return TensorsResponse(service, response_id, body, inputs_of(service, body), params, "pooling", "data")
 

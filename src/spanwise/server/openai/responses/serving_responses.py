@@ -81,7 +81,7 @@ class ResponsesResponse(OutputItemsResponse):
         yield fields | {"type": "error", "error": fields}  # OpenAI's client raises only if there is an inner "error"
 
     def keep_alive(self) -> Iterator[bytes]:
-        """Codex takes no comment for a sign of life, so this is an event. It holds no output, which may be long."""
+        """Sends an event, as Codex ignores comments as keep-alives. The output is left out, as it may be long."""
         progress = {
             "type": "response.in_progress",
             "response": self._envelope | {"status": "in_progress", "output": []},
