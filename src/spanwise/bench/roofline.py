@@ -56,7 +56,7 @@ class Roofline:
         return cls(cost([own for own in matrices if own not in tables]), cost(head), attended, 2 * states / bandwidth)
 
     def step(self, rows: int, logits: int, attended: int, held: int, sequences: int) -> float:
-        """The seconds of a pass whose rows attend to `attended` positions between them, of which `held` are distinct."""
+        """The seconds of a pass whose rows attend to `attended` positions in all, of which `held` are distinct."""
         reading = self.layers.reading + self.head.reading + held * self.attended.reading + sequences * self.state
         matmuls = rows * self.layers.multiplying + logits * self.head.multiplying
         return max(reading, matmuls + attended * self.attended.multiplying)
