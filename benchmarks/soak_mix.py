@@ -27,9 +27,9 @@ WORDS = ["the", "keeper", "climbed", "stairs", "night", "weather", "book", "å¤ªé
 OPENINGS = ["", "You are a careful assistant, and you answer briefly. ", "Here is the keeper's log for the night. " * 2]
 
 if os.environ.get("SOAK_SLOW_MASKS"):  # in the crowded server: no mask over so few tokens is really slow
-    from spanwise.readouts import grammars
+    from spanwise.readouts import guide
 
-    grammars.COSTLY_MASK_SECONDS = 1e-4
+    guide.COSTLY_MASK_SECONDS = 1e-4
 
 
 def tower_shapes() -> dict[str, tuple[int, ...]]:

@@ -12,7 +12,8 @@ import pytest
 
 from spanwise import InvalidInputError
 from spanwise.cli import config_file, run_batch, segment, serve
-from spanwise.cli.flags import add_flags, describe, with_dashes
+from spanwise.cli.flags import add_flags, describe
+from spanwise.cli.spelling import with_dashes
 from spanwise.geo.options import SceneOptions
 from spanwise.options import EngineArgs
 from spanwise.ray import application, replicas

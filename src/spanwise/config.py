@@ -1,15 +1,11 @@
-"""What is settled once a model is loaded, and how its config.json is read."""
+"""The sizes that are fixed once a model is loaded: its shape, its KV cache and its steps."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from spanwise.cache.layout import CacheLayout
 from spanwise.cache.specs import KeysAndValues, LayerSpec, Shared
-from spanwise.core.errors import unsupported
 from spanwise.pooling_params import PoolerConfig as PoolerConfig  # vLLM's import path
-from spanwise.utils import checks
 
 
 @dataclass(frozen=True)
@@ -74,32 +70,3 @@ class Capacity:
         if not self.blocks:
             return max(self.max_num_batched_tokens, self.max_model_len)
         return self.max_num_batched_tokens + max(0, self.max_bidirectional_rows - 1)  # it may begin in the last row
-
-
-def section(config: dict[str, Any], name: str) -> dict[str, Any]:
-    """An object within a model's config, or an empty one."""
-    if not isinstance(content := config.get(name) or {}, dict):
-        raise checks.invalid(name, "an object", content)
-    return content
-
-
-def text_config(config: dict[str, Any]) -> dict[str, Any]:
-    """A multimodal model's text config, with the outer fields that it obeys. A text model's own config."""
-    outer = {name: config[name] for name in ("tie_word_embeddings", "max_model_len") if name in config}
-    return (section(config, "text_config") or config) | outer
-
-
-def layer_types(config: dict[str, Any], count: int, kind: str, otherwise: Callable[[int], bool]) -> list[bool]:
-    """Whether each layer is of this `kind`, and not full attention: by `layer_types`, if the config has them."""
-    if not (types := config.get("layer_types")):
-        return [otherwise(index) for index in range(count)]
-    if not isinstance(types, list) or len(types) < count:
-        raise checks.invalid("layer_types", f"a list of {count} names", types)
-    return [checks.choice("layer_types", own, ("full_attention", kind)) == kind for own in types[:count]]
-
-
-def require(config: dict[str, Any], settled: dict[str, Any], remedy: str) -> None:
-    """Refuses a config that gives one of these fields another value."""
-    for name, value in settled.items():
-        if config.get(name) not in (None, value):
-            raise unsupported(f"{name}={config[name]}", remedy)

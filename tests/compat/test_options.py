@@ -9,7 +9,8 @@ import pytest
 
 from spanwise import AsyncEngineArgs, EngineArgs, InvalidInputError
 from spanwise.cli import main, serve
-from spanwise.cli.flags import engine_options, with_dashes
+from spanwise.cli.flags import engine_options
+from spanwise.cli.spelling import with_dashes
 from spanwise.compat.options import NO_EFFECT, OPTIONS, REMEDIES
 from spanwise.utils.argparse_utils import FlexibleArgumentParser
 from spanwise.utils.declarations import options_of

@@ -18,7 +18,7 @@ from spanwise.engine.output_stream import MAX_UNREAD_OUTPUTS
 from spanwise.prompts.media import image_processor
 from spanwise.prompts.parser import Pair, TokenizeOptions
 from spanwise.prompts.tokenizers import long_texts
-from spanwise.readouts import grammars
+from spanwise.readouts import guide
 from spanwise.readouts.mask_queue import MaskQueue
 from spanwise.readouts.sampling import FORKS_PER_STEP
 from spanwise.runner.output import RunnerOutput
@@ -100,15 +100,15 @@ def test_masks_on_another_thread_change_no_result(folder, monkeypatch, options, 
     ]
 
     def results(seconds):
-        monkeypatch.setattr(grammars, "COSTLY_MASK_SECONDS", seconds)
+        monkeypatch.setattr(guide, "COSTLY_MASK_SECONDS", seconds)
         monkeypatch.setattr("spanwise.engine.beam_request.SECONDS_PER_STEP", seconds)
         llm = load(folder, **options)
         found = llm.generate(["abab ab" * 3] * 3, params, use_tqdm=False)
         assert tiny.held_blocks(llm) == 0
         return [(trace(result), [output.finish_reason for output in result.outputs]) for result in found]
 
-    later, calls = grammars.Guide.advance_later, []
-    monkeypatch.setattr(grammars.Guide, "advance_later", lambda *arguments: calls.append(1) or later(*arguments))
+    later, calls = guide.Guide.advance_later, []
+    monkeypatch.setattr(guide.Guide, "advance_later", lambda *arguments: calls.append(1) or later(*arguments))
     expected = results(99)
     assert not calls
     assert results(-1) == expected
@@ -117,16 +117,16 @@ def test_masks_on_another_thread_change_no_result(folder, monkeypatch, options, 
 
 @pytest.mark.parametrize("search", [{}, {"n": 2, "use_beam_search": True}], ids=str)
 def test_a_costly_mask_delays_only_its_own_request(engine, monkeypatch, search):
-    entered, release, advance = threading.Event(), threading.Event(), grammars.Guide.advance
+    entered, release, advance = threading.Event(), threading.Event(), guide.Guide.advance
 
-    def held(guide, token):
+    def held(own, token):
         if threading.current_thread().name.startswith("spanwise-masks"):
             entered.set()
             release.wait(60)
-        return advance(guide, token)
+        return advance(own, token)
 
-    monkeypatch.setattr(grammars, "COSTLY_MASK_SECONDS", -1)
-    monkeypatch.setattr(grammars.Guide, "advance", held)
+    monkeypatch.setattr(guide, "COSTLY_MASK_SECONDS", -1)
+    monkeypatch.setattr(guide.Guide, "advance", held)
 
     async def main():
         params = greedy(structured_outputs=StructuredOutputsParams(regex="[a-z]{99}"), **search)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from spanwise import InvalidInputError, SamplingParams
 from spanwise.json_schemas import simplified_schema
 from spanwise.prompts.chat.conversation import Conversation
-from spanwise.readouts.grammars import Guide
+from spanwise.readouts.guide import Guide
 from spanwise.replies.cursor import Cursor, literal
 from spanwise.replies.formats import gemma_replies, harmony
 from spanwise.replies.parser import ReplyFormat, ReplyParser

@@ -7,7 +7,7 @@ from importlib import import_module
 from types import ModuleType
 
 from spanwise import __version__
-from spanwise.cli.flags import with_dashes
+from spanwise.cli.spelling import with_dashes
 from spanwise.core.errors import CheckpointError, InvalidInputError
 
 COMMANDS = {

@@ -7,7 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from spanwise.cli.flags import add_flags, given, with_dashes
+from spanwise.cli.flags import add_flags, given
+from spanwise.cli.spelling import with_dashes
 from spanwise.compat.options import OPTIONS
 from spanwise.options import EngineArgs
 from spanwise.utils.declarations import options_of

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from spanwise.config import Capacity, ModelShape, text_config
+from spanwise.config import Capacity, ModelShape
 from spanwise.core.errors import unsupported
 from spanwise.loading.model_config import PARTS
 from spanwise.structured_outputs import BACKENDS
 from spanwise.utils import checks
+from spanwise.utils.config_fields import text_config
 from spanwise.utils.lazy_imports import torch
 
 if TYPE_CHECKING:

@@ -48,7 +48,8 @@ from spanwise.steering import Steering
 from spanwise.utils import checks, machine, preparation
 
 if TYPE_CHECKING:
-    from spanwise.readouts.grammars import Grammar, Grammars, Guide
+    from spanwise.readouts.grammars import Grammar, Grammars
+    from spanwise.readouts.guide import Guide
 
 S = TypeVar("S", bound=Sequence)
 
@@ -384,7 +385,7 @@ class InputProcessor:
             return self._grammars
 
     def _guide(self, grammar: "Grammar", ending_ids: frozenset[int], bans: Bans) -> "Guide":
-        from spanwise.readouts.grammars import Guide
+        from spanwise.readouts.guide import Guide
 
         guide = Guide(self.grammars(), grammar, ending_ids)
         mask: Any = guide.mask() if bans.mask is None else guide.mask() & bans.mask

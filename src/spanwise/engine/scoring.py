@@ -10,12 +10,12 @@ from spanwise.kernels.dtypes import Array
 from spanwise.loading.pooler import Pooler
 from spanwise.outputs import PoolingOutput, PoolingRequestOutput, ScoringOutput, ScoringRequestOutput
 from spanwise.prompts.batches import Pair, Side
-from spanwise.readouts.pooling import FINISHES
+from spanwise.readouts.pooling import POOLER_ACTIVATIONS
 from spanwise.utils.logs import warn_once
 
 # From a query's `[m, width]` and a document's `[n, width]` to `[m, n]`. The distances take single rows only.
 SIMILARITIES: dict[str, Callable[[Array, Array], Array]] = {
-    "cosine": lambda *pair: np.einsum("ik,jk->ij", *map(FINISHES["normalise"], pair)),
+    "cosine": lambda *pair: np.einsum("ik,jk->ij", *map(POOLER_ACTIVATIONS["normalise"], pair)),
     "dot": lambda *pair: np.einsum("ik,jk->ij", *pair),
     "euclidean": lambda first, second: -np.sqrt(np.square(first - second).sum(1, keepdims=True)),
     "manhattan": lambda first, second: -np.abs(first - second).sum(1, keepdims=True),

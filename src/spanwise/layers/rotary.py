@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from spanwise.config import section
 from spanwise.core.errors import unsupported
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.dtypes import Array
 from spanwise.kernels.interface import Kernels, RotaryAxes
 from spanwise.utils import checks
+from spanwise.utils.config_fields import section
 
 TRAINED = "original_max_position_embeddings"
 UNDERSTOOD = {

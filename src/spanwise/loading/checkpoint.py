@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from spanwise.config import text_config
 from spanwise.core.errors import CheckpointError
 from spanwise.kernels.dtypes import FLOAT32, FLOAT_TYPES, Array, DType, name_of
 from spanwise.kernels.formats.lazy_tensor import LazyTensor
 from spanwise.loading.hub import ModelFiles
 from spanwise.loading.safetensors_file import open_safetensors
 from spanwise.utils import checks
+from spanwise.utils.config_fields import text_config
 from spanwise.utils.files import read_json
 from spanwise.utils.narrow_floats import from_float32
 

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from spanwise.config import text_config
 from spanwise.core.errors import CheckpointError, InvalidInputError
 from spanwise.loading.gguf.model import GgufModel
 from spanwise.options import EngineArgs
 from spanwise.prompts.tokenizers.tokenizer import Tokenizer
 from spanwise.sampling_params import SamplingParams
 from spanwise.utils import checks
+from spanwise.utils.config_fields import text_config
 from spanwise.utils.files import read_json
 from spanwise.utils.logs import logger
 

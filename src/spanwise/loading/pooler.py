@@ -59,8 +59,8 @@ class Pooler:
             self._check_dimensions(params.dimensions, task)
         if (recipe := self.recipes.get(task)) is None:
             return Segmentation(cast(Segmenter, self.model.segmenter))
-        finishes = recipe.finishes_by_default if params.use_activation is None else params.use_activation
-        return Pooling(recipe, finishes, params.dimensions)
+        activates = recipe.activates_by_default if params.use_activation is None else params.use_activation
+        return Pooling(recipe, activates, params.dimensions)
 
     def _check_dimensions(self, asked: int, task: str) -> None:
         if not (allowed := self.dimensions) or not task.endswith("embed"):
@@ -101,14 +101,16 @@ def build_pooler(
     if by_tokens is not None:
         # A saved activation belongs to the LogitScore module, in whose place classifier_from_token stands.
         saved = None if declared_tokens(config) else modules.settings.score_activation
-        recipes["classify"] = replace(by_tokens, finish=_activation(by_tokens.width, config, saved))
+        recipes["classify"] = replace(by_tokens, activation=_activation(by_tokens.width, config, saved))
     elif modules.gives_scores:
-        finish = _activation(width, config, modules.settings.score_activation)
+        activation = _activation(width, config, modules.settings.score_activation)
         labels = labels_of({"num_labels": width})
-        recipes["classify"] = Recipe(poolings, dense, width, finish, labels=tuple(labels))
+        recipes["classify"] = Recipe(poolings, dense, width, activation, labels=tuple(labels))
     elif (classifier := model.classifier) is not None:
-        finish = _activation(len(classifier.labels), config, modules.settings.score_activation)
-        recipe = Recipe(("all",), classifier.layers, len(classifier.labels), finish, labels=tuple(classifier.labels))
+        activation = _activation(len(classifier.labels), config, modules.settings.score_activation)
+        recipe = Recipe(
+            ("all",), classifier.layers, len(classifier.labels), activation, labels=tuple(classifier.labels)
+        )
         if classifier.pooling:
             recipes["classify"] = replace(recipe, poolings=(forced or classifier.pooling,))
         if classifier.per_token:
@@ -116,7 +118,7 @@ def build_pooler(
     default = list(recipes)[-1]
     if override.use_activation is not None:
         recipes = {
-            task: replace(recipe, finishes_by_default=override.use_activation) for task, recipe in recipes.items()
+            task: replace(recipe, activates_by_default=override.use_activation) for task, recipe in recipes.items()
         }
     is_matryoshka_model = config.get("is_matryoshka", is_embedding_gemma(config)) or modules.settings.truncate_dim
     return Pooler(
@@ -166,8 +168,8 @@ def _activation(labels: int, config: dict[str, Any], saved: str | None) -> str:
         or config.get("sbert_ce_default_activation_function")
     )
     if named is None:
-        finish = BY_PROBLEM.get(config.get("problem_type") or "", "softmax")
-        return "sigmoid" if labels == 1 and finish == "softmax" else finish
-    if (finish := str(named).rpartition(".")[2].lower()) not in ("identity", "sigmoid", "softmax"):
+        activation = BY_PROBLEM.get(config.get("problem_type") or "", "softmax")
+        return "sigmoid" if labels == 1 and activation == "softmax" else activation
+    if (activation := str(named).rpartition(".")[2].lower()) not in ("identity", "sigmoid", "softmax"):
         raise CheckpointError(f"The activation function {named} is not supported: use Identity, Sigmoid or Softmax.")
-    return finish
+    return activation

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from spanwise.config import section, text_config
 from spanwise.core.errors import InvalidInputError, unsupported
 from spanwise.layers.weights import Source
 from spanwise.loading.checkpoint import Checkpoint
@@ -11,6 +10,7 @@ from spanwise.loading.gptq_awq import IntegerScheme, QuantisedCheckpoint
 from spanwise.loading.mxfp4 import Mxfp4Checkpoint
 from spanwise.options import QUANTISED_BITS, EngineArgs
 from spanwise.utils import checks
+from spanwise.utils.config_fields import section, text_config
 
 METHODS = ("gptq", "awq", "fp8", "fbgemm_fp8", "mxfp4", "compressed-tensors")
 COMPRESSED_FORMATS = (

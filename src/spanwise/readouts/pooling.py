@@ -29,7 +29,7 @@ POOLINGS: dict[str, Callable[[Array, int], Array]] = {
     "lasttoken": lambda rows, _: rows[-1:],
     "all": lambda rows, _: rows,
 }
-FINISHES: dict[str, Callable[[Array], Array]] = {
+POOLER_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "identity": lambda x: x,
     "normalise": lambda x: x / np.maximum(np.sqrt((x * x).sum(-1, keepdims=True)), 1e-12),
     "softmax": lambda x: np.exp(x - np.logaddexp.reduce(x, -1, keepdims=True)),
@@ -53,20 +53,20 @@ class TokenHead(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
-    """A pooler: it pools in each of `poolings`, concatenates the results, and applies `layers` and then `finish`."""
+    """A pooler: it pools in each of `poolings`, concatenates the results, and applies `layers` and `activation`."""
 
     poolings: tuple[str, ...]
     layers: list[Linear]
     width: int
-    finish: str
-    """The activation or normalisation, as a key of `FINISHES`."""
-    finishes_by_default: bool = True
+    activation: str
+    """The activation or normalisation, as a key of `POOLER_ACTIVATIONS`."""
+    activates_by_default: bool = True
     labels: tuple[str, ...] = ()
     """The name of each output of a classifier."""
     token_head: TokenHead | None = None
     """A classifier that reads the last position, in place of the layers."""
     kept: int | None = None
-    """How many values are kept after the finish, unless a request has `dimensions`."""
+    """How many values are kept after the activation, unless a request has `dimensions`."""
 
 
 class TensorReadout(Readout):
@@ -88,15 +88,19 @@ class Pooling(TensorReadout):
     start = 0
     """The first position that a sequence's pooling takes in."""
     chunk_size: int | None = None
-    """For late chunking: each run of this many rows is averaged before the finish."""
+    """For late chunking: each run of this many rows is averaged before the activation."""
 
-    def __init__(self, recipe: Recipe, finishes: bool, dimensions: int | None) -> None:
-        self.recipe, self._finish, self._dimensions = recipe, recipe.finish if finishes else "identity", dimensions
+    def __init__(self, recipe: Recipe, activates: bool, dimensions: int | None) -> None:
+        self.recipe, self._activation, self._dimensions = (
+            recipe,
+            recipe.activation if activates else "identity",
+            dimensions,
+        )
 
     def probabilities(self) -> Array:
         """A classifier's result after its activation, even if the request asked for logits."""
-        finish = self.recipe.finish if self._finish == "identity" else "identity"
-        return FINISHES[finish](cast(Array, self.result))
+        activation = self.recipe.activation if self._activation == "identity" else "identity"
+        return POOLER_ACTIVATIONS[activation](cast(Array, self.result))
 
     def due(self, sequence: Sequence) -> range:
         return self._pooled(super().due(sequence))
@@ -121,14 +125,14 @@ class Pooling(TensorReadout):
         return np.concatenate(parts, 1, dtype=np.float32)
 
     def _keep(self, rows: Array) -> None:
-        """Makes the result from `[rows, width]`, by late chunking, `dimensions` and the finish."""
+        """Makes the result from `[rows, width]`, by late chunking, `dimensions` and the activation."""
         if size := self.chunk_size:
             means = [POOLINGS["mean"](rows[at : at + size], at) for at in range(0, len(rows), size)]
             rows = np.concatenate(means, dtype=np.float32)
         values = rows[:, : self._dimensions].copy()
         for at in range(0, len(values), FINISH_CHUNK_ROWS):
             part = values[at : at + FINISH_CHUNK_ROWS]
-            part[:] = FINISHES[self._finish](part.astype(np.float64))
+            part[:] = POOLER_ACTIVATIONS[self._activation](part.astype(np.float64))
         is_per_token = self.recipe.poolings == ("all",)
         self.result = values if is_per_token else values[0, : self._dimensions or self.recipe.kept]
 
@@ -144,7 +148,7 @@ class Pooling(TensorReadout):
 
     @classmethod
     def _outputs(cls, recipe: Recipe, reads: list[tuple[Self, Sequence, range]], output: StepOutput) -> list[Array]:
-        """Each read's `[rows, width]`, before the finish. The recipe's layers run once for all of them."""
+        """Each read's `[rows, width]`, before the activation. The recipe's layers run once for all of them."""
         if recipe.token_head is not None:
             return np.split(recipe.token_head([read[1:] for read in reads], output), len(reads))
         pooled = [readout._pool(sequence, positions, output) for readout, sequence, positions in reads]

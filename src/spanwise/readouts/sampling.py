@@ -20,7 +20,7 @@ from spanwise.sampling_params import SamplingParams
 from spanwise.utils.logs import logger
 
 if TYPE_CHECKING:
-    from spanwise.readouts.grammars import Guide
+    from spanwise.readouts.guide import Guide
 
 GREEDY_BELOW, MIN_TEMPERATURE = 1e-5, 0.01
 FORKS_PER_STEP = 32  # each copies a block table, so thousands at once would stall a step

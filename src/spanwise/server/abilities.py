@@ -20,8 +20,9 @@ class Abilities:
     max_model_len: int
     max_logprobs: int
     hidden_size: int
-    num_labels: int
-    """The labels of its classify task, or 0 if it has none. A model with one label is a cross-encoder."""
+    num_layers: int
+    labels: tuple[str, ...]
+    """Those of its classify task, if it has one. A model with one label is a cross-encoder."""
     scene_bands: int
     """How many bands a scene needs, over all its dates, or 0 for a model that reads text."""
 
@@ -36,7 +37,8 @@ class Abilities:
             processor.parser.max_model_len,
             processor.max_logprobs,
             processor.shape.hidden_size,
-            pooler.recipes["classify"].width if "classify" in pooler.recipes else 0,
+            processor.shape.num_layers,
+            pooler.recipes["classify"].labels if "classify" in pooler.recipes else (),
             0 if pooler.model.reads_text else _scene_bands(pooler),
         )
 

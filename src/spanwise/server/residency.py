@@ -66,7 +66,10 @@ class Residency:
             for model, seconds in limits.items():
                 async with self._changing:
                     if model.may_unload and time.monotonic() - model.last_used >= seconds:
-                        await _unload(model, f"it has been idle for {seconds:g} s")
+                        try:
+                            await _unload(model, f"it has been idle for {seconds:g} s")
+                        except Exception:  # the other models must still leave
+                            logger.exception("The model %r could not be unloaded cleanly.", model.name)
 
     async def _load(self, model: ServedModel) -> Service:
         try:

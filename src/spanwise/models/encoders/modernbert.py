@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from spanwise.config import ModelShape, layer_types, require, section
+from spanwise.config import ModelShape
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.interface import PagedKV
 from spanwise.layers.attention import Attention
@@ -17,6 +17,7 @@ from spanwise.models.encoders.bert import encoder_shape, heads_of
 from spanwise.models.model import Classifier, Model, head_of, labels_of
 from spanwise.models.renaming import gate_and_up, renamed
 from spanwise.utils import checks
+from spanwise.utils.config_fields import layer_types, require, section
 
 DEFAULTS: dict[str, Any] = {
     **{"max_position_embeddings": 8192, "global_rope_theta": 160_000, "local_rope_theta": 10_000},

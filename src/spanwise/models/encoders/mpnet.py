@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from spanwise.config import ModelShape, require
+from spanwise.config import ModelShape
 from spanwise.kernels.dtypes import Array
 from spanwise.layers.weights import Weights
 from spanwise.models.encoders.bert import Names, Roberta
+from spanwise.utils.config_fields import require
 
 BUCKETS = 32
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from spanwise.config import ModelShape, require
+from spanwise.config import ModelShape
 from spanwise.core.errors import unsupported
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.formats.lazy_tensor import LazyTensor
@@ -16,6 +16,7 @@ from spanwise.layers.weights import Weights
 from spanwise.models.encoders.bert import Bert, Names, encoder_shape, heads_of
 from spanwise.models.renaming import transposed
 from spanwise.utils import checks
+from spanwise.utils.config_fields import require
 
 PUBLISHED_NAMES = Names(
     "emb_ln", "encoder.layers", "attn", ("Wqkv", "out_proj"), "norm1", ("fc12", "fc11", "fc2"), "norm2"

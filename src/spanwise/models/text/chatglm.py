@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from spanwise.config import require
 from spanwise.layers.weights import Weights
 from spanwise.models.renaming import Cut, gate_and_up, renamed
 from spanwise.models.text.llama import Llama, LlamaConfig
 from spanwise.models.vision.eva import Eva, EvaConfig, StretchedImage
 from spanwise.utils import checks
+from spanwise.utils.config_fields import require
 
 REQUIRED = {
     "rmsnorm": True,

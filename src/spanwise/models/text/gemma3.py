@@ -4,7 +4,7 @@ import functools
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from spanwise.config import ModelShape, section, text_config
+from spanwise.config import ModelShape
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.interface import HeadNorms
 from spanwise.layers.attention import Attention
@@ -18,6 +18,7 @@ from spanwise.models.renaming import renamed
 from spanwise.models.text.llama import PROJECTIONS, DecoderLayer, Llama, LlamaConfig
 from spanwise.models.vision.gemma3 import GEMMA3_VISION, GemmaVision
 from spanwise.utils import checks
+from spanwise.utils.config_fields import section, text_config
 
 DEFAULTS = {
     **{"vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26},

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, cast
 import numpy as np
 
 from spanwise.cache.specs import Shared
-from spanwise.config import ModelShape, layer_types, require, section, text_config
+from spanwise.config import ModelShape
 from spanwise.core.errors import unsupported
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.dtypes import Array
@@ -30,6 +30,7 @@ from spanwise.models.text.llama import DecoderLayer
 from spanwise.models.text.moe import GATED, stacked_names
 from spanwise.models.vision.gemma4 import GEMMA4_VISION, UNIFIED_VISION
 from spanwise.utils import checks
+from spanwise.utils.config_fields import layer_types, require, section, text_config
 
 DEFAULT_ROPE = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},

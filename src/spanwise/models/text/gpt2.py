@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from spanwise.config import ModelShape, require
+from spanwise.config import ModelShape
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.interface import AttentionSpec, PagedKV
 from spanwise.layers.attention import Attention, cache_spec
@@ -15,6 +15,7 @@ from spanwise.layers.weights import Weights
 from spanwise.models.model import Model
 from spanwise.models.renaming import transposed
 from spanwise.utils import checks
+from spanwise.utils.config_fields import require
 
 ALIASES = {
     "hidden_size": "n_embd",

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-from spanwise.config import require
 from spanwise.core.errors import CheckpointError
 from spanwise.layers.mlp import Experts, FeedForward, router
 from spanwise.layers.weights import Weights
@@ -11,6 +10,7 @@ from spanwise.models.renaming import Cut, unstacked
 from spanwise.models.text.llama import Llama, LlamaConfig
 from spanwise.models.text.moe import GATED
 from spanwise.utils import checks
+from spanwise.utils.config_fields import require
 
 DEFAULTS = {
     **{"vocab_size": 201088, "hidden_size": 2880, "intermediate_size": 2880, "num_hidden_layers": 36},

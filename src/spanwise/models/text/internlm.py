@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from spanwise.config import section
 from spanwise.layers.weights import Weights
 from spanwise.models.renaming import Cut, renamed
 from spanwise.models.text.llama import Llama, LlamaConfig
 from spanwise.utils import checks
+from spanwise.utils.config_fields import section
 
 RENAMED = {
     "embed_tokens": "tok_embeddings",

@@ -3,7 +3,6 @@
 from typing import Any
 
 from spanwise.cache.specs import Recurrent
-from spanwise.config import layer_types
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.formats.lazy_tensor import Index
 from spanwise.layers.context import ForwardContext
@@ -13,6 +12,7 @@ from spanwise.layers.weights import Weights
 from spanwise.models.renaming import Cut, renamed
 from spanwise.models.text.llama import DecoderLayer, Llama, LlamaConfig
 from spanwise.utils import checks
+from spanwise.utils.config_fields import layer_types
 
 DEFAULTS = {
     **{"vocab_size": 65536, "hidden_size": 2560, "intermediate_size": 12288, "num_hidden_layers": 32},

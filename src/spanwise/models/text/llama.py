@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, ClassVar, Protocol
 
 from spanwise.cache.specs import Recurrent
-from spanwise.config import ModelShape, layer_types, require
+from spanwise.config import ModelShape
 from spanwise.core.step import AXES
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.interface import AttentionSpec, HeadNorms
@@ -20,6 +20,7 @@ from spanwise.layers.weights import Weights
 from spanwise.models.model import Model
 from spanwise.models.text.moe import GATED, MoeConfig
 from spanwise.utils import checks
+from spanwise.utils.config_fields import layer_types, require
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from spanwise.config import require
 from spanwise.models.text.llama import Llama, LlamaConfig
 from spanwise.models.text.moe import MoeConfig
+from spanwise.utils.config_fields import require
 
 MISTRAL_DEFAULTS = {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096}
 MIXTRAL_DEFAULTS = {

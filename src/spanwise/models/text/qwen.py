@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from spanwise.config import require
 from spanwise.models.text.llama import Llama, LlamaConfig
 from spanwise.models.text.moe import MoeConfig, sparse_layers
 from spanwise.utils import checks
+from spanwise.utils.config_fields import require
 
 # Transformers' defaults.
 QWEN = {"num_key_value_heads": 32, "max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}

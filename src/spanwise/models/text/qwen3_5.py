@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from spanwise.config import layer_types, require, text_config
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.interface import MAX_CONV_SIZE, DeltaNetSpec
 from spanwise.layers.context import ForwardContext
@@ -17,6 +16,7 @@ from spanwise.models.text.llama import DecoderLayer, Llama, LlamaConfig
 from spanwise.models.text.moe import MoeConfig, sparse_layers
 from spanwise.models.vision.qwen_vl import QwenVisionConfig, add_qwen_tower
 from spanwise.utils import checks
+from spanwise.utils.config_fields import layer_types, require, text_config
 
 DEFAULTS = {
     **{"vocab_size": 248320, "hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 32},

@@ -2,7 +2,6 @@
 
 from typing import Any, ClassVar
 
-from spanwise.config import require, text_config
 from spanwise.kernels.buffer import Buffer
 from spanwise.layers.context import ForwardContext
 from spanwise.layers.weights import Weights
@@ -10,6 +9,7 @@ from spanwise.models.text.llama import Llama, LlamaConfig
 from spanwise.models.text.moe import MoeConfig, sparse_layers
 from spanwise.models.vision.qwen_vl import QwenVisionConfig, add_qwen_tower
 from spanwise.utils import checks
+from spanwise.utils.config_fields import require, text_config
 
 DEFAULTS = {
     **{"vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 22016, "num_hidden_layers": 32},

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from spanwise.config import require, section
 from spanwise.kernels.dtypes import Array
 from spanwise.layers.linear import Projection
 from spanwise.layers.norm import RmsNorm
@@ -13,6 +12,7 @@ from spanwise.models.renaming import renamed, transposed
 from spanwise.models.vision.siglip import Siglip, SiglipConfig
 from spanwise.models.vision.tower import BILINEAR, SCALING, Grid, ImageFormat, SquareTiles, Stages, Tower, filter_of
 from spanwise.utils import checks
+from spanwise.utils.config_fields import require, section
 
 if TYPE_CHECKING:
     from PIL.Image import Image

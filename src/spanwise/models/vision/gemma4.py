@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from spanwise.config import require, section, text_config
 from spanwise.core.errors import InvalidInputError
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.dtypes import FLOAT32, Array
@@ -31,6 +30,7 @@ from spanwise.models.vision.tower import (
     scratch_kv,
 )
 from spanwise.utils import checks
+from spanwise.utils.config_fields import require, section, text_config
 
 BUDGETS, DEFAULT_BUDGET = (70, 140, 280, 560, 1120), 280
 LAYER_NORM_EPSILON = 1e-5  # PyTorch's, which the unified model's config does not name

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from spanwise.config import require, section
 from spanwise.core.errors import InvalidInputError
 from spanwise.kernels.buffer import Buffer
 from spanwise.kernels.dtypes import FLOAT32, Array
@@ -33,6 +32,7 @@ from spanwise.models.vision.tower import (
     scratch_kv,
 )
 from spanwise.utils import checks
+from spanwise.utils.config_fields import require, section
 
 OPENING, CLOSING = "<|vision_start|>", "<|vision_end|>"
 PREFIXES = ("model.visual", "visual", "model.language_model.visual")  # Transformers 5.5 saved the last

@@ -5,7 +5,6 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from spanwise.config import section
 from spanwise.kernels.dtypes import Array
 from spanwise.layers.linear import Projection
 from spanwise.layers.weights import Weights
@@ -13,6 +12,7 @@ from spanwise.models.text.llama import Llama, LlamaConfig
 from spanwise.models.vision.siglip import Siglip, SiglipConfig
 from spanwise.models.vision.tower import MAX_TILES_A_SIDE, Grid, SquareTiles, Stages, Tower
 from spanwise.utils import checks
+from spanwise.utils.config_fields import section
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -65,6 +65,10 @@ class ModelCard(BaseModel):
     """What it can do, beginning with what it was made for: "generate", and pooling tasks such as "embed"."""
     inputs: list[str]
     """What it reads, of "text", "image" and "scene"."""
+    labels: list[str]
+    """The names of what /classify gives probabilities for, in order, if it can classify."""
+    num_layers: int
+    """How many layers it has, which bounds `hidden_layers`."""
     max_logprobs: int
     """The most alternatives that a request may ask for at a position."""
     logprobs_mode: str

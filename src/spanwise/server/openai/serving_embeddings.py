@@ -13,7 +13,7 @@ from spanwise.outputs import PoolingOutput, PoolingRequestOutput
 from spanwise.pooling_params import LateChunkingParams, PoolingParams
 from spanwise.prompts.batches import naming_item
 from spanwise.prompts.parser import TokenizeOptions
-from spanwise.readouts.pooling import FINISHES
+from spanwise.readouts.pooling import POOLER_ACTIVATIONS
 from spanwise.server.http import limits
 from spanwise.server.http.json_writer import Json
 from spanwise.server.openai.pooling_inputs import inputs_of, tokenization_of
@@ -86,7 +86,7 @@ def _with_rows(results: Results, rows: NDArray[np.float32]) -> PoolingRequestOut
 
 
 def _normalises(service: Service, body: EmbeddingBody) -> bool:
-    by_default = service.input_processor.pooler.recipes["embed"].finishes_by_default
+    by_default = service.input_processor.pooler.recipes["embed"].activates_by_default
     return by_default if body.use_activation is None else body.use_activation
 
 
@@ -123,7 +123,9 @@ class _LongTextsResponse(TensorsResponse):
             return chunks[0]
         lengths = [len(chunk.prompt_token_ids) for chunk in chunks]
         mean = np.average([chunk.outputs.array for chunk in chunks], 0, lengths)
-        return _with_rows(chunks, (FINISHES["normalise"](mean) if self._normalises else mean).astype(np.float32))
+        return _with_rows(
+            chunks, (POOLER_ACTIVATIONS["normalise"](mean) if self._normalises else mean).astype(np.float32)
+        )
 
 
 class _LateChunksResponse(TensorsResponse):

@@ -66,6 +66,8 @@ def _card(model: ServedModel, name: str, created: int) -> Json:
         "permission": [],
         "tasks": abilities.tasks,
         "inputs": abilities.inputs,
+        "labels": abilities.labels,
+        "num_layers": abilities.num_layers,
         "max_logprobs": abilities.max_logprobs,
         "logprobs_mode": model.engine_args.logprobs_mode,
         "loaded": model.service is not None,

@@ -18,14 +18,14 @@ import "./views/similarity.js";
 import "./views/steer.js";
 
 /** The ids of a model's views, beginning with those of the task that it was made for. */
-function viewsOf({ id, root, parent, tasks, inputs, chats, labelCount }) {
+function viewsOf({ id, root, parent, tasks, inputs, chats, labels }) {
   if (inputs.includes("scene")) return ["scene"];
   const isAgent = inputs.includes("image") && /cogagent/i.test([id, root, parent].join());
   const embeds = tasks[0].endsWith("embed");
   const byTask = {
     generate: [isAgent && "screen", chats && "chat", "complete", "lens", "steer"],
     embed: [embeds && "similarity", embeds && "rerank"],
-    classify: [labelCount === 1 && "rerank", "labels"],
+    classify: [labels.length === 1 && "rerank", "labels"],
     token_classify: [!tasks.includes("classify") && "entities"],
   };
   return [...new Set(tasks.flatMap((task) => byTask[task] ?? []).filter(Boolean))];

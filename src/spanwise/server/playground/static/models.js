@@ -10,7 +10,7 @@ let cards = [];
 let isLoading = false;
 let chosen = keep("model", () => chosen);
 
-/** The chosen model's card from /v1/models, with `chats`, `labelCount` and `givesLogits`. Null until it is known. */
+/** The chosen model's card from /v1/models, with `chats` and `givesLogits`. Null until it is known. */
 export let model = null;
 
 /** Calls `listener` whenever `model` changes. */
@@ -22,22 +22,15 @@ function announce(described, status = "") {
   for (const listener of listeners) listener();
 }
 
-/** Asks the model what its card does not say. */
-async function describe(card) {
-  const ask = (path, body) =>
-    json(path, { model: card.id, ...body }).catch((error) => {
-      if (error.status === 400) return error;
-      throw error;
-    });
-  const templated =
-    card.tasks.includes("generate") && (await ask("tokenize", { messages: [{ role: "user", content: "a" }] }));
-  const classified = card.tasks.includes("classify") && (await ask("classify", { input: "a" }));
-  return {
-    ...card,
-    chats: Boolean(templated) && templated.field !== "chat_template",
-    labelCount: classified.data?.[0].num_classes,
-    givesLogits: card.logprobs_mode.endsWith("logits"),
-  };
+/** Whether a model chats depends on its tokenizer as well as its template, so the model is asked. */
+async function chats({ id, tasks }) {
+  if (!tasks.includes("generate")) return false;
+  try {
+    return Boolean(await json("tokenize", { model: id, messages: [{ role: "user", content: "a" }] }));
+  } catch (error) {
+    if (error.status !== 400) throw error;
+    return error.field !== "chat_template";
+  }
 }
 
 async function choose(card) {
@@ -45,7 +38,7 @@ async function choose(card) {
   isLoading = true;
   announce(null, `Loading ${card.id}…`);
   try {
-    const described = await describe(card);
+    const described = { ...card, chats: await chats(card), givesLogits: card.logprobs_mode.endsWith("logits") };
     if (chosen === card.id) announce(described);
   } catch (error) {
     if (chosen !== card.id) return;
@@ -74,24 +67,6 @@ export async function listModels() {
 }
 
 const refresh = () => listModels().catch(showError);
-
-/** The number of the model's layers: the largest that `hidden_layers` accepts, found by bisection. */
-export async function layerCount(described, signal) {
-  if (described.layerCount) return described.layerCount;
-  let [accepted, refused] = [0, 256];
-  while (refused - accepted > 1) {
-    const layer = (accepted + refused) >> 1;
-    const body = { model: described.id, prompt: [0], max_tokens: 0, hidden_states: "last", hidden_layers: [layer] };
-    try {
-      await json("v1/completions", body, signal);
-      accepted = layer;
-    } catch (error) {
-      if (error.field !== "hidden_layers" || layer === 1) throw error;
-      refused = layer;
-    }
-  }
-  return (described.layerCount = accepted);
-}
 
 picker.onchange = () => {
   showError(null);

@@ -12,10 +12,7 @@ const byScore = (probs) => [...probs.keys()].sort((a, b) => probs[b] - probs[a])
 
 async function classify(results, signal) {
   const texts = lines(required(form.elements.text));
-  const names = (model.labelNames ??= []);
   const { data } = await json("classify", { model: model.id, input: texts }, signal);
-  // A reply names only each text's likeliest label.
-  for (const { label, probs } of data) names[byScore(probs)[0]] = label;
   // A regression head, or a reranker's, gives numbers that are no probabilities.
   const areShares = data.every(({ probs }) => probs.every((value) => value >= 0 && value <= 1));
 
@@ -25,7 +22,7 @@ async function classify(results, signal) {
       .map((label) => {
         const bar = areShares ? shaded(element("span", "bar"), probs[label]) : element("span");
         const value = element("span", "value", areShares ? percent(probs[label]) : probs[label].toFixed(3));
-        return element("li", "", element("span", "text", names[label] ?? `Label ${label}`), bar, value);
+        return element("li", "", element("span", "text", model.labels[label]), bar, value);
       });
     const more =
       probs.length > SHOWN_LABELS

@@ -2,7 +2,7 @@
 
 import { browsable, level, visible, withAlternatives } from "../alternatives.js";
 import { json } from "../api.js";
-import { layerCount, model } from "../models.js";
+import { model } from "../models.js";
 import { byId, card, counted, element, grid } from "../page.js";
 import { readTensor } from "../tensors.js";
 import { legend, promptTokens } from "../tokens.js";
@@ -48,7 +48,7 @@ async function tokenNamer(model, signal) {
 
 async function look(results, signal) {
   const { id } = model;
-  const count = await layerCount(model, signal);
+  const count = model.num_layers;
   const { tokens: prompt } = await json("tokenize", { model: id, prompt: required(text) }, signal);
   if (prompt.length > MAX_TOKENS)
     throw new Error(`The text has ${prompt.length} tokens, and this view takes ${MAX_TOKENS}. Shorten it.`);

@@ -2,11 +2,11 @@
 
 import { events, json } from "../api.js";
 import { showMarkdown } from "../markdown.js";
-import { layerCount, model } from "../models.js";
-import { byId, card, element, lines, showError } from "../page.js";
+import { model } from "../models.js";
+import { byId, card, element, lines } from "../page.js";
 import { numbers, sampling, systemMessages } from "../settings.js";
 import { mean, readTensor } from "../tensors.js";
-import { explained, onSubmit, required } from "../work.js";
+import { onSubmit, required } from "../work.js";
 
 const DEFAULT_TOKENS = 64;
 const form = byId("steer-form");
@@ -16,8 +16,8 @@ const seed = Math.floor(Math.random() * 2 ** 31); // both answers draw alike, so
 const signed = (value) => `${value > 0 ? "+" : ""}${value.toFixed(1)}`;
 const showStrength = () => (shown.value = signed(strength.valueAsNumber));
 
-async function defaultLayer(signal) {
-  const count = await layerCount(model, signal);
+function defaultLayer() {
+  const count = model.num_layers;
   Object.assign(layer, { max: count, placeholder: count >> 1 });
   return count >> 1;
 }
@@ -50,7 +50,7 @@ async function steer(results, signal) {
   const [prompt, scale] = [required(text), strength.valueAsNumber];
   const fields = { seed, max_tokens: DEFAULT_TOKENS, ...sampling(model).fields };
   const [plain, steered] = [element("div", "markdown plain"), element("div", "markdown steered")];
-  const at = numbers(form).layer ?? (await defaultLayer(signal));
+  const at = numbers(form).layer ?? defaultLayer();
   const [wanted, unwanted] = await Promise.all([meanState(towards, at, signal), meanState(away, at, signal)]);
   const steering = [{ vector: wanted.map((value, index) => value - unwanted[index]), layer: at, scale }];
   results.append(
@@ -64,5 +64,5 @@ strength.oninput = showStrength;
 strength.onchange = () => form.requestSubmit();
 byId("steer").addEventListener("show", () => {
   showStrength();
-  defaultLayer().catch((error) => showError(explained(error, form)));
+  if (model) defaultLayer();
 });
