@@ -376,6 +376,7 @@ class TestOnACluster:
         assert {address.removeprefix("::ffff:") for address in listeners} == {"127.0.0.1"}
         assert not any("dashboard.py" in " ".join(p.cmdline()) for p in processes)  # it asks metadata addresses
 
+    @pytest.mark.slow
     def test_a_stage_refuses_what_would_fail_every_row(self):
         dataset = ray.data.from_arrow(pa.table({"prompt": ["a"], "embedding": [1]}))
         for call, message in [
@@ -395,6 +396,7 @@ class TestOnACluster:
         assert {place["threads"] for place in places} == {"2"}
         assert max(sum(other["began"] <= one["ended"] <= other["ended"] for other in places) for one in places) > 4
 
+    @pytest.mark.slow
     def test_the_api_answers_as_one_server_does(self, server, reference, tokenizer):
         client, ids = server.client("secret"), random_ids(12)
         request = {"model": "", "prompt": ids, "max_tokens": 6, "temperature": 0, "extra_body": {"ignore_eos": True}}
@@ -412,6 +414,7 @@ class TestOnACluster:
         )
         assert "--max-body-bytes" in chunked.json()["error"]["message"]
 
+    @pytest.mark.slow
     def test_requests_that_share_a_prefix_share_a_cache(self, server):
         check_affinity(server)
 
@@ -430,6 +433,7 @@ class TestOnACluster:
             client.close()
         wait_for(lambda: not any(by_replica(server, "num_requests_running").values()), 30)
 
+    @pytest.mark.slow
     def test_it_survives_the_death_of_a_replica(self, server, tmp_path):
         def start(name, **fields):
             extra = {"ignore_eos": True, "logits_processors": [{"name": "slow", "args": [str(tmp_path / name)]}]}

@@ -166,6 +166,7 @@ def test_a_quantised_checkpoint_is_split_and_an_interrupt_ends_the_ranks(tmp_pat
         run(llm, IDS[2:], greedy())
 
 
+@pytest.mark.slow
 def test_ray_ranks_on_two_nodes_read_an_image_and_report_a_death():
     with local_cluster(nodes=2, cpus=1), load(GLM, tensor_parallel_size=2, distributed_executor_backend="ray") as llm:
         assert_published(run(llm, asking(), greedy(12, logprobs=0)))
