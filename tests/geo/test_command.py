@@ -145,7 +145,12 @@ def test_a_failure_is_named_and_harms_no_file(tmp_path, capsys):
     mask.write_text("an earlier result")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     for scene, output, flags, named in (
-        (tmp_path / "cut.tif", mask, ["--scale", "1e-4", "--probabilities"], "GeoTIFF"),
+        (
+            tmp_path / "cut.tif",
+            mask,
+            ["--scale", "1e-4", "--probabilities"],
+            "'cut.tif' cannot be read as a whole GeoTIFF",
+        ),
         (tmp_path / "text.tif", mask, [], "GeoTIFF"),
         (tmp_path / "absent.tif", mask, [], "not a file"),
         (narrow, mask, [], "7 bands"),

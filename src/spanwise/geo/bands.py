@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from rasterio.enums import ColorInterp, MaskFlags
+from rasterio.errors import RasterioIOError
 
 from spanwise.geo import metadata
 from spanwise.geo.band_names import TERRAIN_BANDS, band_name, declared_sensor, only_counts
 from spanwise.geo.grid import Grid
 from spanwise.geo.metadata import Products, Scaling
 from spanwise.geo.opening import read_vrt, vrt_source
+from spanwise.utils import checks
 
 NAME_TAGS = ("BANDNAME", "BAND_NAME", "COMMON_NAME", "LONG_NAME", "NAME", "DESCRIPTION")
 USUAL_NODATA = -9999
@@ -49,7 +51,12 @@ class Band:
         `nodata` replaces the declared value. With `zero_is_data`, a no-data value of 0 is left for the caller to judge.
         """
         file, value = self.file, self.nodata if nodata is None else nodata
-        stored = file.read(self.index, window=window)
+        try:
+            stored = file.read(self.index, window=window)
+        except RasterioIOError as error:  # on a server, GDAL knows the file by another name
+            problem = f"{checks.quoted(self.path.name)} cannot be read as a whole GeoTIFF, JPEG 2000 or VRT file"
+            remedy = "download it again, as it may be cut off"
+            raise checks.refusal("data", f"{problem} ({error.__cause__ or error})", remedy) from error
         missing = ~np.isfinite(stored) | (stored == USUAL_NODATA)
         flags, skips_value = file.mask_flag_enums[self.index - 1], value == 0 and zero_is_data
         is_declared_mask = MaskFlags.nodata in flags and nodata is None and not skips_value

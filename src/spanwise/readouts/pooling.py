@@ -15,7 +15,7 @@ from spanwise.kernels.dtypes import Array
 from spanwise.layers.linear import Linear
 from spanwise.models.model import Segmenter
 
-FINISH_CHUNK_ROWS = 256  # at a time, since that takes several copies in float64
+ROWS_PER_ACTIVATION = 256  # at a time, since that takes several copies in float64
 
 # NumPy, on one request's rows at a time, so that no sum depends on the batch or the thread count.
 # Each takes the rows, and the position of the first.
@@ -91,11 +91,8 @@ class Pooling(TensorReadout):
     """For late chunking: each run of this many rows is averaged before the activation."""
 
     def __init__(self, recipe: Recipe, activates: bool, dimensions: int | None) -> None:
-        self.recipe, self._activation, self._dimensions = (
-            recipe,
-            recipe.activation if activates else "identity",
-            dimensions,
-        )
+        self.recipe, self._dimensions = recipe, dimensions
+        self._activation = recipe.activation if activates else "identity"
 
     def probabilities(self) -> Array:
         """A classifier's result after its activation, even if the request asked for logits."""
@@ -130,8 +127,8 @@ class Pooling(TensorReadout):
             means = [POOLINGS["mean"](rows[at : at + size], at) for at in range(0, len(rows), size)]
             rows = np.concatenate(means, dtype=np.float32)
         values = rows[:, : self._dimensions].copy()
-        for at in range(0, len(values), FINISH_CHUNK_ROWS):
-            part = values[at : at + FINISH_CHUNK_ROWS]
+        for at in range(0, len(values), ROWS_PER_ACTIVATION):
+            part = values[at : at + ROWS_PER_ACTIVATION]
             part[:] = POOLER_ACTIVATIONS[self._activation](part.astype(np.float64))
         is_per_token = self.recipe.poolings == ("all",)
         self.result = values if is_per_token else values[0, : self._dimensions or self.recipe.kept]
