@@ -97,7 +97,7 @@ def contenders_at(precision: str, args: argparse.Namespace) -> list[Contender]:
             found.append(Contender(f"llama.cpp {kind}", python, job("llama.cpp", path)))
     if args.openvino and (kind := OPENVINO_FORMATS.get(precision)):
         python, folder = args.openvino
-        for options in openvino_settings(precision):
+        for options in openvino_settings(precision, args.peer_dtype):
             own = job("openvino", Path(folder, kind), **options)
             found.append(Contender(f"OpenVINO {kind}", python, own, {"CI": "true"}))  # which turns its telemetry off
     if args.vllm and precision == "default":
@@ -107,8 +107,10 @@ def contenders_at(precision: str, args: argparse.Namespace) -> list[Contender]:
     return found
 
 
-def openvino_settings(precision: str) -> list[dict[str, object]]:
+def openvino_settings(precision: str, dtype: str) -> list[dict[str, object]]:
     """Each is the fastest for some workload or CPU. The last lets integer weights meet integer activations."""
+    if dtype == "float32":  # a CPU without bfloat16 refuses such a cache, and computes in float32 anyway
+        return [{"batched_tokens": 256}, {"batched_tokens": 1024}]
     settings = [{"batched_tokens": 256}, {"batched_tokens": 1024, "KV_CACHE_PRECISION": "bf16"}]
     return settings + [{"batched_tokens": 1024, "INFERENCE_PRECISION_HINT": "f32"}] * (precision != "default")
 

@@ -460,9 +460,6 @@ class TestOnTwoNodes:
         places = generate_everywhere(folder, reference, tmp_path, num_replicas=2)
         assert len({place["node"] for place in places}) == 2
 
-    def test_a_replica_has_a_rank_on_each(self, folder, reference, tmp_path):
-        generate_everywhere(folder, reference, tmp_path, tensor_parallel_size=2, distributed_executor_backend="ray")
-
     def test_a_config_file_is_served_and_a_stopped_engine_is_replaced(self, folder, tmp_path):
         config = yaml.safe_load((EXAMPLES / "serve.yaml").read_text())
         config["proxy_location"] = "HeadOnly"  # the nodes have one address between them
@@ -480,6 +477,15 @@ class TestOnTwoNodes:
         assert server.send(COMPLETE, KEY, prompt=STORY * 3, logits_processors=["stop"]).status_code == 503
         assert server.post(COMPLETE, headers=KEY, prompt=STORY * 3, max_tokens=1)["choices"]
         wait_for(lambda: len(by_replica(server, "num_requests_running").keys() - before) == 1, 300)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("two_nodes")
+class TestRanksOnTwoNodes:
+    """It has a cluster of its own, since the ranks' cores stay reserved after the stage, as docs/ray.md warns."""
+
+    def test_a_replica_has_a_rank_on_each(self, folder, reference, tmp_path):
+        generate_everywhere(folder, reference, tmp_path, tensor_parallel_size=2, distributed_executor_backend="ray")
 
 
 @pytest.mark.slow
