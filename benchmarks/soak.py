@@ -133,7 +133,7 @@ def read_reply(status: int, data: bytes) -> tuple[int, Any]:
     def parsed(text: bytes) -> Any:
         return json.loads(text, object_hook=lambda fields: {k: v for k, v in fields.items() if k not in VARYING})
 
-    if not data.startswith(b"data: "):
+    if not data.startswith((b"data: ", b":")):  # a stream that waited begins with a keep-alive comment
         return status, parsed(data)
     choices: dict[int, Any] = {}
     for event in map(parsed, re.findall(rb"^data: (\{.*)$", data, re.MULTILINE)):
